@@ -1,0 +1,70 @@
+"""The exceptions and the warning that pipectl raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class PipelineError(Exception):
+    """The base of every error that pipectl raises."""
+
+
+class DefinitionError(PipelineError):
+    """The pipeline cannot run as it is declared. `where` is the file and line of the declaration."""
+
+    def __init__(self, message: str, *, where: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.where = where
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}" if self.where else self.message
+
+
+class CheckpointError(PipelineError):
+    """A position, checkpoint or run folder cannot be used by this pipeline."""
+
+
+class StageError(PipelineError):
+    """A stage failed. The user's exception, if there was one, is `__cause__`.
+
+    `stage` is the stage's name, `where` the file and line that declared it, and `key` the record it was
+    working on, where there is one. `others` holds the failures of the same run that came later in the
+    data. Code that raises one may leave out `stage` and `where`: the engine fills them in.
+    """
+
+    def __init__(
+        self, message: str, *, stage: str | None = None, key: Any = None, where: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.stage = stage
+        self.key = key
+        self.where = where
+        self.others: list[BaseException] = []
+
+    def __str__(self) -> str:
+        if self.stage is None:
+            return self.message if self.key is None else f"{self.key}: {self.message}"
+        declared = f" ({self.where})" if self.where else ""
+        record = "" if self.key is None else f" on {self.key}"
+        return f'stage "{self.stage}"{declared} failed{record}: {self.message}'
+
+
+class DataError(StageError):
+    """A record or a file is not what its format, or the stage that got it, requires."""
+
+
+class PipelineWarning(UserWarning):
+    """Something that the run survives but that its owner should know."""
+
+
+def did_you_mean(name: object, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    if nearest:
+        return f'did you mean "{nearest[0]}"?'
+    return f"expected one of: {', '.join(names)}" if names else "none is expected here"

@@ -1,0 +1,1 @@
+"""Byte-level codecs that sources, sinks and the event log share."""
