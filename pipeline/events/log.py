@@ -1,0 +1,208 @@
+"""`EventLog`: checks what it is given in the caller, and leaves the rest to the writer's thread."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from time import time
+from typing import Any, Literal, Self
+
+import anyio.to_thread
+import numpy as np
+
+from pipeline.errors import did_you_mean
+from pipeline.events import encode, pictures
+from pipeline.events.errors import EventLogError
+from pipeline.events.graphs import checked_nodes
+from pipeline.events.snapshot import as_array, snapshot
+from pipeline.events.writer import Writer
+
+_STEP_LIMIT = 2**63
+_PLAIN_NUMBERS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
+
+
+class EventLog:
+    """Writes a TensorBoard log into a new file in `folder`.
+
+    Any thread may log. A call never waits for the disk or a device: it copies its arrays, so the caller may
+    then change or donate them, and they are on disk within `flush_every` seconds. At most `max_items` events,
+    holding `max_bytes`, wait at a time; further ones are counted in `dropped`. A fault of the disk does not
+    stop the caller: it is warned of once, and raised as `EventLogError` from `flush` and `close`, which
+    also give up when nothing could be written for `timeout` seconds.
+
+    `start_step` is the first step that this log will write, by default that of its first event. What the
+    folder's earlier files hold at or past that step is replaced.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        start_step: int | None = None,
+        flush_every: float = 1.0,
+        max_items: int = 250_000,
+        max_bytes: int = 256 << 20,
+        timeout: float = 10.0,
+    ) -> None:
+        if "://" in os.fspath(folder):
+            raise ValueError(f"an event log is written to a local or mounted folder, not to a URL: {folder}")
+        limits = {
+            "flush_every": flush_every,
+            "max_items": max_items,
+            "max_bytes": max_bytes,
+            "timeout": timeout,
+        }
+        for name, limit in limits.items():
+            if not limit > 0:
+                raise ValueError(f"{name} must be above 0, not {limit!r}")
+        flush_every, timeout = (min(seconds, threading.TIMEOUT_MAX) for seconds in (flush_every, timeout))
+        if start_step is not None:
+            start_step = _host_step(start_step, "the log's start")
+        self._writer = Writer(Path(folder).absolute(), start_step, flush_every, max_items, max_bytes, timeout)
+
+    @property
+    def dropped(self) -> int:
+        """How many events were logged but will never be on disk."""
+        return self._writer.dropped
+
+    def scalar(self, tag: str, value: Any, step: Any) -> None:
+        """Logs a number, or an array of one. It is stored as a 32-bit float."""
+        if (
+            type(value) in _PLAIN_NUMBERS
+            and type(step) is int
+            and type(tag) is str
+            and 0 <= step < _STEP_LIMIT
+        ):
+            self._writer.put((time(), step, 0, encode.scalar, (tag, float(value))))
+            return
+        what = _describe("scalar", tag)
+        array = as_array(value, what)
+        if array.size != 1:
+            raise ValueError(f"{what} has shape {array.shape}; reduce it to one number, or log a histogram")
+        self._put(what, step, 0, encode.array_scalar, tag, snapshot(array))
+
+    def histogram(self, tag: str, values: Any, step: Any, *, bins: int = 30) -> None:
+        """Logs how an array's finite values fall into `bins` buckets of equal width."""
+        what = _describe("histogram", tag)
+        if operator.index(bins) < 1:
+            raise ValueError(f"{what} needs at least one bin, not {bins}")
+        array = as_array(values, what)
+        self._put(what, step, array.nbytes, encode.histogram, tag, snapshot(array), bins)
+
+    def image(self, tag: str, pixels: Any, step: Any) -> None:
+        """Logs a (height, width[, channels]) array as a PNG. Integers span 0 to 255, floats 0 to 1."""
+        what = _describe("image", tag)
+        array = as_array(pixels, what)
+        pictures.check_shape(array.shape, 3, what)
+        self._put(what, step, array.nbytes, encode.image, tag, snapshot(array))
+
+    def video(self, tag: str, frames: Any, step: Any, *, fps: float = 10) -> None:
+        """Logs a (frames, height, width[, channels]) array as an animated GIF. Needs the extra `images`."""
+        what = _describe("video", tag)
+        if not fps >= 0.01:
+            raise ValueError(f"{what} needs fps of at least 0.01, not {fps!r}")
+        array = as_array(frames, what)
+        pictures.check_shape(array.shape, 4, what)
+        pictures.require_gif(what)
+        self._put(what, step, array.nbytes, encode.video, tag, snapshot(array), fps)
+
+    def text(self, tag: str, text: str, step: Any) -> None:
+        """Logs a string, which TensorBoard shows as Markdown."""
+        what = _describe("text", tag)
+        if not isinstance(text, str):
+            raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+        self._put(what, step, text.__sizeof__(), encode.text, tag, text)
+
+    def graph(self, nodes: Iterable[Sequence[Any]], *, name: str | None = None) -> None:
+        """Logs `(name, op, inputs)` nodes as the run's graph or, given a `name`, as one more beside it."""
+        if name is not None:
+            _describe("graph", name)
+        checked = checked_nodes(nodes)
+        size = sum(len(part) for node in checked for part in (node.name, node.op, node.detail, *node.inputs))
+        self._writer.put((time(), None, size, encode.graph, (name, checked)))
+
+    def mark(self, kind: Literal["stop", "checkpoint"], step: Any) -> None:
+        """Records that the run stopped, or saved a checkpoint, at `step`. The log marks its own start."""
+        kinds = ("stop", "checkpoint")
+        if kind not in kinds:
+            raise ValueError(f'unknown mark "{kind}"; {did_you_mean(kind, kinds)}')
+        self._put(f'the mark "{kind}"', step, 0, encode.mark, kind)
+
+    def flush(self) -> None:
+        """Blocks until everything logged so far would survive the death of this process."""
+        self._writer.flush()
+
+    def close(self) -> None:
+        """Flushes and ends the log's thread. Logging afterwards is an error; closing again is harmless."""
+        self._writer.close()
+
+    async def aflush(self) -> None:
+        """`flush`, without blocking the event loop. Cancelling it leaves the events to be written."""
+        await anyio.to_thread.run_sync(self.flush, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+
+    async def aclose(self) -> None:
+        """`close`, without blocking the event loop. It finishes even if the caller is cancelled."""
+        with anyio.CancelScope(shield=True):
+            # With a limiter of its own, closing does not queue behind the program's other threads.
+            await anyio.to_thread.run_sync(self.close, limiter=anyio.CapacityLimiter(1))
+
+    def __enter__(self) -> Self:
+        self._writer.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except EventLogError as fault:
+            _raise_unless_failing(fault, error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            await self.aclose()
+        except EventLogError as fault:
+            _raise_unless_failing(fault, error)
+
+    def _put(self, what: str, step: Any, size: int, make: Callable[..., bytes], *arguments: Any) -> None:
+        self._writer.put((time(), _step(step, what), size, make, arguments))
+
+
+def _raise_unless_failing(fault: EventLogError, error: BaseException | None) -> None:
+    """The block's own exception matters more than the log's, so it passes through, with a note."""
+    if error is None:
+        raise fault
+    error.add_note(f"Also, {fault}")
+
+
+def _describe(kind: str, tag: object) -> str:
+    if not isinstance(tag, str):
+        raise TypeError(f"the tag of a {kind} must be a str, not {type(tag).__name__}")
+    return f'{kind} "{tag}"'
+
+
+def _step(step: Any, what: str) -> Any:
+    """The step as an int or, if it is on a device, as a copy that the writer will wait for."""
+    if hasattr(step, "dtype"):
+        array = as_array(step, f"the step of {what}")
+        if not isinstance(array, np.ndarray):
+            if array.shape or array.dtype.kind not in "iu":
+                raise TypeError(
+                    f"the step of {what} must be an integer, not {array.dtype}{list(array.shape)}"
+                )
+            return snapshot(array)
+    return _host_step(step, what)
+
+
+def _host_step(step: Any, what: str) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"the step of {what} must be an integer, not {step!r}") from None
+    if not -_STEP_LIMIT <= number < _STEP_LIMIT:
+        raise ValueError(f"the step of {what} does not fit in 64 bits: {number}")
+    return number
