@@ -12,12 +12,16 @@ class PipelineError(Exception):
 
 
 class DefinitionError(PipelineError):
-    """The pipeline cannot run as it is declared. `where` is the file and line of the declaration."""
+    """The pipeline cannot run as it is declared.
 
-    def __init__(self, message: str, *, where: str | None = None) -> None:
+    `where` is the file and line of the declaration, and `option` the option at fault, if it is one.
+    """
+
+    def __init__(self, message: str, *, where: str | None = None, option: str | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.where = where
+        self.option = option
 
     def __str__(self) -> str:
         return f"{self.where}: {self.message}" if self.where else self.message
@@ -59,6 +63,12 @@ class DataError(StageError):
 
 class PipelineWarning(UserWarning):
     """Something that the run survives but that its owner should know."""
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception's type and text on one line, as the last line of a traceback gives them."""
+    text = str(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def did_you_mean(name: object, valid: Iterable[str]) -> str:

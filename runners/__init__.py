@@ -1,0 +1,3 @@
+from runners.sizes import size_of
+
+__all__ = ["size_of"]

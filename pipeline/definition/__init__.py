@@ -1,0 +1,1 @@
+"""What a pipeline is made of, apart from how it runs: declarations, chunks, keys and positions."""

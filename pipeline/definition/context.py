@@ -1,0 +1,77 @@
+"""What the engine hands to a source, stage or sink."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk, Position
+from pipeline.definition.keys import Key
+from pipeline.definition.nodes import Definition
+from pipeline.errors import StageError
+from runners import Coordinator
+
+if TYPE_CHECKING:
+    from pipeline.definition.feed import Feed
+
+
+class Branch(Protocol):
+    """A sub-pipeline whose data has been found, and that can be read any number of times."""
+
+    @property
+    def batching(self) -> Batching | None: ...
+
+    @property
+    def live(self) -> bool: ...
+
+    def open(self, position: Position | None = None, first_epoch: int = 0) -> Generator[Chunk]:
+        """Its chunks, computed by the thread that iterates; close the generator when done with it.
+
+        Its epochs are numbered from `first_epoch`. `position` is what one of its chunks' marks returned.
+        """
+
+    def identity(self) -> Mapping[str, Any]:
+        """Everything that decides its output, as flat names and values that msgpack can hold."""
+
+    def length(self) -> int | None:
+        """The number of items in one reading, if it is known beforehand."""
+
+
+class Context(Protocol):
+    """One node's view of the run. It may be used from any thread."""
+
+    name: str
+    """The node's name, unique in the run: the key of its state in a position, and `source` in its keys."""
+
+    seed: int
+    shuffle: bool
+    shard: tuple[int, int]
+
+    batching: Batching | None
+    """Whether the node's input items are batches."""
+
+    run_dir: Path | None
+    coordinator: Coordinator
+
+    def check(self) -> None:
+        """Raise `Stopped` if the run is cancelled. Call it now and then in work that yields nothing for long."""
+
+    def reject(self, error: StageError) -> None:
+        """Set a record aside, or raise `error` if that would pass the node's `max_errors`.
+
+        A record is counted once by its `error.key`, however many epochs and resumes meet it.
+        """
+
+    def warn(self, message: str) -> None:
+        """Tell the user something about this node, once."""
+
+    def working_on(self, key: Callable[[], Key] | None) -> None:
+        """Say how to find the record that this thread is busy with, for reports of a stall."""
+
+    def branch(self, definition: Definition, label: str) -> Branch:
+        """Plan a sub-pipeline, which is closed with the run. Its nodes are named `NAME/LABEL/...`."""
+
+    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
+        """Run each stream in a thread of its own, all filling one bounded queue. Close the feed when done."""

@@ -1,0 +1,119 @@
+"""The base of everything that a user declares: frozen options, checked, that know their file and line."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import sys
+import typing
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
+
+from pipeline.definition.options import checked
+from pipeline.errors import DefinitionError, did_you_mean
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Option(NamedTuple):
+    """One option of a declaration. `default` is `dataclasses.MISSING` for a required one."""
+
+    annotation: Any
+    default: Any
+    positional: bool
+
+
+def caller() -> str:
+    """The file and line of the nearest caller outside this package."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith((PACKAGE_FOLDER, "<string>"))
+        or frame.f_globals.get("__name__") == "dataclasses"
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+class _Frozen:
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls.kind = kind  # type: ignore[attr-defined]
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Declaration(_Frozen):
+    """A subclass is a frozen dataclass whose annotated fields are its options.
+
+    Give the kind as a class argument, `class Batch(Stage, kind="batch")`. The first field is what the kind's
+    key holds in YAML; put the rest after `_: KW_ONLY`. Values are checked against the annotations, then
+    `validate` is called.
+    """
+
+    kind: ClassVar[str]
+    where: str = dataclasses.field(default="", kw_only=True)
+
+    def __new__(cls, *positional: Any, **named: Any) -> Self:
+        options = cls.options()
+        for name in named.keys() - options.keys() - {field.name for field in dataclasses.fields(cls)}:  # type: ignore[arg-type]
+            raise DefinitionError(
+                f'{cls.kind} has no option "{name}"; {did_you_mean(name, options)}',
+                where=named.get("where") or caller(),
+                option=name,
+            )
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if not self.where:
+            object.__setattr__(self, "where", caller())
+        for name, option in self.options().items():
+            value = getattr(self, name)
+            if value is not option.default:
+                try:
+                    object.__setattr__(self, name, checked(value, option.annotation))
+                except ValueError as error:
+                    raise self.refuse(f"{name} {error}", name) from None
+        self.validate()
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}={getattr(self, name)!r:.80}"
+            for name, option in self.options().items()
+            if getattr(self, name) is not option.default
+        ]
+        return f"{self.kind}({', '.join(shown)})"
+
+    @classmethod
+    @functools.cache
+    def options(cls) -> Mapping[str, Option]:
+        """The options by name, the positional ones first."""
+        hints = typing.get_type_hints(cls, include_extras=True)
+        fields = sorted(dataclasses.fields(cls), key=lambda field: bool(field.kw_only))  # type: ignore[arg-type]
+        return {
+            field.name: Option(hints[field.name], field.default, not field.kw_only)
+            for field in fields
+            if field.name != "where" and field.metadata.get("option", True)
+        }
+
+    def validate(self) -> None:
+        """Raise `self.refuse(...)` if the options do not go together. Must not touch files."""
+
+    def refuse(self, message: str, option: str | None = None) -> DefinitionError:
+        """The error that says this declaration cannot work."""
+        return DefinitionError(f"{self.kind}: {message}", where=self.where, option=option)
+
+
+class Section(Declaration):
+    """A group of options that is written as a mapping, in Python as in YAML."""
+
+    described_as: ClassVar[str] = "a mapping"
+
+    @classmethod
+    def from_mapping(cls, mapping: Mapping[str, Any]) -> Self:
+        options = cls.options()
+        if mapping.keys() - {"where"} <= options.keys():
+            for name, option in options.items():
+                if option.default is dataclasses.MISSING and name not in mapping:
+                    raise DefinitionError(f'{cls.kind} needs "{name}"', where=mapping.get("where") or caller())
+        return cls(**mapping)

@@ -1,0 +1,205 @@
+"""Which record an item came from. A chunk holds its keys in bulk, and makes a `Key` only when asked."""
+
+from __future__ import annotations
+
+import abc
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Index: TypeAlias = range | np.ndarray[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Key:
+    """The identity of one item.
+
+    `row` counts the records of the file, or of the source if it has no files, from 0. `part` is the file's
+    place in the source's sorted list, and `line` the record's first line in a text file, from 1. `child`
+    gains an index at each `flat_map`. A batch has its first member's key, and all of them in `members`.
+    """
+
+    source: str
+    row: int
+    epoch: int = 0
+    file: str | None = None
+    part: int = 0
+    child: tuple[int, ...] = ()
+    line: int | None = dataclasses.field(default=None, compare=False)
+    members: Keys | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        text = f"{self.file or self.source} row {self.row}"
+        notes = [] if self.line is None else [f"line {self.line}"]
+        if self.child:
+            notes.append("child " + ".".join(map(str, self.child)))
+        if self.epoch:
+            notes.append(f"epoch {self.epoch}")
+        if notes:
+            text += f" ({', '.join(notes)})"
+        return text if self.members is None else f"the batch of {len(self.members)} that starts at {text}"
+
+    @property
+    def record(self) -> tuple[Any, ...]:
+        """What stays the same for a record in every epoch, wherever its files are moved."""
+        return (self.source, self.part, self.row, *self.child)
+
+
+def as_array(index: Index) -> np.ndarray[Any, Any]:
+    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+
+
+def pick(values: Index, index: Index) -> Index:
+    """`values[index]`, which stays a range where it can."""
+    if isinstance(index, range):
+        return values[index.start : index.stop : index.step]
+    return index * values.step + values.start if isinstance(values, range) else values[index]
+
+
+class Keys(abc.ABC):
+    """The keys of a run of items. Immutable; picking and joining cost no work per item."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def __getitem__(self, i: int) -> Key: ...
+
+    @abc.abstractmethod
+    def take(self, index: Index) -> Keys:
+        """The keys at `index`: an array of integers, or an ascending range."""
+
+    def compact(self) -> Keys:
+        """Equal keys that refer to nothing they do not need. Call it on keys that are kept or sent."""
+        return self
+
+    def __iter__(self) -> Iterator[Key]:
+        return map(self.__getitem__, range(len(self)))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class RowKeys(Keys):
+    """Rows of one file, or of a source without files. `lines`, if given, runs parallel to `rows`."""
+
+    source: str
+    rows: Index
+    epoch: int = 0
+    file: str | None = None
+    part: int = 0
+    lines: Index | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, i: int) -> Key:
+        line = None if self.lines is None else int(self.lines[i])
+        return Key(self.source, int(self.rows[i]), self.epoch, self.file, self.part, (), line)
+
+    def take(self, index: Index) -> Keys:
+        lines = None if self.lines is None else pick(self.lines, index)
+        return RowKeys(self.source, pick(self.rows, index), self.epoch, self.file, self.part, lines)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class ChildKeys(Keys):
+    """Item `i` is child number `children[i]` of `parents[i]`."""
+
+    parents: Keys
+    children: Index
+
+    def __len__(self) -> int:
+        return len(self.children)
+
+    def __getitem__(self, i: int) -> Key:
+        parent = self.parents[i]
+        return dataclasses.replace(parent, child=(*parent.child, int(self.children[i])), members=None)
+
+    def take(self, index: Index) -> Keys:
+        return ChildKeys(self.parents.take(index), pick(self.children, index))
+
+    def compact(self) -> Keys:
+        return ChildKeys(self.parents.compact(), self.children)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class BatchKeys(Keys):
+    """Batch `i` holds `members[starts[i]:stops[i]]`, at least one; padding has no keys."""
+
+    members: Keys
+    starts: Index
+    stops: Index
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, i: int) -> Key:
+        members = self.members.take(range(self.starts[i], self.stops[i]))
+        return dataclasses.replace(members[0], members=members)
+
+    def take(self, index: Index) -> Keys:
+        return BatchKeys(self.members, pick(self.starts, index), pick(self.stops, index))
+
+    def compact(self) -> Keys:
+        if not len(self):
+            return NO_KEYS
+        sizes = as_array(self.stops) - as_array(self.starts)
+        stops = np.cumsum(sizes)
+        index = np.repeat(as_array(self.starts) - (stops - sizes), sizes) + np.arange(stops[-1])
+        return BatchKeys(self.members.take(index).compact(), stops - sizes, stops)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _JoinedKeys(Keys):
+    """`index` picks from `parts` laid end to end; part `p` begins at `starts[p]`."""
+
+    parts: Sequence[Keys]
+    starts: Sequence[int]
+    index: Index
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, i: int) -> Key:
+        at = int(self.index[i])
+        part = bisect.bisect_right(self.starts, at) - 1
+        return self.parts[part][at - self.starts[part]]
+
+    def take(self, index: Index) -> Keys:
+        return _JoinedKeys(self.parts, self.starts, pick(self.index, index))
+
+    def compact(self) -> Keys:
+        index = as_array(self.index)
+        order = np.argsort(index)
+        ascending = index[order]
+        leaves: list[Keys] = []
+        places = np.empty(len(index), np.int64)
+        done = total = 0
+        while done < len(index):
+            part = bisect.bisect_right(self.starts, ascending[done]) - 1
+            start = self.starts[part]
+            stop = int(np.searchsorted(ascending, start + len(self.parts[part])))
+            used = self.parts[part].take(ascending[done:stop] - start).compact()
+            nested = used if isinstance(used, _JoinedKeys) else _JoinedKeys([used], [0], range(len(used)))
+            places[order[done:stop]] = as_array(nested.index) + total
+            leaves += nested.parts
+            total += sum(map(len, nested.parts))
+            done = stop
+        return join_keys(leaves).take(places)
+
+
+NO_KEYS: Keys = RowKeys("", range(0))
+
+
+def join_keys(parts: Sequence[Keys]) -> Keys:
+    """The keys of `parts`, one after another."""
+    parts = [part for part in parts if len(part)]
+    if len(parts) < 2:
+        return parts[0] if parts else NO_KEYS
+    *starts, total = itertools.accumulate(map(len, parts), initial=0)
+    return _JoinedKeys(parts, starts, range(total))

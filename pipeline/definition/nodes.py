@@ -1,0 +1,177 @@
+"""Sources, stages and sinks as declarations, and the whole pipeline as plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Block, Chunk
+from pipeline.definition.columns import Data
+from pipeline.definition.declaration import Declaration, Section
+from pipeline.definition.keys import Keys
+from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
+
+if TYPE_CHECKING:
+    from pipeline.definition.context import Context
+
+
+class Node(Declaration):
+    """A source, stage or sink."""
+
+    _: KW_ONLY
+    name: str | None = None
+
+    def default_name(self) -> str:
+        return self.kind
+
+
+class Reader:
+    """One run's access to a source's data."""
+
+    live = False
+    """Whether the data can be read only once, so that there is no position in it."""
+
+    batching: Batching | None = None
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        """The blocks of one epoch, shuffled and sharded as the context says.
+
+        `state` is `None`, or what a block's `state` returned in an earlier run. This runs in a worker thread,
+        and the generator is closed when the run ends. Yield at least every few tens of milliseconds.
+        """
+        raise NotImplementedError
+
+    def identity(self) -> Mapping[str, Any]:
+        """Facts about the data, such as its files and their sizes, that must be the same for a resume."""
+        return {}
+
+    def length(self) -> int | None:
+        """The number of items in an epoch of this shard, if it is known without reading them."""
+        return None
+
+    def close(self) -> None:
+        """Release what the reader holds."""
+
+
+class Source(Node):
+    """Where items come from. `max_errors` is how many unreadable records may be set aside."""
+
+    described_as: ClassVar[str] = "a source"
+    _: KW_ONLY
+    max_errors: MaxErrors = 0
+
+    def open(self, context: Context) -> Reader:
+        """Find the data, once a run and in a worker thread. Raise `self.refuse(...)` if it is not there."""
+        raise NotImplementedError
+
+
+class Stage(Node):
+    """A step between the source and the consumer."""
+
+    described_as: ClassVar[str] = "a stage"
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        """Turn chunks into chunks, in a worker thread that neighbouring stages share.
+
+        `state` is `None`, or what this stage stored under `context.name` in the position being resumed;
+        `chunks` then starts from that same position. The output must not depend on where chunks begin and
+        end. A failure upstream, and `Stopped`, are raised by `chunks` and should be left to pass.
+        """
+        raise NotImplementedError
+
+    def batching(self, upstream: Batching | None) -> Batching | None:
+        """Whether this stage's items are batches, given whether its input's are."""
+        return upstream
+
+    def length(self, upstream: int) -> int | None:
+        """How many items come out of `upstream` items, if that is known beforehand."""
+        return None
+
+    def absorb(self, upstream: Definition) -> Definition | None:
+        """A pipeline to run in place of `upstream` and this stage, for a stage that acts as a source."""
+        return None
+
+
+class Writer:
+    """One run's output to a sink. Every method is called from a worker thread, one call at a time."""
+
+    def write(self, data: Data, keys: Keys) -> None:
+        """Take some rows. They must stay out of readers' sight until they are committed."""
+        raise NotImplementedError
+
+    def prepare(self, final: bool) -> Any:
+        """Make all rows so far durable, and return the state, in msgpack values, that resumes after them."""
+        return None
+
+    def commit(self) -> None:
+        """Publish what is complete: all of it, if `prepare` was final. Its state is now in a checkpoint."""
+
+    def close(self, resumable: bool) -> None:
+        """Release files. Unless a checkpoint may refer to it, remove what was not published."""
+
+
+class Sink(Node):
+    """Where rows go."""
+
+    described_as: ClassVar[str] = "a sink"
+
+    def open(self, state: Any, context: Context) -> Writer:
+        """Start the output, or with a `state` from `Writer.prepare`, put it back as it was then.
+
+        The run may have died before the `commit` that followed, or long after it.
+        """
+        raise NotImplementedError
+
+
+class Checkpointing(Section, kind="checkpoint"):
+    """How often a run with a folder saves itself: a duration, or a number of steps or items."""
+
+    every: Size | Duration = 300.0
+    keep: Size = 3
+
+
+class Definition(Declaration, kind="pipeline"):
+    """A whole pipeline. `variables` are the environment variables that its YAML used, by name."""
+
+    described_as: ClassVar[str] = "a pipeline"
+    source: Annotated[Any, Role.SOURCE]
+    _: KW_ONLY
+    shuffle: bool = False
+    epochs: Annotated[Size | None, Role.LIMIT] = 1
+    seed: Count = 0
+    shard: tuple[Count, Size] | None = None
+    name: str | None = None
+    stages: Sequence[Stage] = ()
+    checkpointing: Checkpointing | None = dataclasses.field(default=None, metadata={"option": False})
+    tracing: Section | None = dataclasses.field(default=None, metadata={"option": False})
+    variables: Mapping[str, str] | None = dataclasses.field(default=None, metadata={"option": False})
+
+    def validate(self) -> None:
+        if self.shard is not None and self.shard[0] >= self.shard[1]:
+            raise self.refuse(f"shard is (index, count) with index below count, not {self.shard}", "shard")
+        self.names()
+
+    def names(self) -> list[str]:
+        """The name of the source, then of each stage. A default name that is taken gets `_2`, `_3`, ..."""
+        nodes: list[Node] = [self.source, *self.stages]
+        taken: dict[str, Node] = {}
+        for node in nodes:
+            if node.name is None:
+                continue
+            if not node.name or node.name.startswith("#"):
+                raise node.refuse('name must not be empty or start with "#"', "name")
+            if node.name in taken:
+                raise node.refuse(f'the name "{node.name}" is taken by {taken[node.name].where}', "name")
+            taken[node.name] = node
+        names = []
+        for node in nodes:
+            name, repeat = node.name or node.default_name(), 1
+            while node.name is None and name in taken:
+                repeat += 1
+                name = f"{node.default_name()}_{repeat}"
+            taken[name] = node
+            names.append(name)
+        return names

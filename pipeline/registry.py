@@ -1,0 +1,70 @@
+"""The kinds of source, stage and sink, by the names that YAML uses."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Literal, TypeVar
+
+from pipeline.definition.nodes import Node, Sink, Source, Stage
+from pipeline.errors import DefinitionError, describe_exception
+
+Category = Literal["source", "stage", "sink"]
+NodeType = TypeVar("NodeType", bound=type[Node])
+
+_BASES: dict[Category, type[Node]] = {"source": Source, "stage": Stage, "sink": Sink}
+_kinds: dict[Category, dict[str, type[Node]]] = {category: {} for category in _BASES}
+_places: dict[tuple[Category, str], str] = {}
+
+
+def register(node: NodeType) -> NodeType:
+    """Make a subclass of `Source`, `Stage` or `Sink` available under its kind. Use it as a decorator.
+
+    In YAML the kind's key has the options as its siblings, so no option may be named like a kind.
+    """
+    frame = sys._getframe(1)
+    where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    categories = [name for name, base in _BASES.items() if isinstance(node, type) and issubclass(node, base)]
+    if not categories or "kind" not in vars(node):
+        raise DefinitionError(
+            'register takes a class such as `class Mine(Stage, kind="mine")`, from Source, Stage or Sink',
+            where=where,
+        )
+    category, kind = categories[0], node.kind
+    known = _kinds[category]
+    if kind in known:
+        raise DefinitionError(
+            f'the {category} "{kind}" is already registered, at {_places[category, kind]}', where=where
+        )
+    for other in [*known.values(), node]:
+        for owner, name in ((other, kind), (node, other.kind)):
+            if name in owner.__dataclass_fields__:  # type: ignore[attr-defined]
+                raise DefinitionError(
+                    f'"{name}" would be both a {category} and an option of the {category} "{owner.kind}"',
+                    where=where,
+                )
+    known[kind] = node
+    _places[category, kind] = where
+    return node
+
+
+def kinds(category: Category, *, plugins: bool = False) -> Mapping[str, type[Node]]:
+    """The kinds registered so far. With `plugins`, installed packages are first asked for theirs."""
+    if plugins:
+        _load_plugins()
+    return _kinds[category]
+
+
+@functools.cache
+def _load_plugins() -> None:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="pipectl"):
+        try:
+            entry.load()
+        except DefinitionError:
+            raise
+        except Exception as error:
+            message = f'the plugin "{entry.name}" ({entry.value}) cannot be loaded: {describe_exception(error)}'
+            raise DefinitionError(message) from error

@@ -1,0 +1,3 @@
+"""Where rows go."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Where items come from."""
+
+__all__: list[str] = []

@@ -1,0 +1,61 @@
+"""Reading data that allows random access: a full shuffle, even shards and a position that is one number."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import time
+from collections.abc import Generator
+from typing import Any
+
+from pipeline.definition.chunk import Block
+from pipeline.definition.columns import Data
+from pipeline.definition.context import Context
+from pipeline.definition.keys import Index, Keys
+from pipeline.definition.nodes import Reader
+from pipeline.definition.randomness import Permutation
+from runners import size_of
+
+BLOCK_ITEMS = 8192
+BLOCK_BYTES = 4 << 20
+BLOCK_SECONDS = 0.004
+
+
+class IndexedReader(Reader):
+    """A subclass gives `fetch`. Shards take turns through the epoch's order, so they differ by one item at most."""
+
+    def __init__(self, context: Context, total: int) -> None:
+        self.context = context
+        self.total = total
+
+    def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
+        """The records at the start of `index`, in memory of their own, and their keys.
+
+        It may return fewer than were asked for, to bound its time or to stop before a bad record. Returning none
+        says that the first was set aside with `context.reject`.
+        """
+        raise NotImplementedError
+
+    def identity(self) -> dict[str, Any]:
+        return {"length": self.total}
+
+    def length(self) -> int:
+        return len(self._places())
+
+    def _places(self) -> range:
+        index, count = self.context.shard
+        return range(index, self.total, count)
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        context = self.context
+        order = Permutation(self.total, context.seed, "shuffle", epoch) if context.shuffle else None
+        places, done, size = self._places(), state or 0, 1
+        while done < len(places):
+            started = time.perf_counter()
+            wanted = places[done : done + size]
+            data, keys = self.fetch(wanted if order is None else order[wanted], epoch)
+            count = len(data)
+            room = min(BLOCK_SECONDS / (time.perf_counter() - started + 1e-9), BLOCK_BYTES / size_of(data), 16)
+            size = max(1, min(BLOCK_ITEMS, int(count * room)))
+            yield Block(data, keys, functools.partial(operator.add, done if count else done + 1))
+            done += count or 1
