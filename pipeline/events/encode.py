@@ -19,6 +19,7 @@ STRING_DTYPE = 7
 
 _TIME_THEN_STEP = struct.Struct("<BdB").pack
 _FLOAT = struct.Struct("<f").pack
+_step = lru_cache(maxsize=16)(varint)
 
 
 def event(wall_time: float, step: int, body: bytes) -> bytes:
@@ -34,15 +35,17 @@ def mark(kind: str) -> bytes:
     return bytes_field(7, int_field(1, MARKS[kind]))
 
 
-def scalar(tag: str, value: Any) -> bytes:
+def scalar_event(wall_time: float, step: int, tag: str, value: float) -> bytes:
+    """The same as `event` around `scalar`, with fewer calls: a log is mostly these."""
     try:
-        return _scalar_prefix(tag) + _FLOAT(value)
+        return _TIME_THEN_STEP(0x09, wall_time, 0x10) + _step(step) + _scalar_prefix(tag) + _FLOAT(value)
     except OverflowError:
-        return _scalar_prefix(tag) + _FLOAT(math.inf if value > 0 else -math.inf)
+        return scalar_event(wall_time, step, tag, math.copysign(math.inf, value))
 
 
-def array_scalar(tag: str, array: Any) -> bytes:
-    return scalar(tag, np.asarray(array).astype(np.float64).item())
+def scalar(tag: str, array: Any) -> bytes:
+    with np.errstate(over="ignore"):
+        return _scalar_prefix(tag) + np.asarray(array).astype("<f4").tobytes()
 
 
 def histogram(tag: str, array: Any, bins: int) -> bytes:
@@ -82,7 +85,7 @@ def graph(name: str | None, nodes: Iterable[Node]) -> bytes:
     graph_def = b"".join(bytes_field(1, _node(node)) for node in nodes)
     if name is None:
         return bytes_field(4, graph_def)
-    # A run has room for one GraphDef. Others go by tag, in RunMetadata.function_graphs.pre_optimization_graph.
+    # A run has one GraphDef. Others go by tag, in RunMetadata.function_graphs.pre_optimization_graph.
     run_metadata = bytes_field(4, bytes_field(2, graph_def))
     return _string_tensor(name, run_metadata, plugin=b"graph_run_metadata_graph", content=b"1")
 

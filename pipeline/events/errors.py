@@ -1,7 +1,7 @@
-"""The error of a log that cannot be written."""
+"""The error of a log that cannot be used."""
 
 from pipeline.errors import PipelineError
 
 
 class EventLogError(PipelineError):
-    """The log is closed, or its disk failed or stopped answering. A disk's own error is `__cause__`."""
+    """The log is closed or missing, or its disk failed or stopped answering. Its error is `__cause__`."""

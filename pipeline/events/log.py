@@ -6,6 +6,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from time import time
 from typing import Any, Literal, Self
@@ -43,7 +44,7 @@ class EventLog:
         *,
         start_step: int | None = None,
         flush_every: float = 1.0,
-        max_items: int = 250_000,
+        max_items: int = 500_000,
         max_bytes: int = 256 << 20,
         timeout: float = 10.0,
     ) -> None:
@@ -76,13 +77,13 @@ class EventLog:
             and type(tag) is str
             and 0 <= step < _STEP_LIMIT
         ):
-            self._writer.put((time(), step, 0, encode.scalar, (tag, float(value))))
+            self._writer.put((time(), step, 0, None, tag, float(value)))
             return
         what = _describe("scalar", tag)
         array = as_array(value, what)
         if array.size != 1:
             raise ValueError(f"{what} has shape {array.shape}; reduce it to one number, or log a histogram")
-        self._put(what, step, 0, encode.array_scalar, tag, snapshot(array))
+        self._put(what, step, 0, encode.scalar, tag, snapshot(array))
 
     def histogram(self, tag: str, values: Any, step: Any, *, bins: int = 30) -> None:
         """Logs how an array's finite values fall into `bins` buckets of equal width."""
@@ -90,7 +91,7 @@ class EventLog:
         if operator.index(bins) < 1:
             raise ValueError(f"{what} needs at least one bin, not {bins}")
         array = as_array(values, what)
-        self._put(what, step, array.nbytes, encode.histogram, tag, snapshot(array), bins)
+        self._put(what, step, array.nbytes, partial(encode.histogram, bins=bins), tag, snapshot(array))
 
     def image(self, tag: str, pixels: Any, step: Any) -> None:
         """Logs a (height, width[, channels]) array as a PNG. Integers span 0 to 255, floats 0 to 1."""
@@ -107,7 +108,7 @@ class EventLog:
         array = as_array(frames, what)
         pictures.check_shape(array.shape, 4, what)
         pictures.require_gif(what)
-        self._put(what, step, array.nbytes, encode.video, tag, snapshot(array), fps)
+        self._put(what, step, array.nbytes, partial(encode.video, fps=fps), tag, snapshot(array))
 
     def text(self, tag: str, text: str, step: Any) -> None:
         """Logs a string, which TensorBoard shows as Markdown."""
@@ -122,14 +123,14 @@ class EventLog:
             _describe("graph", name)
         checked = checked_nodes(nodes)
         size = sum(len(part) for node in checked for part in (node.name, node.op, node.detail, *node.inputs))
-        self._writer.put((time(), None, size, encode.graph, (name, checked)))
+        self._writer.put((time(), None, size, encode.graph, name, checked))
 
     def mark(self, kind: Literal["stop", "checkpoint"], step: Any) -> None:
         """Records that the run stopped, or saved a checkpoint, at `step`. The log marks its own start."""
         kinds = ("stop", "checkpoint")
         if kind not in kinds:
             raise ValueError(f'unknown mark "{kind}"; {did_you_mean(kind, kinds)}')
-        self._put(f'the mark "{kind}"', step, 0, encode.mark, kind)
+        self._put(f'the mark "{kind}"', step, 0, lambda kind, _: encode.mark(kind), kind, None)
 
     def flush(self) -> None:
         """Blocks until everything logged so far would survive the death of this process."""
@@ -168,8 +169,8 @@ class EventLog:
         except EventLogError as fault:
             _raise_unless_failing(fault, error)
 
-    def _put(self, what: str, step: Any, size: int, make: Callable[..., bytes], *arguments: Any) -> None:
-        self._writer.put((time(), _step(step, what), size, make, arguments))
+    def _put(self, what: str, step: Any, size: int, make: Callable[..., bytes], tag: str, value: Any) -> None:
+        self._writer.put((time(), _step(step, what), size, make, tag, value))
 
 
 def _raise_unless_failing(fault: EventLogError, error: BaseException | None) -> None:

@@ -32,4 +32,11 @@ def as_array(value: Any, what: str) -> Any:
 
 def snapshot(array: Any) -> Any:
     """A copy of what `as_array` returned. A device makes its copy in its own time, and is not waited for."""
-    return array.copy()
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    jax = sys.modules["jax"]
+    # `array.copy()` would compile for each new shape, and block once 32 copies were in flight.
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(
+            array.addressable_data(0) if array.is_fully_replicated else array, may_alias=False
+        )

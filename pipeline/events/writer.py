@@ -9,8 +9,11 @@ import threading
 import time
 import traceback
 import warnings
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
+from itertools import accumulate, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +24,12 @@ from pipeline.events import encode
 from pipeline.events.errors import EventLogError
 from pipeline.events.file import EventFile
 
-# The wall time, the step, the bytes held, and a function with the arguments from which it makes the body.
-Entry = tuple[float, Any, int, Callable[..., bytes], tuple[Any, ...]]
+# The wall time, the step, the bytes held, the function that makes the body, and its two arguments. A plain
+# scalar has no function: the garbage collector then ignores its entry, and the writer takes a short cut.
+Entry = tuple[float, Any, int, Callable[[Any, Any], bytes] | None, Any, Any]
 
-_ENTRIES_PER_WRITE = 2048
+# Each write gives up the GIL, and a busy caller keeps it for 5 ms: small writes would fall behind.
+_ENTRIES_PER_WRITE = 16384
 _BYTES_PER_WRITE = 1 << 20
 
 
@@ -57,6 +62,8 @@ class Writer:
         self._held = 0
         self._accepted = 0
         self._settled = 0
+        # Until this many have been accepted, a small entry needs no check and wakes nobody.
+        self._quiet_until = 0
         self._rounds = 0
         self._flushing = 0
         self._discarded = 0
@@ -84,17 +91,19 @@ class Writer:
     def put(self, entry: Entry) -> None:
         size = entry[2]
         with self._lock:
-            if self._closed or self._thread is None:
-                self.start()
-            waiting = self._accepted - self._settled
-            if waiting < self._max_items and (
-                not size or not self._held or self._held + size <= self._max_bytes
-            ):
+            if not size and self._accepted < self._quiet_until:
+                self._accepted += 1
                 self._pending.append(entry)
+                return
+            self.start()
+            fits = not size or not self._held or self._held + size <= self._max_bytes
+            if fits and self._accepted - self._settled < self._max_items:
                 self._accepted += 1
                 self._held += size
-                if size or waiting + 1 == self._wake_at:
+                self._pending.append(entry)
+                if size or len(self._pending) >= self._wake_at:
                     self._work.notify()
+                self._quiet_until = min(self._settled + self._max_items, self._accepted + self._wake_at // 4)
                 return
             self._discarded += 1
         self._report("overflow", f"the event log in {self._folder} cannot keep up, and is dropping events")
@@ -115,6 +124,7 @@ class Writer:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            self._quiet_until = 0
             thread = self._thread
             if thread is None:
                 return
@@ -196,7 +206,7 @@ class Writer:
             self._fail("go on", error)
         finally:
             with self._lock:
-                self._max_items = 0
+                self._max_items = self._quiet_until = 0
                 self._end()
 
     def _idle(self) -> bool:
@@ -208,33 +218,37 @@ class Writer:
             return self._closed
 
     def _take(self) -> list[Entry]:
-        entries, size = [], 0
         with self._lock:
-            for _ in range(min(len(self._pending), _ENTRIES_PER_WRITE)):
-                entry = self._pending.popleft()
-                entries.append(entry)
-                size += entry[2]
-                if size >= _BYTES_PER_WRITE:
-                    break
-        return entries
+            count = min(len(self._pending), _ENTRIES_PER_WRITE)
+            if self._held > _BYTES_PER_WRITE:
+                sizes = accumulate(map(itemgetter(2), list(islice(self._pending, count))))
+                count = min(count, bisect_left(list(sizes), _BYTES_PER_WRITE) + 1)
+            return [self._pending.popleft() for _ in range(count)]
 
     def _mark_start(self, wall_time: float, step: int) -> None:
         self._start_step = step
         self._file.promise(encode.event(wall_time, step, encode.mark("start")))
 
-    def _write(self, entries: list[Entry]) -> None:
-        payloads, freed = [], 0
-        for wall_time, step, size, make, arguments in entries:
-            freed += size
+    def _encode(self, entries: list[Entry]) -> list[bytes]:
+        payloads = []
+        scalar_event = encode.scalar_event
+        for wall_time, step, _, make, tag, value in entries:
             try:
-                if type(step) is not int:
-                    step = self._start_step or 0 if step is None else np.asarray(step).item()
-                payloads.append(encode.event(wall_time, step, make(*arguments)))
+                if make is None:
+                    payloads.append(scalar_event(wall_time, step, tag, value))
+                else:
+                    step = (self._start_step or 0) if step is None else np.asarray(step).item()
+                    payloads.append(encode.event(wall_time, step, make(tag, value)))
             except Exception as error:
-                self._fail(f'encode "{arguments[0]}"', error)
+                self._fail(f'encode "{tag}"', error)
                 continue
             if self._start_step is None:
                 self._mark_start(wall_time, step)
+        return payloads
+
+    def _write(self, entries: list[Entry]) -> None:
+        payloads = self._encode(entries)
+        freed = sum(map(itemgetter(2), entries))
         try:
             if not self._abandoned:
                 self._file.append(payloads)

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import Literal, Protocol
 
+import numpy as np
 from google_crc32c import value as _crc32c
 
 from pipeline.errors import DataError
@@ -20,6 +21,7 @@ MAX_LENGTH = 2**31 - 1
 
 Problem = Literal["cut header", "cut body", "bad header", "bad body", "too long"]
 
+_MASK_DELTA = 0xA282EAD8
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 
@@ -47,23 +49,27 @@ class FramingError(DataError):
 
 def masked_crc(data: bytes) -> int:
     crc: int = _crc32c(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def frame(payloads: Iterable[bytes]) -> bytes:
-    """The payloads as consecutive records."""
-    headers: dict[int, bytes] = {}
-    parts: list[bytes] = []
-    pack = _CHECKSUM.pack
-    for payload in payloads:
-        length = len(payload)
-        header = headers.get(length)
-        if header is None:
-            if length > MAX_LENGTH:
-                raise DataError(f"a record of {length:,} bytes is over the format's limit of {MAX_LENGTH:,}")
-            header = headers[length] = _HEADER.pack(length, masked_crc(length.to_bytes(8, "little")))
-        parts += (header, payload, pack(masked_crc(payload)))
+    """The payloads as consecutive records. Many in one call cost far less than a call for each."""
+    bodies = list(payloads)
+    lengths = list(map(len, bodies))
+    headers = {length: _header(length) for length in set(lengths)}
+    crcs = np.fromiter(map(_crc32c, bodies), np.uint32, len(bodies))
+    masked = ((crcs >> 15 | crcs << 17) + np.uint32(_MASK_DELTA)).astype("<u4")
+    parts = [b""] * (3 * len(bodies))
+    parts[0::3] = map(headers.__getitem__, lengths)
+    parts[1::3] = bodies
+    parts[2::3] = masked.view("V4").tolist()
     return b"".join(parts)
+
+
+def _header(length: int) -> bytes:
+    if length > MAX_LENGTH:
+        raise DataError(f"a record of {length:,} bytes is over the format's limit of {MAX_LENGTH:,}")
+    return _HEADER.pack(length, masked_crc(length.to_bytes(8, "little")))
 
 
 class RecordReader:

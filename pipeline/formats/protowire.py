@@ -30,6 +30,8 @@ def varint(number: int) -> bytes:
         return _ONE_BYTE[number]
     if 0 <= number < 16384:
         return bytes((number & 127 | 128, number >> 7))
+    if 0 <= number < 2097152:
+        return bytes((number & 127 | 128, number >> 7 & 127 | 128, number >> 14))
     if not -(2**63) <= number <= _MASK:
         raise OverflowError(f"{number} does not fit in 64 bits")
     number &= _MASK
