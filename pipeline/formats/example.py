@@ -1,0 +1,254 @@
+"""`tf.train.Example`, without TensorFlow or protobuf.
+
+An Example holds flat lists of int64, float32 or bytes. What that loses goes in a field that other readers skip,
+number 1000: the msgpack list `[version, {name: [dtype, shape]}]`. It leaves out a lone int64, float32 or bytes
+value; the dtype of text is "str" and of bytes "bytes", and the shape of a lone value is nil.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from pipeline.errors import DataError
+from pipeline.formats.dtypes import dtype_name, is_narrow, named_dtype
+from pipeline.formats.protowire import (
+    BYTES,
+    Message,
+    WireError,
+    bytes_field,
+    fields,
+    pack_varints,
+    unpack_varints,
+    varint,
+)
+
+VERSION = 1
+_NOTES = 1000
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
+_SHORT = 48
+_SHIFTS = np.arange(10, dtype=np.uint64) * np.uint64(7)
+
+
+def encode_example(row: Mapping[str, Any], simpler: Callable[[Any], Any]) -> bytes:
+    """Raises `TypeError`, `ValueError` or `OverflowError`. `simpler` gives stand-ins for other types."""
+    entries, notes = [], {}
+    for name, value in row.items():
+        feature, note = _encode(value, simpler)
+        entries.append(bytes_field(1, bytes_field(1, name.encode()) + bytes_field(2, feature)))
+        if note:
+            notes[name] = note
+    return bytes_field(1, b"".join(entries)) + bytes_field(_NOTES, msgpack.packb([VERSION, notes]))
+
+
+def _list_of(kind: int, packed: bytes) -> bytes:
+    return bytes_field(kind, bytes_field(1, packed) if packed else b"")
+
+
+def _encode(value: Any, simpler: Callable[[Any], Any]) -> tuple[bytes, Any]:
+    if value is None:
+        return b"", None
+    if type(value) is int:
+        if not -(2**63) <= value < 2**63:
+            raise OverflowError("it is an integer that does not fit in int64")
+        return _list_of(_INT64_LIST, varint(value)), None
+    if isinstance(value, float):
+        return _list_of(_FLOAT_LIST, struct.pack("<f", value)), None
+    if isinstance(value, bytes):
+        return bytes_field(_BYTES_LIST, bytes_field(1, value)), None
+    if isinstance(value, str):
+        return bytes_field(_BYTES_LIST, bytes_field(1, value.encode())), ("str", None)
+    if isinstance(value, bool | np.generic):
+        feature, dtype = _encode_array(np.asarray(value))
+        return feature, None if dtype in ("<i8", "<f4") else (dtype, None)
+    if isinstance(value, dict):
+        raise TypeError("it is an empty mapping")
+    if not isinstance(value, np.ndarray | list):
+        return _encode(simpler(value), simpler)
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise ValueError("it is an array with missing cells")
+    array = _as_array(value) if isinstance(value, list) or value.dtype.kind in "OUST" else np.asarray(value)
+    feature, dtype = _encode_array(array)
+    return feature, (dtype, array.shape)
+
+
+def _as_array(value: Any) -> np.ndarray[Any, Any]:
+    cells = np.array(value, dtype=object)
+    kinds = set(map(type, cells.ravel()))
+    if kinds and any(all(issubclass(kind, base) for kind in kinds) for base in (str, bytes)):
+        return cells
+    if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+        raise TypeError("a list must hold only numbers, only text or only bytes, in rows of equal length")
+    return np.array(
+        value.tolist() if isinstance(value, np.ndarray) else value, np.int64 if kinds <= {int} else None
+    )
+
+
+def _encode_array(array: np.ndarray[Any, Any]) -> tuple[bytes, str]:
+    dtype, flat = array.dtype, array.ravel()
+    if dtype.kind == "O" and isinstance(flat[0], str | bytes):
+        text = isinstance(flat[0], str)
+        body = b"".join([bytes_field(1, item.encode() if text else item) for item in flat])
+        return bytes_field(_BYTES_LIST, body), "str" if text else "bytes"
+    if dtype.kind in "biumM":
+        return _list_of(_INT64_LIST, _pack_integers(flat.astype(np.int64))), dtype_name(dtype)
+    if dtype.kind != "f" and not is_narrow(dtype):
+        raise TypeError(f"it is of type {dtype}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        single = flat.astype("<f4")
+    if dtype.itemsize > 4 and (np.isinf(single) != np.isinf(flat)).any():
+        raise OverflowError("it holds a number too large for float32")
+    return _list_of(_FLOAT_LIST, single.tobytes()), dtype_name(dtype) if dtype.itemsize < 4 else "<f4"
+
+
+def _pack_integers(values: np.ndarray[Any, Any]) -> bytes:
+    if len(values) < _SHORT:
+        return pack_varints(values.tolist())
+    unsigned = values.view(np.uint64)
+    width = max(1, -(-int(unsigned.max()).bit_length() // 7))
+    rest = unsigned[:, None] >> _SHIFTS[:width]
+    groups = (rest & np.uint64(127)).astype(np.uint8) | (rest > 127).astype(np.uint8) << 7
+    used = rest > 0
+    used[:, 0] = True
+    return bytes(groups[used])
+
+
+def _unpack_integers(data: bytes) -> np.ndarray[Any, Any]:
+    if len(data) < _SHORT:
+        return np.array(unpack_varints(data), np.int64)
+    groups = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(groups < 128)
+    widths = np.diff(ends, prepend=-1)
+    if groups[-1] >= 128 or widths.max() > 10:
+        raise WireError("not a protobuf message: a number in a list has no end")
+    values = groups[ends].astype(np.uint64)
+    for back in range(1, int(widths.max())):
+        longer = np.flatnonzero(widths > back)
+        values[longer] = values[longer] << np.uint64(7) | groups[ends[longer] - back] & 127
+    return values.view(np.int64)
+
+
+def decode_example(data: bytes, lists: Container[str] = ()) -> dict[str, Any]:
+    """The features of an Example or a SequenceExample. Raises only `DataError`.
+
+    Without a note of its shape, a feature of one value is that value unless it is in `lists`; any other is an
+    array, or a list of bytes.
+    """
+    features, notes = read_features(data)
+    row = {}
+    for name, values in features.items():
+        if notes is not None and name in notes:
+            row[name] = _restore(name, values, notes[name])
+        elif type(values) is tuple:
+            row[name] = list(values)
+        elif values is not None and len(values) == 1 and (notes is not None or name not in lists):
+            row[name] = _lone(values)
+        else:
+            row[name] = values
+    return row
+
+
+def read_features(data: bytes) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
+    """Each feature's values (for a sequence, a tuple of its steps' values), and the notes if there are any."""
+    features: dict[str, Any] = {}
+    notes = None
+    for number, wire, body in fields(data):
+        if number in (1, 2):
+            for entry in _children(_nested(wire, body)):
+                name, value = _entry(entry)
+                if number == 2 and name in features:
+                    raise DataError(f'"{name}" is both a feature and a feature list')
+                features[name] = _feature(value) if number == 1 else tuple(map(_feature, _children(value)))
+        elif number == _NOTES and wire == BYTES:
+            notes = _notes(body)
+    if data and not features and notes is None and data[0] not in b"\x0a\x12":
+        raise WireError("it has no features")
+    return features, notes
+
+
+def _nested(wire: int, body: Any) -> Any:
+    if wire != BYTES:
+        raise WireError("it is a protobuf message of another kind")
+    return body
+
+
+def _children(data: bytes) -> list[bytes]:
+    return [_nested(wire, body) for number, wire, body in fields(data) if number == 1]
+
+
+def _entry(data: bytes) -> tuple[str, bytes]:
+    name = value = b""
+    for number, wire, body in fields(data):
+        if number == 1:
+            name = _nested(wire, body)
+        elif number == 2:
+            value += _nested(wire, body)
+    try:
+        return name.decode(), value
+    except UnicodeDecodeError:
+        raise WireError(f"a feature's name is not UTF-8: {name[:40]!r}") from None
+
+
+def _feature(data: bytes) -> Any:
+    kind, body = 0, b""
+    for number, wire, part in fields(data):
+        if number <= _INT64_LIST:
+            kind, body = number, (body if number == kind else b"") + _nested(wire, part)
+    if kind == _BYTES_LIST:
+        return _children(body)
+    if not kind:
+        return None
+    parts = list(fields(body))
+    if len(parts) == 1 and parts[0][:2] == (1, BYTES):
+        packed = parts[0][2]
+        if kind == _INT64_LIST:
+            return _unpack_integers(packed)
+        if len(packed) % 4 == 0:
+            return np.frombuffer(packed, "<f4").copy()
+    message = Message(body)
+    return np.array(message.integers(1), np.int64) if kind == _INT64_LIST else message.floats(1, "<f4").copy()
+
+
+def _lone(values: Any) -> Any:
+    return values[0] if type(values) is list or values.dtype not in (np.int64, bool) else values.item()
+
+
+@functools.lru_cache(maxsize=64)
+def _notes(data: bytes) -> Mapping[str, Any]:
+    try:
+        version, notes = msgpack.unpackb(data, use_list=False)
+    except (ValueError, TypeError):
+        version, notes = VERSION, None
+    if version != VERSION:
+        raise DataError(f"its notes have version {version!r:.20}, but this release reads version {VERSION}")
+    if type(notes) is not dict:
+        raise DataError("its notes of shapes and dtypes are damaged")
+    return notes
+
+
+def _restore(name: str, values: Any, note: Any) -> Any:
+    try:
+        dtype, shape = note
+        if shape is not None and not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError(f"the shape is {shape!r:.80}")
+        if math.prod(shape or ()) != len(values) or (dtype in ("str", "bytes")) != (type(values) is list):
+            raise ValueError(f"it holds {len(values)} values")
+        if type(values) is list:
+            values = [item.decode() for item in values] if dtype == "str" else values
+            return values[0] if shape is None else np.array(values, object).reshape(shape or ()).tolist()
+        target = named_dtype(dtype)
+        if target.kind in "SUc" or (values.dtype.kind == "i") != (
+            target.kind in "biumM" and not is_narrow(target)
+        ):
+            raise ValueError(f"it holds {values.dtype}")
+        with np.errstate(all="ignore"):
+            values = values.astype(target, copy=False)
+        return _lone(values) if shape is None else values.reshape(shape)
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
+        raise DataError(f'feature "{name}" does not fit its noted dtype and shape: {error}') from None

@@ -1,0 +1,127 @@
+"""What a format gives to the writer of files: rows to a spool, a spool to a file, and back."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import gzip
+import itertools
+import shutil
+from pathlib import Path
+from typing import IO, Any, ClassVar
+
+from pipeline.definition.columns import Data, rows_of
+from pipeline.definition.keys import Keys
+from pipeline.sinks.rows import REFUSALS, flat_columns, refusal
+from pipeline.sinks.spool import Extent, Spool
+
+_BLOCK = 1 << 20
+
+
+class Encoder:
+    """One run's use of a format. The files depend on the rows alone, not on how `append` got them."""
+
+    direct = False
+    """Whether a spool is the finished file as it stands."""
+
+    def state(self) -> Any:
+        """What the rows so far have settled, such as the columns, in values that msgpack can hold."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Go back to what `state` returned."""
+
+    def append(self, spool: Spool, data: Data, keys: Keys, room: float) -> int:
+        """Add at least the first row, and none after the one that fills `room` bytes. Returns how many."""
+        raise NotImplementedError
+
+    def end(self, spool: Spool) -> None:
+        """Add what a file must hold even if it has no rows."""
+
+    def finish(self, spool: Path, target: Path) -> None:
+        """Write the file that a spool stands for."""
+        raise NotImplementedError
+
+    def cut_point(self, spool: Path, extent: Extent) -> int | None:
+        """Where to cut a spool so that it is as it was at `extent`, if cutting is enough."""
+        raise NotImplementedError
+
+    def recover(self, source: Path, finished: bool, extent: Extent, spool: Spool) -> None:
+        """Fill `spool` with the first rows, up to `extent`, of another spool or of a finished file."""
+        raise NotImplementedError
+
+
+class RecordEncoder(Encoder):
+    """A format whose file is a header and then one run of bytes a row. A subclass gives `record`."""
+
+    title: ClassVar[str]
+
+    def __init__(self, compression: str | None) -> None:
+        self._compression = compression
+        self.direct = compression is None
+
+    def header(self) -> bytes:
+        return b""
+
+    def record(self, row: Any) -> bytes:
+        """One row's bytes. Raises one of `REFUSALS` if the format cannot hold it."""
+        raise NotImplementedError
+
+    def column_records(self, columns: dict[str, Any]) -> list[bytes] | None:
+        """What `record` would give for each row, if the format has a faster way for columns."""
+        return None
+
+    def records(self, data: Data, keys: Keys) -> list[bytes]:
+        if (columns := flat_columns(data)) is not None:
+            # After a refusal, the rows are tried one by one to find the first that is at fault.
+            with contextlib.suppress(*REFUSALS):
+                if (fast := self.column_records(columns)) is not None:
+                    return fast
+        rows, record = rows_of(data), self.record
+        records: list[bytes] = []
+        try:
+            for row in rows:
+                records.append(record(row))
+        except REFUSALS as error:
+            raise refusal(self.title, rows[len(records)], keys[len(records)], error, self.probe) from None
+        return records
+
+    def probe(self, fields: dict[Any, Any]) -> object:
+        """Raise as `record` would for these fields, which may be a part of a row."""
+        return self.record(fields)
+
+    def append(self, spool: Spool, data: Data, keys: Keys, room: float) -> int:
+        records = self.records(data, keys)
+        blob = b"".join(records)
+        if len(blob) > room:
+            records = records[: bisect.bisect_left(list(itertools.accumulate(map(len, records))), room) + 1]
+            blob = b"".join(records)
+        self.end(spool)
+        spool.add(blob, len(records), len(blob))
+        return len(records)
+
+    def end(self, spool: Spool) -> None:
+        if not spool.extent.length:
+            spool.add(self.header())
+
+    def finish(self, spool: Path, target: Path) -> None:
+        with spool.open("rb") as plain, target.open("wb") as file, self._codec(file, "wb") as packed:
+            shutil.copyfileobj(plain, packed, _BLOCK)
+
+    def cut_point(self, spool: Path, extent: Extent) -> int | None:
+        return extent.length if spool.stat().st_size >= extent.length else None
+
+    def recover(self, source: Path, finished: bool, extent: Extent, spool: Spool) -> None:
+        with source.open("rb") as file, self._codec(file, "rb") if finished else file as plain:
+            while block := plain.read(min(_BLOCK, extent.length - spool.extent.length)):
+                spool.add(block)
+
+    def _codec(self, file: IO[bytes], mode: str) -> Any:
+        if self._compression is None:
+            return file
+        if self._compression == "gzip":
+            # Without a name or a time in the header, the same rows give the same bytes.
+            return gzip.GzipFile("", mode, 6, file, mtime=0)
+        import pyarrow as pa
+
+        return (pa.CompressedInputStream if mode == "rb" else pa.CompressedOutputStream)(file, "zstd")

@@ -1,0 +1,136 @@
+"""The options and the rules that the built-in sinks share."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pipeline.definition.context import Context
+from pipeline.definition.nodes import Sink, Writer
+from pipeline.definition.options import OnePath, Role, Size
+from pipeline.sinks.encoder import Encoder
+from pipeline.sinks.file_writer import FileWriter, reporting
+from pipeline.sinks.place import Busy, Place
+from pipeline.sinks.standard_output import PrintedFile, StreamWriter
+
+PART_BYTES = 128 << 20
+_URL = re.compile(r"[A-Za-z][\w+.:-]*://")
+_SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
+
+
+class FileSink(Sink):
+    """A path with a suffix is one file, a folder gets part files, and `"-"` is standard output.
+
+    A part ends with the row that takes it to `part_rows` rows or `part_bytes` bytes before compression.
+    """
+
+    path: OnePath
+    _: KW_ONLY
+    overwrite: Annotated[bool, Role.TUNING] = False
+    part_rows: Size | None = None
+    part_bytes: Size | None = None
+
+    def encoder(self, context: Context) -> Encoder:
+        raise NotImplementedError
+
+    def suffix(self) -> str:
+        """How the names of part files end."""
+        return f".{self.kind}"
+
+    def validate(self) -> None:
+        if not self.path:
+            raise self.refuse('path is empty; give a file, a folder or "-"', "path")
+        if _URL.match(self._local()):
+            raise self.refuse(
+                f"cannot write to {self.path}: exactly-once output needs a file system that can rename and "
+                "lock, so write to a local or mounted folder and copy it afterwards",
+                "path",
+            )
+
+    def open(self, state: Any, context: Context) -> Writer:
+        encoder = self.encoder(context)
+        if self.path != "-":
+            return self._open(self._local(), self.overwrite, encoder, state, context)
+        self._refuse_parts()
+        if encoder.direct:
+            return StreamWriter(encoder, state)
+        folder = context.run_dir or Path(tempfile.mkdtemp(prefix="pipectl-"))
+        path = folder / f"stdout{self.suffix()}"
+        return PrintedFile(
+            self._open(str(path), True, encoder, state, context), path, context.run_dir is None
+        )
+
+    def _local(self) -> str:
+        return os.fspath(self.path).removeprefix("file://")
+
+    def _refuse_parts(self) -> None:
+        for option in ("part_rows", "part_bytes"):
+            if getattr(self, option) is not None:
+                raise self.refuse(f'{option} needs a folder, such as "out/", not "{self.path}"', option)
+
+    def _open(self, path: str, overwrite: bool, encoder: Encoder, state: Any, context: Context) -> Writer:
+        place = Place(path, self.suffix(), context.shard)
+        limit = self.part_bytes or (None if place.single or self.part_rows else PART_BYTES)
+        writer = FileWriter(place, encoder, context, self.part_rows, limit)
+        with reporting(path):
+            if place.single:
+                self._refuse_parts()
+                if place.existing() and not place.file(0).is_file():
+                    raise self.refuse(f'{path} is not a regular file; standard output is "-"', "path")
+            if place.folder.exists() and not place.folder.is_dir():
+                raise self.refuse(f"{place.folder} is not a folder; a file's name needs a suffix", "path")
+            try:
+                place.lock()
+                if state is None:
+                    writer.start(self._replaces(place, overwrite, context))
+                else:
+                    writer.resume(state)
+            except BaseException as error:
+                place.unlock()
+                if isinstance(error, Busy):
+                    raise self.refuse(f"another run or sink is writing to {path}", "path") from None
+                raise
+        return writer
+
+    def _replaces(self, place: Place, overwrite: bool, context: Context) -> bool:
+        existing = place.existing()
+        shared = place.single and context.shard[1] > 1
+        advice = "shards need a folder, or a file each"
+        if existing and not overwrite:
+            raise self.refuse(
+                f"{place.shown} already {'exists' if place.single else f'holds {existing[0].name}'}; set "
+                "overwrite=True to replace it, or give the run folder of the run that wrote it to resume"
+                + (f" ({advice})" if shared else ""),
+                "path",
+            )
+        if existing and shared:
+            context.warn(f"{place.shown} will be replaced by this shard's rows alone; {advice}")
+        return bool(existing)
+
+
+class RecordSink(FileSink):
+    """A format that is compressed as a whole, as `compression` or else the file's suffix says."""
+
+    _: KW_ONLY
+    compression: Literal["gzip", "zstd"] | None = None
+
+    def codec(self) -> str | None:
+        return self.compression or self._named_codec()
+
+    def suffix(self) -> str:
+        return super().suffix() + _SUFFIXES.get(self.codec() or "", "")
+
+    def validate(self) -> None:
+        super().validate()
+        if self._named_codec() not in (None, self.codec()):
+            raise self.refuse(f'compression is "{self.compression}", unlike {self.path}', "compression")
+        if str(self.path).lower().endswith((".bz2", ".xz", ".zip", ".lz4")):
+            raise self.refuse(f"cannot compress as {self.path} asks; use .gz or .zst", "path")
+
+    def _named_codec(self) -> str | None:
+        name = str(self.path).lower()
+        return next((codec for codec, end in _SUFFIXES.items() if name.endswith((end, f".{codec}"))), None)

@@ -1,0 +1,258 @@
+"""Exactly-once output to files, for any format.
+
+Part `k` is first the spool `k.spool` in the run's own hidden folder, then the finished file `k.ready` there,
+and is renamed into place once a checkpoint covers it. Whichever of the three exists is enough to put the part
+back as it was at any earlier checkpoint. Nothing published is removed before the output is complete.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline.definition.columns import Data, take
+from pipeline.definition.context import Context
+from pipeline.definition.keys import Keys
+from pipeline.definition.nodes import Writer
+from pipeline.errors import CheckpointError, StageError
+from pipeline.sinks.encoder import Encoder
+from pipeline.sinks.place import Place, sync
+from pipeline.sinks.spool import Extent, Spool
+
+VERSION = 1
+_CHECKPOINTED = "checkpointed"
+
+
+@contextlib.contextmanager
+def reporting(place: str) -> Iterator[None]:
+    """Turn a fault of the disk into an error that names the output."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise StageError(f"cannot write {place}: {cause}") from error
+
+
+class FileWriter(Writer):
+    """Writes to a place that is already locked, and unlocks it in `close`. Call `start` or `resume` first."""
+
+    def __init__(
+        self, place: Place, encoder: Encoder, context: Context, part_rows: int | None, part_bytes: int | None
+    ) -> None:
+        self._place = place
+        self._encoder = encoder
+        self._context = context
+        self._most_rows = part_rows or math.inf
+        self._most_bytes = part_bytes or math.inf
+        self._own = place.staging / os.urandom(8).hex()
+        self._sizes: list[int] = []
+        self._extent = Extent()
+        self._spool: Spool | None = None
+        self._replacing = False
+        # Once the output has ended: the size of the part that was then open, or -1 if that one is no file.
+        self._last: int | None = None
+        self._covered = self._published = 0
+        self._ending = False
+        self._failure: BaseException | None = None
+
+    def start(self, replacing: bool) -> None:
+        """Begin anew. If `replacing`, nothing is published until all is ready."""
+        self._replacing = replacing
+        self._place.sweep(self._own, unless=_CHECKPOINTED)
+
+    def resume(self, state: Any) -> None:
+        if state["version"] != VERSION:
+            raise CheckpointError(
+                f"the checkpoint's record of {self._place.shown} has version {state['version']}, "
+                f"but this release reads version {VERSION}"
+            )
+        self._own = self._place.staging / state["run"]
+        self._sizes = list(state["sizes"])
+        self._extent = Extent(*state["open"])
+        self._replacing, self._last = state["replacing"], state["last"]
+        self._encoder.restore(state["format"])
+        if self._last is not None and not self._own.exists():
+            # The run finished, and what became of its output since matters only if it writes more.
+            if problem := self._changed(self._finished_sizes()):
+                self._context.warn(f"this run has already written its output, but {problem}")
+        elif self._last is None or self._staged("spool").exists() or self._changed(self._finished_sizes()):
+            self._rewind()
+        else:
+            self._discard(len(self._finished_sizes()))
+
+    def write(self, data: Data, keys: Keys) -> None:
+        with self._working():
+            if len(data) and self._last is not None:
+                self._rewind()
+            done = 0
+            while done < len(data):
+                extent = self._extent
+                rest = range(done, int(min(len(data), done + self._most_rows - extent.rows)))
+                room = self._most_bytes - extent.size
+                done += self._encoder.append(self._open(), take(data, rest), keys.take(rest), room)
+                if extent.rows >= self._most_rows or extent.size >= self._most_bytes:
+                    self._sizes.append(self._seal())
+                    self._extent = Extent()
+
+    def prepare(self, final: bool) -> Any:
+        with self._working():
+            if self._last is None:
+                self._own.mkdir(exist_ok=True)
+                if final:
+                    self._last = self._seal() if self._extent.rows or not self._sizes else -1
+                elif self._spool is not None:
+                    self._spool.file.flush()
+                    os.fsync(self._spool.file.fileno())
+                if self._context.run_dir is not None:
+                    (self._own / _CHECKPOINTED).touch()
+                    for folder in (self._own, self._place.staging, self._place.folder):
+                        sync(folder)
+        self._ending = self._last is not None
+        self._covered = len(self._finished_sizes()) if self._ending or not self._replacing else 0
+        return {
+            "version": VERSION,
+            "run": self._own.name,
+            "sizes": list(self._sizes),
+            "open": list(dataclasses.astuple(self._extent)),
+            "last": self._last,
+            "replacing": self._replacing,
+            "format": self._encoder.state(),
+        }
+
+    def commit(self) -> None:
+        place = self._place
+        if not self._own.exists() or not (self._ending or self._published < self._covered):
+            return
+        with reporting(place.shown):
+            place.sweep(self._own)
+            for index in range(self._published, self._covered):
+                if (ready := self._staged("ready", index)).exists():
+                    ready.replace(place.file(index))
+            self._published = self._covered
+            if self._ending:
+                for surplus in set(place.existing()) - set(map(place.file, range(self._covered))):
+                    surplus.unlink(missing_ok=True)
+            sync(place.folder)
+            if self._ending:
+                shutil.rmtree(self._own)
+
+    def close(self, resumable: bool) -> None:
+        if self._spool is not None:
+            # What a checkpoint refers to is on disk already, so a full disk loses nothing here.
+            with contextlib.suppress(OSError):
+                self._spool.file.close()
+        if not resumable or not (self._own / _CHECKPOINTED).exists():
+            shutil.rmtree(self._own, ignore_errors=True)
+        self._place.unlock()
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        # After a failure the spool may hold a part of a chunk, which no position describes.
+        if self._failure is not None:
+            raise self._failure
+        try:
+            with reporting(self._place.shown):
+                yield
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def _staged(self, stage: str, index: int | None = None) -> Path:
+        return self._own / f"{len(self._sizes) if index is None else index}.{stage}"
+
+    def _finished(self, index: int) -> Path:
+        ready = self._staged("ready", index)
+        return ready if ready.exists() else self._place.file(index)
+
+    def _finished_sizes(self) -> list[int]:
+        return self._sizes if self._last is None or self._last < 0 else [*self._sizes, self._last]
+
+    def _open(self) -> Spool:
+        if self._spool is None:
+            self._own.mkdir(exist_ok=True)
+            self._spool = Spool(self._staged("spool").open("ab"), self._extent)
+        return self._spool
+
+    def _seal(self) -> int:
+        spool, path, ready = self._open(), self._staged("spool"), self._staged("ready")
+        self._encoder.end(spool)
+        spool.file.close()
+        self._spool = None
+        draft = path if self._encoder.direct else self._staged("draft")
+        if draft != path:
+            self._encoder.finish(path, draft)
+        sync(draft)
+        draft.replace(ready)
+        if draft != path:
+            sync(self._own)
+            path.unlink()
+        return ready.stat().st_size
+
+    def _changed(self, sizes: list[int]) -> str | None:
+        for index, size in enumerate(sizes):
+            path = self._finished(index)
+            if not path.exists():
+                return f"{path} is missing"
+            if path.stat().st_size != size:
+                return f"{path} has been changed"
+        return None
+
+    def _rewind(self) -> None:
+        """Make the open part a spool again, as it was at the checkpoint, and forget what came after."""
+        if problem := self._changed(self._sizes):
+            raise self._lost(problem)
+        path, extent = self._staged("spool"), self._extent
+        if not extent.length:
+            path.unlink(missing_ok=True)
+        elif path.exists() and (length := self._encoder.cut_point(path, extent)) is not None:
+            os.truncate(path, length)
+            extent.length = length
+        else:
+            self._recover(path)
+        self._own.mkdir(exist_ok=True)
+        (self._own / _CHECKPOINTED).touch()
+        self._discard(len(self._sizes), keep=path)
+        self._last, self._ending = None, False
+
+    def _recover(self, path: Path) -> None:
+        source = path if path.exists() else self._finished(len(self._sizes))
+        if not source.exists():
+            raise self._lost(f"the unfinished rows in {self._own} are missing")
+        # The draft is outside the run's folder, whose presence says that there is something to publish.
+        draft = self._place.staging / "draft"
+        try:
+            with draft.open("wb") as file:
+                spool = Spool(file)
+                try:
+                    self._encoder.recover(source, source != path, self._extent, spool)
+                except (OSError, ValueError, EOFError, zlib.error) as error:
+                    if getattr(error, "errno", None):
+                        raise
+                    raise self._lost(f"{source} cannot be read ({error})") from error
+            if spool.extent.digest != self._extent.digest:
+                raise self._lost(f"{source} has been changed")
+            sync(draft)
+            self._own.mkdir(exist_ok=True)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        sync(self._own)
+        self._extent.length = spool.extent.length
+
+    def _discard(self, first: int, keep: Path | None = None) -> None:
+        for path in self._own.glob("*.*"):
+            if path != keep and (path.suffix != ".ready" or int(path.stem) >= first):
+                path.unlink()
+
+    def _lost(self, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"cannot go on writing {self._place.shown}: {problem} since the checkpoint; "
+            "put it back, or start again with a new run folder and overwrite=True"
+        )

@@ -1,0 +1,100 @@
+"""What every format does with a row: find its fields, simplify its values, and name the one at fault."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import trees
+from pipeline.definition.columns import Columns, Data
+from pipeline.definition.keys import Key
+from pipeline.errors import DataError
+
+VALUE_FIELD = "value"
+REFUSALS = (ValueError, TypeError, OverflowError, RecursionError)
+"""What encoding raises for a value that the format cannot hold."""
+
+
+def named(value: Any) -> dict[Any, Any] | None:
+    """The fields of a mapping, a named tuple or a dataclass."""
+    if type(value) is dict:
+        return value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def fields_of(row: Any) -> dict[Any, Any]:
+    """A row for a format that needs names: a tuple's are its indices, and a lone value's is `value`."""
+    fields = named(row)
+    if fields is not None:
+        return fields
+    return {str(i): value for i, value in enumerate(row)} if isinstance(row, tuple) else {VALUE_FIELD: row}
+
+
+def flat_columns(data: Data) -> dict[str, Any] | None:
+    """The arrays of `data` by name, if it is columns that are not nested."""
+    if isinstance(data, Columns) and type(data.tree) is dict and data.tree:
+        flat = all(type(name) is str and isinstance(leaf, np.ndarray) for name, leaf in data.tree.items())
+        return data.tree if flat else None
+    return None
+
+
+def is_plain(column: Any, kinds: str) -> bool:
+    """Whether a column holds one value a row, none missing, that `tolist` makes a Python value of."""
+    plain = type(column) is np.ndarray and column.ndim == 1
+    return plain and column.dtype.kind in kinds and column.dtype != np.longdouble
+
+
+def simpler(value: Any) -> Any:
+    """A dict, list, array or text that stands for `value`. Raises `TypeError` if there is none."""
+    if (fields := named(value)) is not None:
+        return fields
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, tuple | range):
+        return list(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, uuid.UUID | decimal.Decimal):
+        return str(value)
+    if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    for base in (str, bytes, int, float, list):
+        if isinstance(value, base) and type(value) is not base:
+            return base(value)
+    raise TypeError(f"it is of type {getattr(value, 'dtype', type(value).__name__)}")
+
+
+def refusal(kind: str, row: Any, key: Key, error: Exception, encode: Callable[[Any], object]) -> DataError:
+    """The error for a row that `encode` refused, naming the innermost field that it refuses alone."""
+    if isinstance(error, RecursionError):
+        error = ValueError("it is nested too deeply")
+    path, fields, seen = "", named(row), set()
+    while fields is not None and id(row) not in seen:
+        seen.add(id(row))
+        for name, value in fields.items():
+            try:
+                encode({name: value})
+            except REFUSALS:
+                path, row, fields = trees.extend(path, name), value, named(value)
+                break
+        else:
+            break
+    return DataError(f"{trees.field_name(path):.200} cannot be written as {kind}: {error}", key=key)
