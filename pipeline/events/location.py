@@ -68,5 +68,6 @@ class Location:
                 if offset:
                     stream.seek(offset)
                 yield stream
-        except OSError as error:
+        # fsspec raises ValueError for a web server that cannot send part of a file.
+        except (OSError, ValueError) as error:
             raise EventLogError(f"cannot read {file.path}: {error}") from error

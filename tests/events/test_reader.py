@@ -234,13 +234,17 @@ def test_a_growing_log_in_an_object_store(tmp_path):
 def test_a_log_on_a_web_server(tmp_path):
     pytest.importorskip("aiohttp")
     (tmp_path / "logs").mkdir()
-    (tmp_path / "logs" / NAME).write_bytes(b"".join(map(record, range(9000))))
+    (tmp_path / "logs" / NAME).write_bytes(b"".join(map(record, range(90))))
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, ThreadPoolExecutor(1) as pool:
         pool.submit(server.serve_forever, 0.01)
         try:
             url = f"http://127.0.0.1:{server.server_port}/logs/"
-            assert steps(read_events(url)) == steps(read_events(url + NAME)) == list(range(9000))
+            reader = EventReader(url)
+            assert steps(reader.read()) == steps(read_events(url + NAME)) == list(range(90))
+            with pytest.raises(EventLogError, match="range requests"):
+                (tmp_path / "logs" / NAME).write_bytes(b"".join(map(record, range(91))))
+                list(reader.read())
             assert first_event_time(url) == 100
         finally:
             server.shutdown()
