@@ -1,0 +1,94 @@
+"""Named arrays with a JSON header, in an .npz file that NumPy opens without pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.errors import DataError
+from pipeline.tracing.report import FORMAT
+
+_HEADER = "header.json"
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the many ways in which a damaged file fails into one `DataError`."""
+    try:
+        yield
+    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} cannot be read as part of a trace: {error}") from error
+
+
+def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    with _replacing(path) as file:
+        file.write(json.dumps({"format": FORMAT, **data}, indent=1).encode())
+
+
+def parse_json(text: bytes) -> dict[str, Any]:
+    data: dict[str, Any] = json.loads(text)
+    if data["format"] != FORMAT:
+        raise ValueError(f"it has format {data['format']}, and this version of pipectl reads format {FORMAT}")
+    return data
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], **header: Any) -> None:
+    """Writes the file whole or not at all."""
+    widened = {}
+    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, value in arrays.items():
+            array = np.asarray(value)
+            if array.dtype.isbuiltin == 2:  # .npy cannot name bfloat16 and its kin; float32 holds them all
+                widened[name] = array.dtype.name
+                array = array.astype(np.float32)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+        archive.writestr(_HEADER, json.dumps({"format": FORMAT, "widened": widened, **header}))
+
+
+class Archive(Mapping[str, NDArray[Any]]):
+    """The arrays of one file whose names start with `prefix`. Each is read when it is asked for."""
+
+    def __init__(self, path: Path, prefix: str = "") -> None:
+        self._path = path
+        self._prefix = prefix
+        with reading(path), zipfile.ZipFile(path) as archive:
+            self.header = parse_json(archive.read(_HEADER))
+            members = [name for name in archive.namelist() if name != _HEADER and name.startswith(prefix)]
+        self._names = dict.fromkeys(name[len(prefix) : -len(".npy")] for name in members)
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._names:
+            raise KeyError(name)
+        with reading(self._path), np.load(self._path, allow_pickle=False) as arrays:
+            array: NDArray[Any] = arrays[f"{self._prefix}{name}.npy"]
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,159 @@
+"""Op callbacks, dumps and check-numerics: switched on for a thread or a task, and applied by `instrument`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from pipeline.errors import DefinitionError
+from pipeline.tracing.blame import NumericsError
+from pipeline.tracing.dumps import Dumper
+from pipeline.tracing.finite import all_finite
+from pipeline.tracing.hunt import explain_call
+from pipeline.tracing.interpreter import Interpreter, Probe
+from pipeline.tracing.program import Call, Node, Program
+from pipeline.tracing.report import Operation, format_type
+
+P = ParamSpec("P")
+T = TypeVar("T")
+OpCallback = Callable[[Operation, tuple[Any, ...], tuple[Any, ...]], Sequence[Any] | None]
+
+_callbacks: ContextVar[tuple[OpCallback, ...]] = ContextVar("op_callbacks", default=())
+_dump_root: ContextVar[Path | None] = ContextVar("dump_root", default=None)
+_checking: ContextVar[bool] = ContextVar("check_numerics", default=False)
+
+
+def add_op_callback(callback: OpCallback) -> None:
+    """Calls `callback(operation, inputs, outputs)` after each operation of an instrumented function.
+
+    It returns None, or outputs of the same types to use instead. Callbacks run in the order in which they
+    were added, each on the outputs of the one before. Only this thread or task, and the tasks that it starts
+    from now on, are affected.
+    """
+    if not callable(callback):
+        raise DefinitionError(f"an op callback must be a function, not {callback!r}")
+    _callbacks.set((*_callbacks.get(), callback))
+
+
+def remove_op_callback(callback: OpCallback) -> None:
+    """Undoes the latest `add_op_callback` of it. It is an error if this thread or task has none."""
+    stack = list(reversed(_callbacks.get()))
+    if callback not in stack:
+        raise DefinitionError(f"{_name(callback)} is not an op callback of this thread or task")
+    stack.remove(callback)
+    _callbacks.set(tuple(reversed(stack)))
+
+
+def enable_dump(folder: str | os.PathLike[str]) -> None:
+    """Dumps each call of an instrumented function into a new `run-NUMBER` under `folder`."""
+    _dump_root.set(Path(folder).absolute())
+
+
+def disable_dump() -> None:
+    _dump_root.set(None)
+
+
+def enable_check_numerics() -> None:
+    """Makes an instrumented function raise `NumericsError`, with the blame, if its result is not finite."""
+    _checking.set(True)
+
+
+def disable_check_numerics() -> None:
+    _checking.set(False)
+
+
+def instrument(fn: Callable[P, T]) -> Callable[P, T]:
+    """Wraps `fn` to obey the callbacks, dump and check that are on at each call. With none, it is `fn`."""
+    programs: dict[Any, Program] = {}
+    dumper_for = functools.cache(functools.partial(Dumper, fn))
+
+    def run(call: Call) -> Any:
+        callbacks, root = _callbacks.get(), _dump_root.get()
+        if not callbacks and root is None:
+            return fn(*call.args, **call.kwargs)
+        if (key := call.signature()) not in programs:
+            programs[key] = Program(fn, call)
+        if root is None:
+            return _run_eagerly(programs[key], call, Probe(), callbacks)[0]
+        dumper = dumper_for(programs[key])
+        folder = dumper.begin(root, call)
+        if callbacks:
+            result, rows = _run_eagerly(programs[key], call, dumper.probe, callbacks)
+            table, _ = dumper.probe.finish([], rows, {})
+        else:
+            table, _ = dumper.side_run(*call.arrays)
+            result = fn(*call.args, **call.kwargs)
+        dumper.end(folder, result, table)
+        return result
+
+    @functools.wraps(fn)
+    def instrumented(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not (_callbacks.get() or _dump_root.get() or _checking.get()):
+            return fn(*args, **kwargs)
+        call = Call(args, kwargs)
+        # `fn` may donate its arguments, and the blame needs them afterwards.
+        spare = Call(*call.rebuild(_copies(call.arrays))) if _checking.get() else None
+        result: T = run(call)
+        if spare is not None and not all_finite(result):
+            blame = explain_call(fn, spare)
+            again = "without the op callbacks" if _callbacks.get() else "again"
+            lost = f"the result of {_name(fn)} is not finite, but it is when the function is run {again}"
+            raise NumericsError(str(blame or lost), blame)
+        return result
+
+    return instrumented
+
+
+_copy_all = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
+
+
+def _copies(arrays: Sequence[Any]) -> list[Any]:
+    copies = iter(_copy_all([array for array in arrays if isinstance(array, jax.Array)]))
+    return [next(copies) if isinstance(array, jax.Array) else array for array in arrays]
+
+
+def _run_eagerly(program: Program, call: Call, probe: Probe, callbacks: Sequence[OpCallback]) -> Any:
+    def rewrite(node: Node, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+        for callback in callbacks:
+            replaced = callback(node.operation, tuple(inputs), tuple(outputs))
+            if replaced is not None:
+                outputs = _checked(replaced, outputs, callback, node.operation)
+        return outputs
+
+    # A callback that itself calls an instrumented function must not be called for that too.
+    token = _callbacks.set(())
+    try:
+        with jax.disable_jit():  # loops and branches run in Python, so callbacks see real values
+            results, rows, _ = Interpreter(probe, rewrite).run(program, list(map(jnp.asarray, call.arrays)))
+    finally:
+        _callbacks.reset(token)
+    arrays = [jnp.asarray(value.array) for value in results]
+    return jax.tree.unflatten(jax.tree.structure(program.result), arrays), rows
+
+
+def _checked(replaced: Any, outputs: list[Any], callback: OpCallback, operation: Operation) -> list[Any]:
+    def types(arrays: Sequence[Any]) -> str:
+        return ", ".join(format_type(str(aval.dtype), aval.shape) for aval in map(jax.typeof, arrays))
+
+    problem = f"op callback {_name(callback)} must return None or a list of [{types(outputs)}]"
+    place = f"for {operation.name} at {operation.where}"
+    try:
+        arrays = [jnp.asarray(array) for array in replaced] if isinstance(replaced, list | tuple) else None
+    except (TypeError, ValueError):
+        arrays = None
+    if arrays is None:
+        raise DefinitionError(f"{problem} {place}, not this {type(replaced).__name__}")
+    if types(arrays) != types(outputs):
+        raise DefinitionError(f"{problem} {place}, not [{types(arrays)}]")
+    return arrays
+
+
+def _name(fn: object) -> str:
+    return getattr(fn, "__name__", repr(fn))

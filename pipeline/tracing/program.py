@@ -1,0 +1,297 @@
+"""A function's jaxpr as a tree of numbered operations, each with a name, a source line and a direction."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from pipeline.errors import DefinitionError
+from pipeline.tracing.report import Operation
+from pipeline.tracing.sites import Site, definition_site, equation_site
+from pipeline.tracing.trees import is_numeric, named_arguments, named_leaves
+
+_CALLS = ("jit", "closed_call", "call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """What surrounds an operation."""
+
+    scope: tuple[str, ...] = ()
+    transforms: frozenset[str] = frozenset()
+    site: Site = dataclasses.field(default_factory=Site)
+    stacked: tuple[int, ...] = ()  # the length of each scan and the shard count of each shard_map
+    manual: tuple[str, ...] = ()  # the mesh axes that shard_map has split
+    typed_variance: bool = True  # whether types say along which of those axes a value varies
+    looped: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An equation, an argument or a result. Only calls and control flow have `blocks`."""
+
+    operation: Operation
+    avals: Sequence[Any]
+    region: Region
+    eqn: Any = None
+    blocks: Sequence[Block] = ()
+
+    def tensor_name(self, position: int) -> str:
+        return self.operation.name if len(self.avals) == 1 else f"{self.operation.name}:{position}"
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    """A jaxpr. `span` holds the numbers of its operations, nested ones included."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+    nodes: Sequence[Node]
+    region: Region
+    span: range
+
+
+class Call:
+    """A function's arguments, split into the arrays that are traced and the rest."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._leaves, self._tree = jax.tree.flatten((tuple(args), dict(kwargs)))
+        self.arrays = [leaf for leaf in self._leaves if is_numeric(leaf)]
+        refuse_nesting(self._leaves)
+
+    def signature(self) -> Any:
+        """Equal for calls that share a program."""
+        types = tuple(jax.typeof(leaf) if is_numeric(leaf) else leaf for leaf in self._leaves)
+        try:
+            hash(types)
+        except TypeError as error:
+            raise DefinitionError(f"an argument is neither a numeric array nor hashable: {error}") from None
+        return self._tree, types, jax.sharding.get_abstract_mesh()
+
+    def rebuild(self, arrays: Sequence[Any]) -> Any:
+        given = iter(arrays)
+        return jax.tree.unflatten(
+            self._tree, [next(given) if is_numeric(leaf) else leaf for leaf in self._leaves]
+        )
+
+
+def refuse_nesting(values: Sequence[Any]) -> None:
+    for value in values:
+        if isinstance(value, jax.core.Tracer):
+            raise DefinitionError(
+                "tracing must be the outermost transform: write trace(jax.jit(jax.grad(f))),"
+                " not jax.jit(trace(f)) or jax.grad(trace(f))"
+            )
+        if isinstance(value, jax.Ref):
+            raise DefinitionError(
+                "cannot trace a function that is given a jax.Ref: it would be updated twice"
+            )
+
+
+class Program:
+    """What `fn` computes for arguments of these types. It holds none of the arguments."""
+
+    def __init__(self, fn: Callable[..., Any], call: Call) -> None:
+        def flat(*arrays: Any) -> Any:
+            args, kwargs = call.rebuild(arrays)
+            return fn(*args, **kwargs)
+
+        with jax.disable_jit(False):
+            closed, self.result = jax.make_jaxpr(flat, return_shape=True)(*call.arrays)
+        refuse_nesting(closed.consts)
+        self.nodes: list[Node] = []
+        top = Region(site=definition_site(fn))
+        names = [name for name, leaf in named_arguments(fn, call.args, call.kwargs) if is_numeric(leaf)]
+        self.inputs = self._add_ends("input", names, closed.in_avals, top)
+        self.body = self._add_block(closed, top, whole=True)
+        names = [name for name, _ in named_leaves(self.result, "result")]
+        self.outputs = self._add_ends("output", names, closed.out_avals, top)
+        _find_backward(self.body, [{"forward"} for _ in self.outputs])
+        _name_operations(self.nodes)
+
+    def _add(self, name: str, primitive: str, avals: Sequence[Any], region: Region, eqn: Any = None) -> Node:
+        scope, (file, line, _) = "/".join(region.scope), region.site
+        node = Node(Operation(len(self.nodes), name, primitive, scope, file, line), avals, region, eqn)
+        self.nodes.append(node)
+        return node
+
+    def _add_ends(self, kind: str, names: Sequence[str], avals: Sequence[Any], top: Region) -> list[Node]:
+        return [self._add(name, kind, [aval], top) for name, aval in zip(names, avals, strict=True)]
+
+    def _add_block(self, closed: Any, region: Region, whole: bool = False) -> Block:
+        jaxpr, first, nodes = getattr(closed, "jaxpr", closed), len(self.nodes), []
+        for eqn in jaxpr.eqns:
+            here = _enter_equation(region, eqn)
+            node = self._add("", eqn.primitive.name, [var.aval for var in eqn.outvars], here, eqn)
+            # The name of a jit around the whole function would only lengthen every tensor's name.
+            wrapper = whole and len(jaxpr.eqns) == 1 and eqn.primitive.name == "jit"
+            if bodies := _bodies(eqn):
+                inside = here if wrapper else _enter_body(here, eqn)
+                node.blocks = [self._add_block(body, inside, wrapper) for body in bodies]
+            nodes.append(node)
+        return Block(jaxpr, getattr(closed, "consts", ()), nodes, region, range(first, len(self.nodes)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        numbers: dict[Any, int] = {}
+
+        def atom(var: Any) -> str:
+            if isinstance(var, Literal):
+                return str(np.asarray(var.val).tolist())
+            return f"%{numbers.setdefault(var, len(numbers))}"
+
+        for var in self.body.jaxpr.invars:
+            atom(var)
+        digest = hashlib.sha256()
+        for node in self.nodes:
+            parts = [node.operation.primitive, *map(str, node.avals)]
+            if node.eqn is not None:
+                parts += map(atom, [*node.eqn.invars, *node.eqn.outvars])
+                params = sorted(node.eqn.params.items())
+                parts += [f"{key}={value}" for key, value in params if key != "serial" and _is_plain(value)]
+                parts += [atom(var) for block in node.blocks for var in block.jaxpr.invars]
+                parts += [atom(var) for block in node.blocks for var in block.jaxpr.outvars]
+            digest.update(repr(parts).encode())
+        digest.update(repr([atom(var) for var in self.body.jaxpr.outvars]).encode())
+        return digest.hexdigest()[:16]
+
+    def tensors(self) -> Iterator[tuple[Node, int]]:
+        """Each tensor, as the operation that makes it and its place among that operation's outputs."""
+        for node in self.nodes:
+            if not node.blocks:
+                yield from ((node, position) for position in range(len(node.avals)))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether the value prints the same in every process."""
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str | np.dtype | np.generic)
+
+
+def _bodies(eqn: Any) -> list[Any]:
+    """The jaxprs to descend into. Any other primitive that holds one counts as a single operation."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "while":
+        return [params["cond_jaxpr"], params["body_jaxpr"]]
+    if name == "cond":
+        # A choice by platform is made when lowering, and its other branches may not lower here.
+        return [] if params.get("branches_platforms") else list(params["branches"])
+    if name == "shard_map" or (name == "scan" and params["length"]):
+        return [params["jaxpr"]]
+    if name in _CALLS and any(jaxprs_in_params(params)):
+        return [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
+    return []
+
+
+def _enter_equation(region: Region, eqn: Any) -> Region:
+    scope, transforms = list(region.scope), set(region.transforms)
+    for entry in eqn.source_info.name_stack.stack:
+        if type(entry).__name__ == "Transform" or entry.name == "rematted_computation":
+            transforms.add(entry.name)
+        else:
+            scope.append(entry.name)
+    site = equation_site(eqn.source_info.traceback, region.site, boundary=__file__)
+    return dataclasses.replace(region, scope=tuple(scope), transforms=frozenset(transforms), site=site)
+
+
+def _enter_body(region: Region, eqn: Any) -> Region:
+    name, params = eqn.primitive.name, eqn.params
+    changes: dict[str, Any] = {"looped": region.looped or name in ("scan", "while")}
+    if name == "jit":
+        changes["scope"] = (*region.scope, params["name"].strip("_<>"))
+    elif name not in _CALLS:
+        changes["scope"] = (*region.scope, name)
+    if name == "scan":
+        changes["stacked"] = (*region.stacked, params["length"])
+    if name == "shard_map":
+        mesh = params["mesh"]
+        axes = [axis for axis in mesh.axis_names if axis in params["newly_manual_axes"]]
+        changes["stacked"] = (*region.stacked, int(np.prod([mesh.shape[axis] for axis in axes])))
+        changes["manual"] = (*region.manual, *axes)
+        changes["typed_variance"] = params["check_vma"]
+    return dataclasses.replace(region, **changes)
+
+
+def _find_backward(block: Block, result_uses: Sequence[set[str]]) -> list[set[str]]:
+    """Marks the backward operations, and returns the directions in which each of the block's inputs is used.
+
+    JAX computes the factors of a derivative, such as the 0.5 / sqrt(x) of sqrt, during the forward pass.
+    To the user they are part of the gradient, and what sets them apart is that only the gradient reads them.
+    """
+    uses: dict[Any, set[str]] = collections.defaultdict(set)
+
+    def note(variables: Sequence[Any], directions: Sequence[set[str]]) -> None:
+        for var, found in zip(variables, directions, strict=True):
+            if not isinstance(var, Literal):
+                uses[var] |= found
+
+    note(block.jaxpr.outvars, result_uses)
+    for node in reversed(block.nodes):
+        eqn, transforms = node.eqn, node.region.transforms
+        out = [uses[var] for var in eqn.outvars]
+        backward = "transpose" in transforms or ("jvp" in transforms and set().union(*out) == {"backward"})
+        node.operation = dataclasses.replace(node.operation, backward=backward)
+        own = {node.operation.direction}
+        if eqn.primitive.name == "scan" and node.blocks:
+            carried = scan_layout(node)[1]
+            out = [own] * carried + out[carried:]
+        if not node.blocks or eqn.primitive.name == "while":
+            for inner in node.blocks:
+                _find_backward(inner, [own] * len(inner.jaxpr.outvars))
+            note(eqn.invars, [own] * len(eqn.invars))
+            continue
+        for inner in node.blocks:
+            found = _find_backward(inner, out)
+            note(eqn.invars, [own] * (len(eqn.invars) - len(found)) + found)
+    return [uses[var] for var in block.jaxpr.invars]
+
+
+def scan_layout(node: Node) -> tuple[int, int]:
+    """How many constants and carried values a scan has, by rank: its parameters differ between versions."""
+
+    def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        ranks = [[getattr(var.aval, "ndim", 0) for var in side] for side in (outer, inner)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    body = node.blocks[0].jaxpr
+    carried = unsliced(node.eqn.outvars, body.outvars)
+    return unsliced(node.eqn.invars, body.invars) - carried, carried
+
+
+def _name_operations(nodes: Sequence[Node]) -> None:
+    taken: set[str] = set()
+    marked: dict[int, list[str]] = collections.defaultdict(list)
+    for node in nodes:
+        operation = node.operation
+        if node.eqn is None:
+            name = operation.name
+        elif operation.primitive != "tracepoint":
+            parts = ["grad" * operation.backward, operation.scope, f"{operation.primitive}_{operation.index}"]
+            name = "/".join(filter(None, parts))
+        elif node.eqn.params["gradient"]:
+            values = marked[node.eqn.params["serial"]]  # gradients come in the reverse order of their values
+            name = f"{values.pop() if values else node.eqn.params['name']}/grad"
+        else:
+            name = node.eqn.params["name"] + "/recomputed" * is_recomputed(node)
+        unique, repeat = name, 1
+        while unique in taken:
+            repeat += 1
+            unique = f"{name}_{repeat}"
+        taken.add(unique)
+        if operation.primitive == "tracepoint" and not (node.eqn.params["gradient"] or is_recomputed(node)):
+            marked[node.eqn.params["serial"]].append(unique)
+        node.operation = dataclasses.replace(operation, name=unique)
+
+
+def is_recomputed(node: Node) -> bool:
+    return "rematted_computation" in node.region.transforms

@@ -1,0 +1,97 @@
+"""The statistics and tensors of one traced step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.errors import did_you_mean
+from pipeline.tracing.report import Report
+
+
+class Trace(Mapping[str, dict[str, float]]):
+    """Maps the name of each traced tensor that ran in this step to its statistics.
+
+    The values stay on the device until they are first read, so holding a trace does not wait for the step.
+    `table` has the axes tensor, place (the whole, then each device) and column (the element count, then
+    the report's statistics). `previous` is the table of the trace before, in "history" mode.
+    """
+
+    def __init__(
+        self, step: int, report: Report, table: Any, tensors: Mapping[str, Any], previous: Any = None
+    ) -> None:
+        self.step = step
+        self.report = report
+        self.table = table
+        self.tensors = tensors
+        self.previous = previous
+
+    @cached_property
+    def _host(self) -> NDArray[Any]:
+        return np.asarray(self.table)
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {tensor.name: row for row, tensor in enumerate(self.report.traced) if self._host[row, 0, 0]}
+
+    def _row(self, name: str) -> int:
+        if name in self._rows:
+            return self._rows[name]
+        for tensor in self.report.tensors:
+            if tensor.name == name:
+                why = f"did not run in step {self.step}" if tensor.traced else f"was skipped: {tensor.reason}"
+                raise KeyError(f'"{name}" {why}')
+        raise KeyError(f'no tensor is named "{name}"; {did_you_mean(name, self._rows)}')
+
+    def _named(self, columns: NDArray[Any]) -> dict[str, float]:
+        return dict(zip(self.report.statistics, columns[1:].tolist(), strict=True))
+
+    def __getitem__(self, name: str) -> dict[str, float]:
+        return self._named(self._host[self._row(name), 0])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"<Trace of step {self.step}: {self.report.mode}, {len(self.report.traced)} tensors>"
+
+    def per_device(self, name: str) -> dict[str, dict[str, float]]:
+        """The statistics of the part of the tensor that each device holds."""
+        if not self.report.devices:
+            raise KeyError("this trace has no statistics by device; trace with per_device=True")
+        places = zip(self.report.devices, self._host[self._row(name), 1:], strict=True)
+        return {device: self._named(columns) for device, columns in places if columns[0]}
+
+    def tensor(self, name: str) -> NDArray[Any]:
+        """The tensor's values. Each scan and shard_map around it adds a leading axis."""
+        self._row(name)
+        if name not in self.tensors:
+            raise KeyError(f'mode "{self.report.mode}" keeps no values; use "part-tensor" or "full-tensor"')
+        return np.asarray(self.tensors[name])
+
+    @cached_property
+    def jumps(self) -> dict[str, tuple[float, float]]:
+        """In "history" mode: the norm before and now of each tensor that moved beyond the threshold."""
+        if self.previous is None:
+            return {}
+        before = np.asarray(self.previous)[:, 0, 1].tolist()
+        pairs = {name: (before[row], self[name]["norm"]) for name, row in self._rows.items()}
+        return {name: pair for name, pair in pairs.items() if _jumped(*pair, self.report.threshold)}
+
+
+def _jumped(before: float, now: float, threshold: float) -> bool:
+    if not math.isfinite(before):
+        return False
+    # Biases and optimiser moments start at zero, from where any first step is an infinite relative change.
+    return not math.isfinite(now) or (before > 0 and abs(now - before) > threshold * before)

@@ -1,0 +1,110 @@
+"""The tracer's side of a training loop."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.tracing.archive import write_json
+from pipeline.tracing.blame import Blame, NumericsError
+from pipeline.tracing.finite import all_finite, non_finite
+from pipeline.tracing.hunt import explain
+from pipeline.tracing.options import TraceOptions
+from pipeline.tracing.program import Call
+from pipeline.tracing.results import Trace
+from pipeline.tracing.store import ScalarLog, TraceWriter
+from pipeline.tracing.tracer import Tracer
+from pipeline.tracing.trees import named_leaves, save_leaves
+
+
+class StepTracer:
+    """Watches `step(state, batch, key) -> (state, metrics)` from the side; the loop still runs the step.
+
+    Traces go to `log` and to `run_dir/trace`, and what `explain` finds goes to `run_dir/failure`. Call it
+    from one thread, and not from an event loop: it compiles.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any, Any, Any], Any],
+        options: TraceOptions | None = None,
+        *,
+        run_dir: str | os.PathLike[str] | None = None,
+        log: ScalarLog | None = None,
+    ) -> None:
+        self._step = step
+        self._run_dir = None if run_dir is None else Path(run_dir)
+        self._tracer = Tracer(step, options) if options else None
+        self._writer = TraceWriter(self._run_dir and self._run_dir / "trace", log)
+        self._unchecked: collections.deque[tuple[Any, int, Any, Any, Any]] = collections.deque()
+        self._deliberate: list[str] | None = None
+        #: If true, the loop must not donate the state, and must call `after_step`.
+        self.checks_numerics = options is not None and options.check_numerics
+
+    def before_step(self, number: int, state: Any, batch: Any, key: Any) -> Trace | None:
+        """Starts a side run if one is due. It does not wait, and the loop may then donate the state."""
+        if self._tracer is None or not self._tracer.due(number):
+            return None
+        trace = self._tracer.measure(number, Call((state, batch, key), {}))
+        self._writer.write(trace)
+        return trace
+
+    def after_step(self, number: int, state: Any, batch: Any, key: Any, new_state: Any) -> None:
+        """With `check_numerics`, raises `NumericsError` if the step before this one broke the state.
+
+        Being one step late keeps the device busy. Call `check` before a checkpoint and after the last step.
+        """
+        if not self.checks_numerics:
+            return
+        if self._deliberate is None:
+            self._deliberate = non_finite(state)
+        self._unchecked.append((all_finite(new_state, ignore=self._deliberate), number, state, batch, key))
+        self._check(leave=1)
+
+    def check(self) -> None:
+        """Waits for the steps given to `after_step`, and raises `NumericsError` if one broke the state."""
+        self._check(leave=0)
+
+    def _check(self, leave: int) -> None:
+        while len(self._unchecked) > leave:
+            finite, number, *args = self._unchecked.popleft()
+            if not finite:
+                self._unchecked.clear()
+                blame = self.explain(number, *args)
+                lost = f"step {number}: the state turned non-finite, but not when the step was run again"
+                raise NumericsError(str(blame or lost), blame, number)
+
+    def explain(self, number: int, state: Any, batch: Any, key: Any) -> Blame | None:
+        """Says how this step turns `state` non-finite, or returns None if it does not.
+
+        Metrics do not count, nor do leaves of the state that were not finite before the step.
+        """
+        before = set(non_finite(state))
+
+        def watch(result: Any) -> list[Any]:
+            return [leaf for name, leaf in named_leaves(result[0]) if name not in before]
+
+        if self._run_dir is not None:
+            arguments = named_leaves({"state": state, "batch": batch, "key": key})
+            save_leaves(self._run_dir / "failure" / "inputs.npz", arguments)
+        blame = explain(self._step, state, batch, key, batch_argnum=1, watch=watch)
+        blame = blame and dataclasses.replace(blame, step=number)
+        if self._run_dir is not None:
+            account = {"step": number, "blame": blame and blame.to_dict()}
+            write_json(self._run_dir / "failure" / "blame.json", account)
+        return blame
+
+    def close(self) -> None:
+        """Waits until every trace is stored. Close the event log after this."""
+        self._unchecked.clear()
+        self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,129 @@
+"""The tracer: a side run of a function that measures its tensors and whose results are thrown away."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+import jax
+
+from pipeline.errors import DefinitionError, PipelineWarning
+from pipeline.tracing.interpreter import compile_side_run
+from pipeline.tracing.measuring import Measurer, find_layouts, find_mesh
+from pipeline.tracing.options import TraceOptions
+from pipeline.tracing.program import Call, Program
+from pipeline.tracing.report import Report
+from pipeline.tracing.results import Trace
+from pipeline.tracing.selection import build_report
+from pipeline.tracing.store import ScalarLog, TraceWriter
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class _Compiled:
+    report: Report
+    run: Callable[..., Any]
+    last_table: Any = None
+
+
+class Tracer:
+    """Measures `fn` without calling it for its result. It compiles once for each type of arguments."""
+
+    def __init__(self, fn: Callable[..., Any], options: TraceOptions) -> None:
+        self._fn = fn
+        self._options = options
+        self._compiled: dict[Any, _Compiled] = {}
+
+    def due(self, step: int) -> bool:
+        return self._options.mode is not None and step % self._options.every == 0
+
+    def report(self, call: Call) -> Report:
+        return self._prepare(call).report
+
+    def measure(self, step: int, call: Call) -> Trace:
+        """Starts the side run and does not wait for it. The arguments may then be donated."""
+        compiled = self._prepare(call)
+        table, kept = compiled.run(*call.arrays)
+        previous = compiled.last_table
+        if self._options.mode == "history":
+            compiled.last_table = table
+        return Trace(step, compiled.report, table, kept, previous)
+
+    def _prepare(self, call: Call) -> _Compiled:
+        key = call.signature()
+        if self._options.per_device:
+            key = key, tuple(getattr(array, "sharding", None) for array in call.arrays)
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(call)
+        return self._compiled[key]
+
+    def _compile(self, call: Call) -> _Compiled:
+        program, mesh, devices = Program(self._fn, call), None, []
+        if self._options.per_device:
+            mesh = find_mesh(program, call.arrays)
+            placed = [device for x in call.arrays if isinstance(x, jax.Array) for device in x.devices()]
+            devices = list(mesh.devices.flat) if mesh else (placed or jax.devices())[:1]
+        report = build_report(program, self._options, [f"{d.platform}:{d.id}" for d in devices])
+        if not report.traced:
+            message = f"the trace options select none of the {len(report.tensors)} tensors"
+            warnings.warn(f"{message}; the report gives the reason for each", PipelineWarning, stacklevel=5)
+        layouts = find_layouts(program, report, mesh, call.arrays) if mesh else None
+        probe = Measurer(program, report, mesh, layouts)
+        return _Compiled(report, compile_side_run(program, probe, probe.finish))
+
+
+class Traced(Generic[P, T]):
+    """A function under the tracer. `step` is the number that its next call will have."""
+
+    def __init__(self, fn: Callable[P, T], options: TraceOptions, writer: TraceWriter) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.step = 0
+        self._fn = fn
+        self._tracer = Tracer(fn, options)
+        self._writer = writer
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> tuple[T, Trace | None]:
+        found = None
+        if self._tracer.due(self.step):
+            found = self._tracer.measure(self.step, Call(args, kwargs))
+            self._writer.write(found)
+        self.step += 1
+        return self._fn(*args, **kwargs), found
+
+    def report(self, *args: P.args, **kwargs: P.kwargs) -> Report:
+        """What a call with these arguments would trace. Nothing is run."""
+        return self._tracer.report(Call(args, kwargs))
+
+    def close(self) -> None:
+        """Waits until every trace is stored."""
+        self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def trace(
+    fn: Callable[P, T],
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    log: ScalarLog | None = None,
+    **options: Any,
+) -> Traced[P, T]:
+    """Wraps `fn` to return `(result, trace)`; the trace is None on the calls that `every` leaves out.
+
+    The result comes from `fn` itself, so it is the same to the bit. `options` are those of `TraceOptions`.
+    With `folder` or `log`, traces are stored in the background: use `with`, or call `close()`.
+    """
+    settings = TraceOptions.from_mapping(options)
+    if settings.check_numerics:
+        raise DefinitionError("to check a bare function, use enable_check_numerics() and instrument(fn)")
+    return Traced(fn, settings, TraceWriter(folder, log))
