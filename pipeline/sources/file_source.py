@@ -1,0 +1,226 @@
+"""The base of the sources that read files.
+
+A format of consecutive records needs three methods. Everything else comes from here: paths, globs, folders, URLs
+and standard input, decompression, retries, shuffling, shards, positions, keys and `max_errors`.
+
+    class Sized(RecordFormat):
+        def records(self, stream, start):
+            while header := stream.read(4):
+                body = stream.read(size := int.from_bytes(header))
+                if len(header) < 4 or len(body) < size:
+                    raise DataError(f"the record that ends at byte {stream.tell()} is cut short")
+                yield body, stream.tell()
+
+        def decode(self, record):
+            return {"data": record}
+
+    @register
+    class SizedSource(FileSource, kind="sized"):
+        suffixes = (".sized",)
+
+        def format(self, files, context):
+            return Sized()
+
+A format that reads many records at once, as columns, subclasses `Format` and gives `read`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, ClassVar
+
+from pipeline.definition.chunk import Block
+from pipeline.definition.context import Context
+from pipeline.definition.nodes import Reader, Source
+from pipeline.definition.options import Count, Paths, Role, Size
+from pipeline.errors import DataError
+from pipeline.registry import kinds
+from pipeline.sources.reading.format import Format
+from pipeline.sources.reading.locations import NotFound, describe_files, find_files, shown, suffix_of
+from pipeline.sources.reading.parts import Part, deal, split, whole
+from pipeline.sources.reading.pool import Pool, PoolReader
+from pipeline.sources.reading.streaming import LANES, Streaming, report
+from pipeline.sources.reading.streams import DataFile
+from runners import size_of
+
+PIECE_BYTES = 1 << 20
+LANE_BYTES = 4 << 20
+# Up to this size, every shard reads all the data, so that the shards differ by one record at most.
+SMALL_BYTES = 16 << 20
+# The most that is read an extra time, from a remote or compressed file, to find places to start from.
+SCAN_BYTES = 1 << 30
+_COUNTED_FILES = 64
+
+
+class Located(Source):
+    """A source whose first option says where its files are."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """The suffixes, in lower case and without a compression's, of the files that are read from a folder."""
+
+    path: Paths
+    _: KW_ONLY
+    storage_options: Annotated[Mapping[str, Any] | None, Role.TUNING] = None
+    retries: Annotated[Count, Role.TUNING] = 4
+
+    def find(self, context: Context) -> list[DataFile]:
+        """At least one file. Raises `DefinitionError` otherwise."""
+        paths = [self.path] if isinstance(self.path, str | os.PathLike) else self.path
+        options = self.storage_options or {}
+        try:
+            return find_files(
+                list(map(os.fspath, paths)), self.suffixes, options, self.retries, context.check
+            )
+        except NotFound as error:
+            raise self.refuse(str(error), "path") from None
+
+
+class FileSource(Located):
+    """A subclass gives `suffixes` and `format`.
+
+    Data that takes at most `shuffle_bytes` of memory is loaded once for a full shuffle; more than that streams.
+    """
+
+    _: KW_ONLY
+    shuffle_bytes: Size = 1 << 30
+
+    def format(self, files: Sequence[DataFile], context: Context) -> Format:
+        """How to read `files`. It may look into them, and raise `self.refuse(...)` if the options do not fit."""
+        raise NotImplementedError
+
+    def open(self, context: Context) -> Reader:
+        files = self.find(context)
+        with contextlib.ExitStack() as cleanup:
+            if files[0].pipe:
+                cleanup.callback(files[0].pipe.close)
+            reader = FileReader(self, files, context)
+            cleanup.pop_all()
+        return reader
+
+
+def source_for(path: str) -> FileSource | None:
+    """The source that reads a file, glob or local folder, going by its suffix; `None` if there is none."""
+    readers = [kind for kind in kinds("source", plugins=True).values() if issubclass(kind, FileSource)]
+    by_suffix = {suffix: kind for kind in readers for suffix in kind.suffixes}
+    inside = (name for _, _, names in os.walk(path) for name in sorted(names) if name[0] not in "._")
+    for name in inside if os.path.isdir(path) else [shown(path)]:
+        if kind := by_suffix.get(suffix_of(name)):
+            return kind(path)
+    return None
+
+
+class FileReader(Reader):
+    """Chooses how the files are read. Every choice follows from the data and the options, so all shards agree."""
+
+    def __init__(self, source: FileSource, files: Sequence[DataFile], context: Context) -> None:
+        self.live = files[0].pipe is not None
+        self._source = source
+        self._files = files
+        self._context = context
+        self._bytes = sum([file.size or 0 for file in files])
+        self._size = min(LANE_BYTES if context.shuffle else PIECE_BYTES, 1 + source.shuffle_bytes // LANES)
+        self._loaded: PoolReader | None = None
+        self._may_fit = context.shuffle and not self.live
+        # A pipe may stay silent for long, and opening a run must not wait for it.
+        self._found = None if self.live else source.format(files, context)
+
+    @functools.cached_property
+    def _format(self) -> Format:
+        return self._found or self._source.format(self._files, self._context)
+
+    def identity(self) -> Mapping[str, Any]:
+        return describe_files(self._files)
+
+    def length(self) -> int | None:
+        files, (index, count) = self._files, self._context.shard
+        if self.live or self._source.max_errors or len(files) > _COUNTED_FILES:
+            return None
+        small = self._bytes <= SMALL_BYTES
+        if not (self._format.indexed or (small and not any(file.filesystem for file in files))):
+            return None
+        if count > 1 and not small:
+            return None
+        try:
+            total = sum(
+                max((at.row for at in self._format.boundaries(file, PIECE_BYTES)), default=0)
+                for file in files
+            )
+        except DataError:
+            return None
+        return len(range(index, total, count))
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        if self._may_fit and not isinstance(state, list):
+            self._loaded, self._may_fit = self._load(epoch), False
+        if self._loaded is not None:
+            yield from self._loaded.read(epoch, state)
+        elif self._context.shuffle:
+            self._may_fit = False
+            yield from self._streaming.mixed(epoch, state)
+        else:
+            yield from self._streaming.in_order(epoch, state)
+
+    def close(self) -> None:
+        self._loaded = None
+        if self._files[0].pipe:
+            self._files[0].pipe.close()
+
+    def _load(self, epoch: int) -> PoolReader | None:
+        context, room = self._context, self._source.shuffle_bytes
+        if self._format.least_memory(self._files) > room:
+            return None
+        held = []
+        for part in whole(self._files):
+            with contextlib.closing(part.read(self._format, LANE_BYTES)) as pieces:
+                for piece in pieces:
+                    context.check()
+                    room -= size_of(piece.data)
+                    if room < 0:
+                        return None
+                    report(context, part, piece, epoch)
+                    held.append((part, piece))
+        return PoolReader(context, self._format, Pool(held))
+
+    @functools.cached_property
+    def _streaming(self) -> Streaming:
+        context, (index, count) = self._context, self._context.shard
+        parts = whole(self._files)
+        dealt = count > 1 and self._bytes > SMALL_BYTES
+        if context.shuffle:
+            parts = self._split(parts, LANES * (count if dealt else 1))
+        mine = deal(parts, index, count) if dealt else None
+        if dealt and mine is None and not context.shuffle:
+            mine = deal(self._split(parts, LANES * count, seeking=True), index, count)
+        if context.shuffle and len(mine or parts) < LANES // 4 and self._bytes > SCAN_BYTES:
+            context.warn(
+                f"shuffle can mix only records within {LANES * self._size >> 20} MB of each other, because these "
+                "files are too large to load and can only be read from their start; if they are sorted, store "
+                "them as more files, or uncompressed on a local disk"
+            )
+        if mine is None:
+            return Streaming(context, self._format, parts, self._size, context.shard)
+        return Streaming(context, self._format, mine, self._size, (0, 1))
+
+    def _split(self, parts: list[Part], shares: int, seeking: bool = False) -> list[Part]:
+        """`parts`, with each file that is over half of one of `shares` cut up, where that is affordable."""
+        result = []
+        for part in parts:
+            wanted = part.size * shares / max(self._bytes, 1)
+            if wanted > 0.5 and part.file.size and self._affords(part.file, seeking):
+                result += split(part, self._format, self._size, max(1, round(wanted)), self._context.check)
+            else:
+                result.append(part)
+        return result
+
+    def _affords(self, file: DataFile, seeking: bool) -> bool:
+        try:
+            seeks = self._format.seeks(file)
+        except DataError:
+            return False
+        if seeks and (self._format.indexed or file.filesystem is None):
+            return True
+        return self._bytes <= SCAN_BYTES and not seeking

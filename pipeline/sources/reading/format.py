@@ -1,0 +1,135 @@
+"""What a file format must do. Order, shuffling, shards, positions and keys are done for it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.definition.columns import Data
+from pipeline.definition.keys import Index
+from pipeline.errors import DataError
+from pipeline.sources.reading.streams import DataFile, Stream
+
+PIECE_RECORDS = 16384
+
+
+class Cursor(NamedTuple):
+    """A place between two records of a file: `row` records and `line` lines lie before it.
+
+    `offset` is the format's own, and usually counts decompressed bytes. `Cursor()` is the start of the file.
+    """
+
+    offset: int = 0
+    row: int = 0
+    line: int = 0
+
+
+class Fault(NamedTuple):
+    """A record that cannot be read. It has a row like any other, and `max_errors` decides what happens."""
+
+    row: int
+    message: str
+    line: int | None = None
+
+
+class Piece(NamedTuple):
+    """Consecutive records of a file, and the cursor `after` them.
+
+    `rows`, ascending, and `lines` run parallel to `data`; the bad records among them are in `faults` instead.
+    `notes` are warnings for the user.
+    """
+
+    data: Data
+    rows: Index
+    after: Cursor
+    lines: Index | None = None
+    faults: Sequence[Fault] = ()
+    notes: Sequence[str] = ()
+
+
+class Format:
+    """Reads files of one kind. It can be pickled, and knows nothing of the run."""
+
+    indexed = False
+    """Whether `boundaries` costs no more than reading a header or footer."""
+
+    raw = False
+    """Whether pieces hold lists of undecoded records, for `decode`."""
+
+    def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        """The records from `start` to the end of the file, in pieces of about `size` bytes.
+
+        Reading from a piece's `after` must give the very pieces that followed it. Raise `DataError`, after
+        yielding the good records, if the rest of the file cannot be read. The key is filled in, so the message
+        need not name the file.
+        """
+        raise NotImplementedError
+
+    def decode(self, record: Any) -> Any:
+        """A new item from a raw record, which must stay as it is. Raise `DataError` for a bad one.
+
+        Records are held and shuffled raw, and only those of this shard are decoded.
+        """
+        raise NotImplementedError
+
+    def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:
+        """Cursors that `read` can start from, ascending; the last is at the end of the file."""
+        with contextlib.closing(self.read(file, Cursor(), size)) as pieces:
+            for piece in pieces:
+                yield piece.after
+
+    def seeks(self, file: DataFile) -> bool:
+        """Whether starting from a cursor costs the same wherever it is."""
+        with file.open() as stream:
+            return stream.plain
+
+    def subdivide(self, start: Cursor, stop: Cursor, count: int) -> list[Cursor]:
+        """At most `count - 1` further cursors between two boundaries, for a file that has too few."""
+        return []
+
+    def least_memory(self, files: Sequence[DataFile]) -> int:
+        """A lower estimate of the bytes that all records take, which spares loading data that cannot fit."""
+        return sum([file.size or 0 for file in files])
+
+
+class RecordFormat(Format):
+    """For files that hold one record after another. A subclass gives `records` and `decode`."""
+
+    raw = True
+
+    def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
+        """Each raw record from `start`, where `stream` stands, with the offset at which the next one begins.
+
+        Yield a `DataError` in place of a bad record that can be stepped over, and raise one if the rest of the
+        file is lost. Use `stream.read1` to fill a buffer, so that records on a pipe are not held back.
+        """
+        raise NotImplementedError
+
+    def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        data: list[Any] = []
+        rows: list[int] = []
+        faults: list[Fault] = []
+        offset, row, _ = start
+        failure = None
+        with file.open(offset) as stream:
+            try:
+                for record, offset in self.records(stream, start):
+                    if isinstance(record, DataError):
+                        faults.append(Fault(row, record.message))
+                    else:
+                        data.append(record)
+                        rows.append(row)
+                    row += 1
+                    if offset - start.offset >= size or row - start.row >= PIECE_RECORDS or file.pipe:
+                        start = Cursor(offset, row)
+                        yield Piece(data, np.array(rows, np.int64), start, None, faults)
+                        data, rows, faults = [], [], []
+            except DataError as error:
+                failure = error
+        if row > start.row:
+            yield Piece(data, np.array(rows, np.int64), Cursor(offset, row), None, faults)
+        if failure:
+            raise failure

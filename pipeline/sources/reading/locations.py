@@ -1,0 +1,223 @@
+"""From the paths, globs, folders and URLs that a user gives, to a list of files."""
+
+from __future__ import annotations
+
+import difflib
+import glob
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pipeline.errors import describe_exception
+from pipeline.sources.reading.streams import COMPRESSION_SUFFIXES, DataFile, Pipe, retrying
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
+_BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_NAMED_FILES = 64
+
+
+class NotFound(Exception):
+    """A location holds no data. The message says why."""
+
+
+def suffix_of(name: str) -> str:
+    """A file's suffix in lower case, not counting that of its compression."""
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSION_SUFFIXES else suffix
+
+
+def shown(location: str) -> str:
+    """A URL without the password and the query, which may hold secrets. A path stays as it is."""
+    if location.startswith(("http://", "https://")):
+        location = location.partition("?")[0]
+    return re.sub(r"://[^/@]*:[^/@]*@", "://", location)
+
+
+def find_files(
+    locations: Sequence[str],
+    suffixes: Sequence[str],
+    storage_options: Mapping[str, Any],
+    retries: int,
+    check: Callable[[], None],
+) -> list[DataFile]:
+    """The files at each location in turn, sorted by name within it. Raises `NotFound` if one has none.
+
+    A folder gives the files below it that have one of `suffixes`, or all of them if that is empty.
+    """
+    if not locations:
+        raise NotFound("the list of files is empty")
+    files: list[DataFile] = []
+    for location in (expanded for location in locations for expanded in _expand(location)):
+        check()
+        try:
+            if location == "-" or _is_pipe(location):
+                if len(locations) > 1:
+                    raise NotFound(f'"{location}" can be read only once, so it cannot be one of a list')
+                descriptor = os.dup(0) if location == "-" else os.open(location, os.O_RDONLY | os.O_NONBLOCK)
+                name = "standard input" if location == "-" else location
+                return [DataFile(name, location, None, pipe=Pipe(descriptor, check))]
+            if _URL.match(location):
+                found = _remote(location, suffixes, storage_options, retries)
+            else:
+                found = _local(os.path.expanduser(location), suffixes, retries, check)
+        except NotFound:
+            raise
+        except Exception as error:
+            cause = describe_exception(error.__cause__ or error).replace(location, shown(location))
+            raise NotFound(f'"{shown(location)}" cannot be opened: {cause}') from None
+        files += sorted(found, key=lambda file: file.name)
+    return files
+
+
+def describe_files(files: Sequence[DataFile]) -> dict[str, Any]:
+    """The files' names and sizes, in a form that stays the same when the folder above them all is moved."""
+    root = os.path.commonprefix([file.name for file in files]).rfind("/") + 1
+    entries = [(file.name[root:], file.size) for file in files]
+    facts: dict[str, Any] = {"number of files": len(files)}
+    if len(files) <= _NAMED_FILES:
+        facts |= {f"size of {name}": size for name, size in entries}
+    listing = "\0".join([f"{name}\0{size}" for name, size in entries]).encode(errors="surrogateescape")
+    return facts | {
+        "digest of the files' names and sizes": hashlib.blake2b(listing, digest_size=8).hexdigest()
+    }
+
+
+def _expand(location: str) -> Iterator[str]:
+    match = _BRACES.search(location)
+    if match is None or os.path.exists(location):
+        yield location
+        return
+    first, last = sorted(match.groups(), key=int)
+    for number in range(int(first), int(last) + 1):
+        yield from _expand(f"{location[: match.start()]}{number:0{len(first)}}{location[match.end() :]}")
+
+
+def _is_pipe(path: str) -> bool:
+    return os.path.exists(path) and stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFIFO, stat.S_IFCHR)
+
+
+def _is_hidden(name: str, suffixes: Sequence[str]) -> bool:
+    # Table writers keep their bookkeeping under names such as _SUCCESS, but cameras name photos _DSC0001.
+    if name.startswith("_") and suffixes:
+        return "=" not in name
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def _wanted(name: str, suffixes: Sequence[str]) -> bool:
+    # Sharded files are often named train.tfrecord-00000-of-00016.
+    return not suffixes or re.sub(r"-\d+-of-\d+$", "", suffix_of(name)) in suffixes
+
+
+def _empty_folder(location: str, suffixes: Sequence[str]) -> NotFound:
+    kind = (
+        f"{' or '.join(suffixes)} files; to read files with other names, give a glob" if suffixes else "files"
+    )
+    return NotFound(f'the folder "{location}" holds no {kind}')
+
+
+def _local(location: str, suffixes: Sequence[str], retries: int, check: Callable[[], None]) -> list[DataFile]:
+    here = os.getcwd()
+
+    def file(path: str, size: int) -> DataFile:
+        return DataFile(path.removeprefix(here + os.sep), os.path.join(here, path), size, retries)
+
+    def below(folder: str, above: tuple[str, ...] = ()) -> Iterator[DataFile]:
+        check()
+        real = os.path.realpath(folder)
+        if real in above:
+            return
+        for entry in list(os.scandir(folder)):
+            if _is_hidden(entry.name, suffixes):
+                continue
+            if entry.is_dir():
+                yield from below(entry.path, (*above, real))
+            elif _wanted(entry.name, suffixes):
+                yield file(entry.path, entry.stat().st_size)
+
+    if os.path.isdir(location):
+        if files := list(below(location)):
+            return files
+        raise _empty_folder(location, suffixes)
+    if os.path.exists(location):
+        return [file(location, os.stat(location).st_size)]
+    if not glob.has_magic(location):
+        folder, name = os.path.split(location)
+        names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+        near = difflib.get_close_matches(name, names[:10_000], n=1, cutoff=0.8)
+        raise NotFound(
+            f'the file "{location}" does not exist' + (f'; did you mean "{near[0]}"?' if near else "")
+        )
+    matches = {path: os.stat(path) for path in glob.glob(_any_case(location), recursive=True)}
+    files = [
+        file(path, status.st_size)
+        for path, status in matches.items()
+        if stat.S_ISREG(status.st_mode) and os.path.basename(path) != "_SUCCESS"
+    ]
+    # A glob of folders, such as one for each day, stands for the files in them.
+    files = files or [found for path in matches if os.path.isdir(path) for found in below(path)]
+    if not files:
+        raise NotFound(f'no file matches "{location}"')
+    return files
+
+
+def _any_case(pattern: str) -> str:
+    """`pattern`, with its suffix matching in either case."""
+
+    def either(suffix: re.Match[str]) -> str:
+        return "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in suffix[0])
+
+    return re.sub(r"(\.[a-zA-Z0-9]+)+$", either, pattern)
+
+
+def _remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any], retries: int) -> list[DataFile]:
+    import fsspec
+
+    try:
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        raise NotFound(f'"{shown(url)}" needs a package that is not installed: {error}') from None
+    filesystem.invalidate_cache()
+    web = url.startswith(("http://", "https://"))
+
+    def listing() -> dict[str, Any]:
+        if "*" in path.partition("?")[0] if web else glob.has_magic(path):
+            return dict(filesystem.glob(path if web else _any_case(path), detail=True))
+        details = {"type": "directory"} if web and path.endswith("/") else filesystem.info(path)
+        if details["type"] != "directory":
+            return {path: details}
+        inside = {
+            name: details
+            for name, details in filesystem.find(path, detail=True).items()
+            if _wanted(name, suffixes)
+            and not any(_is_hidden(step, suffixes) for step in name[len(path) :].split("/"))
+        }
+        if not inside:
+            raise FileNotFoundError from _empty_folder(shown(url), suffixes)
+        return inside
+
+    def file(name: str, details: Mapping[str, Any]) -> DataFile:
+        if web and name != path:
+            details = retrying(lambda: filesystem.info(name), retries)
+        return DataFile(
+            shown(filesystem.unstrip_protocol(name)), name, details.get("size"), retries, filesystem
+        )
+
+    try:
+        found = retrying(listing, retries)
+    except FileNotFoundError as error:
+        if isinstance(error.__cause__, NotFound):
+            raise error.__cause__ from None
+        if web and getattr(error.__cause__, "status", None) != 404:
+            raise
+        raise NotFound(f'the file "{shown(url)}" does not exist') from None
+    files = [
+        file(name, details)
+        for name, details in found.items()
+        if details["type"] != "directory" and not name.endswith(("/", "/_SUCCESS"))
+    ]
+    if not files:
+        raise NotFound(f'no file matches "{shown(url)}"')
+    return files

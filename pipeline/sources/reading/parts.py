@@ -1,0 +1,96 @@
+"""Cutting files into parts that are read independently, and dealing them to shards."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.definition import columns
+from pipeline.definition.keys import as_array, pick
+from pipeline.errors import DataError
+from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
+from pipeline.sources.reading.streams import DataFile
+
+END = Cursor(-1)
+
+
+class Part(NamedTuple):
+    """The records of the source's file number `number`, from `start` up to row `stop`; about `size` bytes."""
+
+    number: int
+    file: DataFile
+    size: int
+    start: Cursor = Cursor()
+    stop: int | None = None
+
+    def read(self, format: Format, size: int, start: Cursor | None = None) -> Generator[Piece]:
+        """Its pieces, from `start` if that is given. A piece whose `after` is `END` is the last.
+
+        A failure that loses the rest of the part comes as a fault, not as an exception.
+        """
+        cursor = start or self.start
+        if cursor == END:
+            return
+        try:
+            with contextlib.closing(format.read(self.file, cursor, size)) as pieces:
+                for piece in pieces:
+                    cursor = piece.after
+                    if self.stop is not None and cursor.row >= self.stop:
+                        yield _before(piece, self.stop)
+                        return
+                    yield piece
+        except DataError as error:
+            line = cursor.line + 1 if cursor.line else None
+            yield Piece([], range(0), END, None, [Fault(cursor.row, error.message, line)])
+
+
+def _before(piece: Piece, stop: int) -> Piece:
+    kept = range(int(np.searchsorted(as_array(piece.rows), stop)))
+    lines = None if piece.lines is None else pick(piece.lines, kept)
+    faults = [fault for fault in piece.faults if fault.row < stop]
+    return Piece(columns.take(piece.data, kept), pick(piece.rows, kept), END, lines, faults, piece.notes)
+
+
+def whole(files: Sequence[DataFile]) -> list[Part]:
+    return [Part(number, file, file.size or 1) for number, file in enumerate(files)]
+
+
+def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[], None]) -> list[Part]:
+    """A whole file in parts: as many as it has boundaries, or just `wanted` if reaching each one is costly."""
+    cursors = [Cursor()]
+    # The reader meets the same failure again, in its place among the records.
+    with contextlib.suppress(DataError):
+        for cursor in format.boundaries(part.file, size):
+            check()
+            if cursor.row > cursors[-1].row:
+                cursors.append(cursor)
+    if len(cursors) == 1:
+        return [part]
+    rows = cursors[-1].row
+    starts = []
+    for start, stop in itertools.pairwise(cursors):
+        starts += [start, *format.subdivide(start, stop, round(wanted * (stop.row - start.row) / rows))]
+    if len(starts) > wanted and not format.seeks(part.file):
+        starts = [starts[i * len(starts) // wanted] for i in range(wanted)]
+    stops = [*(start.row for start in starts[1:]), None]
+    return [
+        Part(part.number, part.file, max(1, part.size * ((stop or rows) - start.row) // rows), start, stop)
+        for start, stop in zip(starts, stops, strict=True)
+    ]
+
+
+def deal(parts: Sequence[Part], index: int, count: int) -> list[Part] | None:
+    """Shard `index`'s parts, or `None` if the shards' sizes would differ by more than a twentieth."""
+    loads = [(0, shard) for shard in range(count)]
+    mine = []
+    for place in sorted(range(len(parts)), key=lambda place: -parts[place].size):
+        load, shard = loads[0]
+        heapq.heapreplace(loads, (load + parts[place].size, shard))
+        if shard == index:
+            mine.append(place)
+    return [parts[place] for place in sorted(mine)] if loads[0][0] >= 0.95 * max(loads)[0] else None

@@ -1,0 +1,160 @@
+"""Records that are held in memory to be handed on in another order."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import columns, trees
+from pipeline.definition.chunk import Block
+from pipeline.definition.columns import Columns, Data
+from pipeline.definition.context import Context
+from pipeline.definition.keys import Index, Key, Keys, as_array, pick
+from pipeline.errors import DataError
+from pipeline.sources.indexed import IndexedReader
+from pipeline.sources.reading.format import Fault, Format, Piece
+from pipeline.sources.reading.parts import Part
+
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+def reject(context: Context, part: Part, fault: Fault, epoch: int) -> None:
+    key = Key(context.name, fault.row, epoch, part.file.name, part.number, line=fault.line)
+    context.reject(DataError(fault.message, key=key))
+
+
+def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
+    """`block` with its raw records decoded, in several blocks if some are bad."""
+    if not format.raw:
+        yield block
+        return
+    records, first = iter(columns.rows_of(block.data)), 0
+    while True:
+        items: list[Any] = []
+        failure = None
+        try:
+            items.extend(map(format.decode, records))
+        except DataError as error:
+            failure = error
+        if items:
+            yield sliced(block, first, first + len(items))._replace(data=items)
+        if failure is None:
+            return
+        first += len(items) + 1
+        failure.key = block.keys[first - 1]
+        context.reject(failure)
+        yield sliced(block, first, first)
+
+
+def sliced(block: Block, start: int, stop: int) -> Block:
+    index, state = range(start, stop), block.state
+    return Block(columns.take(block.data, index), block.keys.take(index), lambda i: state(start + i))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _PoolKeys(Keys):
+    """Item `i` is record `index[i]` of the pieces that begin at `starts`. It refers to no data."""
+
+    source: str
+    epoch: int
+    origins: Sequence[tuple[str, int, Index, Index | None]]
+    starts: np.ndarray[Any, Any]
+    index: Index
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, i: int) -> Key:
+        piece = int(self.starts.searchsorted(self.index[i], "right")) - 1
+        file, number, rows, lines = self.origins[piece]
+        at = int(self.index[i] - self.starts[piece])
+        line = None if lines is None else int(lines[at])
+        return Key(self.source, int(rows[at]), self.epoch, file, number, (), line)
+
+    def take(self, index: Index) -> Keys:
+        return _PoolKeys(self.source, self.epoch, self.origins, self.starts, pick(self.index, index))
+
+    def compact(self) -> Keys:
+        index = as_array(self.index)
+        order = np.argsort(index)
+        ascending = index[order]
+        pieces, starts = np.unique(self.starts.searchsorted(ascending, "right") - 1, return_index=True)
+        origins = []
+        for piece, places in zip(pieces.tolist(), np.split(ascending, starts[1:]), strict=False):
+            file, number, rows, lines = self.origins[piece]
+            at = places - self.starts[piece]
+            origins.append((file, number, pick(rows, at), None if lines is None else pick(lines, at)))
+        return _PoolKeys(self.source, self.epoch, origins, starts, np.argsort(order))
+
+
+class Pool:
+    """The records of many pieces, laid end to end. It empties the list that it is made from."""
+
+    def __init__(self, pieces: list[tuple[Part, Piece]]) -> None:
+        pieces[:] = [(part, piece) for part, piece in pieces if len(piece.data)]
+        self._origins = [(part.file.name, part.number, piece.rows, piece.lines) for part, piece in pieces]
+        self._starts = np.cumsum([0, *(len(piece.data) for _, piece in pieces)])
+        parts = [piece.data for _, piece in pieces]
+        pieces.clear()
+        self.data = _join(parts)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, index: Index, source: str, epoch: int) -> tuple[Data, Keys]:
+        data = columns.take(self.data, as_array(index))
+        return data, _PoolKeys(source, epoch, self._origins, self._starts, index)
+
+
+def _join(parts: list[Data]) -> Data:
+    """Like `columns.join`, but a column of integers in some parts and floats in others becomes floats."""
+    tables = [part for part in parts if isinstance(part, Columns)]
+    if len(tables) < max(2, len(parts)):
+        return columns.join(parts)
+    fields = [dict(trees.leaves(table.tree)) for table in tables]
+    shapes = [{path: leaf.shape[1:] for path, leaf in field.items()} for field in fields]
+    if any(shape != shapes[0] for shape in shapes):
+        return columns.join(parts)
+    layout, length = trees.map_leaves(lambda _: None, tables[0].tree), sum(map(len, tables))
+    del tables, parts[:]
+    # One column at a time, so that the table is never in memory twice.
+    joined = (_concatenate([field.pop(path) for field in fields]) for path in shapes[0])
+    return Columns(trees.map_leaves(lambda _: next(joined), layout), length)
+
+
+def _concatenate(leaves: list[Any]) -> Any:
+    kinds = {leaf.dtype.kind for leaf in leaves}
+    exact = len(kinds) == 1 or (
+        kinds <= set("iuf") and all(leaf.dtype.kind == "f" or abs(leaf).max() <= 2**53 for leaf in leaves)
+    )
+    if not exact:
+        return columns.objects([cell for leaf in leaves for cell in Columns(leaf, len(leaf)).rows()])
+    return (np.ma.concatenate if any(map(np.ma.isMaskedArray, leaves)) else np.concatenate)(leaves)
+
+
+class PoolReader(IndexedReader):
+    """Serves a pool for many epochs. No item shares memory with it, so functions may change their input."""
+
+    def __init__(self, context: Context, format: Format, pool: Pool) -> None:
+        super().__init__(context, len(pool))
+        self._format = format
+        self._pool = pool
+
+    def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
+        data, keys = self._pool.take(index, self.context.name, epoch)
+        if isinstance(data, Columns):
+            return Columns(trees.map_leaves(_unshared, data.tree), len(data)), keys
+        if not self._format.raw:
+            return copy.deepcopy(data), keys
+        first = next(decoded(self._format, Block(data, keys, int), self.context))
+        return first.data, first.keys
+
+
+def _unshared(leaf: Any) -> Any:
+    if leaf.dtype.kind != "O" or _IMMUTABLE.issuperset(map(type, leaf.ravel().tolist())):
+        return leaf
+    return copy.deepcopy(leaf)

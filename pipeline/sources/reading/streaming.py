@@ -1,0 +1,161 @@
+"""Reading parts in bounded memory: in order, or through several lanes that are mixed in a window."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import columns
+from pipeline.definition.chunk import Block
+from pipeline.definition.context import Context
+from pipeline.definition.keys import RowKeys, as_array
+from pipeline.definition.randomness import stable
+from pipeline.sources.reading.format import Cursor, Format, Piece
+from pipeline.sources.reading.parts import Part, split
+from pipeline.sources.reading.pool import Pool, decoded, reject, sliced
+from runners import size_of
+
+LANES = 16
+_BLOCK_BYTES = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Streaming:
+    """One shard's way through `parts`, read `size` bytes at a time.
+
+    `turn` is `(index, count)` if all shards read the same parts and take turns at their records, else `(0, 1)`.
+    """
+
+    context: Context
+    format: Format
+    parts: Sequence[Part]
+    size: int
+    turn: tuple[int, int]
+
+    def in_order(self, epoch: int, state: Any) -> Generator[Block]:
+        """A state is the part, the cursor of a piece, the records before that piece, and those passed in it."""
+        context = self.context
+        first, cursor, before, passed = state or (0, None, 0, 0)
+        for place in range(first, len(self.parts)):
+            part = self.parts[place]
+            start = Cursor(*cursor) if cursor and place == first else part.start
+            context.check()
+            with contextlib.closing(part.read(self.format, self.size, start)) as pieces:
+                for piece in pieces:
+                    mine = self._mine(before, passed, len(piece.data))
+                    keys = RowKeys(context.name, piece.rows, epoch, part.file.name, part.number, piece.lines)
+                    marks = functools.partial(_state, [place, list(start), before], mine)
+                    block = Block(columns.take(piece.data, mine), keys.take(mine), marks)
+                    yield from self._around_faults(block, part, piece, mine, epoch)
+                    start, before, passed = piece.after, before + len(piece.data), 0
+
+    def _around_faults(
+        self, block: Block, part: Part, piece: Piece, mine: range, epoch: int
+    ) -> Generator[Block]:
+        for note in piece.notes:
+            self.context.warn(note)
+        done = 0
+        rows = as_array(piece.rows)[mine.start :: mine.step] if piece.faults else ()
+        for fault in piece.faults:
+            stop = int(np.searchsorted(rows, fault.row))
+            if stop > done:
+                yield from decoded(self.format, sliced(block, done, stop), self.context)
+            reject(self.context, part, fault, epoch)
+            done = stop
+        yield from decoded(self.format, sliced(block, done, len(mine)), self.context)
+
+    def _mine(self, before: int, passed: int, length: int) -> range:
+        index, count = self.turn
+        return range(passed + (index - before - passed) % count, length, count)
+
+    def mixed(self, epoch: int, state: Any) -> Generator[Block]:
+        """A state is the lanes' places when a window was filled, the records before it, and those passed in it."""
+        context = self.context
+        stretches = self._stretches(epoch)
+        places, before, passed = state or ([[0, 0, None]] * len(stretches), 0, 0)
+        lanes = [self._lane(parts, place, epoch) for parts, place in zip(stretches, places, strict=True)]
+        with contextlib.ExitStack() as cleanup:
+            for lane in lanes:
+                cleanup.callback(lane.close)
+            while any(places):
+                began, places = places, list(places)
+                pool = Pool(self._fill(lanes, places, epoch))
+                order = stable(context.seed, "window", epoch, before, *self._salt()).permutation(len(pool))
+                mine = self._mine(before, passed, len(pool))
+                step = min(8192, 1 + _BLOCK_BYTES * len(pool) // size_of(pool.data))
+                for at in range(0, len(mine), step):
+                    some = mine[at : at + step]
+                    data, keys = pool.take(order[some.start : some.stop : some.step], context.name, epoch)
+                    marks = functools.partial(_state, [began, before], some)
+                    yield from decoded(self.format, Block(data, keys, marks), context)
+                before, passed = before + len(pool), 0
+                del pool
+
+    def _salt(self) -> tuple[int, ...]:
+        """Shards that take turns must agree on the order, and the others should not."""
+        return () if self.turn[1] > 1 else self.context.shard
+
+    def _stretches(self, epoch: int) -> list[list[Part]]:
+        """Each lane gets an equal stretch of the data, so that every window samples all of a sorted file."""
+        random = stable(self.context.seed, "parts", epoch, *self._salt())
+        first = random.randint(len(self.parts))
+        parts = [*self.parts[first:], *self.parts[:first]]
+        total, done = sum([part.size for part in parts]), 0
+        stretches: list[list[Part]] = [[] for _ in range(LANES)]
+        for part in parts:
+            stretches[(2 * done + part.size) * LANES // (2 * total)].append(part)
+            done += part.size
+        return [[stretch[i] for i in random.permutation(len(stretch))] for stretch in stretches if stretch]
+
+    def _lane(self, parts: list[Part], place: Any, epoch: int) -> Generator[tuple[Part, Piece, Any]]:
+        first, first_inner, cursor = place
+        for outer in range(first, len(parts)):
+            inside = [parts[outer]]
+            if self.format.indexed and inside[0].stop is None and inside[0].start == Cursor():
+                inside = split(inside[0], self.format, self.size, 1, self.context.check)
+                order = stable(self.context.seed, "file", epoch, inside[0].number).permutation(len(inside))
+                inside = [inside[i] for i in order]
+            for inner in range(first_inner, len(inside)):
+                with contextlib.closing(
+                    inside[inner].read(self.format, self.size, cursor and Cursor(*cursor))
+                ) as pieces:
+                    for piece in pieces:
+                        yield inside[inner], piece, [outer, inner, list(piece.after)]
+                cursor = None
+            first_inner = 0
+
+    def _fill(
+        self, lanes: Sequence[Generator[Any]], places: list[Any], epoch: int
+    ) -> list[tuple[Part, Piece]]:
+        """The pieces of one window. `places` is moved on, to `None` for a lane that has ended."""
+        pieces: list[tuple[Part, Piece]] = []
+        # A round of full pieces may come a little short of the window, and should not bring a second.
+        room = self.size * LANES * 3 // 4
+        while room > 0 and any(places):
+            for i, lane in enumerate(lanes):
+                self.context.check()
+                if places[i] is None:
+                    continue
+                part, piece, places[i] = next(lane, (None, None, None))
+                if piece is not None:
+                    report(self.context, part, piece, epoch)
+                    pieces.append((part, piece))
+                    room -= size_of(piece.data)
+        return pieces
+
+
+def report(context: Context, part: Part, piece: Piece, epoch: int) -> None:
+    """Pass on what is wrong with a piece whose records are about to lose their order."""
+    for note in piece.notes:
+        context.warn(note)
+    for fault in piece.faults:
+        reject(context, part, fault, epoch)
+
+
+def _state(prefix: list[Any], places: range, i: int) -> list[Any]:
+    return [*prefix, places[i - 1] + 1 if i else places.start]

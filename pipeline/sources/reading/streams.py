@@ -1,0 +1,321 @@
+"""A file's bytes, wherever it is stored and however it is compressed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import io
+import os
+import select
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from pipeline.errors import DataError, describe_exception
+
+T = TypeVar("T")
+
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_STEP = 1 << 20
+_PIPE_REPLAY = 8 << 20
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, TypeError)
+
+
+def retrying(action: Callable[[], T], retries: int) -> T:
+    """The result of `action`, which is tried again after faults that may pass, with growing pauses."""
+    for attempt in range(retries):
+        try:
+            return action()
+        except Exception as error:
+            if _lasts(error):
+                raise
+        time.sleep(min(0.1 * 2**attempt, 2))
+    return action()
+
+
+def _lasts(error: BaseException) -> bool:
+    # fsspec reports any failure to reach an HTTP server as a missing file, with the real one as its cause.
+    status = getattr(error.__cause__, "status", None) or getattr(error, "status", None)
+    if isinstance(status, int):
+        return status < 500 and status not in (408, 429)
+    return isinstance(error, _LASTING) and not isinstance(error.__cause__, ConnectionError | TimeoutError)
+
+
+class Pipe:
+    """Bytes that arrive once. The first few megabytes are kept, so that a format can look before it reads."""
+
+    def __init__(self, descriptor: int, check: Callable[[], None]) -> None:
+        self._descriptor = descriptor
+        self._check = check
+        self._kept = bytearray()
+        self._taken = 0
+
+    def ready(self, offset: int, seconds: float) -> bool:
+        """Whether a read at `offset` would not block, after waiting at most `seconds` for that."""
+        if offset < self._taken:
+            return True
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < len(self._kept):
+            return bytes(self._kept[offset : offset + size])
+        if offset != self._taken:
+            raise OSError(errno.ESPIPE, "a pipe can be read only once, from start to end")
+        while not self.ready(offset, 0.05):
+            self._check()
+        data = os.read(self._descriptor, size)
+        if self._taken < _PIPE_REPLAY:
+            self._kept += data
+        self._taken += len(data)
+        return data
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class DataFile:
+    """One file of a source. Unless it is a pipe, it can be pickled and opened in another process.
+
+    `name` is how messages show it, and `size` its stored length, or `None` if that is unknown. `filesystem` is
+    fsspec's, or `None` for a local file.
+    """
+
+    name: str
+    path: str
+    size: int | None
+    retries: int = 0
+    filesystem: Any = None
+    pipe: Pipe | None = None
+
+    def open(self, offset: int = 0) -> Stream:
+        """Its content from byte `offset`, decompressed if it is gzip, zstd, bzip2 or xz. Close it when done."""
+        stored = self.open_stored()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(stored.close)
+            codec = _codec(stored)
+            if codec is None:
+                stored.seek(offset)
+                stream = Stream(stored.read, stored, offset, plain=True)
+            else:
+                stream = Stream(_decompressor(codec, stored), stored)
+                stream.skip(offset)
+            cleanup.pop_all()
+        return stream
+
+    def open_stored(self) -> Stored:
+        """Its bytes as they are stored, with `seek`. Close it when done."""
+        return Stored(self)
+
+
+class Stored(io.RawIOBase):
+    """A read that fails is tried again on a new connection; one that keeps failing raises `DataError`."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.file = file
+        self.ranges = file.size is not None
+        self._handle: Any = None
+        self._at = self._handle_at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self.file.size or 0)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        file = self.file
+        if size < 0:
+            return self.readall()
+        if file.size is not None:
+            size = min(size, file.size - self._at)
+        if size <= 0:
+            return b""
+        try:
+            data = (
+                file.pipe.read(self._at, size)
+                if file.pipe
+                else retrying(lambda: self._try(size), file.retries)
+            )
+        except Exception as error:
+            raise DataError(
+                f"the file cannot be read at byte {self._at}: {describe_exception(error)}"
+            ) from error
+        self._at += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(self.file.size or _STEP), b""))
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._disconnect()
+        super().close()
+
+    def _disconnect(self) -> None:
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            handle.close()
+
+    def _try(self, size: int) -> bytes:
+        try:
+            return self._fetch(size)
+        except ValueError as error:
+            self._disconnect()
+            if not self.ranges or "range requests" not in str(error):
+                raise
+            self.ranges = False
+            return self._try(size)
+        except BaseException:
+            self._disconnect()
+            raise
+
+    def _fetch(self, size: int) -> bytes:
+        if not self.ranges and self._handle_at > self._at:
+            self._disconnect()
+        if self._handle is None:
+            self._connect()
+        if self.ranges:
+            self._handle.seek(self._at)
+            self._handle_at = self._at
+        while self._handle_at < self._at and (
+            passed := self._handle.read(min(_STEP, self._at - self._handle_at))
+        ):
+            self._handle_at += len(passed)
+        data: bytes = self._handle.read(size)
+        while self.file.size is not None and len(data) < size:
+            more = self._handle.read(size - len(data))
+            if not more:
+                raise OSError(f"it ends after {self._at + len(data):,} of its {self.file.size:,} bytes")
+            data += more
+        self._handle_at += len(data)
+        return data
+
+    def _connect(self) -> None:
+        file, self._handle_at = self.file, 0
+        if file.filesystem is None:
+            self._handle = open(file.path, "rb", buffering=0)  # noqa: SIM115
+            size = os.fstat(self._handle.fileno()).st_size
+            if size != file.size:
+                raise OSError(f"it has changed from {file.size:,} to {size:,} bytes since the run began")
+        else:
+            self._handle = file.filesystem.open(file.path, "rb", block_size=_STEP if self.ranges else 0)
+
+
+class Stream:
+    """A file's content, read forwards. `plain` says that opening it at any offset is cheap.
+
+    A fault raises `DataError`, but only once the bytes before it have been returned. So only an empty result
+    means that the file has ended.
+    """
+
+    def __init__(
+        self, read: Callable[[int], bytes], stored: Stored, offset: int = 0, plain: bool = False
+    ) -> None:
+        self.stored = stored
+        self.plain = plain
+        self._read = read
+        self._at = offset
+        self._ahead = io.BytesIO()
+        self._fault: DataError | None = None
+
+    def tell(self) -> int:
+        return self._at
+
+    def read1(self, size: int) -> bytes:
+        """At most `size` bytes. On a pipe it returns what has arrived, and waits only if that is nothing."""
+        data = self._ahead.read(size)
+        if size and not data:
+            if self._fault:
+                raise self._fault
+            try:
+                self._ahead = io.BytesIO(self._read(min(max(size, 1 << 16), 16 * _STEP)))
+            except DataError as fault:
+                self._fault = fault
+                raise
+            data = self._ahead.read(size)
+        self._at += len(data)
+        return data
+
+    def read(self, size: int, /) -> bytes:
+        """`size` bytes, or fewer at the end or before a fault. Memory grows only with the bytes that are there."""
+        parts = [self.read1(size)]
+        size -= len(parts[0])
+        with contextlib.suppress(DataError):
+            while size and parts[-1]:
+                parts.append(self.read1(size))
+                size -= len(parts[-1])
+        return b"".join(parts)
+
+    def skip(self, size: int) -> None:
+        while size > 0 and (passed := self.read1(min(size, _STEP))):
+            size -= len(passed)
+
+    def idle(self, seconds: float = 0) -> bool:
+        """Whether this is a pipe on which nothing more arrives within `seconds`."""
+        pipe = self.stored.file.pipe
+        if pipe is None or self._ahead.tell() < len(self._ahead.getvalue()):
+            return False
+        return not pipe.ready(self.stored.tell(), seconds)
+
+    def close(self) -> None:
+        self.stored.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _codec(stored: Stored) -> str | None:
+    head = stored.read(512)
+    stored.seek(0)
+    if head.startswith(b"\x1f\x8b\x08"):
+        # A record's length can look like gzip's magic, but what follows it does not inflate.
+        with contextlib.suppress(zlib.error):
+            if not stored.file.name.lower().endswith(("gz", ".gzip")):
+                zlib.decompressobj(31).decompress(head)
+            return "gzip"
+    if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+        return "zstd"
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return "bzip2"
+    return "xz" if head.startswith(b"\xfd7zXZ\0") else None
+
+
+def _decompressor(codec: str, stored: Stored) -> Callable[[int], bytes]:
+    inflate: Callable[[int], bytes]
+    if codec == "zstd":
+        import pyarrow
+
+        inflate = pyarrow.CompressedInputStream(stored, "zstd").read
+    else:
+        import bz2
+        import gzip
+        import lzma
+
+        opener: Any = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}[codec]
+        inflate = opener(stored).read1
+
+    def read(size: int) -> bytes:
+        try:
+            return inflate(min(size, 1 << 16))
+        except DataError:
+            raise
+        except Exception as error:
+            raise DataError(f"the file's {codec} data is cut short or damaged: {error}") from error
+
+    return read
