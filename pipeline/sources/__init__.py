@@ -1,3 +1,17 @@
 """Where items come from."""
 
-__all__: list[str] = []
+from pipeline.sources.array_source import Numpy as numpy
+from pipeline.sources.line_sources import Jsonl as jsonl
+from pipeline.sources.line_sources import Text as text
+from pipeline.sources.table_sources import Csv as csv
+from pipeline.sources.table_sources import Parquet as parquet
+from pipeline.sources.whole_files import Files as files
+
+__all__ = [
+    "csv",
+    "files",
+    "jsonl",
+    "numpy",
+    "parquet",
+    "text",
+]

@@ -92,12 +92,15 @@ class FileSource(Located):
         """How to read `files`. It may look into them, and raise `self.refuse(...)` if the options do not fit."""
         raise NotImplementedError
 
+    def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
+        return FileReader(self, files, context)
+
     def open(self, context: Context) -> Reader:
         files = self.find(context)
         with contextlib.ExitStack() as cleanup:
             if files[0].pipe:
                 cleanup.callback(files[0].pipe.close)
-            reader = FileReader(self, files, context)
+            reader = self.reader(files, context)
             cleanup.pop_all()
         return reader
 

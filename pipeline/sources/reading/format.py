@@ -54,7 +54,8 @@ class Format:
     """Reads files of one kind. It can be pickled, and knows nothing of the run."""
 
     indexed = False
-    """Whether `boundaries` costs no more than reading a header or footer."""
+    """Whether `boundaries` costs no more than reading a header or footer, and a boundary's `row` may be moved on
+    to start anywhere before the next one."""
 
     raw = False
     """Whether pieces hold lists of undecoded records, for `decode`."""
@@ -85,10 +86,6 @@ class Format:
         """Whether starting from a cursor costs the same wherever it is."""
         with file.open() as stream:
             return stream.plain
-
-    def subdivide(self, start: Cursor, stop: Cursor, count: int) -> list[Cursor]:
-        """At most `count - 1` further cursors between two boundaries, for a file that has too few."""
-        return []
 
     def least_memory(self, files: Sequence[DataFile]) -> int:
         """A lower estimate of the bytes that all records take, which spares loading data that cannot fit."""

@@ -74,7 +74,9 @@ def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[]
     rows = cursors[-1].row
     starts = []
     for start, stop in itertools.pairwise(cursors):
-        starts += [start, *format.subdivide(start, stop, round(wanted * (stop.row - start.row) / rows))]
+        length = stop.row - start.row
+        count = max(1, min(length, round(wanted * length / rows))) if format.indexed else 1
+        starts += [start._replace(row=start.row + length * i // count) for i in range(count)]
     if len(starts) > wanted and not format.seeks(part.file):
         starts = [starts[i * len(starts) // wanted] for i in range(wanted)]
     stops = [*(start.row for start in starts[1:]), None]

@@ -56,7 +56,7 @@ def sliced(block: Block, start: int, stop: int) -> Block:
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class _PoolKeys(Keys):
+class PoolKeys(Keys):
     """Item `i` is record `index[i]` of the pieces that begin at `starts`. It refers to no data."""
 
     source: str
@@ -76,7 +76,7 @@ class _PoolKeys(Keys):
         return Key(self.source, int(rows[at]), self.epoch, file, number, (), line)
 
     def take(self, index: Index) -> Keys:
-        return _PoolKeys(self.source, self.epoch, self.origins, self.starts, pick(self.index, index))
+        return PoolKeys(self.source, self.epoch, self.origins, self.starts, pick(self.index, index))
 
     def compact(self) -> Keys:
         index = as_array(self.index)
@@ -88,7 +88,7 @@ class _PoolKeys(Keys):
             file, number, rows, lines = self.origins[piece]
             at = places - self.starts[piece]
             origins.append((file, number, pick(rows, at), None if lines is None else pick(lines, at)))
-        return _PoolKeys(self.source, self.epoch, origins, starts, np.argsort(order))
+        return PoolKeys(self.source, self.epoch, origins, starts, np.argsort(order))
 
 
 class Pool:
@@ -107,7 +107,7 @@ class Pool:
 
     def take(self, index: Index, source: str, epoch: int) -> tuple[Data, Keys]:
         data = columns.take(self.data, as_array(index))
-        return data, _PoolKeys(source, epoch, self._origins, self._starts, index)
+        return data, PoolKeys(source, epoch, self._origins, self._starts, index)
 
 
 def _join(parts: list[Data]) -> Data:

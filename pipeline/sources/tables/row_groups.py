@@ -1,0 +1,177 @@
+"""Reading Parquet. A cursor's offset is the number of a row group."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import re
+import urllib.parse
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.definition.columns import Columns
+from pipeline.errors import DataError
+from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
+from pipeline.sources.reading.streams import DataFile, retrying
+from pipeline.sources.tables.arrays import to_numpy
+from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, needed
+
+_SURVEY_FILES = 16
+_KEPT_FOOTERS = 32
+_BUFFER_BYTES = 1 << 18
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+@dataclasses.dataclass(frozen=True)
+class RowGroups(Format):
+    """`partitions` are the fields that folders' names give, each with whether it is a number. `nullable` are the
+    columns known to have missing cells, and `expansion` is the memory that a stored byte was seen to take."""
+
+    indexed = True
+    fields: Fields
+    partitions: dict[str, bool]
+    nullable: frozenset[str] = frozenset()
+    expansion: float = 0
+    _footers: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def survey(cls, files: Sequence[DataFile], fields: Fields, given: object) -> RowGroups:
+        """Raises `NoSuchColumn` if the options do not fit the first file."""
+        partitions: dict[str, bool] = {}
+        for name, value in {entry: None for file in files for entry in _partition(file).items()}:
+            numeric = value is None or re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", value) is not None
+            partitions[name] = partitions.get(name, True) and numeric
+        if isinstance(given, str):
+            partitions = {
+                name: numeric
+                for name, numeric in partitions.items()
+                if not re.search(f"{re.escape(name)}=[^*?[/]*(/|$)", given)
+            }
+        format = cls(fields, partitions)
+        nullable: set[str] = set()
+        stored = memory = 0
+        for file in files[:: -(-len(files) // _SURVEY_FILES)]:
+            try:
+                with format._open(file) as parquet:
+                    names = needed(format._plan(parquet, file))
+                    for chunk in _chunks(parquet.metadata, range(parquet.num_row_groups), names):
+                        memory += _memory(chunk)
+                        if chunk.is_stats_set and chunk.statistics.null_count:
+                            nullable.add(chunk.path_in_schema)
+                    stored += file.size or 0
+            except NoSuchColumn:
+                if file is files[0]:
+                    raise
+            except DataError:
+                # Reading meets the fault again, in its place among the records.
+                continue
+        return dataclasses.replace(format, nullable=frozenset(nullable), expansion=memory / (stored or 1))
+
+    def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        with self._open(file) as parquet:
+            plan, footer = self._plan(parquet, file), parquet.metadata
+            names = [name for name in needed(plan) if name in parquet.schema_arrow.names]
+            stops = _stops(footer)
+            for group in range(start.offset, len(stops)):
+                count = footer.row_group(group).num_rows
+                memory = sum(map(_memory, _chunks(footer, [group], names)))
+                step = max(1, min(count, size * count // max(memory, 8 * count, 1)))
+                row, stop = stops[group] - count, stops[group]
+                try:
+                    for batch in (
+                        parquet.iter_batches(step, [group], names, use_threads=False) if count else ()
+                    ):
+                        first, row = max(row, start.row), row + len(batch)
+                        if row > first:
+                            data = self._columns(batch.slice(len(batch) - (row - first)), plan, file)
+                            yield Piece(data, range(first, row), Cursor(group + (row == stop), row))
+                except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
+                    row = max(
+                        row - step if isinstance(error, UnicodeError | OverflowError) else row, start.row
+                    )
+                    message = f"row group {group} is damaged, so rows {row} to {stop - 1} are lost: {error}"
+                    yield Piece([], range(0), Cursor(group + 1, stop), None, [Fault(row, message.strip())])
+
+    def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:
+        with self._open(file) as parquet:
+            return itertools.starmap(Cursor, enumerate(_stops(parquet.metadata), 1))
+
+    def seeks(self, file: DataFile) -> bool:
+        return True
+
+    def least_memory(self, files: Sequence[DataFile]) -> int:
+        return int(super().least_memory(files) * self.expansion * 0.8)
+
+    @contextlib.contextmanager
+    def _open(self, file: DataFile) -> Iterator[Any]:
+        with contextlib.ExitStack() as cleanup:
+            try:
+                with file.open() as stream:
+                    source: Any = (
+                        None
+                        if stream.plain
+                        else io.BytesIO(b"".join(iter(lambda: stream.read1(1 << 20), b"")))
+                    )
+                if source is None and file.filesystem is None:
+                    source = retrying(lambda: pa.OSFile(file.path), file.retries)
+                source = cleanup.enter_context(source or file.open_stored())
+                parquet = pq.ParquetFile(
+                    source,
+                    metadata=self._footers.get(file.path),
+                    buffer_size=_BUFFER_BYTES if file.filesystem is None else 4 * _BUFFER_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+            except (pa.ArrowException, OSError) as error:
+                raise DataError(f"this is not a whole Parquet file: {error}") from error
+            if len(self._footers) >= _KEPT_FOOTERS:
+                self._footers.clear()
+            self._footers[file.path] = parquet.metadata
+            yield parquet
+
+    def _plan(self, parquet: Any, file: DataFile) -> dict[str, str | list[str]]:
+        return self.fields.plan(list(dict.fromkeys([*parquet.schema_arrow.names, *self.partitions])))
+
+    def _columns(self, batch: Any, plan: dict[str, str | list[str]], file: DataFile) -> Columns:
+        leaves = {
+            name: to_numpy(column, name in self.nullable)
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        }
+        values = _partition(file) if self.partitions else {}
+        for name in self.partitions.keys() - leaves.keys():
+            value = values.get(name)
+            numeric = value is not None and self.partitions[name]
+            leaves[name] = np.full(
+                len(batch), int(value or 0) if numeric else value, np.int64 if numeric else object
+            )
+        return Columns(assemble(plan, leaves), len(batch))
+
+
+def _partition(file: DataFile) -> dict[str, str | None]:
+    """The values that the folders just above a file give it."""
+    folders = list(itertools.takewhile(lambda folder: "=" in folder, file.name.split("/")[-2::-1]))
+    pairs = [map(urllib.parse.unquote, folder.split("=", 1)) for folder in reversed(folders)]
+    return {name: None if value == _NO_VALUE else value for name, value in pairs}
+
+
+def _stops(footer: Any) -> list[int]:
+    return list(itertools.accumulate(footer.row_group(i).num_rows for i in range(footer.num_row_groups)))
+
+
+def _chunks(footer: Any, groups: Sequence[int], names: Sequence[str]) -> Iterator[Any]:
+    """The footer's entries for the columns `names`, and those nested in them."""
+    wanted = set(names)
+    paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
+    places = [i for i, path in enumerate(paths) if path in wanted or path.partition(".")[0] in wanted]
+    return (group.column(i) for group in map(footer.row_group, groups) for i in places)
+
+
+def _memory(chunk: Any) -> int:
+    width = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 56}.get(chunk.physical_type, 8)
+    return int(width * chunk.num_values + (chunk.total_uncompressed_size if width > 8 else 0))

@@ -1,0 +1,92 @@
+"""The source whose items are whole files."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.definition.columns import Data
+from pipeline.definition.context import Context
+from pipeline.definition.keys import Index, Key, Keys, RowKeys, as_array, join_keys, pick
+from pipeline.definition.nodes import Reader
+from pipeline.errors import DataError
+from pipeline.registry import register
+from pipeline.sources.file_source import Located
+from pipeline.sources.indexed import BLOCK_BYTES, IndexedReader
+from pipeline.sources.reading.locations import describe_files
+from pipeline.sources.reading.streams import DataFile
+
+MAX_FILE = 2 << 30
+_FETCH_SECONDS = 0.02
+
+
+@register
+class Files(Located, kind="files"):
+    """`{"path": ..., "data": bytes}` for each file, as it is stored. `shuffle` permutes all of them."""
+
+    def open(self, context: Context) -> Reader:
+        files = self.find(context)
+        if files[0].pipe:
+            files[0].pipe.close()
+            raise self.refuse(
+                f"{files[0].name} is a stream, not a file; read it with text, csv or jsonl", "path"
+            )
+        return _FilesReader(context, files)
+
+
+class _FileKeys(Keys):
+    __slots__ = ("_epoch", "_files", "_index", "_source")
+
+    def __init__(self, source: str, epoch: int, files: Sequence[DataFile], index: Index) -> None:
+        self._source = source
+        self._epoch = epoch
+        self._files = files
+        self._index = index
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, i: int) -> Key:
+        number = int(self._index[i])
+        return Key(self._source, 0, self._epoch, self._files[number].name, number)
+
+    def take(self, index: Index) -> Keys:
+        return _FileKeys(self._source, self._epoch, self._files, pick(self._index, index))
+
+    def compact(self) -> Keys:
+        return join_keys([RowKeys(key.source, range(1), key.epoch, key.file, key.part) for key in self])
+
+
+class _FilesReader(IndexedReader):
+    def __init__(self, context: Context, files: Sequence[DataFile]) -> None:
+        super().__init__(context, len(files))
+        self._files = files
+
+    def identity(self) -> dict[str, Any]:
+        return describe_files(self._files)
+
+    def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
+        keys = _FileKeys(self.context.name, epoch, self._files, index)
+        items: list[Any] = []
+        room, deadline = BLOCK_BYTES, time.perf_counter() + _FETCH_SECONDS
+        self.context.working_on(lambda: keys[min(len(items), len(keys) - 1)])
+        for number in as_array(index).tolist():
+            file = self._files[number]
+            try:
+                if (file.size or 0) > MAX_FILE:
+                    raise DataError(
+                        f"the file has {file.size:,} bytes, over the limit of {MAX_FILE >> 30} GB"
+                    )
+                with file.open_stored() as stored:
+                    items.append({"path": file.name, "data": stored.readall()})
+            except DataError as error:
+                if not items:
+                    error.key = keys[0]
+                    self.context.reject(error)
+                break
+            room -= len(items[-1]["data"])
+            if room <= 0 or time.perf_counter() > deadline:
+                break
+        self.context.working_on(None)
+        return items, keys.take(range(len(items)))
