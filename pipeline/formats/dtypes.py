@@ -35,5 +35,6 @@ def named_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes
 
         if hasattr(ml_dtypes, name):
-            return np.dtype(getattr(ml_dtypes, name))
+            scalar: type[np.generic] = getattr(ml_dtypes, name)
+            return np.dtype(scalar)
     raise ValueError(f"unknown dtype {name!r:.40}")

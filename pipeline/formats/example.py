@@ -1,8 +1,8 @@
 """`tf.train.Example`, without TensorFlow or protobuf.
 
-An Example holds flat lists of int64, float32 or bytes. What that loses goes in a field that other readers skip,
-number 1000: the msgpack list `[version, {name: [dtype, shape]}]`. It leaves out a lone int64, float32 or bytes
-value; the dtype of text is "str" and of bytes "bytes", and the shape of a lone value is nil.
+An Example holds flat lists of int64, float32 or bytes. What that loses goes in a field that other readers
+skip, number 1000: the msgpack list `[version, {name: [dtype, shape]}]`. It leaves out a lone int64, float32
+or bytes value; the dtype of text is "str" and of bytes "bytes", and the shape of a lone value is nil.
 """
 
 from __future__ import annotations
@@ -155,7 +155,7 @@ def decode_example(data: bytes, lists: Container[str] = ()) -> dict[str, Any]:
 
 
 def read_features(data: bytes) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
-    """Each feature's values (for a sequence, a tuple of its steps' values), and the notes if there are any."""
+    """Each feature's values (for a sequence, a tuple of its steps' values), and any notes."""
     features: dict[str, Any] = {}
     notes = None
     for number, wire, body in fields(data):

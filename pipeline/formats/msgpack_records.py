@@ -1,7 +1,7 @@
 """Files of msgpack values, one after another, with an extension type for arrays.
 
-The extension's data is a version byte, the length of the header (u16, little-endian), the header, which is the
-msgpack list `[dtype, shape]`, and the values in C order. The shape of a NumPy scalar is nil.
+The extension's data is a version byte, the length of the header (u16, little-endian), the header, which is
+the msgpack list `[dtype, shape]`, and the values in C order. The shape of a NumPy scalar is nil.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import numpy as np
 
 from pipeline.errors import DataError
 from pipeline.formats.dtypes import dtype_name, named_dtype
-from pipeline.formats.framing import Readable
 
 ARRAY_TYPE = 78
 VERSION = 1
@@ -102,8 +101,8 @@ def unpack_record(data: bytes) -> Any:
         raise DataError(f"not a valid msgpack record: {str(error) or type(error).__name__}") from None
 
 
-def split_records(stream: Readable, offset: int = 0) -> Iterator[bytes]:
-    """The bytes of each value in a stream that is at `offset`. Nothing can be read after a `DataError`.
+def split_records(read: Callable[[int], bytes], offset: int = 0) -> Iterator[bytes]:
+    """The bytes of each value that `read` gives, from `offset` on. Nothing can be read after a `DataError`.
 
     Nothing is built here, so memory follows the bytes that are there and not the sizes that they claim.
     """
@@ -114,7 +113,7 @@ def split_records(stream: Readable, offset: int = 0) -> Iterator[bytes]:
     def fault(text: str) -> DataError:
         return DataError(f"the record at byte {offset + start} {text}")
 
-    while block := stream.read(_BLOCK):
+    while block := read(_BLOCK):
         scanner.feed(block)
         while True:
             try:

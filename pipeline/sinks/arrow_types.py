@@ -114,7 +114,7 @@ def conform(array: Any, kind: Any, path: str = "") -> Any:
         raise Unfit(path, f"its column must be {kind}, which cannot hold all its values ({error})") from None
 
 
-def weights(array: Any) -> np.ndarray[Any, Any]:
+def weights(array: Any) -> Any:
     """Roughly the bytes of each value, counted so that widening its type changes nothing."""
     kind = array.type
     if is_struct(kind):

@@ -108,14 +108,17 @@ class _Table(RecordEncoder):
             return map(str, column.tolist())
         return map(self._cell, Columns(column, len(column)).rows())
 
+    def _text(self, text: str) -> str:
+        if self._escape and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+            text = "'" + text
+        return '"' + text.replace('"', '""') + '"' if self._needs_quotes(text) else text
+
     def _cell(self, value: Any) -> str:
         kind = type(value)
         if kind is int or kind is float:
             return str(value) if value == value else ""
         if kind is str:
-            if self._escape and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-                value = "'" + value
-            return '"' + value.replace('"', '""') + '"' if self._needs_quotes(value) else value
+            return self._text(value)
         if value is None:
             return ""
         return self._cell(self._json(value) if kind in (bool, list, dict) else json_value(value))

@@ -16,7 +16,8 @@ def json_value(value: Any) -> Any:
     """What stands in JSON for a value that it has no type for. Raises `TypeError` or `ValueError`."""
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind == "M":
-            return np.where(np.isnat(value), None, np.datetime_as_string(value)).tolist()  # type: ignore[call-overload]
+            times = np.asarray(value)
+            return np.where(np.isnat(times), np.array(None), np.datetime_as_string(times)).tolist()
         if value.dtype.kind in "mc" or value.dtype == np.longdouble:
             raise TypeError(f"it is of type {value.dtype}")
         return value.tolist()

@@ -99,8 +99,8 @@ class ParquetEncoder(Encoder):
             before = members(self._finished_type)
             name, now = next((name, now) for name, now in members(kind).items() if before.get(name) != now)
             self._context.warn(
-                f'field "{name}" is {before.get(name, "absent")} in earlier part files and {now} in later ones. '
-                "All values are written, but a reader that takes one file's schema for the folder may miss some"
+                f'field "{name}" is {before.get(name, "absent")} in earlier parts and {now} in later ones; '
+                "all values are written, but a reader that uses one part's schema for all may miss some"
             )
         # Rows are counted by their columns, so rows without fields need one.
         kind = storable(kind) if len(kind) else pa.struct([(VALUE_FIELD, pa.null())])

@@ -72,12 +72,11 @@ class Place:
                         _take(file.fileno(), shared=True)
 
     def unlock(self) -> None:
-        if self._lock is not None:
-            with contextlib.suppress(OSError):
+        handle, self._lock = self._lock, None
+        if handle is not None:
+            with open(handle, "rb"), contextlib.suppress(OSError):
                 (self.staging / "lock").unlink()
                 self.staging.rmdir()
-            os.close(self._lock)
-            self._lock = None
 
     def sweep(self, own: Path, unless: str | None = None) -> None:
         """Remove what other runs left waiting, except the folders that hold a file named `unless`."""

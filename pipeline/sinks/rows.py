@@ -76,6 +76,7 @@ def simpler(value: Any) -> Any:
         return str(value)
     if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
+    base: Any
     for base in (str, bytes, int, float, list):
         if isinstance(value, base) and type(value) is not base:
             return base(value)

@@ -15,7 +15,7 @@ from pipeline.sinks.rows import fields_of, named, simpler
 
 @register
 class TFRecord(RecordSink, kind="tfrecord"):
-    """Write each row as a `tf.train.Example`. Floats are stored in 32 bits, and nested names as `outer/inner`."""
+    """Write each row as a `tf.train.Example`. Floats get 32 bits; a nested field is `outer/inner`."""
 
     def encoder(self, context: Context) -> Encoder:
         return _Examples(self.codec())

@@ -3,15 +3,21 @@
 from pipeline.sources.array_source import Numpy as numpy
 from pipeline.sources.line_sources import Jsonl as jsonl
 from pipeline.sources.line_sources import Text as text
+from pipeline.sources.msgpack_source import Msgpack as msgpack
 from pipeline.sources.table_sources import Csv as csv
 from pipeline.sources.table_sources import Parquet as parquet
+from pipeline.sources.tfrecord_source import TFRecord as tfrecord
+from pipeline.sources.webdataset_source import WebDataset as webdataset
 from pipeline.sources.whole_files import Files as files
 
 __all__ = [
     "csv",
     "files",
     "jsonl",
+    "msgpack",
     "numpy",
     "parquet",
     "text",
+    "tfrecord",
+    "webdataset",
 ]

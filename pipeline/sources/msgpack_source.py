@@ -1,0 +1,34 @@
+"""The msgpack source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pipeline.definition.context import Context
+from pipeline.formats.msgpack_records import split_records, unpack_record
+from pipeline.registry import register
+from pipeline.sources.file_source import FileSource
+from pipeline.sources.reading.format import Cursor, Format, RecordFormat
+from pipeline.sources.reading.streams import DataFile, Stream
+
+
+@register
+class Msgpack(FileSource, kind="msgpack"):
+    """Read files of msgpack values, one item each. Arrays from the msgpack sink keep shape and dtype."""
+
+    suffixes = (".msgpack", ".mpk")
+
+    def format(self, files: Sequence[DataFile], context: Context) -> Format:
+        return _Values()
+
+
+class _Values(RecordFormat):
+    def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
+        offset = start.offset
+        for record in split_records(stream.read1, offset):
+            offset += len(record)
+            yield record, offset
+
+    def decode(self, record: bytes) -> Any:
+        return unpack_record(record)

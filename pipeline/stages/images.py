@@ -1,0 +1,109 @@
+"""Decoding and resizing images."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.options import Role, Size
+from pipeline.errors import DataError, did_you_mean
+from pipeline.registry import register
+
+MAX_PIXELS = 1 << 28
+
+
+@register
+class DecodeImage(ItemStage, kind="decode_image"):
+    """Replace an image's bytes, or its path, in `field` with upright RGB pixels: (height, width, 3) uint8.
+
+    Without `field`, the item itself is the image. `size` is one side or (height, width); `fit="crop"` keeps
+    the proportions and cuts the ends off. With `into`, the array takes that name in place of `field`.
+    """
+
+    field: str | None = None
+    _: KW_ONLY
+    size: Size | tuple[Size, Size] | None = None
+    fit: Literal["stretch", "crop"] = "stretch"
+    antialias: bool = False
+    into: str | None = None
+    max_pixels: Annotated[Size, Role.TUNING] = MAX_PIXELS
+    workers: Annotated[Size | Literal["auto"], Role.TUNING] = "auto"
+
+    def validate(self) -> None:
+        if not all(map(importlib.util.find_spec, ("cv2", "PIL"))):
+            raise self.refuse('it needs the extra "images": pip install opencv-python-headless pillow')
+        for option, given in (("fit", self.fit != "stretch"), ("antialias", self.antialias)):
+            if given and self.size is None:
+                raise self.refuse(f"{option} says how to resize, so it needs size", option)
+        super().validate()
+
+    def function(self) -> Callable[..., Any]:
+        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        return _Decoder(self.field, self.into, size, self.fit, self.antialias, self.max_pixels).decode_image
+
+
+@dataclasses.dataclass(frozen=True)
+class _Decoder:
+    field: str | None
+    into: str | None
+    size: tuple[int, int] | None
+    fit: Literal["stretch", "crop"]
+    antialias: bool
+    max_pixels: int
+
+    def decode_image(self, item: Any) -> Any:
+        field = self.field
+        if field is None:
+            if isinstance(item, Mapping):
+                raise DataError(f"the item has the fields {list(item)}; say which one holds the image")
+            pixels = self._pixels(item, "the item")
+            return pixels if self.into is None else {self.into: pixels}
+        if not isinstance(item, Mapping):
+            raise DataError(f'the item is {type(item).__name__}, so it has no field "{field}"')
+        if field not in item:
+            raise DataError(f'there is no field "{field}"; {did_you_mean(field, map(str, item))}')
+        result = {**item, self.into or field: self._pixels(item[field], f'field "{field}"')}
+        if self.into not in (None, "", field):
+            del result[field]
+        return result
+
+    def _pixels(self, value: Any, place: str) -> Any:
+        from pipeline.formats import pictures
+
+        try:
+            pixels = pictures.decode(_content(value), self.max_pixels, self.size and max(self.size))
+        except DataError as error:
+            named = f" ({value!s:.200})" if isinstance(value, str | os.PathLike) else ""
+            raise DataError(f"{place}{named} cannot be decoded: {error.message}") from None
+        return pixels if self.size is None else pictures.resize(pixels, self.size, self.fit, self.antialias)
+
+
+def _content(value: Any) -> bytes:
+    if type(value) is bytes:
+        return value
+    if isinstance(value, Mapping) and "bytes" in value:
+        # Hugging Face data sets store an image as {"bytes": ..., "path": ...}.
+        return _content(value["bytes"] or value.get("path"))
+    if isinstance(value, str | os.PathLike):
+        try:
+            return Path(value).read_bytes()
+        except (OSError, ValueError) as error:
+            raise DataError(f"the file cannot be read: {getattr(error, 'strerror', error)}") from None
+    array = isinstance(value, np.ndarray)
+    if isinstance(value, bytes | bytearray | memoryview) or (
+        array and value.ndim == 1 and value.dtype == np.uint8
+    ):
+        return bytes(value)
+    if array and value.dtype.kind == "O":
+        raise DataError("it is a batch; put decode_image before batch")
+    raise DataError(
+        f"it is {'None' if value is None else type(value).__name__}, not an image's bytes or path"
+    )
