@@ -1,6 +1,10 @@
 """Where items come from."""
 
 from pipeline.sources.array_source import Numpy as numpy
+from pipeline.sources.combining.concat import Concat as concat
+from pipeline.sources.combining.merge import Merge as merge
+from pipeline.sources.combining.mix import Mix as mix
+from pipeline.sources.combining.zip import Zip as zip
 from pipeline.sources.line_sources import Jsonl as jsonl
 from pipeline.sources.line_sources import Text as text
 from pipeline.sources.msgpack_source import Msgpack as msgpack
@@ -11,13 +15,17 @@ from pipeline.sources.webdataset_source import WebDataset as webdataset
 from pipeline.sources.whole_files import Files as files
 
 __all__ = [
+    "concat",
     "csv",
     "files",
     "jsonl",
+    "merge",
+    "mix",
     "msgpack",
     "numpy",
     "parquet",
     "text",
     "tfrecord",
     "webdataset",
+    "zip",
 ]

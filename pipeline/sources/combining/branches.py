@@ -1,0 +1,160 @@
+"""The combining sources' base: how the outer `shuffle`, `seed`, `shard` and `epochs` reach a branch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+from pipeline.definition import columns, randomness
+from pipeline.definition.chunk import Chunk, Position
+from pipeline.definition.context import Branch, Context
+from pipeline.definition.nodes import Definition, Node, Reader, Source, Stage
+from pipeline.definition.options import Count, Size
+
+# An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.
+_ENDLESS_EPOCHS = 1_000_000
+_BY_PLACE = ("take", "skip")
+
+
+class Combination(Source):
+    """A source made of `pipelines`; a bare source among them is a pipeline with no stages."""
+
+    pipelines: Sequence[Definition]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.pipelines, list | tuple):
+            where = self.where
+            wrapped = [p if isinstance(p, Definition) else Definition(p, where=where) for p in self.pipelines]
+            object.__setattr__(self, "pipelines", wrapped)
+        super().__post_init__()
+
+    def validate(self) -> None:
+        if not self.pipelines:
+            raise self.refuse("needs at least one pipeline", "pipelines")
+        labels = self.labels()
+        for label in labels:
+            if labels.count(label) > 1:
+                raise self.refuse(f'two of its pipelines are named "{label}"', "pipelines")
+
+    def labels(self) -> list[str]:
+        return [pipeline.name or str(i) for i, pipeline in enumerate(self.pipelines)]
+
+    def branches(self, context: Context) -> list[Branch]:
+        return [
+            context.branch(self._adapt(pipeline, label, context), label)
+            for pipeline, label in zip(self.pipelines, self.labels(), strict=True)
+        ]
+
+    def seed_for(self, pipeline: Definition, label: str, context: Context) -> int:
+        if not context.seed and not context.shuffle:
+            return pipeline.seed
+        return int(randomness.stable(context.seed, pipeline.seed, label).randint(2**31))
+
+    def share_at(self, pipeline: Definition) -> int | None:
+        """After how many stages a branch is split among the shards; `None` leaves that to its source."""
+        counting = [i for i, stage in enumerate(pipeline.stages) if stage.kind in _BY_PLACE]
+        return counting[-1] + 1 if counting else None
+
+    def _adapt(self, pipeline: Definition, label: str, context: Context) -> Definition:
+        changes: dict[str, Any] = {"seed": self.seed_for(pipeline, label, context)}
+        counting = None
+        for stage in pipeline.stages:
+            counting = None if stage.kind == "cache" else stage.kind if stage.kind in _BY_PLACE else counting
+        if context.shuffle and not pipeline.shuffle:
+            if counting:
+                raise self.refuse(
+                    f'shuffle would change which items the {counting} in pipeline "{label}" keeps; end that '
+                    f"pipeline with cache, or use shuffle_buffer after the {self.kind}"
+                )
+            changes["shuffle"] = True
+        if context.shard[1] > 1:
+            if pipeline.shard is not None and pipeline.shard[1] > 1:
+                raise self.refuse(f'shard is set both on pipeline "{label}" and around it; keep one of them')
+            at = self.share_at(pipeline)
+            if at is None:
+                changes["shard"] = context.shard
+            else:
+                share = _Share(*context.shard, where=self.where)
+                changes["stages"] = [*pipeline.stages[:at], share, *pipeline.stages[at:]]
+        if self.max_errors and not pipeline.source.max_errors:
+            changes["source"] = dataclasses.replace(pipeline.source, max_errors=self.max_errors)
+        return dataclasses.replace(pipeline, **changes)
+
+
+def nodes_of(pipeline: Definition) -> Iterator[Node]:
+    """Every source and stage in a pipeline, those of its own branches included."""
+    yield pipeline.source
+    if isinstance(pipeline.source, Combination):
+        for inner in pipeline.source.pipelines:
+            yield from nodes_of(inner)
+    yield from pipeline.stages
+
+
+def follows_timing(node: Node) -> bool:
+    """Whether the order or the grouping of a node's items can differ from run to run."""
+    timed_batch = node.kind == "batch" and getattr(node, "timeout", None) is not None
+    return timed_batch or node.kind == "merge" or not getattr(node, "ordered", True)
+
+
+class _Share(Stage, kind="shard"):
+    """Keeps every `count`th item, for a branch whose source cannot be left to pick its shard."""
+
+    index: Count
+    count: Size
+
+    def length(self, upstream: int) -> int:
+        return len(range(self.index, upstream, self.count))
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        seen = state or 0
+        for chunk in chunks:
+            yield self._pick(chunk, seen, context.name)
+            seen += len(chunk)
+
+    def _pick(self, chunk: Chunk, seen: int, name: str) -> Chunk:
+        marks, total = chunk.marks, len(chunk)
+        mine = range((self.index - seen) % self.count, total, self.count)
+
+        def position(i: int) -> Position:
+            passed = mine[i] if i < len(mine) else total
+            return {**marks(passed), name: seen + passed}
+
+        return Chunk(columns.take(chunk.data, mine), chunk.keys.take(mine), position)
+
+
+class BranchReader(Reader):
+    """Reads the branches of a `Combination`."""
+
+    def __init__(self, source: Combination, context: Context) -> None:
+        self.context = context
+        self.labels = source.labels()
+        self.branches = source.branches(context)
+        self.pipelines = source.pipelines
+        self.live = any(branch.live for branch in self.branches)
+        self.batching = self.branches[0].batching
+        for label, branch in zip(self.labels, self.branches, strict=True):
+            mine, first = branch.batching, self.batching
+            if mine is None or first is None or mine.mask_field != first.mask_field:
+                if mine != first:
+                    raise source.refuse(
+                        f'pipelines "{self.labels[0]}" and "{label}" must both give single items, or both '
+                        "batches that are padded alike"
+                    )
+            elif mine.size != first.size:
+                self.batching = first._replace(size=None)
+
+    def identity(self) -> Mapping[str, Any]:
+        facts: dict[str, Any] = {}
+        for label, pipeline, branch in zip(self.labels, self.pipelines, self.branches, strict=True):
+            facts.update({f"{label}/{name}": value for name, value in branch.identity().items()})
+            facts[f"{label}/epochs"] = pipeline.epochs
+        return facts
+
+    def total_length(self) -> int | None:
+        lengths = [branch.length() for branch in self.branches]
+        return None if None in lengths else sum(filter(None, lengths))
+
+    def open_branch(self, index: int, epoch: int, position: Position | None) -> Generator[Chunk]:
+        first_epoch = epoch * (self.pipelines[index].epochs or _ENDLESS_EPOCHS)
+        return self.branches[index].open(position, first_epoch)

@@ -1,0 +1,96 @@
+"""Reading branches in an order that a schedule sets, whatever the size of their chunks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import columns
+from pipeline.definition.chunk import Block, Marks
+from pipeline.definition.columns import Data
+from pipeline.definition.context import Context
+from pipeline.definition.keys import Keys, join_keys
+from pipeline.sources.combining.branches import BranchReader, Combination
+from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
+from pipeline.sources.combining.openings import Openings
+
+Picks = np.ndarray[Any, Any]
+
+ROUND_ITEMS = 8192
+
+
+class Interleaver(BranchReader):
+    """A subclass gives `schedule`. An epoch goes in rounds, so that a resume draws only its own round."""
+
+    stops_at_first_end = False
+
+    def __init__(self, source: Combination, context: Context) -> None:
+        super().__init__(source, context)
+        self._openings = Openings(self)
+
+    def schedule(self, epoch: int, round: int, taken: Sequence[int], ended: Sequence[bool]) -> Picks | None:
+        """The branch of each item in a round, or `None` at the end, given how things stood at its start.
+
+        A pick of a branch that has run out is passed over.
+        """
+        raise NotImplementedError
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        count = len(self.branches)
+        fresh = {"round": 0, "taken": [0] * count, "ended": [False] * count, "done": 0, "at": [None] * count}
+        if state:
+            self._openings.restore(state["opened"])
+        state = state or fresh
+        round, taken, ended, done = (state[name] for name in ("round", "taken", "ended", "done"))
+        with open_cursors(functools.partial(self._openings.open, epoch), state["at"]) as cursors:
+            while (picks := self.schedule(epoch, round, taken, ended)) is not None:
+                start = {"round": round, "taken": taken, "ended": ended}
+                if not (yield from self._play(epoch, picks, done, cursors, start)):
+                    return
+                round, done = round + 1, 0
+                taken = (np.bincount(picks, minlength=count) + taken).tolist()
+                ended = [cursor.ended for cursor in cursors]
+
+    def _play(
+        self, epoch: int, picks: Picks, done: int, cursors: Sequence[Cursor], start: dict[str, Any]
+    ) -> Generator[Block, None, bool]:
+        """Yield the round's items from pick number `done`, and return whether the epoch goes on."""
+        turns = [np.flatnonzero(picks == index) for index in range(len(cursors))]
+        while done < len(picks):
+            if not cursors[picks[done]].pull() and self.stops_at_first_end:
+                return False
+            stop = len(picks)
+            for mine, cursor in zip(turns, cursors, strict=True):
+                if self.stops_at_first_end or not cursor.ended:
+                    unready = int(mine.searchsorted(done)) + len(cursor.ready)
+                    stop = min(stop, int(mine[unready])) if unready < len(mine) else stop
+            places = np.arange(done, stop)
+            if any(cursor.ended for cursor in cursors):
+                places = places[np.array([not cursor.ended for cursor in cursors])[picks[done:stop]]]
+            marks, opened = marks_of(cursors), self._openings.from_now(epoch)
+            state = functools.partial(_state, start, picks[places], np.append(places, stop), marks, opened)
+            yield Block(*_gather(picks[places], cursors), state)
+            done = stop
+        return True
+
+
+def _gather(picks: Picks, cursors: Sequence[Cursor]) -> tuple[Data, Keys]:
+    counts = np.bincount(picks, minlength=len(cursors)).tolist()
+    parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
+    data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])
+    if len(parts) < 2:
+        return data, keys
+    order = np.empty(len(picks), np.int64)
+    order[picks.argsort(kind="stable")] = np.arange(len(picks))
+    return columns.take(data, order), keys.take(order)
+
+
+def _state(
+    start: dict[str, Any], picks: Picks, places: Picks, marks: list[Marks], opened: Callable[[], Any], i: int
+) -> dict[str, Any]:
+    counts = np.bincount(picks[:i], minlength=len(marks)).tolist()
+    at = [mark(count) for mark, count in zip(marks, counts, strict=True)]
+    return {**start, "done": int(places[i]), "at": at, "opened": opened()}

@@ -1,0 +1,146 @@
+"""Running pipelines side by side, and taking their items as they come."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+from pipeline.definition.chunk import Block, Chunk, Marks, Stopped
+from pipeline.definition.context import Context
+from pipeline.definition.journal import Entry, Journal
+from pipeline.definition.nodes import Reader
+from pipeline.errors import CheckpointError
+from pipeline.registry import register
+from pipeline.sources.combining.branches import BranchReader, Combination
+from pipeline.sources.combining.cursor import Cursor, marks_of
+from pipeline.sources.combining.openings import Openings
+
+
+@register
+class Merge(Combination, kind="merge"):
+    """Run the pipelines at the same time as producers of one queue, which ends when the last of them has.
+
+    Each pipeline's items keep their order, but how they interleave depends on timing. A failure in one stops
+    all.
+    """
+
+    def open(self, context: Context) -> Reader:
+        return _MergeReader(self, context)
+
+
+class _Arrival(Chunk):
+    """A chunk that knows its branch."""
+
+    __slots__ = ("branch",)
+
+    def __init__(self, branch: int, chunk: Chunk) -> None:
+        super().__init__(chunk.data, chunk.keys, chunk.marks)
+        self.branch = branch
+
+
+class _MergeReader(BranchReader):
+    """Each choice in the journal is an epoch, a branch, and how many items in a row came from it."""
+
+    def __init__(self, source: Merge, context: Context) -> None:
+        super().__init__(source, context)
+        self._journal = Journal()
+        self._openings = Openings(self)
+
+    def length(self) -> int | None:
+        return self.total_length()
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        if state:
+            self._journal = Journal(state["order"])
+            self._openings.restore(state["opened"])
+        states = state["at"] if state else [None] * len(self.branches)
+        cursors = [
+            Cursor(functools.partial(self._openings.open, epoch, i), at) for i, at in enumerate(states)
+        ]
+        journal, places = self._journal, [functools.partial(marks, 0) for marks in marks_of(cursors)]
+        turns = _Turns([(index, count) for at, index, count in journal.owed if at == epoch])
+        producers = [self._produce(index, cursor, turns) for index, cursor in enumerate(cursors)]
+        entry, left = journal.last, 0
+        with contextlib.closing(turns), contextlib.closing(self.context.feed(*producers)) as feed:
+            for chunk in feed:
+                assert isinstance(chunk, _Arrival)
+                if not left:
+                    choice = journal.owed[0] if journal.owed else [epoch, chunk.branch, len(chunk)]
+                    entry, left = journal.record(choice), choice[2]
+                opened = self._openings.from_now(epoch)
+                at = functools.partial(_state, journal, entry, left, list(places), chunk.marks, opened)
+                places[chunk.branch], left = functools.partial(chunk.marks, len(chunk)), left - len(chunk)
+                yield Block(chunk.data, chunk.keys, at)
+
+    def _produce(self, index: int, cursor: Cursor, turns: _Turns) -> Generator[Chunk]:
+        with contextlib.closing(cursor):
+            try:
+                while cursor.pull():
+                    count = turns.wait(index, len(cursor.ready))
+                    yield _Arrival(index, cursor.take(count))
+                    turns.taken(count)
+            except Stopped:
+                # A live branch still has to hand over what it holds, since that cannot be read again.
+                if not self.live:
+                    raise
+                self.context.check()
+        if turns.awaits(index):
+            raise CheckpointError(
+                f'pipeline "{self.labels[index]}" of "{self.context.name}" ends sooner than it did before '
+                "the resume"
+            )
+
+
+class _Turns:
+    """Makes the producers repeat an earlier order, given as branches and counts, and then lets them race."""
+
+    def __init__(self, order: Iterable[tuple[int, int]]) -> None:
+        self._order = collections.deque(order)
+        self._changed = threading.Condition()
+
+    def wait(self, index: int, ready: int) -> int:
+        """Wait for this branch's turn, and return how many of its `ready` items may go."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._order or self._order[0][0] == index)
+            return min(ready, self._order[0][1]) if self._order else ready
+
+    def taken(self, count: int) -> None:
+        with self._changed:
+            if self._order:
+                index, left = self._order.popleft()
+                if left > count:
+                    self._order.appendleft((index, left - count))
+                self._changed.notify_all()
+
+    def awaits(self, index: int) -> bool:
+        with self._changed:
+            return any(owner == index for owner, _ in self._order)
+
+    def close(self) -> None:
+        with self._changed:
+            self._order.clear()
+            self._changed.notify_all()
+
+
+def _state(
+    journal: Journal,
+    entry: Entry,
+    left: int,
+    places: Sequence[Callable[[], Any]],
+    marks: Marks,
+    opened: Callable[[], Any],
+    i: int,
+) -> dict[str, Any]:
+    epoch, branch, _ = entry.choice
+    order: list[list[int]] = []
+    for *owner, count in [[epoch, branch, left - i], *journal.since(entry)]:
+        if order and order[-1][:2] == owner:
+            order[-1][2] += count
+        elif count:
+            order.append([*owner, count])
+    at = [marks(i) if index == branch else place() for index, place in enumerate(places)]
+    return {"at": at, "order": order, "opened": opened()}

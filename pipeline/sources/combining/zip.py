@@ -1,0 +1,179 @@
+"""Reading pipelines in step, as the columns of one table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, Literal
+
+import numpy as np
+
+from pipeline.definition import randomness
+from pipeline.definition.chunk import Block, Chunk, Marks
+from pipeline.definition.columns import Columns, Data
+from pipeline.definition.context import Context
+from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.keys import Keys, RowKeys, as_array
+from pipeline.definition.nodes import Definition, Reader
+from pipeline.errors import DataError
+from pipeline.registry import register
+from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing, nodes_of
+from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
+
+
+@register
+class Zip(Combination, kind="zip"):
+    """Item `i` joins item `i` of every pipeline, and has the key of the first pipeline's.
+
+    It is a tuple, or a dict with the names in `fields`, or with `fields="merged"`, one dict of all the items'
+    fields. Pipelines of unequal lengths are an error; with `strict=False` the shortest ends the epoch.
+    `shuffle` and `shard` around a zip keep its rows together, and where they cannot, the run fails.
+    """
+
+    _: KW_ONLY
+    fields: Sequence[str] | Literal["merged"] | None = None
+    strict: bool = True
+
+    def validate(self) -> None:
+        super().validate()
+        count = len(self.pipelines)
+        if isinstance(self.fields, tuple) and not len(self.fields) == len(set(self.fields)) == count:
+            raise self.refuse(f"fields must give {count} different names, one for each pipeline", "fields")
+        for node in [self, *(node for pipeline in self.pipelines for node in nodes_of(pipeline))]:
+            if getattr(node, "max_errors", 0):
+                raise node.refuse(
+                    "a record set aside in one pipeline of a zip would shift its rows against the others; "
+                    "use max_errors only in stages after the zip",
+                    "max_errors",
+                )
+            if follows_timing(node):
+                raise node.refuse("its order depends on timing, so its items cannot be zipped with others")
+
+    def seed_for(self, pipeline: Definition, label: str, context: Context) -> int:
+        if pipeline.shuffle or not context.shuffle:
+            return super().seed_for(pipeline, "", context)
+        return int(randomness.stable(context.seed, self.pipelines[0].seed).randint(2**31))
+
+    def share_at(self, pipeline: Definition) -> int:
+        # Sources may deal out their records differently, so every shard reads them all and keeps its share.
+        # That can come before the last maps, which then run only on the shard's own items.
+        at = len(pipeline.stages)
+        while at and isinstance(stage := pipeline.stages[at - 1], ItemStage) and stage.action == "map":
+            at -= 1
+        return at
+
+    def open(self, context: Context) -> Reader:
+        return _ZipReader(self, context)
+
+
+class _ZipReader(BranchReader):
+    def __init__(self, source: Zip, context: Context) -> None:
+        super().__init__(source, context)
+        self._source = source
+        if self.batching is not None and self.batching.mask_field is not None:
+            raise source.refuse("cannot join padded batches; put batch after the zip")
+        self._lengths = [branch.length() for branch in self.branches]
+        known = {label: n for label, n in zip(self.labels, self._lengths, strict=True) if n is not None}
+        # A pipeline that shuffles itself is not meant to line up with the others.
+        self._aligned = [
+            i for i, pipeline in enumerate(self.pipelines) if context.shuffle and not pipeline.shuffle
+        ]
+        if source.strict and len(set(known.values())) > 1:
+            lengths = ", ".join(f'"{label}" has {n}' for label, n in known.items())
+            where = " in this shard" if context.shard[1] > 1 else ""
+            raise source.refuse(
+                f"its pipelines differ in length{where}: {lengths}; set strict=False to stop at the shortest"
+            )
+
+    def length(self) -> int | None:
+        return None if None in self._lengths else min(length or 0 for length in self._lengths)
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        def opener(index: int, position: Any) -> Generator[Chunk]:
+            return self.open_branch(index, epoch, position)
+
+        with open_cursors(opener, state or [None] * len(self.branches)) as cursors:
+            while all(cursor.pull() for cursor in cursors):
+                count = min(len(cursor.ready) for cursor in cursors)
+                at = functools.partial(_state, marks_of(cursors))
+                parts = [cursor.take(count) for cursor in cursors]
+                self._check_alignment(parts)
+                data, error = self._join(parts)
+                yield Block(data, parts[0].keys.take(range(len(data))), at)
+                if error is not None:
+                    raise error
+            if self._source.strict:
+                self._check_all_ended(cursors)
+
+    def _check_all_ended(self, cursors: Sequence[Cursor]) -> None:
+        short = next(label for label, cursor in zip(self.labels, cursors, strict=True) if cursor.ended)
+        for label, cursor in zip(self.labels, cursors, strict=True):
+            if cursor.pull():
+                raise DataError(
+                    f'pipeline "{short}" has ended, but "{label}" has more items; set strict=False to stop '
+                    "at the shortest",
+                    key=cursor.ready.keys[0],
+                )
+
+    def _check_alignment(self, parts: Sequence[Chunk]) -> None:
+        """Each source shuffles by itself, so only the keys can show that they all chose the same order."""
+        if len(self._aligned) < 2:
+            return
+        first, *others = (parts[i].keys for i in self._aligned)
+        places = _places(first)
+        for keys in others:
+            for i in np.flatnonzero((_places(keys) != places).any(axis=0))[:1]:
+                raise DataError(
+                    f"shuffle cannot keep these pipelines' rows together: it would pair {first[i]} with "
+                    f"{keys[i]}. "
+                    "They must have as many records, in files split alike, and keep them all; otherwise add "
+                    "cache after the zip, or use shuffle_buffer in place of shuffle",
+                    key=first[i],
+                )
+
+    def _join(self, parts: Sequence[Chunk]) -> tuple[Data, DataError | None]:
+        """The joined items, up to the first that cannot be joined."""
+        tables = [part.data.tree for part in parts if isinstance(part.data, Columns)]
+        rows: list[Any] = []
+        try:
+            if len(tables) == len(parts):
+                return Columns(self._combine(tables), len(parts[0])), None
+            items = zip(*[part.rows() for part in parts], strict=True)
+            rows.extend(items if self._source.fields is None else map(self._combine, items))
+        except DataError as error:
+            error.key = parts[0].keys[len(rows)]
+            return rows, error
+        return rows, None
+
+    def _combine(self, items: Sequence[Any]) -> Any:
+        fields = self._source.fields
+        if fields is None:
+            return tuple(items)
+        if fields != "merged":
+            return dict(zip(fields, items, strict=True))
+        merged: dict[str, Any] = {}
+        for label, item in zip(self.labels, items, strict=True):
+            if not isinstance(item, Mapping):
+                raise DataError(
+                    f'the items of pipeline "{label}" are not dicts, so give each a name in fields'
+                )
+            for name in merged.keys() & item.keys():
+                raise DataError(
+                    f'pipeline "{label}" repeats the field "{name}"; drop or rename it with select'
+                )
+            merged.update(item)
+        return merged
+
+
+def _places(keys: Keys) -> np.ndarray[Any, Any]:
+    """Each key's file and row, in either order, so that one record a file matches one record a row."""
+    if isinstance(keys, RowKeys):
+        pairs = np.array([np.full(len(keys), keys.part), as_array(keys.rows)])
+    else:
+        pairs = np.array([(key.part, key.row) for key in keys]).T
+    return np.array([pairs.min(axis=0), pairs.max(axis=0)])
+
+
+def _state(marks: Sequence[Marks], i: int) -> list[Any]:
+    return [mark(i) for mark in marks]

@@ -1,0 +1,178 @@
+"""Batching sequences with others of about their length."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from pipeline.definition import batches
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.options import Size
+from pipeline.errors import DataError
+from pipeline.registry import register
+from pipeline.stages.sequences import Array, Gatherer, Output, SequenceStage, Snapshot
+from pipeline.stages.window import Holding, Window
+
+_WINDOW_IN_BATCHES = 64
+
+
+@register
+class Bucket(SequenceStage, kind="bucket"):
+    """Batch each item with others that need the same one of `lengths`, so that there is one shape per length.
+
+    `size` is the items in a batch, or a list with one for each length. The sequences in `fields` (by default,
+    every list or array of numbers) are padded with `pad_value`, and `FIELD_length` gives their real lengths.
+    `too_long` says what happens to an item beyond the last length.
+
+    A batch leaves part-filled at the end of the data, or once its oldest item has waited for `window` inputs.
+    `last` then pads it to its shape, keeps it short or drops it, as in `batch`.
+    """
+
+    lengths: Sequence[Size]
+    size: Size | Sequence[Size]
+    _: KW_ONLY
+    too_long: Literal["error", "truncate", "drop"] = "error"
+    last: Literal["pad", "keep", "drop"] = "pad"
+    mask_field: str = "valid"
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.lengths or any(a >= b for a, b in itertools.pairwise(self.lengths)):
+            raise self.refuse(
+                f"lengths must rise, such as [32, 64, 128], not {list(self.lengths)}", "lengths"
+            )
+        if len(self.sizes()) != len(self.lengths):
+            message = f"size must be one number, or one for each of the {len(self.lengths)} lengths"
+            raise self.refuse(message, "size")
+        if self.window is not None and self.window < max(self.sizes()):
+            raise self.refuse(
+                f"window must be at least {max(self.sizes())}, or no batch could fill", "window"
+            )
+
+    def sizes(self) -> Sequence[int]:
+        return [self.size] * len(self.lengths) if isinstance(self.size, int) else self.size
+
+    def batching(self, upstream: Batching | None) -> Batching:
+        if upstream is not None:
+            raise self.refuse("its input is already in batches; bucket takes the place of batch")
+        sizes = set(self.sizes())
+        return Batching(
+            sizes.pop() if len(sizes) == 1 else None, self.mask_field if self.last == "pad" else None
+        )
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        return _Buckets(self, Window(chunks, state, context), context).run()
+
+
+class _Waiting(NamedTuple):
+    numbers: list[int]
+    sequences: list[dict[str, Array]]
+    items: list[Mapping[str, Any]]
+
+
+class _Buckets(Gatherer):
+    def __init__(self, stage: Bucket, window: Window, context: Context) -> None:
+        super().__init__(stage, window, context)
+        self._stage = stage
+        self._sizes = stage.sizes()
+        self._patience = stage.window or _WINDOW_IN_BATCHES * sum(self._sizes)
+        # A bucket enters with its first item and leaves with its batch, so the oldest is always first.
+        self._waiting: dict[int, _Waiting] = {}
+
+    def snapshot(self) -> Snapshot:
+        read, held = self.read, [*itertools.chain(*[bucket.numbers for bucket in self._waiting.values()])]
+        return Snapshot(read, held[0] if held else read, lambda: Holding(read, held))
+
+    def restore(self, items: list[tuple[int, Any]]) -> None:
+        for number, item in items:
+            self._place(number, item)
+
+    def add(self, number: int, item: Any) -> Iterator[Output]:
+        index = self._place(number, item)
+        if index is not None and len(self._waiting[index].numbers) >= self._sizes[index]:
+            yield self._batch(index)
+        yield from self.settle()
+
+    def drain(self) -> Iterator[Output]:
+        # What is dropped stays held, so a run that resumes with more epochs still gets it.
+        if self._stage.last != "drop":
+            yield from map(self._batch, list(self._waiting))
+
+    def settle(self) -> Iterator[Output]:
+        while self._waiting:
+            index = next(iter(self._waiting))
+            if self.read - self._waiting[index].numbers[0] < self._patience:
+                return
+            if self._stage.last != "drop":
+                yield self._batch(index)
+                continue
+            del self._waiting[index]
+            self.context.warn(
+                f"items for length {self._stage.lengths[index]} are too rare to fill a batch within "
+                f'window={self._patience} inputs, and last="drop" drops them; raise window, or use last="pad"'
+            )
+
+    def _place(self, number: int, item: Any) -> int | None:
+        stage = self._stage
+        sequences, item = stage.sequences(item)
+        index = bisect.bisect_left(stage.lengths, max(map(len, sequences.values())))
+        if index == len(stage.lengths):
+            index, longest = index - 1, stage.lengths[-1]
+            if stage.too_long == "drop":
+                return None
+            if stage.too_long == "error":
+                name = max(sequences, key=lambda name: len(sequences[name]))
+                raise DataError(
+                    f'field "{name}" is {len(sequences[name])} long, but the longest bucket is {longest}; '
+                    'add a length, set too_long to "truncate" or "drop", or name the sequences in fields'
+                )
+            sequences = {name: array[:longest].copy() for name, array in sequences.items()}
+            item = {**item, **sequences}
+        bucket = self._waiting.get(index)
+        if bucket is None:
+            self._check_names(sequences, item)
+            bucket = self._waiting[index] = _Waiting([], [], [])
+        elif sequences.keys() != bucket.sequences[0].keys():
+            other = self.window.key(bucket.numbers[0])
+            raise DataError(
+                f"its sequences are {list(sequences)}, but {list(bucket.sequences[0])} in {other}"
+            )
+        bucket.numbers.append(number)
+        bucket.sequences.append(sequences)
+        bucket.items.append(item)
+        return index
+
+    def _check_names(self, sequences: Mapping[str, Array], item: Mapping[str, Any]) -> None:
+        self.check_pad_names(sequences)
+        if self._stage.last == "pad" and self._stage.mask_field in item:
+            raise DataError(f'the item already has a field "{self._stage.mask_field}"; set mask_field')
+        for name in sequences:
+            if f"{name}_length" in item:
+                raise DataError(f'the item already has a field "{name}_length", which bucket adds; rename it')
+
+    def _batch(self, index: int) -> Output:
+        numbers, sequences, items = self._waiting.pop(index)
+        stage, names, count = self._stage, sequences[0].keys(), len(numbers)
+        batch: dict[str, Any] = dict.fromkeys(items[0])
+        if any(len(item) > len(names) for item in items):
+            others = [{name: value for name, value in item.items() if name not in names} for item in items]
+            batch.update(batches.stack(others, self.window.keys(np.array(numbers))))
+        for name in names:
+            arrays = [found[name] for found in sequences]
+            batch[name] = padded = self.blank(name, arrays, numbers, (count, stage.lengths[index]))
+            lengths = list(map(len, arrays))
+            for row, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
+                if length:
+                    padded[row, :length] = array
+            batch[f"{name}_length"] = np.array(lengths, np.int32)
+        if stage.last == "pad":
+            size = self._sizes[index]
+            batch = {**batches.pad(batch, size), stage.mask_field: np.arange(size) < count}
+        return Output(batch, numbers)

@@ -1,0 +1,1 @@
+"""The `cache` stage and its two stores."""

@@ -1,0 +1,200 @@
+"""Packing several sequences into each row of a fixed length."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Generator, Iterator
+from dataclasses import KW_ONLY
+from typing import Any, Literal
+
+import numpy as np
+
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.options import Size
+from pipeline.errors import DataError
+from pipeline.registry import register
+from pipeline.stages.sequences import Array, Gatherer, Output, SequenceStage, Snapshot
+from pipeline.stages.window import Holding, Window
+
+_SMALLEST_WINDOW = 10_000
+_NO_ROW = -1
+_ADDED_FIELDS = ("segment_ids", "positions")
+
+
+@register
+class Pack(SequenceStage, kind="pack"):
+    """Fill rows of `row_length` with sequences, and add `segment_ids` (from 1; 0 is padding) and `positions`.
+
+    Each item goes whole into the first of `open_rows` rows that has room, and `too_long` says what happens to
+    one that is longer than a row. With `contiguous`, items are instead laid end to end and cut wherever a row
+    ends, so that nothing is too long and only the last row is padded.
+
+    `fields` (by default, all of an item's) must be equally long; other fields are left out. A row leaves when
+    it is full, when a new one needs its place, or once its oldest item has waited for `window` inputs.
+    """
+
+    row_length: Size
+    _: KW_ONLY
+    too_long: Literal["error", "truncate", "split", "drop"] = "error"
+    contiguous: bool = False
+    open_rows: Size = 32
+
+    def validate(self) -> None:
+        super().validate()
+        if self.contiguous and self.too_long not in ("error", "split"):
+            raise self.refuse(
+                "contiguous rows split every item that does not fit; leave out too_long", "too_long"
+            )
+
+    def batching(self, upstream: Batching | None) -> None:
+        if upstream is not None:
+            raise self.refuse("its input is already in batches; put pack before batch")
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        return _Rows(self, Window(chunks, state, context), context).run()
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Row:
+    room: int
+    numbers: list[int] = dataclasses.field(default_factory=list)
+    offsets: list[int] = dataclasses.field(default_factory=list)
+    pieces: list[dict[str, Array]] = dataclasses.field(default_factory=list)
+
+
+class _Rows(Gatherer):
+    """A held item is either the tail of a sequence in an open row, or the one being placed.
+
+    Only a piece that fills its row can end before its item does, and a full row leaves at once. So a position
+    needs only each piece's row and offset.
+    """
+
+    def __init__(self, stage: Pack, window: Window, context: Context) -> None:
+        super().__init__(stage, window, context)
+        self._stage = stage
+        self._patience = stage.window or max(_SMALLEST_WINDOW, stage.row_length)
+        self._rows: list[_Row] = []
+        self._names: Collection[str] | None = None
+        self._number = self._offset = 0
+        self._placing: dict[str, Array] | None = None
+
+    def snapshot(self) -> Snapshot:
+        # A row's lists only grow, so their lengths are enough to see them later as they are now.
+        rows = [(row.numbers, row.offsets, len(row.numbers)) for row in self._rows]
+        read, placing = self.read, [(self._number, _NO_ROW, self._offset)] if self._placing else []
+
+        def holding() -> Holding:
+            placed = [
+                (numbers[i], at, offsets[i])
+                for at, (numbers, offsets, n) in enumerate(rows)
+                for i in range(n)
+            ]
+            held = sorted(placed + placing)
+            offsets = [[i, offset] for i, (_, _, offset) in enumerate(held) if offset]
+            return Holding(read, [piece[0] for piece in held], [[piece[1] for piece in held], offsets])
+
+        return Snapshot(read, rows[0][0][0] if rows else self._number if placing else read, holding)
+
+    def restore(self, items: list[tuple[int, Any]]) -> None:
+        rows, offsets = self.window.notes or ((), ())
+        offset_of = dict(offsets)
+        for i, ((number, item), row) in enumerate(zip(items, rows, strict=True)):
+            self._take_up(number, item, offset_of.get(i, 0))
+            if row != _NO_ROW:
+                while row >= len(self._rows):
+                    self._rows.append(_Row(self._stage.row_length))
+                self._put(self._rows[row])
+
+    def add(self, number: int, item: Any) -> Iterator[Output]:
+        self._take_up(number, item, 0)
+        return self.settle()
+
+    def settle(self) -> Iterator[Output]:
+        stage, rows = self._stage, self._rows
+        while self._placing:
+            needed = 1 if stage.contiguous else min(stage.row_length, _length(self._placing) - self._offset)
+            for row in rows:
+                if row.room >= needed:
+                    break
+            else:
+                if len(rows) >= stage.open_rows and needed < stage.row_length:
+                    yield self._finish(rows[0])
+                    continue
+                row = _Row(stage.row_length)
+                rows.append(row)
+            self._put(row)
+            if not row.room:
+                yield self._finish(row)
+        while rows and self.read - rows[0].numbers[0] >= self._patience:
+            yield self._finish(rows[0])
+
+    def drain(self) -> Iterator[Output]:
+        return map(self._finish, list(self._rows))
+
+    def _take_up(self, number: int, item: Any, offset: int) -> None:
+        stage = self._stage
+        sequences, item = stage.sequences(item)
+        length = _length(sequences)
+        if stage.fields is None and len(item) > len(sequences):
+            other = next(name for name in item if name not in sequences)
+            raise DataError(
+                f'field "{other}" is not a sequence of numbers, so it has no place in a packed row; '
+                f"set fields={list(sequences)} to leave it out"
+            )
+        if len(sequences) > 1 and any(len(array) != length for array in sequences.values()):
+            lengths = ", ".join(f'"{name}" is {len(array)}' for name, array in sequences.items())
+            raise DataError(f"the fields to pack must be equally long, but {lengths}")
+        if self._names is None:
+            self.check_pad_names(sequences)
+            for name in sequences.keys() & _ADDED_FIELDS:
+                raise DataError(f'the item already has a field "{name}", which pack adds; rename it')
+            self._names = dict.fromkeys(sequences).keys()
+        elif sequences.keys() != self._names:
+            raise DataError(f"its fields are {list(sequences)}, but earlier items had {list(self._names)}")
+        if length > stage.row_length and not stage.contiguous:
+            if stage.too_long == "error":
+                raise DataError(
+                    f'field "{next(iter(sequences))}" is {length} long, but a row is {stage.row_length}; '
+                    'set too_long to "split", "truncate" or "drop"'
+                )
+            if stage.too_long == "drop":
+                return
+            if stage.too_long == "truncate":
+                sequences = {name: array[: stage.row_length] for name, array in sequences.items()}
+        if length:
+            self._number, self._offset, self._placing = number, offset, sequences
+
+    def _put(self, row: _Row) -> None:
+        """Move as much as fits of the item being placed into `row`."""
+        piece, start = self._placing or {}, self._offset
+        length = _length(piece)
+        self._offset = stop = min(length, start + row.room)
+        if stop - start < length:
+            piece = {name: array[start:stop].copy() for name, array in piece.items()}
+        if stop == length:
+            self._placing = None
+        row.room -= stop - start
+        row.numbers.append(self._number)
+        row.offsets.append(start)
+        row.pieces.append(piece)
+
+    def _finish(self, row: _Row) -> Output:
+        self._rows.remove(row)
+        size, used = self._stage.row_length, self._stage.row_length - row.room
+        packed = {}
+        for name in row.pieces[0]:
+            arrays = [piece[name] for piece in row.pieces]
+            packed[name] = self.blank(name, arrays, row.numbers, (size,))
+            packed[name][:used] = np.concatenate(arrays)
+        lengths = np.array([*map(_length, row.pieces)])
+        segments, positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        segments[:used] = np.arange(1, len(lengths) + 1).repeat(lengths)
+        positions[:used] = np.arange(used) - (lengths.cumsum() - lengths).repeat(lengths)
+        packed.update(zip(_ADDED_FIELDS, (segments, positions), strict=True))
+        return Output(packed, row.numbers, row.offsets)
+
+
+def _length(sequences: dict[str, Array]) -> int:
+    return len(next(iter(sequences.values()), ()))

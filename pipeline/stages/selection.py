@@ -1,0 +1,68 @@
+"""Keeping, and renaming, some of an item's fields."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.columns import Columns
+from pipeline.definition.context import Context
+from pipeline.definition.keys import Key
+from pipeline.definition.nodes import Stage
+from pipeline.errors import DataError, did_you_mean
+from pipeline.registry import register
+
+
+@register
+class Select(Stage, kind="select"):
+    """Keep only the named fields of each item or batch, in that order. `{new: old}` also renames them.
+
+    Tables stay in columns, and a padded batch keeps its mask.
+    """
+
+    fields: str | Sequence[str] | Mapping[str, str]
+
+    def validate(self) -> None:
+        if not self.fields:
+            raise self.refuse("fields must name at least one field", "fields")
+
+    def length(self, upstream: int) -> int:
+        return upstream
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        fields = [self.fields] if isinstance(self.fields, str) else self.fields
+        names = fields if isinstance(fields, Mapping) else {name: name for name in fields}
+        pairs = list(names.items())
+        mask = context.batching.mask_field if context.batching else None
+
+        def narrow(item: Any) -> dict[str, Any] | None:
+            if type(item) is not dict and not isinstance(item, Mapping):
+                return None
+            try:
+                kept = {new: item[old] for new, old in pairs}
+            except KeyError:
+                return None
+            if mask is not None and mask in item:
+                kept.setdefault(mask, item[mask])
+            return kept
+
+        for chunk in chunks:
+            if isinstance(chunk.data, Columns) and (tree := narrow(chunk.data.tree)) is not None:
+                yield Chunk(Columns(tree, len(chunk)), chunk.keys, chunk.marks)
+                continue
+            rows, kept = chunk.rows(), []
+            for row in rows:
+                if (item := narrow(row)) is None:
+                    break
+                kept.append(item)
+            yield Chunk(kept, chunk.keys.take(range(len(kept))), chunk.marks)
+            if len(kept) < len(rows):
+                raise _missing(rows[len(kept)], list(names.values()), chunk.keys[len(kept)])
+
+
+def _missing(item: Any, names: Sequence[str], key: Key) -> DataError:
+    if not isinstance(item, Mapping):
+        return DataError(f"the item must be a dict of fields, not {type(item).__name__}", key=key)
+    name = next(name for name in names if name not in item)
+    return DataError(f'there is no field "{name}"; {did_you_mean(name, map(str, item))}', key=key)

@@ -1,0 +1,223 @@
+"""What `bucket` and `pack` share: finding an item's sequences, padding them, and running item by item."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.columns import rows_of
+from pipeline.definition.context import Context
+from pipeline.definition.keys import BatchKeys, ChildKeys
+from pipeline.definition.nodes import Stage
+from pipeline.definition.options import Size
+from pipeline.errors import DataError, did_you_mean
+from pipeline.stages.window import Holding, Window
+from runners import size_of
+
+Array = np.ndarray[Any, Any]
+
+BARE_FIELD = "tokens"
+_CHUNK_BYTES = 4 << 20
+# After this many inputs without an output, an empty chunk moves the position on, so that the window can
+# shrink.
+_QUIET_INPUTS = 1024
+
+
+class SequenceStage(Stage):
+    """A stage that gathers sequences of different lengths into arrays of a fixed shape."""
+
+    _: KW_ONLY
+    fields: str | Sequence[str] | None = None
+    pad_value: int | float | Mapping[str, int | float] = 0
+    window: Size | None = None
+
+    def validate(self) -> None:
+        if self.fields is not None and not self.fields:
+            raise self.refuse("fields must name at least one field", "fields")
+
+    def sequences(self, item: Any) -> tuple[dict[str, Array], Mapping[str, Any]]:
+        """The item's sequences by name, and the whole item as a dict."""
+        if type(item) is not dict and not isinstance(item, Mapping):
+            if _as_sequence(item) is None:
+                raise DataError(f"the item must be a dict or a sequence of numbers, but {_describe(item)}")
+            item = {BARE_FIELD: item}
+        if self.fields is None:
+            found = {
+                name: array for name, value in item.items() if (array := _as_sequence(value)) is not None
+            }
+            if not found:
+                raise DataError(f"none of the fields {list(item)} is a list or an array of numbers")
+            return found, item
+        found = {}
+        for name in [self.fields] if isinstance(self.fields, str) else self.fields:
+            if name not in item:
+                raise DataError(f'there is no field "{name}"; {did_you_mean(name, map(str, item))}')
+            if (array := _as_sequence(item[name])) is None:
+                raise DataError(f'field "{name}" must be a sequence of numbers, but {_describe(item[name])}')
+            found[name] = array
+        return found, item
+
+
+def _as_sequence(value: Any) -> Array | None:
+    if type(value) is not np.ndarray:
+        if not isinstance(value, list) and not getattr(value, "shape", ()):
+            return None
+        try:
+            # NumPy would make floats of an empty list.
+            value = np.asarray(value) if len(value) else np.asarray(value, getattr(value, "dtype", np.int64))
+        except ValueError:
+            return None
+    return value if value.ndim and value.dtype.kind not in "OUST" else None
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, str | bytes):
+        return "it is text; turn it into tokens with a map first"
+    if isinstance(value, list | np.ndarray) and np.ndim(np.asarray(value, object)):
+        return "it holds something else, or rows of unequal lengths"
+    return "it is None" if value is None else f"it is of type {type(value).__name__}"
+
+
+class Output(NamedTuple):
+    """A batch or row, the numbers of the inputs in it, and if inputs can be cut, where each piece began."""
+
+    item: Any
+    members: list[int]
+    offsets: list[int] | None = None
+
+
+class Snapshot(NamedTuple):
+    """What a `Gatherer` held at one moment. `holding` is called only if a position is asked for."""
+
+    read: int
+    oldest: int
+    holding: Callable[[], Holding]
+
+
+class Gatherer:
+    """One run of a `SequenceStage`. A subclass's generators yield only when `snapshot` is up to date."""
+
+    def __init__(self, stage: SequenceStage, window: Window, context: Context) -> None:
+        self.window = window
+        self.context = context
+        self.read = 0
+        self._pad_value = stage.pad_value
+        self._checked_fills: set[tuple[str, np.dtype[Any]]] = set()
+        self._outputs: list[Output] = []
+        self._snapshots: list[Snapshot] = []
+
+    def restore(self, items: list[tuple[int, Any]]) -> None:
+        """Take back the numbered items that were held at the position being resumed."""
+        raise NotImplementedError
+
+    def settle(self) -> Iterator[Output]:
+        """What must leave before the next input."""
+        raise NotImplementedError
+
+    def add(self, number: int, item: Any) -> Iterator[Output]:
+        """Take one input. A `DataError` without a key is about this one."""
+        raise NotImplementedError
+
+    def drain(self) -> Iterator[Output]:
+        raise NotImplementedError
+
+    def snapshot(self) -> Snapshot:
+        raise NotImplementedError
+
+    def run(self) -> Generator[Chunk]:
+        window = self.window
+        held = (zip(numbers.tolist(), rows_of(data), strict=True) for data, numbers in window.refill())
+        self.restore([*itertools.chain.from_iterable(held)])
+        self.read = window.read
+        self._snapshots = [self.snapshot()]
+        yield from self._collect(self.settle())
+        while (data := window.peek()) is not None:
+            window.advance(len(data))
+            yield from self._collect(self._add_all(rows_of(data)))
+        yield from self._collect(self.drain())
+        yield from window.finish(self.snapshot().holding())
+
+    def blank(
+        self, name: str, arrays: Sequence[Array], members: Sequence[int], shape: tuple[int, ...]
+    ) -> Array:
+        """Padding that `arrays` can be written into; `shape` takes the place of their first axis."""
+        filled = [(array, number) for array, number in zip(arrays, members, strict=True) if len(array)]
+        first, first_number = filled[0] if filled else (arrays[0], members[0])
+        dtype = first.dtype
+        for array, number in filled:
+            if array.dtype != dtype:
+                dtype = np.promote_types(dtype, array.dtype)
+            if array.shape[1:] != first.shape[1:]:
+                key = self.window.key(number)
+                raise DataError(
+                    f'field "{name}" is {array.shape} in {key} but {first.shape} in '
+                    f"{self.window.key(first_number)}; only the first axis may differ",
+                    key=key,
+                )
+        fill = self._pad_value.get(name, 0) if isinstance(self._pad_value, Mapping) else self._pad_value
+        if (name, dtype) not in self._checked_fills:
+            if not _fits(fill, dtype):
+                message = f'pad_value {fill} does not fit field "{name}", which is {dtype}'
+                raise DataError(message, key=self.window.key(first_number))
+            self._checked_fills.add((name, dtype))
+        return np.full((*shape, *first.shape[1:]), fill, dtype)
+
+    def check_pad_names(self, sequences: Mapping[str, Array]) -> None:
+        if type(self._pad_value) is dict:
+            for name in self._pad_value.keys() - sequences.keys():
+                hint = did_you_mean(name, map(str, sequences))
+                raise DataError(f'pad_value names "{name}", which is not a sequence of this item; {hint}')
+
+    def _add_all(self, items: list[Any]) -> Iterator[Output]:
+        for number, item in enumerate(items, self.read):
+            self.read = number + 1
+            try:
+                yield from self.add(number, item)
+            except DataError as error:
+                error.key = error.key or self.window.key(number)
+                raise
+
+    def _collect(self, outputs: Iterator[Output]) -> Iterator[Chunk]:
+        room = _CHUNK_BYTES
+        try:
+            for output in outputs:
+                self._outputs.append(output)
+                self._snapshots.append(self.snapshot())
+                room -= size_of(output.item)
+                if room <= 0:
+                    room = _CHUNK_BYTES
+                    yield self._chunk()
+        except DataError:
+            if self._outputs:
+                yield self._chunk()
+            raise
+        if self._outputs:
+            yield self._chunk()
+        elif self.read - self._snapshots[0].read >= _QUIET_INPUTS:
+            self._snapshots = [self.snapshot()]
+            yield self._chunk()
+
+    def _chunk(self) -> Chunk:
+        outputs, snapshots = self._outputs, self._snapshots
+        self._outputs, self._snapshots = [], snapshots[-1:]
+        sizes = np.array([len(output.members) for output in outputs], np.int64)
+        keys = self.window.keys(np.fromiter(itertools.chain(*[out.members for out in outputs]), np.int64))
+        if outputs and outputs[0].offsets is not None:
+            offsets = itertools.chain(*[output.offsets or () for output in outputs])
+            keys = ChildKeys(keys, np.fromiter(offsets, np.int64))
+        stops = sizes.cumsum()
+        marks = self.window.marks(lambda i: snapshots[i].holding())
+        self.window.forget(snapshots[-1].oldest)
+        return Chunk([output.item for output in outputs], BatchKeys(keys, stops - sizes, stops), marks)
+
+
+def _fits(value: float, dtype: np.dtype[Any]) -> bool:
+    if dtype.kind not in "biu":
+        return True
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)

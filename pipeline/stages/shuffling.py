@@ -1,0 +1,163 @@
+"""Shuffling a stream through a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import columns, randomness
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.columns import Data
+from pipeline.definition.context import Context
+from pipeline.definition.keys import NO_KEYS
+from pipeline.definition.nodes import Stage
+from pipeline.definition.options import Size
+from pipeline.registry import register
+from pipeline.stages.slots import Slots
+from pipeline.stages.weights import weigh
+from pipeline.stages.window import Holding, Numbers, Window
+
+_ROUNDS_PER_BUFFER = 4
+_OLDEST_IN_BUFFERS = 4
+_CHUNK_ITEMS = 8192
+_CHUNK_BYTES = 4 << 20
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+@register
+class ShuffleBuffer(Stage, kind="shuffle_buffer"):
+    """Keep up to `size` items, and let a random one out for each that comes in.
+
+    The buffer also counts as full once it holds `max_bytes` of data. An input that fits comes out in a
+    uniformly random order. The order depends only on the input, the seed, the shard and the stage's name.
+    """
+
+    size: Size
+    _: KW_ONLY
+    max_bytes: Size = 1 << 30
+
+    def length(self, upstream: int) -> int:
+        return upstream
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        yield from _Reservoir(self, Window(chunks, state, context), context).run()
+
+
+class _Reservoir:
+    """Works in rounds: a full buffer picks a quarter of its items to leave, and they go as others arrive.
+
+    Picking the leavers together lets NumPy do the work. Letting them go one for one keeps the output as
+    steady as the input.
+    """
+
+    def __init__(self, stage: ShuffleBuffer, window: Window, context: Context) -> None:
+        self._stage = stage
+        self._window = window
+        self._context = context
+        self._slots = Slots(stage.size)
+        self._salt: int | None = None
+        self._round = 0
+        # The items that are not leaving, in pieces of three rows: number, slot and weight.
+        self._staying: list[Numbers] = []
+        self._count = self._bytes = 0
+        self._keys = NO_KEYS
+        self._leaving_slots: Numbers = np.arange(0)
+        self._gone = 0
+        self._piece = 1
+
+    def run(self) -> Iterator[Chunk]:
+        window = self._window
+        for data, numbers in window.refill():
+            self._keep(data, numbers, weigh(data))
+        if window.notes:
+            self._salt, self._round, owed = window.notes
+            if owed:
+                self._pick(owed)
+        while True:
+            yield from self._fill()
+            yield from self._release(len(self._leaving_slots))
+            if not self._count:
+                break
+            self._round += 1
+            self._pick(None)
+        yield from window.finish(Holding(window.read, (), [self._salt, self._round, 0]))
+
+    def _fill(self) -> Iterator[Chunk]:
+        stage, window = self._stage, self._window
+        while self._count < stage.size:
+            if self._bytes >= stage.max_bytes:
+                self._context.warn(
+                    f"the buffer reaches max_bytes={stage.max_bytes} before it holds {stage.size} items, so "
+                    "it mixes less; raise max_bytes, or shuffle before the items grow"
+                )
+                return
+            data = window.peek()
+            if data is None:
+                return
+            weights = weigh(columns.take(data, range(min(len(data), stage.size - self._count))))
+            count = min(len(weights), int(weights.cumsum().searchsorted(stage.max_bytes - self._bytes)) + 1)
+            yield from self._release(count)
+            numbers = np.arange(window.read, window.read + count)
+            self._keep(columns.take(data, range(count)), numbers, weights[:count])
+            window.advance(count)
+
+    def _keep(self, data: Data, numbers: Numbers, weights: Numbers) -> None:
+        self._staying.append(np.array([numbers, self._slots.put(data), weights]))
+        self._count += len(numbers)
+        self._bytes += int(weights.sum())
+
+    def _pick(self, count: int | None) -> None:
+        """Start a round, or with `count`, take up one that still has that many items to let go.
+
+        An item's rank depends only on the round and its number, so the rest of a round needs no more state.
+        """
+        window, context = self._window, self._context
+        held = np.concatenate(self._staying, axis=1)
+        numbers, read = held[0], window.read
+        window.forget(int(numbers[0]))
+        if self._salt is None:
+            # A sub-pipeline starts afresh in each epoch of the pipeline around it, but must not repeat its
+            # order.
+            epoch = window.key(int(numbers[0])).epoch
+            draws = randomness.stable(context.seed, context.name, context.shard[0], epoch)
+            self._salt = int.from_bytes(draws.bytes(8), "little")
+        ranks = _ranks(numbers, self._salt, self._round)
+        overdue = int(numbers.searchsorted(read - _OLDEST_IN_BUFFERS * self._stage.size))
+        count = count or max(1, overdue, len(numbers) // _ROUNDS_PER_BUFFER)
+        urgency = ranks.copy()
+        urgency[:overdue] = -1
+        chosen = urgency.argpartition(count - 1)[:count]
+        stays = np.ones(len(numbers), bool)
+        stays[chosen] = False
+        staying, leaving = held.compress(stays, axis=1), held.take(chosen[ranks[chosen].argsort()], axis=1)
+
+        weight = int(leaving[2].sum())
+        self._staying, self._count, self._bytes = [staying], self._count - count, self._bytes - weight
+        self._piece = max(1, min(_CHUNK_ITEMS, _CHUNK_BYTES * count // (weight + 1)))
+        notes = self._salt, self._round
+        self._marks = window.marks(
+            lambda i: Holding(read, np.concatenate([staying[0], leaving[0, i:]]), [*notes, count - i])
+        )
+        self._keys = window.keys(leaving[0])
+        self._leaving_slots, self._gone = leaving[1], 0
+
+    def _release(self, most: int) -> Iterator[Chunk]:
+        stop = min(len(self._leaving_slots), self._gone + most)
+        while self._gone < stop:
+            yield self._next_chunk(range(self._gone, min(stop, self._gone + self._piece)))
+
+    def _next_chunk(self, index: range) -> Chunk:
+        marks, self._gone = self._marks, index.stop
+        data = self._slots.pop(self._leaving_slots[index.start : index.stop])
+        return Chunk(data, self._keys.take(index), lambda i: marks(index.start + i))
+
+
+def _ranks(numbers: Numbers, salt: int, round: int) -> Numbers:
+    """A random, non-negative rank for each number, from a stretch of SplitMix64 that the round selects."""
+    mixed = (numbers.astype(np.uint64) + (round << 32) % 2**64) * np.uint64(_GOLDEN) + np.uint64(salt)
+    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray((mixed ^ (mixed >> 31)) >> 1).view(np.int64)

@@ -1,0 +1,149 @@
+"""The input of a stage that holds items back, and positions that resume it without storing the items.
+
+Inputs are numbered from 0. A position is the upstream position before the oldest held input, and a bitmap of
+which inputs since then are still held. Resuming reads that stretch again, so a stage must bound how old a
+held input can get.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.definition import columns
+from pipeline.definition.chunk import Chunk, Marks, Position
+from pipeline.definition.columns import Data
+from pipeline.definition.context import Context
+from pipeline.definition.keys import NO_KEYS, Key, Keys, join_keys
+from pipeline.errors import CheckpointError
+
+Numbers = np.ndarray[Any, Any]
+
+
+class Holding(NamedTuple):
+    """A stage between two outputs: it has read `read` inputs, and still holds those numbered in `held`.
+
+    `notes` is whatever else it needs to go on, in values that msgpack can hold.
+    """
+
+    read: int
+    held: Sequence[int] | Numbers
+    notes: Any = None
+
+
+class _Span(NamedTuple):
+    start: int
+    stop: int
+    keys: Keys
+    marks: Marks
+
+
+class Window:
+    """A stage first takes everything from `refill`, then its new input through `peek` and `advance`."""
+
+    def __init__(self, chunks: Iterator[Chunk], state: Any, context: Context) -> None:
+        self._chunks = chunks
+        self._state = state
+        self._context = context
+        self.notes = state and state["notes"]
+        self.read: int = state["start"] if state else 0
+        self._pulled = self.read
+        self._spans: collections.deque[_Span] = collections.deque()
+        self._unread: Data = []
+        self._end: Callable[[], Position] | None = None
+
+    def refill(self) -> Iterator[tuple[Data, Numbers]]:
+        """The items that were held at the position being resumed, and their numbers, oldest first."""
+        if not self._state:
+            return
+        start, stop = self.read, self._state["read"]
+        held = np.unpackbits(np.frombuffer(self._state["held"], np.uint8), count=stop - start)
+        while self.read < stop:
+            data, first = self.peek(), self.read
+            if data is None:
+                raise CheckpointError(
+                    f'"{self._context.name}" had read {stop} items at this position, but its input now ends '
+                    f"after {first}: the data or an earlier stage has changed"
+                )
+            self.advance(min(len(data), stop - first))
+            index = np.flatnonzero(held[first - start : self.read - start])
+            if len(index):
+                yield columns.take(data, index), index + first
+        if stop > start and _checksum(self.key(stop - 1)) != self._state["last"]:
+            self._context.warn(
+                "its input is not what it was before the resume, so some items may be lost or repeated; "
+                "an earlier stage does not give the same items each time"
+            )
+
+    def peek(self) -> Data | None:
+        """Some of the inputs from number `read` on, at least one, or `None` at the end."""
+        while not len(self._unread):
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                return None
+            self._end = functools.partial(chunk.marks, len(chunk))
+            if len(chunk):
+                start, self._pulled = self._pulled, self._pulled + len(chunk)
+                self._spans.append(_Span(start, self._pulled, chunk.keys.compact(), chunk.marks))
+                self._unread = chunk.data
+        return self._unread
+
+    def advance(self, count: int) -> None:
+        """Count the first `count` items of `peek` as read."""
+        self.read += count
+        left = range(count, len(self._unread))
+        self._unread = columns.take(self._unread, left) if left else []
+
+    def forget(self, oldest: int) -> None:
+        """Say that no later key or mark is about an input before number `oldest`."""
+        while len(self._spans) > 1 and self._spans[0].stop < oldest:
+            self._spans.popleft()
+
+    def key(self, number: int) -> Key:
+        return self.keys(np.array([number]))[0]
+
+    def keys(self, numbers: Numbers) -> Keys:
+        if not len(numbers):
+            return NO_KEYS
+        return join_keys([span.keys for span in self._spans]).take(numbers - self._spans[0].start)
+
+    def marks(self, holding: Callable[[int], Holding]) -> Marks:
+        """The marks of a chunk after whose first `i` items the stage is as `holding(i)` says."""
+        assert self._end is not None
+        return functools.partial(_position, self._context.name, list(self._spans), self._end, holding)
+
+    def finish(self, holding: Holding) -> Iterator[Chunk]:
+        """The empty chunk that carries the position at the end of the input."""
+        if self._end is not None:
+            yield Chunk([], NO_KEYS, self.marks(lambda _: holding))
+
+
+def _checksum(key: Key) -> int:
+    return zlib.crc32(repr((key.epoch, key.record)).encode())
+
+
+def _position(
+    name: str, spans: list[_Span], end: Callable[[], Position], holding: Callable[[int], Holding], i: int
+) -> Position:
+    def span_of(number: int) -> _Span:
+        return spans[bisect.bisect_right(spans, number, key=lambda span: span.start) - 1]
+
+    read, held, notes = holding(i)
+    numbers = np.asarray(held, np.int64)
+    start = int(numbers.min(initial=read))
+    bits = np.zeros(read - start, bool)
+    bits[numbers - start] = True
+    state = {"start": start, "read": read, "held": np.packbits(bits).tobytes(), "notes": notes}
+    if read > start:
+        newest = span_of(read - 1)
+        state["last"] = _checksum(newest.keys[read - 1 - newest.start])
+    if not spans or start == spans[-1].stop:
+        return {**end(), name: state}
+    oldest = span_of(start)
+    return {**oldest.marks(start - oldest.start), name: state}
