@@ -25,6 +25,7 @@ from pipeline.formats.protowire import (
     bytes_field,
     fields,
     pack_varints,
+    read_varint,
     unpack_varints,
     varint,
 )
@@ -33,6 +34,7 @@ VERSION = 1
 _NOTES = 1000
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 _SHORT = 48
+_PYTHON_DTYPES = frozenset({np.dtype(np.int64), np.dtype(bool)})
 _SHIFTS = np.arange(10, dtype=np.uint64) * np.uint64(7)
 
 
@@ -40,33 +42,42 @@ def encode_example(row: Mapping[str, Any], simpler: Callable[[Any], Any]) -> byt
     """Raises `TypeError`, `ValueError` or `OverflowError`. `simpler` gives stand-ins for other types."""
     entries, notes = [], {}
     for name, value in row.items():
-        feature, note = _encode(value, simpler)
-        entries.append(bytes_field(1, bytes_field(1, name.encode()) + bytes_field(2, feature)))
+        kind, body, note = _encode(value, simpler)
+        entries += (_entry_start(name, kind, len(body)), body)
         if note:
             notes[name] = note
     return bytes_field(1, b"".join(entries)) + bytes_field(_NOTES, msgpack.packb([VERSION, notes]))
 
 
-def _list_of(kind: int, packed: bytes) -> bytes:
-    return bytes_field(kind, bytes_field(1, packed) if packed else b"")
+@functools.lru_cache(maxsize=4096)
+def _entry_start(name: str, kind: int, size: int) -> bytes:
+    """What comes before a list's `size` bytes: packed numbers, or the fields of a list of bytes."""
+
+    def wrapped(number: int, start: bytes) -> bytes:
+        return varint(number << 3 | BYTES) + varint(len(start) + size) + start
+
+    start = wrapped(1, b"") if size and kind != _BYTES_LIST else b""
+    return wrapped(1, bytes_field(1, name.encode()) + wrapped(2, wrapped(kind, start) if kind else b""))
 
 
-def _encode(value: Any, simpler: Callable[[Any], Any]) -> tuple[bytes, Any]:
+def _encode(value: Any, simpler: Callable[[Any], Any]) -> tuple[int, bytes, Any]:
     if value is None:
-        return b"", None
+        return 0, b"", None
     if type(value) is int:
         if not -(2**63) <= value < 2**63:
             raise OverflowError("it is an integer that does not fit in int64")
-        return _list_of(_INT64_LIST, varint(value)), None
-    if isinstance(value, float):
-        return _list_of(_FLOAT_LIST, struct.pack("<f", value)), None
+        return _INT64_LIST, varint(value), None
+    if isinstance(value, (float, np.float32)):
+        return _FLOAT_LIST, struct.pack("<f", value), None
+    if isinstance(value, np.signedinteger) and value.dtype.kind == "i":
+        return _INT64_LIST, varint(int(value)), None if value.itemsize == 8 else (value.dtype.str, None)
     if isinstance(value, bytes):
-        return bytes_field(_BYTES_LIST, bytes_field(1, value)), None
+        return _BYTES_LIST, bytes_field(1, value), None
     if isinstance(value, str):
-        return bytes_field(_BYTES_LIST, bytes_field(1, value.encode())), ("str", None)
+        return _BYTES_LIST, bytes_field(1, value.encode()), ("str", None)
     if isinstance(value, bool | np.generic):
-        feature, dtype = _encode_array(np.asarray(value))
-        return feature, None if dtype in ("<i8", "<f4") else (dtype, None)
+        kind, body, dtype = _encode_array(np.asarray(value))
+        return kind, body, (dtype, None)
     if isinstance(value, dict):
         raise TypeError("it is an empty mapping")
     if not isinstance(value, np.ndarray | list):
@@ -74,8 +85,8 @@ def _encode(value: Any, simpler: Callable[[Any], Any]) -> tuple[bytes, Any]:
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
         raise ValueError("it is an array with missing cells")
     array = _as_array(value) if isinstance(value, list) or value.dtype.kind in "OUST" else np.asarray(value)
-    feature, dtype = _encode_array(array)
-    return feature, (dtype, array.shape)
+    kind, body, dtype = _encode_array(array)
+    return kind, body, (dtype, array.shape)
 
 
 def _as_array(value: Any) -> np.ndarray[Any, Any]:
@@ -90,21 +101,21 @@ def _as_array(value: Any) -> np.ndarray[Any, Any]:
     )
 
 
-def _encode_array(array: np.ndarray[Any, Any]) -> tuple[bytes, str]:
+def _encode_array(array: np.ndarray[Any, Any]) -> tuple[int, bytes, str]:
     dtype, flat = array.dtype, array.ravel()
     if dtype.kind == "O" and isinstance(flat[0], str | bytes):
         text = isinstance(flat[0], str)
         body = b"".join([bytes_field(1, item.encode() if text else item) for item in flat])
-        return bytes_field(_BYTES_LIST, body), "str" if text else "bytes"
+        return _BYTES_LIST, body, "str" if text else "bytes"
     if dtype.kind in "biumM":
-        return _list_of(_INT64_LIST, _pack_integers(flat.astype(np.int64))), dtype_name(dtype)
+        return _INT64_LIST, _pack_integers(flat.astype(np.int64)), dtype_name(dtype)
     if dtype.kind != "f" and not is_narrow(dtype):
         raise TypeError(f"it is of type {dtype}")
     with np.errstate(over="ignore", invalid="ignore"):
         single = flat.astype("<f4")
     if dtype.itemsize > 4 and (np.isinf(single) != np.isinf(flat)).any():
         raise OverflowError("it holds a number too large for float32")
-    return _list_of(_FLOAT_LIST, single.tobytes()), dtype_name(dtype) if dtype.itemsize < 4 else "<f4"
+    return _FLOAT_LIST, single.tobytes(), dtype_name(dtype) if dtype.itemsize < 4 else "<f4"
 
 
 def _pack_integers(values: np.ndarray[Any, Any]) -> bytes:
@@ -161,6 +172,9 @@ def read_features(data: bytes) -> tuple[dict[str, Any], Mapping[str, Any] | None
     for number, wire, body in fields(data):
         if number in (1, 2):
             for entry in _children(_nested(wire, body)):
+                if number == 1 and (usual := _usual_entry(entry)):
+                    features[usual[0]] = usual[1]
+                    continue
                 name, value = _entry(entry)
                 if number == 2 and name in features:
                     raise DataError(f'"{name}" is both a feature and a feature list')
@@ -180,6 +194,28 @@ def _nested(wire: int, body: Any) -> Any:
 
 def _children(data: bytes) -> list[bytes]:
     return [_nested(wire, body) for number, wire, body in fields(data) if number == 1]
+
+
+def _usual_entry(data: bytes) -> tuple[str, Any] | None:
+    """A shortcut for what writers make of most features: a short name, then one run of values."""
+    try:
+        at = name_end = 2 + data[1]
+        tags = []
+        for _ in range(3):
+            tags.append(data[at])
+            size, at = (data[at + 1], at + 2) if data[at + 1] < 128 else read_varint(data, at + 1)
+            if at + size != len(data):
+                return None
+        if data[0] != 0x0A or data[1] > 127 or tags[0] != 0x12 or tags[2] != 0x0A:
+            return None
+        name = data[2:name_end].decode()
+        if tags[1] == _INT64_LIST << 3 | BYTES:
+            return name, _unpack_integers(data[at:])
+        if tags[1] == _FLOAT_LIST << 3 | BYTES:
+            return name, np.frombuffer(data, "<f4", offset=at).copy()
+        return (name, [data[at:]]) if tags[1] == _BYTES_LIST << 3 | BYTES else None
+    except (IndexError, ValueError, WireError):
+        return None
 
 
 def _entry(data: bytes) -> tuple[str, bytes]:
@@ -204,19 +240,12 @@ def _feature(data: bytes) -> Any:
         return _children(body)
     if not kind:
         return None
-    parts = list(fields(body))
-    if len(parts) == 1 and parts[0][:2] == (1, BYTES):
-        packed = parts[0][2]
-        if kind == _INT64_LIST:
-            return _unpack_integers(packed)
-        if len(packed) % 4 == 0:
-            return np.frombuffer(packed, "<f4").copy()
     message = Message(body)
     return np.array(message.integers(1), np.int64) if kind == _INT64_LIST else message.floats(1, "<f4").copy()
 
 
 def _lone(values: Any) -> Any:
-    return values[0] if type(values) is list or values.dtype not in (np.int64, bool) else values.item()
+    return values[0] if type(values) is list or values.dtype not in _PYTHON_DTYPES else values.item()
 
 
 @functools.lru_cache(maxsize=64)
@@ -247,8 +276,11 @@ def _restore(name: str, values: Any, note: Any) -> Any:
             target.kind in "biumM" and not is_narrow(target)
         ):
             raise ValueError(f"it holds {values.dtype}")
-        with np.errstate(all="ignore"):
+        if target.kind in "iu":
             values = values.astype(target, copy=False)
+        elif target != values.dtype:
+            with np.errstate(all="ignore"):
+                values = values.astype(target)
         return _lone(values) if shape is None else values.reshape(shape)
     except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise DataError(f'feature "{name}" does not fit its noted dtype and shape: {error}') from None

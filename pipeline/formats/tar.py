@@ -94,8 +94,8 @@ def _is_header(header: bytes) -> bool:
 
 
 def _size(header: bytes, extended: bytes | None, at: int) -> int:
-    if extended is None and header[124] == 0x80:
-        return int.from_bytes(header[125:136])
+    if extended is None and header[124:129] == b"\x80\0\0\0\0":
+        return int.from_bytes(header[129:136])
     digits = _text(header[124:136]).strip() or b"0" if extended is None else extended
     if not digits or len(digits) > 20 or digits.strip(b"01234567" if extended is None else b"0123456789"):
         raise DataError(f"the tar header at byte {at} has no valid size")

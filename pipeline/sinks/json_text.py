@@ -11,9 +11,16 @@ import numpy as np
 
 from pipeline.sinks.rows import simpler
 
+_REALS = frozenset({np.float16, np.float32, np.float64})
+_INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
+
 
 def json_value(value: Any) -> Any:
     """What stands in JSON for a value that it has no type for. Raises `TypeError` or `ValueError`."""
+    if type(value) in _REALS:
+        return float(value)
+    if type(value) in _INTEGERS:
+        return int(value)
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind == "M":
             times = np.asarray(value)

@@ -27,6 +27,8 @@ def named(value: Any) -> dict[Any, Any] | None:
     """The fields of a mapping, a named tuple or a dataclass."""
     if type(value) is dict:
         return value
+    if isinstance(value, (np.generic, np.ndarray)):
+        return None
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
