@@ -1,0 +1,34 @@
+"""pipectl: an async data-pipeline runtime for JAX."""
+
+from pipeline import sinks, sources, stages
+from pipeline.builder import Pipeline
+from pipeline.definition.keys import Key
+from pipeline.engine.run import Run
+from pipeline.engine.stats import RunStats, StageStats
+from pipeline.errors import (
+    CheckpointError,
+    DataError,
+    DefinitionError,
+    PipelineError,
+    PipelineWarning,
+    StageError,
+)
+from pipeline.registry import register
+
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "DefinitionError",
+    "Key",
+    "Pipeline",
+    "PipelineError",
+    "PipelineWarning",
+    "Run",
+    "RunStats",
+    "StageError",
+    "StageStats",
+    "register",
+    "sinks",
+    "sources",
+    "stages",
+]

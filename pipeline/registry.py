@@ -66,5 +66,7 @@ def _load_plugins() -> None:
         except DefinitionError:
             raise
         except Exception as error:
-            message = f'the plugin "{entry.name}" ({entry.value}) cannot be loaded: {describe_exception(error)}'
+            message = (
+                f'the plugin "{entry.name}" ({entry.value}) cannot be loaded: {describe_exception(error)}'
+            )
             raise DefinitionError(message) from error

@@ -152,7 +152,9 @@ def _stack_fields(values: Sequence[Any], fields: Mapping[Any, Any], path: str, k
     except (KeyError, TypeError):
         i = next(i for i, node in enumerate(nodes) if node is None or node.keys() != fields.keys())
         raise _mismatch(values, 0, i, path, keys) from None
-    stacked = [_stack(column, trees.extend(path, name), keys) for name, column in zip(fields, columns, strict=True)]
+    stacked = [
+        _stack(column, trees.extend(path, name), keys) for name, column in zip(fields, columns, strict=True)
+    ]
     return trees.rebuild(values[0], list(fields), stacked)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,6 +52,10 @@ class Chunk:
 
     def rows(self) -> list[Any]:
         return columns.rows_of(self.data)
+
+    def place(self, i: int) -> Callable[[], Position]:
+        """The position after `i` items, to be worked out later. It does not keep the items alive."""
+        return functools.partial(self.marks, i)
 
     def slice(self, start: int, stop: int) -> Chunk:
         if start == 0 and stop >= len(self.data):

@@ -98,7 +98,9 @@ def _rows(tree: Any, length: int) -> list[Any]:
     if fields is None:
         return _cells(tree)
     names = list(fields)
-    values = zip(*[_rows(field, length) for field in fields.values()], strict=True) if names else [()] * length
+    values = (
+        zip(*[_rows(field, length) for field in fields.values()], strict=True) if names else [()] * length
+    )
     if fields is tree:
         return [dict(zip(names, row)) for row in values]  # noqa: B905 - a keyword would slow each row by a third
     return [trees.rebuild(tree, names, row) for row in values]

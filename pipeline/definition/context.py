@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -55,6 +56,19 @@ class Context(Protocol):
     run_dir: Path | None
     coordinator: Coordinator
 
+    @property
+    def stopping(self) -> bool:
+        """Whether the sources have been asked to stop."""
+
+    def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
+        """Within the block, call `callback`, from any thread, when the sources are asked to stop."""
+
+    def record(self, tag: str, value: Any, step: int) -> None:
+        """Log a metric, and keep its last value for the run's summary."""
+
+    def note(self, name: str, value: str) -> None:
+        """State a fact about this node, such as its device, in the run's statistics and to the user."""
+
     def check(self) -> None:
         """Raise `Stopped` if the run is cancelled. Call it now and then in work that yields nothing for long."""
 
@@ -67,8 +81,11 @@ class Context(Protocol):
     def warn(self, message: str) -> None:
         """Tell the user something about this node, once."""
 
-    def working_on(self, key: Callable[[], Key] | None) -> None:
-        """Say how to find the record that this thread is busy with, for reports of a stall."""
+    def working_on(self, key: Callable[[], Key] | None, stack: Callable[[], str] | None = None) -> None:
+        """For reports of a stall: the record that this thread is busy with, and the stack if it is another's."""
+
+    def waiting(self) -> AbstractContextManager[object]:
+        """Time that this thread spends in the block is a wait for another stage: neither work nor a stall."""
 
     def branch(self, definition: Definition, label: str) -> Branch:
         """Plan a sub-pipeline, which is closed with the run. Its nodes are named `NAME/LABEL/...`."""

@@ -115,5 +115,7 @@ class Section(Declaration):
         if mapping.keys() - {"where"} <= options.keys():
             for name, option in options.items():
                 if option.default is dataclasses.MISSING and name not in mapping:
-                    raise DefinitionError(f'{cls.kind} needs "{name}"', where=mapping.get("where") or caller())
+                    raise DefinitionError(
+                        f'{cls.kind} needs "{name}"', where=mapping.get("where") or caller()
+                    )
         return cls(**mapping)

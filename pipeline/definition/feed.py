@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from pipeline.definition.chunk import Chunk, Stopped
 from runners import Coordinator, Queue, QueueClosed, ThreadRunner
@@ -18,7 +18,7 @@ class Feed:
     """Pumps each stream into one queue from a thread of its own, and ends when they all have.
 
     The queue holds `CHUNKS` chunks and `BYTES` bytes, or `items` items and `PREFETCH_BYTES`. A stream's failure
-    is raised after the chunks before it, and stops the other streams. `waited` is told how long `get` blocked.
+    is raised after the chunks before it, and stops the other streams. `get` blocks inside `waiting()`.
     """
 
     def __init__(
@@ -27,7 +27,7 @@ class Feed:
         name: str,
         streams: Sequence[Iterator[Chunk]],
         items: int | None = None,
-        waited: Callable[[float], None] = lambda seconds: None,
+        waiting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self.queue: Queue[Chunk] = (
             Queue(CHUNKS, max_bytes=BYTES)
@@ -35,7 +35,7 @@ class Feed:
             else Queue(items, max_bytes=PREFETCH_BYTES, count=lambda chunk: len(chunk) or 1)
         )
         self._slice = items and max(1, items // 2)
-        self._waited = waited
+        self._waiting = waiting
         self._running = list(streams)
         coordinator.attach(self.queue)
         if not streams:
@@ -61,19 +61,22 @@ class Feed:
 
     def get(self, timeout: float | None = None) -> Chunk | None:
         """The next chunk, or `None` at the end. Raises `TimeoutError` after `timeout` seconds."""
-        started = time.perf_counter()
         try:
-            return self.queue.get_blocking(timeout)
+            with self._waiting():
+                return self.queue.get_blocking(timeout)
         except QueueClosed:
             if self.queue.cancelled:
                 raise Stopped from None
             return None
-        finally:
-            self._waited(time.perf_counter() - started)
 
     def __iter__(self) -> Iterator[Chunk]:
         while (chunk := self.get()) is not None:
             yield chunk
+
+    def held(self) -> tuple[int, int]:
+        """The items and bytes in the queue."""
+        chunks = self.queue.peek()
+        return sum(map(len, chunks)), self.queue.statistics().bytes
 
     def close(self) -> None:
         """Discard what is buffered. Each stream is closed by its own thread."""

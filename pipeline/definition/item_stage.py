@@ -36,7 +36,9 @@ class ItemStage(Stage):
     def validate(self) -> None:
         if is_async(self.function()):
             if self.runner != "thread":
-                raise self.refuse("an async function runs on the caller's loop, so it takes no runner", "runner")
+                raise self.refuse(
+                    "an async function runs on the caller's loop, so it takes no runner", "runner"
+                )
         elif self.timeout is not None and self.runner == "thread":
             raise self.refuse(
                 'timeout needs an async function or runner="process", because a thread cannot be stopped',

@@ -34,6 +34,9 @@ class Reader:
     live = False
     """Whether the data can be read only once, so that there is no position in it."""
 
+    drains = False
+    """Whether `read` answers `context.on_stop` itself, by yielding what it holds and returning."""
+
     batching: Batching | None = None
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
@@ -68,10 +71,32 @@ class Source(Node):
         raise NotImplementedError
 
 
+class Operator:
+    """One run's use of a stage. A subclass holds what is costly to set up, such as a model."""
+
+    def __init__(self, stage: Stage, context: Context) -> None:
+        self.stage = stage
+        self.context = context
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        """See `Stage.run`. In a sub-pipeline it is called once for each reading."""
+        return self.stage.run(chunks, state, self.context)
+
+    def identity(self) -> Mapping[str, Any]:
+        """Facts, beyond the stage's options, that must be the same for a resume."""
+        return {}
+
+
 class Stage(Node):
-    """A step between the source and the consumer."""
+    """A step between the source and the consumer. A subclass gives `run`, or `prepare`."""
 
     described_as: ClassVar[str] = "a stage"
+    own_thread: ClassVar[bool] = False
+    """Whether the stages before this one must run in another thread."""
+
+    def prepare(self, context: Context) -> Operator:
+        """Set the stage up, once a run and in a worker thread, before any data is read."""
+        return Operator(self, context)
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         """Turn chunks into chunks, in a worker thread that neighbouring stages share.
@@ -88,6 +113,10 @@ class Stage(Node):
 
     def length(self, upstream: int) -> int | None:
         """How many items come out of `upstream` items, if that is known beforehand."""
+        return None
+
+    def bound(self) -> int | None:
+        """How many items come out at most, whatever goes in."""
         return None
 
     def absorb(self, upstream: Definition) -> Definition | None:

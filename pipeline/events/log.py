@@ -25,8 +25,17 @@ _STEP_LIMIT = 2**63
 _PLAIN_NUMBERS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
 
 
+class _Discarding:
+    dropped = 0
+
+    def put(self, entry: object = None) -> None:
+        pass
+
+    start = flush = close = put
+
+
 class EventLog:
-    """Writes a TensorBoard log into a new file in `folder`.
+    """Writes a TensorBoard log into a new file in `folder`, or with `None`, discards what it is given.
 
     Any thread may log. A call never waits for the disk or a device: it copies its arrays, so the caller may
     then change or donate them, and they are on disk within `flush_every` seconds. At most `max_items` events,
@@ -40,7 +49,7 @@ class EventLog:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: str | os.PathLike[str] | None,
         *,
         start_step: int | None = None,
         flush_every: float = 1.0,
@@ -48,7 +57,7 @@ class EventLog:
         max_bytes: int = 256 << 20,
         timeout: float = 10.0,
     ) -> None:
-        if "://" in os.fspath(folder):
+        if folder is not None and "://" in os.fspath(folder):
             raise ValueError(f"an event log is written to a local or mounted folder, not to a URL: {folder}")
         limits = {
             "flush_every": flush_every,
@@ -62,7 +71,11 @@ class EventLog:
         flush_every, timeout = (min(seconds, threading.TIMEOUT_MAX) for seconds in (flush_every, timeout))
         if start_step is not None:
             start_step = _host_step(start_step, "the log's start")
-        self._writer = Writer(Path(folder).absolute(), start_step, flush_every, max_items, max_bytes, timeout)
+        self._writer = (
+            _Discarding()
+            if folder is None
+            else Writer(Path(folder).absolute(), start_step, flush_every, max_items, max_bytes, timeout)
+        )
 
     @property
     def dropped(self) -> int:

@@ -8,6 +8,7 @@ from pipeline.sources.combining.zip import Zip as zip
 from pipeline.sources.line_sources import Jsonl as jsonl
 from pipeline.sources.line_sources import Text as text
 from pipeline.sources.msgpack_source import Msgpack as msgpack
+from pipeline.sources.python_source import Python as python
 from pipeline.sources.table_sources import Csv as csv
 from pipeline.sources.table_sources import Parquet as parquet
 from pipeline.sources.tfrecord_source import TFRecord as tfrecord
@@ -24,6 +25,7 @@ __all__ = [
     "msgpack",
     "numpy",
     "parquet",
+    "python",
     "text",
     "tfrecord",
     "webdataset",

@@ -55,7 +55,9 @@ class IndexedReader(Reader):
             wanted = places[done : done + size]
             data, keys = self.fetch(wanted if order is None else order[wanted], epoch)
             count = len(data)
-            room = min(BLOCK_SECONDS / (time.perf_counter() - started + 1e-9), BLOCK_BYTES / size_of(data), 16)
+            room = min(
+                BLOCK_SECONDS / (time.perf_counter() - started + 1e-9), BLOCK_BYTES / size_of(data), 16
+            )
             size = max(1, min(BLOCK_ITEMS, int(count * room)))
             yield Block(data, keys, functools.partial(operator.add, done if count else done + 1))
             done += count or 1

@@ -1,15 +1,33 @@
 """The data stages. Each is also a method of `Pipeline`."""
 
+from pipeline.stages.batching import Batch as batch
+from pipeline.stages.batching import Unbatch as unbatch
 from pipeline.stages.bucketing import Bucket as bucket
 from pipeline.stages.caching.stage import Cache as cache
+from pipeline.stages.flow import Prefetch as prefetch
+from pipeline.stages.flow import Skip as skip
+from pipeline.stages.flow import Take as take
+from pipeline.stages.functions import Filter as filter
+from pipeline.stages.functions import FlatMap as flat_map
+from pipeline.stages.functions import Map as map
+from pipeline.stages.images import DecodeImage as decode_image
 from pipeline.stages.packing import Pack as pack
 from pipeline.stages.selection import Select as select
 from pipeline.stages.shuffling import ShuffleBuffer as shuffle_buffer
 
 __all__ = [
+    "batch",
     "bucket",
     "cache",
+    "decode_image",
+    "filter",
+    "flat_map",
+    "map",
     "pack",
+    "prefetch",
     "select",
     "shuffle_buffer",
+    "skip",
+    "take",
+    "unbatch",
 ]

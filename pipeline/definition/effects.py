@@ -1,0 +1,73 @@
+"""Stages whose work outlasts the run, and so commits together with the position: training and output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from pipeline.definition.chunk import Chunk, Position
+from pipeline.definition.nodes import Operator
+
+
+class Snapshot(Protocol):
+    """A model's state after `step` steps, safe from further training."""
+
+    step: int
+
+    def save(self, folder: Path) -> Any:
+        """Write it into a new folder, and return the msgpack values that `Training.restore` needs."""
+
+
+class Training(Operator):
+    """What the engine needs of a `train` stage, whose state in a position is its step count."""
+
+    step = 0
+
+    reached: Callable[[], Position] | None = None
+    """The position upstream that goes with the current state, once a step has been taken."""
+
+    snapshot: Snapshot | None = None
+    """Set when `due` said so. A chunk then ends at that step, and the engine takes the snapshot from here."""
+
+    due: Callable[[int], bool] | None = None
+    """Set by the engine: whether to checkpoint after this step."""
+
+    gate: Callable[[], None] | None = None
+    """Set by the engine when a consumer takes the steps one by one: blocks until it asks for the next."""
+
+    def state(self) -> Any:
+        """A copy of the current state."""
+        raise NotImplementedError
+
+    def final_snapshot(self) -> Snapshot | None:
+        """The state once the run has ended, or `None` if it is unfit to keep."""
+        raise NotImplementedError
+
+    def restore(self, folder: Path, description: Any, step: int) -> None:
+        """Go on from a saved snapshot. Raises `CheckpointError` if it does not fit."""
+        raise NotImplementedError
+
+
+class Output(Operator):
+    """What the engine needs of a `write` stage. The calls are those of `Writer`, for all its sinks."""
+
+    sound = True
+    """Whether the sinks hold exactly the rows of the chunks yielded so far."""
+
+    written = 0
+
+    def open(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        raise NotImplementedError
+
+    def prepare(self, final: bool) -> Any:
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        raise NotImplementedError
+
+    def close(self, resumable: bool) -> None:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Turns a definition into a plan, and runs the plan under one coordinator."""

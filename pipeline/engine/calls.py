@@ -1,0 +1,221 @@
+"""The loop in which a worker calls users' plain functions. Neighbouring stages run in it back to back."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Any, Protocol
+
+import numpy as np
+
+from pipeline.definition.chunk import Stopped
+from pipeline.definition.keys import ChildKeys, Key, Keys
+from pipeline.definition.randomness import item_generator
+from pipeline.engine.pieces import Call, Failure, Piece, Step, backoff
+
+PIECE_SECONDS = 0.002
+"""A piece is handed on after this much work. That bounds its bytes, its items' wait, and the time to cancel."""
+
+_STRIDE_SECONDS = 0.00005
+_LONGEST_STRIDE = 128
+
+
+class Watch(Protocol):
+    """A worker's link to the run."""
+
+    def begin(self, call: Call, key: Callable[[], Key]) -> None:
+        """A piece starts, and `key` gives the record in hand from now on. Raises `Stopped` if the run is."""
+
+    def pause(self, seconds: float) -> None:
+        """Sleep between attempts. Raises `Stopped` if the run is."""
+
+
+def run_calls(
+    calls: Sequence[Call], items: list[Any], keys: Keys, skips: Mapping[str, int], watch: Watch
+) -> Iterator[Piece]:
+    """Take `items` through `calls`, in at least one piece.
+
+    `skips` gives, for a `flat_map` being resumed, how many children of its first input are already out.
+    """
+    pieces: Iterator[Piece] = iter([Piece(items, keys)])
+    for stage, call in enumerate(calls):
+        pieces = _StageLoop(stage, call, skips.get(call.name, 0), watch).run(pieces)
+    return pieces
+
+
+def finish(call: Call, source: Piece, start: int, results: list[Any], before: int) -> tuple[Piece, Any]:
+    """The piece for a `map` or `filter` whose function gave `results` for the items of `source` from `start`.
+
+    A filter's result that is neither true nor false ends the piece early, and its error is returned too.
+    """
+    error = None
+    if results and inspect.iscoroutine(results[0]):
+        for result in filter(inspect.iscoroutine, results):
+            result.close()
+        results, error = (
+            [],
+            TypeError("the function returned a coroutine; declare it `async def` and await that"),
+        )
+    parents: Any = range(start, start + len(results))
+    if call.action == "filter":
+        verdicts, error = (b"", error) if error else _verdicts(results)
+        stop = start + len(verdicts)
+        results = list(itertools.compress(source.items[start:stop], verdicts))
+        parents = np.frombuffer(verdicts, np.uint8).astype(bool).nonzero()[0] + start
+    else:
+        stop = parents.stop
+    step = Step(parents, None, stop, 0, before)
+    return Piece(results, source.keys.take(parents), (*source.steps, step)), error
+
+
+def children_of(result: Any) -> Iterable[Any]:
+    if isinstance(result, str | bytes | Mapping) or not (
+        isinstance(result, Iterable) or hasattr(result, "__getitem__")
+    ):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TypeError(
+            f"a flat_map function yields its items or returns a list, not {type(result).__name__}"
+        )
+    return result  # type: ignore[no-any-return]
+
+
+def _verdicts(results: list[Any]) -> tuple[bytes, Exception | None]:
+    try:
+        return bytes(results), None
+    except (TypeError, ValueError):
+        verdicts = bytearray()
+        try:
+            for result in results:
+                verdicts.append(bool(result))
+        except Exception as error:
+            return bytes(verdicts), error
+        return bytes(verdicts), None
+
+
+class _StageLoop:
+    def __init__(self, stage: int, call: Call, skip: int, watch: Watch) -> None:
+        self.stage, self.call, self.skip, self.watch = stage, call, skip, watch
+        self.before = 0
+
+    def run(self, sources: Iterator[Piece]) -> Iterator[Piece]:
+        work = self._expand if self.call.action == "flat_map" else self._apply
+        for source in sources:
+            earlier = source.seconds
+            for piece, seconds, error in work(source):
+                stop = piece.steps[-1].stop
+                piece.seconds, earlier = (*earlier, seconds), (0.0,) * self.stage
+                self.before += len(piece.items)
+                fatal = error is not None and not self.call.tolerant
+                own = [] if error is None else [Failure(self.stage, source.keys[stop], error)]
+                piece.failures = [*own, *source.failures] if fatal or stop == len(source.items) else own
+                yield piece
+                if fatal:
+                    return
+
+    def _apply(self, source: Piece) -> Iterator[tuple[Piece, float, BaseException | None]]:
+        call, keys, total = self.call, source.keys, len(source.items)
+        function, inputs = call.function, source.items
+        if call.seed is not None or call.retries:
+            function, inputs = (lambda i: self._attempts(source.items[i], keys, i)), range(total)  # type: ignore[assignment]
+        start, stride = 0, 1
+        while True:
+            results: list[Any] = []
+            error = None
+            self.watch.begin(call, lambda start=start, results=results: keys[start + len(results)])  # type: ignore[misc]
+            started = now = perf_counter()
+            at = start
+            try:
+                # Reading the clock costs as much as a small function, so fast ones run in strides.
+                while at < total and now - started < PIECE_SECONDS:
+                    for item in inputs[at : at + stride]:
+                        results.append(function(item))
+                    at += stride
+                    last, now = now, perf_counter()
+                    stride = (
+                        min(2 * stride, _LONGEST_STRIDE) if now - last < _STRIDE_SECONDS else 1 + stride // 4
+                    )
+            except Stopped:
+                raise
+            except BaseException as raised:
+                error = raised
+            piece, misuse = finish(call, source, start, results, self.before)
+            error = misuse or error
+            yield piece, perf_counter() - started, error
+            start = piece.steps[-1].stop + (error is not None)
+            if start >= total and error is None:
+                return
+
+    def _invoke(self, item: Any, keys: Keys, i: int) -> Any:
+        call = self.call
+        if call.seed is None:
+            return call.function(item)
+        return call.function(item, rng=item_generator(call.seed, call.name, keys[i]))
+
+    def _attempts(self, item: Any, keys: Keys, i: int) -> Any:
+        for attempt in range(self.call.retries):
+            try:
+                return self._invoke(item, keys, i)
+            except Exception:
+                self.watch.pause(backoff(attempt))
+        return self._invoke(item, keys, i)
+
+    def _children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
+        """The item's children after the first `done`. A retry leaves out those that earlier attempts gave."""
+        for attempt in itertools.count():
+            try:
+                for child in itertools.islice(children_of(self._invoke(item, keys, i)), done, None):
+                    done += 1
+                    yield child
+            except Exception as error:
+                if attempt >= self.call.retries:
+                    # A generator would turn the user's StopIteration into another error.
+                    raise _Raised(error) from None
+                self.watch.pause(backoff(attempt))
+            else:
+                return
+
+    def _expand(self, source: Piece) -> Iterator[tuple[Piece, float, BaseException | None]]:
+        keys, total = source.keys, len(source.items)
+        at, child = 0, self.skip
+        self.skip = 0 if total else self.skip
+        children: Iterator[Any] | None = None
+        while True:
+            items: list[Any] = []
+            parents: list[int] = []
+            numbers: list[int] = []
+            error: BaseException | None = None
+            self.watch.begin(self.call, lambda: keys[at])  # noqa: B023 - it follows the loop on purpose
+            started = perf_counter()
+            deadline = started + PIECE_SECONDS
+            try:
+                while at < total and perf_counter() < deadline:
+                    children = children or self._children(source.items[at], keys, at, child)
+                    for item in children:
+                        items.append(item)
+                        parents.append(at)
+                        numbers.append(child)
+                        child += 1
+                        if perf_counter() >= deadline:
+                            break
+                    else:
+                        at, child, children = at + 1, 0, None
+            except Stopped:
+                raise
+            except BaseException as raised:
+                error = raised.error if isinstance(raised, _Raised) else raised
+            step = Step(np.array(parents, np.int64), np.array(numbers, np.int64), at, child, self.before)
+            own_keys = ChildKeys(keys.take(step.parents), np.array(numbers, np.int64))
+            yield Piece(items, own_keys, (*source.steps, step)), perf_counter() - started, error
+            if error is not None:
+                at, child, children = at + 1, 0, None
+            elif at >= total:
+                return
+
+
+@dataclasses.dataclass
+class _Raised(Exception):
+    error: BaseException

@@ -1,0 +1,127 @@
+"""When a run saves itself, and the order that makes position, model and output commit together."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from pipeline.definition.chunk import Position
+from pipeline.definition.effects import Snapshot
+from pipeline.definition.nodes import Checkpointing
+from pipeline.engine.identity import check_fit, for_storage
+from pipeline.engine.plan import Plan
+from pipeline.engine.run_folder import RunFolder
+from pipeline.engine.stream import COUNTS
+from pipeline.errors import CheckpointError
+from pipeline.events import EventLogError
+
+_LONGEST_VALUE = 1 << 16
+logger = logging.getLogger("pipeline")
+
+
+class Checkpoints:
+    """Sinks make their rows durable, then the checkpoint appears, then the sinks publish."""
+
+    def __init__(self, folder: RunFolder, plan: Plan, progress: Callable[[Position], int]) -> None:
+        self._folder, self._plan, self._shared, self._progress = folder, plan, plan.shared, progress
+        self._options = plan.definition.checkpointing or Checkpointing()
+        self._identity = plan.identity()
+        self._saver = ThreadPoolExecutor(1, thread_name_prefix="pipectl checkpoint")
+        self._saving: Future[None] | None = None
+        self._last_time, self._last_count = time.monotonic(), 0
+        self.finished = False
+
+    def restore(self) -> dict[str, Any] | None:
+        """The newest checkpoint's record, with the model put back as it was then."""
+        saved = self._folder.latest()
+        if saved is None:
+            return None
+        record, advice = saved.record, "Undo the change, or use another run folder."
+        grew = check_fit(record["identity"], self._identity, f"the checkpoint in {self._folder.path}", advice)
+        self.finished = record["finished"] and not grew
+        self._shared.metrics.update(record["metrics"])
+        self._last_count = self._progress(record["position"])
+        if (training := self._plan.training) is not None:
+            training.restore(saved.folder / "model", record["model"], self._last_count)
+        return record
+
+    def due(self, count: int) -> bool:
+        """Whether to save now, after `count` steps or items. It says yes once for each period."""
+        every = self._options.every
+        if isinstance(every, int):
+            due = count // every > self._last_count // every
+        else:
+            due = time.monotonic() - self._last_time >= float(every) and not self.busy
+        if due:
+            self._last_time, self._last_count = time.monotonic(), count
+        return due
+
+    @property
+    def busy(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def save_periodic(self, position: Position, snapshot: Snapshot | None = None) -> None:
+        """Save, in the background unless sinks must wait for it. A checkpoint that fails does not end the run."""
+        self._wait()
+        output = self._plan.output
+        record = self._record(position, output and output.prepare(False), finished=False)
+
+        def save() -> None:
+            try:
+                self._store(record, snapshot)
+            except CheckpointError as error:
+                logger.warning("%s; the run goes on, and the last checkpoint stands", error)
+            else:
+                if output is not None:
+                    output.commit()
+
+        if output is None:
+            self._saving = self._saver.submit(save)
+        else:
+            save()
+
+    def save_last(
+        self, position: Position, snapshot: Snapshot | None, *, finished: bool, publish: bool
+    ) -> None:
+        self._wait()
+        output = self._plan.output
+        self._store(self._record(position, output and output.prepare(publish), finished), snapshot)
+        if output is not None:
+            output.commit()
+
+    def close(self) -> None:
+        self._saver.shutdown()
+
+    def _wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def _record(self, position: Position, sinks: Any, finished: bool) -> dict[str, Any]:
+        if self._plan.live:
+            # Nothing can be read again, so no stage may skip or wait for items that it had seen.
+            position = {COUNTS: position.get(COUNTS, {})}
+        return {
+            "identity": for_storage(self._identity, _LONGEST_VALUE, self._shared.redact),
+            "position": position,
+            "rejected": self._shared.ledger.state(),
+            "sinks": sinks,
+            "metrics": dict(self._shared.metrics),
+            "finished": finished,
+        }
+
+    def _store(self, record: dict[str, Any], snapshot: Snapshot | None) -> None:
+        log, count = self._shared.log, self._progress(record["position"])
+        self._shared.ledger.sync()
+        if log is not None:
+            # Steps before a checkpoint are never logged again, so they go to disk first.
+            with contextlib.suppress(EventLogError):
+                log.flush()
+        self._folder.save(record, snapshot, self._options.keep)
+        if log is not None:
+            log.mark("checkpoint", step=count)
+        logger.debug("saved a checkpoint at %d", count)

@@ -1,0 +1,118 @@
+"""The engine's side of `Context`."""
+
+from __future__ import annotations
+
+import logging
+import numbers
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk, Stopped
+from pipeline.definition.context import Branch
+from pipeline.definition.feed import Feed
+from pipeline.definition.keys import Key
+from pipeline.definition.nodes import Definition, Node
+from pipeline.engine.shared import Shared
+from pipeline.engine.stats import Meter
+from pipeline.errors import PipelineError, PipelineWarning, StageError, describe_exception
+
+logger = logging.getLogger("pipeline")
+
+
+class NodeContext:
+    """See `pipeline.definition.context.Context`. `plan` makes a sub-pipeline's plan, given its prefix."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        definition: Definition,
+        node: Node,
+        meter: Meter,
+        batching: Batching | None,
+        plan: Callable[[Definition, str], Branch],
+    ) -> None:
+        self.shared, self.node, self.meter, self._plan = shared, node, meter, plan
+        self.name = meter.name
+        self.seed, self.shuffle, self.shard = definition.seed, definition.shuffle, definition.shard or (0, 1)
+        self.batching = batching
+        self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
+        self.max_errors: int | str = getattr(node, "max_errors", 0)
+        self._warned: set[str] = set()
+
+    @property
+    def stopping(self) -> bool:
+        return self.shared.stopping
+
+    def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
+        return self.shared.on_stop(callback)
+
+    def check(self) -> None:
+        if self.coordinator.cancelled:
+            raise Stopped
+
+    def blame(self, error: BaseException, key: Key | None = None) -> PipelineError:
+        """`error` as one of ours that names this node, unless it already names another."""
+        if isinstance(error, PipelineError) and key is None:
+            if isinstance(error, StageError) and error.stage is None:
+                error.stage, error.where = self.name, self.node.where
+            return error
+        if isinstance(error, StageError) and error.stage is None:
+            error.key = error.key or key
+            return self.blame(error)
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        blamed = StageError(describe_exception(error), stage=self.name, key=key, where=self.node.where)
+        blamed.__cause__ = error
+        return blamed
+
+    def reject(self, error: StageError) -> None:
+        self.blame(error)
+        if not self.shared.ledger.add(error, self.max_errors):
+            if self.max_errors:
+                error.message += f" (one more than max_errors={self.max_errors} allows)"
+            raise error
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            file, _, line = self.node.where.rpartition(":")
+            place = (file, int(line)) if line.isdigit() else (self.node.where, 0)
+            warnings.warn_explicit(f"{self.name}: {message}", PipelineWarning, *place, module="pipeline")
+
+    def note(self, name: str, value: str) -> None:
+        self.meter.notes[name] = value
+        logger.info("%s: %s is %s", self.name, name, value)
+
+    def record(self, tag: str, value: Any, step: int) -> None:
+        log = self.shared.log
+        if isinstance(value, numbers.Real):
+            self.shared.metrics[tag] = float(value)
+            if log is not None:
+                log.scalar(tag, float(value), step=step)
+        elif log is not None:
+            log.histogram(tag, value, step=step)
+
+    def working_on(self, key: Callable[[], Key] | None, stack: Callable[[], str] | None = None) -> None:
+        self.shared.lanes.current().work(self.name, key, stack)
+
+    def waiting(self) -> AbstractContextManager[object]:
+        return self.shared.lanes.current()
+
+    def branch(self, definition: Definition, label: str) -> Branch:
+        return self._plan(
+            definition, f"{self.name}/{label}/" if label else self.name[: self.name.rfind("/") + 1]
+        )
+
+    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
+        return self.metered_feed(self.meter, streams, items)
+
+    def metered_feed(
+        self, meter: Meter, streams: tuple[Iterator[Chunk], ...], items: int | None = None
+    ) -> Feed:
+        """A feed whose depth shows in `meter`."""
+        feed = Feed(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
+        meter.queues = [*meter.queues[-1:], feed.held]
+        return feed

@@ -1,0 +1,234 @@
+"""The blocking side of a run: setting up, the last thread of the pipeline, and winding up."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Generator
+from pathlib import Path
+
+from pipeline.definition import stored
+from pipeline.definition.chunk import Chunk, Position, Stopped
+from pipeline.definition.nodes import Definition
+from pipeline.engine import stats
+from pipeline.engine.checkpoints import Checkpoints
+from pipeline.engine.identity import check_fit, for_storage
+from pipeline.engine.monitor import Monitor
+from pipeline.engine.plan import Plan
+from pipeline.engine.run_folder import RunFolder
+from pipeline.engine.shared import Shared
+from pipeline.engine.stream import count_in
+from pipeline.errors import CheckpointError, PipelineError, describe_exception
+from pipeline.events import EventLog, EventLogError
+from runners import Coordinator, ThreadRunner
+
+_LONGEST_VALUE = 200
+logger = logging.getLogger("pipeline")
+
+
+class Execution:
+    """`prepare`, then `chunks` in a thread, then `conclude` once all runners have ended, whatever came before."""
+
+    plan: Plan
+    monitor: Monitor
+
+    def __init__(self, definition: Definition, coordinator: Coordinator, run_dir: Path | None) -> None:
+        self.definition = definition
+        self.shared = Shared(coordinator, run_dir, definition.variables or {})
+        self.checkpoints: Checkpoints | None = None
+        self.start: Position = {}
+        self.reached: Callable[[], Position] = lambda: self.start
+        self.ready = self.ended = self.drained = False
+        self.summary: stats.RunStats | None = None
+        self._folder: RunFolder | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._started = time.perf_counter()
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the pipeline itself trains or writes, so that checkpoints follow it and not its consumer."""
+        return self.plan.training is not None or self.plan.output is not None
+
+    @property
+    def already_finished(self) -> bool:
+        return self.checkpoints is not None and self.checkpoints.finished
+
+    def prepare(self, position: bytes | None, stall: float | None) -> None:
+        shared = self.shared
+        self._cleanup.callback(self._close_readers)
+        plan = self.plan = Plan(shared, self.definition)
+        record = None
+        if shared.run_dir is not None:
+            self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(shared.run_dir)))
+            self.checkpoints = Checkpoints(self._folder, plan, self.progress)
+            record = self.checkpoints.restore()
+            shared.ledger.use_file(shared.run_dir / "rejected.jsonl")
+        if record is None and position is not None:
+            record = stored.unpack(position, "the position")
+            check_fit(
+                record["identity"], plan.identity(), "the position", "Open it with the one that saved it."
+            )
+        if record is not None:
+            self.start = record["position"]
+            shared.ledger.restore(record["rejected"])
+        plan.restore_counts(self.start)
+        if (output := plan.output) is not None:
+            self._cleanup.callback(output.close, self._folder is not None)
+            output.open(record and record.get("sinks"))
+        if (training := plan.training) is not None:
+            training.step = self.progress(self.start)
+            training.due = self.checkpoints and self.checkpoints.due
+        if self._folder is not None:
+            self._open_folder(self._folder, resumed=record is not None)
+        self._total, self._started, self.ready = plan.length(), time.perf_counter(), True
+        self.monitor = Monitor(shared, self.stats, self._step, stall)
+        shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
+
+    def _open_folder(self, folder: RunFolder, resumed: bool) -> None:
+        assert self.checkpoints is not None
+        done = self.progress(self.start)
+        if self.already_finished:
+            logger.info("the run in %s has already finished; there is nothing to do", folder.path)
+        else:
+            if resumed:
+                logger.info("resuming after %s %d", "step" if self.plan.training else "item", done)
+            folder.summary.unlink(missing_ok=True)
+            self.shared.log = EventLog(folder.path / "events", start_step=done + 1 if resumed else 0)
+            self._cleanup.callback(self._close_log, self.shared.log)
+        self._cleanup.callback(self.checkpoints.close)
+
+    def progress(self, position: Position) -> int:
+        """The steps taken at `position`, or for a pipeline that does not train, the items put out."""
+        training = self.plan.training
+        return count_in(position, training.context.name if training else self.plan.contexts[-1].name)
+
+    def _step(self) -> int:
+        return self.plan.training.step if self.plan.training else self.plan.contexts[-1].meter.items
+
+    def chunks(self, wanted: bool) -> Generator[Chunk]:
+        """The pipeline's output as rows, or if it is not `wanted`, nothing until it has all been made."""
+        if self.already_finished:
+            self.ended = True
+            return
+        saves = self.checkpoints if self.has_effects or not wanted else None
+        last = self.plan.contexts[-1].meter
+        with contextlib.closing(self.plan.stream(self.start)) as stream, contextlib.suppress(Stopped):
+            for chunk in stream:
+                self.reached = chunk.place(len(chunk))
+                if saves is not None:
+                    self._save_if_due(saves, last.items)
+                # After a cancel, training still hands on its last steps, and sinks must get them.
+                if wanted and not self.shared.coordinator.cancelled:
+                    yield Chunk(chunk.rows(), chunk.keys, chunk.marks)
+            self.ended = True
+        self.drained = not self.shared.coordinator.cancelled
+
+    def _save_if_due(self, checkpoints: Checkpoints, items: int) -> None:
+        training = self.plan.training
+        if training is None:
+            if checkpoints.due(items):
+                checkpoints.save_periodic(self.reached())
+        elif (snapshot := training.snapshot) and self.progress(position := self.reached()) == snapshot.step:
+            training.snapshot = None
+            checkpoints.save_periodic(position, snapshot)
+
+    def trained_position(self) -> Position:
+        """The position that goes with the model's current state."""
+        training = self.plan.training
+        assert training is not None
+        return training.reached() if training.reached else self.start
+
+    def encode(self, position: Position) -> bytes:
+        if self.plan.live:
+            raise CheckpointError("a live source, such as a Queue or standard input, has no position")
+        identity = for_storage(self.plan.identity(), _LONGEST_VALUE, self.shared.redact)
+        return stored.pack(
+            {"identity": identity, "position": position, "rejected": self.shared.ledger.state()}
+        )
+
+    def stats(
+        self,
+        status: stats.Status = "running",
+        position: Position | None = None,
+        error: BaseException | None = None,
+    ) -> stats.RunStats:
+        shared, plan = self.shared, self.plan
+        counts = {} if position is None else {c.name: count_in(position, c.name) for c in plan.contexts}
+        stages = {
+            name: meter.snapshot(counts, shared.ledger.count(name))
+            for name, meter in list(shared.meters.items())
+        }
+        return stats.RunStats(
+            name=self.definition.name,
+            status=status,
+            seconds=time.perf_counter() - self._started,
+            read=stages[plan.contexts[0].name].items_out,
+            written=plan.output.written if plan.output else 0,
+            items=stages[plan.contexts[-1].name].items_out,
+            total=self._total,
+            steps=plan.training.step if plan.training else 0,
+            rejected=sum(stage.rejected for stage in stages.values()),
+            metrics=dict(shared.metrics),
+            bottleneck=stats.bottleneck(stages),
+            stages=stages,
+            error=error and (str(error) if isinstance(error, PipelineError) else describe_exception(error)),
+        )
+
+    def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
+        """Save and publish what was done up to `position`, write the summary, and release everything."""
+        with self._cleanup:
+            if not self.ready:
+                return
+            stopping = self.shared.stopping and not self.already_finished
+            status: stats.Status = "failed" if error else "finished" if ended and not stopping else "stopped"
+            try:
+                self._commit(position, status, ended)
+            except Exception as fault:
+                status, error = "failed", error or fault
+                raise
+            finally:
+                self.monitor.log_stages()
+                self.summary = self.stats(status, position, error)
+                self._write_summary(self.summary)
+
+    def _commit(self, position: Position, status: stats.Status, ended: bool) -> None:
+        training, output, checkpoints = self.plan.training, self.plan.output, self.checkpoints
+        if output is not None and not output.sound:
+            return
+        if checkpoints is None or checkpoints.finished:
+            # With no run to come that could finish the output, a stop that drained publishes it too.
+            if output is not None and (ended or (status == "stopped" and self.drained)):
+                output.prepare(True)
+                output.commit()
+            return
+        snapshot = None
+        if training is not None:
+            snapshot = training.final_snapshot()
+            if snapshot is None or snapshot.step != self.progress(position):
+                return
+        if ended or position is not self.start:
+            checkpoints.save_last(position, snapshot, finished=status == "finished", publish=ended)
+
+    def _write_summary(self, summary: stats.RunStats) -> None:
+        if self._folder is None or (self.already_finished and self._folder.summary.exists()):
+            return
+        redact = self.shared.redact
+        texts = {
+            name: text and redact(text) for name, text in (("name", summary.name), ("error", summary.error))
+        }
+        try:
+            self._folder.write_summary({**summary.as_dict(), **texts})
+        except OSError as error:
+            logger.warning("the summary could not be written: %s", error)
+
+    def _close_log(self, log: EventLog) -> None:
+        # The log has reported its own fault, and a lost curve is no reason to fail a saved run.
+        with contextlib.suppress(EventLogError):
+            log.mark("stop", step=self._step())
+            log.close()
+
+    def _close_readers(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for reader in self.shared.readers:
+                closing.callback(reader.close)

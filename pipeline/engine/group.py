@@ -1,0 +1,132 @@
+"""Per-item stages that run as one: which neighbours fuse, and how workers' pieces become chunks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+
+from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
+from pipeline.definition.functions import is_async, keywords
+from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.keys import Key
+from pipeline.engine.calls import run_calls
+from pipeline.engine.context import NodeContext
+from pipeline.engine.pieces import Call, Piece, Step
+from pipeline.engine.stream import count_in, with_counts
+from pipeline.errors import StageError
+
+Upstream = Callable[[int, int], Position]
+"""The position before a group, given the inputs of a task that are done with and the next one's children."""
+
+_AUTO_TASKS = 64
+
+
+def fuses(first: ItemStage, second: ItemStage) -> bool:
+    """Stages share workers only if they asked for the same ones: a stage with one worker may rely on that."""
+    plain = not is_async(first.function()) and not is_async(second.function())
+    same_workers = first.workers == second.workers or first.runner != "thread"
+    return plain and first.ordered and second.ordered and first.runner == second.runner and same_workers
+
+
+class Group:
+    """One reading of some fused stages. A `flat_map`'s state in a position is how many children are out."""
+
+    def __init__(
+        self, stages: Sequence[ItemStage], contexts: Sequence[NodeContext], position: Position
+    ) -> None:
+        self.contexts = contexts
+        self.shared = contexts[0].shared
+        self.calls = [_call(stage, context) for stage, context in zip(stages, contexts, strict=True)]
+        self.ordered, self.runner = stages[0].ordered, stages[0].runner
+        self.is_async = is_async(self.calls[0].function)
+        auto = _AUTO_TASKS if self.is_async else _cores()
+        self.workers = max(auto if stage.workers == "auto" else stage.workers for stage in stages)
+        self.counts = [count_in(position, call.name) for call in self.calls]
+        self.skips = {
+            call.name: position[call.name] for call in self.calls if self.ordered and call.name in position
+        }
+        self.cancelled = False
+        for context in contexts:
+            context.meter.workers = self.workers
+
+    @property
+    def inline(self) -> bool:
+        """Whether it needs no workers, and runs in the thread of its neighbours."""
+        return self.workers == 1 and self.runner == "thread" and self.ordered and not self.is_async
+
+    def run_inline(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
+        for chunk in chunks:
+            pieces = run_calls(self.calls, chunk.rows(), chunk.keys, self.take_skips(len(chunk)), self)
+            yield from self.chunks(map(self.account, pieces), self.in_order(chunk.marks))
+
+    def take_skips(self, items: int) -> dict[str, int]:
+        """The children to leave out of the next task. They belong to the first item after a resume."""
+        skips, self.skips = self.skips, {} if items else self.skips
+        return skips
+
+    def in_order(self, marks: Marks) -> Upstream:
+        name = self.calls[0].name
+        return lambda done, children: {**marks(done), name: children} if children else marks(done)
+
+    def begin(self, call: Call, key: Callable[[], Key]) -> None:
+        if self.cancelled or self.shared.coordinator.cancelled:
+            raise Stopped
+        self.shared.lanes.current().work(call.name, key)
+
+    def pause(self, seconds: float) -> None:
+        if not self.shared.coordinator.sleep_blocking(seconds) or self.cancelled:
+            raise Stopped
+
+    def account(self, piece: Piece) -> Piece:
+        """Note a piece's time and failures as soon as it exists, since it may never be consumed."""
+        for context, seconds in zip(self.contexts, piece.seconds, strict=True):
+            context.meter.busy += seconds
+        if piece.failures:
+            failures = []
+            for failure in piece.failures:
+                error = self.contexts[failure.stage].blame(failure.error, failure.key)
+                if not self.calls[failure.stage].tolerant and isinstance(error, StageError):
+                    self.shared.fail(error)
+                failures.append(failure._replace(error=error))
+            piece.failures = failures
+        return piece
+
+    def chunks(self, pieces: Iterable[Piece], upstream: Upstream) -> Iterator[Chunk]:
+        """One task's accounted pieces as chunks. A failure is set aside, or raised, after the items before it."""
+        names, bases = [call.name for call in self.calls], list(self.counts)
+        for piece in pieces:
+            for stage, step in enumerate(piece.steps):
+                count = bases[stage] + step.before + len(step.parents)
+                self.contexts[stage].meter.items += count - self.counts[stage]
+                self.counts[stage] = count
+            yield Chunk(piece.items, piece.keys, _marks(names, bases, piece.steps, upstream))
+            for failure in piece.failures:
+                assert isinstance(failure.error, StageError)
+                cause = failure.error.__cause__
+                if cause is not None and not isinstance(cause, Exception):
+                    raise failure.error
+                self.contexts[failure.stage].reject(failure.error)
+
+
+def _marks(names: Sequence[str], bases: Sequence[int], steps: Sequence[Step], upstream: Upstream) -> Marks:
+    def marks(i: int) -> Position:
+        counts, states, children = {}, {}, 0
+        for stage in reversed(range(len(steps))):
+            counts[names[stage]] = bases[stage] + steps[stage].before + i
+            i, children = steps[stage].locate(i)
+            if children and stage:
+                states[names[stage]] = children
+        return with_counts({**upstream(i, children), **states}, counts)
+
+    return marks
+
+
+def _call(stage: ItemStage, context: NodeContext) -> Call:
+    function = stage.function()
+    seed = context.seed if "rng" in keywords(function, 1) else None
+    timeout = None if stage.timeout is None else float(stage.timeout)
+    return Call(context.name, stage.action, function, seed, stage.retries, timeout, stage.max_errors != 0)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

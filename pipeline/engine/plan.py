@@ -1,0 +1,185 @@
+"""A definition made ready to run: its data found, its stages set up, fused and given their threads."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
+
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk, Position
+from pipeline.definition.effects import Output, Training
+from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.nodes import Definition, Node, Operator, Stage
+from pipeline.engine.context import NodeContext
+from pipeline.engine.dispatch import Dispatcher
+from pipeline.engine.epochs import read_epochs
+from pipeline.engine.group import Group, fuses
+from pipeline.engine.identity import LIMIT, Identity, describe_options, plain
+from pipeline.engine.shared import Shared
+from pipeline.engine.stats import Meter
+from pipeline.engine.stream import Stream, count_in
+from pipeline.engine.task_crew import TaskCrew
+from pipeline.engine.thread_crew import ThreadCrew
+from pipeline.engine.tickets import Crew
+from pipeline.errors import DefinitionError
+
+
+class Fused(NamedTuple):
+    stages: list[ItemStage]
+    contexts: list[NodeContext]
+
+
+class Plan:
+    """Implements `Branch`. Making one does blocking work. A sub-pipeline has a `prefix` for its nodes' names."""
+
+    def __init__(self, shared: Shared, definition: Definition, prefix: str | None = None) -> None:
+        self.shared, self.definition, self._prefix = shared, _absorbed(definition), prefix
+        self.contexts: list[NodeContext] = []
+        self.parts: list[Operator | Fused] = []
+        self.batching: Batching | None = None
+        names = self.definition.names()
+        with self._adding(self.definition.source, names[0]) as context:
+            self.reader = self.definition.source.open(context)
+        shared.readers.append(self.reader)
+        self.batching, self.live = self.reader.batching, self.reader.live
+        if self.live and self.definition.epochs not in (1, None):
+            raise self.definition.refuse(
+                "a live source can be read only once, so it takes no epochs", "epochs"
+            )
+        for stage, name in zip(self.definition.stages, names[1:], strict=True):
+            with self._adding(stage, name) as context:
+                self._add(stage, context)
+            self.batching = stage.batching(self.batching)
+
+    @property
+    def training(self) -> Training | None:
+        return next((part for part in self.parts if isinstance(part, Training)), None)
+
+    @property
+    def output(self) -> Output | None:
+        return next((part for part in self.parts if isinstance(part, Output)), None)
+
+    @contextlib.contextmanager
+    def _adding(self, node: Node, name: str) -> Iterator[NodeContext]:
+        name = (self._prefix or "") + name
+        meter = Meter(name, node.kind, self.contexts[-1].meter if self.contexts else None)
+        plan = functools.partial(Plan, self.shared)
+        context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan)
+        self.contexts.append(context)
+        context.working_on(None)
+        try:
+            yield context
+        except DefinitionError as error:
+            error.where = error.where or node.where
+            raise
+        except Exception as error:
+            raise context.blame(error)  # noqa: B904 - the cause is already set
+        finally:
+            self.shared.lanes.current().work(None)
+        self.shared.meters[name] = meter
+
+    def _add(self, stage: Stage, context: NodeContext) -> None:
+        last = self.parts[-1] if self.parts else None
+        if not isinstance(stage, ItemStage):
+            self.parts.append(stage.prepare(context))
+            if self._prefix is not None and isinstance(self.parts[-1], Training | Output):
+                raise stage.refuse("belongs in the main pipeline, not in one that another reads")
+        elif isinstance(last, Fused) and fuses(last.stages[-1], stage):
+            last.stages.append(stage)
+            last.contexts.append(context)
+        else:
+            self.parts.append(Fused([stage], [context]))
+
+    def open(self, position: Position | None = None, first_epoch: int = 0) -> Generator[Chunk]:
+        with contextlib.closing(self.stream(position or {}, first_epoch)) as stream:
+            yield from stream
+
+    def restore_counts(self, position: Position) -> None:
+        for context in self.contexts:
+            context.meter.items = context.meter.items or count_in(position, context.name)
+
+    def stream(self, position: Position, first_epoch: int = 0) -> Stream:
+        """The last node's output. Nothing starts until it is iterated."""
+        self.restore_counts(position)
+        source, epochs = self.contexts[0], self.definition.epochs
+        read = functools.partial(
+            read_epochs, self.reader, source, first_epoch, epochs, position.get(source.name)
+        )
+        stream = Stream(read, [source], count_in(position, source.name))
+        trained = False
+        for part in self.parts:
+            if isinstance(part, Fused):
+                stream = _fused(part, stream, position)
+            else:
+                context = next(context for context in self.contexts if context is part.context)
+                # What follows training shares its thread, so that a stop finds both at the same step.
+                apart = part.stage.own_thread and not trained
+                run = functools.partial(_operate, part, context, stream, position.get(context.name), apart)
+                stream = Stream(run, [context], count_in(position, context.name), stream)
+                trained = trained or isinstance(part, Training)
+        return stream
+
+    def identity(self) -> Identity:
+        definition, top = self.definition, self._prefix is None
+        facts: Identity = {
+            "stages": [f"{context.name} ({context.node.kind})" for context in self.contexts],
+            "seed": definition.seed,
+            "shuffle": definition.shuffle,
+            "shard": definition.shard or (0, 1),
+            f"epochs{LIMIT if top else ''}": definition.epochs,
+        }
+        for context in self.contexts:
+            facts.update(describe_options(context.node, context.name, may_grow=top))
+        operators = [
+            (part.context.name, part.identity()) for part in self.parts if isinstance(part, Operator)
+        ]
+        for name, own in [(self.contexts[0].name, self.reader.identity()), *operators]:
+            facts.update({f"{name}.{fact}": value for fact, value in own.items()})
+        return {name: plain(value) for name, value in facts.items()}
+
+    def length(self) -> int | None:
+        length, epochs = self.reader.length(), self.definition.epochs
+        length = None if length is None or epochs is None else length * epochs
+        for stage in self.definition.stages:
+            length = stage.bound() if length is None else stage.length(length)
+        return length
+
+
+def _absorbed(definition: Definition) -> Definition:
+    if all(type(stage).absorb is Stage.absorb for stage in definition.stages):
+        return definition
+    # Names are fixed first, since splitting the pipeline would change which of them are repeats.
+    nodes = zip([definition.source, *definition.stages], definition.names(), strict=True)
+    source, *stages = [dataclasses.replace(node, name=name) for node, name in nodes]
+    result = dataclasses.replace(definition, source=source, stages=())
+    for stage in stages:
+        result = stage.absorb(result) or dataclasses.replace(result, stages=(*result.stages, stage))
+    return result
+
+
+def _operate(
+    operator: Operator, context: NodeContext, upstream: Stream, state: object, apart: bool
+) -> Generator[Chunk]:
+    if not apart:
+        yield from operator.run(upstream, state)
+        return
+    assert context.meter.upstream is not None
+    with contextlib.closing(context.metered_feed(context.meter.upstream, (upstream,))) as feed:
+        yield from operator.run(iter(feed), state)
+
+
+def _fused(part: Fused, upstream: Stream, position: Position) -> Stream:
+    def run() -> Generator[Chunk]:
+        group = Group(part.stages, part.contexts, position)
+        if group.inline:
+            return group.run_inline(upstream)
+        return Dispatcher(group, _crew(group), position.get(part.contexts[0].name)).run(upstream)
+
+    return Stream(run, part.contexts, None, upstream)
+
+
+def _crew(group: Group) -> Crew:
+    return TaskCrew(group) if group.is_async else ThreadCrew(group)

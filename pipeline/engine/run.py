@@ -1,0 +1,284 @@
+"""An open pipeline, as its consumer sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from types import TracebackType
+from typing import Any, Self
+
+import anyio
+import anyio.lowlevel
+
+from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
+from pipeline.definition.nodes import Definition
+from pipeline.engine.execution import Execution
+from pipeline.engine.stats import RunStats
+from pipeline.errors import PipelineError, StageError
+from pipeline.events import EventLog
+from runners import Coordinator, Queue, QueueClosed, ThreadRunner, attach_error
+
+_TURN_SECONDS = 0.001
+
+
+class Run:
+    """Enter it with `async with` or `with`, and iterate it with `async for` or `for`.
+
+    A failure is raised after the items before it. Each item is handed out once, to whichever task or thread asks,
+    and asking is safe to cancel. Leaving the block ends the run and leaves nothing of it behind.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        run_dir: str | os.PathLike[str] | None,
+        position: bytes | None,
+        grace: float,
+        stall: float | None,
+        *,
+        iterated: bool = True,
+    ) -> None:
+        self._coordinator = Coordinator(grace=grace)
+        self._execution = Execution(definition, self._coordinator, None if run_dir is None else Path(run_dir))
+        self._settings, self._iterated = (position, stall), iterated
+        self._chunks: Queue[Chunk] | None = None
+        self._demand: Queue[None] | None = None
+        self._asked = self._entered = self._left = self._saw_end = False
+        self._rows: list[Any] = []
+        self._marks: Marks | None = None
+        self._at = self._length = self._handed_out = 0
+        self._failure: BaseException | None = None
+        self._turn_ends = 0.0
+        self._thread_lock = threading.Lock()
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise PipelineError("a run is entered once; call open() again for another")
+        self._entered, self._task_lock = True, anyio.Lock(fast_acquire=True)
+        await self._coordinator.__aenter__()
+        try:
+            await _in_thread(self._coordinator, self._start)
+        except BaseException as error:
+            await self.__aexit__(type(error), error, error.__traceback__)
+            raise
+        return self
+
+    def _start(self) -> None:
+        execution = self._execution
+        execution.prepare(*self._settings)
+        plan = execution.plan
+        self._handed_out = execution.progress(execution.start)
+        if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
+            self._demand = Queue()
+            self._coordinator.attach(self._demand)
+            plan.training.gate = self._wait_for_demand
+        last = plan.contexts[-1]
+        self._chunks = last.metered_feed(last.meter, (execution.chunks(self._iterated),)).queue
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.cancel()
+        error = self._failure or (raised if isinstance(raised, Exception) else None)
+        try:
+            await self._coordinator.__aexit__(kind, raised, traceback)
+        except Exception as unseen:
+            error = error or unseen
+            raise
+        finally:
+            self._left, self._rows = True, []
+            self._attach_others()
+            with anyio.CancelScope(shield=True):
+                await self._conclude(raised, error)
+
+    async def _conclude(self, raised: BaseException | None, error: BaseException | None) -> None:
+        execution = self._execution
+
+        def conclude() -> None:
+            if not execution.ready or not self._iterated or execution.has_effects:
+                execution.conclude(execution.reached(), execution.ended, error)
+            else:
+                # The block may have failed on the item in hand, so the next run gets that item again.
+                doubtful = raised is not None and raised is not self._failure and self._at > 0
+                execution.conclude(
+                    self._consumed(self._at - doubtful), self._saw_end and execution.ended, error
+                )
+
+        try:
+            async with Coordinator(grace=math.inf) as coordinator:
+                await _in_thread(coordinator, conclude)
+        except Exception as fault:
+            if raised is None:
+                raise
+            attach_error(raised, fault)
+
+    def __enter__(self) -> Self:
+        from anyio.from_thread import start_blocking_portal
+
+        with contextlib.ExitStack() as stack:
+            portal = stack.enter_context(start_blocking_portal())
+            stack.enter_context(portal.wrap_async_context_manager(self))
+            self._portal = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._portal.__exit__(kind, raised, traceback)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if perf_counter() > self._turn_ends:
+            await anyio.lowlevel.checkpoint()
+            self._turn_ends = perf_counter() + _TURN_SECONDS
+        while self._at >= self._length:
+            chunks = self._open_queue()
+            async with self._task_lock:
+                if self._at >= self._length:
+                    with self._asking(StopAsyncIteration):
+                        self._take(await chunks.get())
+        self._at += 1
+        return self._rows[self._at - 1]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        with self._thread_lock:
+            while self._at >= self._length:
+                chunks = self._open_queue()
+                with self._asking(StopIteration):
+                    self._take(chunks.get_blocking())
+            self._at += 1
+            return self._rows[self._at - 1]
+
+    def position(self) -> bytes:
+        """Where the run stands: `open(position=...)` goes on after the last item handed out.
+
+        For a pipeline that trains, it is the position that goes with `state`.
+        """
+        execution = self._prepared()
+        return execution.encode(
+            execution.trained_position() if execution.plan.training else self._consumed(self._at)
+        )
+
+    def stats(self) -> RunStats:
+        """A frozen snapshot of the run, or once the block has been left, its summary."""
+        return self._prepared().summary or self._execution.stats()
+
+    @property
+    def state(self) -> Any:
+        """A copy of the model's state after the latest step, which further steps leave valid."""
+        training = self._prepared().plan.training
+        if training is None:
+            raise PipelineError("run.state needs a pipeline with a train stage")
+        return training.state()
+
+    @property
+    def log(self) -> EventLog:
+        """The run's event log. Without a `run_dir` it discards what it is given."""
+        return self._prepared().shared.log or EventLog(None)
+
+    def request_stop(self) -> None:
+        """Stop the sources. The items under way still come out, and then the iteration ends."""
+        self._execution.shared.request_stop()
+
+    def cancel(self) -> None:
+        """End the iteration now, and discard the items under way. Any task or thread may call it."""
+        self._length = 0
+        self._coordinator.cancel()
+
+    def _prepared(self) -> Execution:
+        if not self._execution.ready:
+            raise PipelineError("the run has not started: use `with pipe.open() as run`, or `async with`")
+        return self._execution
+
+    def _open_queue(self) -> Queue[Chunk]:
+        if self._left:
+            raise PipelineError("the run has ended: iterate it inside its `with` block")
+        self._prepared()
+        assert self._chunks is not None
+        return self._chunks
+
+    def _asking(self, end: type[Exception]) -> _Asking:
+        """Before waiting for a chunk: the consumer is done with every item so far."""
+        execution = self._execution
+        if self._demand is not None and not self._asked and not self._demand.closed:
+            self._asked = True
+            self._demand.put_nowait(None)
+        saves = execution.checkpoints
+        if (
+            saves
+            and self._marks
+            and not execution.has_effects
+            and not saves.busy
+            and saves.due(self._handed_out)
+        ):
+            saves.save_periodic(self._consumed(self._at))
+        return _Asking(self, end)
+
+    def _take(self, chunk: Chunk) -> None:
+        if not self._coordinator.cancelled:
+            self._rows, self._marks, self._at, self._length = chunk.rows(), chunk.marks, 0, len(chunk)
+            self._handed_out += len(chunk)
+            self._asked = self._asked and not len(chunk)
+
+    def _consumed(self, at: int) -> Position:
+        return self._marks(at) if self._marks else self._execution.start
+
+    def _wait_for_demand(self) -> None:
+        assert self._demand is not None
+        try:
+            with self._execution.shared.lanes.current():
+                self._demand.get_blocking()
+        except QueueClosed:
+            raise Stopped from None
+
+    def _attach_others(self) -> None:
+        if isinstance(self._failure, StageError):
+            for other in list(self._execution.shared.failures):
+                attach_error(self._failure, other)
+
+
+class _Asking:
+    """Turns the end of the run's queue into the end of the iteration, and notes what the consumer saw."""
+
+    def __init__(self, run: Run, end: type[Exception]) -> None:
+        self._run, self._end = run, end
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        run = self._run
+        if isinstance(error, QueueClosed):
+            run._saw_end = not run._coordinator.cancelled
+            raise self._end from None
+        if isinstance(error, Exception):
+            run._failure = error
+            run._attach_others()
+
+
+async def _in_thread(coordinator: Coordinator, work: Callable[[], None]) -> None:
+    """Unlike `anyio.to_thread`, this leaves no idle thread behind."""
+    done: Queue[None] = Queue()
+
+    def run() -> None:
+        try:
+            work()
+        except Stopped:
+            done.close(PipelineError("the run was cancelled before it had started"))
+        except BaseException as error:
+            done.close(error)
+        done.close()
+
+    coordinator.start(ThreadRunner(run, name="pipectl set-up"))
+    async for _ in done:
+        pass

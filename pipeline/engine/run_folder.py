@@ -1,0 +1,103 @@
+"""A run's folder: its lock, its summary, and its checkpoints, each of which appears whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from pipeline.definition.effects import Snapshot
+from pipeline.definition.stored import Damaged, Saved, checksums, load_checkpoint, numbered, pack
+from pipeline.errors import CheckpointError, PipelineWarning
+
+
+class RunFolder:
+    """Holds the folder's lock from its making until `close`. The system drops the lock if the process dies."""
+
+    def __init__(self, path: Path) -> None:
+        import fcntl
+
+        self.path, self.checkpoints, self.summary = path, path / "checkpoints", path / "summary.json"
+        try:
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            self._lock: IO[str] = (path / "lock").open("a+")
+        except OSError as error:
+            raise CheckpointError(f"the run folder {path} cannot be used: {error}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.seek(0)
+            owner = self._lock.read().strip() or "?"
+            self._lock.close()
+            raise CheckpointError(
+                f"the run folder {path} is in use by another run (process {owner})"
+            ) from None
+        self._lock.truncate(0)
+        os.write(self._lock.fileno(), f"{os.getpid()}\n".encode())
+        for leftover in self.checkpoints.glob(".*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def latest(self) -> Saved | None:
+        """The newest checkpoint that is intact. Damaged ones are renamed to `N.damaged`, with a warning."""
+        folders, faults, saved = numbered(self.checkpoints), [], None
+        for folder in reversed(folders):
+            try:
+                saved = load_checkpoint(folder)
+                break
+            except Damaged as fault:
+                faults.append((folder, fault))
+        if faults and saved is None and int(folders[0].name) > 1:
+            raise CheckpointError(f"no checkpoint in {self.checkpoints} is intact: {faults[0][1]}")
+        for folder, reason in faults:
+            instead = f"checkpoint {saved.folder.name}" if saved else "the start"
+            warnings.warn(f"{reason}; going back to {instead}", PipelineWarning, stacklevel=1)
+            shutil.rmtree(folder.with_suffix(".damaged"), ignore_errors=True)
+            folder.rename(folder.with_suffix(".damaged"))
+        return saved
+
+    def save(self, record: Mapping[str, Any], snapshot: Snapshot | None, keep: int) -> None:
+        """Add a checkpoint, then remove all but the newest `keep`. A failure leaves the others as they were."""
+        earlier = numbered(self.checkpoints)
+        name = f"{int(earlier[-1].name) + 1 if earlier else 1:06d}"
+        staged = self.checkpoints / f".{name}"
+        try:
+            staged.mkdir()
+            model = snapshot and snapshot.save(staged / "model")
+            (staged / "checkpoint.msgpack").write_bytes(
+                pack({**record, "model": model, "files": checksums(staged)})
+            )
+            for path in [*staged.rglob("*"), staged]:
+                _sync(path)
+            staged.rename(self.checkpoints / name)
+            _sync(self.checkpoints)
+        except Exception as error:
+            shutil.rmtree(staged, ignore_errors=True)
+            raise CheckpointError(
+                f"a checkpoint could not be saved in {self.checkpoints}: {error}"
+            ) from error
+        for old in earlier[: max(0, len(earlier) + 1 - keep)]:
+            # Renamed first, so that a crash cannot leave half of one under its number.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}")), ignore_errors=True)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        # JSON has no NaN or infinity.
+        metrics = {tag: value if math.isfinite(value) else None for tag, value in summary["metrics"].items()}
+        staged = self.summary.with_name(".summary.json")
+        staged.write_text(json.dumps({**summary, "metrics": metrics}, indent=2) + "\n", encoding="utf-8")
+        staged.replace(self.summary)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

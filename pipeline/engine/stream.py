@@ -1,0 +1,113 @@
+"""The wrapper around each node's output: it counts and times it, names its errors and closes it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator, Sequence
+from typing import Self
+
+from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
+from pipeline.engine.context import NodeContext
+from pipeline.errors import StageError
+
+COUNTS = "#"
+"""The entry of a position that has the number of items that each node had put out."""
+
+
+def count_in(position: Position, name: str) -> int:
+    return int(position.get(COUNTS, {}).get(name, 0))
+
+
+def with_counts(position: Position, counts: dict[str, int]) -> Position:
+    return {**position, COUNTS: {**position.get(COUNTS, {}), **counts}}
+
+
+class Stream:
+    """The chunks of one node, or of a fused group that does its own counting (`count` is then `None`).
+
+    The generator is made by the first thread that asks for a chunk, and only that thread closes it, since users'
+    code may be tied to its thread. An end or a failure closes everything upstream.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Generator[Chunk]],
+        contexts: Sequence[NodeContext],
+        count: int | None,
+        upstream: Stream | None = None,
+    ) -> None:
+        self._start = start
+        self._chunks: Generator[Chunk] | None = None
+        self._contexts, self._context = contexts, contexts[-1]
+        self._count = count
+        self._upstream = upstream
+        self._thread: int | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self._handed_over = 0.0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        context = self._context
+        with self._lock:
+            self._thread = threading.get_ident()
+            if self._closed:
+                raise StopIteration if self._chunks is not None else Stopped
+        lane = context.shared.lanes.current()
+        outer_stage, outer_key, outer_spent = lane.stage, lane.key, lane.spent
+        lane.work(context.name)
+        started, lane.spent = lane.since, 0.0
+        try:
+            if self._chunks is None:
+                self._chunks = self._start()
+            chunk = next(self._chunks)
+        except (StopIteration, Stopped):
+            self.close()
+            raise
+        except BaseException as error:
+            raise self._failed(error)  # noqa: B904 - the cause is already set
+        finally:
+            waited = lane.spent
+            lane.work(outer_stage, outer_key)
+            elapsed = lane.since - started
+            lane.spent = outer_spent + elapsed
+            for each in self._contexts:
+                each.meter.input_wait += waited
+                each.meter.output_wait += started - (self._handed_over or started)
+            if self._count is not None:
+                context.meter.busy += elapsed - waited
+            self._handed_over = lane.since
+        if self._count is None:
+            return chunk
+        counted = Chunk(chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count))
+        self._count += len(chunk)
+        context.meter.items += len(chunk)
+        return counted
+
+    def _failed(self, error: BaseException) -> BaseException:
+        blamed = self._context.blame(error)
+        if isinstance(blamed, StageError):
+            self._context.shared.fail(blamed)
+        self.close()
+        return blamed
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed or self._thread not in (None, threading.get_ident()):
+                return
+            self._closed = True
+        try:
+            if self._chunks is not None:
+                self._chunks.close()
+        except Stopped:
+            pass
+        except Exception as error:
+            self._context.coordinator.request_stop(self._context.blame(error))
+        if self._upstream is not None:
+            self._upstream.close()
+
+
+def _counting(marks: Marks, name: str, before: int) -> Marks:
+    return lambda i: with_counts(marks(i), {name: before + i})

@@ -1,0 +1,255 @@
+"""Workers that are tasks on the caller's loop, for async functions."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import inspect
+import itertools
+import math
+import sys
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+import numpy as np
+
+from pipeline.definition.keys import ChildKeys
+from pipeline.definition.randomness import item_generator
+from pipeline.engine.calls import PIECE_SECONDS, children_of, finish
+from pipeline.engine.group import Group
+from pipeline.engine.pieces import Failure, Piece, Step, backoff
+from pipeline.engine.tickets import Ticket
+from runners import Queue, QueueClosed, TaskRunner, consume
+
+_PENDING: Any = object()
+_CHILDREN = 1024
+
+
+class _Job:
+    """A ticket's results as they come in. Those before `sent` have been handed on, as `outputs` items."""
+
+    __slots__ = ("errors", "outputs", "results", "scope", "seconds", "sent", "source", "ticket")
+    nbytes = 0
+
+    def __init__(self, ticket: Ticket, items: list[Any]) -> None:
+        self.ticket = ticket
+        self.source = Piece(items, ticket.chunk.keys)
+        self.results = [_PENDING] * len(items)
+        self.errors: dict[int, BaseException] = {}
+        self.sent = self.outputs = 0
+        self.seconds = 0.0
+        self.scope: anyio.CancelScope | None = None
+
+
+class TaskCrew:
+    """Long-lived tasks take items one at a time; one more task hands on what finished in each turn of the loop."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._call = group, group.calls[0]
+        self._jobs: Queue[_Job] = Queue(sys.maxsize)
+        self._runners: list[TaskRunner] = []
+        self._closed = False
+        self._workers = 0
+        self._items: collections.deque[tuple[_Job, int]] = collections.deque()
+        self._idle: list[anyio.Event] = []
+        self._advanced: dict[_Job, None] = {}
+        self._wake_sender: anyio.Event | None = None
+        self._last_checkpoint = 0.0
+
+    def task_size(self, seconds_per_item: float) -> int:
+        if not self._group.ordered or self._call.action == "flat_map":
+            return 1
+        return int(PIECE_SECONDS * self._group.workers / (seconds_per_item + 1e-9))
+
+    def capacity(self, task_size: int) -> int:
+        return max(self._group.workers, task_size)
+
+    def submit(self, ticket: Ticket) -> None:
+        if not self._runners:
+            self._start("input", self._receive)
+            self._start("output", self._send)
+        self._jobs.put_blocking(_Job(ticket, ticket.chunk.rows()))
+
+    def close(self) -> None:
+        self._closed = True
+        self._jobs.cancel()
+        for runner in list(self._runners):
+            runner.cancel()
+
+    def _start(self, role: str, function: Callable[[TaskRunner], Awaitable[None]]) -> None:
+        async def run() -> None:
+            with contextlib.suppress(QueueClosed):
+                await function(runner)
+
+        runner = TaskRunner(run, name=f"pipectl {self._call.name} {role}")
+        self._runners.append(runner)
+        self._group.shared.coordinator.start(runner)
+        if self._closed:
+            runner.cancel()
+
+    async def _receive(self, runner: TaskRunner) -> None:
+        async for job in self._jobs:
+            count = len(job.results)
+            if not count:
+                await self._hand_on_children(job, [], job.ticket.skips.get(self._call.name, 0), 0)
+                job.ticket.pieces.close()
+            self._items.extend(zip(itertools.repeat(job), range(count)))
+            for _ in range(count):
+                if self._idle:
+                    self._idle.pop().set()
+                elif self._workers < self._group.workers:
+                    self._workers += 1
+                    self._start(f"worker {self._workers}", self._work)
+                else:
+                    break
+
+    async def _work(self, runner: TaskRunner) -> None:
+        lane, call = self._group.shared.lanes.add(runner.stack), self._call
+        job: Any = None
+        i = 0
+        lane.key = lambda: job.source.keys[i]
+        while not self._closed:
+            if not self._items:
+                job = lane.stage = None
+                self._idle.append(anyio.Event())
+                await self._idle[-1].wait()
+                continue
+            job, i = self._items.popleft()
+            lane.stage, lane.since = call.name, perf_counter()
+            if call.action == "flat_map":
+                await self._expand(job, lane)
+                continue
+            try:
+                if call.retries or call.timeout or call.seed is not None:
+                    job.results[i] = await self._attempts(job, i, self._await)
+                else:
+                    job.results[i] = await call.function(job.source.items[i])
+            except BaseException as error:
+                if runner.cancelled:
+                    raise
+                job.results[i], job.errors[i] = None, error
+            now = perf_counter()
+            job.seconds += now - lane.since
+            if i == job.sent:
+                self._advanced[job] = None
+                if self._wake_sender is not None:
+                    self._wake_sender.set()
+                    self._wake_sender = None
+            if job.errors and not isinstance(job.errors.get(i), Exception | None):
+                return
+            # A function that never suspends would otherwise keep the loop to itself.
+            if now - self._last_checkpoint > PIECE_SECONDS / 2:
+                self._last_checkpoint = now
+                await anyio.lowlevel.checkpoint()
+
+    async def _await(self, result: Any) -> Any:
+        return await result
+
+    async def _attempts(self, job: _Job, i: int, use: Callable[[Any], Awaitable[Any]]) -> Any:
+        call, item = self._call, job.source.items[i]
+        for attempt in itertools.count():
+            extra = (
+                {} if call.seed is None else {"rng": item_generator(call.seed, call.name, job.source.keys[i])}
+            )
+            try:
+                if call.timeout is None:
+                    return await use(call.function(item, **extra))
+                with anyio.move_on_after(call.timeout) as job.scope:
+                    return await use(call.function(item, **extra))
+                raise TimeoutError(f"no result within the timeout of {call.timeout:g} s")
+            except Exception:
+                if attempt >= call.retries or self._closed:
+                    raise
+            await anyio.sleep(backoff(attempt))
+
+    async def _send(self, runner: TaskRunner) -> None:
+        while True:
+            if not self._advanced:
+                self._wake_sender = anyio.Event()
+                await self._wake_sender.wait()
+            jobs, self._advanced = self._advanced, {}
+            for job in jobs:
+                self._hand_on(job)
+            jobs = job = None  # type: ignore[assignment]
+
+    def _hand_on(self, job: _Job) -> None:
+        results, ticket = job.results, job.ticket
+        while not ticket.pieces.closed:
+            start = stop = job.sent
+            while stop < len(results) and results[stop] is not _PENDING and stop not in job.errors:
+                stop += 1
+            if start == stop < len(results) and stop not in job.errors:
+                return
+            piece, error = finish(self._call, job.source, start, results[start:stop], job.outputs)
+            error = error or job.errors.get(stop)
+            stop = piece.steps[0].stop
+            piece.seconds, job.seconds = (job.seconds,), 0.0
+            if error is not None:
+                piece.failures = [Failure(0, job.source.keys[stop], error)]
+            job.sent, job.outputs = stop + (error is not None), job.outputs + len(piece.items)
+            # The results are in memory already, so waiting for room would save nothing.
+            ticket.pieces.put_nowait(ticket.made(piece), force=True)
+            if stop == len(results):
+                ticket.pieces.close()
+
+    async def _expand(self, job: _Job, lane: Any) -> None:
+        """A `flat_map` of one item, whose children are handed on as they come."""
+        sent, seen = job.ticket.skips.get(self._call.name, 0), 0
+
+        async def hand_on(children: list[Any]) -> None:
+            nonlocal sent, seen
+            fresh = children[max(0, sent - seen) :]
+            seen += len(children)
+            if fresh:
+                job.seconds += perf_counter() - lane.since
+                with lane, _clock_stopped(job.scope):
+                    await self._hand_on_children(job, fresh, sent, 0)
+                sent += len(fresh)
+
+        async def use(result: Any) -> None:
+            nonlocal seen
+            seen = 0
+            if inspect.isawaitable(result):
+                result = await result
+            if isinstance(result, AsyncIterable):
+                await consume(result, lambda child: hand_on([child]))
+            else:
+                children = iter(children_of(result))
+                while some := list(itertools.islice(children, _CHILDREN)):
+                    await hand_on(some)
+
+        try:
+            await self._attempts(job, 0, use)
+        except BaseException as error:
+            if self._closed or self._group.shared.coordinator.cancelled:
+                raise
+            await self._hand_on_children(job, [], sent, 0, error)
+        job.seconds += perf_counter() - lane.since
+        await self._hand_on_children(job, [], 0, 1)
+        job.ticket.pieces.close()
+
+    async def _hand_on_children(
+        self, job: _Job, children: list[Any], first: int, done: int, error: BaseException | None = None
+    ) -> None:
+        parents, numbers = np.zeros(len(children), np.int64), range(first, first + len(children))
+        step = Step(parents, numbers, done, numbers.stop, job.outputs)
+        failures = [] if error is None else [Failure(0, job.source.keys[0], error)]
+        piece = Piece(
+            children, ChildKeys(job.source.keys.take(parents), numbers), (step,), (job.seconds,), failures
+        )
+        job.outputs, job.seconds = job.outputs + len(children), 0.0
+        await job.ticket.pieces.put(job.ticket.made(piece))
+
+
+@contextlib.contextmanager
+def _clock_stopped(scope: anyio.CancelScope | None) -> Iterator[None]:
+    """Waiting for the consumer is not the function's time, so it does not count against its timeout."""
+    if scope is None:
+        yield
+        return
+    left, scope.deadline = scope.deadline - anyio.current_time(), math.inf
+    yield
+    scope.deadline = anyio.current_time() + left

@@ -1,0 +1,65 @@
+"""Workers that are threads."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+from pipeline.definition.chunk import Stopped
+from pipeline.engine.calls import run_calls
+from pipeline.engine.group import Group
+from pipeline.engine.pieces import Piece
+from pipeline.engine.tickets import Ticket
+from runners import Queue, QueueClosed, ThreadRunner
+
+Work = Callable[[Ticket], Iterator[Piece]]
+
+
+class ThreadCrew:
+    """Long-lived threads, started as the tickets come. A subclass may have each pass its work on elsewhere."""
+
+    task_seconds = 0.004
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._tickets: Queue[Ticket] = Queue(sys.maxsize)
+        self._threads = 0
+
+    def worker(self) -> AbstractContextManager[Work]:
+        """One thread's way of doing a ticket, for as long as the thread lives."""
+        calls, watch = self.group.calls, self.group
+        return contextlib.nullcontext(
+            lambda ticket: run_calls(calls, ticket.chunk.rows(), ticket.chunk.keys, ticket.skips, watch)
+        )
+
+    def task_size(self, seconds_per_item: float) -> int:
+        return int(self.task_seconds / (seconds_per_item + 1e-9))
+
+    def capacity(self, task_size: int) -> int:
+        return self.group.workers * task_size
+
+    def submit(self, ticket: Ticket) -> None:
+        self._tickets.put_blocking(ticket)
+        if self._threads < self.group.workers:
+            self._threads += 1
+            name = f"pipectl {self.group.calls[-1].name} worker {self._threads}"
+            self.group.shared.coordinator.start(ThreadRunner(self._work, name=name))
+
+    def close(self) -> None:
+        self._tickets.cancel()
+
+    def _work(self) -> None:
+        lane = self.group.shared.lanes.current()
+        with contextlib.suppress(Stopped, QueueClosed), self.worker() as work:
+            for ticket in self._tickets:
+                try:
+                    for piece in work(ticket):
+                        lane.work(None)
+                        ticket.pieces.put_blocking(ticket.made(piece))
+                except Exception as error:
+                    ticket.fail(error)
+                ticket.pieces.close()
+                lane.work(None)
+                ticket = piece = None  # type: ignore[assignment]  # An idle worker holds no data.

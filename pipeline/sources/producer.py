@@ -1,0 +1,147 @@
+"""Running a user's iterator, in a thread or on the loop, and leaving its items in an inbox."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterable, Callable, Iterator
+from typing import Any
+
+import anyio.lowlevel
+
+from pipeline.definition import stored
+from pipeline.definition.context import Context
+from pipeline.errors import StageError, describe_exception
+from pipeline.sources.inbox import Inbox
+from runners import QueueClosed, TaskRunner, ThreadRunner, consume
+
+Snapshot = tuple[int, bytes]
+"""A number of items, and what `get_state` returned after that many."""
+
+_SNAPSHOT_ITEMS = 1024
+_SNAPSHOT_SECONDS = 0.01
+_TURN_SECONDS = 0.001
+
+
+class _Halt(BaseException):
+    pass
+
+
+class Producer:
+    """Adds the items of `make()` from number `start` on. It gets there from `snapshot`, or else from the first."""
+
+    def __init__(
+        self, context: Context, make: Callable[[], Any], is_async: bool, start: int, snapshot: Snapshot | None
+    ) -> None:
+        self._context, self._make, self._start, self._snapshot = context, make, start, snapshot
+        self.inbox = Inbox(context.coordinator)
+        self.snapshots: collections.deque[Snapshot] = collections.deque([snapshot] if snapshot else [])
+        name = f"pipectl {context.name}"
+        self.runner = (
+            TaskRunner(self._run_async, name=name) if is_async else ThreadRunner(self._run, name=name)
+        )
+        self._halted = False
+        self._count, self._turn_ends = 0, 0.0
+
+    def stop(self) -> None:
+        """Ask for no more items, but keep those that have been yielded."""
+        self._halted = True
+        self.runner.cancel()
+        self.inbox.wake()
+
+    def close(self) -> None:
+        self.stop()
+        self.inbox.close()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except _Halt:
+            pass
+        except BaseException as error:
+            if self.runner.cancelled and not isinstance(error, Exception):
+                raise
+            while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+                error = error.exceptions[0]
+            failure = StageError(describe_exception(error))
+            failure.__cause__ = error
+            if (
+                self.inbox.arrived.closed
+            ):  # Nobody is reading, so this comes from the generator's own cleanup.
+                failure.stage = self._context.name
+                raise failure from error
+            self.inbox.arrived.close(failure)
+        finally:
+            self.inbox.arrived.close()
+
+    def _run(self) -> None:
+        inbox = self.inbox
+        with self._reporting(), contextlib.ExitStack() as cleanup:
+            iterable = self._make()
+            keeper = self._restored(iterable)
+            items = iterator = iter(iterable)
+            cleanup.callback(getattr(iterator, "close", lambda: None))
+            keeper = keeper or self._restored(iterator)
+            if keeper is not None:
+                items = self._with_snapshots(iterator, keeper)
+            for _ in itertools.islice(items, self._start - self._count):
+                if self._halted or inbox.arrived.closed:
+                    return
+            for item in items:
+                if inbox.add(item):
+                    while inbox.is_full():
+                        if next(inbox.emptied, _Halt) is _Halt:
+                            return
+                if self._halted:
+                    return
+
+    def _with_snapshots(self, iterator: Iterator[Any], keeper: Any) -> Iterator[Any]:
+        for count in itertools.count(self._count):
+            self._take_snapshot(keeper, count)
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+            yield item
+
+    def _restored(self, candidate: Any) -> Any:
+        """`candidate` if it keeps its own state, which is then set to the snapshot."""
+        if not (hasattr(candidate, "get_state") and hasattr(candidate, "set_state")):
+            return None
+        if self._snapshot is not None:
+            self._count = self._snapshot[0]
+            candidate.set_state(stored.unpack(self._snapshot[1], "the source's state")["state"])
+        self._next_snapshot = (self._start, 0.0)
+        return candidate
+
+    def _take_snapshot(self, keeper: Any, count: int) -> None:
+        at_count, at_time = self._next_snapshot
+        if count >= self._start and (count >= at_count or time.perf_counter() >= at_time):
+            self.snapshots.append((count, stored.pack({"state": keeper.get_state()})))
+            self._next_snapshot = (count + _SNAPSHOT_ITEMS, time.perf_counter() + _SNAPSHOT_SECONDS)
+
+    async def _run_async(self) -> None:
+        with self._reporting():
+            iterable: AsyncIterable[Any] = self._make()
+            keeper = self._restored(iterable)
+
+            async def add(item: Any) -> None:
+                self._count += 1
+                if self._count > self._start and self.inbox.add(item):
+                    while self.inbox.is_full():
+                        try:
+                            await self.inbox.emptied.get()
+                        except QueueClosed:
+                            raise _Halt from None
+                if self._halted:
+                    raise _Halt
+                if keeper is not None:
+                    self._take_snapshot(keeper, self._count)
+                if time.perf_counter() > self._turn_ends:
+                    await anyio.lowlevel.checkpoint()
+                    self._turn_ends = time.perf_counter() + _TURN_SECONDS
+
+            await consume(iterable, add)

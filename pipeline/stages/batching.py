@@ -1,0 +1,181 @@
+"""`batch` and `unbatch`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, Literal
+
+import numpy as np
+
+from pipeline.definition import batches, columns
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk, Marks, Position
+from pipeline.definition.context import Context
+from pipeline.definition.journal import Entry, Journal
+from pipeline.definition.keys import BatchKeys, Keys, join_keys
+from pipeline.definition.nodes import Stage
+from pipeline.definition.options import Duration, Size
+from pipeline.errors import DataError
+from pipeline.registry import register
+
+
+@register
+class Batch(Stage, kind="batch"):
+    """Stack `size` items at a time into one tree of arrays.
+
+    `last` says what becomes of a part-filled batch: it is kept short, dropped, or padded by repeating its last
+    row, and then every batch gets the boolean field `mask_field`. With `timeout`, a batch is also closed that long
+    after its first item came.
+    """
+
+    size: Size
+    _: KW_ONLY
+    last: Literal["keep", "drop", "pad"] = "keep"
+    mask_field: str = "valid"
+    timeout: Duration | None = None
+
+    def validate(self) -> None:
+        if self.timeout is not None and self.last == "drop":
+            raise self.refuse(
+                'timeout closes part-filled batches, which last="drop" would throw away', "timeout"
+            )
+
+    def batching(self, upstream: Batching | None) -> Batching:
+        return Batching(self.size, self.mask_field if self.last == "pad" else None)
+
+    def length(self, upstream: int) -> int | None:
+        if self.timeout is not None:
+            return None
+        return upstream // self.size if self.last == "drop" else -(-upstream // self.size)
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        if self.timeout is not None:
+            return self._timed(chunks, Journal(state or ()), float(self.timeout), context)
+        return self._counted(chunks)
+
+    def _counted(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
+        held: list[Chunk] = []
+        count, end = 0, None
+        for chunk in chunks:
+            total, end = count + len(chunk), chunk.place(len(chunk))
+            used = len(chunk) - total % self.size
+            if total >= self.size:
+                yield from self._full_batches(held, count, chunk.slice(0, used))
+                held, chunk = [], chunk.slice(used, len(chunk))
+            elif not total:
+                yield chunk
+            if len(chunk):
+                held.append(chunk)
+            count = total % self.size
+        if held and end is not None:
+            yield Chunk.empty(end) if self.last == "drop" else self._one_batch(held, end)
+
+    def _full_batches(self, held: Sequence[Chunk], count: int, chunk: Chunk) -> Iterator[Chunk]:
+        """The `count` items in `held` and all of `chunk`, which together make whole batches."""
+        size, data, made, failure = self.size, chunk.data, [], None
+        members = join_keys([*(each.keys for each in held), chunk.keys])
+        plain = isinstance(data, columns.Columns) and batches.is_plain(data) and self.last != "pad"
+        try:
+            for start in range(-count, len(chunk), size):
+                part = columns.take(data, range(max(0, start), start + size))
+                if plain and start >= 0:
+                    made.append(part.tree)  # type: ignore[union-attr]
+                else:
+                    parts = [*(each.data for each in held), part] if start < 0 else [part]
+                    keys = members.take(range(count + start, count + start + size))
+                    made.append(self._stacked(columns.join(parts), keys))
+        except DataError as error:
+            failure = error
+        first, marks, stop = (held[0] if held else chunk).place(0), chunk.marks, len(made) * size
+        keys = BatchKeys(members, range(0, stop, size), range(size, stop + size, size))
+        yield Chunk(made, keys, lambda i: marks(i * size - count) if i else first())
+        if failure is not None:
+            raise failure
+
+    def _one_batch(self, held: Sequence[Chunk], end: Callable[[], Position]) -> Chunk:
+        members, first = join_keys([each.keys for each in held]), held[0].place(0)
+        batch = self._stacked(columns.join([each.data for each in held]), members)
+        keys = BatchKeys(members, range(1), range(len(members), len(members) + 1))
+        return Chunk([batch], keys, lambda i: end() if i else first())
+
+    def _stacked(self, data: columns.Data, keys: Keys) -> Any:
+        batch = batches.stack(data, keys)
+        if self.last != "pad":
+            return batch
+        if not isinstance(batch, dict):
+            message = f'last="pad" adds the field "{self.mask_field}", so items must be dicts'
+            raise DataError(f"{message}, not {type(columns.rows_of(data)[0]).__name__}", key=keys[0])
+        if self.mask_field in batch:
+            message = (
+                f'items already have a field "{self.mask_field}"; give the mask another name with mask_field'
+            )
+            raise DataError(message, key=keys[0])
+        return {**batches.pad(batch, self.size), self.mask_field: np.arange(self.size) < len(data)}
+
+    def _timed(
+        self, chunks: Iterator[Chunk], journal: Journal, timeout: float, context: Context
+    ) -> Generator[Chunk]:
+        """The state in a position is the sizes of the batches that followed it."""
+        held: list[Chunk] = []
+        count, deadline = 0, 0.0
+
+        def close() -> Chunk:
+            nonlocal held, count
+            entries = [journal.last, journal.record(count)]
+            batch, held, count = self._one_batch(held, held[-1].place(len(held[-1]))), [], 0
+            return batch.with_state(context.name, _sizes_since(journal, entries))
+
+        with contextlib.closing(context.feed(chunks)) as feed:
+            while True:
+                try:
+                    chunk = feed.get(
+                        max(0, deadline - time.monotonic()) if held and not journal.owed else None
+                    )
+                except TimeoutError:
+                    yield close()
+                    continue
+                if chunk is None:
+                    break
+                if not held and not len(chunk):
+                    yield chunk.with_state(context.name, _sizes_since(journal, [journal.last]))
+                while len(chunk):
+                    wanted = (journal.owed[0] if journal.owed else self.size) - count
+                    deadline = deadline if held else time.monotonic() + timeout
+                    held.append(chunk.slice(0, wanted))
+                    count, chunk = count + len(held[-1]), chunk.slice(len(held[-1]), len(chunk))
+                    if len(held[-1]) == wanted:
+                        yield close()
+            if held:
+                yield close()
+
+
+def _sizes_since(journal: Journal, entries: Sequence[Entry]) -> Callable[[int], list[int]]:
+    return lambda i: journal.since(entries[i])
+
+
+@register
+class Unbatch(Stage, kind="unbatch"):
+    """Split each batch along its first axis, without its padding. Rows get back the keys that they had."""
+
+    def batching(self, upstream: Batching | None) -> None:
+        return None
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        """The state in a position is how many rows of the next batch are out."""
+        skip = state or 0
+        for chunk in chunks:
+            if not len(chunk):
+                yield chunk.with_state(context.name, lambda _, skip=skip: skip)  # type: ignore[misc]
+            for i, batch in enumerate(chunk.rows()):
+                data, keys = batches.unstack(batch, chunk.keys[i], context.batching)
+                yield Chunk(data, keys, _row_marks(context.name, chunk.marks, i, len(data))).slice(
+                    skip, len(data)
+                )
+                skip = 0
+
+
+def _row_marks(name: str, marks: Marks, batch: int, rows: int) -> Marks:
+    return lambda i: {**marks(batch), name: i} if i < rows else marks(batch + 1)

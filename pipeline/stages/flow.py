@@ -1,0 +1,66 @@
+"""`take`, `skip` and `prefetch`: stages that pass items on as they are."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Generator, Iterator
+from typing import Annotated, Any
+
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.nodes import Stage
+from pipeline.definition.options import Count, Role, Size
+from pipeline.registry import register
+
+
+@register
+class Take(Stage, kind="take"):
+    """End after the first `n` items, and stop the stages before this one."""
+
+    n: Count
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        taken = state or 0
+        while taken < self.n and (chunk := next(chunks, None)) is not None:
+            chunk = chunk.slice(0, self.n - taken)
+            yield chunk.with_state(context.name, functools.partial(operator.add, taken))
+            taken += len(chunk)
+
+    def length(self, upstream: int) -> int:
+        return min(upstream, self.n)
+
+    def bound(self) -> int:
+        return self.n
+
+
+@register
+class Skip(Stage, kind="skip"):
+    """Leave out the first `n` items."""
+
+    n: Count
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        skipped = state or 0
+        for chunk in chunks:
+            count = min(self.n - skipped, len(chunk))
+            skipped += count
+            yield chunk.slice(count, len(chunk)).with_state(context.name, lambda _, skipped=skipped: skipped)  # type: ignore[misc]
+
+    def length(self, upstream: int) -> int:
+        return max(0, upstream - self.n)
+
+
+@register
+class Prefetch(Stage, kind="prefetch"):
+    """Run the stages before this one in a thread of their own, up to `size` items (and 1 GiB) ahead."""
+
+    size: Annotated[Size, Role.TUNING] = 2
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        with contextlib.closing(context.feed(chunks, items=self.size)) as feed:
+            yield from feed
+
+    def length(self, upstream: int) -> int:
+        return upstream

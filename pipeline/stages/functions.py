@@ -1,0 +1,47 @@
+"""`map`, `filter` and `flat_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any
+
+from pipeline.definition.functions import bind, check_calls, function_name
+from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.options import Args, Function
+from pipeline.registry import register
+
+
+class _FunctionStage(ItemStage):
+    fn: Function
+    _: KW_ONLY
+    args: Args = None
+
+    def function(self) -> Callable[..., Any]:
+        return bind(self.fn, 1, self.args)
+
+    def default_name(self) -> str:
+        return function_name(self.fn)
+
+    def validate(self) -> None:
+        check_calls(self, [("fn", self.fn, ["item"])], self.args, supplied=["rng"])
+        super().validate()
+
+
+@register
+class Map(_FunctionStage, kind="map"):
+    """Replace each item with `fn(item)`, which may be a plain or an async function."""
+
+
+@register
+class Filter(_FunctionStage, kind="filter"):
+    """Keep the items for which `fn(item)` is true."""
+
+    action = "filter"
+
+
+@register
+class FlatMap(_FunctionStage, kind="flat_map"):
+    """Replace each item with those that `fn(item)` yields or returns. They stream, so there may be any number."""
+
+    action = "flat_map"

@@ -1,0 +1,102 @@
+"""`write`: the stage that hands rows to sinks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from pipeline.definition import batches, trees
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.columns import Data
+from pipeline.definition.context import Context
+from pipeline.definition.effects import Output
+from pipeline.definition.keys import Keys
+from pipeline.definition.nodes import Sink, Stage, Writer
+from pipeline.errors import StageError, describe_exception
+
+
+class Write(Stage, kind="write"):
+    """Write every item to each sink; a batch is written as its rows, without padding. The items pass on."""
+
+    own_thread = True
+    sinks: Sequence[Sink]
+
+    def validate(self) -> None:
+        if not self.sinks:
+            raise self.refuse("needs at least one sink")
+
+    def prepare(self, context: Context) -> Output:
+        return _Writing(self, context)
+
+    def length(self, upstream: int) -> int:
+        return upstream
+
+
+class _Writing(Output):
+    stage: Write
+
+    def __init__(self, stage: Write, context: Context) -> None:
+        super().__init__(stage, context)
+        self._writers: list[tuple[Sink, Writer]] = []
+
+    def open(self, state: Any) -> None:
+        self.written, states = state or (0, [None] * len(self.stage.sinks))
+        for sink, own in zip(self.stage.sinks, states, strict=True):
+            with self._blaming(sink):
+                self._writers.append((sink, sink.open(own, self.context)))
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        for chunk in chunks:
+            self.sound = False
+            for data, keys in _rows(chunk, self.context.batching):
+                for sink, writer in self._writers:
+                    with self._blaming(sink):
+                        writer.write(data, keys)
+                self.written += len(data)
+            self.sound = True
+            yield chunk
+
+    def prepare(self, final: bool) -> Any:
+        states, self.sound = [], False
+        for sink, writer in self._writers:
+            with self._blaming(sink):
+                states.append(writer.prepare(final))
+        self.sound = True
+        return [self.written, states]
+
+    def commit(self) -> None:
+        for sink, writer in self._writers:
+            with self._blaming(sink):
+                writer.commit()
+
+    def close(self, resumable: bool) -> None:
+        with contextlib.ExitStack() as closing:
+            for _, writer in self._writers:
+                closing.callback(writer.close, resumable)
+
+    @contextlib.contextmanager
+    def _blaming(self, sink: Sink) -> Iterator[None]:
+        try:
+            yield
+        except StageError as error:
+            error.stage, error.where = self.context.name, sink.where
+            raise
+        except OSError as error:
+            raise StageError(describe_exception(error), stage=self.context.name, where=sink.where) from error
+
+
+def _rows(chunk: Chunk, batching: Batching | None) -> Iterator[tuple[Data, Keys]]:
+    if batching is None:
+        if len(chunk):
+            yield chunk.data, chunk.keys
+        return
+    for i, item in enumerate(chunk.rows()):
+        # A function may have boiled the batch down to one row, such as its mean.
+        if all(isinstance(leaf, list) or getattr(leaf, "ndim", 0) for _, leaf in trees.leaves(item)):
+            data, keys = batches.unstack(item, chunk.keys[i], batching)
+            if len(data):
+                yield data, keys
+        else:
+            yield [item], chunk.keys.take(range(i, i + 1))

@@ -1,0 +1,70 @@
+"""Checks for your own sources and stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.builder import Pipeline
+
+__all__ = ["check_resume"]
+
+
+def check_resume(
+    pipe: Pipeline,
+    *,
+    resume_with: Pipeline | None = None,
+    at: Iterable[int] | None = None,
+    ordered: bool = True,
+) -> list[Any]:
+    """Assert that `pipe` resumes exactly from every position, or from those after `at` items. Returns its items.
+
+    Each position is also saved again, straight after a restore and one item later. `resume_with` is the same
+    pipeline with other workers or another runner. With `ordered=False` the rest may come in any order.
+    """
+    with pipe.open() as run:
+        items, positions = [], [run.position()]
+        for item in run:
+            items.append(item)
+            positions.append(run.position())
+        end = run.position()
+    other = resume_with or pipe
+    for done in range(len(positions)) if at is None else at:
+        with other.open(position=positions[done]) as run:
+            again, tail = run.position(), []
+            for item in run:
+                tail.append(item)
+                again = run.position() if len(tail) == 1 and done % 2 else again
+        _compare(tail, items[done:], ordered, f"resuming after {done} items")
+        with pipe.open(position=again) as run:
+            _compare(
+                list(run), tail[done % 2 :], ordered, f"resuming again from a run resumed after {done} items"
+            )
+    with other.open(position=end) as run:
+        _compare(list(run), [], ordered, "resuming at the end")
+    return items
+
+
+def _compare(found: list[Any], expected: list[Any], ordered: bool, what: str) -> None:
+    got, wanted = [_comparable(item) for item in found], [_comparable(item) for item in expected]
+    if not ordered:
+        got, wanted = sorted(got), sorted(wanted)
+    for i, (one, other) in enumerate(zip(got, wanted, strict=False)):
+        if one != other:
+            raise AssertionError(f"{what}, item {i} is {one:.300} but should be {other:.300}")
+    if len(got) != len(wanted):
+        raise AssertionError(f"{what} gives {len(got)} items but should give {len(wanted)}")
+
+
+def _comparable(item: Any) -> str:
+    if isinstance(item, Mapping):
+        return (
+            "{" + ", ".join(f"{name!r}: {_comparable(item[name])}" for name in sorted(item, key=repr)) + "}"
+        )
+    if isinstance(item, list | tuple):
+        return "[" + ", ".join(map(_comparable, item)) + "]"
+    if hasattr(item, "shape") and hasattr(item, "dtype"):
+        return f"{item.dtype}{_comparable(np.asarray(item).tolist())}"
+    return repr(item)

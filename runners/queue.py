@@ -1,0 +1,245 @@
+"""A bounded queue that tasks and threads share."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from runners.loop import Loop
+from runners.sizes import size_of
+
+T = TypeVar("T")
+_Wake = Callable[[], object]
+_BLOCKED: Any = object()
+_END: Any = object()
+
+inputs: contextvars.ContextVar[set[Queue[Any]] | None] = contextvars.ContextVar("inputs", default=None)
+"""The queues that the current producer has read from, which is how a coordinator knows what is upstream."""
+
+
+class QueueClosed(Exception):
+    """The queue takes no more items, or has none left and never will."""
+
+
+@dataclasses.dataclass(frozen=True)
+class QueueStatistics:
+    items: int
+    bytes: int
+    capacity: int
+    max_bytes: int
+    waiting_to_put: int
+    waiting_to_get: int
+    closed: bool
+
+
+class Queue(Generic[T]):
+    """First in, first out, holding at most `capacity` items and `max_bytes` bytes.
+
+    An empty queue admits any one item, however large. `count` says how many items an entry stands for.
+    Any task, on any loop, and any thread may use it. A `put` that is cancelled has added nothing, and a
+    `get` that is cancelled has taken nothing.
+    """
+
+    def __init__(
+        self, capacity: int = 64, *, max_bytes: int = 256 << 20, count: Callable[[T], int] | None = None
+    ) -> None:
+        if capacity < 1 or max_bytes < 1:
+            raise ValueError(f"capacity and max_bytes must be at least 1, not {capacity} and {max_bytes}")
+        self._capacity, self._max_bytes, self._count = capacity, max_bytes, count
+        self._entries: collections.deque[tuple[T, int, int]] = collections.deque()
+        self._items = self._bytes = 0
+        self._getters: collections.deque[_Wake] = collections.deque()
+        self._putters: collections.deque[_Wake] = collections.deque()
+        self._lock = threading.RLock()
+        self._closed = self._cancelled = False
+        self._cause: BaseException | None = None
+        # For the queue runner: who fills this queue, and who to tell that its cause has been raised.
+        self._producers: set[Any] = set()
+        self._on_raise: Callable[[BaseException], None] | None = None
+
+    def __len__(self) -> int:
+        return self._items
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def statistics(self) -> QueueStatistics:
+        with self._lock:
+            waiting = len(self._putters), len(self._getters)
+            return QueueStatistics(
+                self._items, self._bytes, self._capacity, self._max_bytes, *waiting, self._closed
+            )
+
+    def peek(self) -> list[T]:
+        """What the queue holds now, oldest first, without taking it."""
+        with self._lock:
+            return [entry[0] for entry in self._entries]
+
+    async def put(self, item: T) -> None:
+        """Add `item`, waiting for room. Raises `QueueClosed` if the queue is closed first."""
+        await self._wait(functools.partial(self._try_put, self._entry(item)), self._putters)
+
+    def put_blocking(self, item: T, timeout: float | None = None) -> None:
+        """`put` for a thread. Raises `TimeoutError` after `timeout` seconds."""
+        self._block(functools.partial(self._try_put, self._entry(item)), self._putters, timeout)
+
+    def put_nowait(self, item: T, *, force: bool = False) -> None:
+        """`put` that raises `anyio.WouldBlock` instead of waiting, or with `force` goes over the limits."""
+        entry = self._entry(item)
+        with self._lock:
+            if self._try_put(entry) is _BLOCKED:
+                if not force:
+                    raise anyio.WouldBlock
+                self._append(entry)
+
+    async def get(self) -> T:
+        """Take the oldest item. Once the queue is closed and drained, raises its cause or `QueueClosed`."""
+        return self._item(await self._wait(self._try_get, self._getters), QueueClosed)
+
+    def get_blocking(self, timeout: float | None = None) -> T:
+        """`get` for a thread. Raises `TimeoutError` after `timeout` seconds."""
+        return self._item(self._block(self._try_get, self._getters, timeout), QueueClosed)
+
+    def get_nowait(self) -> T:
+        """`get` that raises `anyio.WouldBlock` instead of waiting."""
+        with self._lock:
+            item = self._try_get()
+        if item is _BLOCKED:
+            raise anyio.WouldBlock
+        return self._item(item, QueueClosed)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        return self._item(await self._wait(self._try_get, self._getters), StopAsyncIteration)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        return self._item(self._block(self._try_get, self._getters, None), StopIteration)
+
+    def close(self, cause: BaseException | None = None) -> None:
+        """Take no more items. Consumers get those that are left, then `cause` or the end. The first call counts."""
+        with self._lock:
+            if not self._closed:
+                self._closed, self._cause = True, cause
+            for waiters in (self._getters, self._putters):
+                while waiters:
+                    waiters.popleft()()
+
+    def cancel(self) -> None:
+        """Close the queue and discard its items."""
+        with self._lock:
+            self._cancelled = True
+            self._entries.clear()
+            self._items = self._bytes = 0
+            self.close()
+
+    def _entry(self, item: T) -> tuple[T, int, int]:
+        return item, 1 if self._count is None else self._count(item), size_of(item)
+
+    def _try_put(self, entry: tuple[T, int, int]) -> Any:
+        if self._closed:
+            raise QueueClosed("the queue is closed") from self._cause
+        if self._entries and (
+            self._items + entry[1] > self._capacity or self._bytes + entry[2] > self._max_bytes
+        ):
+            return _BLOCKED
+        self._append(entry)
+        if self._putters and self._items < self._capacity:
+            self._putters.popleft()()
+        return None
+
+    def _append(self, entry: tuple[T, int, int]) -> None:
+        self._entries.append(entry)
+        self._items += entry[1]
+        self._bytes += entry[2]
+        if self._getters:
+            self._getters.popleft()()
+
+    def _try_get(self) -> Any:
+        if (read := inputs.get()) is not None:
+            read.add(self)
+        if not self._entries:
+            return _END if self._closed else _BLOCKED
+        item, count, size = self._entries.popleft()
+        self._items -= count
+        self._bytes -= size
+        if self._putters:
+            self._putters.popleft()()
+        return item
+
+    def _item(self, item: Any, end: type[Exception]) -> T:
+        if item is not _END:
+            return item  # type: ignore[no-any-return]
+        if self._cause is None:
+            raise end("the queue is closed")
+        if self._on_raise is not None:
+            self._on_raise(self._cause)
+        if isinstance(self._cause, StopIteration | StopAsyncIteration):
+            raise RuntimeError(f"the queue's producer raised {self._cause!r}") from self._cause
+        raise self._cause
+
+    async def _wait(self, attempt: Callable[[], Any], waiters: collections.deque[_Wake]) -> Any:
+        # The queue changes only after the last await, so a cancellation can never take an item with it.
+        await anyio.lowlevel.checkpoint()
+        while True:
+            with self._lock:
+                result = attempt()
+                if result is not _BLOCKED:
+                    return result
+                event = anyio.Event()
+                wake = functools.partial(Loop().call, event.set)
+                waiters.append(wake)
+            try:
+                await event.wait()
+            except BaseException:
+                self._withdraw(wake, waiters)
+                raise
+
+    def _block(
+        self, attempt: Callable[[], Any], waiters: collections.deque[_Wake], timeout: float | None
+    ) -> Any:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            with self._lock:
+                result = attempt()
+                if result is not _BLOCKED:
+                    return result
+                signal = threading.Lock()
+                signal.acquire()
+                waiters.append(signal.release)
+            try:
+                if not signal.acquire(
+                    timeout=-1 if deadline is None else max(0, deadline - time.monotonic())
+                ):
+                    raise TimeoutError(f"the queue was not ready within {timeout} s")
+            except BaseException:
+                self._withdraw(signal.release, waiters)
+                raise
+
+    def _withdraw(self, wake: _Wake, waiters: collections.deque[_Wake]) -> None:
+        with self._lock:
+            if wake in waiters:
+                waiters.remove(wake)
+            elif waiters:  # This waiter was woken and will not act on it, so the next one must.
+                waiters.popleft()()

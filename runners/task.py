@@ -1,0 +1,130 @@
+"""Async work in a task on the coordinator's loop."""
+
+from __future__ import annotations
+
+import contextvars
+import traceback
+import types
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator
+from typing import Any, TypeVar
+
+import anyio
+
+from runners.coordinator import Coordinator, Runner
+
+T = TypeVar("T")
+_current: contextvars.ContextVar[TaskRunner | None] = contextvars.ContextVar("task runner", default=None)
+
+
+class TaskRunner(Runner):
+    """Awaits `function(*args)` in a new task.
+
+    A cancellation is delivered once, so that `finally: await close()` can finish. After the grace period every
+    further `await` is cancelled too.
+    """
+
+    def __init__(
+        self, function: Callable[..., Coroutine[Any, Any, object]], *args: Any, name: str | None = None
+    ) -> None:
+        super().__init__(name or getattr(function, "__name__", "task"))
+        self._work: tuple[Callable[..., Coroutine[Any, Any, object]], tuple[Any, ...]] | None = (
+            function,
+            args,
+        )
+        self._coroutine: Any = None
+        self._generator: Any = None
+        self._scope: anyio.CancelScope | None = None
+        self._cleanup: anyio.CancelScope | None = None
+        self._overdue = False
+
+    def stack(self) -> str:
+        frames = []
+        awaited = self._coroutine
+        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "ag_frame", None):
+            frames.append((frame, frame.f_lineno))
+            awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "ag_await", None)
+            # What `async for` awaits does not lead to its generator.
+            if type(awaited).__name__.startswith("async_generator_a") and frame.f_code is consume.__code__:
+                awaited = self._generator
+        return "".join(traceback.StackSummary.extract(frames).format())
+
+    def _launch(self, coordinator: Coordinator) -> None:
+        coordinator._spawn(self._main, coordinator, name=self.name)
+
+    async def _main(self, coordinator: Coordinator) -> None:
+        assert self._work is not None
+        (function, args), self._work = self._work, None
+        _current.set(self)
+        failure = None
+        try:
+            with anyio.CancelScope() as self._scope, anyio.CancelScope() as self._cleanup:
+                if not self.cancelled:
+                    self._coroutine = function(*args)
+                    await self._cancelled_once(self._coroutine)
+        except anyio.get_cancelled_exc_class() as error:
+            if not self.cancelled:
+                failure = RuntimeError(f"{self.name} was cancelled by something other than its coordinator")
+                failure.__cause__ = error
+        except BaseException as error:
+            failure = error  # type: ignore[assignment]
+        self._coroutine = None
+        coordinator._exited(self, failure)
+
+    @types.coroutine
+    def _cancelled_once(self, coroutine: Coroutine[Any, Any, object]) -> Generator[Any, Any, None]:
+        """Run `coroutine`, and shield it from the moment that our cancellation goes in."""
+        cancellation = anyio.get_cancelled_exc_class()
+        resume: Callable[[Any], Any] = coroutine.send
+        message: Any = None
+        while True:
+            try:
+                request = resume(message)
+            except StopIteration:
+                return
+            try:
+                resume, message = coroutine.send, (yield request)
+            except BaseException as error:
+                resume, message = coroutine.throw, error
+            # asyncio throws a cancellation in; trio sends it, wrapped in an outcome.
+            if self.cancelled and isinstance(getattr(message, "error", message), cancellation):
+                self._shield(self._scope is not None and self._scope.cancel_called)
+
+    def _shield(self, shielded: bool) -> None:
+        if self._cleanup is not None:
+            self._cleanup.shield = shielded and not self._overdue
+
+    def _interrupt(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+
+    def _give_up(self) -> None:
+        self._overdue = True
+        self._shield(False)
+
+
+async def consume(items: AsyncIterable[T], handle: Callable[[T], Awaitable[object]]) -> None:
+    """Await `handle(item)` for each item, and close the generator in this task however that ends.
+
+    In a `TaskRunner`, the generator's cleanup is safe from cancellation for the grace period.
+    """
+    runner, iterator = _current.get(), aiter(items)
+    if runner is not None:
+        runner._generator = iterator
+    try:
+        async for item in iterator:
+            await handle(item)
+    finally:
+        # The generator may hold cancel scopes, so no new one can be opened around it here.
+        was_shielded = runner is not None and runner._cleanup is not None and runner._cleanup.shield
+        if runner is not None:
+            runner._shield(True)
+        try:
+            if hasattr(iterator, "aclose"):
+                await iterator.aclose()
+        except BaseExceptionGroup as group:
+            rest = group.split(GeneratorExit)[1]
+            if rest is not None:
+                raise rest from None
+        finally:
+            if runner is not None:
+                runner._shield(was_shielded)
