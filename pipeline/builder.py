@@ -71,6 +71,7 @@ class Pipeline(Definition):
     select = _method(stages.select)
     bucket = _method(stages.bucket)
     pack = _method(stages.pack)
+    decode_image = _method(stages.decode_image)
 
     def write(self, *sinks: Sink, name: str | None = None) -> Pipeline:
         """Write every item to each of `sinks`. A batch is written as its rows."""
