@@ -40,7 +40,8 @@ _SHIFTS = np.arange(10, dtype=np.uint64) * np.uint64(7)
 
 def encode_example(row: Mapping[str, Any], simpler: Callable[[Any], Any]) -> bytes:
     """Raises `TypeError`, `ValueError` or `OverflowError`. `simpler` gives stand-ins for other types."""
-    entries, notes = [], {}
+    entries: list[bytes] = []
+    notes = {}
     for name, value in row.items():
         kind, body, note = _encode(value, simpler)
         entries += (_entry_start(name, kind, len(body)), body)

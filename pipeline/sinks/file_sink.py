@@ -84,7 +84,8 @@ class FileSink(Sink):
             if place.folder.exists() and not place.folder.is_dir():
                 raise self.refuse(f"{place.folder} is not a folder; a file's name needs a suffix", "path")
             try:
-                place.lock()
+                if not place.lock():
+                    context.warn(f"{path} cannot be locked, so make sure that no other run writes there")
                 if state is None:
                     writer.start(self._replaces(place, overwrite, context))
                 else:

@@ -23,7 +23,7 @@ def json_value(value: Any) -> Any:
         return int(value)
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind == "M":
-            times = np.asarray(value)
+            times: Any = np.asarray(value)
             return np.where(np.isnat(times), np.array(None), np.datetime_as_string(times)).tolist()
         if value.dtype.kind in "mc" or value.dtype == np.longdouble:
             raise TypeError(f"it is of type {value.dtype}")

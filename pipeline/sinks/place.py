@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shutil
 from pathlib import Path
 
 _STAGING = ".pipectl"
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
 _SHARD = r"(?:-(\d{5,})-of-(\d{5,}))?"
 
 
@@ -50,16 +52,19 @@ class Place:
             if match and (int(match[2] or 1) != count or int(match[1] or 0) == index)
         ]
 
-    def lock(self) -> None:
-        """Take the place until `unlock` or the end of the process. Raises `Busy`."""
-        path = self.staging / "lock"
+    def lock(self) -> bool:
+        """Take the place until `unlock` or the end of the process. Raises `Busy`.
+
+        Returns whether the file system has locks, which some of those on clusters do not.
+        """
+        path, locked = self.staging / "lock", False
         while self._lock is None:
             self.staging.mkdir(parents=True, exist_ok=True)
             # The last holder removes the file and its folder, perhaps between any two of these steps.
             with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as cleanup:
                 handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 cleanup.callback(os.close, handle)
-                _take(handle)
+                locked = _take(handle)
                 if os.path.samestat(os.fstat(handle), path.stat()):
                     self._lock = handle
                     cleanup.pop_all()
@@ -70,6 +75,7 @@ class Place:
                 if other != self.staging:
                     with contextlib.suppress(FileNotFoundError), (other / "lock").open("rb") as file:
                         _take(file.fileno(), shared=True)
+        return locked
 
     def unlock(self) -> None:
         handle, self._lock = self._lock, None
@@ -90,14 +96,23 @@ def sync(path: Path) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, *_UNSUPPORTED) or not path.is_dir():
+            raise
     finally:
         os.close(handle)
 
 
-def _take(handle: int, shared: bool = False) -> None:
+def _take(handle: int, shared: bool = False) -> bool:
     import fcntl
 
     try:
         fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         raise Busy from None
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True

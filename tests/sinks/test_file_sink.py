@@ -56,6 +56,15 @@ def test_two_runs_at_one_place_are_refused(name, shard, tmp_path, session, write
     assert [path.read_bytes() for path in tmp_path.rglob("*.jsonl")] == [LINES]
 
 
+def test_a_file_system_without_locks_gets_a_warning(tmp_path, write, contents, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    assert "cannot be locked" in write(sinks.jsonl(tmp_path / "a.jsonl"), ROWS)[0]
+    assert contents(tmp_path) == {"a.jsonl": LINES}
+
+
 def test_shards_share_a_folder(tmp_path, session, write, contents):
     with session(sinks.jsonl(tmp_path), shard=(0, 2)) as first:
         first.write([0])

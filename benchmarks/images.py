@@ -1,0 +1,53 @@
+"""500x375 JPEG files, decoded, resized to 224x224 and batched by 32, against one thread of OpenCV."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from pipeline import Pipeline, sources
+
+FILES, EPOCHS, SIDE, BATCH = 256, 6, 224, 32
+
+
+def write_photos(folder: Path) -> None:
+    """Smooth shapes with some grain, which compress about as photographs do."""
+    rng = np.random.default_rng(0)
+    for index in range(FILES):
+        shapes = cv2.resize(
+            rng.integers(0, 240, (24, 32, 3), np.uint8), (500, 375), interpolation=cv2.INTER_CUBIC
+        )
+        grain = rng.integers(0, 16, (375, 500, 1), np.uint8)
+        photo = np.minimum(shapes, 239) + grain
+        cv2.imwrite(str(folder / f"{index:04}.jpg"), photo, [cv2.IMWRITE_JPEG_QUALITY, 90])
+
+
+def baseline(folder: Path) -> float:
+    paths = sorted(folder.iterdir()) * EPOCHS
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    start = time.perf_counter()
+    for first in range(0, len(paths), BATCH):
+        files = [np.frombuffer(path.read_bytes(), np.uint8) for path in paths[first : first + BATCH]]
+        np.stack([cv2.resize(cv2.imdecode(data, cv2.IMREAD_COLOR_RGB), (SIDE, SIDE)) for data in files])
+    elapsed = time.perf_counter() - start
+    cv2.setNumThreads(threads)
+    return len(paths) / elapsed
+
+
+def pipectl(folder: Path) -> float:
+    pipe = Pipeline(sources.files(folder), epochs=EPOCHS).decode_image("data", size=SIDE).batch(BATCH)
+    start = time.perf_counter()
+    with pipe.open() as run:
+        count = sum(len(batch["data"]) for batch in run)
+    return count / (time.perf_counter() - start)
+
+
+def measure() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        write_photos(folder := Path(name))
+        runs = [(baseline(folder), pipectl(folder)) for _ in range(5)]
+    return dict(zip(("baseline", "pipectl"), map(statistics.median, zip(*runs, strict=True)), strict=True))
