@@ -40,8 +40,8 @@ _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib
 class Numpy(FileSource, kind="numpy"):
     """The rows of arrays, as dicts: an .npy file's under `field`, and an .npz file's under their own names.
 
-    `columns` picks arrays of an .npz file, or fields of a structured array. Files that are stored uncompressed on
-    a local disk are mapped into memory, so they are fully shuffled at any size. Nothing is unpickled.
+    `columns` picks arrays of an .npz file, or fields of a structured array. Uncompressed local files are
+    mapped into memory, so they are fully shuffled at any size. Nothing is unpickled.
     """
 
     suffixes = (".npy", ".npz")
@@ -163,7 +163,8 @@ class _Arrays(Format):
                         f"{name or self.field} is {member.shape}" for name, member in members.items()
                     )
                     raise DataError(
-                        f"the arrays need the same first axis, but {shapes or 'there are none'}; pick some with columns="
+                        f"the arrays need the same first axis, but {shapes or 'there are none'}; "
+                        "pick some with columns="
                     )
                 yield members
             except _DAMAGE as error:

@@ -1,7 +1,7 @@
 """The base of the sources that read files.
 
-A format of consecutive records needs three methods. Everything else comes from here: paths, globs, folders, URLs
-and standard input, decompression, retries, shuffling, shards, positions, keys and `max_errors`.
+A format of consecutive records needs three methods. Everything else comes from here: paths, globs, folders,
+URLs and standard input, decompression, retries, shuffling, shards, positions, keys and `max_errors`.
 
     class Sized(RecordFormat):
         def records(self, stream, start):
@@ -40,11 +40,11 @@ from pipeline.definition.options import Count, Paths, Role, Size
 from pipeline.errors import DataError
 from pipeline.registry import kinds
 from pipeline.sources.reading.format import Format
-from pipeline.sources.reading.locations import NotFound, describe_files, find_files, shown, suffix_of
+from pipeline.sources.reading.locations import NotFound, describe_files, find_files, suffix_of
 from pipeline.sources.reading.parts import Part, deal, split, whole
 from pipeline.sources.reading.pool import Pool, PoolReader
 from pipeline.sources.reading.streaming import LANES, Streaming, report
-from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.reading.streams import DataFile, without_secrets
 from runners import size_of
 
 PIECE_BYTES = 1 << 20
@@ -67,14 +67,17 @@ class Located(Source):
     storage_options: Annotated[Mapping[str, Any] | None, Role.TUNING] = None
     retries: Annotated[Count, Role.TUNING] = 4
 
+    def __repr__(self) -> str:
+        # The storage options, like a URL's query, may hold credentials.
+        hidden = f"{self.storage_options!r:.80}" if self.storage_options else "\0"
+        return without_secrets(super().__repr__().replace(hidden, "..."))
+
     def find(self, context: Context) -> list[DataFile]:
         """At least one file. Raises `DefinitionError` otherwise."""
         paths = [self.path] if isinstance(self.path, str | os.PathLike) else self.path
         options = self.storage_options or {}
         try:
-            return find_files(
-                list(map(os.fspath, paths)), self.suffixes, options, self.retries, context.check
-            )
+            return find_files(list(map(str, paths)), self.suffixes, options, self.retries, context)
         except NotFound as error:
             raise self.refuse(str(error), "path") from None
 
@@ -82,14 +85,14 @@ class Located(Source):
 class FileSource(Located):
     """A subclass gives `suffixes` and `format`.
 
-    Data that takes at most `shuffle_bytes` of memory is loaded once for a full shuffle; more than that streams.
+    Data that takes at most `shuffle_bytes` of memory is loaded once, for a full shuffle.
     """
 
     _: KW_ONLY
     shuffle_bytes: Size = 1 << 30
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        """How to read `files`. It may look into them, and raise `self.refuse(...)` if the options do not fit."""
+        """How to read `files`. It may look into them, and `self.refuse` options that do not fit."""
         raise NotImplementedError
 
     def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
@@ -110,14 +113,14 @@ def source_for(path: str) -> FileSource | None:
     readers = [kind for kind in kinds("source", plugins=True).values() if issubclass(kind, FileSource)]
     by_suffix = {suffix: kind for kind in readers for suffix in kind.suffixes}
     inside = (name for _, _, names in os.walk(path) for name in sorted(names) if name[0] not in "._")
-    for name in inside if os.path.isdir(path) else [shown(path)]:
+    for name in inside if os.path.isdir(path) else [without_secrets(path)]:
         if kind := by_suffix.get(suffix_of(name)):
             return kind(path)
     return None
 
 
 class FileReader(Reader):
-    """Chooses how the files are read. Every choice follows from the data and the options, so all shards agree."""
+    """Chooses how the files are read. Only the data and the options decide, so all shards agree."""
 
     def __init__(self, source: FileSource, files: Sequence[DataFile], context: Context) -> None:
         self.live = files[0].pipe is not None
@@ -200,9 +203,9 @@ class FileReader(Reader):
             mine = deal(self._split(parts, LANES * count, seeking=True), index, count)
         if context.shuffle and len(mine or parts) < LANES // 4 and self._bytes > SCAN_BYTES:
             context.warn(
-                f"shuffle can mix only records within {LANES * self._size >> 20} MB of each other, because these "
-                "files are too large to load and can only be read from their start; if they are sorted, store "
-                "them as more files, or uncompressed on a local disk"
+                f"shuffle can mix only records within {LANES * self._size >> 20} MB of each other, because "
+                "these files are too large to load and can only be read from their start; if they are "
+                "sorted, store them as more files, or uncompressed on a local disk"
             )
         if mine is None:
             return Streaming(context, self._format, parts, self._size, context.shard)

@@ -101,7 +101,7 @@ class Jsonl(_Encoded, kind="jsonl"):
 
 @register
 class Text(_Encoded, kind="text"):
-    """`{"text": line}` for each line, without its line break. `skip_blank` leaves out those with only spaces."""
+    """`{"text": line}` for each line, without its line break. `skip_blank` leaves out blank ones."""
 
     suffixes = (".txt", ".text", ".log", ".md")
     _: KW_ONLY

@@ -46,10 +46,10 @@ class Table(FileSource):
 class Csv(Table, kind="csv"):
     """Rows of delimited text, as dicts. A missing cell is `None` in a row and NaN in a numeric batch.
 
-    `delimiter`, `decimal`, `encoding`, `header` and `types` are worked out from the data unless they are given,
-    with a warning where the guess could be wrong. `header` is `True`, the header's line number, or for a file
-    without one, `False` or the names. `types` is one type for all columns, or types by name or pattern. `missing`
-    lists the cells that stand for no value.
+    `delimiter`, `decimal`, `encoding`, `header` and `types` are worked out from the data unless they are
+    given, with a warning where the guess could be wrong. `header` is `True`, the header's line number, or for
+    a file without one, `False` or the names. `types` is one type for all columns, or types by name or
+    pattern. `missing` lists the cells that stand for no value.
     """
 
     suffixes = (".csv", ".tsv", ".tab", ".psv")
@@ -89,9 +89,7 @@ class Csv(Table, kind="csv"):
         from pipeline.sources.tables.delimited import Delimited
         from pipeline.sources.tables.layout import Dialect
 
-        # Text is not parsed, so there is no decimal mark to guess.
-        decimal = self.decimal or ("." if self.types == "str" else None)
-        dialect = Dialect(self._delimiter, self.quote, decimal, self.header)
+        dialect = Dialect(self._delimiter, self.quote, self.decimal, self.header, self.types == "str")
         fields = Fields(self.columns, self.stack)
         format = Delimited(self.encoding, context.shuffle, dialect, fields, self.missing)
         try:

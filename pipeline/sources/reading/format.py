@@ -54,8 +54,8 @@ class Format:
     """Reads files of one kind. It can be pickled, and knows nothing of the run."""
 
     indexed = False
-    """Whether `boundaries` costs no more than reading a header or footer, and a boundary's `row` may be moved on
-    to start anywhere before the next one."""
+    """Whether `boundaries` costs no more than reading a header or footer, and a boundary's `row` may be
+    moved on to start anywhere before the next one."""
 
     raw = False
     """Whether pieces hold lists of undecoded records, for `decode`."""
@@ -64,8 +64,8 @@ class Format:
         """The records from `start` to the end of the file, in pieces of about `size` bytes.
 
         Reading from a piece's `after` must give the very pieces that followed it. Raise `DataError`, after
-        yielding the good records, if the rest of the file cannot be read. The key is filled in, so the message
-        need not name the file.
+        yielding the good records, if the rest of the file cannot be read. The key is filled in, so the
+        message need not name the file.
         """
         raise NotImplementedError
 
@@ -100,8 +100,8 @@ class RecordFormat(Format):
     def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
         """Each raw record from `start`, where `stream` stands, with the offset at which the next one begins.
 
-        Yield a `DataError` in place of a bad record that can be stepped over, and raise one if the rest of the
-        file is lost. Use `stream.read1` to fill a buffer, so that records on a pipe are not held back.
+        Yield a `DataError` in place of a bad record that can be stepped over, and raise one if the rest of
+        the file is lost. Fill buffers with `stream.read1`, so that records on a pipe are not held back.
         """
         raise NotImplementedError
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import dataclasses
+import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -108,8 +109,8 @@ def _mostly_utf8(data: bytes) -> bool:
 class Ends(NamedTuple):
     """Where a buffer's whole records stop, each after its line break.
 
-    `lines` counts the line breaks up to each stop, if a record may hold some. `regular` is false if the records
-    need more care than usual.
+    `lines` counts the line breaks up to each stop, if a record may hold some. `regular` is false if the
+    records need more care than usual.
     """
 
     stops: Array
@@ -138,7 +139,7 @@ class Run(NamedTuple):
         return list(map(self.buffer.__getitem__, map(slice, [0, *stops], stops)))
 
     def as_utf8(self, coding: Coding, name: str) -> Run:
-        """This run in valid UTF-8: read as Windows-1252 if it seems to be that, else without its bad records."""
+        """This run in valid UTF-8: read as Windows-1252 if it seems so, else without its bad records."""
         if self.buffer.isascii() or _is_utf8(self.buffer):
             return self
         records = self.records()
@@ -183,19 +184,21 @@ def read_runs(
 ) -> Generator[Run]:
     """The records from `start`, about `size` bytes at a time, without those made only of `blank` bytes.
 
-    A run ends early when a pipe has been idle for `patience` seconds.
+    On a pipe, a run waits at most `patience` seconds for more bytes.
     """
     pending, ended, failure = b"", False, None
     with coding.open(file, start.offset) as stream:
         window = size
         while pending or not ended:
-            parts, held = [pending], len(pending)
+            parts, held, deadline = [pending], len(pending), 0.0
             try:
                 while held < window and not ended:
                     parts.append(stream.read1(window - held))
                     held, ended = held + len(parts[-1]), not parts[-1]
-                    if patience is not None and stream.idle(patience):
-                        break
+                    if patience is not None:
+                        deadline = deadline or time.monotonic() + patience
+                        if stream.idle(max(0, deadline - time.monotonic())):
+                            break
             except DataError as error:
                 failure = error
             pending = b"".join(filter(None, parts))

@@ -5,14 +5,16 @@ from __future__ import annotations
 import difflib
 import glob
 import hashlib
+import itertools
 import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pipeline.definition.context import Context
 from pipeline.errors import describe_exception
-from pipeline.sources.reading.streams import COMPRESSION_SUFFIXES, DataFile, Pipe, retrying
+from pipeline.sources.reading.streams import COMPRESSION_SUFFIXES, DataFile, Pipe, retrying, without_secrets
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -29,19 +31,12 @@ def suffix_of(name: str) -> str:
     return os.path.splitext(stem)[1] if suffix in COMPRESSION_SUFFIXES else suffix
 
 
-def shown(location: str) -> str:
-    """A URL without the password and the query, which may hold secrets. A path stays as it is."""
-    if location.startswith(("http://", "https://")):
-        location = location.partition("?")[0]
-    return re.sub(r"://[^/@]*:[^/@]*@", "://", location)
-
-
 def find_files(
     locations: Sequence[str],
     suffixes: Sequence[str],
     storage_options: Mapping[str, Any],
     retries: int,
-    check: Callable[[], None],
+    context: Context,
 ) -> list[DataFile]:
     """The files at each location in turn, sorted by name within it. Raises `NotFound` if one has none.
 
@@ -50,32 +45,34 @@ def find_files(
     if not locations:
         raise NotFound("the list of files is empty")
     files: list[DataFile] = []
-    for location in (expanded for location in locations for expanded in _expand(location)):
-        check()
+    for location in itertools.chain.from_iterable(map(_expand, locations)):
+        context.check()
         try:
             if location == "-" or _is_pipe(location):
                 if len(locations) > 1:
                     raise NotFound(f'"{location}" can be read only once, so it cannot be one of a list')
                 descriptor = os.dup(0) if location == "-" else os.open(location, os.O_RDONLY | os.O_NONBLOCK)
                 name = "standard input" if location == "-" else location
-                return [DataFile(name, location, None, pipe=Pipe(descriptor, check))]
+                return [DataFile(name, location, None, pipe=Pipe(descriptor, context))]
             if _URL.match(location):
                 found = _remote(location, suffixes, storage_options, retries)
             else:
-                found = _local(os.path.expanduser(location), suffixes, retries, check)
+                found = _local(os.path.expanduser(location), suffixes, retries, context.check)
         except NotFound:
             raise
         except Exception as error:
-            cause = describe_exception(error.__cause__ or error).replace(location, shown(location))
-            raise NotFound(f'"{shown(location)}" cannot be opened: {cause}') from None
-        files += sorted(found, key=lambda file: file.name)
+            cause = without_secrets(describe_exception(error.__cause__ or error))
+            raise NotFound(f'"{without_secrets(location)}" cannot be opened: {cause}') from None
+        files += sorted(found, key=lambda file: file.path)
     return files
 
 
 def describe_files(files: Sequence[DataFile]) -> dict[str, Any]:
     """The files' names and sizes, in a form that stays the same when the folder above them all is moved."""
-    root = os.path.commonprefix([file.name for file in files]).rfind("/") + 1
-    entries = [(file.name[root:], file.size) for file in files]
+    # The name of a local file depends on the working directory, but its path does not.
+    paths = [file.name if file.filesystem else file.path for file in files]
+    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - cut back to a folder, and URLs too
+    entries = [(path[root:], file.size) for path, file in zip(paths, files, strict=True)]
     facts: dict[str, Any] = {"number of files": len(files)}
     if len(files) <= _NAMED_FILES:
         facts |= {f"size of {name}": size for name, size in entries}
@@ -178,7 +175,7 @@ def _remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any], retri
     try:
         filesystem, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
-        raise NotFound(f'"{shown(url)}" needs a package that is not installed: {error}') from None
+        raise NotFound(f'"{without_secrets(url)}" needs a package that is not installed: {error}') from None
     filesystem.invalidate_cache()
     web = url.startswith(("http://", "https://"))
 
@@ -195,14 +192,14 @@ def _remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any], retri
             and not any(_is_hidden(step, suffixes) for step in name[len(path) :].split("/"))
         }
         if not inside:
-            raise FileNotFoundError from _empty_folder(shown(url), suffixes)
+            raise FileNotFoundError from _empty_folder(without_secrets(url), suffixes)
         return inside
 
     def file(name: str, details: Mapping[str, Any]) -> DataFile:
         if web and name != path:
             details = retrying(lambda: filesystem.info(name), retries)
         return DataFile(
-            shown(filesystem.unstrip_protocol(name)), name, details.get("size"), retries, filesystem
+            without_secrets(filesystem.unstrip_protocol(name)), name, details.get("size"), retries, filesystem
         )
 
     try:
@@ -212,12 +209,12 @@ def _remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any], retri
             raise error.__cause__ from None
         if web and getattr(error.__cause__, "status", None) != 404:
             raise
-        raise NotFound(f'the file "{shown(url)}" does not exist') from None
+        raise NotFound(f'the file "{without_secrets(url)}" does not exist') from None
     files = [
         file(name, details)
         for name, details in found.items()
         if details["type"] != "directory" and not name.endswith(("/", "/_SUCCESS"))
     ]
     if not files:
-        raise NotFound(f'no file matches "{shown(url)}"')
+        raise NotFound(f'no file matches "{without_secrets(url)}"')
     return files

@@ -14,7 +14,7 @@ from pipeline.definition import columns
 from pipeline.definition.keys import as_array, pick
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
-from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.reading.streams import DataFile, Interrupted
 
 END = Cursor(-1)
 
@@ -44,6 +44,8 @@ class Part(NamedTuple):
                         yield _before(piece, self.stop)
                         return
                     yield piece
+        except Interrupted:
+            return
         except DataError as error:
             line = cursor.line + 1 if cursor.line else None
             yield Piece([], range(0), END, None, [Fault(cursor.row, error.message, line)])
@@ -61,7 +63,7 @@ def whole(files: Sequence[DataFile]) -> list[Part]:
 
 
 def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[], None]) -> list[Part]:
-    """A whole file in parts: as many as it has boundaries, or just `wanted` if reaching each one is costly."""
+    """A whole file in parts: as many as it has boundaries, or `wanted` if reaching one is costly."""
     cursors = [Cursor()]
     # The reader meets the same failure again, in its place among the records.
     with contextlib.suppress(DataError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.keys import RowKeys, as_array
 from pipeline.definition.randomness import stable
 from pipeline.sources.reading.format import Cursor, Format, Piece
-from pipeline.sources.reading.parts import Part, split
+from pipeline.sources.reading.parts import END, Part, split
 from pipeline.sources.reading.pool import Pool, decoded, reject, sliced
 from runners import size_of
 
@@ -28,7 +29,7 @@ _BLOCK_BYTES = 1 << 20
 class Streaming:
     """One shard's way through `parts`, read `size` bytes at a time.
 
-    `turn` is `(index, count)` if all shards read the same parts and take turns at their records, else `(0, 1)`.
+    `turn` is `(index, count)` if all shards read the same parts and take records in turn, else `(0, 1)`.
     """
 
     context: Context
@@ -38,7 +39,7 @@ class Streaming:
     turn: tuple[int, int]
 
     def in_order(self, epoch: int, state: Any) -> Generator[Block]:
-        """A state is the part, the cursor of a piece, the records before that piece, and those passed in it."""
+        """A state is the part, the cursor of a piece, the records before it, and those passed in it."""
         context = self.context
         first, cursor, before, passed = state or (0, None, 0, 0)
         for place in range(first, len(self.parts)):
@@ -74,7 +75,7 @@ class Streaming:
         return range(passed + (index - before - passed) % count, length, count)
 
     def mixed(self, epoch: int, state: Any) -> Generator[Block]:
-        """A state is the lanes' places when a window was filled, the records before it, and those passed in it."""
+        """A state is the lanes' places before a window, the records before it, and those passed in it."""
         context = self.context
         stretches = self._stretches(epoch)
         places, before, passed = state or ([[0, 0, None]] * len(stretches), 0, 0)
@@ -125,7 +126,8 @@ class Streaming:
                     inside[inner].read(self.format, self.size, cursor and Cursor(*cursor))
                 ) as pieces:
                     for piece in pieces:
-                        yield inside[inner], piece, [outer, inner, list(piece.after)]
+                        last = piece.after == END and (outer + 1, inner + 1) == (len(parts), len(inside))
+                        yield inside[inner], piece, None if last else [outer, inner, list(piece.after)]
                 cursor = None
             first_inner = 0
 
@@ -136,13 +138,16 @@ class Streaming:
         pieces: list[tuple[Part, Piece]] = []
         # A round of full pieces may come a little short of the window, and should not bring a second.
         room = self.size * LANES * 3 // 4
-        while room > 0 and any(places):
+        ended = places.count(None)
+        # Lanes end at about the same time, and what the last few have left would not be mixed on its own.
+        while any(places) and room > (-self.size * LANES if places.count(None) > ended else 0):
             for i, lane in enumerate(lanes):
                 self.context.check()
                 if places[i] is None:
                     continue
-                part, piece, places[i] = next(lane, (None, None, None))
-                if piece is not None:
+                places[i] = None
+                for part, piece, place in itertools.islice(lane, 1):
+                    places[i] = place
                     report(self.context, part, piece, epoch)
                     pieces.append((part, piece))
                     room -= size_of(piece.data)

@@ -7,12 +7,14 @@ import dataclasses
 import errno
 import io
 import os
+import re
 import select
 import time
 import zlib
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+from pipeline.definition.context import Context
 from pipeline.errors import DataError, describe_exception
 
 T = TypeVar("T")
@@ -20,7 +22,13 @@ T = TypeVar("T")
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _STEP = 1 << 20
 _PIPE_REPLAY = 8 << 20
+_FIRST_PAUSE = 0.1
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, TypeError)
+
+
+def without_secrets(text: str) -> str:
+    """`text` without the passwords and queries of the URLs in it."""
+    return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/@]*:[^/@]*@", "://", text))
 
 
 def retrying(action: Callable[[], T], retries: int) -> T:
@@ -31,7 +39,7 @@ def retrying(action: Callable[[], T], retries: int) -> T:
         except Exception as error:
             if _lasts(error):
                 raise
-        time.sleep(min(0.1 * 2**attempt, 2))
+        time.sleep(min(_FIRST_PAUSE * 2**attempt, 2))
     return action()
 
 
@@ -43,12 +51,16 @@ def _lasts(error: BaseException) -> bool:
     return isinstance(error, _LASTING) and not isinstance(error.__cause__, ConnectionError | TimeoutError)
 
 
+class Interrupted(DataError):
+    """The run was asked to stop while a pipe was idle. As at any fault, whole records are handed on."""
+
+
 class Pipe:
     """Bytes that arrive once. The first few megabytes are kept, so that a format can look before it reads."""
 
-    def __init__(self, descriptor: int, check: Callable[[], None]) -> None:
+    def __init__(self, descriptor: int, context: Context) -> None:
         self._descriptor = descriptor
-        self._check = check
+        self._context = context
         self._kept = bytearray()
         self._taken = 0
 
@@ -65,8 +77,11 @@ class Pipe:
             return bytes(self._kept[offset : offset + size])
         if offset != self._taken:
             raise OSError(errno.ESPIPE, "a pipe can be read only once, from start to end")
-        while not self.ready(offset, 0.05):
-            self._check()
+        with self._context.waiting():
+            while not self.ready(offset, 0.05):
+                self._context.check()
+                if self._context.stopping:
+                    raise Interrupted("the run is stopping")
         data = os.read(self._descriptor, size)
         if self._taken < _PIPE_REPLAY:
             self._kept += data
@@ -81,8 +96,8 @@ class Pipe:
 class DataFile:
     """One file of a source. Unless it is a pipe, it can be pickled and opened in another process.
 
-    `name` is how messages show it, and `size` its stored length, or `None` if that is unknown. `filesystem` is
-    fsspec's, or `None` for a local file.
+    `name` is how messages show it, and `size` its stored length, or `None` if that is unknown. `filesystem`
+    is fsspec's, or `None` for a local file.
     """
 
     name: str
@@ -93,7 +108,7 @@ class DataFile:
     pipe: Pipe | None = None
 
     def open(self, offset: int = 0) -> Stream:
-        """Its content from byte `offset`, decompressed if it is gzip, zstd, bzip2 or xz. Close it when done."""
+        """Its content from byte `offset`, decompressed if it is gzip, zstd, bzip2 or xz."""
         stored = self.open_stored()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(stored.close)
@@ -128,8 +143,11 @@ class Stored(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self.file.size or 0)[whence]
-        return self._at
+        offset += (0, self._at, self.file.size or 0)[whence]
+        if offset < 0:
+            raise OSError(errno.EINVAL, "the file is too short")
+        self._at = offset
+        return offset
 
     def read(self, size: int = -1) -> bytes:
         file = self.file
@@ -145,10 +163,11 @@ class Stored(io.RawIOBase):
                 if file.pipe
                 else retrying(lambda: self._try(size), file.retries)
             )
+        except Interrupted:
+            raise
         except Exception as error:
-            raise DataError(
-                f"the file cannot be read at byte {self._at}: {describe_exception(error)}"
-            ) from error
+            cause = without_secrets(describe_exception(error))
+            raise DataError(f"the file cannot be read at byte {self._at}: {cause}") from error
         self._at += len(data)
         return data
 
@@ -250,7 +269,7 @@ class Stream:
         return data
 
     def read(self, size: int, /) -> bytes:
-        """`size` bytes, or fewer at the end or before a fault. Memory grows only with the bytes that are there."""
+        """`size` bytes, or fewer at the end or before a fault. Only bytes that are there take memory."""
         parts = [self.read1(size)]
         size -= len(parts[0])
         with contextlib.suppress(DataError):

@@ -15,8 +15,8 @@ _types = pa.types
 def to_numpy(column: Any, nullable: bool = False) -> Any:
     """A writable leaf of `Columns`, or a dict of them for a struct.
 
-    Numbers are masked if some are missing, or if `nullable` says that others of the column are. Lists of numbers
-    become arrays: one with a further axis if they have the same length.
+    Numbers are masked if some are missing, or if `nullable` says that others of the column are. Lists of
+    numbers become arrays: one with a further axis if they have the same length.
     """
     if isinstance(column, pa.ChunkedArray):
         if _is_number(column.type) and not column.null_count and not nullable and column.num_chunks:

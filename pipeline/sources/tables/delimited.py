@@ -20,7 +20,7 @@ from pipeline.sources.reading.lines import Coding, LineFormat, Run, read_runs
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.arrays import to_numpy
 from pipeline.sources.tables.cells import Cells, Column
-from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, matching, needed
+from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, matching, needed, refuse_stacking
 from pipeline.sources.tables.layout import Dialect, Layout, find_layout
 
 _SURVEY_BYTES = 8 << 20
@@ -86,6 +86,8 @@ class Delimited(LineFormat):
                     f'column "{name}" is read as text, because it holds {odd!r:.60} among its numbers; '
                     "list that in missing= if it stands for no value, or set types="
                 )
+        text = [name for name, column in self.columns.items() if column.kind == "str"]
+        refuse_stacking(self.fields.plan(first.names), text)
         return notes
 
     def _settle(self, samples: list[Any], declared: str | None) -> tuple[Column, str | None]:
@@ -168,8 +170,8 @@ class Delimited(LineFormat):
                 leaves[name], misfits = reader.convert(cells[name], column)
             if misfits and not column.declared:
                 notes.append(
-                    f'column "{name}" is read as {column.kind}, but has later cells that are not, and those stay '
-                    "text; set types= or missing= to settle it"
+                    f'column "{name}" is read as {column.kind}, but has later cells that are not, and '
+                    "those stay text; set types= or missing= to settle it"
                 )
             for i in misfits if column.declared else ():
                 problems.setdefault(
@@ -203,7 +205,7 @@ def _has_codes(buffer: bytes, layout: Layout) -> bool:
 def _by_arrow(
     run: Run, layout: Layout, names: list[str], numbers: Mapping[str, Any], reader: Cells | None = None
 ) -> dict[str, Any] | None:
-    """The columns `names`, as text unless `numbers` has their type; `None` if Arrow cannot be trusted with them."""
+    """The columns `names`, as text unless `numbers` has their type; `None` if Arrow might misread them."""
     if not run.regular or not len(run.rows) or run.buffer.startswith(b"\xef\xbb\xbf"):
         return None
     spare = [f"\0{i}" for i in range(len(layout.names), layout.width)]
@@ -242,7 +244,7 @@ def _by_arrow(
 
 
 def _owned(data: bytes) -> Any:
-    # Arrow's threads may let go of a buffer late, and one of Python's would need the interpreter while it exits.
+    # Arrow's threads may let go of a buffer late, and one of Python's would need the interpreter at exit.
     buffer = pa.allocate_buffer(len(data))
     np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(data, np.uint8)
     return buffer
@@ -261,11 +263,13 @@ def _text(run: Run, layout: Layout, names: list[str]) -> tuple[dict[str, Any], d
         row = layout.quoting.cells(record.decode())
         if row is None:
             problems[i] = (
-                "a quoted cell is not closed, or text follows its closing quote; if quotes are just text in this file, set quote=None"
+                "a quoted cell is not closed, or text follows its closing quote; "
+                "if quotes are just text in this file, set quote=None"
             )
         elif any(map(str.strip, row[width:])):
             problems[i] = (
-                f"the row has {len(row)} cells, but there are {width} columns; a cell that holds the delimiter needs quotes"
+                f"the row has {len(row)} cells, but there are {width} columns; "
+                "a cell that holds the delimiter needs quotes"
             )
         row = [] if row is None or i in problems else row
         rows.append(row + [""] * (width - len(row)))

@@ -59,22 +59,32 @@ def needed(plan: Mapping[str, str | list[str]]) -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
+def refuse_stacking(plan: Mapping[str, str | list[str]], others: Sequence[str]) -> None:
+    """Raise `NoSuchColumn` if one of `others`, the columns that are not numbers, is to be stacked."""
+    for field, source in plan.items():
+        for name in others if isinstance(source, list) else ():
+            if name in source:
+                message = f'column "{name}" cannot be stacked in "{field}": its cells are not all numbers'
+                raise NoSuchColumn(message, "stack")
+
+
 def assemble(plan: Mapping[str, str | list[str]], leaves: Mapping[str, Any]) -> dict[str, Any]:
+    refuse_stacking(plan, [name for name, leaf in leaves.items() if not _is_numbers(leaf)])
     return {
-        field: leaves[source] if isinstance(source, str) else _stacked(field, source, leaves)
+        field: leaves[source] if isinstance(source, str) else _stacked([leaves[name] for name in source])
         for field, source in plan.items()
     }
 
 
-def _stacked(field: str, names: list[str], leaves: Mapping[str, Any]) -> Any:
-    parts = []
-    for name in names:
-        leaf = leaves[name]
-        if not isinstance(leaf, np.ndarray) or leaf.ndim != 1 or leaf.dtype.kind not in "biuf":
-            raise NoSuchColumn(
-                f'column "{name}" cannot be stacked in "{field}": it is not all numbers', "stack"
-            )
-        if isinstance(leaf, np.ma.MaskedArray):
-            leaf = (leaf if leaf.dtype.kind == "f" else leaf.astype(np.float64)).filled(np.nan)
-        parts.append(leaf)
-    return np.ascontiguousarray(np.array(parts).T)
+def _is_numbers(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.ndim == 1 and leaf.dtype.kind in "biuf"
+
+
+def _stacked(leaves: list[Any]) -> Any:
+    filled = [
+        np.ma.filled(leaf if leaf.dtype.kind == "f" else leaf.astype(np.float64), np.nan)
+        if np.ma.isMaskedArray(leaf)
+        else leaf
+        for leaf in leaves
+    ]
+    return np.ascontiguousarray(np.array(filled).T)

@@ -28,12 +28,13 @@ _NUMBERS = {mark: re.compile(number_pattern(mark)) for mark in ".,"}
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """What the user has said about the files. `None` is to be worked out."""
+    """What the user has said about the files. `None` is to be worked out; `verbatim` cells stay as typed."""
 
     delimiter: str | None
     quote: str | None
     decimal: str | None
     header: bool | int | Sequence[str] | None
+    verbatim: bool
 
 
 class Layout(NamedTuple):
@@ -63,7 +64,7 @@ class _Row(NamedTuple):
 
 def find_layout(file: DataFile, encoding: str | None, dialect: Dialect) -> Layout:
     coding = Coding.of(file, encoding)
-    head, start, final = _head(file, coding)
+    head, start, final = _head(file, coding, dialect.header)
     delimiter, notes = dialect.delimiter, []
     if hint := re.match(rb'"?sep=([^\r\n\x80-\xff])"?[,;\t]*\r?\n', head):
         head, start = head[hint.end() :], Cursor(start.offset + hint.end(), 0, 1)
@@ -114,15 +115,18 @@ def find_layout(file: DataFile, encoding: str | None, dialect: Dialect) -> Layou
         notes.append("it is not UTF-8, so it is read as Windows-1252; set encoding= to settle it")
 
     width = _usual([len(row.raw) for row in body or rows])
-    padded = width > 1 and _is_padded(body)
-    decimal = dialect.decimal or _decimal(body, delimiter, notes)
+    padded = not dialect.verbatim and _is_padded(rows[first], body)
+    decimal = dialect.decimal or ("." if dialect.verbatim else _decimal(body, delimiter, notes))
     told = tuple(f"{file.name}: {note}" for note in notes)
     return Layout(coding, quoting, start, _distinct(names), max(width, len(names)), decimal, padded, told)
 
 
-def _head(file: DataFile, coding: Coding) -> tuple[bytes, Cursor, bool]:
+def _head(file: DataFile, coding: Coding, header: object) -> tuple[bytes, Cursor, bool]:
     """The first whole lines, where they begin, and whether they are all that there is."""
     head, filled = b"", 0
+    # A pipe's first row is not kept waiting for the next.
+    enough = 1 if header is False or isinstance(header, Sequence) else 2
+    above = header - 1 if type(header) is int else 0
     with coding.open(file, 0) as stream:
         start = Cursor(3 if stream.read1(3) == b"\xef\xbb\xbf" else 0)
     runs = read_runs(file, coding, start, _HEAD_BYTES, patience=0.05)
@@ -130,8 +134,15 @@ def _head(file: DataFile, coding: Coding) -> tuple[bytes, Cursor, bool]:
         try:
             for run in runs:
                 head += run.buffer
-                filled += sum([bool(record.strip()) for record in run.records()[: 2 * _HEAD_ROWS]])
-                if filled >= (2 if file.pipe else _HEAD_ROWS) or (filled > 2 and len(head) > 8 * _HEAD_BYTES):
+                filled += sum(
+                    [
+                        bool(record.strip())
+                        for record in run.records()[max(0, above - run.rows[0]) :][: 2 * _HEAD_ROWS]
+                    ]
+                )
+                if filled >= (enough if file.pipe else _HEAD_ROWS) or (
+                    filled > 2 and len(head) > 8 * _HEAD_BYTES
+                ):
                     return head, start, False
         except DataError:
             if not filled:
@@ -257,9 +268,12 @@ def _distinct(names: list[str]) -> list[str]:
     return list(result)
 
 
-def _is_padded(rows: Sequence[_Row]) -> bool:
+def _is_padded(top: _Row, rows: Sequence[_Row]) -> bool:
     cells = [cell for row in rows for cell in row.raw[1:] if cell]
-    return 2 * sum([cell[0] == " " or cell[-1] == " " for cell in cells]) > len(cells)
+    spaced = [cell for cell in cells if cell[0] == " " or cell[-1] == " "]
+    # Spaces around text may belong to it, but not those around a name or a number.
+    shown = top.raw[1:] != top.cells[1:] or any(_is_number(cell.strip()) for cell in spaced)
+    return shown and 2 * len(spaced) > len(cells)
 
 
 def _decimal(rows: Sequence[_Row], delimiter: str, notes: list[str]) -> str:
@@ -276,7 +290,8 @@ def _decimal(rows: Sequence[_Row], delimiter: str, notes: list[str]) -> str:
     usual = "," if delimiter == ";" else "."
     if len(proof) == 2:
         notes.append(
-            f'it holds both {proof["."]} and {proof[","]}; "{usual}" is taken as the decimal mark; set decimal='
+            f"it holds both {proof['.']} and {proof[',']}; "
+            f'"{usual}" is taken as the decimal mark; set decimal='
         )
         return usual
     if proof:

@@ -30,8 +30,10 @@ _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 @dataclasses.dataclass(frozen=True)
 class RowGroups(Format):
-    """`partitions` are the fields that folders' names give, each with whether it is a number. `nullable` are the
-    columns known to have missing cells, and `expansion` is the memory that a stored byte was seen to take."""
+    """`partitions` are the fields that folders' names give, each with whether it is a number.
+
+    `nullable` are the columns known to have missing cells, and `expansion` the memory for each stored byte.
+    """
 
     indexed = True
     fields: Fields

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline import PipelineWarning, sources
+from pipeline.sources.reading import lines
+
+RECORDS = '{"a": "é\u2028"}\n{"a": null}\n'
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        RECORDS.rstrip(),
+        RECORDS.encode("utf-8-sig"),
+        RECORDS.encode("utf-16"),
+        RECORDS.encode("utf-32"),
+        RECORDS.replace("\n", "\r\n"),
+        RECORDS.replace("\n", "\r"),
+        "\n" + RECORDS.replace("\n", "  \n\t\n  "),
+        RECORDS.replace("{", "\ufeff{"),
+    ],
+)
+def test_json_lines_as_people_save_them(save, read, content):
+    assert read(sources.jsonl(save("a.jsonl", content))) == [{"a": "é\u2028"}, {"a": None}]
+
+
+@settings(max_examples=40)
+@given(st.lists(VALUES), st.sampled_from([64, 1 << 30]))
+def test_json_values_round_trip(save, read, values, limit):
+    path = save("a.jsonl", "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values))
+    assert read(sources.jsonl(path, shuffle_bytes=limit)) == values
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ('  {"a": }', "Expecting value at column 9"),
+        ('{"a": 1},', "no commas between"),
+        ("[" * 300 + "]" * 300, "limit of 200"),
+        ("[" * 100_000, "limit of 200"),
+        ("9" * 5000, "cannot be read"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_line_is_named_and_can_be_set_aside(save, read, read_until_error, bad, message):
+    path = save("a.jsonl", f"1\n\n{bad}\n2\n")
+    items, error = read_until_error(sources.jsonl(path))
+    assert (items, error.key.row, error.key.line) == ([1], 1, 3)
+    assert message in error.message
+    assert sorted(read(sources.jsonl(path, max_errors=1), shuffle=True, epochs=2)) == [1, 1, 2, 2]
+
+
+def test_text_keeps_everything_but_the_line_break(save, read):
+    path = save("a.txt", "\ufeff one \r\n\ntwo\x0c\u2028\rthree")
+    assert [item["text"] for item in read(sources.text(path))] == [" one ", "", "two\x0c\u2028\rthree"]
+    assert len(read(sources.text(path, skip_blank=True))) == 2
+
+
+def test_other_encodings_are_guessed_aloud_or_given(save, read):
+    with pytest.warns(PipelineWarning, match="Windows-1252; set encoding="):
+        assert read(sources.text(save("a.txt", "5 €".encode("cp1252")))) == [{"text": "5 €"}]
+    assert read(sources.text(save("a.txt", "日本".encode("cp932")), encoding="cp932")) == [{"text": "日本"}]
+
+
+def test_a_line_over_the_limit_is_refused(save, read_until_error, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_RECORD", 1 << 20)
+    items, error = read_until_error(sources.text(save("a.txt", "short\n" + "x" * (3 << 20))))
+    assert (items, error.key.line) == ([{"text": "short"}], 2)
+    assert "limit of 1 MB" in error.message
