@@ -27,9 +27,9 @@ _ADDED_FIELDS = ("segment_ids", "positions")
 class Pack(SequenceStage, kind="pack"):
     """Fill rows of `row_length` with sequences, and add `segment_ids` (from 1; 0 is padding) and `positions`.
 
-    Each item goes whole into the first of `open_rows` rows that has room, and `too_long` says what happens to
-    one that is longer than a row. With `contiguous`, items are instead laid end to end and cut wherever a row
-    ends, so that nothing is too long and only the last row is padded.
+    Each item goes whole into the fullest of `open_rows` rows that has room, and `too_long` says what happens
+    to one that is longer than a row. With `contiguous`, items are instead laid end to end and cut wherever a
+    row ends, so that nothing is too long and only the last row is padded.
 
     `fields` (by default, all of an item's) must be equally long; other fields are left out. A row leaves when
     it is full, when a new one needs its place, or once its oldest item has waited for `window` inputs.
@@ -115,12 +115,10 @@ class _Rows(Gatherer):
         stage, rows = self._stage, self._rows
         while self._placing:
             needed = 1 if stage.contiguous else min(stage.row_length, _length(self._placing) - self._offset)
-            for row in rows:
-                if row.room >= needed:
-                    break
-            else:
+            row = min([row for row in rows if row.room >= needed], key=_room, default=None)
+            if row is None:
                 if len(rows) >= stage.open_rows and needed < stage.row_length:
-                    yield self._finish(rows[0])
+                    yield self._finish(min(rows, key=_room))
                     continue
                 row = _Row(stage.row_length)
                 rows.append(row)
@@ -194,6 +192,10 @@ class _Rows(Gatherer):
         positions[:used] = np.arange(used) - (lengths.cumsum() - lengths).repeat(lengths)
         packed.update(zip(_ADDED_FIELDS, (segments, positions), strict=True))
         return Output(packed, row.numbers, row.offsets)
+
+
+def _room(row: _Row) -> int:
+    return row.room
 
 
 def _length(sequences: dict[str, Array]) -> int:

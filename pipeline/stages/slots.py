@@ -13,7 +13,7 @@ Array = np.ndarray[Any, Any]
 
 
 class Slots:
-    """Room for up to `limit` items, allocated as needed. They stay in columns while they all have the same."""
+    """Room for up to `limit` items, allocated as needed. They stay in columns while their fields match."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

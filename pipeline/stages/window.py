@@ -87,7 +87,7 @@ class Window:
             chunk = next(self._chunks, None)
             if chunk is None:
                 return None
-            self._end = functools.partial(chunk.marks, len(chunk))
+            self._end = chunk.place(len(chunk))
             if len(chunk):
                 start, self._pulled = self._pulled, self._pulled + len(chunk)
                 self._spans.append(_Span(start, self._pulled, chunk.keys.compact(), chunk.marks))

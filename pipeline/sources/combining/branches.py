@@ -7,10 +7,12 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.definition import columns, randomness
-from pipeline.definition.chunk import Chunk, Position
+from pipeline.definition.chunk import Block, Chunk, Position, Stopped
 from pipeline.definition.context import Branch, Context
+from pipeline.definition.declaration import caller
 from pipeline.definition.nodes import Definition, Node, Reader, Source, Stage
 from pipeline.definition.options import Count, Size
+from pipeline.sources.python_source import as_source
 
 # An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.
 _ENDLESS_EPOCHS = 1_000_000
@@ -24,8 +26,11 @@ class Combination(Source):
 
     def __post_init__(self) -> None:
         if isinstance(self.pipelines, list | tuple):
-            where = self.where
-            wrapped = [p if isinstance(p, Definition) else Definition(p, where=where) for p in self.pipelines]
+            where = self.where or caller()
+            wrapped = [
+                entry if isinstance(entry, Definition) else Definition(as_source(entry, where), where=where)
+                for entry in self.pipelines
+            ]
             object.__setattr__(self, "pipelines", wrapped)
         super().__post_init__()
 
@@ -124,14 +129,14 @@ class _Share(Stage, kind="shard"):
 
 
 class BranchReader(Reader):
-    """Reads the branches of a `Combination`."""
+    """Reads the branches of a `Combination`. A subclass gives `blocks`."""
 
     def __init__(self, source: Combination, context: Context) -> None:
         self.context = context
         self.labels = source.labels()
         self.branches = source.branches(context)
         self.pipelines = source.pipelines
-        self.live = any(branch.live for branch in self.branches)
+        self.live = self.drains = any(branch.live for branch in self.branches)
         self.batching = self.branches[0].batching
         for label, branch in zip(self.labels, self.branches, strict=True):
             mine, first = branch.batching, self.batching
@@ -145,11 +150,23 @@ class BranchReader(Reader):
                 self.batching = first._replace(size=None)
 
     def identity(self) -> Mapping[str, Any]:
-        facts: dict[str, Any] = {}
-        for label, pipeline, branch in zip(self.labels, self.pipelines, self.branches, strict=True):
-            facts.update({f"{label}/{name}": value for name, value in branch.identity().items()})
-            facts[f"{label}/epochs"] = pipeline.epochs
-        return facts
+        return {
+            f"{label}.{name.removeprefix(f'{self.context.name}/{label}/')}": value
+            for label, branch in zip(self.labels, self.branches, strict=True)
+            for name, value in branch.identity().items()
+        }
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        try:
+            yield from self.blocks(epoch, state)
+        except Stopped:
+            self.context.check()
+            if not (self.drains and self.context.stopping):
+                raise
+
+    def blocks(self, epoch: int, state: Any) -> Generator[Block]:
+        """As `read`, but it may leave `Stopped` to pass."""
+        raise NotImplementedError
 
     def total_length(self) -> int | None:
         lengths = [branch.length() for branch in self.branches]
@@ -157,4 +174,7 @@ class BranchReader(Reader):
 
     def open_branch(self, index: int, epoch: int, position: Position | None) -> Generator[Chunk]:
         first_epoch = epoch * (self.pipelines[index].epochs or _ENDLESS_EPOCHS)
-        return self.branches[index].open(position, first_epoch)
+        yield from self.branches[index].open(position, first_epoch)
+        # A source that is asked to stop may end early, and that must not pass for the end of its data.
+        if self.context.stopping:
+            raise Stopped

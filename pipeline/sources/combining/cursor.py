@@ -30,6 +30,11 @@ class Cursor:
         self._taken = 0
         self._start = state
 
+    @property
+    def fresh(self) -> bool:
+        """Whether it is at the start of a branch that has not been opened."""
+        return self._start is None and self._chunks is None
+
     def pull(self) -> bool:
         """Make sure that `ready` has an item, unless the branch has ended."""
         while not len(self.ready) and not self.ended:
@@ -47,7 +52,7 @@ class Cursor:
         if self._taken < len(whole):
             self.ready = whole.slice(self._taken, len(whole))
         else:
-            self.ready = self._whole = Chunk.empty(functools.partial(whole.marks, len(whole)))
+            self.ready = self._whole = Chunk.empty(whole.place(len(whole)))
         return taken
 
     def close(self) -> None:

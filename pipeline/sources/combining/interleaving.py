@@ -38,7 +38,7 @@ class Interleaver(BranchReader):
         """
         raise NotImplementedError
 
-    def read(self, epoch: int, state: Any) -> Generator[Block]:
+    def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         count = len(self.branches)
         fresh = {"round": 0, "taken": [0] * count, "ended": [False] * count, "done": 0, "at": [None] * count}
         if state:
@@ -60,8 +60,13 @@ class Interleaver(BranchReader):
         """Yield the round's items from pick number `done`, and return whether the epoch goes on."""
         turns = [np.flatnonzero(picks == index) for index in range(len(cursors))]
         while done < len(picks):
-            if not cursors[picks[done]].pull() and self.stops_at_first_end:
-                return False
+            index = int(picks[done])
+            fresh = cursors[index].fresh
+            if not cursors[index].pull():
+                if self.stops_at_first_end:
+                    return False
+            elif fresh:
+                self._openings.note(epoch, index, cursors[index].ready.marks)
             stop = len(picks)
             for mine, cursor in zip(turns, cursors, strict=True):
                 if self.stops_at_first_end or not cursor.ended:

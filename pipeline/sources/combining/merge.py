@@ -16,7 +16,7 @@ from pipeline.definition.nodes import Reader
 from pipeline.errors import CheckpointError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import BranchReader, Combination
-from pipeline.sources.combining.cursor import Cursor, marks_of
+from pipeline.sources.combining.cursor import Cursor
 from pipeline.sources.combining.openings import Openings
 
 
@@ -47,13 +47,14 @@ class _MergeReader(BranchReader):
 
     def __init__(self, source: Merge, context: Context) -> None:
         super().__init__(source, context)
+        self.drains = True
         self._journal = Journal()
         self._openings = Openings(self)
 
     def length(self) -> int | None:
         return self.total_length()
 
-    def read(self, epoch: int, state: Any) -> Generator[Block]:
+    def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         if state:
             self._journal = Journal(state["order"])
             self._openings.restore(state["opened"])
@@ -61,19 +62,22 @@ class _MergeReader(BranchReader):
         cursors = [
             Cursor(functools.partial(self._openings.open, epoch, i), at) for i, at in enumerate(states)
         ]
-        journal, places = self._journal, [functools.partial(marks, 0) for marks in marks_of(cursors)]
+        journal, places = self._journal, [cursor.ready.place(0) for cursor in cursors]
         turns = _Turns([(index, count) for at, index, count in journal.owed if at == epoch])
         producers = [self._produce(index, cursor, turns) for index, cursor in enumerate(cursors)]
-        entry, left = journal.last, 0
+        entry, left, unseen = journal.last, 0, {i for i, at in enumerate(states) if at is None}
         with contextlib.closing(turns), contextlib.closing(self.context.feed(*producers)) as feed:
             for chunk in feed:
                 assert isinstance(chunk, _Arrival)
                 if not left:
                     choice = journal.owed[0] if journal.owed else [epoch, chunk.branch, len(chunk)]
                     entry, left = journal.record(choice), choice[2]
+                if chunk.branch in unseen:
+                    unseen.remove(chunk.branch)
+                    self._openings.note(epoch, chunk.branch, chunk.marks)
                 opened = self._openings.from_now(epoch)
                 at = functools.partial(_state, journal, entry, left, list(places), chunk.marks, opened)
-                places[chunk.branch], left = functools.partial(chunk.marks, len(chunk)), left - len(chunk)
+                places[chunk.branch], left = chunk.place(len(chunk)), left - len(chunk)
                 yield Block(chunk.data, chunk.keys, at)
 
     def _produce(self, index: int, cursor: Cursor, turns: _Turns) -> Generator[Chunk]:
@@ -84,10 +88,10 @@ class _MergeReader(BranchReader):
                     yield _Arrival(index, cursor.take(count))
                     turns.taken(count)
             except Stopped:
-                # A live branch still has to hand over what it holds, since that cannot be read again.
-                if not self.live:
+                # The other branches still hand over what they have made, unless they wait for this one's
+                # turn.
+                if turns.awaits(index) or not self.context.stopping:
                     raise
-                self.context.check()
         if turns.awaits(index):
             raise CheckpointError(
                 f'pipeline "{self.labels[index]}" of "{self.context.name}" ends sooner than it did before '

@@ -8,11 +8,10 @@ branches started.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from pipeline.definition.chunk import Chunk, Position
+from pipeline.definition.chunk import Chunk, Marks, Position
 from pipeline.definition.journal import Journal
 from pipeline.sources.combining.branches import BranchReader, follows_timing, nodes_of
 
@@ -30,17 +29,14 @@ class Openings:
 
     def open(self, epoch: int, index: int, position: Position | None) -> Generator[Chunk]:
         """The chunks of one branch in one epoch."""
-        fresh = position is None and self._timed[index]
-        start = self._restored.get((epoch, index)) if fresh else position
-        with contextlib.closing(self._reader.open_branch(index, epoch, start)) as chunks:
-            for chunk in chunks:
-                if fresh:
-                    fresh = False
-                    self._journal.record((epoch, index, chunk.marks))
-                    # The journal keeps its last entry alive, and marks keep every later choice of their
-                    # branch.
-                    self._journal.record(None)
-                yield chunk
+        return self._reader.open_branch(index, epoch, position or self._restored.get((epoch, index)))
+
+    def note(self, epoch: int, index: int, marks: Marks) -> None:
+        """Give the marks of a branch's first items, before any position that refers to the branch is made."""
+        if self._timed[index]:
+            self._journal.record((epoch, index, marks))
+            # The journal keeps its last entry alive, and marks keep every later choice of their branch.
+            self._journal.record(None)
 
     def from_now(self, epoch: int) -> Callable[[], list[Any]]:
         """A function that gives the starts of the branches opened between now and its call."""

@@ -89,7 +89,7 @@ class _ZipReader(BranchReader):
     def length(self) -> int | None:
         return None if None in self._lengths else min(length or 0 for length in self._lengths)
 
-    def read(self, epoch: int, state: Any) -> Generator[Block]:
+    def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         def opener(index: int, position: Any) -> Generator[Chunk]:
             return self.open_branch(index, epoch, position)
 

@@ -10,7 +10,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
-from pipeline.definition.chunk import Block, Marks, Position
+from pipeline.definition.chunk import Block, Marks, Position, Stopped
 from pipeline.definition.context import Context
 from pipeline.definition.functions import keywords
 from pipeline.definition.item_stage import ItemStage
@@ -20,6 +20,7 @@ from pipeline.definition.options import OnePath, Role, Size
 from pipeline.definition.randomness import Permutation
 from pipeline.registry import register
 from pipeline.stages.caching.disk import DiskStore
+from pipeline.stages.caching.fingerprint import fingerprint
 from pipeline.stages.caching.memory import MemoryStore
 from runners import size_of
 
@@ -108,7 +109,8 @@ class _CacheReader(Reader):
         if source.folder is None:
             self._store = MemoryStore(source.max_bytes)
         else:
-            facts = {**self._branch.identity(), "cache version": source.version, "cache shard": context.shard}
+            contents = fingerprint(source.upstream, context)
+            facts = {**self._branch.identity(), "#version": source.version, "#contents": contents}
             self._store = DiskStore(source.folder, facts)
 
     def identity(self) -> Mapping[str, Any]:
@@ -149,6 +151,9 @@ class _CacheReader(Reader):
                     chunk.data, _in_epoch(chunk.keys, epoch), functools.partial(_filling, done, chunk.marks)
                 )
                 done += len(chunk)
+            # A source that is asked to stop may end early, and that must not pass for the whole data.
+            if self._context.stopping:
+                raise Stopped
 
     def _serve(self, epoch: int, done: int, total: int) -> Generator[Block]:
         context, size = self._context, 1

@@ -1,0 +1,156 @@
+"""What a disk cache depends on beyond a pipeline's identity.
+
+An identity is made to let a run resume, so it forgives files that were moved or touched, and samples data in
+memory. A cache that is wrongly reused gives wrong data in silence, so this looks further, and errs towards a
+rebuild.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition.context import Context
+from pipeline.definition.declaration import Declaration
+from pipeline.definition.nodes import Definition, Node
+from pipeline.definition.options import Role, roles
+
+_SCALARS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, enum.Enum, os.PathLike)
+_CONSTANTS = (*_SCALARS, tuple, frozenset, np.ndarray, re.Pattern, functools.partial)
+_DEPTH = 12
+_HASHED_BYTES = 16 << 20
+
+
+def fingerprint(pipeline: Definition, context: Context) -> str:
+    """A digest of the files' paths and times, the data in memory, and the values that functions refer to."""
+    digest = hashlib.sha256()
+    for piece in _Walk(context).pieces(pipeline, _DEPTH):
+        digest.update(piece if isinstance(piece, bytes) else f"{piece!r}\0".encode(errors="backslashreplace"))
+    return digest.hexdigest()
+
+
+class _Walk:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # The objects are kept, so that their ids are not reused.
+        self._seen: dict[int, Any] = {}
+
+    def pieces(self, value: Any, depth: int) -> Iterator[Any]:
+        if isinstance(value, _SCALARS):
+            yield [os.fspath(value) if isinstance(value, os.PathLike) else value]
+        elif isinstance(value, Definition):
+            for node in (value.source, *value.stages):
+                yield from self._node(node)
+        elif isinstance(value, np.ndarray) and value.dtype.kind not in "OT":
+            yield from self._array(value)
+        elif depth:
+            yield type(value).__name__
+            for part in self._parts(value):
+                yield from self.pieces(part, depth - 1)
+            yield "end"
+
+    def _node(self, node: Node) -> Iterator[Any]:
+        for name, option in node.options().items():
+            value = getattr(node, name)
+            if value is not option.default and (
+                isinstance(value, Definition) or not roles(option.annotation) & {Role.TUNING, Role.PATH}
+            ):
+                yield from self.pieces((name, value), _DEPTH)
+        for file in node.find(self._context) if hasattr(node, "find") else ():
+            self._context.check()
+            yield file.path if file.filesystem else _stamp(file.path)
+
+    def _array(self, array: np.ndarray[Any, Any]) -> Iterator[Any]:
+        yield array.dtype, array.shape
+        if isinstance(array, np.memmap) and array.filename and array.mode == "r":
+            yield _stamp(array.filename), array.strides, array.flat[:: array.size // 1024 + 1].tobytes()
+            return
+        rows = np.atleast_1d(array)
+        step = max(1, _HASHED_BYTES * len(rows) // (rows.nbytes + 1))
+        for start in range(0, len(rows), step):
+            self._context.check()
+            yield rows[start : start + step].tobytes()
+
+    def _parts(self, value: Any) -> Any:
+        package = type(value).__module__.partition(".")[0]
+        if isinstance(value, list | tuple):
+            return value
+        if isinstance(value, set | frozenset):
+            return sorted(repr(member) for member in value if isinstance(member, (*_SCALARS, tuple)))
+        if isinstance(value, np.ndarray):
+            return value.flat
+        if isinstance(value, re.Pattern):
+            return value.pattern, value.flags
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_names, value.co_consts
+        if id(value) in self._seen:
+            return ()
+        self._seen[id(value)] = value
+        if isinstance(value, dict):
+            return value.items()
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, types.FunctionType):
+            return value.__code__, value.__defaults__, value.__kwdefaults__, *_references(value)
+        if isinstance(value, type | Declaration):
+            return [getattr(value, "__qualname__", None)]
+        if package == "pandas" and hasattr(value, "to_numpy"):
+            return [value.to_numpy()]
+        if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+            return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        # Locks, loggers and open files differ from run to run, and say nothing about the output.
+        if package in sys.stdlib_module_names and not type(value).__name__.endswith("Namespace"):
+            return ()
+        methods = [getattr(type(value), name, None) for name in ("__call__", "__getitem__", "__iter__")]
+        return *getattr(value, "__dict__", {}).items(), *methods
+
+
+def _references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The constants that a function reads from around it, and the functions of its module that it calls.
+
+    Lists, dicts and names that it assigns to are left out: they are more often a run's counters than its
+    settings.
+    """
+    read, assigned = set(), set()
+    for code in _codes(function.__code__):
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "LOAD_GLOBAL":
+                read.add(instruction.argval)
+            elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+                assigned.add(instruction.argval)
+    around: Mapping[str, Any] = function.__globals__
+    found = {name: around[name] for name in read if name in around}
+    enclosed = function.__code__.co_freevars
+    for name, cell in zip(enclosed, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            found[name] = cell.cell_contents
+    for name in sorted(found.keys() - assigned):
+        value = found[name]
+        near = isinstance(value, types.FunctionType) and (name in enclosed or value.__globals__ is around)
+        if near or isinstance(value, _CONSTANTS):
+            yield name, value
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _stamp(path: str | os.PathLike[str]) -> tuple[str, int]:
+    return os.path.realpath(path), os.stat(path).st_mtime_ns

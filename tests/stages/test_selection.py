@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from pipeline import Pipeline
+from pipeline.errors import DataError, DefinitionError
+from pipeline.testing import check_resume
+
+TABLE = {"a": np.arange(3), "b": np.arange(3) * 10, "label": np.ones(3, int)}
+ROWS = [{"a": i, "b": i * 10, "label": 1} for i in range(3)]
+
+
+def read(pipe):
+    with pipe.open() as run:
+        return list(run)
+
+
+@pytest.mark.parametrize("data", [TABLE, ROWS])
+@pytest.mark.parametrize(
+    ("fields", "last"),
+    [("b", [("b", 20)]), (["b", "a"], [("b", 20), ("a", 2)]), ({"y": "label"}, [("y", 1)])],
+)
+def test_keeps_orders_and_renames(data, fields, last):
+    assert list(read(Pipeline(data).select(fields))[-1].items()) == last
+
+
+def test_a_padded_batch_keeps_its_mask():
+    batches = read(Pipeline(TABLE).batch(2, last="pad").select("a"))
+    assert {name: v.tolist() for name, v in batches[-1].items()} == {"a": [2, 2], "valid": [True, False]}
+
+
+@pytest.mark.parametrize("data", [TABLE, ROWS])
+def test_a_misspelt_field_gets_the_nearest_name(data):
+    with pytest.raises(DataError, match='row 0: there is no field "lable"; did you mean "label"'):
+        read(Pipeline(data).select(["a", "lable"]))
+
+
+def test_the_items_before_a_bad_one_arrive():
+    seen = []
+    with pytest.raises(DataError, match=r"row 3: .* not int"), Pipeline([*ROWS, 5]).select("a").open() as run:
+        seen.extend(run)
+    assert seen == [{"a": 0}, {"a": 1}, {"a": 2}]
+
+
+def test_no_fields_is_refused():
+    with pytest.raises(DefinitionError, match="at least one field"):
+        Pipeline(ROWS).select([])
+
+
+def test_resume_at_every_position():
+    check_resume(Pipeline(TABLE, shuffle=True, epochs=2).select("b"))
