@@ -107,6 +107,11 @@ def test_the_same_function_may_come_before_and_after(path):
     check_resume(pipe)
 
 
+def test_a_column_with_missing_cells_batches_the_same_while_filling_and_after(path):
+    batches = read(Pipeline({"x": np.ma.masked_equal(np.arange(4), 1)}, epochs=2).cache(path).batch(2))
+    assert repr(batches[:2]) == repr(batches[2:])
+
+
 def test_an_empty_source(path):
     assert read(Pipeline([], epochs=2, shuffle=True).cache(path)) == []
 

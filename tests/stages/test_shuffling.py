@@ -28,8 +28,7 @@ class RefuseRows(Stage, kind="refuse_rows"):
 
 
 def read(pipe, position=None):
-    with pipe.open(position=position) as run:
-        return list(run)
+    return head(pipe, None, position)[0]
 
 
 def head(pipe, count, position=None):

@@ -145,10 +145,12 @@ class _CacheReader(Reader):
         with contextlib.ExitStack() as cleanup:
             add = None if done else cleanup.enter_context(self._store.filling())
             for chunk in cleanup.enter_context(contextlib.closing(self._branch.open(position))):
-                if add is not None and len(chunk):
-                    add(chunk.data, chunk.keys)
+                # A disk cache gives rows back, and columns with missing cells may batch to other dtypes.
+                data = chunk.rows() if isinstance(self._store, DiskStore) else chunk.data
+                if add is not None and len(data):
+                    add(data, chunk.keys)
                 yield Block(
-                    chunk.data, _in_epoch(chunk.keys, epoch), functools.partial(_filling, done, chunk.marks)
+                    data, _in_epoch(chunk.keys, epoch), functools.partial(_filling, done, chunk.marks)
                 )
                 done += len(chunk)
             # A source that is asked to stop may end early, and that must not pass for the whole data.
