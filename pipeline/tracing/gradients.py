@@ -129,7 +129,7 @@ class _Loss:
         self._gradient = jax.jit(jax.grad(scalar))
         program = Program(self._gradient, Call((self._leaves, self._arrays), {}))
         avals = [a for node in program.nodes if node.operation.backward for a in node.avals if is_inexact(a)]
-        types = [jnp.finfo(each.dtype) for each in (*avals, *self._leaves)]
+        types = map(jnp.finfo, {each.dtype for each in (*avals, *self._leaves)})
         self._precision = max(types, key=lambda info: float(info.eps))
 
     def check(self, tolerance: float | None, directions: int, seed: int) -> GradCheck:

@@ -134,8 +134,7 @@ def _run_eagerly(program: Program, call: Call, probe: Probe, callbacks: Sequence
             results, rows, _ = Interpreter(probe, rewrite).run(program, list(map(jnp.asarray, call.arrays)))
     finally:
         _callbacks.reset(token)
-    arrays = [jnp.asarray(value.array) for value in results]
-    return jax.tree.unflatten(jax.tree.structure(program.result), arrays), rows
+    return program.result(jnp.asarray(value.array) for value in results), rows
 
 
 def _checked(replaced: Any, outputs: list[Any], callback: OpCallback, operation: Operation) -> list[Any]:

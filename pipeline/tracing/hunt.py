@@ -44,8 +44,8 @@ def explain_call(
     watch: Callable[[Any], Any] | None = None,
 ) -> Blame | None:
     program = Program(fn, call)
-    places = jax.tree.unflatten(jax.tree.structure(program.result), range(len(program.outputs)))
-    watched = jax.tree.leaves(watch(places) if watch else places)
+    places = program.result(range(len(program.outputs)))
+    watched = [place for place in jax.tree.leaves(watch(places) if watch else places) if type(place) is int]
 
     def worst_tags(results: list[Value], *_: Any) -> Any:
         tags = [results[place].tag for place in watched]

@@ -118,7 +118,9 @@ class Interpreter:
             inputs = [read(var, node.operation.index) for var in node.eqn.invars]
             with node.eqn.ctx.manager:
                 values.update(zip(node.eqn.outvars, self._apply(node, inputs, notes), strict=True))
-        return [read(var, max(block.span.start - 1, 0)) for var in block.jaxpr.outvars]
+        # The program's "output" operations come straight after its body.
+        results = enumerate(block.jaxpr.outvars, start=block.span.stop)
+        return [read(var, output if block.owner is None else block.owner) for output, var in results]
 
     def _apply(self, node: Node, inputs: list[Value], notes: Notes) -> list[Value]:
         if node.blocks:

@@ -29,8 +29,10 @@ def varying_axes(x: Any) -> frozenset[str]:
 
 
 def replicate(x: Any) -> Any:
-    """Removes explicit sharding from the type of `x`."""
-    sharding = jax.typeof(x).sharding
+    """Removes explicit sharding from the type of `x`, and brings it out of an `auto_axes` region."""
+    sharding, context = jax.typeof(x).sharding, jax.sharding.get_abstract_mesh()
+    if not (context.empty or sharding.mesh.empty) and context.explicit_axes != sharding.mesh.explicit_axes:
+        return jax.reshard(x, NamedSharding(context, PartitionSpec()))
     if not any(sharding.spec) and not sharding.spec.reduced:
         return x
     return jax.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from pipeline.tracing.report import Operation
 from pipeline.tracing.sites import Site, definition_site, equation_site
 from pipeline.tracing.trees import is_numeric, named_arguments, named_leaves
 
+_ARRAY = object()
 _CALLS = ("jit", "closed_call", "call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 
@@ -50,13 +51,14 @@ class Node:
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    """A jaxpr. `span` holds the numbers of its operations, nested ones included."""
+    """A jaxpr. `span` numbers its operations, nested ones included, and `owner` the one that holds it."""
 
     jaxpr: Any
     consts: Sequence[Any]
     nodes: Sequence[Node]
     region: Region
     span: range
+    owner: int | None
 
 
 class Call:
@@ -103,20 +105,30 @@ class Program:
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
         def flat(*arrays: Any) -> Any:
             args, kwargs = call.rebuild(arrays)
-            return fn(*args, **kwargs)
+            result = fn(*args, **kwargs)
+            leaves, self._result_tree = jax.tree.flatten(result)
+            self._result_leaves = [_ARRAY if is_numeric(leaf) else leaf for leaf in leaves]
+            returned.extend(name for name, leaf in named_leaves(result, "result") if is_numeric(leaf))
+            return [leaf for leaf in leaves if is_numeric(leaf)]
 
+        returned: list[str] = []
         with jax.disable_jit(False):
-            closed, self.result = jax.make_jaxpr(flat, return_shape=True)(*call.arrays)
+            closed = jax.make_jaxpr(flat)(*call.arrays)
         refuse_nesting(closed.consts)
         self.nodes: list[Node] = []
         top = Region(site=definition_site(fn))
         names = [name for name, leaf in named_arguments(fn, call.args, call.kwargs) if is_numeric(leaf)]
         self.inputs = self._add_ends("input", names, closed.in_avals, top)
-        self.body = self._add_block(closed, top, whole=True)
-        names = [name for name, _ in named_leaves(self.result, "result")]
-        self.outputs = self._add_ends("output", names, closed.out_avals, top)
+        self.body = self._add_block(closed, top, owner=None, whole=True)
+        self.outputs = self._add_ends("output", returned, closed.out_avals, top)
         _find_backward(self.body, [{"forward"} for _ in self.outputs])
         _name_operations(self.nodes)
+
+    def result(self, outputs: Iterable[Any]) -> Any:
+        """What `fn` returns, with these in the places of its arrays."""
+        given = iter(outputs)
+        leaves = [next(given) if leaf is _ARRAY else leaf for leaf in self._result_leaves]
+        return jax.tree.unflatten(self._result_tree, leaves)
 
     def _add(self, name: str, primitive: str, avals: Sequence[Any], region: Region, eqn: Any = None) -> Node:
         scope, (file, line, _) = "/".join(region.scope), region.site
@@ -127,7 +139,7 @@ class Program:
     def _add_ends(self, kind: str, names: Sequence[str], avals: Sequence[Any], top: Region) -> list[Node]:
         return [self._add(name, kind, [aval], top) for name, aval in zip(names, avals, strict=True)]
 
-    def _add_block(self, closed: Any, region: Region, whole: bool = False) -> Block:
+    def _add_block(self, closed: Any, region: Region, owner: int | None, whole: bool) -> Block:
         jaxpr, first, nodes = getattr(closed, "jaxpr", closed), len(self.nodes), []
         for eqn in jaxpr.eqns:
             here = _enter_equation(region, eqn)
@@ -136,9 +148,13 @@ class Program:
             wrapper = whole and len(jaxpr.eqns) == 1 and eqn.primitive.name == "jit"
             if bodies := _bodies(eqn):
                 inside = here if wrapper else _enter_body(here, eqn)
-                node.blocks = [self._add_block(body, inside, wrapper) for body in bodies]
+                node.blocks = [
+                    self._add_block(body, inside, node.operation.index, wrapper) for body in bodies
+                ]
             nodes.append(node)
-        return Block(jaxpr, getattr(closed, "consts", ()), nodes, region, range(first, len(self.nodes)))
+        return Block(
+            jaxpr, getattr(closed, "consts", ()), nodes, region, range(first, len(self.nodes)), owner
+        )
 
     @cached_property
     def fingerprint(self) -> str:

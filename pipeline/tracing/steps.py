@@ -53,16 +53,21 @@ class StepTracer:
         self._writer.write(trace)
         return trace
 
-    def after_step(self, number: int, state: Any, batch: Any, key: Any, new_state: Any) -> None:
+    def after_step(
+        self, number: int, state: Any, batch: Any, key: Any, new_state: Any, *, finite: Any = None
+    ) -> None:
         """With `check_numerics`, raises `NumericsError` if the step before this one broke the state.
 
         Being one step late keeps the device busy. Call `check` before a checkpoint and after the last step.
+        A loop that computes `all_finite(new_state)` itself passes it as `finite`, which saves a second pass.
         """
         if not self.checks_numerics:
             return
-        if self._deliberate is None:
-            self._deliberate = non_finite(state)
-        self._unchecked.append((all_finite(new_state, ignore=self._deliberate), number, state, batch, key))
+        if finite is None:
+            if self._deliberate is None:
+                self._deliberate = non_finite(state)
+            finite = all_finite(new_state, ignore=self._deliberate)
+        self._unchecked.append((finite, number, state, batch, key))
         self._check(leave=1)
 
     def check(self) -> None:

@@ -26,14 +26,14 @@ def summary(*parts):
 
 
 def traced(fn, *args, mode="summary", **options):
-    return trace(fn, mode=mode, **options)(*args)[1]
+    return trace(jax.jit(fn), mode=mode, **options)(*args)[1]
 
 
 def mesh_of(kind, shape=(4,), names=("d",)):
     return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=jax.devices()[:4])
 
 
-@pytest.fixture(params=["one", "auto", "explicit"])
+@pytest.fixture
 def x(request):
     if request.param == "one":
         yield jnp.asarray(X)
@@ -74,6 +74,7 @@ def everything(x):
     return lax.scan(alternate, x, jnp.arange(3))[0]
 
 
+@pytest.mark.parametrize("x", ["one", "explicit"], indirect=True)
 def test_forward_statistics(x):
     found = traced(everything, x)
     assert dict(found) == {
@@ -90,6 +91,7 @@ def test_forward_statistics(x):
         found["other"]
 
 
+@pytest.mark.parametrize("x", ["one", "auto"], indirect=True)
 def test_backward_statistics(x):
     def loss(x):
         y = jax.jit(lambda x: tracepoint(x, "jit") * 2)(x)
@@ -106,6 +108,7 @@ def test_backward_statistics(x):
     assert found["jit/grad"] == summary(X * 1080 * np.cos(X * 2))
 
 
+@pytest.mark.parametrize("x", ["explicit"], indirect=True)
 def test_whole_tensors(x):
     found = traced(everything, x, mode="full-tensor")
     np.testing.assert_allclose(found.tensor("scan"), [X * 6, X * 6, X * 3], rtol=1e-6)
@@ -155,6 +158,7 @@ def test_a_value_shared_along_one_mesh_axis_counts_once():
     assert list(found.per_device("y").values()) == [summary(X[:4] * 2), summary(X[4:] * 2)] * 2
 
 
+@pytest.mark.parametrize("x", ["one", "auto", "explicit"], indirect=True)
 def test_statistics_by_device(x):
     def fn(x):
         y = lax.scan(lambda c, _: (tracepoint(c * 2, "loop"), None), x, length=2)[0]

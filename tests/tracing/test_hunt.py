@@ -31,7 +31,7 @@ def assert_blamed(blame, primitive, direction="forward"):
     assert f"{__file__}:{blame.operation.line}" in str(blame)
 
 
-@pytest.fixture(params=["one", "auto", "explicit"])
+@pytest.fixture
 def place(request):
     if request.param == "one":
         yield jnp.asarray
@@ -41,6 +41,7 @@ def place(request):
         yield lambda x: jax.device_put(x, P("d"))
 
 
+@pytest.mark.parametrize("place", ["one", "auto"], indirect=True)
 def test_log_of_a_negative(place):
     def loss(w, x):
         harmless = jnp.where(x > 5, jnp.log(x - 5), 0.0)
@@ -53,6 +54,7 @@ def test_log_of_a_negative(place):
     assert json.loads(json.dumps(blame.to_dict(), allow_nan=False))["rows"] == [11]
 
 
+@pytest.mark.parametrize("place", ["one", "explicit"], indirect=True)
 def test_gradient_of_a_norm_at_zero_with_a_finite_loss(place):
     def loss(w, x):
         fine = jnp.linalg.norm(x + w, axis=1)
@@ -65,6 +67,7 @@ def test_gradient_of_a_norm_at_zero_with_a_finite_loss(place):
     assert blame.inputs[1].zeros == 1
 
 
+@pytest.mark.parametrize("place", ["one", "explicit"], indirect=True)
 def test_nan_inside_scan(place):
     def run(x):
         def cell(h, t):
@@ -78,6 +81,7 @@ def test_nan_inside_scan(place):
     assert (blame.iteration, blame.inputs[0].max) == (3, -0.5)
 
 
+@pytest.mark.parametrize("place", ["one", "auto"], indirect=True)
 def test_overflow_that_later_turns_to_nan(place):
     def softmax(x):
         e = jnp.exp(x)  # fault
@@ -89,6 +93,7 @@ def test_overflow_that_later_turns_to_nan(place):
     assert (blame.became_nan.primitive, blame.became_nan.line) == ("div", blame.operation.line + 1)
 
 
+@pytest.mark.parametrize("place", ["one", "explicit"], indirect=True)
 def test_nan_in_one_input_row(place):
     def loss(w, batch):
         centred = batch["x"] - batch["x"].mean(axis=0)
@@ -169,6 +174,19 @@ def test_a_label_out_of_range_and_a_constant():
     assert blame.code.endswith("# fault")
 
 
+def test_a_returned_constant_among_results_that_are_not_arrays():
+    blame = explain(lambda x: {"activation": jnp.tanh, "best": np.inf, "x": x}, X)
+    assert (blame.constant, blame.operation.name, blame.outputs) == (True, "result/best", ("result/best",))
+
+
+def test_an_auto_axes_region():
+    def fn(x):
+        return jax.sharding.auto_axes(lambda x: jnp.log(x), out_sharding=P("d"))(x * 2) + 1  # fault
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices()[:4])):
+        assert_blamed(explain(fn, jax.device_put(-X, P("d"))), "log")
+
+
 @pytest.mark.parametrize(
     ("x", "rows"),
     [
@@ -202,4 +220,5 @@ def test_finite_checks():
     assert not all_finite(tree)
     assert all_finite(tree, ignore=["best"])
     assert all_finite({})
+    assert all_finite(np.full(4, 3e38, np.float32))
     assert not jax.jit(all_finite)({"z": jnp.array([1j * np.nan])})

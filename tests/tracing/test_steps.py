@@ -66,6 +66,6 @@ def test_check_numerics_reports_the_step_the_line_and_the_row(tmp_path):
 
 def test_a_fault_that_does_not_repeat_is_said_to_be_so():
     tracer = StepTracer(lambda state, batch, key: (state + batch, {}), TraceOptions(check_numerics=True))
-    tracer.after_step(7, 1.0, 1.0, None, np.nan)
+    tracer.after_step(7, 1.0, 1.0, None, 2.0, finite=False)
     with pytest.raises(NumericsError, match=r"step 7: .* not when the step was run again"):
         tracer.check()
