@@ -13,6 +13,7 @@ from pipeline.errors import (
     PipelineWarning,
     StageError,
 )
+from pipeline.models.loading import load_state
 from pipeline.registry import register
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "RunStats",
     "StageError",
     "StageStats",
+    "load_state",
     "register",
     "sinks",
     "sources",

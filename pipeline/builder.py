@@ -14,6 +14,7 @@ from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Checkpointing, Definition, Sink, Stage
 from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
+from pipeline.models.stages import Predict, ToDevice, Train
 from pipeline.sources.python_source import as_source
 from pipeline.stages.write import Write
 
@@ -72,6 +73,9 @@ class Pipeline(Definition):
     bucket = _method(stages.bucket)
     pack = _method(stages.pack)
     decode_image = _method(stages.decode_image)
+    to_device = _method(ToDevice)
+    train = _method(Train)
+    predict = _method(Predict)
 
     def write(self, *sinks: Sink, name: str | None = None) -> Pipeline:
         """Write every item to each of `sinks`. A batch is written as its rows."""

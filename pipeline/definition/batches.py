@@ -17,10 +17,14 @@ _NUMERIC = "biufc"
 
 
 class Batching(NamedTuple):
-    """Says that a stream's items are batches: of `size` rows when full, and padded if there is a mask."""
+    """Says that a stream's items are batches: of `size` rows when full, and padded if there is a mask.
+
+    `shapes` is how many shapes they have by design, each of which costs a compilation.
+    """
 
     size: int | None = None
     mask_field: str | None = None
+    shapes: int = 1
 
 
 def stack(data: Data, keys: Keys) -> Any:

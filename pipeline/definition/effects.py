@@ -20,12 +20,12 @@ class Snapshot(Protocol):
 
 
 class Training(Operator):
-    """What the engine needs of a `train` stage, whose state in a position is its step count."""
+    """What the engine needs of a `train` stage. The count of its items in a position is its step."""
 
     step = 0
 
-    reached: Callable[[], Position] | None = None
-    """The position upstream that goes with the current state, once a step has been taken."""
+    reached: tuple[int, Callable[[], Position]] | None = None
+    """The steps taken and the position upstream that goes with them, once any input has been read."""
 
     snapshot: Snapshot | None = None
     """Set when `due` said so. A chunk then ends at that step, and the engine takes the snapshot from here."""

@@ -86,6 +86,10 @@ class Operator:
         """Facts, beyond the stage's options, that must be the same for a resume."""
         return {}
 
+    def check(self, batch: Any) -> str | None:
+        """For a model: check its shapes against a real batch without running it, and say what it gives."""
+        return None
+
 
 class Stage(Node):
     """A step between the source and the consumer. A subclass gives `run`, or `prepare`."""
@@ -181,7 +185,8 @@ class Definition(Declaration, kind="pipeline"):
     def validate(self) -> None:
         if self.shard is not None and self.shard[0] >= self.shard[1]:
             raise self.refuse(f"shard is (index, count) with index below count, not {self.shard}", "shard")
-        self.names()
+        if isinstance(self.source, Source):
+            self.names()
 
     def names(self) -> list[str]:
         """The name of the source, then of each stage. A default name that is taken gets `_2`, `_3`, ..."""

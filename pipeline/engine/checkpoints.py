@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.definition.chunk import Position
 from pipeline.definition.effects import Snapshot
 from pipeline.definition.nodes import Checkpointing
-from pipeline.engine.identity import check_fit, for_storage
+from pipeline.engine.identity import Identity, check_fit, for_storage
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.stream import COUNTS
@@ -26,10 +26,12 @@ logger = logging.getLogger("pipeline")
 class Checkpoints:
     """Sinks make their rows durable, then the checkpoint appears, then the sinks publish."""
 
-    def __init__(self, folder: RunFolder, plan: Plan, progress: Callable[[Position], int]) -> None:
+    def __init__(
+        self, folder: RunFolder, plan: Plan, identity: Identity, progress: Callable[[Position], int]
+    ) -> None:
         self._folder, self._plan, self._shared, self._progress = folder, plan, plan.shared, progress
         self._options = plan.definition.checkpointing or Checkpointing()
-        self._identity = plan.identity()
+        self._identity = identity
         self._saver = ThreadPoolExecutor(1, thread_name_prefix="pipectl checkpoint")
         self._saving: Future[None] | None = None
         self._last_time, self._last_count = time.monotonic(), 0

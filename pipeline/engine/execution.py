@@ -18,7 +18,7 @@ from pipeline.engine.monitor import Monitor
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.shared import Shared
-from pipeline.engine.stream import count_in
+from pipeline.engine.stream import count_in, with_counts
 from pipeline.errors import CheckpointError, PipelineError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from runners import Coordinator, ThreadRunner
@@ -58,16 +58,16 @@ class Execution:
         shared = self.shared
         self._cleanup.callback(self._close_readers)
         plan = self.plan = Plan(shared, self.definition)
-        record = None
+        self._identity, record = plan.identity(), None
         if shared.run_dir is not None:
             self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(shared.run_dir)))
-            self.checkpoints = Checkpoints(self._folder, plan, self.progress)
+            self.checkpoints = Checkpoints(self._folder, plan, self._identity, self.progress)
             record = self.checkpoints.restore()
             shared.ledger.use_file(shared.run_dir / "rejected.jsonl")
         if record is None and position is not None:
             record = stored.unpack(position, "the position")
             check_fit(
-                record["identity"], plan.identity(), "the position", "Open it with the one that saved it."
+                record["identity"], self._identity, "the position", "Open it with the one that saved it."
             )
         if record is not None:
             self.start = record["position"]
@@ -137,12 +137,15 @@ class Execution:
         """The position that goes with the model's current state."""
         training = self.plan.training
         assert training is not None
-        return training.reached() if training.reached else self.start
+        if training.reached is None:
+            return self.start
+        step, position = training.reached
+        return with_counts(position(), {training.context.name: step})
 
     def encode(self, position: Position) -> bytes:
         if self.plan.live:
             raise CheckpointError("a live source, such as a Queue or standard input, has no position")
-        identity = for_storage(self.plan.identity(), _LONGEST_VALUE, self.shared.redact)
+        identity = for_storage(self._identity, _LONGEST_VALUE, self.shared.redact)
         return stored.pack(
             {"identity": identity, "position": position, "rejected": self.shared.ledger.state()}
         )
@@ -180,6 +183,8 @@ class Execution:
         with self._cleanup:
             if not self.ready:
                 return
+            if self.plan.parts and self.plan.parts[-1] is self.plan.training:
+                position = self.trained_position()
             stopping = self.shared.stopping and not self.already_finished
             status: stats.Status = "failed" if error else "finished" if ended and not stopping else "stopped"
             try:

@@ -12,7 +12,7 @@ from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Position
 from pipeline.definition.effects import Output, Training
 from pipeline.definition.item_stage import ItemStage
-from pipeline.definition.nodes import Definition, Node, Operator, Stage
+from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
 from pipeline.engine.context import NodeContext
 from pipeline.engine.dispatch import Dispatcher
 from pipeline.engine.epochs import read_epochs
@@ -25,6 +25,7 @@ from pipeline.engine.task_crew import TaskCrew
 from pipeline.engine.thread_crew import ThreadCrew
 from pipeline.engine.tickets import Crew
 from pipeline.errors import DefinitionError
+from pipeline.sources.python_source import as_source
 
 
 class Fused(NamedTuple):
@@ -36,6 +37,10 @@ class Plan:
     """Implements `Branch`. Making one does blocking work. A sub-pipeline has a `prefix` for its nodes' names."""
 
     def __init__(self, shared: Shared, definition: Definition, prefix: str | None = None) -> None:
+        if not isinstance(definition.source, Source):
+            definition = dataclasses.replace(
+                definition, source=as_source(definition.source, definition.where)
+            )
         self.shared, self.definition, self._prefix = shared, _absorbed(definition), prefix
         self.contexts: list[NodeContext] = []
         self.parts: list[Operator | Fused] = []
@@ -182,4 +187,8 @@ def _fused(part: Fused, upstream: Stream, position: Position) -> Stream:
 
 
 def _crew(group: Group) -> Crew:
+    if group.runner == "process":
+        from pipeline.engine.process_crew import ProcessCrew
+
+        return ProcessCrew(group)
     return TaskCrew(group) if group.is_async else ThreadCrew(group)

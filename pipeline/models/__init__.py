@@ -1,0 +1,1 @@
+"""The stages that use a device. Only their declarations load without JAX."""

@@ -1,0 +1,68 @@
+"""`evaluate`: exact averages over a held-out set."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+
+import numpy as np
+
+from pipeline.definition import trees
+from pipeline.definition.context import Context
+from pipeline.definition.functions import bind
+from pipeline.definition.nodes import Definition
+from pipeline.definition.options import Args
+from pipeline.models.forward import Forward
+from pipeline.models.stages import Evaluate
+from pipeline.models.state import Model
+
+
+class Evaluation:
+    """`last` is the latest step that has been evaluated."""
+
+    def __init__(self, declared: Evaluate, args: Args, model: Model, context: Context) -> None:
+        self._declared, self._context = declared, context
+        data = declared.source
+        if not isinstance(data, Definition):
+            data = Definition(data, seed=context.seed, where=declared.where)
+        if data.epochs is None and not any(
+            stage.bound() is not None for stage in (*data.stages, *declared.stages)
+        ):
+            raise declared.refuse("its source never ends: give it epochs, or a take stage", "source")
+        self._branch = context.branch(
+            dataclasses.replace(data, stages=(*data.stages, *declared.stages)), "eval"
+        )
+        if self._branch.live:
+            raise declared.refuse("its source is live, so it could be read only once", "source")
+        self._forward = Forward(declared, bind(declared.fn, 2, args), model, context, self._branch.batching)
+        self.last: int | None = None
+
+    def due(self, step: int) -> bool:
+        every = self._declared.every
+        return every is not None and step > 0 and step % every == 0
+
+    def check(self) -> str:
+        with contextlib.closing(self._branch.open()) as chunks:
+            chunk = next(filter(len, chunks), None)
+            if chunk is None:
+                raise self._declared.refuse("its source gives no batches", "source")
+            return self._forward.check(chunk.rows()[0], chunk.keys[0])
+
+    def run(self, step: int) -> None:
+        """Log the averages for the model as it is after `step`, unless that has been done."""
+        if step == self.last:
+            return
+        sums: dict[str, float] = collections.defaultdict(float)
+        counts: dict[str, int] = collections.defaultdict(int)
+        for _, outputs, _ in self._forward.run(self._branch.open()):
+            for path, values in trees.leaves(outputs):
+                sums[path] += float(values.astype(np.float64).sum())
+                counts[path] += values.size
+        if not any(counts.values()):
+            if self._context.stopping:
+                return
+            raise self._declared.refuse("its source gives no batches", "source")
+        for path, total in sums.items():
+            self._context.record(f"eval/{path.replace('.', '/')}", total / max(1, counts[path]), step)
+        self.last = step

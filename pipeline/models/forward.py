@@ -1,0 +1,128 @@
+"""Running `fn(state, batch) -> dict` over a stream of batches, for `predict` and `evaluate`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.definition import batches, trees
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.declaration import Declaration
+from pipeline.definition.functions import function_name
+from pipeline.definition.keys import Key
+from pipeline.errors import PipelineError, StageError, describe_exception
+from pipeline.models.state import Model
+from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
+
+
+def call_model(function: Callable[[], Any], key: Key | None) -> Any:
+    """Call JAX, and blame a failure on the batch."""
+    try:
+        return function()
+    except PipelineError:
+        raise
+    except Exception as error:
+        raise StageError(describe_exception(error), key=key) from error
+
+
+def describe(tree: Any) -> str:
+    """The dtype and shape of each leaf."""
+    return (
+        ", ".join(f"{path} {leaf.dtype}{list(leaf.shape)}" for path, leaf in trees.leaves(tree)) or "nothing"
+    )
+
+
+class Forward:
+    """`owner` declared `function`, whose every output must have one row for each row of the batch."""
+
+    def __init__(
+        self,
+        owner: Declaration,
+        function: Callable[..., Any],
+        model: Model,
+        context: Context,
+        batching: Batching | None,
+    ) -> None:
+        self._owner, self._function, self._model, self._context = owner, function, model, context
+        self._placer = Placer(model.placement, batching)
+        self._watch = ShapeWatch(context, function_name(function), batching)
+        self._jitted = jax.jit(self._checked)
+
+    def _checked(self, arrays: list[Any], batch: Any) -> Any:
+        outputs = self._function(self._model.layout.build(arrays), batch)
+        name, rows = function_name(self._function), next((len(leaf) for leaf in jax.tree.leaves(batch)), None)
+        if not isinstance(outputs, Mapping) or not outputs:
+            raise self._owner.refuse(f"{name} must return a dict of arrays, not {kind_of(outputs)}")
+        for path, leaf in trees.leaves(outputs):
+            if not hasattr(leaf, "shape") or jnp.shape(leaf)[:1] != (rows,):
+                raise self._owner.refuse(
+                    f'{name} must return a value for each of the batch\'s {rows} rows, but "{path}" is {kind_of(leaf)}'
+                )
+        # JAX would sort a plain dict's keys, and with them the columns of the output.
+        return collections.OrderedDict(outputs)
+
+    def check(self, batch: Any, key: Key) -> str:
+        arrays = self._placer.place_padded(batch, key).arrays
+        return describe(call_model(lambda: jax.eval_shape(self._checked, self._model.arrays, arrays), None))
+
+    def run(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
+        """Each input chunk of one batch, with the outputs and the inputs of its real rows, on the host.
+
+        One batch runs on the devices while the one before is fetched, unless none is ready.
+        """
+        running: tuple[Chunk, Any] | None = None
+        with ahead(chunks, self._placer.place_padded, self._context) as feed:
+            while True:
+                try:
+                    chunk = feed.get(0 if running else None)
+                    following = chunk and (chunk, self._launch(chunk.rows()[0]))
+                except BaseException as error:
+                    if running:
+                        yield self._fetch(*running)
+                    if not isinstance(error, TimeoutError):
+                        raise
+                    running = None
+                    continue
+                if running:
+                    yield self._fetch(*running)
+                if chunk is None:
+                    return
+                if not len(chunk):
+                    yield chunk, {}, None
+                running = following or None
+
+    def _launch(self, batch: Batch) -> Any:
+        self._context.working_on(lambda: batch.key)
+        self._watch.see(batch.shapes)
+        outputs = call_model(functools.partial(self._jitted, self._model.arrays, batch.arrays), batch.key)
+        for leaf in jax.tree.leaves(outputs):
+            leaf.copy_to_host_async()
+        return outputs
+
+    def _fetch(self, chunk: Chunk, outputs: Any) -> tuple[Chunk, dict[str, Any], Any]:
+        batch: Batch = chunk.rows()[0]
+        real = batches.real_rows(batch.host.tree, len(batch.host), batch.key, self._placer.batching)
+        rows = np.arange(len(batch.host)) if real is None else np.flatnonzero(real)
+        fetched = call_model(
+            lambda: trees.map_leaves(lambda leaf: np.asarray(leaf)[rows], outputs), batch.key
+        )
+        return chunk, fetched, batch.host if len(rows) == len(batch.host) else batch.host.take(rows)
+
+
+def kind_of(value: Any) -> str:
+    """What a function returned, for a message."""
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)!s:.100}"
+    if hasattr(value, "shape"):
+        return f"an array of shape {value.shape}" if value.shape else "a single number"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,157 @@
+"""Which devices hold which part of an array, and putting host arrays there unchanged."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from pipeline.definition import trees
+from pipeline.definition.keys import Key
+from pipeline.errors import DataError
+from pipeline.models.stages import Placed
+from runners import DeviceWorker
+
+
+class Placement:
+    """A declaration's `device`, `mesh` and shardings, resolved.
+
+    A layout is a `Sharding`, a `PartitionSpec`, an axis name, a list of them with one entry for each dimension,
+    or a mapping from patterns of leaves' dotted paths to any of these.
+    """
+
+    def __init__(self, declared: Placed) -> None:
+        self._declared = declared
+        try:
+            self.worker = DeviceWorker(declared.device)
+        except LookupError as error:
+            extra = f'; install the extra "{declared.device}"' if declared.device != "cpu" else ""
+            raise declared.refuse(f"{error}{extra}, or leave device out", "device") from None
+        self.mesh = self._mesh(declared.mesh)
+        self._lone = SingleDeviceSharding(self.mesh.devices.flat[0]) if self.mesh.size == 1 else None
+        self.replicated: Sharding = self._lone or NamedSharding(self.mesh, PartitionSpec())
+        self._batch_shardings: dict[tuple[str, int], Sharding] = {}
+        self._by_rows = PartitionSpec(self.mesh.axis_names)
+
+    def _mesh(self, mesh: Any) -> Mesh:
+        devices = np.array(self.worker.devices)
+        if isinstance(mesh, Mesh):
+            return mesh
+        if mesh is None:
+            given = self._declared.sharding
+            return given.mesh if isinstance(given, NamedSharding) else Mesh(devices, ("data",))  # type: ignore[return-value]
+        sizes = list(mesh.values()) if isinstance(mesh, Mapping) else []
+        if not sizes or not all(type(size) is int and (size > 0 or size == -1) for size in sizes):
+            raise self._declared.refuse(
+                f"mesh gives each axis its size, as {{data: -1}}, not {mesh!r}", "mesh"
+            )
+        try:
+            return Mesh(devices[: None if -1 in sizes else math.prod(sizes)].reshape(sizes), tuple(mesh))
+        except ValueError:
+            raise self._declared.refuse(f"mesh {dict(mesh)} does not fit {self.worker}", "mesh") from None
+
+    def for_batch(self, path: str, ndim: int) -> Sharding:
+        if (path, ndim) not in self._batch_shardings:
+            layout = _matching(self._declared.sharding, path)
+            self._batch_shardings[path, ndim] = self._sharding(
+                self._by_rows if layout is None else layout, ndim, "sharding"
+            )
+        return self._batch_shardings[path, ndim]
+
+    def for_state(self, layouts: Any, path: str, shape: tuple[int, ...]) -> Sharding:
+        layout = _matching(layouts, path)
+        sharding = self.replicated if layout is None else self._sharding(layout, len(shape), "state_sharding")
+        if (fault := uneven(sharding, shape)) is not None:
+            message = f'state_sharding splits "{path}", of shape {shape}, over {fault[1]} devices on axis {fault[0]}'
+            raise self._declared.refuse(f"{message}, which does not divide", "state_sharding")
+        return sharding
+
+    def _sharding(self, layout: Any, ndim: int, option: str) -> Sharding:
+        if isinstance(layout, Sharding):
+            return layout if ndim else self.replicated
+        try:
+            axes = [layout] if isinstance(layout, str) else list(layout)
+            spec = PartitionSpec(*(tuple(axis) if isinstance(axis, list) else axis for axis in axes))
+            named = NamedSharding(self.mesh, spec)
+        except Exception:
+            message = (
+                f"{option} must name axes of the mesh {dict(self.mesh.shape)}, each once, not {layout!r}"
+            )
+            raise self._declared.refuse(message, option) from None
+        # One layout serves a whole tree, so a leaf with too few dimensions for it is replicated.
+        return named if self._lone is None and len(spec) <= ndim else self.replicated
+
+
+def _matching(layouts: Any, path: str, prefix: str = "") -> Any:
+    if not isinstance(layouts, Mapping):
+        return (
+            layouts
+            if not prefix or any(fnmatch.fnmatchcase(path, prefix + end) for end in ("", ".*"))
+            else None
+        )
+    found = (_matching(layout, path, trees.extend(prefix, name)) for name, layout in layouts.items())
+    return next((layout for layout in found if layout is not None), None)
+
+
+def ways(sharding: Sharding, axis: int) -> int:
+    """Into how many parts `sharding` splits a dimension."""
+    if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec) or sharding.spec[axis] is None:
+        return 1
+    names = sharding.spec[axis]
+    return math.prod(sharding.mesh.shape[name] for name in ([names] if isinstance(names, str) else names))
+
+
+@functools.lru_cache(1024)
+def uneven(sharding: Sharding, shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """The first axis that `sharding` cannot split evenly, and into how many parts it would."""
+    return next(
+        ((axis, ways(sharding, axis)) for axis, size in enumerate(shape) if size % ways(sharding, axis)), None
+    )
+
+
+def as_numbers(leaf: Any) -> Any:
+    """`leaf` as an array that a device can hold, or `None` for text and other objects."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if isinstance(leaf, str | bytes):
+        return None
+    try:
+        array = np.asarray(leaf)
+    except ValueError:
+        return None
+    if array.dtype.kind == "O":
+        return array if array.size and all(type(value) is int for value in array.flat) else None
+    # bfloat16 and its kin are of kind V, without fields.
+    return (
+        array if array.dtype.kind in "biufc" or (array.dtype.kind == "V" and not array.dtype.names) else None
+    )
+
+
+def narrowed(array: Any, what: str, key: Key | None = None) -> Any:
+    """`array` in the dtype that JAX will give it. Raises `DataError` for an integer that would wrap."""
+    if isinstance(array, jax.Array):
+        return array
+    dtype = jax.dtypes.canonicalize_dtype(
+        np.int64 if array.dtype.kind == "O" else array.dtype.newbyteorder("=")
+    )
+    if dtype == array.dtype:
+        return array
+    if dtype.kind in "iu" and array.size:
+        limits = np.iinfo(dtype)
+        if array.min() < limits.min or array.max() > limits.max:
+            values = np.atleast_1d(array)
+            place = tuple(np.argwhere((values < limits.min) | (values > limits.max))[0])
+            if key is not None and key.members is not None and place[0] < len(key.members):
+                key = key.members[place[0]]
+            raise DataError(
+                f"{what} holds {values[place]}, which would wrap in the device's {dtype}; "
+                "keep it on the host as text, convert it, or set JAX_ENABLE_X64=1",
+                key=key,
+            )
+    return array.astype(dtype)

@@ -1,0 +1,49 @@
+"""`predict` at work."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.functions import bind
+from pipeline.definition.keys import Key
+from pipeline.definition.nodes import Operator
+from pipeline.errors import did_you_mean
+from pipeline.models.forward import Forward
+from pipeline.models.stages import Predict
+from pipeline.models.state import Model
+
+
+class Predictor(Operator):
+    stage: Predict
+
+    def __init__(self, stage: Predict, context: Context) -> None:
+        super().__init__(stage, context)
+        self._model = Model(stage, context.seed)
+        self._forward = Forward(stage, bind(stage.fn, 2, stage.args), self._model, context, context.batching)
+        self._passed = [stage.passthrough] if isinstance(stage.passthrough, str) else stage.passthrough
+        context.note("device", str(self._model.placement.worker))
+
+    def identity(self) -> Mapping[str, Any]:
+        return {"weights": self._model.fingerprint()}
+
+    def check(self, batch: Any) -> str:
+        self._passthrough(batch, {})
+        return f"outputs {self._forward.check(batch, Key(self.context.name, 0))}"
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        for chunk, outputs, inputs in self._forward.run(chunks):
+            rows = [{**self._passthrough(inputs.tree, outputs), **outputs}] if len(chunk) else []
+            yield Chunk(rows, chunk.keys, chunk.marks)
+
+    def _passthrough(self, batch: Any, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        fields = batch if isinstance(batch, Mapping) else {}
+        for name in self._passed:
+            if name not in fields:
+                message = f'passthrough names "{name}", which the batch lacks; {did_you_mean(name, map(str, fields))}'
+                raise self.stage.refuse(message, "passthrough")
+            if name in outputs:
+                raise self.stage.refuse(f'"{name}" is both an output and in passthrough', "passthrough")
+        return {name: fields[name] for name in self._passed}

@@ -1,0 +1,138 @@
+"""The declarations of `to_device`, `train` and `predict`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Literal
+
+from pipeline.definition.batches import Batching
+from pipeline.definition.context import Context
+from pipeline.definition.declaration import Declaration, Section
+from pipeline.definition.functions import check_calls, is_async
+from pipeline.definition.nodes import Operator, Stage
+from pipeline.definition.options import Args, Count, Function, OnePath, Role, Size
+from pipeline.registry import register
+
+_Layout = Annotated[Any, Role.TUNING]
+_Call = tuple[str, Function, Sequence[str]]
+
+
+class Placed(Declaration):
+    """Where arrays go.
+
+    `device` is the platform, by default the best there is. `mesh` names the axes of its devices and their sizes,
+    one of which may be -1. `sharding` splits each batch over the mesh, by default along its first axis.
+    """
+
+    _: KW_ONLY
+    device: Annotated[Literal["cuda", "tpu", "cpu"] | None, Role.TUNING] = None
+    mesh: _Layout = None
+    sharding: _Layout = None
+
+
+class Modelled(Placed):
+    """Where a model's state comes from: `init(key)`, or `state`, with the values of the run folder `restore`."""
+
+    _: KW_ONLY
+    init: Annotated[Function | None, Role.TUNING] = None
+    state: Annotated[Any, Role.OBJECT, Role.TUNING] = None
+    restore: OnePath | None = None
+    state_sharding: _Layout = None
+    args: Args = None
+
+    def check_functions(self, *calls: _Call) -> None:
+        if self.init is not None and self.state is not None:
+            raise self.refuse("takes init or state, not both", "state")
+        every = [*calls, *([("init", self.init, ["key"])] if self.init else [])]
+        for option, function, _ in every:
+            if is_async(function):
+                raise self.refuse(f"{option} must be a plain function, since JAX traces it", option)
+        check_calls(self, every, self.args)
+
+
+@register
+class ToDevice(Stage, Placed, kind="to_device"):
+    """Turn batches into `jax.Array`s, a few ahead of their use. Text fields stay on the host."""
+
+    def prepare(self, context: Context) -> Operator:
+        from pipeline.models.transfer import Transfer
+
+        return Transfer(self, context)
+
+    def length(self, upstream: int) -> int:
+        return upstream
+
+
+class Evaluate(Section, kind="evaluate"):
+    """Average `fn(state, batch) -> {name: a value per example}` over `source`, `every` steps and at the end.
+
+    `stages` make its batches. In Python, `source` may be a whole `Pipeline`.
+    """
+
+    fn: Function
+    source: Annotated[Any, Role.SOURCE]
+    _: KW_ONLY
+    stages: Sequence[Stage] = ()
+    every: Size | None = None
+
+
+@register
+class Train(Stage, Modelled, kind="train"):
+    """Jit `step(state, batch, key) -> (state, metrics)`, run it on each batch, and yield each step's metrics.
+
+    The state is any pytree, and is donated. `steps` is the total across resumes.
+    """
+
+    step: Function
+    _: KW_ONLY
+    steps: Annotated[Count | None, Role.LIMIT] = None
+    evaluate: Annotated[Evaluate | None, Role.TUNING] = None
+
+    def validate(self) -> None:
+        if self.init is None and self.state is None and self.restore is None:
+            raise self.refuse("needs a state to start from: give init, state or restore")
+        calls: list[_Call] = [("step", self.step, ["state", "batch", "key"])]
+        if self.evaluate is not None:
+            calls.append(("evaluate", self.evaluate.fn, ["state", "batch"]))
+        self.check_functions(*calls)
+
+    def prepare(self, context: Context) -> Operator:
+        from pipeline.models.training import Trainer
+
+        return Trainer(self, context)
+
+    def batching(self, upstream: Batching | None) -> None:
+        return None
+
+    def length(self, upstream: int) -> int:
+        return upstream if self.steps is None else min(upstream, self.steps)
+
+    def bound(self) -> int | None:
+        return self.steps
+
+
+@register
+class Predict(Stage, Modelled, kind="predict"):
+    """Jit `fn(state, batch) -> dict`, and yield its outputs with the input fields named in `passthrough`.
+
+    A short batch is padded for the call, and all padding is dropped after it.
+    """
+
+    fn: Function
+    _: KW_ONLY
+    passthrough: str | Sequence[str] = ()
+
+    def validate(self) -> None:
+        self.check_functions(("fn", self.fn, ["state", "batch"]))
+
+    def prepare(self, context: Context) -> Operator:
+        from pipeline.models.prediction import Predictor
+
+        return Predictor(self, context)
+
+    def batching(self, upstream: Batching | None) -> Batching:
+        return (upstream or Batching())._replace(mask_field=None)
+
+    def length(self, upstream: int) -> int:
+        return upstream

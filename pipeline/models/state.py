@@ -1,0 +1,123 @@
+"""A model's state: any pytree, held as a flat list of device arrays and the rest that does not change."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.definition.functions import bind
+from pipeline.definition.randomness import stable
+from pipeline.errors import CheckpointError
+from pipeline.models import storage
+from pipeline.models.placement import Placement, narrowed
+from pipeline.models.stages import Modelled
+
+
+def root_key(seed: int, purpose: str) -> jax.Array:
+    return jax.random.wrap_key_data(
+        stable(seed, purpose).randint(2**32, size=2, dtype=np.uint32), impl="threefry2x32"
+    )
+
+
+@jax.jit
+def copied(arrays: list[Any]) -> list[Any]:
+    return [jnp.copy(array) for array in arrays]
+
+
+class Layout:
+    """A state's structure. Leaves that are not numbers, such as functions and text, are part of it."""
+
+    def __init__(self, state: Any) -> None:
+        found, self._tree = jax.tree.flatten_with_path(state)
+        moving = _moving(state)
+        self._fixed = [None if moves else leaf for (_, leaf), moves in zip(found, moving, strict=True)]
+        self._places = [i for i, moves in enumerate(moving) if moves]
+        self._all_paths = [_dotted(path) for path, _ in found]
+        self.paths = [self._all_paths[i] for i in self._places]
+
+    def build(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self._fixed)
+        for place, array in zip(self._places, arrays, strict=True):
+            leaves[place] = array
+        return jax.tree.unflatten(self._tree, leaves)
+
+    def arrays(self, state: Any) -> list[Any]:
+        """Raises `ValueError`, with the end of a sentence, if `state` has another structure."""
+        found, tree = jax.tree.flatten_with_path(state)
+        if tree != self._tree:  # type: ignore[operator]
+            paths = [_dotted(path) for path, _ in found]
+            lost = [path for path in self._all_paths if path not in paths]
+            gained = [path for path in paths if path not in self._all_paths]
+            parts = [
+                f'{verb} "{names[0]}"'
+                for verb, names in (("lacks", lost), ("adds", gained))
+                if names and names[0]
+            ]
+            raise ValueError(" and ".join(parts) or f"is {tree!s:.200} in place of {self._tree!s:.200}")
+        return [found[i][1] for i in self._places]
+
+
+def _dotted(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _moving(state: Any) -> list[bool]:
+    """Python numbers count as arrays, except in an Equinox module, where they are settings."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    arrays = jax.Array | np.ndarray | np.generic
+    return [
+        isinstance(leaf, arrays) or (leaf is node and isinstance(leaf, bool | int | float | complex))
+        for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, module))
+        for leaf in jax.tree.leaves(node)
+    ]
+
+
+class Model:
+    """The state that a declaration asks for, on its devices. `arrays` are ours alone, so they can be donated."""
+
+    def __init__(self, declared: Modelled, seed: int) -> None:
+        self._declared = declared
+        self.placement = Placement(declared)
+        state, saved = declared.state, None
+        if declared.restore is not None:
+            try:
+                saved = storage.newest(Path(declared.restore))
+            except CheckpointError as error:
+                raise declared.refuse(str(error), "restore") from None
+        if declared.init is not None:
+            with jax.default_device(self.placement.mesh.local_devices[0]):
+                state = bind(declared.init, 1, declared.args)(root_key(seed, "init"))
+            if state is None:
+                raise declared.refuse("init must return the state, but it returned None", "init")
+        elif state is None and saved is not None:
+            state, saved = storage.load_whole(*saved), None
+        self.layout = Layout(state)
+        self.arrays = self.adopt(state)
+        self.shardings = [array.sharding for array in self.arrays]
+        if saved is not None:
+            self.load(*saved)
+
+    def adopt(self, state: Any) -> list[Any]:
+        """A copy of the arrays of `state`, each on its devices."""
+        arrays, shardings = [], []
+        for path, leaf in zip(self.layout.paths, self.layout.arrays(state), strict=True):
+            strong = isinstance(leaf, jax.Array) and not leaf.weak_type
+            arrays.append(leaf if strong else narrowed(np.asarray(leaf), f'the state\'s "{path}"'))
+            shardings.append(self.placement.for_state(self._declared.state_sharding, path, arrays[-1].shape))
+        return copied(jax.device_put(arrays, shardings))  # type: ignore[no-any-return]
+
+    def load(self, folder: Path, description: Any) -> None:
+        wanted = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in self.arrays]
+        self.arrays = []  # Frees the devices' memory before it is needed again.
+        self.arrays = storage.load(folder, description, dict(zip(self.layout.paths, wanted, strict=True)))
+
+    def fingerprint(self) -> list[Any]:
+        """A few values of each array, which tell one set of weights from another."""
+        sample = jax.jit(lambda arrays: [storage.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
+        return [values.tobytes() for values in jax.device_get(sample(self.arrays))]

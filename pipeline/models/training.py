@@ -1,0 +1,203 @@
+"""`train` at work: the loop that keeps the devices busy and fetches its metrics late."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pipeline.definition import trees
+from pipeline.definition.chunk import Chunk, Position
+from pipeline.definition.context import Context
+from pipeline.definition.effects import Training
+from pipeline.definition.feed import Feed
+from pipeline.definition.functions import function_name
+from pipeline.definition.keys import Key, Keys, join_keys
+from pipeline.models import storage
+from pipeline.models.evaluation import Evaluation
+from pipeline.models.forward import call_model, describe
+from pipeline.models.stages import Train
+from pipeline.models.state import Layout, Model, copied
+from pipeline.models.step import Step
+from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
+
+_FETCH_SECONDS = 0.1
+_FETCH_STEPS = 256
+
+
+class _Taken(NamedTuple):
+    """A step whose metrics are still on the device."""
+
+    number: int
+    metrics: Any
+    keys: Keys
+    before: Callable[[], Position]
+    after: Callable[[], Position]
+
+
+@dataclasses.dataclass
+class _Snapshot:
+    step: int
+    layout: Layout
+    arrays: list[Any]
+    evaluated: int | None
+
+    def save(self, folder: Path) -> Any:
+        description = storage.save(folder, self.layout.build(self.arrays), self.layout.paths, self.arrays)
+        return {**description, "evaluated": self.evaluated}
+
+
+class Trainer(Training):
+    stage: Train
+
+    def __init__(self, stage: Train, context: Context) -> None:
+        super().__init__(stage, context)
+        model = self._model = Model(stage, context.seed)
+        context.note("device", str(model.placement.worker))
+        self._step = Step(stage, model, context.seed)
+        self._placer = Placer(model.placement, context.batching)
+        self._watch = ShapeWatch(context, function_name(stage.step), context.batching)
+        self._evaluation = stage.evaluate and Evaluation(stage.evaluate, stage.args, model, context)
+        self._lock = threading.Lock()
+        self._taken: list[_Taken] = []
+        self._fetched_at = 0.0
+        self._restored = stage.state is not None or stage.restore is not None
+
+    def check(self, batch: Any) -> str:
+        arguments = (
+            self._model.arrays,
+            self._placer.place(batch, Key(self.context.name, 0)).arrays,
+            np.uint32(1),
+        )
+        _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None)
+        size = sum(array.size for array in self._model.arrays)
+        text = f"a state of {size:,} values; metrics {describe(metrics)}"
+        return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
+
+    def state(self) -> Any:
+        with self._lock:
+            return self._model.layout.build(copied(self._model.arrays))
+
+    def final_snapshot(self) -> _Snapshot | None:
+        # The lock is still held only if the training thread had to be abandoned in the middle of a step.
+        if self._lock.locked() or any(array.is_deleted() for array in self._model.arrays):
+            return None
+        return self._snapshot(self._model.arrays)
+
+    def restore(self, folder: Path, description: Any, step: int) -> None:
+        self._model.load(folder, description)
+        self._restored = True
+        if self._evaluation:
+            self._evaluation.last = description["evaluated"]
+
+    def _snapshot(self, arrays: list[Any]) -> _Snapshot:
+        return _Snapshot(
+            self.step, self._model.layout, arrays, self._evaluation.last if self._evaluation else None
+        )
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        if self.step and not self._restored:
+            self.context.warn(
+                f"the position is after step {self.step}, but the model starts from init; give state"
+            )
+        try:
+            yield from self._train(chunks)
+        except GeneratorExit:
+            self._fetch(0)
+            raise
+        except BaseException:
+            yield from self._fetch(0)
+            raise
+        yield from self._fetch(0)
+        if self._evaluation:
+            self._evaluation.run(self.step)
+        if self.reached is not None:
+            yield Chunk.empty(self.reached[1])
+
+    def _train(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        steps, evaluation = self.stage.steps, self._evaluation
+        if evaluation and evaluation.due(self.step):
+            evaluation.run(self.step)
+        self._number = self._step.number(self.step + 1)
+        with ahead(chunks, self._placer.place, self.context) as feed:
+            while steps is None or self.step < steps:
+                chunk = yield from self._next(feed)
+                if chunk is None:
+                    return
+                if not len(chunk):
+                    self.reached = self.step, chunk.place(0)
+                    continue
+                taken = self._take_step(chunk)
+                evaluates = evaluation and evaluation.due(self.step)
+                saves = self.due is not None and self.due(self.step)
+                if evaluation and evaluates:
+                    evaluation.run(self.step)
+                if saves:
+                    self.snapshot = self._snapshot(copied(self._model.arrays))
+                if (
+                    saves
+                    or len(self._taken) >= _FETCH_STEPS
+                    or time.monotonic() > self._fetched_at + _FETCH_SECONDS
+                ):
+                    yield from self._fetch(0 if saves else 1)
+                if self.gate is not None:
+                    yield _as_chunk([taken], [taken.metrics])
+                call_model(self._model.placement.worker.throttle, None)
+
+    def _next(self, feed: Feed) -> Generator[Chunk, None, Chunk | None]:
+        """The next batch. Metrics do not wait for one that is slow to come."""
+        try:
+            return feed.get(_FETCH_SECONDS if self._taken else None)
+        except TimeoutError:
+            yield from self._fetch(0)
+            return feed.get()
+
+    def _take_step(self, chunk: Chunk) -> _Taken:
+        if self.gate is not None:
+            self.gate()
+        self.context.check()
+        batch: Batch = chunk.rows()[0]
+        self.context.working_on(lambda: batch.key)
+        self._watch.see(batch.shapes)
+        model = self._model
+        with self._lock:
+            arguments = self._step.jitted, model.arrays, batch.arrays, self._number
+            launch = functools.partial(
+                model.placement.worker.launch, *arguments, token=operator.itemgetter(2)
+            )
+            model.arrays, metrics, self._number = call_model(launch, batch.key)
+            self.step += 1
+            self.reached = self.step, chunk.place(1)
+        self._taken.append(_Taken(self.step, metrics, chunk.keys, chunk.place(0), chunk.place(1)))
+        return self._taken[-1]
+
+    def _fetch(self, leave: int) -> list[Chunk]:
+        """Log the metrics of all steps but the last `leave`, and return them unless the consumer has had them."""
+        count = len(self._taken) - leave
+        if count <= 0:
+            return []
+        taken, self._taken = self._taken[:count], self._taken[count:]
+        fetched = call_model(lambda: jax.device_get([step.metrics for step in taken]), None)
+        metrics = [trees.map_leaves(_plain, each) for each in fetched]
+        for step, each in zip(taken, metrics, strict=True):
+            for path, value in trees.leaves(each):
+                self.context.record(f"train/{path.replace('.', '/')}", value, step.number)
+        self._fetched_at = time.monotonic()
+        return [] if self.gate is not None else [_as_chunk(taken, metrics)]
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if value.ndim == 0 else value
+
+
+def _as_chunk(taken: list[_Taken], metrics: list[Any]) -> Chunk:
+    places = [taken[0].before, *(step.after for step in taken)]
+    return Chunk(metrics, join_keys([step.keys for step in taken]), lambda i: places[i]())

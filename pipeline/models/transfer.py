@@ -1,0 +1,148 @@
+"""Moving batches to the devices, ahead of their use."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from pipeline.definition import batches, trees
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.feed import Feed
+from pipeline.definition.keys import Key
+from pipeline.definition.nodes import Operator
+from pipeline.errors import DataError
+from pipeline.models.placement import Placement, as_numbers, narrowed, uneven, ways
+from pipeline.models.stages import ToDevice
+
+AHEAD = 4
+"""How many batches wait on the devices."""
+
+_WARNINGS = 4
+_HOST: Any = object()
+Shapes = tuple[tuple[str, Any, tuple[int, ...]], ...]
+
+
+class Batch(NamedTuple):
+    """A batch's numbers on the devices, the path, dtype and shape of each, and the batch as it came."""
+
+    arrays: Any
+    shapes: Shapes
+    host: Any
+    key: Key
+
+
+class Placer:
+    """Puts one stream's batches on the devices."""
+
+    def __init__(self, placement: Placement, batching: Batching | None) -> None:
+        self._placement, self.batching = placement, batching
+        self._full = batching and batching.size
+        self._padded_to: dict[Any, int] = {}
+
+    def place(self, batch: Any, key: Key, *, keep_text: bool = False) -> Batch:
+        found = [(path, leaf, as_numbers(leaf)) for path, leaf in trees.leaves(batch)]
+        arrays = [(path, narrowed(a, trees.field_name(path), key)) for path, _, a in found if a is not None]
+        shardings = [self._sharding(path, array.shape, key) for path, array in arrays]
+        self._full = self._full or next((len(array) for _, array in arrays if array.ndim), None)
+        placed = iter(jax.device_put([array for _, array in arrays], shardings))
+        values = (next(placed) if a is not None else leaf if keep_text else _HOST for _, leaf, a in found)
+        tree = _without_host(trees.map_leaves(lambda _: next(values), batch))
+        return Batch(tree, tuple((path, array.dtype, array.shape) for path, array in arrays), batch, key)
+
+    def place_padded(self, batch: Any, key: Key) -> Batch:
+        """Pads the batch to a size that has been compiled for, and that divides among the devices."""
+        columns = batches.as_columns(batch, key)
+        if not len(columns):
+            raise DataError("the batch has no rows", key=key)
+        leaves = list(trees.leaves(columns.tree))
+        kind = tuple(leaf.shape[1:] for _, leaf in leaves)
+        size = max(len(columns), self._padded_to.get(kind, 0), (self.batching and self.batching.size) or 0)
+        parts = max(ways(self._placement.for_batch(path, leaf.ndim), 0) for path, leaf in leaves)
+        size = self._padded_to[kind] = -(-size // parts) * parts
+        return self.place(batches.pad(columns.tree, size), key)._replace(host=columns)
+
+    def _sharding(self, path: str, shape: tuple[int, ...], key: Key) -> Any:
+        sharding = self._placement.for_batch(path, len(shape))
+        if (fault := uneven(sharding, shape)) is None:
+            return sharding
+        axis, parts = fault
+        # The short batch at the end of the data must not fail a run that was set up right.
+        if axis == 0 and self._full and shape[0] < self._full and not self._full % parts:
+            return self._placement.replicated
+        size = max(shape[axis], self._full or 0) if axis == 0 else shape[axis]
+        sizes = " or ".join(str(n) for n in (size // parts * parts, size // parts * parts + parts) if n)
+        what = (
+            f"a batch of {size}" if axis == 0 else f"axis {axis} of {trees.field_name(path)}, of size {size},"
+        )
+        raise DataError(f"{what} does not divide among {parts} devices; {sizes} would", key=key)
+
+
+def _without_host(tree: Any) -> Any:
+    fields = trees.children(tree)
+    if fields is None:
+        return None if tree is _HOST else tree
+    kept = {name: value for name, value in fields.items() if value is not _HOST or fields is not tree}
+    return trees.rebuild(tree, list(kept), [_without_host(value) for value in kept.values()])
+
+
+def placed(chunks: Iterator[Chunk], place: Callable[[Any, Key], Any]) -> Generator[Chunk]:
+    """One chunk for each batch, holding what `place` makes of it."""
+    with contextlib.closing(chunks):  # type: ignore[type-var]
+        for chunk in chunks:
+            for one in chunk.split(1):
+                yield Chunk([place(batch, one.keys[0]) for batch in one.rows()], one.keys, one.marks)
+
+
+def ahead(
+    chunks: Iterator[Chunk], place: Callable[[Any, Key], Any], context: Context
+) -> contextlib.closing[Feed]:
+    """`placed`, in a thread of its own, so that transfers overlap with whatever takes them."""
+    return contextlib.closing(context.feed(placed(chunks, place), items=AHEAD))
+
+
+class ShapeWatch:
+    """Warns when a batch will make a jitted function compile again, and says which shape changed."""
+
+    def __init__(self, context: Context, what: str, batching: Batching | None) -> None:
+        self._context, self._what = context, what
+        self._expected = batching.shapes if batching else 1
+        self._seen: dict[Shapes, None] = {}
+
+    def see(self, shapes: Shapes) -> None:
+        if shapes in self._seen or len(self._seen) >= self._expected + _WARNINGS:
+            return
+        self._seen[shapes] = None
+        if len(self._seen) > self._expected:
+            old, new = ({path: rest for path, *rest in each} for each in (next(iter(self._seen)), shapes))
+            path = next((path for path in {**old, **new} if old.get(path) != new.get(path)), None)
+            if path is not None:
+                self._warn(path, old.get(path), new.get(path))
+
+    def _warn(self, path: str, old: Any, new: Any) -> None:
+        advice = ""
+        if old and new and old[0] == new[0]:
+            only_rows = old[1][1:] == new[1][1:]
+            advice = '; batch with last="pad" or "drop"' if only_rows else "; use bucket or pack"
+        was, now = ("absent" if each is None else f"{each[0]} {each[1]}" for each in (old, new))
+        self._context.warn(
+            f"{self._what} compiles again: {trees.field_name(path)} was {was} and is now {now}{advice}"
+        )
+
+
+class Transfer(Operator):
+    def __init__(self, stage: ToDevice, context: Context) -> None:
+        super().__init__(stage, context)
+        self._placement = Placement(stage)
+        context.note("device", str(self._placement.worker))
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        placer = Placer(self._placement, self.context.batching)
+        with ahead(
+            chunks, lambda batch, key: placer.place(batch, key, keep_text=True).arrays, self.context
+        ) as feed:
+            yield from feed

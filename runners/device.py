@@ -1,0 +1,58 @@
+"""Feeding JAX devices. JAX is imported only when a `DeviceWorker` is made."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_DEEPEST = 8
+_SLOW_SECONDS = 0.01
+
+
+class DeviceWorker:
+    """The devices of one platform, and a short queue of the computations in flight on them.
+
+    `platform` is "cuda", "tpu" or "cpu", and by default the best there is; `LookupError` says that there is no
+    such device. Making one and calling it block, so give it a thread.
+    """
+
+    def __init__(self, platform: str | None = None) -> None:
+        import jax
+
+        try:
+            self.devices: list[Any] = jax.devices(platform)
+        except RuntimeError:
+            raise LookupError(f"JAX finds no {platform} device, only {_describe(jax.devices())}") from None
+        self._wait = jax.block_until_ready
+        self._in_flight: collections.deque[Any] = collections.deque()
+        self._depth = 1
+
+    def __str__(self) -> str:
+        return _describe(self.devices)
+
+    def launch(
+        self, function: Callable[..., T], *args: Any, token: Callable[[T], Any] = lambda out: out
+    ) -> T:
+        """Call a jitted function without waiting for its result. `token` picks an output that is not donated."""
+        result = function(*args)
+        self._in_flight.append(token(result))
+        return result
+
+    def throttle(self) -> None:
+        """Wait until only enough is in flight to keep the devices busy, so that a stop is never far behind."""
+        started = time.perf_counter()
+        while len(self._in_flight) > self._depth:
+            self._wait(self._in_flight.popleft())
+        slow = time.perf_counter() - started > _SLOW_SECONDS
+        self._depth = max(1, self._depth // 2) if slow else min(_DEEPEST, self._depth + 1)
+
+
+def _describe(devices: list[Any]) -> str:
+    first = devices[0]
+    platform = "cuda" if first.platform == "gpu" and "cuda" in repr(first).lower() else first.platform
+    kind = "" if first.device_kind == platform else f", {first.device_kind}"
+    return f"{platform} ({len(devices)} device{'s' * (len(devices) > 1)}{kind})"
