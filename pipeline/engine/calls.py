@@ -17,7 +17,7 @@ from pipeline.definition.randomness import item_generator
 from pipeline.engine.pieces import Call, Failure, Piece, Step, backoff
 
 PIECE_SECONDS = 0.002
-"""A piece is handed on after this much work. That bounds its bytes, its items' wait, and the time to cancel."""
+"""The work in one piece. It bounds the piece's bytes, its items' wait, and the time to cancel."""
 
 _STRIDE_SECONDS = 0.00005
 _LONGEST_STRIDE = 128
@@ -42,7 +42,7 @@ def run_calls(
     """
     pieces: Iterator[Piece] = iter([Piece(items, keys)])
     for stage, call in enumerate(calls):
-        pieces = _StageLoop(stage, call, skips.get(call.name, 0), watch).run(pieces)
+        pieces = StageLoop(stage, call, skips.get(call.name, 0), watch).run(pieces)
     return pieces
 
 
@@ -96,10 +96,14 @@ def _verdicts(results: list[Any]) -> tuple[bytes, Exception | None]:
         return bytes(verdicts), None
 
 
-class _StageLoop:
+class StageLoop:
+    """One stage's part in a task. It begins at input `first`, with `before` outputs already out."""
+
     def __init__(self, stage: int, call: Call, skip: int, watch: Watch) -> None:
         self.stage, self.call, self.skip, self.watch = stage, call, skip, watch
-        self.before = 0
+        self.first = self.before = 0
+        self.piece_seconds = PIECE_SECONDS
+        self.direct = call.seed is None and not call.retries
 
     def run(self, sources: Iterator[Piece]) -> Iterator[Piece]:
         work = self._expand if self.call.action == "flat_map" else self._apply
@@ -119,9 +123,9 @@ class _StageLoop:
     def _apply(self, source: Piece) -> Iterator[tuple[Piece, float, BaseException | None]]:
         call, keys, total = self.call, source.keys, len(source.items)
         function, inputs = call.function, source.items
-        if call.seed is not None or call.retries:
+        if not self.direct:
             function, inputs = (lambda i: self._attempts(source.items[i], keys, i)), range(total)  # type: ignore[assignment]
-        start, stride = 0, 1
+        start, stride, limit = self.first, 1, self.piece_seconds
         while True:
             results: list[Any] = []
             error = None
@@ -130,7 +134,7 @@ class _StageLoop:
             at = start
             try:
                 # Reading the clock costs as much as a small function, so fast ones run in strides.
-                while at < total and now - started < PIECE_SECONDS:
+                while at < total and now - started < limit:
                     for item in inputs[at : at + stride]:
                         results.append(function(item))
                     at += stride
@@ -173,15 +177,16 @@ class _StageLoop:
             except Exception as error:
                 if attempt >= self.call.retries:
                     # A generator would turn the user's StopIteration into another error.
-                    raise _Raised(error) from None
+                    raise Raised(error) from None
                 self.watch.pause(backoff(attempt))
             else:
                 return
 
     def _expand(self, source: Piece) -> Iterator[tuple[Piece, float, BaseException | None]]:
         keys, total = source.keys, len(source.items)
-        at, child = 0, self.skip
-        self.skip = 0 if total else self.skip
+        at, child = self.first, self.skip
+        # The children to leave out are those of the first record, even if it has now failed further up.
+        self.skip = 0 if total or source.failures else self.skip
         children: Iterator[Any] | None = None
         while True:
             items: list[Any] = []
@@ -206,7 +211,7 @@ class _StageLoop:
             except Stopped:
                 raise
             except BaseException as raised:
-                error = raised.error if isinstance(raised, _Raised) else raised
+                error = raised.error if isinstance(raised, Raised) else raised
             step = Step(np.array(parents, np.int64), np.array(numbers, np.int64), at, child, self.before)
             own_keys = ChildKeys(keys.take(step.parents), np.array(numbers, np.int64))
             yield Piece(items, own_keys, (*source.steps, step)), perf_counter() - started, error
@@ -217,5 +222,7 @@ class _StageLoop:
 
 
 @dataclasses.dataclass
-class _Raised(Exception):
+class Raised(Exception):
+    """Carries a user's exception out of a generator."""
+
     error: BaseException

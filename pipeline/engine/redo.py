@@ -1,0 +1,125 @@
+"""Taking up a ticket after its worker, of whatever kind, is lost, with no item lost or repeated."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.definition.columns import rows_of
+from pipeline.definition.keys import ChildKeys, Key, RowKeys
+from pipeline.engine.pieces import Call, Failure, Piece, Step, backoff
+from pipeline.engine.supervised import Fate, Path, Place, Report, Task, paths_of
+from pipeline.engine.tickets import Ticket
+from runners import NotSendable, round_trip
+
+DEATHS = 3
+"""A record fails once this many workers have died on it, or as many as it has attempts if that is more."""
+
+UNEXPLAINED_DEATHS = 5
+"""The stage fails once this many workers in a row have died outside any call, and nothing has moved."""
+
+
+class _Progress(NamedTuple):
+    first: int
+    before: Sequence[int]
+    skips: Mapping[str, int]
+
+
+class Redo:
+    """One ticket's progress. `task` is what is left of it, from the end of the last report accepted."""
+
+    def __init__(self, calls: Sequence[Call], ticket: Ticket) -> None:
+        self._calls, self._data, self._keys = calls, ticket.chunk.data, ticket.chunk.keys
+        self._start = _Progress(0, [0] * len(calls), ticket.skips)
+        self._steps: Sequence[Step] = ()
+        self._fates: dict[tuple[int, Path], Fate] = {}
+        self._errors: dict[tuple[int, Path], BaseException] = {}
+        self._deaths: dict[tuple[int, Path], tuple[int, int]] = {}
+        self._unexplained: tuple[int, _Progress | None] = 0, None
+        self.careful = False
+
+    def task(self) -> Task:
+        # A worker needs keys only to make random numbers.
+        random = any(call.seed is not None for call in self._calls)
+        keys = self._keys.compact() if random else RowKeys("", range(len(self._keys)))
+        return Task(self._data, keys, *self._progress(), self._fates, self.careful)
+
+    def accept(self, report: Report) -> Piece:
+        keys, self._steps = self._keys, report.steps
+        for step in report.steps:
+            keys = keys.take(step.parents)
+            if step.children is not None:
+                keys = ChildKeys(keys, step.children)
+        failures = []
+        for stage, error in report.failures:
+            [path] = paths_of(report.steps[:stage], np.array([report.steps[stage].stop]))
+            error = self._errors.pop((stage, path), error)
+            # The progress so far ends just before this record, which must not get a second chance.
+            self._fates[stage, path] = Fate(last_child=0)
+            if error is not None:
+                failures.append(Failure(stage, self.key(path), error))
+        return Piece(report.items, keys, report.steps, report.seconds, failures)
+
+    def key(self, path: Path) -> Key:
+        key = self._keys[path[0]]
+        return dataclasses.replace(key, child=(*key.child, *path[1:]), members=None) if path[1:] else key
+
+    def next_key(self) -> Key:
+        """The first input that is not done with."""
+        return self._keys[min(self._progress().first, len(self._keys) - 1)]
+
+    def died(self, place: Place, error: Exception) -> bool:
+        """A worker died in the call at `place`. Returns whether the record gets another try."""
+        call, record = self._calls[place.stage], (place.stage, place.path)
+        deaths, child = self._deaths.get(record, (0, 0))
+        if place.child > child and self._progress().skips.get(call.name, 0) > child:
+            deaths = 0  # A long flat_map has got past the point of the last death.
+        self._deaths[record] = deaths + 1, place.child
+        if deaths + 1 < max(DEATHS, call.retries + 1):
+            return True
+        error.args = (f"{error}; {deaths + 1} workers have died on this record",)
+        self._give_up(place, error)
+        return False
+
+    def died_between_calls(self) -> bool:
+        """Returns whether another worker is worth trying."""
+        (deaths, then), now = self._unexplained, self._progress()
+        self._unexplained = deaths + 1 if then == now else 1, now
+        return self._unexplained[0] < UNEXPLAINED_DEATHS
+
+    def timed_out(self, place: Place, error: Exception) -> float:
+        """The call at `place` was stopped. Returns how long to wait before going on."""
+        if place.attempt >= self._calls[place.stage].retries:
+            self._give_up(place, error)
+            return 0.0
+        record = place.stage, place.path
+        self._fates[record] = self._fates.get(record, Fate())._replace(attempt=place.attempt + 1)
+        return backoff(place.attempt)
+
+    def take_care(self) -> None:
+        """Something could not be sent: fail the inputs that are to blame, and have each result checked."""
+        self.careful = True
+        self._data = rows = list(rows_of(self._data))
+        for i, row in enumerate(rows):
+            try:
+                round_trip(row)
+            except NotSendable as error:
+                rows[i], self._fates[0, (i,)] = None, Fate(last_child=0)
+                self._errors[0, (i,)] = NotSendable(f"the item cannot be sent to a worker process: {error}")
+
+    def _give_up(self, place: Place, error: Exception) -> None:
+        # The children before the fatal one still come out, as they do before an exception.
+        self._fates[place.stage, place.path] = Fate(place.attempt, place.child)
+        self._errors[place.stage, place.path] = error
+
+    def _progress(self) -> _Progress:
+        if not self._steps:
+            return self._start
+        i, before, skips = len(self._steps[-1].parents), [], {}
+        for call, step in zip(reversed(self._calls), reversed(self._steps), strict=True):
+            before.append(step.before + i)
+            i, skips[call.name] = step.locate(i)
+        return _Progress(i, before[::-1], skips)

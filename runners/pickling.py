@@ -1,0 +1,128 @@
+"""How objects are encoded for another process. Nothing here is ever stored."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_SMALLEST_APART = 2048
+_classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+
+
+class NotSendable(Exception):
+    """An object could not be pickled, or unpickled on the other side. `__cause__` says why."""
+
+
+class Encoded(NamedTuple):
+    """A pickle in `frames`, and the contents of its arrays, not yet copied."""
+
+    frames: list[Any]
+    buffers: list[memoryview]
+
+
+class _Frames(list[Any]):
+    write = list.append
+
+
+def _known_class(token: bytes) -> type:
+    return _classes[token]
+
+
+def _token(kind: type) -> bytes:
+    token = os.urandom(12)
+    _classes[token] = kind
+    return token
+
+
+class Codec:
+    """One end of a conversation. After a `NotSendable` from `decode`, the two ends no longer agree.
+
+    A class that cannot be imported crosses once and is named by a token from then on. That saves time,
+    and keeps cloudpickle from replacing the methods of the original with copies when an instance comes back.
+    """
+
+    def __init__(self, *, local: bool = False) -> None:
+        import cloudpickle
+
+        known: dict[int, tuple[bytes, type]] = {}
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            introduced: list[tuple[bytes, type]]
+            array: type | None
+
+            def reducer_override(self, value: Any) -> Any:
+                if type(value) is self.array:
+                    # Only these are sent apart from the pickle, and arrive writable.
+                    if value.flags.writeable and value.flags.forc:
+                        return NotImplemented
+                    return value.copy("A").__reduce_ex__(5)
+                if type(value) is types.CodeType:
+                    # Some releases of cloudpickle drop the file's name, which tracebacks need.
+                    return marshal.loads, (marshal.dumps(value),)
+                if id(value) in known:
+                    return _known_class, (known[id(value)][0],)
+                reduced = super().reducer_override(value)
+                if reduced is not NotImplemented and isinstance(value, type):
+                    if local:
+                        return _known_class, (_token(value),)
+                    self.introduced.append((_token(value), value))
+                return reduced
+
+        self._pickler, self._known = Pickler, known
+
+    def encode(self, value: Any) -> Encoded:
+        frames = _Frames()
+        buffers: list[memoryview] = []
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if len(view) >= _SMALLEST_APART:
+                buffers.append(view)
+            return len(view) < _SMALLEST_APART
+
+        pickler = self._pickler(frames, protocol=5, buffer_callback=in_band)
+        pickler.introduced, pickler.array = [], getattr(sys.modules.get("numpy"), "ndarray", None)
+        try:
+            # The list is full by the time that the pickler reaches it.
+            pickler.dump((value, pickler.introduced))
+        except Exception as error:
+            raise _not_sendable(error) from error
+        self._learn(pickler.introduced)
+        return Encoded(frames, buffers)
+
+    def decode(self, data: Any, buffers: Sequence[Any]) -> Any:
+        """The object keeps `buffers`, and nothing of `data`."""
+        try:
+            value, introduced = pickle.loads(data, buffers=buffers)
+        except Exception as error:
+            raise _not_sendable(error) from error
+        self._learn(introduced)
+        return value
+
+    def _learn(self, introduced: list[tuple[bytes, type]]) -> None:
+        for token, kind in introduced:
+            _classes[token] = kind
+            self._known[id(kind)] = token, kind
+
+
+def _not_sendable(error: Exception) -> NotSendable:
+    return NotSendable(f"{type(error).__name__}: {error}")
+
+
+@functools.cache
+def _local_codec() -> Codec:
+    return Codec(local=True)
+
+
+def round_trip(value: Any) -> Any:
+    """`value` as another process would get it, except that arrays are not copied. Raises `NotSendable`."""
+    codec = _local_codec()
+    frames, buffers = codec.encode(value)
+    return codec.decode(b"".join(frames), buffers)
