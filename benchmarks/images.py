@@ -1,16 +1,15 @@
 """500x375 JPEG files, decoded, resized to 224x224 and batched by 32, against one thread of OpenCV."""
 
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import cv2
 import numpy as np
 
+from benchmarks.harness import rates
 from pipeline import Pipeline, sources
 
-FILES, EPOCHS, SIDE, BATCH = 256, 6, 224, 32
+FILES, EPOCHS, SIDE, BATCH = 256, 4, 224, 32
 
 
 def write_photos(folder: Path) -> None:
@@ -25,29 +24,27 @@ def write_photos(folder: Path) -> None:
         cv2.imwrite(str(folder / f"{index:04}.jpg"), photo, [cv2.IMWRITE_JPEG_QUALITY, 90])
 
 
-def baseline(folder: Path) -> float:
+def baseline(folder: Path) -> None:
     paths = sorted(folder.iterdir()) * EPOCHS
     threads = cv2.getNumThreads()
     cv2.setNumThreads(1)
-    start = time.perf_counter()
     for first in range(0, len(paths), BATCH):
         files = [np.frombuffer(path.read_bytes(), np.uint8) for path in paths[first : first + BATCH]]
         np.stack([cv2.resize(cv2.imdecode(data, cv2.IMREAD_COLOR_RGB), (SIDE, SIDE)) for data in files])
-    elapsed = time.perf_counter() - start
     cv2.setNumThreads(threads)
-    return len(paths) / elapsed
 
 
-def pipectl(folder: Path) -> float:
+def pipectl(folder: Path) -> None:
     pipe = Pipeline(sources.files(folder), epochs=EPOCHS).decode_image("data", size=SIDE).batch(BATCH)
-    start = time.perf_counter()
     with pipe.open() as run:
         count = sum(len(batch["data"]) for batch in run)
-    return count / (time.perf_counter() - start)
+    if count != FILES * EPOCHS:
+        raise RuntimeError(f"{count} images came out of {FILES * EPOCHS}")
 
 
 def measure() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
         write_photos(folder := Path(name))
-        runs = [(baseline(folder), pipectl(folder)) for _ in range(5)]
-    return dict(zip(("baseline", "pipectl"), map(statistics.median, zip(*runs, strict=True)), strict=True))
+        return rates(
+            {"baseline": lambda: baseline(folder), "pipectl": lambda: pipectl(folder)}, FILES * EPOCHS
+        )
