@@ -55,7 +55,7 @@ class Codec:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             introduced: list[tuple[bytes, type]]
-            array: type | None
+            array: Any
 
             def reducer_override(self, value: Any) -> Any:
                 if type(value) is self.array:

@@ -51,7 +51,7 @@ def finish(call: Call, source: Piece, start: int, results: list[Any], before: in
 
     A filter's result that is neither true nor false ends the piece early, and its error is returned too.
     """
-    error = None
+    error: Exception | None = None
     if results and inspect.iscoroutine(results[0]):
         for result in filter(inspect.iscoroutine, results):
             result.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import sys
@@ -11,7 +12,6 @@ import time
 import traceback
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 from pipeline.definition.chunk import Stopped
 from pipeline.definition.keys import Key
@@ -167,7 +167,8 @@ class ProcessCrew(ThreadCrew):
         return self.group.contexts[stage].blame(StageError(message, key=key))
 
 
-class _KeyAt(NamedTuple):
+@dataclasses.dataclass
+class _KeyAt:
     redo: Redo
     place: Place
 

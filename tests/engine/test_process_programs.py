@@ -1,0 +1,77 @@
+"""Whole programs with process workers: no `__main__` guard, signals, and the parent's death."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@contextlib.contextmanager
+def program(source):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    command = [sys.executable, "-W", "error", "-c", textwrap.dedent(source)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.device
+def test_a_process_stage_after_a_jitted_step_runs_main_once_and_prints():
+    source = """
+        import jax
+        from pipeline import Pipeline
+
+        print("main", jax.jit(lambda x: x + 1)(1), flush=True)
+        offset = 10
+        with Pipeline(range(2)).map(lambda x: print("saw", x) or x + offset, runner="process").open() as run:
+            print(list(run))
+    """
+    with program(source) as process:
+        output, errors = process.communicate(timeout=120)
+    assert (output.splitlines(), process.returncode) == (["main 2", "saw 0", "saw 1", "[10, 11]"], 0)
+    assert "fork" not in errors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker that holds the GIL ends later")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_workers_and_their_programs_end_with_the_parent(number):
+    source = """
+        import itertools, subprocess
+        import numpy as np
+        from pipeline import Pipeline
+
+        def work(x):
+            if x == 0:
+                child = subprocess.Popen(["sleep", "60"])
+                print("stuck")
+                sum(itertools.count())
+            return np.ones(1 << 20, np.uint8)
+
+        try:
+            with Pipeline(range(10**9)).map(work, runner="process", workers=2, ordered=False).open() as run:
+                for i, _ in enumerate(run):
+                    if i == 20:
+                        print("flowing", flush=True)
+        except KeyboardInterrupt:
+            pass
+    """
+    with program(source) as process:
+        assert {process.stdout.readline().strip() for _ in range(2)} == {"stuck", "flowing"}
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        assert len(descendants) == 3
+        mapped = [region.path for each in descendants for region in each.memory_maps()]
+        os.killpg(process.pid, number)
+        # They all hold the program's standard output, which closes when the last of them has ended.
+        _, errors = process.communicate(timeout=2 if number == signal.SIGKILL else 10)
+    assert errors == "" and not [path for path in mapped if path.startswith("/dev/shm")]
