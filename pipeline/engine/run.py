@@ -186,6 +186,11 @@ class Run:
         """The run's event log. Without a `run_dir` it discards what it is given."""
         return self._prepared().shared.log or EventLog(None)
 
+    @property
+    def live(self) -> bool:
+        """Whether the run has started on a source that cannot be read again, so that `cancel` loses items."""
+        return self._execution.ready and self._execution.plan.live
+
     def request_stop(self) -> None:
         """Stop the sources. The items under way still come out, and then the iteration ends."""
         self._execution.shared.request_stop()
@@ -269,16 +274,28 @@ class _Asking:
 async def _in_thread(coordinator: Coordinator, work: Callable[[], None]) -> None:
     """Unlike `anyio.to_thread`, this leaves no idle thread behind."""
     done: Queue[None] = Queue()
+    failure: BaseException | None = PipelineError("the run was cancelled before it had started")
 
     def run() -> None:
+        nonlocal failure
         try:
             work()
+            failure = None
         except Stopped:
-            done.close(PipelineError("the run was cancelled before it had started"))
+            pass
         except BaseException as error:
-            done.close(error)
+            failure = error
+        done.close()
+
+    async def notice_abandonment() -> None:
+        await coordinator.join()
         done.close()
 
     coordinator.start(ThreadRunner(run, name="pipectl set-up"))
-    async for _ in done:
-        pass
+    async with anyio.create_task_group() as group:
+        group.start_soon(notice_abandonment)
+        async for _ in done:
+            pass
+        group.cancel_scope.cancel()
+    if failure is not None:
+        raise failure
