@@ -1,5 +1,7 @@
 """pipectl: an async data-pipeline runtime for JAX."""
 
+from typing import TYPE_CHECKING
+
 from pipeline import sinks, sources, stages
 from pipeline.builder import Pipeline
 from pipeline.definition.keys import Key
@@ -16,6 +18,9 @@ from pipeline.errors import (
 from pipeline.models.loading import load_state
 from pipeline.registry import register
 
+if TYPE_CHECKING:
+    from pipeline.config import load
+
 __all__ = [
     "CheckpointError",
     "DataError",
@@ -28,9 +33,20 @@ __all__ = [
     "RunStats",
     "StageError",
     "StageStats",
+    "load",
     "load_state",
     "register",
     "sinks",
     "sources",
     "stages",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """`load` is imported on first use, so that a program without YAML does not wait for its parser."""
+        if name != "load":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from pipeline.config import load
+
+        return load

@@ -1,0 +1,5 @@
+"""The `pipectl` command."""
+
+from pipeline.cli.program import main
+
+__all__ = ["main"]

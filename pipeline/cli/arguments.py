@@ -1,0 +1,40 @@
+"""The arguments that several commands share, and loading the pipeline that they name."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable
+
+from pipeline.builder import Pipeline
+from pipeline.cli.failures import UsageError
+from pipeline.config import load
+from pipeline.config.imports import put_on_path
+
+
+def add_pipeline(parser: argparse.ArgumentParser, what: str = "the pipeline's YAML file") -> None:
+    parser.add_argument("file", metavar="FILE", help=what)
+    parser.add_argument(
+        "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as stages.train.args.lr=3e-4"
+    )
+
+
+def load_pipeline(arguments: argparse.Namespace, more: Iterable[str] = ()) -> Pipeline:
+    """Its modules are found beside the file, then among those installed, then in the working directory."""
+    path = arguments.file
+    if os.path.isdir(path):
+        inside = os.path.join(path, "pipeline.yaml")
+        hint = f'; did you mean "{inside}"?' if os.path.exists(inside) else ""
+        raise UsageError(f'"{path}" is a folder, not a YAML file{hint}')
+    folder = os.path.dirname(os.path.abspath(path))
+    put_on_path(folder)
+    if os.getcwd() not in (folder, *sys.path):
+        sys.path.append(os.getcwd())
+    return load(path, [*arguments.overrides, *more])
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f'must be a whole number of at least 1, not "{text}"')
+    return int(text)

@@ -1,0 +1,14 @@
+"""One module for each command, with `configure(parser)` and `execute(arguments) -> exit status`.
+
+A module's docstring is its help. Only the one that is asked for is imported.
+"""
+
+COMMANDS = {
+    "run": "run a pipeline, or resume one",
+    "check": "try a pipeline on a few records, without training or writing",
+    "peek": "show the first items of a pipeline or a data file",
+    "graph": "show a pipeline's plan",
+    "events": "read a TensorBoard log",
+    "schema": "print the JSON Schema of the YAML, for editors",
+    "init": "start a project",
+}

@@ -1,0 +1,177 @@
+"""Push a few real records through a pipeline and check its model's shapes, without training or writing."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from pipeline.cli import wording
+from pipeline.cli.arguments import add_pipeline, load_pipeline, positive
+from pipeline.cli.messages import show
+from pipeline.cli.reuse import ReuseWatch
+from pipeline.cli.trial import first_items, harmless, rewritten
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.functions import is_async
+from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.nodes import Node, Operator, Stage
+from pipeline.errors import StageError, describe_exception
+
+Note = Callable[[str], object]
+_MODELS = ("train", "predict")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_pipeline(parser)
+    parser.add_argument("-n", type=positive, default=4, help="how many items must come out at the end (4)")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    whole = load_pipeline(arguments)
+    pipe, seen = harmless(whole), dict[str, str]()
+    watches: list[tuple[Stage, ReuseWatch]] = []
+    source, *stages = _nodes(rewritten(pipe, lambda stage: _watched(stage, watches)))
+    tried, probed = [source], [_probe(source, seen)]
+    for stage in stages:
+        tried.append(stage)
+        if stage.kind in _MODELS:
+            probed.append(_Traced(stage, _noting(seen, stage), name=stage.name, where=stage.where))
+            break
+        probed += [stage, _probe(stage, seen)]
+    nodes = zip(_nodes(whole), whole.names(), strict=True)
+    try:
+        list(
+            first_items(
+                dataclasses.replace(pipe, source=source, stages=probed), arguments.n, arguments.signals
+            )
+        )
+    except BaseException:
+        _show([(name, node.kind, seen[name]) for node, name in nodes if name in seen])
+        raise
+    names = [node.name for node in tried]
+    _show(
+        [(name, node.kind, seen.get(name, "nothing" if name in names else "not run")) for node, name in nodes]
+    )
+    faults = [_reuse(stage, watch.found) for stage, watch in watches if watch.found]
+    faults += [_fault(node, "no item came out of it") for node in tried if node.name not in seen][:1]
+    if faults:
+        faults[0].others += faults[1:]
+        raise faults[0]
+    show("no problems found")
+    return 0
+
+
+def _nodes(pipe: Any) -> list[Any]:
+    return [pipe.source, *pipe.stages]
+
+
+def _show(rows: list[tuple[str, str, str]]) -> None:
+    for line in wording.columns(rows, indent=""):
+        show(line)
+
+
+def _fault(node: Node, message: str) -> StageError:
+    return StageError(message, stage=node.name or node.default_name(), where=node.where)
+
+
+def _reuse(stage: Stage, field: str) -> StageError:
+    return _fault(
+        stage,
+        f"{field} is one buffer that each call fills again, so items still under way get overwritten; "
+        "return a new one, or a copy",
+    )
+
+
+def _noting(seen: dict[str, str], node: Node) -> Note:
+    return lambda text: seen.setdefault(str(node.name), text)
+
+
+def _probe(node: Node, seen: dict[str, str]) -> Stage:
+    return _Probe(_noting(seen, node), name=f"{node.name}/check", where=node.where)
+
+
+class _Probe(Stage, kind="probe"):
+    """Notes the structure of the first item that passes."""
+
+    note: Note
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        for chunk in chunks:
+            if len(chunk):
+                self.note(wording.structure(chunk.slice(0, 1).rows()[0]))
+            yield chunk
+
+
+class _Traced(Stage, kind="model"):
+    """Stands in for a model: it is set up as for a run, but only the shapes of a batch go through it."""
+
+    model: Stage
+    note: Note
+
+    def prepare(self, context: Context) -> Operator:
+        return _Tracing(self, context)
+
+
+class _Tracing(Operator):
+    def __init__(self, stage: _Traced, context: Context) -> None:
+        super().__init__(stage, context)
+        self._note = stage.note
+        self._model: Any = stage.model.prepare(context)
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        checked = False
+        for chunk in chunks:
+            if len(chunk) and not checked:
+                self._note(self._model.check(chunk.rows()[0]))
+                checked = True
+            yield chunk
+
+
+class _Watched(ItemStage, kind="watched"):
+    """A function's stage, run in one thread of this process so that its results can be compared."""
+
+    watched: Callable[..., Any]
+    label: str
+
+    def default_name(self) -> str:
+        return self.label
+
+    def function(self) -> Callable[..., Any]:
+        return self.watched
+
+
+class _WatchedFlatMap(_Watched, kind="watched"):
+    action = "flat_map"
+
+
+def _watched(stage: Stage, watches: list[tuple[Stage, ReuseWatch]]) -> Stage:
+    if not isinstance(stage, ItemStage):
+        return stage
+    function = stage.function()
+    if stage.runner == "process":
+        _check_sending(stage, function)
+    if stage.action == "filter":
+        return stage
+    watch = ReuseWatch()
+    watches.append((stage, watch))
+    return (_Watched if stage.action == "map" else _WatchedFlatMap)(
+        watch.watching(function),
+        stage.default_name(),
+        name=stage.name,
+        where=stage.where,
+        retries=stage.retries,
+        max_errors=stage.max_errors,
+        timeout=stage.timeout if is_async(function) else None,
+    )
+
+
+def _check_sending(stage: Stage, function: Callable[..., Any]) -> None:
+    import cloudpickle
+
+    try:
+        cloudpickle.dumps(function)
+    except Exception as error:
+        message = f"the function cannot be sent to a worker process: {describe_exception(error)}"
+        raise stage.refuse(message, "runner") from None

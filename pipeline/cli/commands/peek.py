@@ -1,0 +1,115 @@
+"""Show the first items of a pipeline or a data file. It stops before train, and writes nothing."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.builder import Pipeline
+from pipeline.cli import wording
+from pipeline.cli.arguments import add_pipeline, load_pipeline, positive
+from pipeline.cli.failures import UsageError
+from pipeline.cli.messages import say, show
+from pipeline.cli.trial import first_items, harmless
+from pipeline.config.loader import build
+from pipeline.config.tree import Origin, Scalar, Table
+from pipeline.definition import trees
+from pipeline.errors import did_you_mean
+from pipeline.sinks.json_text import json_value
+from pipeline.sources.file_source import source_for
+from pipeline.sources.reading.streams import without_secrets
+
+_FIELDS_SHOWN = 24
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_pipeline(parser, "a YAML file, or a data file, folder, glob or URL, whose options are then the KEYs")
+    parser.add_argument("-n", type=positive, default=3, help="how many items (3)")
+    parser.add_argument(
+        "--after", metavar="STAGE", help="show what comes out of this stage, or of the source"
+    )
+    parser.add_argument("--json", action="store_true", help="print each item whole, as a line of JSON")
+    parser.add_argument("--format", metavar="KIND", help="the source to read a data file with, such as csv")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    is_yaml = arguments.file.lower().endswith((".yaml", ".yml")) and not arguments.format
+    pipe = _up_to(load_pipeline(arguments) if is_yaml else _data_file(arguments), arguments.after)
+    number = 0
+    with contextlib.closing(first_items(pipe, arguments.n, arguments.signals)) as items:
+        for number, item in enumerate(items, 1):
+            if arguments.json:
+                print(json.dumps(_plain(item)))
+            else:
+                _show(item, number, arguments.verbose)
+    if not number:
+        say("there are no items")
+    return 0
+
+
+def _data_file(arguments: argparse.Namespace) -> Pipeline:
+    path, kind = arguments.file, arguments.format
+    if kind is None:
+        source = source_for(path)
+        if source is None:
+            problem = (
+                "has no known suffix" if os.path.exists(path) or path == "-" else "is no file of a known kind"
+            )
+            raise UsageError(
+                f'"{without_secrets(path)}" {problem}; give a .yaml file, or --format such as csv'
+            )
+        kind = source.kind
+    origin = Origin("peek", os.getcwd())
+    source_tree = Table({}, origin).with_entry(kind, Scalar(path.replace("${", "$${"), False, origin), origin)
+    overrides = [f"source.{override}" for override in arguments.overrides]
+    return build(Table({}, origin).with_entry("source", source_tree, origin), overrides)
+
+
+def _up_to(pipe: Pipeline, after: str | None) -> Pipeline:
+    names, kinds = pipe.names(), [stage.kind for stage in pipe.stages]
+    end = limit = kinds.index("train") if "train" in kinds else len(kinds)
+    if after is not None:
+        if after not in (*names, "source"):
+            raise UsageError(f'there is no stage "{after}"; {did_you_mean(after, names)}')
+        end = names.index(after) if after in names else 0
+        if end > limit:
+            raise UsageError(f'peek never trains, so it can go no further than --after "{names[limit]}"')
+    elif limit < len(kinds):
+        say(f"these are the items that go into {names[limit + 1]}")
+    return harmless(dataclasses.replace(pipe, stages=pipe.stages[:end]))
+
+
+def _show(item: Any, number: int, verbose: int) -> None:
+    leaves = list(trees.leaves(item))
+    shown = leaves if verbose else leaves[:_FIELDS_SHOWN]
+    show(f"item {number}")
+    for line in wording.columns(
+        (path, wording.leaf_type(leaf), wording.leaf_value(leaf)) for path, leaf in shown
+    ):
+        show(line)
+    if len(shown) < len(leaves):
+        show(f"  and {wording.counted(len(leaves) - len(shown), 'more field')}, which -v shows")
+
+
+def _plain(value: Any) -> Any:
+    """Any value as strict JSON's. Unlike a sink, `peek` would sooner show a stand-in than fail."""
+    if isinstance(value, float):
+        return value if np.isfinite(value) else json.dumps(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): _plain(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(member) for member in value]
+    try:
+        return _plain(json_value(value))
+    except (TypeError, ValueError):
+        return {"base64": base64.b64encode(value).decode()} if isinstance(value, bytes) else repr(value)

@@ -1,0 +1,157 @@
+"""Run a pipeline. The same command with the same --run-dir goes on from the last checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import itertools
+import re
+import shlex
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from pipeline.builder import GRACE, STALL, Pipeline
+from pipeline.cli import wording
+from pipeline.cli.arguments import add_pipeline, load_pipeline
+from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
+from pipeline.cli.messages import say
+from pipeline.cli.progress import reporting
+from pipeline.definition.options import seconds
+from pipeline.engine.run import Run
+from pipeline.engine.stats import RunStats
+from pipeline.errors import CheckpointError, PipelineError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_pipeline(parser)
+    add = parser.add_argument
+    add(
+        "--run-dir",
+        metavar="DIR",
+        help="for the log, checkpoints and summary (default: a new runs/NAME/TIME)",
+    )
+    add("--shard", metavar="INDEX/COUNT", type=_shard, help="read one of COUNT disjoint parts, from 0")
+    add(
+        "--grace", metavar="TIME", type=_time, default=GRACE, help="how long a stop waits for a function (5s)"
+    )
+    add(
+        "--stall", metavar="TIME", type=_time, default=STALL, help="report a call this long, or 0 never (60s)"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    pipe = load_pipeline(arguments, [arguments.shard] if arguments.shard else [])
+    if arguments.run_dir == "":
+        raise UsageError("--run-dir is empty")
+    folder = Path(arguments.run_dir).expanduser() if arguments.run_dir else _new_folder(pipe, arguments.file)
+    run = Run(pipe, folder, None, arguments.grace, arguments.stall or None, iterated=False)
+    trains = any(stage.kind == "train" for stage in pipe.stages)
+    sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
+    prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
+    signals, started, status = arguments.signals, False, 0
+    try:
+        with signals.calling(functools.partial(_stop, run, arguments.grace)), run:
+            started = True
+            say(f"running {pipe.name or arguments.file} in {folder}")
+            with reporting(run.stats, "step" if trains else "item", prints=prints, verbose=arguments.verbose):
+                next(run, None)
+    except Exception as error:
+        if not started and signals.received and type(error) is PipelineError:
+            say("stopped before the run had started")
+        else:
+            status = report(error)
+            status = USAGE if isinstance(error, CheckpointError) and not started else status
+    if not started:
+        if not arguments.run_dir:
+            _remove(folder)
+        return status or 128 + int(signals.received)
+    if status == CLOSED_PIPE:
+        return status
+    stats = run.stats()
+    _summarize(stats, folder, trains, bool(sinks), arguments.verbose)
+    if stats.status == "finished":
+        return status
+    if any((folder / "checkpoints").glob("[0-9]*")):
+        words = [*arguments.words, *([] if arguments.run_dir else ["--run-dir", str(folder)])]
+        say(f"to go on from the last checkpoint: {shlex.join(['pipectl', *words])}")
+    return status or (128 + int(signals.received) if signals.received else FAILED)
+
+
+def _stop(run: Run, grace: float, ended: threading.Event) -> None:
+    """What a live source has read cannot be read again, so it is passed on for as long as anything moves."""
+    if run.live:
+        run.request_stop()
+        say("stopping once the items under way are through; a second signal exits at once")
+        before = None
+        while (counts := [stage.items_out for stage in run.stats().stages.values()]) != before:
+            before = counts
+            if ended.wait(grace):
+                return
+        say(f"nothing has moved for {wording.duration(grace)}, so the items under way are dropped")
+        run.cancel()
+    else:
+        run.cancel()
+        say("stopping; a second signal exits at once")
+
+
+def _summarize(stats: RunStats, folder: Path, trains: bool, writes: bool, verbose: int) -> None:
+    counts = [f"{wording.counted(stats.read, 'record')} read"]
+    counts += [wording.counted(stats.steps, "step")] * trains
+    counts += [f"{wording.counted(stats.written, 'row')} written"] * writes
+    counts += [f"{wording.counted(stats.items, 'item')} out"] * (not trains and not writes)
+    say(f"{stats.status} after {wording.duration(stats.seconds)}: {', '.join(counts)}")
+    if stats.metrics:
+        say(wording.metrics(stats))
+    if stats.rejected:
+        say(f"{wording.counted(stats.rejected, 'record')} set aside, listed in {folder / 'rejected.jsonl'}")
+    if verbose:
+        rows = [
+            (name, f"{s.items_in:,}", f"{s.items_out:,}", f"{s.rejected:,}", f"{s.busy_seconds:.2f} s")
+            for name, s in stats.stages.items()
+        ]
+        say("\n".join(wording.columns([("stage", "in", "out", "set aside", "busy"), *rows])))
+    if stats.bottleneck and (verbose or stats.seconds >= 10):
+        say(f"the busiest stage was {stats.bottleneck}")
+
+
+def _new_folder(pipe: Pipeline, file: str) -> Path:
+    """Made here, so that two runs that start in the same second cannot take each other's."""
+    path = Path(file).absolute()
+    name = pipe.name or (path.parent.name if path.stem == "pipeline" else path.stem)
+    parent = Path("runs", re.sub(r"[^\w.-]+", "-", name)[:60].strip("-.") or "pipeline")
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = parent / (stamp if number == 1 else f"{stamp}-{number}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not folder.is_dir():
+                raise UsageError(f"{folder} cannot be made: {error.strerror}; give --run-dir") from None
+    return folder
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        folder.parent.rmdir()
+        folder.parent.parent.rmdir()
+
+
+def _shard(text: str) -> str:
+    found = re.fullmatch(r"(\d+)[/,](\d+)", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(
+            f'must be INDEX/COUNT with INDEX below COUNT, as in 0/4, not "{text}"'
+        )
+    return f"shard=[{found[1]}, {found[2]}]"
+
+
+def _time(text: str) -> float:
+    try:
+        return float(text) if re.fullmatch(r"\d+\.?\d*|\.\d+", text) else seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

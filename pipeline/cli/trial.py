@@ -1,0 +1,55 @@
+"""A pipeline made harmless, for the commands that read a few of its items."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from pipeline.builder import Pipeline
+from pipeline.cli.signals import Signals
+from pipeline.definition.declaration import Declaration
+from pipeline.definition.nodes import Definition, Stage
+from pipeline.stages.write import Write
+
+D = TypeVar("D", bound=Declaration)
+_GRACE = 1.0
+_STALL = 10.0
+
+
+def rewritten(declaration: D, change: Callable[[Stage], Stage | None]) -> D:
+    """`declaration` with each stage in it, at any depth, replaced by `change(stage)` or left out for `None`.
+
+    The stages that stay keep their names, and so their random numbers.
+    """
+    if isinstance(declaration, Definition):
+        nodes = zip([declaration.source, *declaration.stages], declaration.names(), strict=True)
+        source, *stages = [dataclasses.replace(node, name=name) for node, name in nodes]
+        declaration = dataclasses.replace(declaration, source=source, stages=stages)
+    changes: dict[str, Any] = {}
+    for option in declaration.options():
+        value = getattr(declaration, option)
+        if isinstance(value, Declaration):
+            changes[option] = rewritten(value, change)
+        elif isinstance(value, tuple) and any(isinstance(member, Declaration) for member in value):
+            members = [rewritten(member, change) for member in value]
+            kept = [change(member) if isinstance(member, Stage) else member for member in members]
+            changes[option] = [member for member in kept if member is not None]
+    return dataclasses.replace(declaration, **changes) if changes else declaration
+
+
+def harmless(pipe: Pipeline) -> Pipeline:
+    """`pipe` without its sinks, and without its caches, which would read everything and may write."""
+    return rewritten(pipe, lambda stage: None if isinstance(stage, Write) or stage.kind == "cache" else stage)
+
+
+def first_items(pipe: Pipeline, count: int, signals: Signals) -> Generator[Any]:
+    """Raises `KeyboardInterrupt` if a signal cut the reading short."""
+    run = pipe.open(grace=_GRACE, stall=_STALL)
+    try:
+        with signals.calling(lambda _: run.cancel()), run:
+            yield from itertools.islice(run, count)
+    finally:
+        if signals.received:
+            raise KeyboardInterrupt

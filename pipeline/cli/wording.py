@@ -1,0 +1,75 @@
+"""Figures and items as people read them."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.cli.messages import printable
+from pipeline.definition import trees
+from pipeline.engine.stats import RunStats
+
+_FIELDS_NAMED = 6
+_METRICS_SHOWN = 8
+_VALUES_SHOWN = 8
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 100
+_brief.maxlist = _brief.maxtuple = _VALUES_SHOWN
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}/s" if per_second >= 100 or not per_second else f"{per_second:.3g}/s"
+
+
+def metrics(stats: RunStats) -> str:
+    shown = [f"{tag} {value:.4g}" for tag, value in list(stats.metrics.items())[:_METRICS_SHOWN]]
+    return printable(", ".join(shown + ["..."] * (len(stats.metrics) > _METRICS_SHOWN)), one_line=True)
+
+
+def columns(rows: Iterable[Sequence[str]], indent: str = "  ") -> list[str]:
+    """Rows of cells, lined up."""
+    table = [[printable(cell, one_line=True) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
+
+
+def leaf_type(leaf: Any) -> str:
+    """Such as `float32[64, 8]`, `int` or `bytes[512]`."""
+    if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
+        return f"{leaf.dtype}{list(leaf.shape) or ''}"
+    return type(leaf).__name__ + (f"[{len(leaf)}]" if isinstance(leaf, list | bytes | bytearray) else "")
+
+
+def leaf_value(leaf: Any) -> str:
+    """A value, cut short."""
+    if isinstance(leaf, np.generic):
+        return _brief.repr(leaf.item()) if isinstance(leaf, str | bytes) else str(leaf)
+    if hasattr(leaf, "__array__") and hasattr(leaf, "shape"):
+        array = np.asarray(leaf)
+        values = [leaf_value(value) for value in array.flat[:_VALUES_SHOWN]]
+        return f"[{', '.join(values + ['...'] * (array.size > _VALUES_SHOWN))}]" if array.ndim else values[0]
+    return f"{leaf[:32]!r}..." if isinstance(leaf, bytes) and len(leaf) > 32 else _brief.repr(leaf)
+
+
+def structure(item: Any) -> str:
+    """An item's fields and their types, on one line."""
+    leaves = list(trees.leaves(item))
+    if not leaves:
+        return "{}" if isinstance(item, Mapping) else repr(item)
+    named = [f"{path}: {leaf_type(leaf)}".removeprefix(": ") for path, leaf in leaves[:_FIELDS_NAMED]]
+    more = f" and {counted(len(leaves) - _FIELDS_NAMED, 'more field')}" if len(leaves) > _FIELDS_NAMED else ""
+    return ", ".join(named) + more

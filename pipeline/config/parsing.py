@@ -1,0 +1,177 @@
+"""From the bytes of a YAML file to a tree, with its merges done and its repeated keys refused."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ruamel.yaml import YAML, MappingNode, ScalarNode
+from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning
+from ruamel.yaml.reader import ReaderError
+
+from pipeline.config.tree import Entry, Items, Origin, Scalar, Table, Tree
+from pipeline.errors import DefinitionError, did_you_mean
+
+_MOST_VALUES = 1_000_000
+_MOST_BYTES = 16 << 20
+_TAG = "tag:yaml.org,2002:"
+_TAGGED = re.compile(r"(&\S+\s+)?!")
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_ADVICE = {
+    r"^ *\t": "indent with spaces, not tabs",
+    "\xa0": "the line has a non-breaking space; type an ordinary one",
+    r"[{\[,].*(?<![\"'])\$\{": "inside {...} or [...], put quotes around a value that has ${...}",
+    r"[\s\[,]\*[*./]": "put quotes around a value that starts with *",
+    r'"[^"]*\\': "in double quotes a backslash starts an escape; use single quotes or /",
+    r"^\s*(- )?\w+(:[^\s]|\s*=)": 'a key is followed by a colon and a space, as in "key: value"',
+}
+
+
+def parse_file(path: str | os.PathLike[str]) -> Tree:
+    """The document in a file. Raises `DefinitionError`."""
+    name = os.fspath(path)
+    data = _read(name)
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text, lossy = data.decode(encoding), False
+    except UnicodeDecodeError:
+        # An accent in a comment does no harm, so only one in a value is refused.
+        text, lossy = data.decode(encoding, "replace"), True
+    folder = os.path.dirname(os.path.abspath(name))
+    return parse(text.removesuffix("\x1a"), lambda line: Origin(f"{name}:{line}", folder), lossy)
+
+
+def _read(name: str) -> bytes:
+    try:
+        with open(name, "rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except FileNotFoundError:
+        folder, base = os.path.split(name)
+        others = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+        hint = did_you_mean(base, [other for other in others if other.endswith((".yaml", ".yml"))])
+        hint = f"; {hint}" if hint.endswith("?") else ""
+        raise DefinitionError(f'the file "{name}" does not exist{hint}') from None
+    except OSError as error:
+        raise DefinitionError(f'"{name}" cannot be read: {error.strerror}') from None
+    if len(data) > _MOST_BYTES:
+        raise DefinitionError(f'"{name}" is too large to be a pipeline; is it a data file?')
+    return data
+
+
+def parse(text: str, origin: Callable[[int], Origin], lossy: bool = False) -> Tree:
+    """The document in `text`. `origin` is given a line's number."""
+    text = re.sub(r"\r\n?", "\n", text)
+    try:
+        documents = _compose(text)
+        trees = [_Converter(text, origin, lossy).convert(document) for document in documents]
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text, origin) from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise origin(line).refuse(f"YAML cannot hold the character U+{error.character:04X}") from None
+    except RecursionError:
+        raise origin(1).refuse("the values are nested too deeply") from None
+    trees = [tree for tree in trees if not isinstance(tree, Scalar) or tree.text or not tree.plain]
+    if len(trees) > 1:
+        raise trees[1].origin.refuse('a second document starts here, after "---"; a file holds one pipeline')
+    return trees[0] if trees else Scalar("", True, origin(1))
+
+
+def _compose(text: str) -> list[Any]:
+    """YAML allows a tab wherever it does not indent, but the parser does not, so those become spaces."""
+    while True:
+        try:
+            with warnings.catch_warnings(action="ignore", category=ReusedAnchorWarning):
+                return list(YAML(typ="safe", pure=True).compose_all(text))
+        except MarkedYAMLError as error:
+            at = error.problem_mark.index if error.problem_mark else len(text)
+            before, after = text[:at].rpartition("\n")[2], text[at:].partition("\n")[0]
+            if not after.startswith("\t") or (not before.strip() and after.lstrip()[:1] not in ("", "#")):
+                raise
+            blank = len(after) - len(after.lstrip())
+            text = text[:at] + " " * blank + text[at + blank :]
+
+
+def _syntax_error(error: MarkedYAMLError, text: str, origin: Callable[[int], Origin]) -> DefinitionError:
+    lines = text.rstrip("\n").split("\n")
+    problem, context = error.problem_mark or error.context_mark, error.context_mark
+    unclosed = "simple key" in (error.context or "") or "end of stream" in (error.problem or "")
+    number = min((context if context and unclosed else problem).line, len(lines) - 1)
+    message = f"this is not valid YAML: {error.problem}"
+    if context and context.line < number and "flow" in error.context:
+        message += f" (in the brackets opened on line {context.line + 1})"
+    advice = next((advice for sign, advice in _ADVICE.items() if re.search(sign, lines[number])), None)
+    if advice is None and re.search("mapping values are not allowed|<block end>", error.problem or ""):
+        advice = "line up the keys of a mapping, put a space after each colon, and quote a value that has one"
+    return origin(number + 1).refuse(f"{message}; {advice}" if advice else message)
+
+
+class _Converter:
+    def __init__(self, text: str, origin: Callable[[int], Origin], lossy: bool) -> None:
+        self._text, self._origin, self._lossy = text, origin, lossy
+        self._open: set[int] = set()
+        self._done: dict[int, tuple[Tree, int]] = {}
+        self._count = 0
+
+    def convert(self, node: Any) -> Tree:
+        origin = self._origin(node.start_mark.line + 1)
+        if id(node) in self._open:
+            raise origin.refuse("this value contains an alias of itself")
+        if id(node) in self._done:
+            tree, size = self._done[id(node)]
+            self._count += size
+            if self._count > _MOST_VALUES:
+                raise origin.refuse(f"aliases expand this file to more than {_MOST_VALUES:,} values")
+            return tree
+        before, self._count = self._count, self._count + 1
+        self._open.add(id(node))
+        tree = self._fresh(node, origin)
+        self._open.remove(id(node))
+        self._done[id(node)] = tree, self._count - before
+        return tree
+
+    def _fresh(self, node: Any, origin: Origin) -> Tree:
+        tagged = _TAGGED.match(self._text, node.start_mark.index) is not None
+        tag = str(node.tag).removeprefix(_TAG) if tagged else None
+        if tag not in (None, "str", "int", "float", "bool", "null", "seq", "map"):
+            raise origin.refuse(f'the tag "{tag}" is not supported; name a Python object as module:name')
+        if isinstance(node, MappingNode):
+            return self._table(node, origin)
+        if not isinstance(node, ScalarNode):
+            return Items(tuple(map(self.convert, node.value)), origin)
+        if self._lossy and "\ufffd" in node.value:
+            raise origin.refuse("this line is not UTF-8 text; save the file as UTF-8")
+        plain = not node.style if tag is None else tag != "str"
+        if plain and re.fullmatch("[\u201c\u201e\u2018].*[\u201c\u201d\u2019]", node.value):
+            raise origin.refuse(f'{node.value} has typographic quotes; type straight ones, as in "text"')
+        whole = tag == "float" and node.value.lstrip("+-").isdigit()
+        return Scalar(f"{node.value}.0" if whole else node.value, plain, origin)
+
+    def _table(self, node: Any, origin: Origin) -> Table:
+        entries: dict[str, Entry] = {}
+        for key_node, value_node in node.value:
+            key, value = self.convert(key_node), self.convert(value_node)
+            if not isinstance(key, Scalar):
+                raise key.origin.refuse("a key must be text; put quotes around a value that starts with {")
+            if key.plain and "\xa0" in key.text:
+                raise key.origin.refuse(_ADVICE["\xa0"])
+            if key.text in entries:
+                first = entries[key.text].key.origin.where
+                raise key.origin.refuse(f'the key "{key.text}" is repeated; it is also at {first}')
+            entries[key.text] = Entry(key, value)
+        if "<<" in entries and entries["<<"].key.plain:
+            key, merged = entries.pop("<<")
+            for table in merged.items if isinstance(merged, Items) else [merged]:
+                if not isinstance(table, Table):
+                    raise key.origin.refuse("<< takes a mapping or a list of them, such as *defaults")
+                entries.update({name: entry for name, entry in table.entries.items() if name not in entries})
+        return Table(entries, origin)
