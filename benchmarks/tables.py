@@ -1,8 +1,7 @@
 """A table of 1,000,000 rows and 16 columns, read, shuffled and cut into batches, against pyarrow by hand."""
 
-import statistics
+import functools
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
+from benchmarks.harness import rates
 from pipeline import Pipeline, sources
 
 ROWS, COLUMNS, BATCH = 1_000_000, 16, 256
@@ -39,12 +39,10 @@ def pipectl(source, path: Path):
         yield from run
 
 
-def rate(batches) -> float:
-    start = time.perf_counter()
-    rows = sum(len(batch["label"]) for batch in batches)
+def drain(contender, reader, path: Path) -> None:
+    rows = sum(len(batch["label"]) for batch in contender(reader, path))
     if rows != ROWS:
         raise RuntimeError(f"{rows} rows came out of {ROWS}")
-    return rows / (time.perf_counter() - start)
 
 
 def measure() -> dict[str, float]:
@@ -53,8 +51,10 @@ def measure() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         for name, (write, read, source) in FORMATS.items():
             write(data, path := Path(folder, f"table.{name}"))
-            runs = [(rate(baseline(read, path)), rate(pipectl(source, path))) for _ in range(3)]
             prefix = "" if name == "parquet" else f"{name}_"
-            figures[f"{prefix}baseline"] = statistics.median(by_hand for by_hand, _ in runs)
-            figures[f"{prefix}pipectl"] = statistics.median(ours for _, ours in runs)
+            contenders = {
+                f"{prefix}baseline": functools.partial(drain, baseline, read, path),
+                f"{prefix}pipectl": functools.partial(drain, pipectl, source, path),
+            }
+            figures |= rates(contenders, ROWS, rounds=3)
     return figures

@@ -37,7 +37,7 @@ from pipeline.definition.chunk import Block
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Reader, Source
 from pipeline.definition.options import Count, Paths, Role, Size
-from pipeline.errors import DataError
+from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
 from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.locations import NotFound, describe_files, find_files, suffix_of
@@ -54,6 +54,7 @@ SMALL_BYTES = 16 << 20
 # The most that is read an extra time, from a remote or compressed file, to find places to start from.
 SCAN_BYTES = 1 << 30
 _COUNTED_FILES = 64
+_COUNTED_BYTES = 4 << 20
 
 
 class Located(Source):
@@ -112,6 +113,9 @@ def source_for(path: str) -> FileSource | None:
     """The source that reads a file, glob or local folder, going by its suffix; `None` if there is none."""
     readers = [kind for kind in kinds("source", plugins=True).values() if issubclass(kind, FileSource)]
     by_suffix = {suffix: kind for kind in readers for suffix in kind.suffixes}
+    if not os.path.isdir(path):
+        # In a folder, such files are more often notes about the data than data.
+        by_suffix |= {".json": by_suffix[".jsonl"], ".log": by_suffix[".txt"]}
     inside = (name for _, _, names in os.walk(path) for name in sorted(names) if name[0] not in "._")
     for name in inside if os.path.isdir(path) else [without_secrets(path)]:
         if kind := by_suffix.get(suffix_of(name)):
@@ -145,10 +149,8 @@ class FileReader(Reader):
         files, (index, count) = self._files, self._context.shard
         if self.live or self._source.max_errors or len(files) > _COUNTED_FILES:
             return None
-        small = self._bytes <= SMALL_BYTES
-        if not (self._format.indexed or (small and not any(file.filesystem for file in files))):
-            return None
-        if count > 1 and not small:
+        quick = self._bytes <= _COUNTED_BYTES and not any(file.filesystem for file in files)
+        if not (self._format.indexed or quick) or (count > 1 and self._bytes > SMALL_BYTES):
             return None
         try:
             total = sum(
@@ -162,6 +164,10 @@ class FileReader(Reader):
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         if self._may_fit and not isinstance(state, list):
             self._loaded, self._may_fit = self._load(epoch), False
+        if isinstance(state, int) and self._loaded is None:
+            raise CheckpointError(
+                "the position is in a full shuffle, but the data no longer fits shuffle_bytes"
+            )
         if self._loaded is not None:
             yield from self._loaded.read(epoch, state)
         elif self._context.shuffle:

@@ -16,6 +16,7 @@ from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.lines import Coding, LineFormat, Run, check_encoding, read_runs
+from pipeline.sources.reading.locations import suffix_of
 from pipeline.sources.reading.streams import DataFile
 
 MAX_NESTING = 200
@@ -37,8 +38,20 @@ class _Lines(LineFormat):
             for run in runs:
                 run = run.as_utf8(coding, file.name)
                 lines = run.buffer.decode().replace("\r\n", "\n").split("\n")[:-1]
+                if self.raw and run.after.row == len(lines) and _is_one_array(file, lines):
+                    raise DataError(
+                        "the file holds one JSON array; JSON Lines has a whole value on each line"
+                    )
                 data = lines if self.raw else Columns({"text": objects(lines)}, len(lines))
                 yield Piece(data, run.rows, run.after, run.lines, run.faults, run.notes)
+
+
+def _is_one_array(file: DataFile, lines: list[str]) -> bool:
+    if not lines or not lines[0].startswith("["):
+        return False
+    return lines[0].strip() == "[" or (
+        len(lines) == 1 and suffix_of(file.name) == ".json" and lines[0].startswith("[{")
+    )
 
 
 class _JsonLines(_Lines):
@@ -93,7 +106,7 @@ class _Encoded(FileSource):
 class Jsonl(_Encoded, kind="jsonl"):
     """The JSON value on each line that is not blank."""
 
-    suffixes = (".jsonl", ".ndjson", ".jsonlines", ".json")
+    suffixes = (".jsonl", ".ndjson", ".jsonlines")
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         return _JsonLines(self.encoding, context.shuffle, keep_blank=False)
@@ -103,7 +116,7 @@ class Jsonl(_Encoded, kind="jsonl"):
 class Text(_Encoded, kind="text"):
     """`{"text": line}` for each line, without its line break. `skip_blank` leaves out blank ones."""
 
-    suffixes = (".txt", ".text", ".log", ".md")
+    suffixes = (".txt", ".text")
     _: KW_ONLY
     skip_blank: bool = False
 

@@ -91,9 +91,9 @@ class Csv(Table, kind="csv"):
 
         dialect = Dialect(self._delimiter, self.quote, self.decimal, self.header, self.types == "str")
         fields = Fields(self.columns, self.stack)
-        format = Delimited(self.encoding, context.shuffle, dialect, fields, self.missing)
+        format = Delimited(self.encoding, context.shuffle, dialect, fields, self._types, self.missing)
         try:
-            for note in format.survey(files, self._types):
+            for note in format.survey(files):
                 context.warn(note)
         except NoSuchColumn as error:
             raise self.refuse(error.message, error.option) from None

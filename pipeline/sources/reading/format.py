@@ -60,6 +60,9 @@ class Format:
     raw = False
     """Whether pieces hold lists of undecoded records, for `decode`."""
 
+    reader_bytes: int = 0
+    """The memory that a `read` holds besides its piece, if large. It limits how many run at once."""
+
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         """The records from `start` to the end of the file, in pieces of about `size` bytes.
 

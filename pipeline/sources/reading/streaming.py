@@ -23,6 +23,7 @@ from runners import size_of
 
 LANES = 16
 _BLOCK_BYTES = 1 << 20
+_READERS_BYTES = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,9 +108,10 @@ class Streaming:
         first = random.randint(len(self.parts))
         parts = [*self.parts[first:], *self.parts[:first]]
         total, done = sum([part.size for part in parts]), 0
-        stretches: list[list[Part]] = [[] for _ in range(LANES)]
+        lanes = max(2, min(LANES, _READERS_BYTES // max(1, self.format.reader_bytes)))
+        stretches: list[list[Part]] = [[] for _ in range(lanes)]
         for part in parts:
-            stretches[(2 * done + part.size) * LANES // (2 * total)].append(part)
+            stretches[(2 * done + part.size) * lanes // (2 * total)].append(part)
             done += part.size
         return [[stretch[i] for i in random.permutation(len(stretch))] for stretch in stretches if stretch]
 
@@ -138,9 +140,8 @@ class Streaming:
         pieces: list[tuple[Part, Piece]] = []
         # A round of full pieces may come a little short of the window, and should not bring a second.
         room = self.size * LANES * 3 // 4
-        ended = places.count(None)
         # Lanes end at about the same time, and what the last few have left would not be mixed on its own.
-        while any(places) and room > (-self.size * LANES if places.count(None) > ended else 0):
+        while any(places) and (room > 0 or (2 * places.count(None) > len(lanes) and len(pieces) < 2 * LANES)):
             for i, lane in enumerate(lanes):
                 self.context.check()
                 if places[i] is None:

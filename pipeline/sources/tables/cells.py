@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _SPACES = " \u00a0\u202f'\u2019"
 _SIGN = "[+\u2212-]?"
 # A leading zero, or a plus before many digits, marks a code such as a postcode or a telephone number.
 IDENTIFIER = r"^(0[0-9]|\+[0-9]{7,}$)"
+_FEW = 300
+_AMOUNT = f"^-?(?:[$€£¥][ -]?[0-9][0-9.,]*|[0-9][0-9.,{_SPACES}]*[$€£¥%])$"
 _TRUTH = {"true": True, "false": False}
 _DECLARED_TRUTH = _TRUTH | {"1": True, "0": False, "yes": True, "no": False, "t": True, "f": False}
 
@@ -55,6 +58,9 @@ class Converted(NamedTuple):
 
 
 def _matches(cells: Any, pattern: str) -> np.ndarray[Any, Any]:
+    # Arrow compiles the pattern anew at each call, which adds up over hundreds of short columns.
+    if len(cells) < _FEW:
+        return np.array(list(map(bool, map(re.compile(pattern).search, cells.to_pylist()))), bool)
     return np.array(pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False))
 
 
@@ -74,7 +80,7 @@ class Cells:
         return MISSING_NUMBER if self.missing is None else ("", *self.missing)
 
     def infer(self, cells: Any) -> tuple[Column, str | None]:
-        """The column that holds all of `cells`, and the cell that alone keeps it from being numbers."""
+        """The column that holds all of `cells`, and if that is nearly numbers, a cell in the way."""
         distinct = pc.utf8_trim_whitespace(cells.unique())
         absent = _among(distinct, self.missing_numbers)
         present, nullable = distinct.filter(~absent), bool(absent.any())
@@ -87,8 +93,10 @@ class Cells:
             return Column("str"), None
         if not numeric.all():
             odd = present.filter(~numeric)
-            few = len(odd) <= 3 and numeric.any() and _among(cells, odd.to_pylist()).mean() <= 0.25
-            return Column("str"), odd[0].as_py() if few else None
+            few = len(odd) <= 3 and numeric.any() and _among(cells, odd.to_pylist()).mean() < 0.4
+            other = number_pattern("," if self.decimal == "." else ".")
+            nearly = few or _matches(odd, _AMOUNT).all() or (numeric.any() and _matches(odd, other).all())
+            return Column("str"), odd[0].as_py() if nearly else None
         if not self._are_whole(present).all():
             return Column("float64"), None
         return Column("str" if self._cast(present, "int64")[1].any() else "int64", nullable=nullable), None

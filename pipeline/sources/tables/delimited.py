@@ -39,11 +39,12 @@ class Delimited(LineFormat):
 
     dialect: Dialect
     fields: Fields
+    types: Mapping[str, str]
     missing: Sequence[str] | None
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
     _layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
 
-    def survey(self, files: Sequence[DataFile], types: Mapping[str, str]) -> list[str]:
+    def survey(self, files: Sequence[DataFile]) -> list[str]:
         """Settle each column's type from all the data if it is small, else from samples. Returns warnings.
 
         Raises `NoSuchColumn` if the options do not fit the first file.
@@ -76,14 +77,14 @@ class Delimited(LineFormat):
         if first is None:
             return []
         declared: dict[str, str] = {}
-        for pattern, kind in sorted(types.items(), key=lambda entry: entry[0] not in first.names):
+        for pattern, kind in sorted(self.types.items(), key=lambda entry: entry[0] not in first.names):
             declared = dict.fromkeys(matching(pattern, first.names, "types"), kind) | declared
         notes = []
         for name, found in samples.items():
-            self.columns[name], odd = self._settle(found, declared.get(name, types.get("*")))
+            self.columns[name], odd = self._settle(found, declared.get(name, self.types.get("*")))
             if odd is not None:
                 notes.append(
-                    f'column "{name}" is read as text, because it holds {odd!r:.60} among its numbers; '
+                    f'column "{name}" is read as text, because {odd!r:.60} is not a number; '
                     "list that in missing= if it stands for no value, or set types="
                 )
         text = [name for name, column in self.columns.items() if column.kind == "str"]
@@ -124,8 +125,6 @@ class Delimited(LineFormat):
         # Files may hold their columns in any order; items do not.
         known = [name for name in self.columns if name in layout.names] if self.fields.stack is None else []
         plan = self.fields.plan(list(dict.fromkeys(known + layout.names)))
-        if layout.notes:
-            yield Piece([], range(0), start, notes=layout.notes)
         with contextlib.closing(self.runs(file, start, size)[1]) as runs:
             for run in runs:
                 yield self._parse(run.as_utf8(layout.coding, file.name), layout, plan)
@@ -135,11 +134,11 @@ class Delimited(LineFormat):
         return super().least_memory(files) // 3 if self.fields.columns is None else 0
 
     def _layout(self, file: DataFile) -> Layout:
-        if file.path not in self._layouts:
+        if (layout := self._layouts.get(file.path)) is None:
             if len(self._layouts) >= _KEPT_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[file.path] = find_layout(file, self.encoding, self.dialect)
-        return self._layouts[file.path]
+            layout = self._layouts[file.path] = find_layout(file, self.encoding, self.dialect)
+        return layout
 
     def _runs(
         self, file: DataFile, layout: Layout, start: Cursor, size: int, patience: float | None
@@ -150,9 +149,10 @@ class Delimited(LineFormat):
         )
 
     def _parse(self, run: Run, layout: Layout, plan: Mapping[str, str | list[str]]) -> Piece:
-        columns = {name: self.columns.get(name, Column()) for name in needed(plan)}
+        unseen = Column(self.types.get("*"), "*" in self.types)
+        columns = {name: self.columns.get(name, unseen) for name in needed(plan)}
         stacked = {name for source in plan.values() if isinstance(source, list) for name in source}
-        reader, notes = Cells(layout.decimal, self.missing), list(run.notes)
+        reader, notes = Cells(layout.decimal, self.missing), [*layout.notes, *run.notes]
         numbers = {name: column.kind for name, column in columns.items() if column.kind in _ARROW_NUMBERS}
         cells, problems = None, dict[int, str]()
         if numbers and not _has_codes(run.buffer, layout):

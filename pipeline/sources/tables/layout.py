@@ -204,12 +204,15 @@ def _titles(rows: Sequence[_Row]) -> int:
             continue
         if not named:
             return i
-        apart = any(
-            b.line > a.after.line + 1 for a, b in itertools.pairwise(rows[i : rows.index(named[0]) + 1])
-        )
+        header = rows.index(named[0])
+        apart = any(b.line > a.after.line + 1 for a, b in itertools.pairwise(rows[i : header + 1]))
+        # Words where the rows below have only numbers are names, whatever stands above them.
+        numeric = _numeric_columns(rows[header + 1 :])
+        over_numbers = bool(numeric) and all(cell not in MISSING_NUMBER for cell in named[0].cells)
+        short = len(row.cells) < width
+        doubtful = short or not _could_name(row.cells) or not all(row.cells[1:])
         remark = bool(row.cells) and row.cells[0].startswith(("# ", "##")) and len(row.cells) != width
-        narrow = sum(map(bool, row.cells)) < width and len(row.raw) < width
-        if not (remark or narrow or (apart and (len(row.cells) < width or not _could_name(row.cells)))):
+        if not (remark or (short and len(row.raw) < width) or doubtful + apart + over_numbers >= 2):
             return i
     return 0
 
@@ -294,6 +297,8 @@ def _decimal(rows: Sequence[_Row], delimiter: str, notes: list[str]) -> str:
             f'"{usual}" is taken as the decimal mark; set decimal='
         )
         return usual
+    if "," in proof and delimiter == ",":
+        notes.append(f'"{proof[","]}" is taken as a number with a decimal comma; set decimal=')
     if proof:
         return next(iter(proof))
     if "," in unclear or (unclear and delimiter == ";"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 import itertools
 import re
 import urllib.parse
@@ -18,13 +17,15 @@ import pyarrow.parquet as pq
 from pipeline.definition.columns import Columns
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
-from pipeline.sources.reading.streams import DataFile, retrying
+from pipeline.sources.reading.streams import DataFile, Stream, retrying
 from pipeline.sources.tables.arrays import to_numpy
 from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, needed
 
 _SURVEY_FILES = 16
 _KEPT_FOOTERS = 32
 _BUFFER_BYTES = 1 << 18
+# A dictionary and a page, each stored and decoded.
+_COLUMN_BYTES = 4 << 20
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -40,6 +41,7 @@ class RowGroups(Format):
     partitions: dict[str, bool]
     nullable: frozenset[str] = frozenset()
     expansion: float = 0
+    reader_bytes: int = 0
     _footers: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -57,7 +59,7 @@ class RowGroups(Format):
             }
         format = cls(fields, partitions)
         nullable: set[str] = set()
-        stored = memory = 0
+        stored = memory = reader = 0
         for file in files[:: -(-len(files) // _SURVEY_FILES)]:
             try:
                 with format._open(file) as parquet:
@@ -67,19 +69,24 @@ class RowGroups(Format):
                         if chunk.is_stats_set and chunk.statistics.null_count:
                             nullable.add(chunk.path_in_schema)
                     stored += file.size or 0
+                    first = _chunks(parquet.metadata, range(min(1, parquet.num_row_groups)), names)
+                    held = [min(2 * chunk.total_uncompressed_size, _COLUMN_BYTES) for chunk in first]
+                    reader = max(reader, sum(held))
             except NoSuchColumn:
                 if file is files[0]:
                     raise
             except DataError:
                 # Reading meets the fault again, in its place among the records.
                 continue
-        return dataclasses.replace(format, nullable=frozenset(nullable), expansion=memory / (stored or 1))
+        return cls(fields, partitions, frozenset(nullable), memory / (stored or 1), reader, format._footers)
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         with self._open(file) as parquet:
             plan, footer = self._plan(parquet, file), parquet.metadata
             names = [name for name in needed(plan) if name in parquet.schema_arrow.names]
             stops = _stops(footer)
+            # Arrow's threads must not call into Python, which they would to read a remote file.
+            native = file.filesystem is None
             for group in range(start.offset, len(stops)):
                 count = footer.row_group(group).num_rows
                 memory = sum(map(_memory, _chunks(footer, [group], names)))
@@ -87,7 +94,7 @@ class RowGroups(Format):
                 row, stop = stops[group] - count, stops[group]
                 try:
                     for batch in (
-                        parquet.iter_batches(step, [group], names, use_threads=False) if count else ()
+                        parquet.iter_batches(step, [group], names, use_threads=native) if count else ()
                     ):
                         first, row = max(row, start.row), row + len(batch)
                         if row > first:
@@ -115,11 +122,7 @@ class RowGroups(Format):
         with contextlib.ExitStack() as cleanup:
             try:
                 with file.open() as stream:
-                    source: Any = (
-                        None
-                        if stream.plain
-                        else io.BytesIO(b"".join(iter(lambda: stream.read1(1 << 20), b"")))
-                    )
+                    source: Any = None if stream.plain else _in_memory(stream)
                 if source is None and file.filesystem is None:
                     source = retrying(lambda: pa.OSFile(file.path), file.retries)
                 source = cleanup.enter_context(source or file.open_stored())
@@ -155,6 +158,13 @@ class RowGroups(Format):
         return Columns(assemble(plan, leaves), len(batch))
 
 
+def _in_memory(stream: Stream) -> Any:
+    buffer = pa.BufferOutputStream()
+    while data := stream.read1(_BUFFER_BYTES):
+        buffer.write(data)
+    return pa.BufferReader(buffer.getvalue())
+
+
 def _partition(file: DataFile) -> dict[str, str | None]:
     """The values that the folders just above a file give it."""
     folders = list(itertools.takewhile(lambda folder: "=" in folder, file.name.split("/")[-2::-1]))
@@ -171,7 +181,13 @@ def _chunks(footer: Any, groups: Sequence[int], names: Sequence[str]) -> Iterato
     wanted = set(names)
     paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
     places = [i for i, path in enumerate(paths) if path in wanted or path.partition(".")[0] in wanted]
-    return (group.column(i) for group in map(footer.row_group, groups) for i in places)
+    kinds = {i: footer.schema.column(i).physical_type for i in places}
+    for group in map(footer.row_group, groups):
+        for i, kind in kinds.items():
+            # Arrow ends the process if it is asked for the statistics of such an entry.
+            if group.num_columns != len(paths) or (chunk := group.column(i)).physical_type != kind:
+                raise DataError("the file's footer is damaged: a row group does not match the schema")
+            yield chunk
 
 
 def _memory(chunk: Any) -> int:

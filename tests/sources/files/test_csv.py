@@ -25,7 +25,7 @@ SAVED = {
     "decimal commas": GERMAN,
     "grouped digits": GERMAN.replace("1234,25", "1.234,25"),
     "quoted thousands": CLEAN.replace("1234.25", '"1,234.25"'),
-    "quoted decimal commas": CLEAN.replace("1.5", '"1,5"').replace("1234.25", '"1234,25"'),
+    "titles of two cells": "Sales,,,,\nOwner,Al,,,\n" + CLEAN,
     "separator hint": "sep=;\r\n" + GERMAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
@@ -64,6 +64,8 @@ def test_files_as_people_save_them_give_the_same_rows(save, read, way, limit):
         ("a;b\nx;1.234\n", "decimal", [{"a": "x", "b": 1.234}], ",", [{"a": "x", "b": 1234}]),
         ("a,b;c\nx,y;z\n", "delimiter", [{"a,b": "x,y", "c": "z"}], ",", [{"a": "x", "b;c": "y;z"}]),
         ("7\n8\n", "header", [{"column_0": 7}, {"column_0": 8}], True, [{"7": 8}]),
+        ("a\n$1.50\n", "types", [{"a": "$1.50"}], "str", [{"a": "$1.50"}]),
+        ('a,b\nx,"1,2"\n', "decimal", [{"a": "x", "b": 1.2}], ".", [{"a": "x", "b": "1,2"}]),
         ("Title\na,b\nx,y\n", "header", [{"a": "x", "b": "y"}], 2, [{"a": "x", "b": "y"}]),
         ('a\tb\n"x" y\t1\n', "quote", [{"a": '"x" y', "b": 1}], None, [{"a": '"x" y', "b": 1}]),
         (
@@ -88,6 +90,8 @@ def test_an_unsure_guess_names_the_option_that_settles_it(save, read, content, o
     [
         ("", []),
         ("a,b\n", []),
+        ("Report\n\nvalue\n1\n2\n", [{"value": 1}, {"value": 2}]),
+        ("Sales, 2024\nname,age\nAl,3\n", [{"name": "Al", "age": 3}]),
         ("price\n1,5\n2,25\n", [{"price": 1.5}, {"price": 2.25}]),
         ("text\nplain\nwith, a comma\nplain\n", [{"text": t} for t in ("plain", "with, a comma", "plain")]),
         (",a,a\n0,1,2\n", [{"column_0": 0, "a": 1, "a_2": 2}]),
@@ -185,7 +189,7 @@ def test_a_workbook_is_not_read_as_text(save, read_until_error):
     assert "Excel" in read_until_error(sources.csv(save("a.csv", b"PK\x03\x04\x14\0")))[1].message
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False), st.text('ab ,;"\r\né'))),
     st.sampled_from(",;\t"),

@@ -58,6 +58,13 @@ def test_a_bad_line_is_named_and_can_be_set_aside(save, read, read_until_error, 
     assert sorted(read(sources.jsonl(path, max_errors=1), shuffle=True, epochs=2)) == [1, 1, 2, 2]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_not_taken_for_one_record(save, read_until_error, indent):
+    items, error = read_until_error(sources.jsonl(save("a.json", json.dumps([{"a": 1}] * 2, indent=indent))))
+    assert not items
+    assert "one JSON array" in error.message
+
+
 def test_text_keeps_everything_but_the_line_break(save, read):
     path = save("a.txt", "\ufeff one \r\n\ntwo\x0c\u2028\rthree")
     assert [item["text"] for item in read(sources.text(path))] == [" one ", "", "two\x0c\u2028\rthree"]

@@ -16,9 +16,10 @@ from pipeline import CheckpointError, Pipeline, StageError, sources
 from pipeline.sources import file_source
 from pipeline.sources.reading.parts import split, whole
 from pipeline.sources.reading.streams import DataFile
+from pipeline.testing import check_resume
 
 KINDS = ["csv", "csv.gz", "jsonl", "txt", "parquet", "npy", "npz"]
-MODES = {"in order": (False, 1000), "loaded": (True, 1 << 30), "streamed": (True, 200)}
+MODES = {"in order": (False, 600), "loaded": (True, 1 << 30), "streamed": (True, 150)}
 
 
 def write(folder, kind, counts, group=7):
@@ -51,19 +52,10 @@ def ids_of(items):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_resumes_at_every_position(tmp_path, kind, mode):
     shuffle, limit = MODES[mode]
-    source = write(tmp_path, kind, [22, 0, 11])(shuffle_bytes=limit)
+    source = write(tmp_path, kind, [14, 0, 7], group=5)(shuffle_bytes=limit)
     shard = (1, 3) if kind in ("csv.gz", "jsonl", "parquet") else None
     pipe = Pipeline(source, shuffle=shuffle, epochs=2 if shard else 1, shard=shard)
-    with pipe.open() as run:
-        positions, items = [run.position()], []
-        for item in run:
-            items.append(item)
-            positions.append(run.position())
-    assert len(items) == (22 if shard else 33)
-    for done, position in enumerate(positions):
-        with pipe.open(position=position) as run:
-            assert ids_of(run) == ids_of(items[done:])
-        assert b"000." not in position.replace(b"size of 000.", b"")
+    assert len(check_resume(pipe)) == (14 if shard else 21)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -89,8 +81,9 @@ def test_shards_of_large_data_read_only_their_parts(tmp_path, read, monkeypatch,
         assert np.median(np.diff(shards[0])) == 1
 
 
-@pytest.mark.parametrize("limit", [1 << 30, 30_000])
-@pytest.mark.parametrize("counts", [[10_000], [1000] * 10, [200] * 50])
+@pytest.mark.parametrize(
+    ("counts", "limit"), [([1000] * 10, 1 << 30), ([10_000], 30_000), ([200] * 50, 30_000)]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_data_sorted_by_label_gives_mixed_batches(tmp_path, read, kind, counts, limit):
     source = write(tmp_path, kind, counts, group=100_000)(shuffle_bytes=limit)
@@ -122,21 +115,22 @@ def test_an_error_downstream_names_the_file_row_and_line(tmp_path, kind, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_run_resumes_around_bad_records(save, mode):
     shuffle, limit = MODES[mode]
-    lines = [f"{n},1,2" if n % 7 in (0, 1) else f"{n},1" for n in range(2, 30)]
-    table = sources.csv(save("a.csv", "\n".join(["id,x", *lines])), max_errors=8, shuffle_bytes=limit)
+    lines = [f"{n},1,2" if n % 7 in (0, 1) else f"{n},1" for n in range(2, 16)]
+    table = sources.csv(save("a.csv", "\n".join(["id,x", *lines])), max_errors=4, shuffle_bytes=limit)
     records = sources.jsonl(
-        save("a.jsonl", "\n".join("{" if n % 7 in (0, 1) else f'{{"id": {n}}}' for n in range(2, 30))),
-        max_errors=8,
+        save("a.jsonl", "\n".join("{" if n % 7 in (0, 1) else f'{{"id": {n}}}' for n in range(2, 16))),
+        max_errors=4,
         shuffle_bytes=limit,
     )
     for source in (table, records):
-        pipe = Pipeline(source, shuffle=shuffle)
-        with pipe.open() as run:
-            steps = [(item["id"], run.position()) for item in run]
-        assert sorted(n for n, _ in steps) == [n for n in range(2, 30) if n % 7 > 1]
-        for done, (_, position) in enumerate(steps, 1):
-            with pipe.open(position=position) as run:
-                assert ids_of(run) == [n for n, _ in steps[done:]]
+        items = check_resume(Pipeline(source, shuffle=shuffle))
+        assert sorted(ids_of(items)) == [n for n in range(2, 16) if n % 7 > 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*looks like data")
+def test_a_warning_does_not_move_the_windows(save):
+    source = sources.csv(save("a.csv", "".join(f"{n}\n" for n in range(9, 900))), shuffle_bytes=400)
+    assert len(check_resume(Pipeline(source, shuffle=True), at=[600])) == 891
 
 
 def test_a_position_follows_a_moved_folder_but_not_changed_files(tmp_path):

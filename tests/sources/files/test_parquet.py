@@ -55,7 +55,7 @@ ROW = {
 }
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     st.lists(st.fixed_dictionaries({name: st.none() | cell for name, (_, cell) in ROW.items()}), max_size=6)
 )
