@@ -41,6 +41,17 @@ def _token(kind: type) -> bytes:
     return token
 
 
+def _reduce_array(array: Any) -> Any:
+    flags = array.flags
+    # Only a contiguous array is sent apart from the pickle, and only a writable one arrives writable.
+    if not (flags.writeable and flags.forc):
+        return _reduce_array(array.copy("A"))
+    if flags.c_contiguous and array.size and array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
+        # NumPy's own way takes twice as long, at both ends.
+        return type(array), (array.shape, array.dtype, pickle.PickleBuffer(array))
+    return array.__reduce_ex__(5)
+
+
 class Codec:
     """One end of a conversation. After a `NotSendable` from `decode`, the two ends no longer agree.
 
@@ -59,10 +70,7 @@ class Codec:
 
             def reducer_override(self, value: Any) -> Any:
                 if type(value) is self.array:
-                    # Only these are sent apart from the pickle, and arrive writable.
-                    if value.flags.writeable and value.flags.forc:
-                        return NotImplemented
-                    return value.copy("A").__reduce_ex__(5)
+                    return _reduce_array(value)
                 if type(value) is types.CodeType:
                     # Some releases of cloudpickle drop the file's name, which tracebacks need.
                     return marshal.loads, (marshal.dumps(value),)

@@ -46,6 +46,9 @@ def _defer(name: str) -> None:
     package = sys.modules[name] = importlib.util.module_from_spec(spec)
 
     def complete(attribute: str) -> Any:
+        # A module that the `__init__` itself imports may be the one that is asking.
+        if importlib.util.find_spec(f"{name}.{attribute}"):
+            return importlib.import_module(f"{name}.{attribute}")
         del vars(package)["__getattr__"]
         spec.loader.exec_module(package)
         return getattr(package, attribute)

@@ -34,8 +34,8 @@ class Wire:
     def __init__(self, connection: socket.socket, memory: SharedMemory) -> None:
         self.connection, self.memory = connection, memory
         self.codec = Codec()
-        # glibc hands freed memory back at once until it has seen a large block freed. Faulting it in again for
-        # every message would cost several times as much as the copy.
+        # glibc hands freed memory back at once until it has seen a large block freed. Faulting it in again
+        # for every message would cost several times as much as the copy.
         bytes(_LARGE_BLOCK)
 
     def send(self, kind: Kind, message: Encoded, slot: int) -> None:

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from pipeline import DataError, Pipeline, StageError, sources
+from pipeline.config import load
 from pipeline.testing import check_resume
 
 
@@ -159,6 +160,18 @@ def test_a_module_loaded_by_its_path_is_found_and_little_else_is_imported(tmp_pa
     spec.loader.exec_module(module)
     [modules] = collect(Pipeline([0]).map(module.loaded, runner="process"))
     assert "by_path" in modules and not {"jax", "pyarrow", "pipeline.sources", "pytest"} & set(modules)
+
+
+def test_a_module_named_in_yaml_may_be_called_pipeline_and_use_the_library(tmp_path):
+    (tmp_path / "pipeline.py").write_text(
+        "from pipeline import Pipeline\n"
+        "def numbers():\n    return range(2)\n"
+        "def label(x):\n    return f'{Pipeline.__name__} {x}'\n"
+    )
+    (tmp_path / "job.yaml").write_text(
+        "source: {python: 'pipeline:numbers'}\nstages: [{map: 'pipeline:label', runner: process}]\n"
+    )
+    assert collect(load(tmp_path / "job.yaml")) == ["Pipeline 0", "Pipeline 1"]
 
 
 def test_deaths_all_through_a_fused_group_change_nothing(first_time, caplog):

@@ -39,6 +39,7 @@ def test_arrays_come_back_equal_writable_and_their_own(worker):
         np.array(["a", None]),
         np.empty((0, 3)),
     ]
+    arrays += [np.array(1.5), grid > 9, grid.astype(">f4"), grid.astype(np.float16), np.zeros(900, "i1,f8")]
     back = echo(worker, *arrays)
     echo(worker, *[np.zeros(50_000)] * 4)
     for sent, got in zip(arrays, back, strict=True):
