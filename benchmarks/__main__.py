@@ -1,7 +1,7 @@
 """Runs workloads, each in a process of its own, and prints their figures.
 
-A workload is a module with `measure()`. A figure named `... pipectl` is shown as a ratio to `... baseline`, or
-if there is none of that name, to `baseline`.
+A workload is a module with `measure()`. A figure named `... pipectl` is shown as a ratio to `... baseline`,
+or if there is none of that name, to `baseline`.
 """
 
 import importlib

@@ -30,18 +30,19 @@ def _method(stage: Callable[P, Stage]) -> Callable[Concatenate[Pipeline, P], Pip
     def method(self: Pipeline, /, *positional: P.args, **named: P.kwargs) -> Pipeline:
         return self.then(stage(*positional, **named))
 
-    signature = inspect.signature(stage.__init__)  # type: ignore[misc]
+    signature = inspect.signature(stage.__init__)
     method.__signature__ = signature.replace(return_annotation="Pipeline")  # type: ignore[attr-defined]
     method.__name__, method.__doc__ = stage.kind, stage.__doc__  # type: ignore[attr-defined]
     return method
 
 
 class Pipeline(Definition):
-    """An immutable description of where items come from and what is done to them. Each method returns a new one.
+    """An immutable description of where items come from and what is done to them. Each method returns a new
+    one.
 
-    `source` is one of `pipeline.sources`, a sequence, a generator function or a `Queue`. Epochs follow one another
-    at the source, so batches span them; `epochs=None` never ends. `shuffle` gives a new order each epoch, made
-    from `seed`. `shard=(index, count)` reads one of `count` disjoint parts.
+    `source` is one of `pipeline.sources`, a sequence, a generator function or a `Queue`. Epochs follow one
+    another at the source, so batches span them; `epochs=None` never ends. `shuffle` gives a new order each
+    epoch, made from `seed`. `shard=(index, count)` reads one of `count` disjoint parts.
     """
 
     def validate(self) -> None:
@@ -84,7 +85,9 @@ class Pipeline(Definition):
     def checkpoint(
         self, every: int | float | str = Checkpointing.every, keep: int = Checkpointing.keep
     ) -> Pipeline:
-        """How often a run with a folder saves itself: a duration such as `"5m"`, or a whole number of steps or items."""
+        """How often a run with a folder saves itself: a duration such as `"5m"`, or a whole number of steps
+        or items.
+        """
         return dataclasses.replace(self, checkpointing=Checkpointing(every, keep, where=caller()))
 
     def open(
@@ -97,9 +100,10 @@ class Pipeline(Definition):
     ) -> Run:
         """A run, to enter with `async with` or `with`.
 
-        With `run_dir` it keeps its log, checkpoints and summary there, and resumes from them; without, it writes no
-        files of its own. `position` is what `run.position()` gave. A function that is still going `grace` seconds
-        after the run ends is abandoned, and one that takes `stall` seconds over a record is reported.
+        With `run_dir` it keeps its log, checkpoints and summary there, and resumes from them; without, it
+        writes no files of its own. `position` is what `run.position()` gave. A function that is still going
+        `grace` seconds after the run ends is abandoned, and one that takes `stall` seconds over a record is
+        reported.
         """
         return Run(self, run_dir, position, grace, stall)
 

@@ -66,8 +66,10 @@ class PipelineWarning(UserWarning):
 
 
 def describe_exception(error: BaseException) -> str:
-    """An exception's type and text on one line, as the last line of a traceback gives them."""
+    """An exception's type and text, as the end of a traceback gives them. Ours need no type."""
     text = str(error)
+    if isinstance(error, PipelineError):
+        return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

@@ -37,9 +37,10 @@ def register(node: NodeType) -> NodeType:
         raise DefinitionError(
             f'the {category} "{kind}" is already registered, at {_places[category, kind]}', where=where
         )
-    for other in [*known.values(), node]:
-        for owner, name in ((other, kind), (node, other.kind)):
-            if name in owner.__dataclass_fields__:  # type: ignore[attr-defined]
+    every: list[type[Node]] = [*known.values(), node]
+    for other in every:
+        for owner, name in ((other, kind), (every[-1], other.kind)):
+            if name in owner.__dataclass_fields__:
                 raise DefinitionError(
                     f'"{name}" would be both a {category} and an option of the {category} "{owner.kind}"',
                     where=where,

@@ -19,7 +19,8 @@ def check_resume(
     at: Iterable[int] | None = None,
     ordered: bool = True,
 ) -> list[Any]:
-    """Assert that `pipe` resumes exactly from every position, or from those after `at` items. Returns its items.
+    """Assert that `pipe` resumes exactly from every position, or from those after `at` items. Returns its
+    items.
 
     Each position is also saved again, straight after a restore and one item later. `resume_with` is the same
     pipeline with other workers or another runner. With `ordered=False` the rest may come in any order.

@@ -72,12 +72,12 @@ class Coordinator:
     """Runs runners for the length of an `async with` block, and leaves none behind.
 
     Its cancellation covers the runners, never the block, whose exceptions pass through unwrapped. Leaving the
-    block cancels what still runs. A runner that outlasts its cancellation by `grace` seconds is logged with its
-    stack and listed in `stragglers`; a thread is then abandoned.
+    block cancels what still runs. A runner that outlasts its cancellation by `grace` seconds is logged with
+    its stack and listed in `stragglers`; a thread is then abandoned.
 
-    The first failure stops the producers and is `error`; later ones are in its `others`. It is raised on leaving
-    the block, unless a consumer already got it. An exception of a type in `clean_stop` only requests a stop.
-    One task enters and leaves the block; any task or thread may call the methods.
+    The first failure stops the producers and is `error`; later ones are in its `others`. It is raised on
+    leaving the block, unless a consumer already got it. An exception of a type in `clean_stop` only requests
+    a stop. One task enters and leaves the block; any task or thread may call the methods.
     """
 
     def __init__(self, *, grace: float = 5.0, clean_stop: tuple[type[BaseException], ...] = ()) -> None:

@@ -16,8 +16,8 @@ _SLOW_SECONDS = 0.01
 class DeviceWorker:
     """The devices of one platform, and a short queue of the computations in flight on them.
 
-    `platform` is "cuda", "tpu" or "cpu", and by default the best there is; `LookupError` says that there is no
-    such device. Making one and calling it block, so give it a thread.
+    `platform` is "cuda", "tpu" or "cpu", and by default the best there is; `LookupError` says that there is
+    no such device. Making one and calling it block, so give it a thread.
     """
 
     def __init__(self, platform: str | None = None) -> None:
@@ -27,7 +27,7 @@ class DeviceWorker:
             self.devices: list[Any] = jax.devices(platform)
         except RuntimeError:
             raise LookupError(f"JAX finds no {platform} device, only {_describe(jax.devices())}") from None
-        self._wait = jax.block_until_ready
+        self._wait: Callable[[Any], object] = jax.block_until_ready
         self._in_flight: collections.deque[Any] = collections.deque()
         self._depth = 1
 
@@ -37,13 +37,17 @@ class DeviceWorker:
     def launch(
         self, function: Callable[..., T], *args: Any, token: Callable[[T], Any] = lambda out: out
     ) -> T:
-        """Call a jitted function without waiting for its result. `token` picks an output that is not donated."""
+        """Call a jitted function without waiting for its result. `token` picks an output that is not
+        donated.
+        """
         result = function(*args)
         self._in_flight.append(token(result))
         return result
 
     def throttle(self) -> None:
-        """Wait until only enough is in flight to keep the devices busy, so that a stop is never far behind."""
+        """Wait until only enough is in flight to keep the devices busy, so that a stop is never far
+        behind.
+        """
         started = time.perf_counter()
         while len(self._in_flight) > self._depth:
             self._wait(self._in_flight.popleft())

@@ -24,7 +24,9 @@ class Loop:
         self._context = contextvars.copy_context()
 
     def call(self, function: Callable[..., object], *args: Any) -> None:
-        """Call `function` on the loop: at once from its own thread, else soon. A closed loop drops the call."""
+        """Call `function` on the loop: at once from its own thread, else soon. A closed loop drops the
+        call.
+        """
         if threading.get_ident() == self._thread:
             function(*args)
         else:

@@ -138,7 +138,9 @@ class Queue(Generic[T]):
         return self._item(self._block(self._try_get, self._getters, None), StopIteration)
 
     def close(self, cause: BaseException | None = None) -> None:
-        """Take no more items. Consumers get those that are left, then `cause` or the end. The first call counts."""
+        """Take no more items. Consumers get those that are left, then `cause` or the end. The first call
+        counts.
+        """
         with self._lock:
             if not self._closed:
                 self._closed, self._cause = True, cause

@@ -20,9 +20,9 @@ class QueueRunner(Generic[T]):
     """Puts what each producer yields into `queue`, which closes when its last producer has exited.
 
     An async generator function runs in a task, and a plain one in a thread. A producer that fails closes the
-    queue with its error and cancels the producers upstream of it. On a stop, a producer that reads from another
-    runner's queue goes on until that queue has drained. Nothing that a producer has yielded is lost to a stop,
-    so the queue may then hold one item a producer over its capacity.
+    queue with its error and cancels the producers upstream of it. On a stop, a producer that reads from
+    another runner's queue goes on until that queue has drained. Nothing that a producer has yielded is lost
+    to a stop, so the queue may then hold one item a producer over its capacity.
     """
 
     def __init__(

@@ -19,8 +19,8 @@ _current: contextvars.ContextVar[TaskRunner | None] = contextvars.ContextVar("ta
 class TaskRunner(Runner):
     """Awaits `function(*args)` in a new task.
 
-    A cancellation is delivered once, so that `finally: await close()` can finish. After the grace period every
-    further `await` is cancelled too.
+    A cancellation is delivered once, so that `finally: await close()` can finish. After the grace period
+    every further `await` is cancelled too.
     """
 
     def __init__(

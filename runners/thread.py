@@ -15,8 +15,8 @@ from runners.coordinator import Coordinator, Runner
 class ThreadRunner(Runner):
     """Calls `function(*args)` in a new thread, with a copy of the starter's context variables.
 
-    A thread cannot be interrupted: it ends when its queues close or it sees `should_stop`, and is abandoned if
-    it has not a grace period after being cancelled.
+    A thread cannot be interrupted: it ends when its queues close or it sees `should_stop`, and is abandoned
+    if it has not a grace period after being cancelled.
     """
 
     def __init__(self, function: Callable[..., object], *args: Any, name: str | None = None) -> None:

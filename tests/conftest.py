@@ -35,3 +35,14 @@ def pytest_runtest_setup(item):
 
         if jax.default_backend() != "gpu":
             pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def items():
+    """Runs a pipeline to its end with a plain `with`, and gives its items."""
+
+    def collect(pipe, **options):
+        with pipe.open(**options) as run:
+            return list(run)
+
+    return collect

@@ -124,7 +124,8 @@ def _finish(tree: Any, path: str, keys: Keys) -> Any:
         return _stack(Columns(tree, len(tree)).rows(), path, keys)
     if tree.dtype.kind in "iu":
         _refuse_rounding(tree.filled(0), path, keys)
-    return (tree if tree.dtype.kind in "fc" else tree.astype(np.float64)).filled(np.nan)
+    floats: Any = tree if tree.dtype.kind in "fc" else tree.astype(np.float64)
+    return floats.filled(np.nan)
 
 
 def _stack(values: Sequence[Any], path: str, keys: Keys) -> Any:

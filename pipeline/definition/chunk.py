@@ -75,7 +75,9 @@ class Chunk:
 
 
 class Block(NamedTuple):
-    """What a source reads at a time. `state(i)` resumes the epoch after `i` items, under the rules of `Marks`."""
+    """What a source reads at a time. `state(i)` resumes the epoch after `i` items, under the rules of
+    `Marks`.
+    """
 
     data: Data
     keys: Keys

@@ -50,6 +50,7 @@ Data: TypeAlias = list[Any] | Columns
 
 
 def rows_of(data: Data) -> list[Any]:
+    """The items one by one, whether they are held as rows or as columns."""
     return data.rows() if isinstance(data, Columns) else data
 
 
@@ -90,7 +91,7 @@ def _gather(leaf: Any, index: np.ndarray[Any, Any]) -> Any:
 def _concatenate(leaves: list[Any]) -> Any:
     if all(type(leaf) is np.ndarray for leaf in leaves):
         return np.concatenate(leaves)
-    return np.ma.concatenate(leaves)
+    return np.ma.concatenate(leaves)  # type: ignore[no-untyped-call]
 
 
 def _rows(tree: Any, length: int) -> list[Any]:

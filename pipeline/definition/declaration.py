@@ -56,7 +56,7 @@ class Declaration(_Frozen):
 
     def __new__(cls, *positional: Any, **named: Any) -> Self:
         options = cls.options()
-        for name in named.keys() - options.keys() - {field.name for field in dataclasses.fields(cls)}:  # type: ignore[arg-type]
+        for name in named.keys() - options.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise DefinitionError(
                 f'{cls.kind} has no option "{name}"; {did_you_mean(name, options)}',
                 where=named.get("where") or caller(),
@@ -89,7 +89,7 @@ class Declaration(_Frozen):
     def options(cls) -> Mapping[str, Option]:
         """The options by name, the positional ones first."""
         hints = typing.get_type_hints(cls, include_extras=True)
-        fields = sorted(dataclasses.fields(cls), key=lambda field: bool(field.kw_only))  # type: ignore[arg-type]
+        fields = sorted(dataclasses.fields(cls), key=lambda field: bool(field.kw_only))
         return {
             field.name: Option(hints[field.name], field.default, not field.kw_only)
             for field in fields

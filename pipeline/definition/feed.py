@@ -17,8 +17,9 @@ PREFETCH_BYTES = 1 << 30
 class Feed:
     """Pumps each stream into one queue from a thread of its own, and ends when they all have.
 
-    The queue holds `CHUNKS` chunks and `BYTES` bytes, or `items` items and `PREFETCH_BYTES`. A stream's failure
-    is raised after the chunks before it, and stops the other streams. `get` blocks inside `waiting()`.
+    The queue holds `CHUNKS` chunks and `BYTES` bytes, or `items` items and `PREFETCH_BYTES`. A stream's
+    failure is raised after the chunks before it, and stops the other streams. `get` blocks inside
+    `waiting()`.
     """
 
     def __init__(

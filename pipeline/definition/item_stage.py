@@ -15,9 +15,9 @@ from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
 class ItemStage(Stage):
     """A subclass gives `function`, and says in `action` what its result means.
 
-    `workers` calls run at a time, in threads or processes as `runner` says; an async function runs in tasks on
-    the caller's loop. A call that raises is tried `retries` more times, and then the record is set aside if
-    `max_errors` allows. `timeout` limits each attempt.
+    `workers` calls run at a time, in threads or processes as `runner` says; an async function runs in tasks
+    on the caller's loop. A call that raises is tried `retries` more times, and then the record is set aside
+    if `max_errors` allows. `timeout` limits each attempt.
     """
 
     action: ClassVar[Literal["map", "filter", "flat_map"]] = "map"

@@ -27,7 +27,9 @@ _TASK_BYTES = 4 << 20
 
 
 class Dispatcher:
-    """A thread cuts the input into tickets, sized by what earlier ones cost; the caller of `run` collects them."""
+    """A thread cuts the input into tickets, sized by what earlier ones cost; the caller of `run` collects
+    them.
+    """
 
     def __init__(self, group: Group, crew: Crew, state: Any) -> None:
         self._group, self._crew, self._state = group, crew, state

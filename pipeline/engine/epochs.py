@@ -34,7 +34,8 @@ def read_epochs(
             raise DataError("the source has no items, so endless epochs would never give one")
         epoch, within = epoch + 1, None
         yield _chunk(context.name, epoch, Block([], NO_KEYS, lambda _: None))
-    # A stop leaves part-filled batches to the resumed run. Where none will read those items, the data ends instead.
+    # A stop leaves part-filled batches to the resumed run. Where none will read those items, the data ends
+    # instead.
     if context.stopping and not reader.live and not (reader.drains and context.run_dir is None):
         raise Stopped
 

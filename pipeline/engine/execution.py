@@ -11,15 +11,15 @@ from pathlib import Path
 from pipeline.definition import stored
 from pipeline.definition.chunk import Chunk, Position, Stopped
 from pipeline.definition.nodes import Definition
-from pipeline.engine import stats
 from pipeline.engine.checkpoints import Checkpoints
 from pipeline.engine.identity import check_fit, for_storage
 from pipeline.engine.monitor import Monitor
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.shared import Shared
+from pipeline.engine.stats import RunStats, Status, bottleneck
 from pipeline.engine.stream import count_in, with_counts
-from pipeline.errors import CheckpointError, PipelineError, describe_exception
+from pipeline.errors import CheckpointError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from runners import Coordinator, ThreadRunner
 
@@ -28,7 +28,9 @@ logger = logging.getLogger("pipeline")
 
 
 class Execution:
-    """`prepare`, then `chunks` in a thread, then `conclude` once all runners have ended, whatever came before."""
+    """`prepare`, then `chunks` in a thread, then `conclude` once all runners have ended, whatever came
+    before.
+    """
 
     plan: Plan
     monitor: Monitor
@@ -40,14 +42,16 @@ class Execution:
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
         self.ready = self.ended = self.drained = False
-        self.summary: stats.RunStats | None = None
+        self.summary: RunStats | None = None
         self._folder: RunFolder | None = None
         self._cleanup = contextlib.ExitStack()
         self._started = time.perf_counter()
 
     @property
     def has_effects(self) -> bool:
-        """Whether the pipeline itself trains or writes, so that checkpoints follow it and not its consumer."""
+        """Whether the pipeline itself trains or writes, so that checkpoints follow it and not its
+        consumer.
+        """
         return self.plan.training is not None or self.plan.output is not None
 
     @property
@@ -78,10 +82,10 @@ class Execution:
             output.open(record and record.get("sinks"))
         if (training := plan.training) is not None:
             training.step = self.progress(self.start)
-            training.due = self.checkpoints and self.checkpoints.due
+            training.due = self.checkpoints.due if self.checkpoints else None
         if self._folder is not None:
             self._open_folder(self._folder, resumed=record is not None)
-        self._total, self._started, self.ready = plan.length(), time.perf_counter(), True
+        self._total, self._started, self.ready = plan.length(at_most=True), time.perf_counter(), True
         self.monitor = Monitor(shared, self.stats, self._step, stall)
         shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
 
@@ -152,17 +156,17 @@ class Execution:
 
     def stats(
         self,
-        status: stats.Status = "running",
+        status: Status = "running",
         position: Position | None = None,
         error: BaseException | None = None,
-    ) -> stats.RunStats:
+    ) -> RunStats:
         shared, plan = self.shared, self.plan
         counts = {} if position is None else {c.name: count_in(position, c.name) for c in plan.contexts}
         stages = {
             name: meter.snapshot(counts, shared.ledger.count(name))
             for name, meter in list(shared.meters.items())
         }
-        return stats.RunStats(
+        return RunStats(
             name=self.definition.name,
             status=status,
             seconds=time.perf_counter() - self._started,
@@ -173,9 +177,9 @@ class Execution:
             steps=plan.training.step if plan.training else 0,
             rejected=sum(stage.rejected for stage in stages.values()),
             metrics=dict(shared.metrics),
-            bottleneck=stats.bottleneck(stages),
+            bottleneck=bottleneck(stages),
             stages=stages,
-            error=error and (str(error) if isinstance(error, PipelineError) else describe_exception(error)),
+            error=None if error is None else describe_exception(error),
         )
 
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
@@ -186,18 +190,19 @@ class Execution:
             if self.plan.parts and self.plan.parts[-1] is self.plan.training:
                 position = self.trained_position()
             stopping = self.shared.stopping and not self.already_finished
-            status: stats.Status = "failed" if error else "finished" if ended and not stopping else "stopped"
+            status: Status = "failed" if error else "finished" if ended and not stopping else "stopped"
             try:
                 self._commit(position, status, ended)
             except Exception as fault:
                 status, error = "failed", error or fault
                 raise
             finally:
-                self.monitor.log_stages()
+                with contextlib.suppress(EventLogError):  # The user may have closed `run.log`.
+                    self.monitor.log_stages()
                 self.summary = self.stats(status, position, error)
                 self._write_summary(self.summary)
 
-    def _commit(self, position: Position, status: stats.Status, ended: bool) -> None:
+    def _commit(self, position: Position, status: Status, ended: bool) -> None:
         training, output, checkpoints = self.plan.training, self.plan.output, self.checkpoints
         if output is not None and not output.sound:
             return
@@ -215,7 +220,7 @@ class Execution:
         if ended or position is not self.start:
             checkpoints.save_last(position, snapshot, finished=status == "finished", publish=ended)
 
-    def _write_summary(self, summary: stats.RunStats) -> None:
+    def _write_summary(self, summary: RunStats) -> None:
         if self._folder is None or (self.already_finished and self._folder.summary.exists()):
             return
         redact = self.shared.redact

@@ -92,7 +92,9 @@ class Group:
         return piece
 
     def chunks(self, pieces: Iterable[Piece], upstream: Upstream) -> Iterator[Chunk]:
-        """One task's accounted pieces as chunks. A failure is set aside, or raised, after the items before it."""
+        """One task's accounted pieces as chunks. A failure is set aside, or raised, after the items before
+        it.
+        """
         names, bases = [call.name for call in self.calls], list(self.counts)
         for piece in pieces:
             for stage, step in enumerate(piece.steps):

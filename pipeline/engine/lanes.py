@@ -15,8 +15,8 @@ from pipeline.definition.keys import Key
 class Lane:
     """One thread or task. It has been in `stage` since `since`; with no stage, it is idle or waiting.
 
-    `spent` is the time within the current stage's turn that went to other stages or to waiting. Entering the lane
-    marks a wait.
+    `spent` is the time within the current stage's turn that went to other stages or to waiting. Entering the
+    lane marks a wait.
     """
 
     def __init__(self, stack: Callable[[], str]) -> None:

@@ -19,7 +19,9 @@ logger = logging.getLogger("pipeline")
 
 
 class Monitor:
-    """`step` gives the step to log at. A call that takes `stall` seconds is reported, and again as its age doubles."""
+    """`step` gives the step to log at. A call that takes `stall` seconds is reported, and again as its age
+    doubles.
+    """
 
     def __init__(
         self, shared: Shared, stats: Callable[[], RunStats], step: Callable[[], int], stall: float | None

@@ -1,4 +1,6 @@
-"""What a worker gives back: outputs, and enough about where they came from to name any position among them."""
+"""What a worker gives back: outputs, and enough about where they came from to name any position among
+them.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +36,8 @@ class Step(NamedTuple):
     """How one stage's outputs in a piece came from the items of the piece before it.
 
     Output `i` came from input `parents[i]`, as its child number `children[i]` for `flat_map`. After the last
-    output, `stop` inputs are done with and `partial` children of the next are out. `before` outputs of the same
-    task came in earlier pieces.
+    output, `stop` inputs are done with and `partial` children of the next are out. `before` outputs of the
+    same task came in earlier pieces.
     """
 
     parents: Index

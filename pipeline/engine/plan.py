@@ -34,7 +34,9 @@ class Fused(NamedTuple):
 
 
 class Plan:
-    """Implements `Branch`. Making one does blocking work. A sub-pipeline has a `prefix` for its nodes' names."""
+    """Implements `Branch`. Making one does blocking work. A sub-pipeline has a `prefix` for its nodes'
+    names.
+    """
 
     def __init__(self, shared: Shared, definition: Definition, prefix: str | None = None) -> None:
         if not isinstance(definition.source, Source):
@@ -145,11 +147,15 @@ class Plan:
             facts.update({f"{name}.{fact}": value for fact, value in own.items()})
         return {name: plain(value) for name, value in facts.items()}
 
-    def length(self) -> int | None:
-        length, epochs = self.reader.length(), self.definition.epochs
+    def length(self, *, at_most: bool = False) -> int | None:
+        length: int | None = self.reader.length()
+        epochs = self.definition.epochs
         length = None if length is None or epochs is None else length * epochs
         for stage in self.definition.stages:
-            length = stage.bound() if length is None else stage.length(length)
+            if length is not None:
+                length = stage.length(length)
+            elif at_most:
+                length = stage.bound()
         return length
 
 

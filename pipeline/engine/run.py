@@ -29,8 +29,8 @@ _TURN_SECONDS = 0.001
 class Run:
     """Enter it with `async with` or `with`, and iterate it with `async for` or `for`.
 
-    A failure is raised after the items before it. Each item is handed out once, to whichever task or thread asks,
-    and asking is safe to cancel. Leaving the block ends the run and leaves nothing of it behind.
+    A failure is raised after the items before it. Each item is handed out once, to whichever task or thread
+    asks, and asking is safe to cancel. Leaving the block ends the run and leaves nothing of it behind.
     """
 
     def __init__(

@@ -17,7 +17,9 @@ from pipeline.errors import CheckpointError, PipelineWarning
 
 
 class RunFolder:
-    """Holds the folder's lock from its making until `close`. The system drops the lock if the process dies."""
+    """Holds the folder's lock from its making until `close`. The system drops the lock if the process
+    dies.
+    """
 
     def __init__(self, path: Path) -> None:
         import fcntl
@@ -64,7 +66,9 @@ class RunFolder:
         return saved
 
     def save(self, record: Mapping[str, Any], snapshot: Snapshot | None, keep: int) -> None:
-        """Add a checkpoint, then remove all but the newest `keep`. A failure leaves the others as they were."""
+        """Add a checkpoint, then remove all but the newest `keep`. A failure leaves the others as they
+        were.
+        """
         earlier = numbered(self.checkpoints)
         name = f"{int(earlier[-1].name) + 1 if earlier else 1:06d}"
         staged = self.checkpoints / f".{name}"

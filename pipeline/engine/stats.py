@@ -14,8 +14,8 @@ SUMMARY_FORMAT = 1
 class StageStats:
     """One stage. Counts include earlier runs of the same folder or position; times are this run's.
 
-    `busy_seconds` is summed over the workers. `input_wait_seconds` went to waiting for the stages before it, and
-    `output_wait_seconds` to waiting for those after it. `queued` items wait in the queue that it fills.
+    `busy_seconds` is summed over the workers. `input_wait_seconds` went to waiting for the stages before it,
+    and `output_wait_seconds` to waiting for those after it. `queued` items wait in the queue that it fills.
     """
 
     kind: str
@@ -36,8 +36,9 @@ class StageStats:
 class RunStats:
     """A run at one moment, or its summary at the end.
 
-    `read` counts source records, `written` rows, and `items` what came out of the last stage, of `total` where
-    that is known. `metrics` has the last value of each tag. `bottleneck` names the stage whose workers were busiest.
+    `read` counts source records, `written` rows, and `items` what came out of the last stage, of `total`
+    where that is known. `metrics` has the last value of each tag. `bottleneck` names the stage whose workers
+    were busiest.
     """
 
     name: str | None

@@ -25,8 +25,8 @@ def with_counts(position: Position, counts: dict[str, int]) -> Position:
 class Stream:
     """The chunks of one node, or of a fused group that does its own counting (`count` is then `None`).
 
-    The generator is made by the first thread that asks for a chunk, and only that thread closes it, since users'
-    code may be tied to its thread. An end or a failure closes everything upstream.
+    The generator is made by the first thread that asks for a chunk, and only that thread closes it, since
+    users' code may be tied to its thread. An end or a failure closes everything upstream.
     """
 
     def __init__(

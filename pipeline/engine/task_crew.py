@@ -45,7 +45,9 @@ class _Job:
 
 
 class TaskCrew:
-    """Long-lived tasks take items one at a time; one more task hands on what finished in each turn of the loop."""
+    """Long-lived tasks take items one at a time; one more task hands on what finished in each turn of the
+    loop.
+    """
 
     def __init__(self, group: Group) -> None:
         self._group, self._call = group, group.calls[0]
@@ -150,7 +152,8 @@ class TaskCrew:
 
     async def _attempts(self, job: _Job, i: int, use: Callable[[Any], Awaitable[Any]]) -> Any:
         call, item = self._call, job.source.items[i]
-        for attempt in itertools.count():
+        attempt = 0
+        while True:
             extra = (
                 {} if call.seed is None else {"rng": item_generator(call.seed, call.name, job.source.keys[i])}
             )
@@ -164,6 +167,7 @@ class TaskCrew:
                 if attempt >= call.retries or self._closed:
                     raise
             await anyio.sleep(backoff(attempt))
+            attempt += 1
 
     async def _send(self, runner: TaskRunner) -> None:
         while True:

@@ -18,7 +18,9 @@ Work = Callable[[Ticket], Iterator[Piece]]
 
 
 class ThreadCrew:
-    """Long-lived threads, started as the tickets come. A subclass may have each pass its work on elsewhere."""
+    """Long-lived threads, started as the tickets come. A subclass may have each pass its work on
+    elsewhere.
+    """
 
     task_seconds = 0.004
 

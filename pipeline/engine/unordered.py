@@ -1,7 +1,7 @@
 """Exact positions for a stage that hands on its results as they finish.
 
-Its state lists the inputs that are still to come out, in the order in which they then did come out as far as that
-is known, and how many inputs had been read. A resume reads those inputs again, and repeats that order.
+Its state lists the inputs that are still to come out, in the order in which they then did come out as far as
+that is known, and how many inputs had been read. A resume reads those inputs again, and repeats that order.
 """
 
 from __future__ import annotations
@@ -42,7 +42,9 @@ class Unordered:
     def replay(
         self, state: Mapping[str, Any], chunks: Iterator[Chunk]
     ) -> tuple[list[tuple[int, Chunk]], Chunk | None]:
-        """Read the inputs of `state` again. Returns those still owed, in order, and what is left of the last chunk."""
+        """Read the inputs of `state` again. Returns those still owed, in order, and what is left of the last
+        chunk.
+        """
         wanted = sorted((start, start + size, rank) for rank, (start, size) in enumerate(state["owed"]))
         ends = [stop for _, stop, _ in wanted]
         found: list[tuple[int, int, Chunk]] = []

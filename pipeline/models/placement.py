@@ -22,8 +22,8 @@ from runners import DeviceWorker
 class Placement:
     """A declaration's `device`, `mesh` and shardings, resolved.
 
-    A layout is a `Sharding`, a `PartitionSpec`, an axis name, a list of them with one entry for each dimension,
-    or a mapping from patterns of leaves' dotted paths to any of these.
+    A layout is a `Sharding`, a `PartitionSpec`, an axis name, a list of them with one entry for each
+    dimension, or a mapping from patterns of leaves' dotted paths to any of these.
     """
 
     def __init__(self, declared: Placed) -> None:

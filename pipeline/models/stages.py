@@ -21,8 +21,9 @@ _Call = tuple[str, Function, Sequence[str]]
 class Placed(Declaration):
     """Where arrays go.
 
-    `device` is the platform, by default the best there is. `mesh` names the axes of its devices and their sizes,
-    one of which may be -1. `sharding` splits each batch over the mesh, by default along its first axis.
+    `device` is the platform, by default the best there is. `mesh` names the axes of its devices and their
+    sizes, one of which may be -1. `sharding` splits each batch over the mesh, by default along its first
+    axis.
     """
 
     _: KW_ONLY
@@ -32,7 +33,9 @@ class Placed(Declaration):
 
 
 class Modelled(Placed):
-    """Where a model's state comes from: `init(key)`, or `state`, with the values of the run folder `restore`."""
+    """Where a model's state comes from: `init(key)`, or `state`, with the values of the run folder
+    `restore`.
+    """
 
     _: KW_ONLY
     init: Annotated[Function | None, Role.TUNING] = None

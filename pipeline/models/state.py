@@ -19,10 +19,10 @@ from pipeline.models.placement import Placement, narrowed
 from pipeline.models.stages import Modelled
 
 
-def root_key(seed: int, purpose: str) -> jax.Array:
-    return jax.random.wrap_key_data(
-        stable(seed, purpose).randint(2**32, size=2, dtype=np.uint32), impl="threefry2x32"
-    )
+def key_of(seed: int, purpose: str) -> Any:
+    """A PRNG key whose draws stay the same whatever JAX's default generator is."""
+    bits: Any = stable(seed, purpose).randint(2**32, size=2, dtype=np.uint32)
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 @jax.jit
@@ -79,7 +79,9 @@ def _moving(state: Any) -> list[bool]:
 
 
 class Model:
-    """The state that a declaration asks for, on its devices. `arrays` are ours alone, so they can be donated."""
+    """The state that a declaration asks for, on its devices. `arrays` are ours alone, so they can be
+    donated.
+    """
 
     def __init__(self, declared: Modelled, seed: int) -> None:
         self._declared = declared
@@ -92,7 +94,7 @@ class Model:
                 raise declared.refuse(str(error), "restore") from None
         if declared.init is not None:
             with jax.default_device(self.placement.mesh.local_devices[0]):
-                state = bind(declared.init, 1, declared.args)(root_key(seed, "init"))
+                state = bind(declared.init, 1, declared.args)(key_of(seed, "init"))
             if state is None:
                 raise declared.refuse("init must return the state, but it returned None", "init")
         elif state is None and saved is not None:
@@ -107,7 +109,7 @@ class Model:
         """A copy of the arrays of `state`, each on its devices."""
         arrays, shardings = [], []
         for path, leaf in zip(self.layout.paths, self.layout.arrays(state), strict=True):
-            strong = isinstance(leaf, jax.Array) and not leaf.weak_type
+            strong = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
             arrays.append(leaf if strong else narrowed(np.asarray(leaf), f'the state\'s "{path}"'))
             shardings.append(self.placement.for_state(self._declared.state_sharding, path, arrays[-1].shape))
         return copied(jax.device_put(arrays, shardings))  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from pipeline.definition.functions import bind, function_name
 from pipeline.errors import DefinitionError
 from pipeline.models.forward import kind_of
 from pipeline.models.stages import Train
-from pipeline.models.state import Model, root_key
+from pipeline.models.state import Model, key_of
 
 
 class Step:
@@ -24,16 +24,15 @@ class Step:
     """
 
     def __init__(self, stage: Train, model: Model, seed: int) -> None:
-        self._stage, self._model = stage, model
+        self._stage, self._model, self._seed = stage, model, seed
         self.function = bind(stage.step, 3, stage.args)
-        self._root = np.asarray(jax.random.key_data(root_key(seed, "step")))
         # Fixing the state's placement keeps the compiler from choosing another, and then compiling again.
         self.jitted = jax.jit(
             self.traced, donate_argnums=0, out_shardings=(model.shardings, None, model.placement.replicated)
         )
 
     def key(self, number: Any) -> jax.Array:
-        return jax.random.fold_in(jax.random.wrap_key_data(self._root, impl="threefry2x32"), number)
+        return jax.random.fold_in(key_of(self._seed, "step"), number)
 
     def number(self, number: int) -> jax.Array:
         return jax.device_put(np.uint32(number), self._model.placement.replicated)  # type: ignore[no-any-return]

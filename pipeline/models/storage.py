@@ -1,4 +1,6 @@
-"""A state in a checkpoint: its arrays in Orbax's format, by number, and a description in the checkpoint's record."""
+"""A state in a checkpoint: its arrays in Orbax's format, by number, and a description in the checkpoint's
+record.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +62,9 @@ def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) 
 
 
 def load(folder: Path, description: Any, wanted: Mapping[str, Any] | None = None) -> list[Any]:
-    """The arrays at the paths in `wanted`, with its shapes and on its devices; by default all, on one device."""
+    """The arrays at the paths in `wanted`, with its shapes and on its devices; by default all, on one
+    device.
+    """
     leaves = description["leaves"]
     numbers = {leaf["path"]: number for number, leaf in enumerate(leaves)}
     for path, like in (wanted or {}).items():
@@ -79,7 +83,7 @@ def load(folder: Path, description: Any, wanted: Mapping[str, Any] | None = None
         targets[str(number)] = jax.ShapeDtypeStruct(
             tuple(leaf["shape"]), jnp.dtype(leaf["dtype"]), sharding=sharding
         )
-    found = {name: like for name, like in targets.items() if like.size}
+    found: dict[str, Any] = {name: like for name, like in targets.items() if like.size}
     if found:
         with _orbax() as (ocp, checkpointer):
             found = checkpointer.restore(folder.absolute(), args=ocp.args.StandardRestore(found))
@@ -118,7 +122,9 @@ def newest(run_dir: Path) -> tuple[Path, Any]:
 
 
 def _outline(node: Any) -> Any:
-    """The containers of a state, as [kind, names, children], or "array". Raises `TypeError` for other kinds."""
+    """The containers of a state, as [kind, names, children], or "array". Raises `TypeError` for other
+    kinds.
+    """
     if isinstance(node, jax.Array):
         return "array"
     if node is None or type(node) is str:

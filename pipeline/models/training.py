@@ -180,7 +180,9 @@ class Trainer(Training):
         return self._taken[-1]
 
     def _fetch(self, leave: int) -> list[Chunk]:
-        """Log the metrics of all steps but the last `leave`, and return them unless the consumer has had them."""
+        """Log the metrics of all steps but the last `leave`, and return them unless the consumer has had
+        them.
+        """
         count = len(self._taken) - leave
         if count <= 0:
             return []

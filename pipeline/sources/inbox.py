@@ -32,7 +32,9 @@ class Inbox:
         self._filling_since = time.perf_counter()
 
     def add(self, item: Any) -> bool:
-        """Add an item. Returns whether the inbox may be full, in which case wait on `emptied` while `is_full`."""
+        """Add an item. Returns whether the inbox may be full, in which case wait on `emptied` while
+        `is_full`.
+        """
         if type(item) not in NUMBERS:
             item = own(item)
             self._added_bytes += size_of(item)

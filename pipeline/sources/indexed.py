@@ -22,7 +22,9 @@ BLOCK_SECONDS = 0.004
 
 
 class IndexedReader(Reader):
-    """A subclass gives `fetch`. Shards take turns through the epoch's order, so they differ by one item at most."""
+    """A subclass gives `fetch`. Shards take turns through the epoch's order, so they differ by one item at
+    most.
+    """
 
     def __init__(self, context: Context, total: int) -> None:
         self.context = context
@@ -31,8 +33,8 @@ class IndexedReader(Reader):
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
         """The records at the start of `index`, in memory of their own, and their keys.
 
-        It may return fewer than were asked for, to bound its time or to stop before a bad record. Returning none
-        says that the first was set aside with `context.reject`.
+        It may return fewer than were asked for, to bound its time or to stop before a bad record. Returning
+        none says that the first was set aside with `context.reject`.
         """
         raise NotImplementedError
 

@@ -30,7 +30,9 @@ class _Halt(BaseException):
 
 
 class Producer:
-    """Adds the items of `make()` from number `start` on. It gets there from `snapshot`, or else from the first."""
+    """Adds the items of `make()` from number `start` on. It gets there from `snapshot`, or else from the
+    first.
+    """
 
     def __init__(
         self, context: Context, make: Callable[[], Any], is_async: bool, start: int, snapshot: Snapshot | None

@@ -26,9 +26,9 @@ from pipeline.registry import register
 class Batch(Stage, kind="batch"):
     """Stack `size` items at a time into one tree of arrays.
 
-    `last` says what becomes of a part-filled batch: it is kept short, dropped, or padded by repeating its last
-    row, and then every batch gets the boolean field `mask_field`. With `timeout`, a batch is also closed that long
-    after its first item came.
+    `last` says what becomes of a part-filled batch: it is kept short, dropped, or padded by repeating its
+    last row, and then every batch gets the boolean field `mask_field`. With `timeout`, a batch is also closed
+    that long after its first item came.
     """
 
     size: Size

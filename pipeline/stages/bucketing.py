@@ -64,7 +64,9 @@ class Bucket(SequenceStage, kind="bucket"):
             raise self.refuse("its input is already in batches; bucket takes the place of batch")
         sizes = set(self.sizes())
         return Batching(
-            sizes.pop() if len(sizes) == 1 else None, self.mask_field if self.last == "pad" else None
+            sizes.pop() if len(sizes) == 1 else None,
+            self.mask_field if self.last == "pad" else None,
+            len(self.lengths),
         )
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:

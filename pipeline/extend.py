@@ -1,0 +1,34 @@
+"""What a source, stage or sink of your own is built from. The built-in kinds use the same names."""
+
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Block, Chunk, Stopped
+from pipeline.definition.columns import Columns, rows_of
+from pipeline.definition.context import Context
+from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.keys import Keys, RowKeys
+from pipeline.definition.nodes import Reader, Sink, Source, Stage, Writer
+from pipeline.definition.options import Duration, Function, OnePath, Role
+from pipeline.sources.indexed import IndexedReader
+
+__all__ = [
+    "Batching",
+    "Block",
+    "Chunk",
+    "Columns",
+    "Context",
+    "Duration",
+    "Function",
+    "IndexedReader",
+    "ItemStage",
+    "Keys",
+    "OnePath",
+    "Reader",
+    "Role",
+    "RowKeys",
+    "Sink",
+    "Source",
+    "Stage",
+    "Stopped",
+    "Writer",
+    "rows_of",
+]

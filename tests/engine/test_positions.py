@@ -1,0 +1,148 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from pipeline import CheckpointError, Pipeline, PipelineWarning, sources
+from pipeline.testing import check_resume
+
+
+def draw(x, rng):
+    return x, int(rng.integers(2**62))
+
+
+def position_after(pipe, count):
+    with pipe.open() as run:
+        list(itertools.islice(run, count))
+        return run.position()
+
+
+def test_draws_differ_by_record_epoch_seed_and_stage_but_not_by_workers(items):
+    def draws(seed=0, workers=1, name=None):
+        pipe = Pipeline(range(50), epochs=2, seed=seed).map(draw, workers=workers, name=name)
+        return [number for _, number in items(pipe)]
+
+    assert draws() == draws(workers=2) == draws(workers=4)
+    assert len({*draws(), *draws(seed=1), *draws(name="other")}) == 300
+
+
+def test_a_records_draw_does_not_depend_on_its_place_or_shard(items):
+    whole = set(items(Pipeline(range(30)).map(draw)))
+    assert {
+        item for i in range(3) for item in items(Pipeline(range(30), shuffle=True, shard=(i, 3)).map(draw))
+    } == whole
+
+
+def test_children_and_batches_get_their_own_draws(items):
+    children = Pipeline(range(4)).flat_map(lambda x: [x] * 3).flat_map(lambda x: [x] * 2)
+    assert len({number for _, number in items(children.map(draw))}) == 24
+    assert len({number for _, number in items(children.batch(2).map(draw))}) == 12
+
+
+def test_resume_through_every_kind_of_stage_with_other_workers():
+    def build(workers):
+        pipe = Pipeline(range(20), shuffle=True, epochs=2).filter(lambda x: x % 5, workers=workers)
+        return (
+            pipe.flat_map(lambda x: [x] * (x % 3), workers=workers)
+            .map(draw, workers=workers)
+            .batch(3)
+            .prefetch(2)
+        )
+
+    assert len(check_resume(build(1), resume_with=build(4))) == 11
+
+
+def test_a_resume_seeks_and_the_position_is_small(items):
+    seen = []
+    pipe = Pipeline(range(10**6), shuffle=True).map(lambda x: seen.append(x) or x, workers=2).batch(100)
+    position = position_after(pipe, 9_990)
+    seen.clear()
+    assert len(items(pipe, position=position)) == 10
+    assert len(seen) == 1000
+    assert len(position) < 600
+
+
+@pytest.mark.parametrize(
+    ("changed", "difference"),
+    [
+        (lambda: Pipeline(range(9), seed=1).map(draw).batch(2), "seed was 0 and is now 1"),
+        (
+            lambda: Pipeline(range(9), shard=(0, 2)).map(draw).batch(2),
+            r"shard was \[0, 1\] and is now \[0, 2\]",
+        ),
+        (lambda: Pipeline(range(10)).map(draw).batch(2), "source.length was 9 and is now 10"),
+        (lambda: Pipeline(range(1, 10)).map(draw).batch(2), "source.contents"),
+        (lambda: Pipeline(range(9)).map(draw).batch(3), "batch.size was 2 and is now 3"),
+        (
+            lambda: Pipeline(range(9)).map(draw).batch(2, last="drop"),
+            "batch.last was not set and is now 'drop'",
+        ),
+        (lambda: Pipeline(range(9)).map(str, name="draw").batch(2), "draw.fn was 'draw' and is now 'str'"),
+        (lambda: Pipeline(range(9)).batch(2), r"stages was .*draw \(map\)"),
+    ],
+)
+def test_a_changed_pipeline_is_refused_with_the_difference(changed, difference, items):
+    position = position_after(Pipeline(range(9)).map(draw).batch(2), 1)
+    with pytest.raises(CheckpointError, match=difference):
+        items(changed(), position=position)
+
+
+def test_changed_files_and_args_are_refused(tmp_path, items):
+    def scaled(row, by):
+        return row["x"] * by
+
+    def build(by=2):
+        return Pipeline(sources.csv(tmp_path / "*.csv")).map(scaled, args={"by": by})
+
+    (tmp_path / "a.csv").write_text("x\n1\n2\n")
+    position = position_after(build(), 1)
+    with pytest.raises(CheckpointError, match=r"scaled\.args\.by was 2 and is now 3"):
+        items(build(3), position=position)
+    (tmp_path / "b.csv").write_text("x\n3\n")
+    with pytest.raises(CheckpointError, match=r"b\.csv"):
+        items(build(), position=position)
+
+
+def test_epochs_may_grow_but_not_shrink(items):
+    position = position_after(Pipeline(range(3), epochs=2), 5)
+    assert items(Pipeline(range(3), epochs=3), position=position) == [2, 0, 1, 2]
+    with pytest.raises(CheckpointError, match="epochs was 2 and is now 1"):
+        items(Pipeline(range(3)), position=position)
+
+
+def test_edited_code_gives_a_warning(items):
+    position = position_after(Pipeline(range(3)).map(lambda x: x + 1), 1)
+    with pytest.warns(PipelineWarning, match=r"the code of lambda\.fn has changed"):
+        assert items(Pipeline(range(3)).map(lambda x: x + 2), position=position) == [3, 4]
+
+
+def test_damaged_bytes_are_refused(items):
+    pipe = Pipeline(range(3))
+    position = position_after(pipe, 1)
+    for damaged in (b"", position[:-1], position[:9] + b"\0" + position[10:], "text"):
+        with pytest.raises(CheckpointError):
+            items(pipe, position=damaged)
+
+
+def test_counts_and_the_error_budget_carry_across_a_position():
+    pipe = Pipeline(range(20_000)).map(lambda x: x + 0 // (x % 5000), max_errors=3).filter(lambda x: x % 2)
+    with pytest.raises(Exception, match="row 15000"), pipe.open(position=position_after(pipe, 3000)) as run:
+        list(run)
+    pipe = Pipeline(range(100)).filter(lambda x: x % 4 == 0).batch(5)
+    with pipe.open(position=position_after(pipe, 2)) as run:
+        assert np.concatenate(list(run)).tolist() == list(range(40, 100, 4))
+    stats = run.stats()
+    assert (stats.read, stats.stages["lambda"].filtered, stats.items) == (100, 75, 5)
+
+
+def test_check_resume_finds_a_stage_that_forgets_its_state():
+    from pipeline.extend import Chunk, Stage
+
+    class Numbered(Stage, kind="numbered"):
+        def run(self, chunks, state, context):
+            numbers = itertools.count()
+            for chunk in chunks:
+                yield Chunk([next(numbers) for _ in range(len(chunk))], chunk.keys, chunk.marks)
+
+    with pytest.raises(AssertionError, match="resuming after 1 items, item 0 is 0 but should be 1"):
+        check_resume(Pipeline(range(3)).then(Numbered()))
