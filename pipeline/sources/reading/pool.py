@@ -17,7 +17,9 @@ from pipeline.definition.keys import Index, Key, Keys, as_array, pick
 from pipeline.errors import DataError
 from pipeline.sources.indexed import IndexedReader
 from pipeline.sources.reading.format import Fault, Format, Piece
+from pipeline.sources.reading.packed import Packed
 from pipeline.sources.reading.parts import Part
+from runners import size_of
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -100,40 +102,16 @@ class Pool:
         self._starts = np.cumsum([0, *(len(piece.data) for _, piece in pieces)])
         parts = [piece.data for _, piece in pieces]
         pieces.clear()
-        self.data = _join(parts)
+        self.nbytes = sum(map(size_of, parts))
+        self._data = Packed.of(parts) or columns.join(parts)
 
     def __len__(self) -> int:
-        return len(self.data)
+        return len(self._data)
 
     def take(self, index: Index, source: str, epoch: int) -> tuple[Data, Keys]:
-        data = columns.take(self.data, as_array(index))
+        held, places = self._data, as_array(index)
+        data = held.take(places) if isinstance(held, Packed) else columns.take(held, places)
         return data, PoolKeys(source, epoch, self._origins, self._starts, index)
-
-
-def _join(parts: list[Data]) -> Data:
-    """Like `columns.join`, but a column of integers in some parts and floats in others becomes floats."""
-    tables = [part for part in parts if isinstance(part, Columns)]
-    if len(tables) < max(2, len(parts)):
-        return columns.join(parts)
-    fields = [dict(trees.leaves(table.tree)) for table in tables]
-    shapes = [{path: leaf.shape[1:] for path, leaf in field.items()} for field in fields]
-    if any(shape != shapes[0] for shape in shapes):
-        return columns.join(parts)
-    layout, length = trees.map_leaves(lambda _: None, tables[0].tree), sum(map(len, tables))
-    del tables, parts[:]
-    # One column at a time, so that the table is never in memory twice.
-    joined = (_concatenate([field.pop(path) for field in fields]) for path in shapes[0])
-    return Columns(trees.map_leaves(lambda _: next(joined), layout), length)
-
-
-def _concatenate(leaves: list[Any]) -> Any:
-    kinds = {leaf.dtype.kind for leaf in leaves}
-    exact = len(kinds) == 1 or (
-        kinds <= set("iuf") and all(leaf.dtype.kind == "f" or abs(leaf).max() <= 2**53 for leaf in leaves)
-    )
-    if not exact:
-        return columns.objects([cell for leaf in leaves for cell in Columns(leaf, len(leaf)).rows()])
-    return (np.ma.concatenate if any(map(np.ma.isMaskedArray, leaves)) else np.concatenate)(leaves)
 
 
 class PoolReader(IndexedReader):

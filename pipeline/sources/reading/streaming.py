@@ -89,7 +89,7 @@ class Streaming:
                 pool = Pool(self._fill(lanes, places, epoch))
                 order = stable(context.seed, "window", epoch, before, *self._salt()).permutation(len(pool))
                 mine = self._mine(before, passed, len(pool))
-                step = min(8192, 1 + _BLOCK_BYTES * len(pool) // size_of(pool.data))
+                step = min(8192, 1 + _BLOCK_BYTES * len(pool) // max(1, pool.nbytes))
                 for at in range(0, len(mine), step):
                     some = mine[at : at + step]
                     data, keys = pool.take(order[some.start : some.stop : some.step], context.name, epoch)

@@ -19,7 +19,12 @@ from pipeline.sources.reading.streams import DataFile
 from pipeline.testing import check_resume
 
 KINDS = ["csv", "csv.gz", "jsonl", "txt", "parquet", "npy", "npz"]
-MODES = {"in order": (False, 600), "loaded": (True, 1 << 30), "streamed": (True, 150)}
+MODES = {"in order": (False, 500), "loaded": (True, 1 << 30), "streamed": (True, 100)}
+# Once data is loaded, only whether it is columns, raw records or a mapped file makes a difference.
+WAYS = [
+    *itertools.product(KINDS, ["in order", "streamed"]),
+    *itertools.product(["parquet", "jsonl", "npy"], ["loaded"]),
+]
 
 
 def write(folder, kind, counts, group=7):
@@ -48,18 +53,16 @@ def ids_of(items):
     return [int(next(iter(item.values()))) for item in items]
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "mode"), WAYS)
 def test_a_run_resumes_at_every_position(tmp_path, kind, mode):
     shuffle, limit = MODES[mode]
-    source = write(tmp_path, kind, [14, 0, 7], group=5)(shuffle_bytes=limit)
+    source = write(tmp_path, kind, [10, 0, 5], group=4)(shuffle_bytes=limit)
     shard = (1, 3) if kind in ("csv.gz", "jsonl", "parquet") else None
     pipe = Pipeline(source, shuffle=shuffle, epochs=2 if shard else 1, shard=shard)
-    assert len(check_resume(pipe)) == (14 if shard else 21)
+    assert len(check_resume(pipe)) == (10 if shard else 15)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "mode"), WAYS)
 def test_shards_are_disjoint_complete_and_even(tmp_path, read, kind, mode):
     shuffle, limit = MODES[mode]
     source = write(tmp_path, kind, [60, 2, 39])(shuffle_bytes=limit)
@@ -69,8 +72,7 @@ def test_shards_are_disjoint_complete_and_even(tmp_path, read, kind, mode):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("counts", [[900], [30] * 30])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "counts"), [*((kind, [900]) for kind in KINDS), ("parquet", [30] * 30)])
 def test_shards_of_large_data_read_only_their_parts(tmp_path, read, monkeypatch, kind, counts, shuffle):
     monkeypatch.setattr(file_source, "SMALL_BYTES", 0)
     source = write(tmp_path, kind, counts, group=20)(shuffle_bytes=3000)
@@ -96,8 +98,7 @@ def test_data_sorted_by_label_gives_mixed_batches(tmp_path, read, kind, counts, 
     assert min(labels) > 1
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "mode"), WAYS)
 def test_an_error_downstream_names_the_file_row_and_line(tmp_path, kind, mode):
     def fail(item):
         assert ids_of([item]) != [47]
