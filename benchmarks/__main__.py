@@ -23,7 +23,8 @@ def report(name: str) -> None:
     for label, value in figures.items():
         ratio = ""
         if label.endswith("pipectl"):
-            ratio = f"{value / figures.get(label.replace('pipectl', 'baseline'), figures['baseline']):6.2f}x baseline"
+            baseline = figures.get(label.replace("pipectl", "baseline"), figures["baseline"])
+            ratio = f"{value / baseline:6.2f}x baseline"
         print(
             f"{name:10}{label.replace('_', ' '):48}{value:14,.{0 if value >= 1000 else 2}f}  {ratio}",
             flush=True,

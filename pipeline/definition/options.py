@@ -143,7 +143,7 @@ def _convert(value: Any, annotation: Any) -> Any:
         if isinstance(value, Mapping):
             return {_convert(key, parts[0]): _convert(item, parts[1]) for key, item in value.items()}
     elif origin is int or origin is float:
-        kind: type = numbers.Integral if origin is int else numbers.Real
+        kind: Any = numbers.Integral if origin is int else numbers.Real
         if type(value) is not bool and isinstance(value, kind):
             return origin(value)
     elif isinstance(value, origin):

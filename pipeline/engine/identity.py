@@ -63,7 +63,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted((plain(item) for item in value), key=repr)
     if isinstance(value, np.ndarray):
-        return f"{value.dtype}{list(value.shape)} {digest(plain(value.flat[:: value.size // 1024 + 1].tolist()))}"
+        sample = plain(value.flat[:: value.size // 1024 + 1].tolist())
+        return f"{value.dtype}{list(value.shape)} {digest(sample)}"
     if isinstance(value, functools.partial):
         return [function_name(value), plain(value.args), plain(value.keywords)]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -64,7 +64,8 @@ class Forward:
         for path, leaf in trees.leaves(outputs):
             if not hasattr(leaf, "shape") or jnp.shape(leaf)[:1] != (rows,):
                 raise self._owner.refuse(
-                    f'{name} must return a value for each of the batch\'s {rows} rows, but "{path}" is {kind_of(leaf)}'
+                    f"{name} must return a value for each of the batch's {rows} rows, "
+                    f'but "{path}" is {kind_of(leaf)}'
                 )
         # JAX would sort a plain dict's keys, and with them the columns of the output.
         return collections.OrderedDict(outputs)

@@ -68,8 +68,10 @@ class Placement:
         layout = _matching(layouts, path)
         sharding = self.replicated if layout is None else self._sharding(layout, len(shape), "state_sharding")
         if (fault := uneven(sharding, shape)) is not None:
-            message = f'state_sharding splits "{path}", of shape {shape}, over {fault[1]} devices on axis {fault[0]}'
-            raise self._declared.refuse(f"{message}, which does not divide", "state_sharding")
+            message = f'state_sharding splits "{path}", of shape {shape}, over {fault[1]} devices'
+            raise self._declared.refuse(
+                f"{message} on axis {fault[0]}, which does not divide", "state_sharding"
+            )
         return sharding
 
     def _sharding(self, layout: Any, ndim: int, option: str) -> Sharding:

@@ -42,7 +42,8 @@ class Predictor(Operator):
         fields = batch if isinstance(batch, Mapping) else {}
         for name in self._passed:
             if name not in fields:
-                message = f'passthrough names "{name}", which the batch lacks; {did_you_mean(name, map(str, fields))}'
+                hint = did_you_mean(name, map(str, fields))
+                message = f'passthrough names "{name}", which the batch lacks; {hint}'
                 raise self.stage.refuse(message, "passthrough")
             if name in outputs:
                 raise self.stage.refuse(f'"{name}" is both an output and in passthrough', "passthrough")

@@ -99,8 +99,8 @@ def load_whole(folder: Path, description: Any) -> Any:
     """The state as it was saved, if it is made of dicts, lists and tuples alone."""
     if description["outline"] is None:
         raise CheckpointError(
-            f"the state in {folder.parent} holds objects of your own classes, so it needs a state of the same "
-            "structure to fill: give init as well"
+            f"the state in {folder.parent} holds objects of your own classes, so it needs a state of the "
+            "same structure to fill: give init as well"
         )
     return _filled(description["outline"], iter(load(folder, description)))
 

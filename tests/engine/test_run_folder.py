@@ -112,7 +112,7 @@ def test_with_no_intact_checkpoint_the_run_does_not_start_over(tmp_path):
     job(tmp_path).run_sync(run_dir=tmp_path / "run")
     for file in (tmp_path / "run").rglob("checkpoint.msgpack"):
         file.write_bytes(b"")
-    with pytest.raises(CheckpointError, match="no checkpoint in .* is intact"):
+    with pytest.raises(CheckpointError, match=r"no checkpoint in .* is intact"):
         job(tmp_path).run_sync(run_dir=tmp_path / "run")
 
 

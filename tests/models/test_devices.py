@@ -106,7 +106,7 @@ def test_predict_explains_a_wrong_result(items):
         items(data.predict(lambda _, batch: batch["x"]))
     with pytest.raises(DefinitionError, match='4 rows, but "mean" is a single number'):
         items(data.predict(lambda _, batch: {"mean": batch["x"].sum()}))
-    with pytest.raises(DefinitionError, match='passthrough names "xx".*did you mean "x"'):
+    with pytest.raises(DefinitionError, match=r'passthrough names "xx".*did you mean "x"'):
         items(data.predict(lambda _, batch: {"y": batch["x"]}, passthrough="xx"))
 
 

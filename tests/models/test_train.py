@@ -177,7 +177,7 @@ def test_an_error_in_the_step_names_the_batch(linear):
 def test_bad_definitions_are_refused_where_they_are_made(linear):
     with pytest.raises(DefinitionError, match="give init, state or restore"):
         batches(linear).train(linear.step)
-    with pytest.raises(DefinitionError, match='args has "lrr".*did you mean "lr"'):
+    with pytest.raises(DefinitionError, match=r'args has "lrr".*did you mean "lr"'):
         batches(linear).train(linear.step, init=linear.init, args={"lrr": 1})
     with pytest.raises(DefinitionError, match="give train the option steps"):
         batches(linear).train(linear.step, init=linear.init).take(3)
