@@ -29,9 +29,13 @@ class UsageError(PipelineError):
 
 def report(error: BaseException) -> int:
     """Show `error`, and return the exit status that it calls for."""
-    if reader_left(error):
-        # Python flushes standard output as it exits, and would complain.
+    left = _reader_left(error)
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python would try again as it exits, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if left:
         return CLOSED_PIPE
     if logger.isEnabledFor(logging.DEBUG):
         say("".join(traceback.format_exception(error)).rstrip())
@@ -48,7 +52,7 @@ def report(error: BaseException) -> int:
     return USAGE if isinstance(error, DefinitionError | UsageError) else FAILED
 
 
-def reader_left(error: BaseException) -> bool:
+def _reader_left(error: BaseException) -> bool:
     """Whether `error` only says that standard output's reader has gone, and not some socket's."""
     if isinstance(error, BrokenPipeError) or isinstance(error.__cause__, BrokenPipeError):
         with contextlib.suppress(OSError, ValueError):
@@ -69,8 +73,7 @@ def _users_traceback(error: BaseException) -> str:
     if shown is None:
         return ""
     summary = traceback.TracebackException.from_exception(shown)
-    # A worker process's traceback arrives as text, in a note.
-    if not (_trim(summary) or isinstance(shown, SyntaxError) or 'File "' in str(summary.__notes__)):
+    if not (_trim(summary) or isinstance(shown, SyntaxError)):
         return ""
     return "".join(summary.format()).rstrip()
 

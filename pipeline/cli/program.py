@@ -35,9 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(words: list[str]) -> argparse.Namespace:
     if words[:1] == ["--version"]:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        print("pipectl", version("pipectl-jax"))
+        print(
+            "pipectl", next((each.version for each in distributions(name="pipectl-jax")), "(not installed)")
+        )
         raise SystemExit
     if words[:1] in ([], ["-h"], ["--help"], ["help"]):
         print(_overview(), file=sys.stdout if words else sys.stderr)

@@ -17,9 +17,12 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self._owner = os.getpid()
         self._inbox: queue.SimpleQueue[bool] | None = None
 
     def handle(self, number: int, frame: object) -> None:
+        if os.getpid() != self._owner:  # A child that the user's code forked has inherited this handler.
+            os._exit(128 + number)
         if self._inbox is not None and self.received is None:
             self.received = number
             self._inbox.put(True)
