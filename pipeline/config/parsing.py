@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import warnings
@@ -20,12 +20,6 @@ _MOST_VALUES = 1_000_000
 _MOST_BYTES = 16 << 20
 _TAG = "tag:yaml.org,2002:"
 _TAGGED = re.compile(r"(&\S+\s+)?!")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _ADVICE = {
     r"^ *\t": "indent with spaces, not tabs",
     "\xa0": "the line has a non-breaking space; type an ordinary one",
@@ -40,7 +34,8 @@ def parse_file(path: str | os.PathLike[str]) -> Tree:
     """The document in a file. Raises `DefinitionError`."""
     name = os.fspath(path)
     data = _read(name)
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+    # YAML tells UTF-8, 16 and 32 apart by the same rule as JSON.
+    encoding = json.detect_encoding(data)
     try:
         text, lossy = data.decode(encoding), False
     except UnicodeDecodeError:
