@@ -11,11 +11,13 @@ from pipeline.errors import (
     CheckpointError,
     DataError,
     DefinitionError,
+    Overloaded,
     PipelineError,
     PipelineWarning,
     StageError,
 )
 from pipeline.models.loading import load_state
+from pipeline.models.serving import serve
 from pipeline.registry import register
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ __all__ = [
     "DataError",
     "DefinitionError",
     "Key",
+    "Overloaded",
     "Pipeline",
     "PipelineError",
     "PipelineWarning",
@@ -36,6 +39,7 @@ __all__ = [
     "load",
     "load_state",
     "register",
+    "serve",
     "sinks",
     "sources",
     "stages",

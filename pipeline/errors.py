@@ -61,6 +61,10 @@ class DataError(StageError):
     """A record or a file is not what its format, or the stage that got it, requires."""
 
 
+class Overloaded(PipelineError):
+    """A served model has as many unanswered calls as it may. Nothing was done, so the call can be retried."""
+
+
 class PipelineWarning(UserWarning):
     """Something that the run survives but that its owner should know."""
 

@@ -1,0 +1,162 @@
+"""A served function, compiled ahead of time for each batch size. Everything here blocks."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pipeline.definition import trees
+from pipeline.definition.functions import bind, function_name
+from pipeline.definition.keys import Key
+from pipeline.errors import DataError, DefinitionError, StageError, describe_exception
+from pipeline.models import storage
+from pipeline.models.forward import kind_of
+from pipeline.models.placement import ways
+from pipeline.models.requests import Form
+from pipeline.models.served import Serve
+from pipeline.models.state import Model
+from pipeline.models.transfer import Placer
+
+
+class Compiled:
+    """`sizes` are the buckets, each rounded up to divide among the devices.
+
+    It holds executables, not a jitted function, so nothing can make it compile again.
+    """
+
+    def __init__(self, declared: Serve) -> None:
+        self._declared = declared
+        self._function = bind(declared.fn, 2, declared.args)
+        self.model = Model(declared, declared.seed)
+        self._outputs: Any = None
+        self._names: list[Any] | None = None
+        try:
+            self.form = Form(declared.example)
+            row = self.form.read(declared.example, [])
+            if not row:
+                raise DataError("it holds no numbers")
+            self._executables = self._compile_all(row)
+        except DataError as error:
+            raise declared.refuse(f"example cannot be used: {error.message}", "example") from None
+        self.sizes = sorted(self._executables)
+        # An executable's first run sets up kernels and buffers, which no caller should wait for.
+        for size in self.sizes:
+            self._blamed(functools.partial(self.run, self.model.arrays, [row] * size))
+
+    def _compile_all(self, row: list[Any]) -> dict[int, Any]:
+        placement, example = self.model.placement, self._declared.example
+        paths = [path for path, leaf in trees.leaves(example) if not isinstance(leaf, str | bytes)]
+        parts = max(
+            ways(placement.for_batch(path, leaf.ndim + 1), 0) for path, leaf in zip(paths, row, strict=True)
+        )
+        executables = {}
+        for size in {-(-bucket // parts) * parts for bucket in self._declared.buckets}:
+            batch = _refilled(example, [np.array([leaf] * size) for leaf in row])
+            placed = Placer(placement, None).place(batch, Key(self._declared.kind, 0)).arrays
+            executables[size] = self._blamed(functools.partial(self._compile, placed))
+        return executables
+
+    def _compile(self, placed: Any) -> Any:
+        def traced(weights: list[Any], columns: list[Any]) -> list[Any]:
+            outputs = self._function(self.model.layout.build(weights), _refilled(placed, columns))
+            return self._checked(outputs, len(columns[0]))
+
+        columns = [leaf for _, leaf in trees.leaves(placed) if leaf is not None]
+        return jax.jit(traced).lower(self.model.arrays, columns).compile()
+
+    def _checked(self, outputs: Any, rows: int) -> list[Any]:
+        found = list(trees.leaves(outputs))
+        for path, leaf in found or [("", outputs)]:
+            if getattr(leaf, "shape", ())[:1] != (rows,):
+                what = f'"{path}" is' if path else "it returned"
+                raise self._declared.refuse(
+                    f"{function_name(self._function)} must return a value for each of the batch's {rows} "
+                    f"rows, but {what} {kind_of(leaf)}",
+                    "fn",
+                )
+        self._outputs = trees.map_leaves(lambda _: True, outputs) if self._is_nested(outputs) else None
+        self._names = list(outputs) if isinstance(outputs, dict) else None
+        return [leaf for _, leaf in found]
+
+    @staticmethod
+    def _is_nested(outputs: Any) -> bool:
+        parts = outputs.values() if isinstance(outputs, dict) else [outputs]
+        return any(trees.children(part) is not None for part in parts)
+
+    def _blamed(self, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except DefinitionError:
+            raise
+        except Exception as error:
+            raise self.failure(error, "the example") from error
+
+    def failure(self, error: Exception, what: str) -> StageError:
+        """`error`, which the function raised on `what`, as its caller gets it."""
+        name = function_name(self._function)
+        failure = StageError(describe_exception(error), stage=name, key=what, where=self._declared.where)
+        failure.__cause__ = error
+        return failure
+
+    def size_for(self, rows: int) -> int:
+        return self.sizes[bisect.bisect_left(self.sizes, rows)]
+
+    def run(self, weights: list[Any], rows: list[list[Any]]) -> list[Any]:
+        """The output for each of `rows`. Each owns its memory, so keeping one does not keep its batch."""
+        count, size = len(rows), self.size_for(len(rows))
+        # Padding with zeros could trip a check in the function that no real row would.
+        padded = rows + rows[-1:] * (size - count)
+        results = self._executables[size](weights, [np.array(column) for column in zip(*padded, strict=True)])
+        for result in results[1:]:
+            result.copy_to_host_async()
+        columns = [_rows(np.asarray(result)[:count]) for result in results]
+        if self._outputs is not None:
+            return [_refilled(self._outputs, row) for row in zip(*columns, strict=True)]
+        if self._names is not None:
+            return [dict(zip(self._names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return columns[0]
+
+    def weights(self, state: Any, restore: Path | None) -> list[Any]:
+        """A new state on the devices. Raises `DefinitionError` unless the executables can take it."""
+        model = self.model
+        if restore is not None:
+            wanted = dict(zip(model.layout.paths, model.arrays, strict=True))
+            state = model.layout.build(storage.load(*storage.newest(restore), wanted))
+        try:
+            leaves = model.layout.arrays(state)
+        except ValueError as difference:
+            raise self._unfit(str(difference)) from None
+        for path, old, new in zip(model.layout.paths, model.arrays, leaves, strict=True):
+            new = new if hasattr(new, "dtype") else np.asarray(new)
+            dtype = new.dtype if isinstance(new, jax.Array) else jax.dtypes.canonicalize_dtype(new.dtype)
+            if (dtype, new.shape) != (old.dtype, old.shape):
+                raise self._unfit(
+                    f'has "{path}" as {dtype}{list(new.shape)} in place of {old.dtype}{list(old.shape)}'
+                )
+        for old, new in zip(jax.tree.leaves(model.layout.build(leaves)), jax.tree.leaves(state), strict=True):
+            if old is not new and isinstance(old, str | int | float) and old != new:
+                raise self._unfit(
+                    f"has the setting {new!r:.60} in place of {old!r:.60}, which is compiled in"
+                )
+        return jax.block_until_ready(model.adopt(state))  # type: ignore[no-any-return]
+
+    def _unfit(self, difference: str) -> DefinitionError:
+        return self._declared.refuse(f"update needs a state like the one being served, but this {difference}")
+
+
+def _refilled(tree: Any, arrays: Sequence[Any]) -> Any:
+    """`tree` with `arrays` in place of its numbers."""
+    left = iter(arrays)
+    return trees.map_leaves(
+        lambda leaf: leaf if leaf is None or isinstance(leaf, str | bytes) else next(left), tree
+    )
+
+
+def _rows(column: Any) -> list[Any]:
+    return list(column) if column.ndim == 1 else [row.copy() for row in column]

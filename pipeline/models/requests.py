@@ -1,0 +1,84 @@
+"""What a served model accepts: one row, of the same fields, shapes and dtypes as the example."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.definition import trees
+from pipeline.errors import DataError, did_you_mean
+from pipeline.models.placement import as_numbers, narrowed
+
+
+class Form:
+    """The form of `example`, or of its part at `path`. Text belongs to the form, but is not passed on."""
+
+    def __init__(self, example: Any, path: str = "") -> None:
+        self._path = path
+        self._name = f'field "{path}"' if path else "the request"
+        fields = trees.children(example)
+        self._parts = fields and {name: Form(part, trees.extend(path, name)) for name, part in fields.items()}
+        self._like: Any = None
+        if fields is None and not isinstance(example, str | bytes):
+            self._like = narrowed(self._numbers(example), self._name)
+
+    def read(self, request: Any, into: list[Any]) -> list[Any]:
+        """Add the request's arrays to `into`, in the example's order. Raises `DataError` if it differs."""
+        if self._parts:
+            fields = request if type(request) is dict else self._fields(request)
+            if fields.keys() != self._parts.keys():
+                raise self._other_fields(fields, self._parts)
+            for name, part in self._parts.items():
+                part.read(fields[name], into)
+        elif (like := self._like) is not None:
+            fits = type(request) is np.ndarray and request.shape == like.shape and request.dtype == like.dtype
+            # A copy, since callers may share one buffer and fill it again while this call waits.
+            into.append(request.copy() if fits else self._converted(request))
+        return into
+
+    def _fields(self, request: Any) -> Mapping[Any, Any]:
+        # JSON has no tuples.
+        fields = dict(enumerate(request)) if isinstance(request, list) else trees.children(request)
+        if fields is None:
+            raise DataError(
+                f"{self._name} must have the example's fields {list(self._parts or ())}, "
+                f"but is {type(request).__name__}"
+            )
+        return fields
+
+    def _other_fields(self, fields: Mapping[Any, Any], parts: Mapping[Any, Any]) -> DataError:
+        extra = [name for name in fields if name not in parts]
+        if extra:
+            hint = did_you_mean(extra[0], map(str, parts))
+            return DataError(f'{self._name} has the field "{extra[0]!s:.100}", unlike the example; {hint}')
+        return DataError(f'{self._name} lacks the field "{next(n for n in parts if n not in fields)}"')
+
+    def _numbers(self, value: Any) -> Any:
+        array = None if np.ma.is_masked(value) else as_numbers(value)
+        if array is None:
+            raise DataError(f"{self._name} must be a number or an array of numbers, not {value!r:.60}")
+        return np.asarray(array)
+
+    def _converted(self, value: Any) -> Any:
+        array, shape, dtype = self._numbers(value), self._like.shape, self._like.dtype
+        if array.shape != shape:
+            raise DataError(f"{self._name} has shape {array.shape}, but {shape} in the example")
+        if array.dtype.kind == "c" and dtype.kind != "c":
+            raise DataError(f"{self._name} is complex, but {dtype} in the example")
+        with np.errstate(all="ignore"):
+            try:
+                array = array.astype(np.float64) if array.dtype.kind == "O" else array
+            except OverflowError:
+                raise DataError(f"{self._name} holds a number that {dtype} cannot") from None
+            cast = array.astype(dtype)
+            lost = np.isfinite(array) != np.isfinite(cast) if _rounds(dtype) else cast != array
+        if lost.any():
+            raise DataError(f"{self._name} holds {array[lost][0]}, which the example's {dtype} cannot")
+        return cast
+
+
+def _rounds(dtype: Any) -> bool:
+    return dtype.kind in "fc" or (dtype.kind == "V" and bool(jnp.issubdtype(dtype, jnp.floating)))
