@@ -216,6 +216,9 @@ def read_runs(
                 used = len(pending) if final else int(found.stops[-1])
                 run = _number(buffer, found, start, used, blank)
                 pending, start, window = pending[used:], run.after, size
+                # Joining a remainder to the next read would copy every byte once more.
+                if pending and stream.unread(len(pending)):
+                    pending = b""
                 yield run
             elif final:
                 return

@@ -282,6 +282,14 @@ class Stream:
         while size > 0 and (passed := self.read1(min(size, _STEP))):
             size -= len(passed)
 
+    def unread(self, size: int) -> bool:
+        """Step back `size` bytes if reading them again costs next to nothing, and say whether it does."""
+        file = self.stored.file
+        if not self.plain or file.filesystem or file.pipe or self._fault or self._at != self.stored.tell():
+            return False
+        self._at = self.stored.seek(self._at - size)
+        return True
+
     def idle(self, seconds: float = 0) -> bool:
         """Whether this is a pipe on which nothing more arrives within `seconds`."""
         pipe = self.stored.file.pipe

@@ -192,12 +192,15 @@ def _has_codes(buffer: bytes, layout: Layout) -> bool:
     if buffer[:1] == b"0" and buffer[1:2].isalnum():
         return True
     delimiter = ord(layout.quoting.delimiter)
-    # In slices that stay in the processor's cache.
+    # In slices that stay in the processor's cache. Line breaks and spaces sort before the quotes.
     for at in range(0, len(octets), 1 << 17):
         some = octets[at : at + (1 << 17) + 2]
         before, after = some[:-2], some[2:]
-        starts = (some[1:-1] == 48) & ((before == delimiter) | (before <= 39))
-        if (starts & ((after - 48 < 10) | (after | 32 == 120))).any():
+        found = before == delimiter
+        found |= before <= ord("'")
+        found &= some[1:-1] == ord("0")
+        found &= after >= ord("0")
+        if found.any() and (after[found] != delimiter).any():
             return True
     return False
 
