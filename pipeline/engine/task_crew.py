@@ -130,8 +130,8 @@ class TaskCrew:
                 else:
                     job.results[i] = await call.function(job.source.items[i])
             except BaseException as error:
-                if runner.cancelled:
-                    raise
+                if runner.cancelled:  # Nobody will consume this item, so its failure is nobody's either.
+                    return
                 job.results[i], job.errors[i] = None, error
             now = perf_counter()
             job.seconds += now - lane.since
@@ -229,7 +229,7 @@ class TaskCrew:
             await self._attempts(job, 0, use)
         except BaseException as error:
             if self._closed or self._group.shared.coordinator.cancelled:
-                raise
+                return
             await self._hand_on_children(job, [], sent, 0, error)
         job.seconds += perf_counter() - lane.since
         await self._hand_on_children(job, [], 0, 1)

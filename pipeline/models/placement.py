@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from pipeline.definition import trees
 from pipeline.definition.keys import Key
@@ -34,7 +34,7 @@ class Placement:
             extra = f'; install the extra "{declared.device}"' if declared.device != "cpu" else ""
             raise declared.refuse(f"{error}{extra}, or leave device out", "device") from None
         self.mesh = self._mesh(declared.mesh)
-        self._lone = SingleDeviceSharding(self.mesh.devices.flat[0]) if self.mesh.size == 1 else None
+        self._lone = make_single_device_sharding(self.mesh.devices.flat[0]) if self.mesh.size == 1 else None
         self.replicated: Sharding = self._lone or NamedSharding(self.mesh, PartitionSpec())
         self._batch_shardings: dict[tuple[str, int], Sharding] = {}
         self._by_rows = PartitionSpec(self.mesh.axis_names)

@@ -76,7 +76,7 @@ def load(folder: Path, description: Any, wanted: Mapping[str, Any] | None = None
             raise CheckpointError(
                 f'the state\'s "{path}" has shape {like.shape}, but {shape} in the checkpoint {folder.parent}'
             )
-    host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    host = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
     targets = {}
     for number, leaf in enumerate(leaves):
         sharding = getattr((wanted or {}).get(leaf["path"]), "sharding", None) or host

@@ -126,6 +126,19 @@ async def test_an_error_in_read_ahead_that_nobody_consumed_is_not_raised():
         assert [item async for item in run] == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("stage", ["map", "flat_map"])
+async def test_read_ahead_that_fails_while_it_is_cancelled_is_not_raised(stage):
+    async def call(x):
+        try:
+            await anyio.sleep(100 * x)
+            return [x]
+        finally:
+            if x:
+                raise ValueError(x)
+
+    assert (await getattr(Pipeline(range(9)), stage)(call, workers=4).take(1).run()).items == 1
+
+
 @pytest.mark.parametrize("flavour", ["plain", "async"])
 async def test_an_error_in_a_sources_cleanup_is_raised_at_exit(flavour):
     def plain():
