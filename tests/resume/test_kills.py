@@ -78,7 +78,8 @@ def test_a_killed_run_ends_as_an_unbroken_one(job, tmp_path):
     def fresh(name):
         return shutil.copytree(Path(__file__).with_name("project"), tmp_path / name)
 
-    assert finish(start(unbroken := fresh("unbroken"), job))
+    unbroken = fresh("unbroken")
+    assert finish(start(unbroken, job))
     expected, rng, kills, rounds = results(unbroken, job), random.Random(job), 0, 0
     assert (expected["summary"]["read"], expected["rejected"]) == (800, [7, 108, 209, 310])
     while kills < KILLS:
