@@ -6,17 +6,18 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from pipeline import stages
 from pipeline.definition.declaration import caller
 from pipeline.definition.item_stage import ItemStage
-from pipeline.definition.nodes import Checkpointing, Definition, Sink, Stage
+from pipeline.definition.nodes import Checkpointing, Definition, Sink, Stage, Tracing
 from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
 from pipeline.models.stages import Predict, ToDevice, Train
 from pipeline.sources.python_source import as_source
 from pipeline.stages.write import Write
+from pipeline.tracing.options import Mode
 
 P = ParamSpec("P")
 Folder = str | os.PathLike[str] | None
@@ -89,6 +90,12 @@ class Pipeline(Definition):
         or items.
         """
         return dataclasses.replace(self, checkpointing=Checkpointing(every, keep, where=caller()))
+
+    def trace(self, mode: Mode | None = None, **options: Any) -> Pipeline:
+        """Measure the tensors of the training step, into the run's folder, or with `check_numerics=True`
+        trace a NaN to its operation and record. The options are those of `pipeline.tracing.TraceOptions`.
+        """
+        return dataclasses.replace(self, tracing=Tracing(mode=mode, **options))
 
     def open(
         self,

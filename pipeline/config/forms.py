@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from pipeline.definition.declaration import Declaration
-from pipeline.definition.nodes import Checkpointing, Sink, Source, Stage
+from pipeline.definition.nodes import Checkpointing, Sink, Source, Stage, Tracing
 from pipeline.definition.options import Role
 from pipeline.registry import Category
 
-SECTIONS: dict[str, tuple[str, type[Declaration]]] = {"checkpoint": ("checkpointing", Checkpointing)}
+SECTIONS: dict[str, tuple[str, type[Declaration]]] = {
+    "checkpoint": ("checkpointing", Checkpointing),
+    "trace": ("tracing", Tracing),
+}
 """The top-level keys that hold a mapping of options, each with its field of `Definition` and its class."""
 
 SPARE_PREFIX = "x-"

@@ -16,6 +16,8 @@ from runners import Coordinator
 
 if TYPE_CHECKING:
     from pipeline.definition.feed import Feed
+    from pipeline.events import EventLog
+    from pipeline.tracing import TraceOptions
 
 
 class Branch(Protocol):
@@ -59,6 +61,17 @@ class Context(Protocol):
     @property
     def stopping(self) -> bool:
         """Whether the sources have been asked to stop."""
+
+    @property
+    def log(self) -> EventLog | None:
+        """The event log of a run with a folder, once the run has been set up."""
+
+    @property
+    def tracing(self) -> TraceOptions | None:
+        """The pipeline's trace options, with those of the environment laid over them."""
+
+    def redact(self, text: str) -> str:
+        """`text` made fit to store: without the values of the environment variables that the YAML used."""
 
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
         """Within the block, call `callback`, from any thread, when the sources are asked to stop."""

@@ -41,7 +41,14 @@ class Training(Operator):
         raise NotImplementedError
 
     def final_snapshot(self) -> Snapshot | None:
-        """The state once the run has ended, or `None` if it is unfit to keep."""
+        """The state once the run has ended, or `None` if it is unfit to keep.
+
+        It raises the reason, if the run has not reported it yet.
+        """
+        raise NotImplementedError
+
+    def replay(self, run_dir: Path) -> None:
+        """After any `restore`: run only as far as the fault noted in `run_dir`, and raise its cause."""
         raise NotImplementedError
 
     def restore(self, folder: Path, description: Any, step: int) -> None:

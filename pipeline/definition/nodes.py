@@ -13,6 +13,8 @@ from pipeline.definition.columns import Data
 from pipeline.definition.declaration import Declaration, Section
 from pipeline.definition.keys import Keys
 from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
+from pipeline.errors import DefinitionError
+from pipeline.tracing.options import TraceOptions
 
 if TYPE_CHECKING:
     from pipeline.definition.context import Context
@@ -166,6 +168,19 @@ class Checkpointing(Section, kind="checkpoint"):
     keep: Size = 3
 
 
+class Tracing(Section, TraceOptions, kind="trace"):  # type: ignore[misc]  # Both are frozen.
+    """Measure the tensors of the training step, in `mode`, `every` so many steps, into the run's folder.
+
+    With `check_numerics`, a state that turns non-finite is traced to its operation and record.
+    """
+
+    def validate(self) -> None:
+        TraceOptions.__post_init__(self)
+
+    def _refusal(self, message: str, option: str) -> DefinitionError:
+        return DefinitionError(f"trace {message}", where=self.where, option=option)
+
+
 class Definition(Declaration, kind="pipeline"):
     """A whole pipeline. `variables` are the environment variables that its YAML used, by name."""
 
@@ -179,7 +194,7 @@ class Definition(Declaration, kind="pipeline"):
     name: str | None = None
     stages: Sequence[Stage] = ()
     checkpointing: Checkpointing | None = dataclasses.field(default=None, metadata={"option": False})
-    tracing: Section | None = dataclasses.field(default=None, metadata={"option": False})
+    tracing: Tracing | None = dataclasses.field(default=None, metadata={"option": False})
     variables: Mapping[str, str] | None = dataclasses.field(default=None, metadata={"option": False})
 
     def validate(self) -> None:

@@ -18,6 +18,8 @@ from pipeline.definition.nodes import Definition, Node
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import Meter
 from pipeline.errors import PipelineError, PipelineWarning, StageError, describe_exception
+from pipeline.events import EventLog
+from pipeline.tracing.options import TraceOptions
 
 logger = logging.getLogger("pipeline")
 
@@ -41,10 +43,22 @@ class NodeContext:
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
         self.max_errors: int | str = getattr(node, "max_errors", 0)
         self._warned: set[str] = set()
+        self._tracing = definition.tracing
 
     @property
     def stopping(self) -> bool:
         return self.shared.stopping
+
+    @property
+    def log(self) -> EventLog | None:
+        return self.shared.log
+
+    @property
+    def tracing(self) -> TraceOptions | None:
+        return TraceOptions.from_environment(self._tracing)
+
+    def redact(self, text: str) -> str:
+        return self.shared.redact(text)
 
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
         return self.shared.on_stop(callback)

@@ -84,13 +84,15 @@ class Evaluate(Section, kind="evaluate"):
 class Train(Stage, Modelled, kind="train"):
     """Jit `step(state, batch, key) -> (state, metrics)`, run it on each batch, and yield each step's metrics.
 
-    The state is any pytree, and is donated. `steps` is the total across resumes.
+    The state is any pytree, and is donated. `steps` is the total across resumes. A state that turns
+    non-finite fails the run, unless `check_finite` is false.
     """
 
     step: Function
     _: KW_ONLY
     steps: Annotated[Count | None, Role.LIMIT] = None
     evaluate: Annotated[Evaluate | None, Role.TUNING] = None
+    check_finite: Annotated[bool, Role.TUNING] = True
 
     def validate(self) -> None:
         if self.init is None and self.state is None and self.restore is None:

@@ -31,6 +31,11 @@ class Step:
             self.traced, donate_argnums=0, out_shardings=(model.shardings, None, model.placement.replicated)
         )
 
+    @property
+    def eager(self) -> bool:
+        """Whether jit is turned off in this thread."""
+        return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
     def key(self, number: Any) -> jax.Array:
         return jax.random.fold_in(key_of(self._seed, "step"), number)
 
@@ -55,7 +60,9 @@ class Step:
                     f'the state\'s "{path}" went in with shape {old.shape} and came out {jnp.shape(new)}'
                 )
         # A weakly typed leaf would make the next call compile again.
-        return [jnp.asarray(new, jnp.result_type(new)) if jax.typeof(new).weak_type else new for new in after]
+        return [
+            jnp.asarray(new, jnp.result_type(new) if jax.typeof(new).weak_type else None) for new in after
+        ]
 
     def _metrics(self, metrics: Any) -> dict[str, Any]:
         if not isinstance(metrics, Mapping):
@@ -64,7 +71,7 @@ class Step:
             number = isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array)
             if not number or not any(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in _REAL):
                 raise self._wrong(f'its metric "{path}" is {kind_of(leaf)}, not real numbers')
-        return dict(metrics)
+        return dict(trees.map_leaves(jnp.asarray, metrics))  # Without jit, nothing else makes them arrays.
 
     def _wrong(self, what: str) -> DefinitionError:
         name = function_name(self.function)

@@ -21,13 +21,17 @@ from pipeline.definition.effects import Training
 from pipeline.definition.feed import Feed
 from pipeline.definition.functions import function_name
 from pipeline.definition.keys import Key, Keys, join_keys
+from pipeline.errors import CheckpointError
 from pipeline.models import storage
+from pipeline.models.alarm import Alarm
 from pipeline.models.evaluation import Evaluation
 from pipeline.models.forward import call_model, describe
+from pipeline.models.inspection import Inspector
 from pipeline.models.stages import Train
 from pipeline.models.state import Layout, Model, copied
 from pipeline.models.step import Step
 from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
+from pipeline.models.watch import FiniteWatch
 
 _FETCH_SECONDS = 0.1
 _FETCH_STEPS = 256
@@ -66,6 +70,9 @@ class Trainer(Training):
         self._placer = Placer(model.placement, context.batching)
         self._watch = ShapeWatch(context, function_name(stage.step), context.batching)
         self._evaluation = stage.evaluate and Evaluation(stage.evaluate, stage.args, model, context)
+        self._inspector = Inspector(model, self._step, context)
+        self._finite = FiniteWatch(stage, model, self._step, self._inspector, context)
+        self._last_step = stage.steps
         self._lock = threading.Lock()
         self._taken: list[_Taken] = []
         self._fetched_at = 0.0
@@ -90,9 +97,25 @@ class Trainer(Training):
         # The lock is still held only if the training thread had to be abandoned in the middle of a step.
         if self._lock.locked() or any(array.is_deleted() for array in self._model.arrays):
             return None
+        if self._finite.failed:
+            return None
+        self._finite.check()
         return self._snapshot(self._model.arrays)
 
+    def replay(self, run_dir: Path) -> None:
+        alarm = Alarm.load(run_dir)
+        if alarm is None:
+            raise CheckpointError(f"there is nothing to replay: no state turned non-finite in {run_dir}")
+        if self.step >= alarm.last:
+            raise CheckpointError(
+                f"there is nothing to replay: the state turned non-finite {alarm.when}, but the run in"
+                f" {run_dir} has since got to step {self.step}"
+            )
+        self._last_step, self._evaluation = alarm.last, None
+        self._finite.replay(alarm)
+
     def restore(self, folder: Path, description: Any, step: int) -> None:
+        self._finite.excuse()
         self._model.load(folder, description)
         self._restored = True
         if self._evaluation:
@@ -110,20 +133,24 @@ class Trainer(Training):
             )
         try:
             yield from self._train(chunks)
+            call_model(self._finite.check, None)
+            yield from self._fetch(0)
         except GeneratorExit:
-            self._fetch(0)
+            self._fetch(0, ending=True)
             raise
         except BaseException:
-            yield from self._fetch(0)
+            yield from self._fetch(0, ending=True)
             raise
-        yield from self._fetch(0)
+        finally:
+            self._inspector.flush()
         if self._evaluation:
             self._evaluation.run(self.step)
         if self.reached is not None:
             yield Chunk.empty(self.reached[1])
 
     def _train(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        steps, evaluation = self.stage.steps, self._evaluation
+        steps, evaluation = self._last_step, self._evaluation
+        self._finite.start(self.step)
         if evaluation and evaluation.due(self.step):
             evaluation.run(self.step)
         self._number = self._step.number(self.step + 1)
@@ -136,11 +163,15 @@ class Trainer(Training):
                     self.reached = self.step, chunk.place(0)
                     continue
                 taken = self._take_step(chunk)
+                checks = self._finite.note(self.step, chunk.rows()[0], taken.metrics)
                 evaluates = evaluation and evaluation.due(self.step)
                 saves = self.due is not None and self.due(self.step)
+                if checks or evaluates or saves:
+                    call_model(self._finite.check, None)
                 if evaluation and evaluates:
                     evaluation.run(self.step)
                 if saves:
+                    self._inspector.flush()
                     self.snapshot = self._snapshot(copied(self._model.arrays))
                 if (
                     saves
@@ -168,6 +199,7 @@ class Trainer(Training):
         self.context.working_on(lambda: batch.key)
         self._watch.see(batch.shapes)
         model = self._model
+        call_model(lambda: self._inspector.before_step(self.step + 1, batch.arrays), batch.key)
         with self._lock:
             arguments = self._step.jitted, model.arrays, batch.arrays, self._number
             launch = functools.partial(
@@ -179,7 +211,7 @@ class Trainer(Training):
         self._taken.append(_Taken(self.step, metrics, chunk.keys, chunk.place(0), chunk.place(1)))
         return self._taken[-1]
 
-    def _fetch(self, leave: int) -> list[Chunk]:
+    def _fetch(self, leave: int, *, ending: bool = False) -> list[Chunk]:
         """Log the metrics of all steps but the last `leave`, and return them unless the consumer has had
         them.
         """
@@ -189,9 +221,12 @@ class Trainer(Training):
         taken, self._taken = self._taken[:count], self._taken[count:]
         fetched = call_model(lambda: jax.device_get([step.metrics for step in taken]), None)
         metrics = [trees.map_leaves(_plain, each) for each in fetched]
-        for step, each in zip(taken, metrics, strict=True):
-            for path, value in trees.leaves(each):
-                self.context.record(f"train/{path.replace('.', '/')}", value, step.number)
+        pairs = zip(taken, metrics, strict=True)
+        values = [(step.number, path, value) for step, each in pairs for path, value in trees.leaves(each)]
+        for number, path, value in values:
+            self.context.record(f"train/{path.replace('.', '/')}", value, number)
+        if not ending:
+            call_model(lambda: self._finite.see(values), None)
         self._fetched_at = time.monotonic()
         return [] if self.gate is not None else [_as_chunk(taken, metrics)]
 

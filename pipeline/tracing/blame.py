@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline.errors import StageError
 from pipeline.tracing.report import FORMAT, Operation, format_type
 
 _SHOWN = 4
@@ -39,7 +39,8 @@ class Blame:
 
     `code` is the text of its line, and `constant` says that it was given the value as a constant. If it made
     an infinity that later turned into NaN, `became_nan` is where. `iteration` counts its earlier runs in a
-    loop. `rows` are the rows of the batch without which the fault goes away.
+    loop. `rows` are the rows of the batch without which the fault goes away, and `records` say where a
+    pipeline read them.
     """
 
     operation: Operation
@@ -51,6 +52,7 @@ class Blame:
     became_nan: Operation | None = None
     iteration: int | None = None
     rows: tuple[int, ...] = ()
+    records: tuple[str, ...] = ()
     step: int | None = None
 
     @property
@@ -79,11 +81,16 @@ class Blame:
         lines.append(f"  reached: {', '.join(self.outputs[:_SHOWN])}{more}")
         if self.rows:
             lines.append(f"  cause: row{'s' * (self.row is None)} {str(list(self.rows))[1:-1]} of the batch")
+        lines += [f"  record: {record}" for record in self.records]
         return ("" if self.step is None else f"step {self.step}: ") + "\n".join(lines)
 
 
-class NumericsError(PipelineError):
-    """A checked function's result is not finite. `blame` is None if a second run did not repeat the fault."""
+class NumericsError(StageError):
+    """A checked function's result, or a training run's state, is not finite.
+
+    `blame` is None if the cause was not looked for, or a second run did not repeat the fault. `step` is None
+    if it is not known exactly.
+    """
 
     def __init__(self, message: str, blame: Blame | None = None, step: int | None = None) -> None:
         super().__init__(message)

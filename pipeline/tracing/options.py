@@ -6,12 +6,13 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.errors import DefinitionError, did_you_mean
 
 VARIABLE = "PIPECTL_TRACE"
 STATISTICS = ("norm", "max-abs", "min", "max", "mean", "variance", "size", "sparsity")
+Mode = Literal["nan-inf", "norm", "max-abs", "summary", "history", "part-tensor", "full-tensor"]
 _MODES = {
     "nan-inf": ("nan", "inf"),
     "norm": ("norm",),
@@ -33,14 +34,14 @@ class TraceOptions:
     `mode` defaults to "norm". With `check_numerics` alone it stays None, and no statistics are taken.
     """
 
-    mode: str | None = None
+    mode: Mode | None = None
     every: int = 1
-    statistics: Sequence[str] = ()
+    statistics: Sequence[str] | str = ()
     threshold: float = 1.0
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    include_primitives: Sequence[str] = ()
-    exclude_primitives: Sequence[str] = ()
+    include: Sequence[str] | str = ()
+    exclude: Sequence[str] | str = ()
+    include_primitives: Sequence[str] | str = ()
+    exclude_primitives: Sequence[str] | str = ()
     op_range: tuple[int, int] | None = None
     level: int = 3
     scalars: bool = True
@@ -69,7 +70,10 @@ class TraceOptions:
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
-            raise DefinitionError(f'trace option "{name}" must be {expected}, not {getattr(self, name)!r}')
+            raise self._refusal(f'option "{name}" must be {expected}, not {getattr(self, name)!r}', name)
+
+    def _refusal(self, message: str, option: str) -> DefinitionError:
+        return DefinitionError(f"trace {message}", option=option)
 
     def _settle_mode(self) -> None:
         if self.mode is None and (self.statistics or not self.check_numerics):
@@ -77,10 +81,12 @@ class TraceOptions:
         if self.mode not in (None, *_MODES):
             raise DefinitionError(f'unknown trace mode "{self.mode}"; {did_you_mean(self.mode, _MODES)}')
         if self.statistics and self.mode != "summary":
-            raise DefinitionError(f'trace option "statistics" needs mode "summary", not "{self.mode}"')
+            raise self._refusal(f'option "statistics" needs mode "summary", not "{self.mode}"', "statistics")
         for name in self.statistics:
             if name not in STATISTICS:
-                raise DefinitionError(f'unknown statistic "{name}"; {did_you_mean(name, STATISTICS)}')
+                raise self._refusal(
+                    f'has no statistic "{name}"; {did_you_mean(name, STATISTICS)}', "statistics"
+                )
 
     @property
     def measured(self) -> tuple[str, ...]:
@@ -106,7 +112,7 @@ class TraceOptions:
             return (declared or cls()) if _WORDS[text.lower()] else None
         try:
             given = dict(map(_parse_setting, re.split(r"[\s,]+(?=\w+=)|(?<!,)\s+", text)))
-            kept = dataclasses.asdict(declared) if declared else {}
+            kept = {f.name: getattr(declared, f.name) for f in dataclasses.fields(cls)} if declared else {}
             if "mode" in given and given["mode"] != "summary":
                 kept.pop("statistics", None)
             elif "statistics" in given:

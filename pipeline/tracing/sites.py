@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_OURS = os.path.dirname(__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 

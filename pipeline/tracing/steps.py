@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -83,12 +83,22 @@ class StepTracer:
                 lost = f"step {number}: the state turned non-finite, but not when the step was run again"
                 raise NumericsError(str(blame or lost), blame, number)
 
-    def explain(self, number: int, state: Any, batch: Any, key: Any) -> Blame | None:
+    def explain(
+        self,
+        number: int,
+        state: Any,
+        batch: Any,
+        key: Any,
+        *,
+        record: Callable[[int], str] | None = None,
+        ignore: Iterable[str] = (),
+    ) -> Blame | None:
         """Says how this step turns `state` non-finite, or returns None if it does not.
 
-        Metrics do not count, nor do leaves of the state that were not finite before the step.
+        Metrics do not count, nor do leaves of the state that were not finite before the step or that `ignore`
+        names. `record(row)` says where a row of the batch came from.
         """
-        before = set(non_finite(state))
+        before = {*non_finite(state), *ignore}
 
         def watch(result: Any) -> list[Any]:
             return [leaf for name, leaf in named_leaves(result[0]) if name not in before]
@@ -97,7 +107,9 @@ class StepTracer:
             arguments = named_leaves({"state": state, "batch": batch, "key": key})
             save_leaves(self._run_dir / "failure" / "inputs.npz", arguments)
         blame = explain(self._step, state, batch, key, batch_argnum=1, watch=watch)
-        blame = blame and dataclasses.replace(blame, step=number)
+        if blame is not None:
+            records = tuple(dict.fromkeys(map(record, blame.rows))) if record else ()
+            blame = dataclasses.replace(blame, step=number, records=records)
         if self._run_dir is not None:
             account = {"step": number, "blame": blame and blame.to_dict()}
             write_json(self._run_dir / "failure" / "blame.json", account)

@@ -1,0 +1,96 @@
+"""Looking into the training step from the side: its graph, its tensors, and the origin of a NaN."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from pipeline.definition.context import Context
+from pipeline.definition.keys import Key
+from pipeline.events.jaxpr import jaxpr_nodes
+from pipeline.models.state import Model
+from pipeline.models.step import Step
+
+if TYPE_CHECKING:
+    from pipeline.tracing import Blame, StepTracer
+
+
+class Inspector:
+    """Nothing here changes the step that trains: the tracer runs a copy of its own."""
+
+    def __init__(self, model: Model, step: Step, context: Context) -> None:
+        self._model, self._step, self._context = model, step, context
+        options = self._options = context.tracing
+        self.checks_numerics = options is not None and options.check_numerics
+        self._every = options.every if options and options.mode else None
+        self._drawn = False
+        self._tracer: StepTracer | None = None
+
+    def before_step(self, number: int, batch: Any) -> None:
+        log = self._context.log
+        if log is None:
+            return
+        if not self._drawn and not self._step.eager:
+            self._drawn = True
+            # The call that follows finds this trace in JAX's cache.
+            traced = self._step.jitted.trace(self._model.arrays, batch, self._step.number(number))
+            log.graph(jaxpr_nodes(traced.jaxpr), name="step")
+        if self._every is not None and number % self._every == 0:
+            with jax.disable_jit(False):
+                self._opened().before_step(number, *self._arguments(number, self._model.arrays, batch))
+
+    def explain(
+        self, number: int, arrays: list[Any], batch: Any, key: Key, deliberate: Collection[str]
+    ) -> Blame | None:
+        """How step `number` turns `arrays` non-finite. With a run folder, it is saved in `failure/`."""
+        from pipeline.tracing.rows import batch_size
+
+        rows, batching = batch_size(jax.tree.leaves(batch)), self._context.batching
+        members = key.members
+
+        def record(row: int) -> str:
+            if members is None:
+                return self._context.redact(f"row {row} of the item at {key}")
+            # A stage after the batching may have added or dropped rows, and then they cannot be matched.
+            padded = batching is not None and batching.mask_field is not None and rows == batching.size
+            if row < len(members) and (rows == len(members) or padded):
+                return self._context.redact(str(members[row]))
+            return self._context.redact(f"one of {key}")
+
+        with jax.disable_jit(False):
+            arguments = self._arguments(number, arrays, batch)
+            return self._opened().explain(number, *arguments, record=record, ignore=map(_slashed, deliberate))
+
+    def flush(self) -> None:
+        """Waits until every trace is stored and logged."""
+        if self._tracer is not None:
+            self._tracer.close()
+
+    def _arguments(self, number: int, arrays: list[Any], batch: Any) -> tuple[Any, Any, Any]:
+        return self._named(arrays), batch, self._step.key(number)
+
+    def _named(self, arrays: list[Any]) -> dict[str, Any]:
+        return collections.OrderedDict(zip(map(_slashed, self._model.layout.paths), arrays, strict=True))
+
+    def _opened(self) -> StepTracer:
+        if self._tracer is None:
+            from pipeline.tracing import StepTracer
+
+            layout, function, context = self._model.layout, self._step.function, self._context
+
+            # The tracer is given only the state's arrays: it would take a module's numeric settings for more.
+            @functools.wraps(function)
+            def step(state: dict[str, Any], batch: Any, key: Any) -> Any:
+                after, metrics = function(layout.build(list(state.values())), batch, key)
+                return self._named(layout.arrays(after)), dict(metrics)
+
+            self._tracer = StepTracer(step, self._options, run_dir=context.run_dir, log=context.log)
+        return self._tracer
+
+
+def _slashed(path: str) -> str:
+    return path.replace(".", "/")
