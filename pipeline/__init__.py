@@ -6,7 +6,7 @@ from pipeline import sinks, sources, stages
 from pipeline.builder import Pipeline
 from pipeline.definition.keys import Key
 from pipeline.engine.run import Run
-from pipeline.engine.stats import RunStats, StageStats
+from pipeline.engine.stats import RunStats, StageStats, Verdict
 from pipeline.errors import (
     CheckpointError,
     DataError,
@@ -16,12 +16,13 @@ from pipeline.errors import (
     PipelineWarning,
     StageError,
 )
-from pipeline.models.loading import load_state
-from pipeline.models.serving import serve
 from pipeline.registry import register
+from runners.exports import export_lazily
 
 if TYPE_CHECKING:
     from pipeline.config import load
+    from pipeline.models.loading import load_state
+    from pipeline.models.serving import serve
 
 __all__ = [
     "CheckpointError",
@@ -36,6 +37,7 @@ __all__ = [
     "RunStats",
     "StageError",
     "StageStats",
+    "Verdict",
     "load",
     "load_state",
     "register",
@@ -45,12 +47,4 @@ __all__ = [
     "stages",
 ]
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        """`load` is imported on first use, so that a program without YAML does not wait for its parser."""
-        if name != "load":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from pipeline.config import load
-
-        return load
+export_lazily(__name__, {"load": "config", "load_state": "models.loading", "serve": "models.serving"})

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, cast
 
-from pipeline import stages
+from pipeline import models, stages
 from pipeline.definition.declaration import caller
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Checkpointing, Definition, Sink, Stage, Tracing
 from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
-from pipeline.models.stages import Predict, ToDevice, Train
 from pipeline.sources.python_source import as_source
 from pipeline.stages.write import Write
 from pipeline.tracing.options import Mode
@@ -25,16 +25,32 @@ GRACE = 5.0
 STALL = 60.0
 
 
-def _method(stage: Callable[P, Stage]) -> Callable[Concatenate[Pipeline, P], Pipeline]:
-    """A stage's declaration as a method, with the same options and documentation."""
+class _StageMethod:
+    """A stage's declaration as a method, with the same options and documentation. It is loaded on first
+    use.
+    """
 
-    def method(self: Pipeline, /, *positional: P.args, **named: P.kwargs) -> Pipeline:
-        return self.then(stage(*positional, **named))
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._load = load
 
-    signature = inspect.signature(stage.__init__)
-    method.__signature__ = signature.replace(return_annotation="Pipeline")  # type: ignore[attr-defined]
-    method.__name__, method.__doc__ = stage.kind, stage.__doc__  # type: ignore[attr-defined]
-    return method
+    @functools.cached_property
+    def _function(self) -> Any:
+        stage = self._load()
+
+        def method(self: Pipeline, /, *positional: Any, **named: Any) -> Pipeline:
+            return self.then(stage(*positional, **named))
+
+        signature = inspect.signature(stage.__init__).replace(return_annotation="Pipeline")
+        vars(method)["__signature__"] = signature
+        method.__name__, method.__doc__ = stage.kind, stage.__doc__
+        return method
+
+    def __get__(self, pipe: Pipeline | None, owner: type) -> Any:
+        return self._function.__get__(pipe, owner)
+
+
+def _method(load: Callable[[], Callable[P, Stage]]) -> Callable[Concatenate[Pipeline, P], Pipeline]:
+    return cast("Callable[Concatenate[Pipeline, P], Pipeline]", _StageMethod(load))
 
 
 class Pipeline(Definition):
@@ -61,23 +77,23 @@ class Pipeline(Definition):
         """Add any stage, such as one of your own."""
         return dataclasses.replace(self, stages=(*self.stages, stage))
 
-    map = _method(stages.map)
-    filter = _method(stages.filter)
-    flat_map = _method(stages.flat_map)
-    batch = _method(stages.batch)
-    unbatch = _method(stages.unbatch)
-    take = _method(stages.take)
-    skip = _method(stages.skip)
-    prefetch = _method(stages.prefetch)
-    shuffle_buffer = _method(stages.shuffle_buffer)
-    cache = _method(stages.cache)
-    select = _method(stages.select)
-    bucket = _method(stages.bucket)
-    pack = _method(stages.pack)
-    decode_image = _method(stages.decode_image)
-    to_device = _method(ToDevice)
-    train = _method(Train)
-    predict = _method(Predict)
+    map = _method(lambda: stages.map)
+    filter = _method(lambda: stages.filter)
+    flat_map = _method(lambda: stages.flat_map)
+    batch = _method(lambda: stages.batch)
+    unbatch = _method(lambda: stages.unbatch)
+    take = _method(lambda: stages.take)
+    skip = _method(lambda: stages.skip)
+    prefetch = _method(lambda: stages.prefetch)
+    shuffle_buffer = _method(lambda: stages.shuffle_buffer)
+    cache = _method(lambda: stages.cache)
+    select = _method(lambda: stages.select)
+    bucket = _method(lambda: stages.bucket)
+    pack = _method(lambda: stages.pack)
+    decode_image = _method(lambda: stages.decode_image)
+    to_device = _method(lambda: models.to_device)
+    train = _method(lambda: models.train)
+    predict = _method(lambda: models.predict)
 
     def write(self, *sinks: Sink, name: str | None = None) -> Pipeline:
         """Write every item to each of `sinks`. A batch is written as its rows."""
@@ -104,28 +120,39 @@ class Pipeline(Definition):
         position: bytes | None = None,
         grace: float = GRACE,
         stall: float | None = STALL,
+        timeline: bool = False,
     ) -> Run:
         """A run, to enter with `async with` or `with`.
 
         With `run_dir` it keeps its log, checkpoints and summary there, and resumes from them; without, it
         writes no files of its own. `position` is what `run.position()` gave. A function that is still going
         `grace` seconds after the run ends is abandoned, and one that takes `stall` seconds over a record is
-        reported.
+        reported. `timeline` leaves a `timeline.json` for Perfetto in `run_dir`.
         """
-        return Run(self, run_dir, position, grace, stall)
+        return Run(self, run_dir, position, grace, stall, timeline=timeline)
 
     async def run(
-        self, *, run_dir: Folder = None, grace: float = GRACE, stall: float | None = STALL
+        self,
+        *,
+        run_dir: Folder = None,
+        grace: float = GRACE,
+        stall: float | None = STALL,
+        timeline: bool = False,
     ) -> RunStats:
         """Run to the end, and return the summary. See `open`."""
-        async with Run(self, run_dir, None, grace, stall, iterated=False) as run:
+        async with Run(self, run_dir, None, grace, stall, iterated=False, timeline=timeline) as run:
             await anext(run, None)
         return run.stats()
 
     def run_sync(
-        self, *, run_dir: Folder = None, grace: float = GRACE, stall: float | None = STALL
+        self,
+        *,
+        run_dir: Folder = None,
+        grace: float = GRACE,
+        stall: float | None = STALL,
+        timeline: bool = False,
     ) -> RunStats:
         """`run`, for a program that is not async."""
-        with Run(self, run_dir, None, grace, stall, iterated=False) as run:
+        with Run(self, run_dir, None, grace, stall, iterated=False, timeline=timeline) as run:
             next(run, None)
         return run.stats()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, TypeVar
 
 from pipeline.definition.nodes import Node, Sink, Source, Stage
 from pipeline.errors import DefinitionError, describe_exception
+from runners.exports import export_lazily
 
 Category = Literal["source", "stage", "sink"]
 NodeType = TypeVar("NodeType", bound=type[Node])
@@ -16,6 +17,34 @@ NodeType = TypeVar("NodeType", bound=type[Node])
 _BASES: dict[Category, type[Node]] = {"source": Source, "stage": Stage, "sink": Sink}
 _kinds: dict[Category, dict[str, type[Node]]] = {category: {} for category in _BASES}
 _places: dict[tuple[Category, str], str] = {}
+_built_in: dict[Category, dict[str, str]] = {category: {} for category in _BASES}
+
+
+class _Kinds(Mapping[str, type[Node]]):
+    """A built-in kind is imported, and so registers, only when its class is asked for."""
+
+    def __init__(self, category: Category) -> None:
+        self._registered, self._packages = _kinds[category], _built_in[category]
+
+    def __getitem__(self, kind: str) -> type[Node]:
+        if kind not in self._registered:
+            getattr(sys.modules[self._packages[kind]], kind)
+        return self._registered[kind]
+
+    def __contains__(self, kind: object) -> bool:
+        return kind in self._registered or kind in self._packages
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self._packages, **self._registered})
+
+    def __len__(self) -> int:
+        return len({*self._packages, *self._registered})
+
+
+def provide(category: Category, package: str, places: Mapping[str, str]) -> None:
+    """Name the kinds that one of our packages exports, and where they are, without importing them."""
+    export_lazily(package, places)
+    _built_in[category].update(dict.fromkeys(places, package))
 
 
 def register(node: NodeType) -> NodeType:
@@ -33,6 +62,10 @@ def register(node: NodeType) -> NodeType:
         )
     category, kind = categories[0], node.kind
     known = _kinds[category]
+    package = _built_in[category].get(kind)
+    if package is None or not node.__module__.startswith(f"{package}."):
+        # Someone else's kind must be checked against all of ours.
+        list(_Kinds(category).values())
     if kind in known:
         raise DefinitionError(
             f'the {category} "{kind}" is already registered, at {_places[category, kind]}', where=where
@@ -54,7 +87,7 @@ def kinds(category: Category, *, plugins: bool = False) -> Mapping[str, type[Nod
     """The kinds registered so far. With `plugins`, installed packages are first asked for theirs."""
     if plugins:
         _load_plugins()
-    return _kinds[category]
+    return _Kinds(category)
 
 
 @functools.cache

@@ -1,16 +1,21 @@
 """How work runs: a coordinator, bounded queues, and runners for tasks, threads, processes and devices."""
 
+from typing import TYPE_CHECKING
+
 from runners.coordinator import Coordinator, Straggler, attach_error
-from runners.device import DeviceWorker
-from runners.pickling import NotSendable, round_trip
-from runners.process import ProcessWorker, WorkerDied
-from runners.process_server import WorkerScope
+from runners.exports import export_lazily
 from runners.queue import Queue, QueueClosed, QueueStatistics
-from runners.queue_runner import QueueRunner
-from runners.remote_errors import RemoteError, portable_error
 from runners.sizes import size_of
 from runners.task import TaskRunner, consume
 from runners.thread import ThreadRunner
+
+if TYPE_CHECKING:
+    from runners.device import DeviceWorker
+    from runners.pickling import NotSendable, round_trip
+    from runners.process import ProcessWorker, WorkerDied
+    from runners.process_server import WorkerScope
+    from runners.queue_runner import QueueRunner
+    from runners.remote_errors import RemoteError, portable_error
 
 __all__ = [
     "Coordinator",
@@ -33,3 +38,18 @@ __all__ = [
     "round_trip",
     "size_of",
 ]
+
+export_lazily(
+    __name__,
+    {
+        "DeviceWorker": "device",
+        "NotSendable": "pickling",
+        "ProcessWorker": "process",
+        "QueueRunner": "queue_runner",
+        "RemoteError": "remote_errors",
+        "WorkerDied": "process",
+        "WorkerScope": "process_server",
+        "portable_error": "remote_errors",
+        "round_trip": "pickling",
+    },
+)

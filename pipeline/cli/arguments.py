@@ -11,7 +11,6 @@ from pipeline.builder import Pipeline
 from pipeline.cli.failures import UsageError
 from pipeline.config import load
 from pipeline.config.imports import put_on_path
-from pipeline.sources.file_source import source_for
 
 
 def add_pipeline(parser: argparse.ArgumentParser, what: str = "the pipeline's YAML file") -> None:
@@ -28,8 +27,11 @@ def load_pipeline(arguments: argparse.Namespace, more: Iterable[str] = ()) -> Pi
         inside = os.path.join(path, "pipeline.yaml")
         hint = f'; did you mean "{inside}"?' if os.path.exists(inside) else ""
         raise UsageError(f'"{path}" is a folder, not a YAML file{hint}')
-    if not path.endswith((".yaml", ".yml", ".json")) and source_for(path):
-        raise UsageError(f'"{path}" is data, not a pipeline; "pipectl peek" shows it')
+    if not path.endswith((".yaml", ".yml", ".json")):
+        from pipeline.sources.file_source import source_for
+
+        if source_for(path):
+            raise UsageError(f'"{path}" is data, not a pipeline; "pipectl peek" shows it')
     folder = os.path.dirname(os.path.abspath(path))
     put_on_path(folder)
     if os.getcwd() not in (folder, *sys.path):

@@ -6,7 +6,6 @@ from pipeline.config.tree import Scalar, Table, Tree, is_null, shown
 from pipeline.definition.nodes import Node
 from pipeline.errors import DefinitionError, did_you_mean
 from pipeline.registry import Category, kinds
-from pipeline.sources.file_source import source_for
 
 _EXAMPLES = {"source": "{csv: train.csv}", "stage": "{batch: 64}", "sink": "{jsonl: out.jsonl}"}
 
@@ -31,6 +30,8 @@ def identify(tree: Tree, category: Category) -> tuple[type[Node], Table]:
 
 
 def _unknown(table: Table, category: Category) -> DefinitionError:
+    from pipeline.sources.file_source import source_for
+
     known = kinds(category)
     options = {option for kind in known.values() for option in kind.options()}
     name = next((name for name in table.entries if name not in options), None)

@@ -1,19 +1,24 @@
 """Where items come from."""
 
-from pipeline.sources.array_source import Numpy as numpy
-from pipeline.sources.combining.concat import Concat as concat
-from pipeline.sources.combining.merge import Merge as merge
-from pipeline.sources.combining.mix import Mix as mix
-from pipeline.sources.combining.zip import Zip as zip
-from pipeline.sources.line_sources import Jsonl as jsonl
-from pipeline.sources.line_sources import Text as text
-from pipeline.sources.msgpack_source import Msgpack as msgpack
-from pipeline.sources.python_source import Python as python
-from pipeline.sources.table_sources import Csv as csv
-from pipeline.sources.table_sources import Parquet as parquet
-from pipeline.sources.tfrecord_source import TFRecord as tfrecord
-from pipeline.sources.webdataset_source import WebDataset as webdataset
-from pipeline.sources.whole_files import Files as files
+from typing import TYPE_CHECKING
+
+from pipeline.registry import provide
+
+if TYPE_CHECKING:
+    from pipeline.sources.array_source import Numpy as numpy
+    from pipeline.sources.combining.concat import Concat as concat
+    from pipeline.sources.combining.merge import Merge as merge
+    from pipeline.sources.combining.mix import Mix as mix
+    from pipeline.sources.combining.zip import Zip as zip
+    from pipeline.sources.line_sources import Jsonl as jsonl
+    from pipeline.sources.line_sources import Text as text
+    from pipeline.sources.msgpack_source import Msgpack as msgpack
+    from pipeline.sources.python_source import Python as python
+    from pipeline.sources.table_sources import Csv as csv
+    from pipeline.sources.table_sources import Parquet as parquet
+    from pipeline.sources.tfrecord_source import TFRecord as tfrecord
+    from pipeline.sources.webdataset_source import WebDataset as webdataset
+    from pipeline.sources.whole_files import Files as files
 
 __all__ = [
     "concat",
@@ -31,3 +36,24 @@ __all__ = [
     "webdataset",
     "zip",
 ]
+
+provide(
+    "source",
+    __name__,
+    {
+        "concat": "combining.concat:Concat",
+        "csv": "table_sources:Csv",
+        "files": "whole_files:Files",
+        "jsonl": "line_sources:Jsonl",
+        "merge": "combining.merge:Merge",
+        "mix": "combining.mix:Mix",
+        "msgpack": "msgpack_source:Msgpack",
+        "numpy": "array_source:Numpy",
+        "parquet": "table_sources:Parquet",
+        "python": "python_source:Python",
+        "text": "line_sources:Text",
+        "tfrecord": "tfrecord_source:TFRecord",
+        "webdataset": "webdataset_source:WebDataset",
+        "zip": "combining.zip:Zip",
+    },
+)

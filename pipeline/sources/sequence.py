@@ -57,9 +57,7 @@ class _SequenceReader(IndexedReader):
 
     def identity(self) -> dict[str, Any]:
         """A few evenly spaced items stand for the contents."""
-        sample = self._take(
-            np.unique(np.linspace(0, self.total - 1, min(self.total, _SAMPLED)).astype(int)), 0
-        )
+        sample = self._take(np.linspace(0, self.total - 1, min(self.total, _SAMPLED)).astype(int), 0)
         return {**super().identity(), "contents": columns.rows_of(sample)}
 
 

@@ -1,19 +1,24 @@
 """The data stages. Each is also a method of `Pipeline`."""
 
-from pipeline.stages.batching import Batch as batch
-from pipeline.stages.batching import Unbatch as unbatch
-from pipeline.stages.bucketing import Bucket as bucket
-from pipeline.stages.caching.stage import Cache as cache
-from pipeline.stages.flow import Prefetch as prefetch
-from pipeline.stages.flow import Skip as skip
-from pipeline.stages.flow import Take as take
-from pipeline.stages.functions import Filter as filter
-from pipeline.stages.functions import FlatMap as flat_map
-from pipeline.stages.functions import Map as map
-from pipeline.stages.images import DecodeImage as decode_image
-from pipeline.stages.packing import Pack as pack
-from pipeline.stages.selection import Select as select
-from pipeline.stages.shuffling import ShuffleBuffer as shuffle_buffer
+from typing import TYPE_CHECKING
+
+from pipeline.registry import provide
+
+if TYPE_CHECKING:
+    from pipeline.stages.batching import Batch as batch
+    from pipeline.stages.batching import Unbatch as unbatch
+    from pipeline.stages.bucketing import Bucket as bucket
+    from pipeline.stages.caching.stage import Cache as cache
+    from pipeline.stages.flow import Prefetch as prefetch
+    from pipeline.stages.flow import Skip as skip
+    from pipeline.stages.flow import Take as take
+    from pipeline.stages.functions import Filter as filter
+    from pipeline.stages.functions import FlatMap as flat_map
+    from pipeline.stages.functions import Map as map
+    from pipeline.stages.images import DecodeImage as decode_image
+    from pipeline.stages.packing import Pack as pack
+    from pipeline.stages.selection import Select as select
+    from pipeline.stages.shuffling import ShuffleBuffer as shuffle_buffer
 
 __all__ = [
     "batch",
@@ -31,3 +36,24 @@ __all__ = [
     "take",
     "unbatch",
 ]
+
+provide(
+    "stage",
+    __name__,
+    {
+        "batch": "batching:Batch",
+        "bucket": "bucketing:Bucket",
+        "cache": "caching.stage:Cache",
+        "decode_image": "images:DecodeImage",
+        "filter": "functions:Filter",
+        "flat_map": "functions:FlatMap",
+        "map": "functions:Map",
+        "pack": "packing:Pack",
+        "prefetch": "flow:Prefetch",
+        "select": "selection:Select",
+        "shuffle_buffer": "shuffling:ShuffleBuffer",
+        "skip": "flow:Skip",
+        "take": "flow:Take",
+        "unbatch": "batching:Unbatch",
+    },
+)

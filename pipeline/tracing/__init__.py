@@ -3,10 +3,9 @@
 Names load on first use. The options, and the reading and rendering of stored traces, do not need JAX.
 """
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from runners.exports import export_lazily
 
 if TYPE_CHECKING:
     from pipeline.tracing.blame import Blame, NumericsError
@@ -59,30 +58,33 @@ __all__ = [
     "tracepoint",
 ]
 
-_MODULES = {
-    "blame": "Blame NumericsError",
-    "finite": "all_finite non_finite",
-    "gradients": "GradCheck gradcheck",
-    "hooks": "add_op_callback remove_op_callback instrument enable_dump disable_dump"
-    " enable_check_numerics disable_check_numerics",
-    "hunt": "explain",
-    "marks": "tracepoint",
-    "options": "TraceOptions",
-    "render": "annotate_source tensor_table",
-    "report": "Operation Report Tensor",
-    "results": "Trace",
-    "steps": "StepTracer",
-    "store": "read_traces",
-    "tracer": "trace",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+export_lazily(
+    __name__,
+    {
+        "Blame": "blame",
+        "GradCheck": "gradients",
+        "NumericsError": "blame",
+        "Operation": "report",
+        "Report": "report",
+        "StepTracer": "steps",
+        "Tensor": "report",
+        "Trace": "results",
+        "TraceOptions": "options",
+        "add_op_callback": "hooks",
+        "all_finite": "finite",
+        "annotate_source": "render",
+        "disable_check_numerics": "hooks",
+        "disable_dump": "hooks",
+        "enable_check_numerics": "hooks",
+        "enable_dump": "hooks",
+        "explain": "hunt",
+        "gradcheck": "gradients",
+        "instrument": "hooks",
+        "non_finite": "finite",
+        "read_traces": "store",
+        "remove_op_callback": "hooks",
+        "tensor_table": "render",
+        "trace": "tracer",
+        "tracepoint": "marks",
+    },
+)
