@@ -17,7 +17,8 @@ class DeviceWorker:
     """The devices of one platform, and a short queue of the computations in flight on them.
 
     `platform` is "cuda", "tpu" or "cpu", and by default the best there is; `LookupError` says that there is
-    no such device. Making one and calling it block, so give it a thread.
+    no such device. Making one and calling it block, so give it a thread. `on_launch`, if set, is given each
+    computation's token and the `perf_counter` time of its launch.
     """
 
     def __init__(self, platform: str | None = None) -> None:
@@ -30,6 +31,7 @@ class DeviceWorker:
         self._wait: Callable[[Any], object] = jax.block_until_ready
         self._in_flight: collections.deque[Any] = collections.deque()
         self._depth = 1
+        self.on_launch: Callable[[Any, float], None] | None = None
 
     def __str__(self) -> str:
         return _describe(self.devices)
@@ -42,7 +44,21 @@ class DeviceWorker:
         """
         result = function(*args)
         self._in_flight.append(token(result))
+        self.announce(self._in_flight[-1])
         return result
+
+    def announce(self, token: Any) -> None:
+        """Tell `on_launch` of a computation, which need not have gone through `launch`."""
+        if self.on_launch is not None:
+            self.on_launch(token, time.perf_counter())
+
+    @property
+    def idle(self) -> bool:
+        """Whether all that was launched has finished. Any thread may ask."""
+        import jax
+
+        newest = jax.tree.leaves(list(self._in_flight.copy())[-1:])
+        return all(leaf.is_deleted() or leaf.is_ready() for leaf in newest)
 
     def throttle(self) -> None:
         """Wait until only enough is in flight to keep the devices busy, so that a stop is never far

@@ -15,6 +15,8 @@ from pipeline.definition.context import Branch
 from pipeline.definition.feed import Feed
 from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Definition, Node
+from pipeline.engine.observing.devices import timed_transfers
+from pipeline.engine.observing.verdict import DEVICE_KINDS
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import Meter
 from pipeline.errors import PipelineError, PipelineWarning, StageError, describe_exception
@@ -101,7 +103,7 @@ class NodeContext:
         logger.info("%s: %s is %s", self.name, name, value)
 
     def record(self, tag: str, value: Any, step: int) -> None:
-        log = self.shared.log
+        log, tag = self.shared.log, self.shared.redact_long(tag)
         if isinstance(value, numbers.Real):
             self.shared.metrics[tag] = float(value)
             if log is not None:
@@ -121,6 +123,8 @@ class NodeContext:
         )
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
+        if self.meter.kind in DEVICE_KINDS:
+            streams = tuple(timed_transfers(stream, self.meter, self.shared) for stream in streams)
         return self.metered_feed(self.meter, streams, items)
 
     def metered_feed(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
+import time
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from pipeline.engine.group import Group
 from pipeline.engine.pieces import Piece
 from pipeline.engine.stream import Stream, with_counts
 from pipeline.engine.tickets import Crew, Ticket
+from pipeline.engine.tuning import Tuner
 from pipeline.engine.unordered import Unordered
 from runners import Queue, QueueClosed, ThreadRunner
 
@@ -41,6 +43,7 @@ class Dispatcher:
         self._task_size = 1
         self._seconds: float | None = None
         self._item_bytes = self._input_bytes = 0.0
+        self._tuning = threading.Lock()
 
     def run(self, upstream: Stream) -> Generator[Chunk]:
         group, context = self._group, self._group.contexts[-1]
@@ -155,9 +158,23 @@ class Dispatcher:
             ticket.output_bytes += piece.nbytes
             if done := piece.steps[0].stop:
                 self._measure(ticket.seconds, ticket.output_bytes, done)
+            if self._group.tuner is not None:
+                self._tune(self._group.tuner, done - ticket.done, sum(piece.seconds))
+                ticket.done = done
         if not ticket.announced and (piece is None or self._worth_collecting(ticket, piece)):
             ticket.announced = True
             self._ready.put_blocking(ticket)
+
+    def _tune(self, tuner: Tuner, items: int, seconds: float) -> None:
+        group = self._group
+        room = int(WINDOW_BYTES / (self._item_bytes + 1))
+        with self._tuning:
+            tuner.observe(time.perf_counter(), items, seconds, room, bool(group.warming))
+            if tuner.workers == group.workers:
+                return
+            group.set_workers(tuner.workers)
+        with self._room:
+            self._room.notify()
 
     def _worth_collecting(self, ticket: Ticket, piece: Piece) -> bool:
         """An unordered ticket is collected to its end, so it waits until it cannot hold the others up."""

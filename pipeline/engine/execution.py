@@ -14,10 +14,11 @@ from pipeline.definition.nodes import Definition
 from pipeline.engine.checkpoints import Checkpoints
 from pipeline.engine.identity import check_fit, for_storage
 from pipeline.engine.monitor import Monitor
+from pipeline.engine.observing.verdict import judge
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.shared import Shared
-from pipeline.engine.stats import RunStats, Status, bottleneck
+from pipeline.engine.stats import RunStats, Status
 from pipeline.engine.stream import count_in, with_counts
 from pipeline.errors import CheckpointError, describe_exception
 from pipeline.events import EventLog, EventLogError
@@ -35,9 +36,11 @@ class Execution:
     plan: Plan
     monitor: Monitor
 
-    def __init__(self, definition: Definition, coordinator: Coordinator, run_dir: Path | None) -> None:
+    def __init__(
+        self, definition: Definition, coordinator: Coordinator, run_dir: Path | None, timeline: bool
+    ) -> None:
         self.definition = definition
-        self.shared = Shared(coordinator, run_dir, definition.variables or {})
+        self.shared = Shared(coordinator, run_dir, definition.variables or {}, timeline)
         self.checkpoints: Checkpoints | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
@@ -86,7 +89,8 @@ class Execution:
         if self._folder is not None:
             self._open_folder(self._folder, resumed=record is not None)
         self._total, self._started, self.ready = plan.length(at_most=True), time.perf_counter(), True
-        self.monitor = Monitor(shared, self.stats, self._step, stall)
+        self.monitor = Monitor(plan, self.stats, self._step, stall)
+        self._cleanup.enter_context(self.monitor.observing())
         shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
 
     def _open_folder(self, folder: RunFolder, resumed: bool) -> None:
@@ -166,10 +170,14 @@ class Execution:
             name: meter.snapshot(counts, shared.ledger.count(name))
             for name, meter in list(shared.meters.items())
         }
+        seconds = time.perf_counter() - self._started
+        bottleneck, verdict = judge(
+            list(shared.meters.values()), shared.consumer, seconds, shared.gil.holds_gil
+        )
         return RunStats(
             name=self.definition.name,
             status=status,
-            seconds=time.perf_counter() - self._started,
+            seconds=seconds,
             read=stages[plan.contexts[0].name].items_out,
             written=plan.output.written if plan.output else 0,
             items=stages[plan.contexts[-1].name].items_out,
@@ -177,9 +185,10 @@ class Execution:
             steps=plan.training.step if plan.training else 0,
             rejected=sum(stage.rejected for stage in stages.values()),
             metrics=dict(shared.metrics),
-            bottleneck=bottleneck(stages),
+            bottleneck=bottleneck,
             stages=stages,
             error=None if error is None else describe_exception(error),
+            verdict=verdict,
         )
 
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
@@ -197,10 +206,9 @@ class Execution:
                 status, error = "failed", error or fault
                 raise
             finally:
-                with contextlib.suppress(EventLogError):  # The user may have closed `run.log`.
-                    self.monitor.log_stages()
                 self.summary = self.stats(status, position, error)
                 self._write_summary(self.summary)
+                self.monitor.finish(self.summary)
 
     def _commit(self, position: Position, status: Status, ended: bool) -> None:
         training, output, checkpoints = self.plan.training, self.plan.output, self.checkpoints
@@ -223,12 +231,8 @@ class Execution:
     def _write_summary(self, summary: RunStats) -> None:
         if self._folder is None or (self.already_finished and self._folder.summary.exists()):
             return
-        redact = self.shared.redact
-        texts = {
-            name: text and redact(text) for name, text in (("name", summary.name), ("error", summary.error))
-        }
         try:
-            self._folder.write_summary({**summary.as_dict(), **texts})
+            self._folder.write_summary(summary.redacted(self.shared.redact).as_dict())
         except OSError as error:
             logger.warning("the summary could not be written: %s", error)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 
 from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
@@ -13,12 +13,11 @@ from pipeline.engine.calls import run_calls
 from pipeline.engine.context import NodeContext
 from pipeline.engine.pieces import Call, Piece, Step
 from pipeline.engine.stream import count_in, with_counts
+from pipeline.engine.tuning import Tuner
 from pipeline.errors import StageError
 
 Upstream = Callable[[int, int], Position]
 """The position before a group, given the inputs of a task that are done with and the next one's children."""
-
-_AUTO_TASKS = 64
 
 
 def fuses(first: ItemStage, second: ItemStage) -> bool:
@@ -39,15 +38,25 @@ class Group:
         self.calls = [_call(stage, context) for stage, context in zip(stages, contexts, strict=True)]
         self.ordered, self.runner = stages[0].ordered, stages[0].runner
         self.is_async = is_async(self.calls[0].function)
-        auto = _AUTO_TASKS if self.is_async else _cores()
-        self.workers = max(auto if stage.workers == "auto" else stage.workers for stage in stages)
+        fixed = [stage.workers for stage in stages if stage.workers != "auto"]
+        self.tuner = Tuner(self.is_async, max(fixed, default=1)) if len(fixed) < len(stages) else None
+        self.set_workers(self.tuner.workers if self.tuner else max(fixed))
+        self.warming: set[int] = set()
         self.counts = [count_in(position, call.name) for call in self.calls]
         self.skips = {
             call.name: position[call.name] for call in self.calls if self.ordered and call.name in position
         }
         self.cancelled = False
         for context in contexts:
-            context.meter.workers = self.workers
+            meter = context.meter
+            meter.runner, meter.tuned = "task" if self.is_async else self.runner, self.tuner is not None
+            meter.crew = None if self.inline else self.calls[0].name
+
+    def set_workers(self, workers: int) -> None:
+        """The crew follows in its own time. Its threads that have made nothing yet are in `warming`."""
+        self.workers = workers
+        for context in self.contexts:
+            context.meter.workers = workers
 
     @property
     def inline(self) -> bool:
@@ -80,7 +89,14 @@ class Group:
     def account(self, piece: Piece) -> Piece:
         """Note a piece's time and failures as soon as it exists, since it may never be consumed."""
         for context, seconds in zip(self.contexts, piece.seconds, strict=True):
-            context.meter.busy += seconds
+            meter = context.meter
+            meter.busy += seconds
+            meter.load += seconds / self.workers
+            meter.pieces += 1
+            if meter.pieces <= self.workers and meter.pieces == meter.first_pieces + 1:
+                meter.first_pieces, meter.first_load = meter.pieces, meter.load
+        if self.shared.timeline is not None and not self.is_async:
+            self._show(piece)
         if piece.failures:
             failures = []
             for failure in piece.failures:
@@ -90,6 +106,17 @@ class Group:
                 failures.append(failure._replace(error=error))
             piece.failures = failures
         return piece
+
+    def _show(self, piece: Piece) -> None:
+        """Only the lengths of the stages' turns are known, so they are laid out backwards from now."""
+        assert self.shared.timeline is not None
+        lane, end = self.shared.lanes.current(), time.perf_counter()
+        for call, seconds in zip(self.calls[::-1], piece.seconds[::-1], strict=True):
+            start = max(end - seconds, lane.shown_until)
+            if start < end:
+                self.shared.timeline.span(lane.track, call.name, "calls", start, end)
+            end = start
+        lane.shown_until = time.perf_counter()
 
     def chunks(self, pieces: Iterable[Piece], upstream: Upstream) -> Iterator[Chunk]:
         """One task's accounted pieces as chunks. A failure is set aside, or raised, after the items before
@@ -128,7 +155,3 @@ def _call(stage: ItemStage, context: NodeContext) -> Call:
     seed = context.seed if "rng" in keywords(function, 1) else None
     timeout = None if stage.timeout is None else float(stage.timeout)
     return Call(context.name, stage.action, function, seed, stage.retries, timeout, stage.max_errors != 0)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import time
@@ -10,42 +11,55 @@ import weakref
 from collections.abc import Callable
 
 from pipeline.definition.keys import Key
+from pipeline.engine.observing.timeline import Timeline, Track
+
+_SHORTEST_WAIT_SHOWN = 50e-6
+_numbers = itertools.count(1)
+
+
+def new_track(name: str, process: str = "pipectl") -> Track:
+    return Track(next(_numbers), name, process)
 
 
 class Lane:
     """One thread or task. It has been in `stage` since `since`; with no stage, it is idle or waiting.
 
     `spent` is the time within the current stage's turn that went to other stages or to waiting. Entering the
-    lane marks a wait.
+    lane marks a wait, and `waits_in` is then the stage that waits. A thread's `clock` counts its CPU time.
     """
 
-    def __init__(self, stack: Callable[[], str]) -> None:
-        self.stack = self._own_stack = stack
+    def __init__(self, stack: Callable[[], str], track: Track, timeline: Timeline | None) -> None:
+        self.stack = self.own_stack = stack
+        self.track, self._timeline = track, timeline
+        self.clock: int | None = None
         self.stage: str | None = None
         self.key: Callable[[], Key] | None = None
         self.since = 0.0
-        self.spent = 0.0
-        self._paused: str | None = None
+        self.spent = self.shown_until = 0.0
+        self.waits_in: str | None = None
 
     def work(
         self, stage: str | None, key: Callable[[], Key] | None = None, stack: Callable[[], str] | None = None
     ) -> None:
         self.stage, self.key, self.since = stage, key, time.perf_counter()
-        self.stack = stack or self._own_stack
+        self.stack = stack or self.own_stack
 
     def __enter__(self) -> None:
-        self._paused, self.stage, self.since = self.stage, None, time.perf_counter()
+        self.waits_in, self.stage, self.since = self.stage, None, time.perf_counter()
 
     def __exit__(self, *exception: object) -> None:
         now = time.perf_counter()
         self.spent += now - self.since
-        self.stage, self.since = self._paused, now
+        if self._timeline is not None and now - self.since > _SHORTEST_WAIT_SHOWN:
+            self._timeline.span(self.track, "wait", "wait", self.since, now)
+        self.stage, self.since, self.waits_in = self.waits_in, now, None
 
 
 class Lanes:
     """The lanes of one run. A lane goes when its thread, or whoever added it, does."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline | None) -> None:
+        self._timeline = timeline
         self._local = threading.local()
         self._all: weakref.WeakSet[Lane] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -56,11 +70,17 @@ class Lanes:
             return self._local.lane  # type: ignore[no-any-return]
         except AttributeError:
             thread = threading.get_ident()
-            lane = self._local.lane = self.add(lambda: _stack_of(thread))
+            lane = self._local.lane = self.add(lambda: _stack_of(thread), threading.current_thread().name)
+            if hasattr(time, "pthread_getcpuclockid"):
+                lane.clock = time.pthread_getcpuclockid(thread)
             return lane
 
-    def add(self, stack: Callable[[], str]) -> Lane:
-        lane = Lane(stack)
+    def find(self) -> Lane | None:
+        """The calling thread's lane, if it has one."""
+        return getattr(self._local, "lane", None)
+
+    def add(self, stack: Callable[[], str], name: str, process: str = "pipectl") -> Lane:
+        lane = Lane(stack, new_track(name.removeprefix("pipectl "), process), self._timeline)
         with self._lock:
             self._all.add(lane)
         return lane

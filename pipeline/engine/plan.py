@@ -71,7 +71,7 @@ class Plan:
 
     @contextlib.contextmanager
     def _adding(self, node: Node, name: str) -> Iterator[NodeContext]:
-        name = (self._prefix or "") + name
+        name = (self._prefix or "") + self.shared.redact_long(name)
         meter = Meter(name, node.kind, self.contexts[-1].meter if self.contexts else None)
         plan = functools.partial(Plan, self.shared)
         context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan)

@@ -17,6 +17,7 @@ from pipeline.definition.chunk import Stopped
 from pipeline.definition.keys import Key
 from pipeline.engine.calls import run_calls
 from pipeline.engine.group import Group
+from pipeline.engine.observing.timeline import Track
 from pipeline.engine.pieces import Call, Piece
 from pipeline.engine.process_pool import ProcessPool
 from pipeline.engine.redo import UNEXPLAINED_DEATHS, Redo
@@ -70,6 +71,8 @@ class ProcessCrew(ThreadCrew):
         """Give what is left of a ticket to one worker. Returns whether that finished it."""
         idle, pause = self._pool.take(), 0.0
         with self._using(idle or self._start()) as worker:
+            lane = self.group.shared.lanes.current()
+            lane.track = Track(worker.pid, self.group.calls[-1].name, f"worker process {worker.pid}")
             watch = functools.partial(self._watch, worker, redo)
             try:
                 watch()

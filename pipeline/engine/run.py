@@ -42,9 +42,14 @@ class Run:
         stall: float | None,
         *,
         iterated: bool = True,
+        timeline: bool = False,
     ) -> None:
+        if timeline and run_dir is None:
+            raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
         self._coordinator = Coordinator(grace=grace)
-        self._execution = Execution(definition, self._coordinator, None if run_dir is None else Path(run_dir))
+        self._execution = Execution(
+            definition, self._coordinator, None if run_dir is None else Path(run_dir), timeline
+        )
         self._settings, self._iterated = (position, stall), iterated
         self._chunks: Queue[Chunk] | None = None
         self._demand: Queue[None] | None = None
@@ -239,12 +244,15 @@ class Run:
         return self._marks(at) if self._marks else self._execution.start
 
     def _wait_for_demand(self) -> None:
-        assert self._demand is not None
+        training, shared, started = self._execution.plan.training, self._execution.shared, perf_counter()
+        assert self._demand is not None and training is not None
         try:
-            with self._execution.shared.lanes.current():
+            with shared.lanes.current():
                 self._demand.get_blocking()
         except QueueClosed:
             raise Stopped from None
+        finally:
+            shared.meters[training.context.name].gated += perf_counter() - started
 
     def _attach_others(self) -> None:
         if isinstance(self._failure, StageError):
@@ -259,10 +267,11 @@ class _Asking:
         self._run, self._end = run, end
 
     def __enter__(self) -> None:
-        pass
+        self._run._execution.shared.consumer.ask()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         run = self._run
+        run._execution.shared.consumer.answer()
         if isinstance(error, QueueClosed):
             run._saw_end = not run._coordinator.cancelled
             raise self._end from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,10 @@ from pathlib import Path
 from pipeline.definition.nodes import Reader
 from pipeline.engine.lanes import Lanes
 from pipeline.engine.ledger import Ledger
-from pipeline.engine.stats import Meter
+from pipeline.engine.observing.gil import GilProbe
+from pipeline.engine.observing.timeline import Timeline
+from pipeline.engine.redaction import Redaction
+from pipeline.engine.stats import Consumer, Meter
 from pipeline.errors import StageError
 from pipeline.events import EventLog
 from runners import Coordinator
@@ -20,13 +22,21 @@ _FAILURES_KEPT = 100
 
 
 class Shared:
-    """`failures` are the errors that stages have raised, whether or not the consumer has reached them."""
+    """`failures` are the errors that stages have raised, whether or not the consumer has reached them.
 
-    def __init__(self, coordinator: Coordinator, run_dir: Path | None, variables: Mapping[str, str]) -> None:
+    `redact` hides the environment's values in free text, and `redact_long` in names and tags.
+    """
+
+    def __init__(
+        self, coordinator: Coordinator, run_dir: Path | None, variables: Mapping[str, str], timeline: bool
+    ) -> None:
         self.coordinator = coordinator
         self.run_dir = run_dir
         self.log: EventLog | None = None
-        self.lanes = Lanes()
+        self.timeline = Timeline() if timeline else None
+        self.lanes = Lanes(self.timeline)
+        self.consumer, self.gil = Consumer(), GilProbe()
+        self.redact, self.redact_long = Redaction(variables, words=True), Redaction(variables, words=False)
         self.ledger = Ledger(self.redact)
         self.meters: dict[str, Meter] = {}
         self.metrics: dict[str, float] = {}
@@ -35,13 +45,6 @@ class Shared:
         self.stopping = False
         self._on_stop: list[Callable[[], None]] = []
         self._lock = threading.Lock()
-        self._names = {value: name for name, value in variables.items() if value}
-        values = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
-        self._secret = re.compile(rf"(?<![^\W_])(?:{values})(?![^\W_])|{_long(self._names)}")
-
-    def redact(self, text: str) -> str:
-        """`text` with the value of each environment variable that the YAML used replaced by `${NAME}`."""
-        return self._secret.sub(lambda found: f"${{{self._names[found[0]]}}}", text) if self._names else text
 
     def fail(self, error: StageError) -> None:
         with self._lock:
@@ -66,8 +69,3 @@ class Shared:
         finally:
             with self._lock:
                 self._on_stop.remove(callback)
-
-
-def _long(values: Mapping[str, str]) -> str:
-    """A pattern for the values that are too long to be part of another word by chance."""
-    return "|".join(re.escape(value) for value in values if len(value) >= 8) or "(?!)"

@@ -58,9 +58,11 @@ class Stream:
         lane = context.shared.lanes.current()
         outer_stage, outer_key, outer_spent = lane.stage, lane.key, lane.spent
         lane.work(context.name)
-        started, lane.spent = lane.since, 0.0
+        started, lane.spent, before = lane.since, 0.0, context.meter.items
         try:
             if self._chunks is None:
+                for each in self._contexts:
+                    each.meter.thread = lane.track.number
                 self._chunks = self._start()
             chunk = next(self._chunks)
         except (StopIteration, Stopped):
@@ -70,6 +72,9 @@ class Stream:
             raise self._failed(error)  # noqa: B904 - the cause is already set
         finally:
             waited = lane.spent
+            if not self._handed_over:
+                context.meter.first_wait += waited
+                context.meter.elsewhere = lane.stack is not lane.own_stack
             lane.work(outer_stage, outer_key)
             elapsed = lane.since - started
             lane.spent = outer_spent + elapsed
@@ -79,12 +84,15 @@ class Stream:
             if self._count is not None:
                 context.meter.busy += elapsed - waited
             self._handed_over = lane.since
-        if self._count is None:
-            return chunk
-        counted = Chunk(chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count))
-        self._count += len(chunk)
-        context.meter.items += len(chunk)
-        return counted
+        if self._count is not None:
+            chunk = Chunk(chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count))
+            self._count += len(chunk)
+            context.meter.items += len(chunk)
+        if (timeline := context.shared.timeline) is not None:
+            timeline.span(lane.track, context.name, "stage", started, lane.since, before, context.meter.items)
+            if context.meter.last and len(chunk):
+                timeline.arrow(lambda: chunk.marks(len(chunk)).get(COUNTS, {}))
+        return chunk
 
     def _failed(self, error: BaseException) -> BaseException:
         blamed = self._context.blame(error)

@@ -85,6 +85,7 @@ class TaskCrew:
         async def run() -> None:
             with contextlib.suppress(QueueClosed):
                 await function(runner)
+                self._runners.remove(runner)
 
         runner = TaskRunner(run, name=f"pipectl {self._call.name} {role}")
         self._runners.append(runner)
@@ -109,7 +110,8 @@ class TaskCrew:
                     break
 
     async def _work(self, runner: TaskRunner) -> None:
-        lane, call = self._group.shared.lanes.add(runner.stack), self._call
+        group, call, timeline = self._group, self._call, self._group.shared.timeline
+        lane = group.shared.lanes.add(runner.stack, runner.name, f"{call.name} tasks")
         job: Any = None
         i = 0
         lane.key = lambda: job.source.keys[i]
@@ -119,10 +121,17 @@ class TaskCrew:
                 self._idle.append(anyio.Event())
                 await self._idle[-1].wait()
                 continue
+            # One that has just been woken owes an item its turn, so only one that has done an item leaves.
+            if self._workers > group.workers and job is not None:
+                self._workers -= 1
+                return
             job, i = self._items.popleft()
             lane.stage, lane.since = call.name, perf_counter()
             if call.action == "flat_map":
+                started = lane.since
                 await self._expand(job, lane)
+                if timeline is not None:
+                    timeline.span(lane.track, call.name, "calls", started, perf_counter())
                 continue
             try:
                 if call.retries or call.timeout or call.seed is not None:
@@ -135,6 +144,8 @@ class TaskCrew:
                 job.results[i], job.errors[i] = None, error
             now = perf_counter()
             job.seconds += now - lane.since
+            if timeline is not None:
+                timeline.span(lane.track, call.name, "calls", lane.since, now)
             if i == job.sent:
                 self._advanced[job] = None
                 if self._wake_sender is not None:

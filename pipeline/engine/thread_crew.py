@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
@@ -28,6 +30,8 @@ class ThreadCrew:
         self.group = group
         self._tickets: Queue[Ticket] = Queue(sys.maxsize)
         self._threads = 0
+        self._numbers = itertools.count(1)
+        self._staffing = threading.Lock()
 
     def worker(self) -> AbstractContextManager[Work]:
         """One thread's way of doing a ticket, for as long as the thread lives."""
@@ -45,23 +49,39 @@ class ThreadCrew:
     def submit(self, ticket: Ticket) -> None:
         self._tickets.put_blocking(ticket)
         if self._threads < self.group.workers:
-            self._threads += 1
-            name = f"pipectl {self.group.calls[-1].name} worker {self._threads}"
-            self.group.shared.coordinator.start(ThreadRunner(self._work, name=name))
+            with self._staffing:
+                self._threads += 1
+            number = next(self._numbers)
+            name = f"pipectl {self.group.calls[-1].name} worker {number}"
+            self.group.shared.coordinator.start(ThreadRunner(self._work, number, name=name))
 
     def close(self) -> None:
         self._tickets.cancel()
 
-    def _work(self) -> None:
-        lane = self.group.shared.lanes.current()
+    def _is_spare(self) -> bool:
+        """Whether the calling thread must leave, now that there are to be fewer."""
+        with self._staffing:
+            spare = self._threads > self.group.workers
+            self._threads -= spare
+        return spare
+
+    def _work(self, number: int) -> None:
+        lane, warm = self.group.shared.lanes.current(), False
         with contextlib.suppress(Stopped, QueueClosed), self.worker() as work:
             for ticket in self._tickets:
+                if not warm:
+                    self.group.warming.add(number)
                 try:
                     for piece in work(ticket):
                         lane.work(None)
                         ticket.pieces.put_blocking(ticket.made(piece))
                 except Exception as error:
                     ticket.fail(error)
+                if not warm:
+                    self.group.warming.discard(number)
+                    warm = True
                 ticket.pieces.close()
                 lane.work(None)
                 ticket = piece = None  # type: ignore[assignment]  # An idle worker holds no data.
+                if self._threads > self.group.workers and self._is_spare():
+                    return

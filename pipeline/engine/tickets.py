@@ -20,7 +20,17 @@ class Ticket:
     nobody wants the rest.
     """
 
-    __slots__ = ("_on_piece", "announced", "chunk", "output_bytes", "pieces", "seconds", "skips", "start")
+    __slots__ = (
+        "_on_piece",
+        "announced",
+        "chunk",
+        "done",
+        "output_bytes",
+        "pieces",
+        "seconds",
+        "skips",
+        "start",
+    )
     nbytes = 0  # The dispatcher's window bounds the tickets, so the queues that pass them on need not.
 
     def __init__(
@@ -33,7 +43,7 @@ class Ticket:
         self.chunk, self.start, self.skips, self._on_piece = chunk, start, skips, on_piece
         self.pieces: Queue[Piece] = Queue(_PIECES + 2 * len(chunk), max_bytes=_PIECE_BYTES)
         self.announced = False
-        self.seconds, self.output_bytes = 0.0, 0
+        self.seconds, self.output_bytes, self.done = 0.0, 0, 0
 
     def made(self, piece: Piece) -> Piece:
         self._on_piece(self, piece)

@@ -21,6 +21,7 @@ from pipeline.definition.keys import Key
 from pipeline.errors import PipelineError, StageError, describe_exception
 from pipeline.models.state import Model
 from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
+from runners import DeviceWorker
 
 
 def call_model(function: Callable[[], Any], key: Key | None) -> Any:
@@ -41,7 +42,12 @@ def describe(tree: Any) -> str:
 
 
 class Forward:
-    """`owner` declared `function`, whose every output must have one row for each row of the batch."""
+    """`owner` declared `function`, whose every output must have one row for each row of the batch.
+
+    Its computations are announced to `worker`, if that is set.
+    """
+
+    worker: DeviceWorker | None = None
 
     def __init__(
         self,
@@ -104,6 +110,8 @@ class Forward:
         self._context.working_on(lambda: batch.key)
         self._watch.see(batch.shapes)
         outputs = call_model(functools.partial(self._jitted, self._model.arrays, batch.arrays), batch.key)
+        if self.worker is not None:
+            self.worker.announce(outputs)
         for leaf in jax.tree.leaves(outputs):
             leaf.copy_to_host_async()
         return outputs

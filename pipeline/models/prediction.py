@@ -24,7 +24,8 @@ class Predictor(Operator):
         self._model = Model(stage, context.seed)
         self._forward = Forward(stage, bind(stage.fn, 2, stage.args), self._model, context, context.batching)
         self._passed = [stage.passthrough] if isinstance(stage.passthrough, str) else stage.passthrough
-        context.note("device", str(self._model.placement.worker))
+        self.worker = self._forward.worker = self._model.placement.worker
+        context.note("device", str(self.worker))
 
     def identity(self) -> Mapping[str, Any]:
         return {"weights": self._model.fingerprint()}

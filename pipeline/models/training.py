@@ -65,7 +65,8 @@ class Trainer(Training):
     def __init__(self, stage: Train, context: Context) -> None:
         super().__init__(stage, context)
         model = self._model = Model(stage, context.seed)
-        context.note("device", str(model.placement.worker))
+        self.worker = model.placement.worker
+        context.note("device", str(self.worker))
         self._step = Step(stage, model, context.seed)
         self._placer = Placer(model.placement, context.batching)
         self._watch = ShapeWatch(context, function_name(stage.step), context.batching)

@@ -40,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--stall", metavar="TIME", type=_time, default=STALL, help="report a call this long, or 0 never (60s)"
     )
+    add("--timeline", action="store_true", help="leave a timeline.json for Perfetto in the run's folder")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -47,7 +48,15 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.run_dir == "":
         raise UsageError("--run-dir is empty")
     folder = Path(arguments.run_dir).expanduser() if arguments.run_dir else _new_folder(pipe, arguments.file)
-    run = Run(pipe, folder, None, arguments.grace, arguments.stall or None, iterated=False)
+    run = Run(
+        pipe,
+        folder,
+        None,
+        arguments.grace,
+        arguments.stall or None,
+        iterated=False,
+        timeline=arguments.timeline,
+    )
     trains = any(stage.kind == "train" for stage in pipe.stages)
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
     prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
@@ -113,8 +122,8 @@ def _summarize(stats: RunStats, folder: Path, trains: bool, writes: bool, verbos
             for name, s in stats.stages.items()
         ]
         say("\n".join(wording.columns([("stage", "in", "out", "set aside", "busy"), *rows])))
-    if stats.bottleneck and (verbose or stats.seconds >= 10):
-        say(f"the busiest stage was {stats.bottleneck}")
+    if stats.verdict and stats.status != "failed":
+        say(str(stats.verdict))
 
 
 def _new_folder(pipe: Pipeline, file: str) -> Path:

@@ -1,0 +1,100 @@
+"""`workers="auto"`: trying other numbers of workers while the run goes on, and keeping those that pay."""
+
+from __future__ import annotations
+
+import math
+import os
+
+MOST_TASKS = 1024
+_FIRST_TASKS, _FIRST_WORKERS = 32, 4
+_GLANCE, _LOOK = 0.012, 0.2
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.4, 30.0
+_SATURATED = 0.6
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Tuner:
+    """Climbs in large steps while a glance shows a clear gain, then tries a neighbour now and then.
+
+    A trial that does not pay is undone, and doubles the pause before the next. Workers that are mostly idle
+    are let go without a trial. It keeps the `least` that a fused neighbour asked for. One thread at a
+    time may call it.
+    """
+
+    def __init__(self, is_async: bool, least: int) -> None:
+        self._least, self.most = least, max(least, MOST_TASKS if is_async else cores())
+        self.workers = max(least, min(self.most, _FIRST_TASKS if is_async else _FIRST_WORKERS))
+        self._factor = 4.0 if is_async else 2.0
+        self._climbing = self._upwards = True
+        self._before: tuple[int, float] | None = None
+        self._pause, self._next_trial = _FIRST_PAUSE, 0.0
+        self._since: float | None = None
+        self._settled = self._busy = 0.0
+        self._items = 0
+
+    def observe(self, now: float, items: int, seconds: float, room: int, warming: bool) -> None:
+        """`items` were just finished in `seconds` of work. Memory has `room` for so many workers, and some
+        may still be `warming` up.
+        """
+        most = max(self._least, min(self.most, room))
+        if self.workers > most:
+            self._before = None
+            self._set(most, now)
+        if warming or self._since is None:
+            self._since = None if warming or now < self._settled else now
+            self._items, self._busy = 0, 0.0
+            return
+        self._items, self._busy = self._items + items, self._busy + seconds
+        elapsed, latency = now - self._since, self._busy / max(1, self._items)
+        if self._items < max(4, self.workers) or elapsed < max(_GLANCE, 1.5 * latency):
+            return
+        rate, used = self._items / elapsed, self._busy / elapsed
+        sure = elapsed >= max(_LOOK, 4 * latency)
+        if self._before is not None:
+            self._conclude(now, rate, sure, most)
+        elif self._climbing and used > _SATURATED * self.workers and self.workers < most:
+            self._try(now, rate, math.ceil(self._factor * self.workers), most)
+        elif sure:
+            self._hold(now, rate, used, most)
+        if self._since is None:
+            # Calls that began under the old number say nothing of the new one.
+            self._settled = now + latency
+
+    def _conclude(self, now: float, rate: float, sure: bool, most: int) -> None:
+        assert self._before is not None
+        workers, before = self._before
+        ratio = self.workers / workers
+        if ratio > 1 and rate > before * (1 + 0.3 * (ratio - 1)) and (sure or self._climbing):
+            self._before, self._climbing, self._pause = None, True, _FIRST_PAUSE
+            self._try(now, rate, math.ceil(self._factor * self.workers), most)
+        elif sure:
+            self._before, self._climbing, self._factor = None, False, 2.0
+            if rate > before * (1.06 if ratio > 1 else 0.98):
+                self._pause, workers = _FIRST_PAUSE, self.workers
+            else:
+                self._pause, self._upwards = min(_LONGEST_PAUSE, 2 * self._pause), ratio < 1
+            self._next_trial = now + self._pause
+            self._set(workers, now)
+
+    def _hold(self, now: float, rate: float, used: float, most: int) -> None:
+        self._since = None
+        self._climbing = used < _SATURATED * self.workers
+        if used < self.workers / 4:
+            self._set(max(self._least, math.ceil(2 * used)), now)
+        elif not self._next_trial:
+            self._next_trial = now + 5 * _FIRST_PAUSE
+        elif now >= self._next_trial and not self._climbing:
+            self._upwards = self.workers == self._least or (self._upwards and self.workers < most)
+            self._try(now, rate, 2 * self.workers if self._upwards else self.workers * 2 // 3, most)
+
+    def _try(self, now: float, rate: float, workers: int, most: int) -> None:
+        if (workers := max(self._least, min(workers, most))) != self.workers:
+            self._before = self.workers, rate
+        self._set(workers, now)
+
+    def _set(self, workers: int, now: float) -> None:
+        self.workers, self._since, self._settled = workers, None, now
