@@ -7,7 +7,8 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, cast
 
 from pipeline import models, stages
 from pipeline.definition.declaration import caller
@@ -18,6 +19,9 @@ from pipeline.engine.stats import RunStats
 from pipeline.sources.python_source import as_source
 from pipeline.stages.write import Write
 from pipeline.tracing.options import Mode
+
+if TYPE_CHECKING:
+    from pipeline.tracing import Blame
 
 P = ParamSpec("P")
 Folder = str | os.PathLike[str] | None
@@ -51,6 +55,14 @@ class _StageMethod:
 
 def _method(load: Callable[[], Callable[P, Stage]]) -> Callable[Concatenate[Pipeline, P], Pipeline]:
     return cast("Callable[Concatenate[Pipeline, P], Pipeline]", _StageMethod(load))
+
+
+def run_class(eager: bool) -> type[Run]:
+    if not eager:
+        return Run
+    from pipeline.engine.eager_run import EagerRun
+
+    return EagerRun
 
 
 class Pipeline(Definition):
@@ -121,6 +133,7 @@ class Pipeline(Definition):
         grace: float = GRACE,
         stall: float | None = STALL,
         timeline: bool = False,
+        eager: bool = False,
     ) -> Run:
         """A run, to enter with `async with` or `with`.
 
@@ -128,8 +141,10 @@ class Pipeline(Definition):
         writes no files of its own. `position` is what `run.position()` gave. A function that is still going
         `grace` seconds after the run ends is abandoned, and one that takes `stall` seconds over a record is
         reported. `timeline` leaves a `timeline.json` for Perfetto in `run_dir`.
+
+        `eager` is for debugging: no jit, no workers, no timeouts, and your functions all in one thread.
         """
-        return Run(self, run_dir, position, grace, stall, timeline=timeline)
+        return run_class(eager)(self, run_dir, position, grace, stall, timeline=timeline)
 
     async def run(
         self,
@@ -138,9 +153,12 @@ class Pipeline(Definition):
         grace: float = GRACE,
         stall: float | None = STALL,
         timeline: bool = False,
+        eager: bool = False,
     ) -> RunStats:
         """Run to the end, and return the summary. See `open`."""
-        async with Run(self, run_dir, None, grace, stall, iterated=False, timeline=timeline) as run:
+        async with run_class(eager)(
+            self, run_dir, None, grace, stall, iterated=False, timeline=timeline
+        ) as run:
             await anext(run, None)
         return run.stats()
 
@@ -151,8 +169,19 @@ class Pipeline(Definition):
         grace: float = GRACE,
         stall: float | None = STALL,
         timeline: bool = False,
+        eager: bool = False,
     ) -> RunStats:
         """`run`, for a program that is not async."""
-        with Run(self, run_dir, None, grace, stall, iterated=False, timeline=timeline) as run:
+        with run_class(eager)(self, run_dir, None, grace, stall, iterated=False, timeline=timeline) as run:
             next(run, None)
         return run.stats()
+
+    def replay(self, run_dir: str | os.PathLike[str]) -> Blame | None:
+        """What turned the state non-finite in the run of this pipeline in `run_dir`, or None if it stays
+        finite this time.
+
+        It blocks while it trains again from the last checkpoint, and writes only to `run_dir/failure`.
+        """
+        from pipeline.engine.replay import replay
+
+        return replay(self, Path(run_dir), GRACE)

@@ -15,6 +15,7 @@ from pipeline.errors import StageError
 from runners import Coordinator
 
 if TYPE_CHECKING:
+    from pipeline.definition.eager import Eager
     from pipeline.definition.feed import Feed
     from pipeline.events import EventLog
     from pipeline.tracing import TraceOptions
@@ -57,6 +58,9 @@ class Context(Protocol):
 
     run_dir: Path | None
     coordinator: Coordinator
+
+    eager: Eager | None
+    """Set in an eager run, where users' functions must be called only from the thread that iterates."""
 
     @property
     def stopping(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Stopped
 from pipeline.definition.context import Branch
+from pipeline.definition.eager import PulledFeed
 from pipeline.definition.feed import Feed
 from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Definition, Node
@@ -43,6 +44,7 @@ class NodeContext:
         self.seed, self.shuffle, self.shard = definition.seed, definition.shuffle, definition.shard or (0, 1)
         self.batching = batching
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
+        self.eager = shared.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
         self._warned: set[str] = set()
         self._tracing = definition.tracing
@@ -131,6 +133,8 @@ class NodeContext:
         self, meter: Meter, streams: tuple[Iterator[Chunk], ...], items: int | None = None
     ) -> Feed:
         """A feed whose depth shows in `meter`."""
+        if self.eager is not None:
+            return PulledFeed(self.coordinator, streams)
         feed = Feed(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
         meter.queues = [*meter.queues[-1:], feed.held]
         return feed

@@ -86,6 +86,8 @@ class Execution:
         if (training := plan.training) is not None:
             training.step = self.progress(self.start)
             training.due = self.checkpoints.due if self.checkpoints else None
+        elif self.definition.tracing is not None and self._folder is not None:
+            plan.contexts[-1].warn("trace looks into a train stage, and this pipeline has none")
         if self._folder is not None:
             self._open_folder(self._folder, resumed=record is not None)
         self._total, self._started, self.ready = plan.length(at_most=True), time.perf_counter(), True

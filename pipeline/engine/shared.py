@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from pipeline.definition.eager import Eager
 from pipeline.definition.nodes import Reader
 from pipeline.engine.lanes import Lanes
 from pipeline.engine.ledger import Ledger
@@ -33,6 +34,7 @@ class Shared:
         self.coordinator = coordinator
         self.run_dir = run_dir
         self.log: EventLog | None = None
+        self.eager: Eager | None = None
         self.timeline = Timeline() if timeline else None
         self.lanes = Lanes(self.timeline)
         self.consumer, self.gil = Consumer(), GilProbe()

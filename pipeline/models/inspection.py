@@ -33,6 +33,8 @@ class Inspector:
     def before_step(self, number: int, batch: Any) -> None:
         log = self._context.log
         if log is None:
+            if self._every is not None and self._context.run_dir is None:
+                self._context.warn("traces are kept in the run's folder, so none is taken without run_dir")
             return
         if not self._drawn and not self._step.eager:
             self._drawn = True
@@ -54,12 +56,12 @@ class Inspector:
 
         def record(row: int) -> str:
             if members is None:
-                return self._context.redact(f"row {row} of the item at {key}")
+                return f"row {row} of the item at {key}"
             # A stage after the batching may have added or dropped rows, and then they cannot be matched.
             padded = batching is not None and batching.mask_field is not None and rows == batching.size
             if row < len(members) and (rows == len(members) or padded):
-                return self._context.redact(str(members[row]))
-            return self._context.redact(f"one of {key}")
+                return str(members[row])
+            return f"one of {key}"
 
         with jax.disable_jit(False):
             arguments = self._arguments(number, arrays, batch)
@@ -88,7 +90,9 @@ class Inspector:
                 after, metrics = function(layout.build(list(state.values())), batch, key)
                 return self._named(layout.arrays(after)), dict(metrics)
 
-            self._tracer = StepTracer(step, self._options, run_dir=context.run_dir, log=context.log)
+            self._tracer = StepTracer(
+                step, self._options, run_dir=context.run_dir, log=context.log, redact=context.redact
+            )
         return self._tracer
 
 

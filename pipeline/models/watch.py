@@ -16,6 +16,7 @@ import numpy as np
 
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Key
+from pipeline.errors import describe_exception
 from pipeline.models.alarm import Alarm
 from pipeline.models.inspection import Inspector
 from pipeline.models.stages import Train
@@ -146,13 +147,19 @@ class FiniteWatch:
                 alarm.save(context.run_dir)
         message = str(alarm)
         if self._explains:
-            if found is not None:
-                blame = self._inspector.explain(past.number, arrays, past.batch, past.key, self._deliberate)
-            message += f"\n{blame}" if blame else "; it did not when the step was run again to find the cause"
+            lost = "it did not when the step was run again to find the cause"
+            try:
+                if found is not None:
+                    blame = self._inspector.explain(
+                        past.number, arrays, past.batch, past.key, self._deliberate
+                    )
+            except Exception as fault:  # The search takes more memory than the step, and a step that traces.
+                lost = f"the search for the cause failed with {describe_exception(fault)}"
+            message += f"\n{blame}" if blame else f"; {lost}"
         error = NumericsError(message, blame, alarm.last if alarm.first == alarm.last else None)
         error.stage, error.where = context.name, self._stage.where
         if not self._explains:
-            replay = "" if context.run_dir is None else "pipeline.replay(pipe, run_dir), or "
+            replay = "" if context.run_dir is None else "pipe.replay(run_dir), or "
             error.add_note(f"{replay}a run with .trace(check_numerics=True) finds the cause")
         return error
 

@@ -51,6 +51,10 @@ class IteratedReader(Reader):
     def _runs(self, epoch: int, count: int, snapshot: Snapshot | None) -> Generator[_Run]:
         context = self._context
         producer = Producer(context, functools.partial(self._make, epoch), self._is_async, count, snapshot)
+        if context.eager is not None and not self.live:
+            with contextlib.closing(producer):
+                yield from producer.pulled(context.eager, epoch)
+            return
         context.coordinator.start(producer.runner)
         with contextlib.closing(producer), context.on_stop(producer.stop):
             while True:

@@ -6,15 +6,18 @@ import collections
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterable, Callable, Iterator
+from collections.abc import AsyncIterable, Callable, Generator, Iterator
 from typing import Any
 
 import anyio.lowlevel
 
 from pipeline.definition import stored
 from pipeline.definition.context import Context
+from pipeline.definition.eager import Eager
+from pipeline.definition.keys import Key
 from pipeline.errors import StageError, describe_exception
 from pipeline.sources.inbox import Inbox
+from pipeline.sources.owning import own
 from runners import QueueClosed, TaskRunner, ThreadRunner, consume
 
 Snapshot = tuple[int, bytes]
@@ -79,16 +82,37 @@ class Producer:
         finally:
             self.inbox.arrived.close()
 
+    def pulled(self, eager: Eager, epoch: int) -> Generator[tuple[int, list[Any], list[Snapshot]]]:
+        """In place of `runner`: each item with its number and snapshots, made by the thread that asks."""
+        context, count = self._context, self._start
+        try:
+            with contextlib.ExitStack() as cleanup:
+                asynchronous = isinstance(self.runner, TaskRunner)
+                items = self._opened(cleanup, eager.iterate if asynchronous else iter)
+                for item in itertools.islice(items, self._start - self._count, None):
+                    while len(self.snapshots) > 1 and self.snapshots[1][0] <= count:
+                        self.snapshots.popleft()
+                    yield count, [own(item)], list(self.snapshots)
+                    count += 1
+                    if context.stopping:
+                        return
+        except Exception as error:
+            raise StageError(describe_exception(error), key=Key(context.name, count, epoch)) from error
+
+    def _opened(
+        self, cleanup: contextlib.ExitStack, iterate: Callable[[Any], Iterator[Any]]
+    ) -> Iterator[Any]:
+        iterable = self._make()
+        keeper = self._restored(iterable)
+        iterator = iterate(iterable)
+        cleanup.callback(getattr(iterator, "close", lambda: None))
+        keeper = keeper or self._restored(iterator)
+        return iterator if keeper is None else self._with_snapshots(iterator, keeper)
+
     def _run(self) -> None:
         inbox = self.inbox
         with self._reporting(), contextlib.ExitStack() as cleanup:
-            iterable = self._make()
-            keeper = self._restored(iterable)
-            items = iterator = iter(iterable)
-            cleanup.callback(getattr(iterator, "close", lambda: None))
-            keeper = keeper or self._restored(iterator)
-            if keeper is not None:
-                items = self._with_snapshots(iterator, keeper)
+            items = self._opened(cleanup, iter)
             for _ in itertools.islice(items, self._start - self._count):
                 if self._halted or inbox.arrived.closed:
                     return

@@ -24,8 +24,9 @@ from pipeline.tracing.trees import named_leaves, save_leaves
 class StepTracer:
     """Watches `step(state, batch, key) -> (state, metrics)` from the side; the loop still runs the step.
 
-    Traces go to `log` and to `run_dir/trace`, and what `explain` finds goes to `run_dir/failure`. Call it
-    from one thread, and not from an event loop: it compiles.
+    Traces go to `log` and to `run_dir/trace`, and what `explain` finds goes to `run_dir/failure`, with the
+    names of records passed through `redact`. Call it from one thread, and not from an event loop: it
+    compiles.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class StepTracer:
         *,
         run_dir: str | os.PathLike[str] | None = None,
         log: ScalarLog | None = None,
+        redact: Callable[[str], str] = str,
     ) -> None:
-        self._step = step
+        self._step, self._redact = step, redact
         self._run_dir = None if run_dir is None else Path(run_dir)
         self._tracer = Tracer(step, options) if options else None
         self._writer = TraceWriter(self._run_dir and self._run_dir / "trace", log)
@@ -111,7 +113,8 @@ class StepTracer:
             records = tuple(dict.fromkeys(map(record, blame.rows))) if record else ()
             blame = dataclasses.replace(blame, step=number, records=records)
         if self._run_dir is not None:
-            account = {"step": number, "blame": blame and blame.to_dict()}
+            stored = blame and blame.to_dict() | {"records": [*map(self._redact, blame.records)]}
+            account = {"step": number, "blame": stored}
             write_json(self._run_dir / "failure" / "blame.json", account)
         return blame
 

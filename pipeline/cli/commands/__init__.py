@@ -9,6 +9,9 @@ COMMANDS = {
     "peek": "show the first items of a pipeline or a data file",
     "graph": "show a pipeline's plan",
     "events": "read a TensorBoard log",
+    "replay": "find the line and the record that made a run's state non-finite",
+    "trace": "show a run's traced tensors on the source that made them",
+    "gradcheck": "check a loss's gradient numerically, on a real batch",
     "schema": "print the JSON Schema of the YAML, for editors",
     "init": "start a project",
 }

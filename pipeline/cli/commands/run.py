@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import os
 import re
 import shlex
 import shutil
@@ -13,16 +14,18 @@ import threading
 import time
 from pathlib import Path
 
-from pipeline.builder import GRACE, STALL, Pipeline
+from pipeline.builder import GRACE, STALL, Pipeline, run_class
 from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
 from pipeline.cli.messages import say
+from pipeline.cli.origin import Origin
 from pipeline.cli.progress import reporting
 from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
 from pipeline.errors import CheckpointError, PipelineError
+from pipeline.tracing.blame import NumericsError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,15 +43,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--stall", metavar="TIME", type=_time, default=STALL, help="report a call this long, or 0 never (60s)"
     )
+    add("--eager", action="store_true", help="no jit, no workers and one thread, for print and breakpoint()")
     add("--timeline", action="store_true", help="leave a timeline.json for Perfetto in the run's folder")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    pipe = load_pipeline(arguments, [arguments.shard] if arguments.shard else [])
+    shard = [arguments.shard] if arguments.shard else []
+    origin = Origin(os.getcwd(), arguments.file, [*arguments.overrides, *shard])
+    pipe = load_pipeline(arguments, shard)
     if arguments.run_dir == "":
         raise UsageError("--run-dir is empty")
     folder = Path(arguments.run_dir).expanduser() if arguments.run_dir else _new_folder(pipe, arguments.file)
-    run = Run(
+    run = run_class(arguments.eager)(
         pipe,
         folder,
         None,
@@ -60,12 +66,16 @@ def execute(arguments: argparse.Namespace) -> int:
     trains = any(stage.kind == "train" for stage in pipe.stages)
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
     prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
-    signals, started, status = arguments.signals, False, 0
+    signals, started, status, unexplained = arguments.signals, False, 0, False
     try:
         with signals.calling(functools.partial(_stop, run, arguments.grace)), run:
             started = True
             say(f"running {pipe.name or arguments.file} in {folder}")
-            with reporting(run.stats, "step" if trains else "item", prints=prints, verbose=arguments.verbose):
+            if trains:
+                origin.save(folder, pipe.variables or {})
+            unit = "step" if trains else "item"
+            progress = reporting(run.stats, unit, prints=prints, verbose=arguments.verbose)
+            with contextlib.nullcontext() if arguments.eager else progress:
                 next(run, None)
     except Exception as error:
         if not started and signals.received and type(error) is PipelineError:
@@ -73,6 +83,8 @@ def execute(arguments: argparse.Namespace) -> int:
         else:
             status = report(error)
             status = USAGE if isinstance(error, CheckpointError) and not started else status
+            faults = [error, *getattr(error, "others", ())]
+            unexplained = any(isinstance(fault, NumericsError) and not fault.blame for fault in faults)
     if not started:
         if not arguments.run_dir:
             _remove(folder)
@@ -83,7 +95,9 @@ def execute(arguments: argparse.Namespace) -> int:
     _summarize(stats, folder, trains, bool(sinks), arguments.verbose)
     if stats.status == "finished":
         return status
-    if any((folder / "checkpoints").glob("[0-9]*")):
+    if unexplained and not run.live:
+        say(f"to find the line and the record: {shlex.join(['pipectl', 'replay', str(folder)])}")
+    elif any((folder / "checkpoints").glob("[0-9]*")):
         words = [*arguments.words, *([] if arguments.run_dir else ["--run-dir", str(folder)])]
         say(f"to go on from the last checkpoint: {shlex.join(['pipectl', *words])}")
     return status or (128 + int(signals.received) if signals.received else FAILED)

@@ -84,6 +84,8 @@ class _MergeReader(BranchReader):
         with contextlib.closing(cursor):
             try:
                 while cursor.pull():
+                    while self.context.eager and not turns.allows(index):
+                        yield None  # type: ignore[misc]  # There is one thread, so this passes its turn on.
                     count = turns.wait(index, len(cursor.ready))
                     yield _Arrival(index, cursor.take(count))
                     turns.taken(count)
@@ -109,8 +111,11 @@ class _Turns:
     def wait(self, index: int, ready: int) -> int:
         """Wait for this branch's turn, and return how many of its `ready` items may go."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._order or self._order[0][0] == index)
+            self._changed.wait_for(lambda: self.allows(index))
             return min(ready, self._order[0][1]) if self._order else ready
+
+    def allows(self, index: int) -> bool:
+        return not self._order or self._order[0][0] == index
 
     def taken(self, count: int) -> None:
         with self._changed:

@@ -1,0 +1,77 @@
+"""A run folder's memory of the command that ran in it. Of environment variables it holds only the names."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pipeline.cli.failures import UsageError
+
+FORMAT = 1
+_FILE = "command.json"
+_SHORTEST_SECRET = 8
+
+_Pieces = list[str | dict[str, str]]
+
+
+class Origin(NamedTuple):
+    """`file` and the paths in `overrides` are relative to `directory`. The shard is one of the overrides."""
+
+    directory: str
+    file: str
+    overrides: Sequence[str]
+
+    def save(self, run_dir: Path, variables: Mapping[str, str]) -> None:
+        """`variables` are those that the YAML used."""
+        used = {value: name for name, value in variables.items() if value}
+        # The shell may have filled in others, as in `args.token=$TOKEN`.
+        others = {
+            value: name
+            for name, value in os.environ.items()
+            if len(value) >= _SHORTEST_SECRET and not os.path.isabs(value)
+        }
+        record = {
+            "format": FORMAT,
+            "directory": _split(self.directory, used),
+            "file": _split(self.file, used),
+            "overrides": [_split(override, others | used) for override in self.overrides],
+            "variables": sorted(variables),
+        }
+        staged = run_dir / f".{_FILE}"
+        staged.write_text(json.dumps(record, indent=2) + "\n")
+        staged.replace(run_dir / _FILE)
+
+    @classmethod
+    def load(cls, run_dir: Path) -> Origin | None:
+        path = run_dir / _FILE
+        try:
+            record = json.loads(path.read_bytes())
+            if record["format"] != FORMAT:
+                raise ValueError(f"it has format {record['format']}, and this pipectl reads format {FORMAT}")
+            for name in record["variables"]:
+                _variable(name)
+            return cls(_join(record["directory"]), _join(record["file"]), [*map(_join, record["overrides"])])
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} cannot be read: {error}") from None
+
+
+def _split(text: str, names: Mapping[str, str]) -> _Pieces:
+    values = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+    pieces = re.split(f"({values})", text)
+    return [{"variable": names[piece]} if i % 2 else piece for i, piece in enumerate(pieces) if piece]
+
+
+def _join(pieces: _Pieces) -> str:
+    return "".join(piece if isinstance(piece, str) else _variable(piece["variable"]) for piece in pieces)
+
+
+def _variable(name: str) -> str:
+    if name not in os.environ:
+        raise UsageError(f"the run used the environment variable {name}; set it to the value that it had")
+    return os.environ[name]

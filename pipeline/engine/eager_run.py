@@ -1,0 +1,162 @@
+"""A run for debugging: no jit, no workers, nothing read ahead, and one thread for all users' functions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Generator, Iterator
+from types import TracebackType
+from typing import Any, Self
+
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.eager import Eager
+from pipeline.definition.nodes import Definition
+from pipeline.engine.run import Run
+from pipeline.errors import StageError
+from pipeline.models.stages import Placed
+from runners import Queue, QueueClosed, ThreadRunner
+
+
+class EagerRun(Run):
+    """Under a plain `with`, the thread is the caller's. Under `async with` it is another, since the loop must
+    not block, and async functions stay on the loop.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        run_dir: str | os.PathLike[str] | None,
+        position: bytes | None,
+        grace: float,
+        stall: float | None,
+        **options: bool,
+    ) -> None:
+        # A function that sits at a breakpoint has not stalled.
+        super().__init__(definition, run_dir, position, grace, None, **options)
+        self._eager = self._execution.shared.eager = Eager(self._coordinator)
+        self._has_model = any(isinstance(stage, Placed) for stage in definition.stages)
+        self._output: Generator[Chunk] | None = None
+        self._in_caller = False
+
+    def __enter__(self) -> Self:
+        self._in_caller = True
+        super().__enter__()
+        try:
+            self._eager.use_own_loop()
+            self._set_up()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        self._chunks = _Pulled(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self.cancel()
+            self._wind_up()
+        finally:
+            super().__exit__(kind, raised, traceback)
+
+    def _start(self) -> None:
+        if self._in_caller:
+            return
+        chunks = self._chunks = _Requested()
+        self._coordinator.attach(chunks)
+        self._coordinator.attach(chunks.requests)
+        ready: Queue[None] = Queue()
+
+        def serve() -> None:
+            try:
+                self._set_up()
+                ready.close()
+                for _ in chunks.requests:
+                    chunks.put_blocking(self._pull())
+            except QueueClosed:
+                chunks.close()
+            except BaseException as error:
+                ready.close(error)
+                chunks.close(error)
+            finally:
+                self._wind_up()
+
+        self._coordinator.start(ThreadRunner(serve, name="pipectl eager"))
+        next(ready, None)
+
+    def _set_up(self) -> None:
+        execution = self._execution
+        with self._without_jit():
+            execution.prepare(*self._settings)
+        plan = execution.plan
+        self._handed_out = execution.progress(execution.start)
+        if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
+            plan.training.gate = lambda: None
+        self._output = execution.chunks(self._iterated)
+
+    def _pull(self) -> Chunk:
+        """Raises `QueueClosed` at the end."""
+        assert self._output is not None
+        try:
+            with self._without_jit():
+                chunk = None if self._coordinator.cancelled else next(self._output, None)
+        except StageError as error:
+            if self._in_caller and isinstance(error.__cause__, KeyboardInterrupt):
+                raise error.__cause__ from None
+            raise
+        if chunk is None:
+            raise QueueClosed
+        return chunk
+
+    def _wind_up(self) -> None:
+        with contextlib.closing(self._eager):
+            if self._output is not None:
+                self._output.close()
+
+    @contextlib.contextmanager
+    def _without_jit(self) -> Iterator[None]:
+        if self._has_model or "jax" in sys.modules:
+            import jax
+
+            with jax.disable_jit():
+                yield
+        else:
+            yield
+
+
+class _Pulled(Queue[Chunk]):
+    """Makes each chunk in the thread that asks for it."""
+
+    def __init__(self, run: EagerRun) -> None:
+        super().__init__()
+        self._run = run
+
+    def get_blocking(self, timeout: float | None = None) -> Chunk:
+        return self._run._pull()
+
+
+class _Requested(Queue[Chunk]):
+    """Has each chunk made only when it is asked for. A request outlasts a `get` that was cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requests: Queue[None] = Queue()
+        self._requested = False
+
+    def _request(self) -> None:
+        if not self._requested:
+            self._requested = True
+            self.requests.put_nowait(None)
+
+    async def get(self, *args: Any) -> Chunk:
+        self._request()
+        chunk = await super().get(*args)
+        self._requested = False
+        return chunk
+
+    def get_blocking(self, timeout: float | None = None) -> Chunk:
+        self._request()
+        chunk = super().get_blocking(timeout)
+        self._requested = False
+        return chunk

@@ -1,0 +1,79 @@
+"""Training again from a failed run's last checkpoint, to find what turned its state non-finite."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from anyio.from_thread import start_blocking_portal
+
+from pipeline.definition.nodes import Definition
+from pipeline.definition.stored import Damaged, Saved, load_checkpoint, numbered
+from pipeline.engine.identity import check_fit
+from pipeline.engine.plan import Plan
+from pipeline.engine.shared import Shared
+from pipeline.engine.stream import count_in
+from pipeline.errors import CheckpointError, PipelineWarning
+from pipeline.tracing.blame import NumericsError
+from runners import Coordinator
+
+if TYPE_CHECKING:
+    from pipeline.tracing import Blame
+
+logger = logging.getLogger("pipeline")
+
+
+def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
+    """Takes no lock and opens no log or sink, so nothing in the folder changes but `failure/`."""
+    if not run_dir.is_dir():
+        raise CheckpointError(f"the run folder {run_dir} does not exist")
+    coordinator = Coordinator(grace=grace)
+    shared = Shared(coordinator, run_dir, definition.variables or {}, timeline=False)
+    try:
+        with start_blocking_portal() as portal, portal.wrap_async_context_manager(coordinator):
+            try:
+                _roll_forward(Plan(shared, definition), run_dir)
+            finally:
+                coordinator.cancel()
+    except NumericsError as error:
+        if error.blame is None:
+            raise
+        return error.blame
+    finally:
+        for reader in shared.readers:
+            reader.close()
+    return None
+
+
+def _roll_forward(plan: Plan, run_dir: Path) -> None:
+    training, position = plan.training, {}
+    if training is None:
+        raise plan.definition.refuse("it has no train stage, so there is nothing to replay")
+    if plan.live:
+        raise CheckpointError(
+            "a live source cannot be read again; run it with the trace option check_numerics"
+        )
+    if (saved := _newest(run_dir)) is not None:
+        record, position = saved.record, saved.record["position"]
+        check_fit(record["identity"], plan.identity(), f"the checkpoint in {run_dir}", "Undo the change.")
+        plan.shared.ledger.restore(record["rejected"])
+        training.step = count_in(position, training.context.name)
+        training.restore(saved.folder / "model", record["model"], training.step)
+    training.replay(run_dir)
+    logger.info("replaying from %s", f"the checkpoint after step {training.step}" if saved else "the start")
+    del plan.parts[plan.parts.index(training) + 1 :]
+    with contextlib.closing(plan.stream(position)) as stream:
+        for _ in stream:
+            pass
+
+
+def _newest(run_dir: Path) -> Saved | None:
+    for folder in reversed(numbered(run_dir / "checkpoints")):
+        try:
+            return load_checkpoint(folder)
+        except Damaged as fault:
+            warnings.warn(f"{fault}; going further back", PipelineWarning, stacklevel=1)
+    return None
