@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from pipeline.cli.messages import printable
 from pipeline.definition import trees
+from pipeline.engine.observing.status import Status
 from pipeline.engine.stats import RunStats
 
 _FIELDS_NAMED = 6
@@ -33,6 +35,30 @@ def duration(seconds: float) -> str:
 
 def rate(per_second: float) -> str:
     return f"{per_second:,.0f}/s" if per_second >= 100 or not per_second else f"{per_second:.3g}/s"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.0f} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"
+
+
+def standing(status: Status) -> str:
+    """Where a run in another process stands."""
+    stats, state, age = status.stats, status.state, duration(max(0.0, time.time() - status.updated))
+    opening = {
+        "running": "running for",
+        "killed": f"killed {age} ago, after",
+        "silent": f"no word from process {status.process} for {age}, after",
+    }.get(state, f"{state} after")
+    trains = any(stage.kind == "train" for stage in stats.stages.values())
+    done = f"step {stats.steps:,}" if trains else f"item {stats.items:,}"
+    parts = [done + (f" of {stats.total:,}" if stats.total else ""), f"{counted(stats.read, 'record')} read"]
+    parts += [f"{counted(stats.written, 'row')} written"] * bool(stats.written)
+    parts += [f"{stats.rejected:,} set aside"] * bool(stats.rejected)
+    return f"{opening} {duration(stats.seconds)}; {', '.join(parts)}"
 
 
 def metrics(stats: RunStats) -> str:
