@@ -8,6 +8,8 @@ COMMANDS = {
     "check": "try a pipeline on a few records, without training or writing",
     "peek": "show the first items of a pipeline or a data file",
     "graph": "show a pipeline's plan",
+    "top": "watch a run from another terminal",
+    "report": "write one HTML page about a run",
     "events": "read a TensorBoard log",
     "replay": "find the line and the record that made a run's state non-finite",
     "trace": "show a run's traced tensors on the source that made them",
