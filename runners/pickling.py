@@ -85,6 +85,12 @@ class Codec:
 
         self._pickler, self._known = Pickler, known
 
+    def copy(self) -> Codec:
+        """The start of another conversation, which knows the classes that this one does."""
+        other = Codec()
+        other._known.update(self._known)
+        return other
+
     def encode(self, value: Any) -> Encoded:
         frames = _Frames()
         buffers: list[memoryview] = []

@@ -50,7 +50,9 @@ class ProcessWorker:
 
         self._stack_signal = process_main.STACK_SIGNAL
         deferred = ["runners", *deferred]
-        self._settings: bytes | None = pickle.dumps((sys.path, sys.argv, _locations(deferred), deferred))
+        self._settings: bytes | None = pickle.dumps(
+            (sys.path, sys.argv, module_locations(deferred), deferred)
+        )
         self._signal_lock, self._stack_lock = threading.Lock(), threading.Lock()
         self._closed = self.killed = False
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -207,7 +209,7 @@ def _describe_exit(status: int) -> str:
     return f"the worker process was killed by {name}{hint}"
 
 
-def _locations(always: Sequence[str]) -> dict[str, Location]:
+def module_locations(always: Sequence[str]) -> dict[str, Location]:
     """Where the modules that are not part of the installation came from."""
     installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
     locations: dict[str, Location] = {}

@@ -23,16 +23,16 @@ Location = tuple[str | None, list[str] | None]
 """A module's file, and its folders if it is a package."""
 
 
-class _ParentsModules:
+class ModulesByLocation:
     """Finds a module where the parent did, even one that it loaded by its path."""
 
     def __init__(self, locations: Mapping[str, Location]) -> None:
-        self._locations = locations
+        self.locations = locations
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._locations:
+        if name not in self.locations:
             return None
-        file, folders = self._locations[name]
+        file, folders = self.locations[name]
         if file is not None:
             return importlib.util.spec_from_file_location(name, file, submodule_search_locations=folders)
         spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
@@ -94,7 +94,7 @@ def main() -> None:
             return
         sys.path[:], sys.argv[:], locations, deferred = pickle.load(file)
     os.write(connection, b"\0")
-    sys.meta_path.insert(0, _ParentsModules(locations))
+    sys.meta_path.insert(0, ModulesByLocation(locations))
     for name in deferred:
         _defer(name)
 

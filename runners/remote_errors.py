@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import traceback
 import types
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,10 @@ from runners.pickling import round_trip
 Frame = tuple[str, int, str]
 """A file, a line and a function's name."""
 
+COPIES_PREFIX = "pipectl-modules-"
+"""Starts the name of a folder that holds copies of another machine's modules, under their own paths."""
+
+_COPY = re.compile(rf".*/{COPIES_PREFIX}\w+(?=/)")
 _LONGEST_CHAIN = 8
 
 
@@ -33,7 +38,7 @@ class _Recipe:
 def portable_error(error: BaseException, _depth: int = _LONGEST_CHAIN) -> Any:
     """Something that always pickles, and is unpickled as `error` with its traceback and its causes."""
     frames = [
-        (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+        (_COPY.sub("", frame.f_code.co_filename), line or 0, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     explicit = error.__suppress_context__

@@ -40,8 +40,17 @@ def rewritten(declaration: D, change: Callable[[Stage], Stage | None]) -> D:
 
 
 def harmless(pipe: Pipeline) -> Pipeline:
-    """`pipe` without its sinks, and without its caches, which would read everything and may write."""
-    return rewritten(pipe, lambda stage: None if isinstance(stage, Write) or stage.kind == "cache" else stage)
+    """`pipe` without its sinks, and without its caches, which would read everything and may write.
+
+    What would run on a cluster runs here.
+    """
+    return rewritten(pipe, _harmless)
+
+
+def _harmless(stage: Any) -> Stage | None:
+    if getattr(stage, "runner", None) == "dask":
+        stage = dataclasses.replace(stage, runner="thread", workers=stage.options()["workers"].default)
+    return None if isinstance(stage, Write) or stage.kind == "cache" else stage
 
 
 def first_items(pipe: Pipeline, count: int, signals: Signals) -> Generator[Any]:

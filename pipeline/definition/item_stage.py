@@ -4,26 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pipeline.definition.batches import Batching
 from pipeline.definition.functions import is_async
-from pipeline.definition.nodes import Stage
+from pipeline.definition.nodes import Operator, Stage
 from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
+
+if TYPE_CHECKING:
+    from pipeline.definition.context import Context
+
+
+class Unset(int):
+    """A number of workers that nobody asked for: one, except on a cluster, where it means all."""
+
+
+UNSET: int = Unset(1)
 
 
 class ItemStage(Stage):
     """A subclass gives `function`, and says in `action` what its result means.
 
-    `workers` calls run at a time, in threads or processes as `runner` says; an async function runs in tasks
-    on the caller's loop. A call that raises is tried `retries` more times, and then the record is set aside
-    if `max_errors` allows. `timeout` limits each attempt.
+    `workers` calls run at a time, in threads, in processes or on a Dask cluster as `runner` says; an async
+    function runs in tasks on the caller's loop. A call that raises is tried `retries` more times, and then
+    the record is set aside if `max_errors` allows. `timeout` limits each attempt.
     """
 
     action: ClassVar[Literal["map", "filter", "flat_map"]] = "map"
+    keyed: ClassVar[bool] = False
+    """For a cluster: whether the function takes, after the item, a `Keys` that holds its key."""
+
     _: KW_ONLY
-    workers: Annotated[Size | Literal["auto"], Role.TUNING] = 1
-    runner: Annotated[Literal["thread", "process"], Role.TUNING] = "thread"
+    workers: Annotated[Size | Literal["auto"], Role.TUNING] = UNSET
+    runner: Annotated[Literal["thread", "process", "dask"], Role.TUNING] = "thread"
     ordered: bool = True
     retries: Annotated[Count, Role.TUNING] = 0
     max_errors: MaxErrors = 0
@@ -39,9 +52,10 @@ class ItemStage(Stage):
                 raise self.refuse(
                     "an async function runs on the caller's loop, so it takes no runner", "runner"
                 )
-        elif self.timeout is not None and self.runner == "thread":
+        elif self.timeout is not None and self.runner != "process":
+            what = "a thread" if self.runner == "thread" else "a Dask worker's thread"
             raise self.refuse(
-                'timeout needs an async function or runner="process", because a thread cannot be stopped',
+                f'timeout needs an async function or runner="process", because {what} cannot be stopped',
                 "timeout",
             )
 
@@ -50,3 +64,11 @@ class ItemStage(Stage):
 
     def length(self, upstream: int) -> int | None:
         return upstream if self.action == "map" else None
+
+
+class Delegated(Operator):
+    """A stage that is set up like any other, and whose work the engine does by running `delegate`."""
+
+    def __init__(self, stage: Stage, context: Context, delegate: ItemStage) -> None:
+        super().__init__(stage, context)
+        self.delegate = delegate

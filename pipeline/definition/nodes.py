@@ -196,6 +196,7 @@ class Definition(Declaration, kind="pipeline"):
     checkpointing: Checkpointing | None = dataclasses.field(default=None, metadata={"option": False})
     tracing: Tracing | None = dataclasses.field(default=None, metadata={"option": False})
     variables: Mapping[str, str] | None = dataclasses.field(default=None, metadata={"option": False})
+    cluster: Any = dataclasses.field(default=None, metadata={"option": False})
 
     def validate(self) -> None:
         if self.shard is not None and self.shard[0] >= self.shard[1]:

@@ -155,6 +155,8 @@ class StageLoop:
 
     def _invoke(self, item: Any, keys: Keys, i: int) -> Any:
         call = self.call
+        if call.keyed:
+            return call.function(item, keys.take(range(i, i + 1)))
         if call.seed is None:
             return call.function(item)
         return call.function(item, rng=item_generator(call.seed, call.name, keys[i]))

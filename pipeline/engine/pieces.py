@@ -22,6 +22,7 @@ class Call(NamedTuple):
     retries: int
     timeout: float | None
     tolerant: bool
+    keyed: bool = False
 
 
 class Failure(NamedTuple):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Position
 from pipeline.definition.effects import Output, Training
-from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.item_stage import Delegated, ItemStage
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
+from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
 from pipeline.engine.dispatch import Dispatcher
 from pipeline.engine.epochs import read_epochs
@@ -27,18 +29,33 @@ from pipeline.engine.tickets import Crew
 from pipeline.errors import DefinitionError
 from pipeline.sources.python_source import as_source
 
+if TYPE_CHECKING:
+    from pipeline.engine.cluster_crew import ClusterJob
 
-class Fused(NamedTuple):
+logger = logging.getLogger("pipeline")
+
+
+@dataclasses.dataclass
+class Fused:
     stages: list[ItemStage]
     contexts: list[NodeContext]
+    job: ClusterJob | None = None
 
 
 class Plan:
     """Implements `Branch`. Making one does blocking work. A sub-pipeline has a `prefix` for its nodes'
-    names.
+    names, and shares the main one's `connection`.
     """
 
-    def __init__(self, shared: Shared, definition: Definition, prefix: str | None = None) -> None:
+    def __init__(
+        self,
+        shared: Shared,
+        definition: Definition,
+        prefix: str | None = None,
+        connection: Connection | None = None,
+    ) -> None:
+        self._connection = connection or Connection(definition.cluster)
+        self._delegated: list[Operator] = []
         if not isinstance(definition.source, Source):
             definition = dataclasses.replace(
                 definition, source=as_source(definition.source, definition.where)
@@ -60,6 +77,8 @@ class Plan:
             with self._adding(stage, name) as context:
                 self._add(stage, context)
             self.batching = stage.batching(self.batching)
+        if connection is None and self._connection.target is not None and self._connection.cluster is None:
+            logger.warning('the cluster is not used, because no stage has runner "dask"')
 
     @property
     def training(self) -> Training | None:
@@ -73,7 +92,7 @@ class Plan:
     def _adding(self, node: Node, name: str) -> Iterator[NodeContext]:
         name = (self._prefix or "") + self.shared.redact_long(name)
         meter = Meter(name, node.kind, self.contexts[-1].meter if self.contexts else None)
-        plan = functools.partial(Plan, self.shared)
+        plan = functools.partial(Plan, self.shared, connection=self._connection)
         context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan)
         self.contexts.append(context)
         context.working_on(None)
@@ -90,15 +109,27 @@ class Plan:
 
     def _add(self, stage: Stage, context: NodeContext) -> None:
         last = self.parts[-1] if self.parts else None
+        on_cluster = getattr(stage, "runner", None) == "dask"
+        cluster = self._connection.get(stage, context) if on_cluster else None
         if not isinstance(stage, ItemStage):
-            self.parts.append(stage.prepare(context))
-            if self._prefix is not None and isinstance(self.parts[-1], Training | Output):
-                raise stage.refuse("belongs in the main pipeline, not in one that another reads")
-        elif isinstance(last, Fused) and fuses(last.stages[-1], stage):
+            operator = stage.prepare(context)
+            if not isinstance(operator, Delegated):
+                self.parts.append(operator)
+                if self._prefix is not None and isinstance(operator, Training | Output):
+                    raise stage.refuse("belongs in the main pipeline, not in one that another reads")
+                return
+            self._delegated.append(operator)
+            stage = operator.delegate
+        if isinstance(last, Fused) and fuses(last.stages[-1], stage):
             last.stages.append(stage)
             last.contexts.append(context)
         else:
-            self.parts.append(Fused([stage], [context]))
+            self.parts.append(part := Fused([stage], [context]))
+            if cluster is not None:
+                from pipeline.engine.cluster_crew import ClusterJob
+
+                source = (self.reader, self.contexts[0]) if last is None else None
+                part.job = ClusterJob(cluster, part.stages, part.contexts, source)
 
     def open(self, position: Position | None = None, first_epoch: int = 0) -> Generator[Chunk]:
         with contextlib.closing(self.stream(position or {}, first_epoch)) as stream:
@@ -141,7 +172,9 @@ class Plan:
         for context in self.contexts:
             facts.update(describe_options(context.node, context.name, may_grow=top))
         operators = [
-            (part.context.name, part.identity()) for part in self.parts if isinstance(part, Operator)
+            (part.context.name, part.identity())
+            for part in [*self.parts, *self._delegated]
+            if isinstance(part, Operator)
         ]
         for name, own in [(self.contexts[0].name, self.reader.identity()), *operators]:
             facts.update({f"{name}.{fact}": value for fact, value in own.items()})
@@ -184,7 +217,13 @@ def _operate(
 
 def _fused(part: Fused, upstream: Stream, position: Position) -> Stream:
     def run() -> Generator[Chunk]:
+        if part.job is not None:
+            return part.job.run(upstream, position)
         group = Group(part.stages, part.contexts, position)
+        if (eager := group.shared.eager) is not None:
+            from pipeline.engine.eager_group import run_eagerly
+
+            return run_eagerly(group, eager, upstream, position.get(part.contexts[0].name))
         if group.inline:
             return group.run_inline(upstream)
         return Dispatcher(group, _crew(group), position.get(part.contexts[0].name)).run(upstream)

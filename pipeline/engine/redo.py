@@ -42,9 +42,9 @@ class Redo:
         self.careful = False
 
     def task(self) -> Task:
-        # A worker needs keys only to make random numbers.
-        random = any(call.seed is not None for call in self._calls)
-        keys = self._keys.compact() if random else RowKeys("", range(len(self._keys)))
+        # A worker needs keys only to make random numbers, or for a function that takes them.
+        wanted = any(call.seed is not None or call.keyed for call in self._calls)
+        keys = self._keys.compact() if wanted else RowKeys("", range(len(self._keys)))
         return Task(self._data, keys, *self._progress(), self._fates, self.careful)
 
     def accept(self, report: Report) -> Piece:

@@ -121,20 +121,26 @@ class Train(Stage, Modelled, kind="train"):
 class Predict(Stage, Modelled, kind="predict"):
     """Jit `fn(state, batch) -> dict`, and yield its outputs with the input fields named in `passthrough`.
 
-    A short batch is padded for the call, and all padding is dropped after it.
+    A short batch is padded for the call, and all padding is dropped after it. With `runner="dask"`, the
+    batches are shared among a cluster's workers, `workers` at a time if that is given.
     """
 
     fn: Function
     _: KW_ONLY
     passthrough: str | Sequence[str] = ()
+    runner: Annotated[Literal["thread", "dask"], Role.TUNING] = "thread"
+    workers: Annotated[Size | Literal["auto"] | None, Role.TUNING] = None
 
     def validate(self) -> None:
+        if self.workers is not None and self.runner != "dask":
+            raise self.refuse('workers counts the workers of a cluster, so it needs runner "dask"', "workers")
         self.check_functions(("fn", self.fn, ["state", "batch"]))
 
     def prepare(self, context: Context) -> Operator:
         from pipeline.models.prediction import Predictor
+        from pipeline.models.remote_prediction import RemotePredictor
 
-        return Predictor(self, context)
+        return (RemotePredictor if self.runner == "dask" else Predictor)(self, context)
 
     def batching(self, upstream: Batching | None) -> Batching:
         return (upstream or Batching())._replace(mask_field=None)

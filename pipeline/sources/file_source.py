@@ -27,6 +27,7 @@ A format that reads many records at once, as columns, subclasses `Format` and gi
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Generator, Mapping, Sequence
@@ -39,7 +40,8 @@ from pipeline.definition.nodes import Reader, Source
 from pipeline.definition.options import Count, Paths, Role, Size
 from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
-from pipeline.sources.reading.format import Format
+from pipeline.sources.reading.elsewhere import Delegable, Loader, RecordLoader, Scanned, Workers, visible
+from pipeline.sources.reading.format import Cursor, Format
 from pipeline.sources.reading.locations import NotFound, describe_files, find_files, suffix_of
 from pipeline.sources.reading.parts import Part, deal, split, whole
 from pipeline.sources.reading.pool import Pool, PoolReader
@@ -123,7 +125,7 @@ def source_for(path: str) -> FileSource | None:
     return None
 
 
-class FileReader(Reader):
+class FileReader(Reader, Delegable):
     """Chooses how the files are read. Only the data and the options decide, so all shards agree."""
 
     def __init__(self, source: FileSource, files: Sequence[DataFile], context: Context) -> None:
@@ -134,6 +136,7 @@ class FileReader(Reader):
         self._bytes = sum([file.size or 0 for file in files])
         self._size = min(LANE_BYTES if context.shuffle else PIECE_BYTES, 1 + source.shuffle_bytes // LANES)
         self._loaded: PoolReader | None = None
+        self._workers: Workers | None = None
         self._may_fit = context.shuffle and not self.live
         # A pipe may stay silent for long, and opening a run must not wait for it.
         self._found = None if self.live else source.format(files, context)
@@ -173,8 +176,24 @@ class FileReader(Reader):
         elif self._context.shuffle:
             self._may_fit = False
             yield from self._streaming.mixed(epoch, state)
+        elif self._workers is not None:
+            yield from self._delegated(self._workers, epoch, state)
         else:
             yield from self._streaming.in_order(epoch, state)
+
+    def delegate(self, workers: Workers) -> Loader | None:
+        if self.live or self._context.shuffle or not visible(self._files[0], workers, self._format):
+            return None
+        self._workers = workers
+        return RecordLoader(self._format, self._size)
+
+    def _delegated(self, workers: Workers, epoch: int, state: Any) -> Generator[Block]:
+        first, cursor, *_ = state or (0, None)
+        parts = list(self._streaming.parts[first:])
+        if cursor:
+            parts[0] = parts[0]._replace(start=Cursor(*cursor))
+        with contextlib.closing(Scanned(self._format, parts, workers, self._context)) as scanned:
+            yield from dataclasses.replace(self._streaming, format=scanned).in_order(epoch, state)
 
     def close(self) -> None:
         self._loaded = None

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.definition import columns
 from pipeline.definition.columns import Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Key, Keys, RowKeys, as_array, join_keys, pick
@@ -14,6 +15,15 @@ from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.file_source import Located
 from pipeline.sources.indexed import BLOCK_BYTES, IndexedReader
+from pipeline.sources.reading.elsewhere import (
+    Delegable,
+    Loader,
+    Unread,
+    Unreadable,
+    Workers,
+    require_folder,
+    visible,
+)
 from pipeline.sources.reading.locations import describe_files
 from pipeline.sources.reading.streams import DataFile
 
@@ -58,28 +68,62 @@ class _FileKeys(Keys):
         return join_keys([RowKeys(key.source, range(1), key.epoch, key.file, key.part) for key in self])
 
 
-class _FilesReader(IndexedReader):
+def _read(file: DataFile) -> dict[str, Any]:
+    if (file.size or 0) > MAX_FILE:
+        raise DataError(f"the file has {file.size:,} bytes, over the limit of {MAX_FILE >> 30} GB")
+    with file.open_stored() as stored:
+        return {"path": file.name, "data": stored.readall()}
+
+
+class _UnreadFiles(Unread):
+    __slots__ = ("files",)
+
+    def __init__(self, files: list[DataFile]) -> None:
+        super().__init__(None, len(files))
+        self.files = files
+
+    @property
+    def nbytes(self) -> int:
+        return sum([file.size or 1 for file in self.files])
+
+    def take(self, index: Index) -> _UnreadFiles:
+        return _UnreadFiles(columns.rows_of(columns.take(self.files, index)))
+
+
+def _load(unread: _UnreadFiles) -> list[Any]:
+    items: list[Any] = []
+    for file in unread.files:
+        try:
+            items.append(_read(file))
+        except DataError as error:
+            require_folder(file)
+            items.append(Unreadable(error.message))
+    return items
+
+
+class _FilesReader(IndexedReader, Delegable):
     def __init__(self, context: Context, files: Sequence[DataFile]) -> None:
         super().__init__(context, len(files))
         self._files = files
+        self._delegated = False
+
+    def delegate(self, workers: Workers) -> Loader | None:
+        self._delegated = visible(self._files[0], workers)
+        return _load if self._delegated else None
 
     def identity(self) -> dict[str, Any]:
         return describe_files(self._files)
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
         keys = _FileKeys(self.context.name, epoch, self._files, index)
+        if self._delegated:
+            return _UnreadFiles([self._files[number] for number in as_array(index).tolist()]), keys
         items: list[Any] = []
         room, deadline = BLOCK_BYTES, time.perf_counter() + _FETCH_SECONDS
         self.context.working_on(lambda: keys[min(len(items), len(keys) - 1)])
         for number in as_array(index).tolist():
-            file = self._files[number]
             try:
-                if (file.size or 0) > MAX_FILE:
-                    raise DataError(
-                        f"the file has {file.size:,} bytes, over the limit of {MAX_FILE >> 30} GB"
-                    )
-                with file.open_stored() as stored:
-                    items.append({"path": file.name, "data": stored.readall()})
+                items.append(_read(self._files[number]))
             except DataError as error:
                 if not items:
                     error.key = keys[0]

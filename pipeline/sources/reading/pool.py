@@ -16,6 +16,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Key, Keys, as_array, pick
 from pipeline.errors import DataError
 from pipeline.sources.indexed import IndexedReader
+from pipeline.sources.reading.elsewhere import UnreadRecords
 from pipeline.sources.reading.format import Fault, Format, Piece
 from pipeline.sources.reading.packed import Packed
 from pipeline.sources.reading.parts import Part
@@ -34,6 +35,9 @@ def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
     if not format.raw:
         yield block
         return
+    if isinstance(block.data, UnreadRecords):
+        yield from _around_failures(block, block.data.failures(), context)
+        return
     records, first = iter(columns.rows_of(block.data)), 0
     while True:
         items: list[Any] = []
@@ -50,6 +54,18 @@ def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
         failure.key = block.keys[first - 1]
         context.reject(failure)
         yield sliced(block, first, first)
+
+
+def _around_failures(block: Block, failures: list[tuple[int, str]], context: Context) -> Generator[Block]:
+    first = 0
+    for at, message in failures:
+        if at > first:
+            yield sliced(block, first, at)
+        context.reject(DataError(message, key=block.keys[at]))
+        first = at + 1
+        yield sliced(block, first, first)
+    if first < len(block.data):
+        yield sliced(block, first, len(block.data))
 
 
 def sliced(block: Block, start: int, stop: int) -> Block:

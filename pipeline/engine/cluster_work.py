@@ -1,0 +1,42 @@
+"""A group's tasks, as a cluster's worker does them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pipeline.engine.pieces import Call
+from pipeline.engine.supervised import Fate, Report, Task, run_task
+from pipeline.sources.reading.elsewhere import Loader, Unread, Unreadable
+from runners import WorkerScope
+
+
+class Equipment(NamedTuple):
+    """What a worker gets once: the calls, and if it reads the source too, the means to."""
+
+    calls: Sequence[Call]
+    loader: Loader | None
+
+
+def work(scope: WorkerScope, task: Task) -> Iterator[tuple[Report, dict[int, str]]]:
+    """Each report, with the inputs that could not be read. They fail the first stage without an error."""
+    (calls, loader), unreadable, reading = scope.state, {}, 0.0
+    if isinstance(task.data, Unread):
+        started = time.perf_counter()
+        rows = loader(task.data)
+        reading = time.perf_counter() - started
+        unreadable = {i: row.message for i, row in enumerate(rows) if type(row) is Unreadable}
+        fates = {(0, (i,)): Fate(last_child=0) for i in unreadable}
+        task = task._replace(data=rows, fates={**task.fates, **fates})
+        if unreadable:
+            # Whether that ends the run is for the source's `max_errors` to say, at the driver.
+            calls = [calls[0]._replace(tolerant=True), *calls[1:]]
+    for report in run_task(WorkerScope(scope.board, calls), task):
+        first, *rest = report.seconds
+        yield report._replace(seconds=(first + reading, *rest)), unreadable
+        reading = 0.0
+
+
+def errand(scope: WorkerScope, function: Callable[..., Iterable[Any]], *args: Any) -> Iterable[Any]:
+    return function(*args)

@@ -1,0 +1,326 @@
+"""Generator functions run on the workers of a Dask cluster. Importing this needs `distributed`."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import dataclasses
+import itertools
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+from distributed import Client, KilledWorker
+
+from runners import dask_tasks
+from runners.dask_local import LocalProcesses
+from runners.dask_tasks import Parcel, Turn
+from runners.pickling import Codec
+from runners.process import WorkerDied
+from runners.shared_memory import BOARD_BYTES
+from runners.shipping import own_modules
+
+CONNECT_SECONDS = 10.0
+WORKERS_SECONDS = 600.0
+"""How long work waits while the cluster has no worker at all."""
+
+_POLL_SECONDS = 0.1
+_CLOSE_SECONDS = 2.0
+_INLINE_BYTES = 1 << 20
+logger = logging.getLogger("runners")
+
+
+class ClusterError(Exception):
+    """The cluster cannot be reached, or cannot take work."""
+
+
+class WorkerLost(WorkerDied):
+    """A worker has left the cluster. `board` is what it last posted, for a stream that ran `alone`."""
+
+    board = bytes(BOARD_BYTES)
+
+
+class Shipment:
+    """A value that goes to each worker once, as its `scope.state`. Making one raises `NotSendable`."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, state: Any) -> None:
+        self.number, self.codec = next(self._numbers), Codec()
+        self.parcel = Parcel(self.codec, state)
+
+
+@dataclasses.dataclass(eq=False)
+class _Worker:
+    """`installs` holds the Dask future for each shipment. `turns` counts the tasks under way."""
+
+    address: str
+    threads: int
+    alive: bool = True
+    streams: int = 0
+    turns: int = 0
+    reserved: bool = False
+    installs: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+
+class DaskCluster:
+    """A connection of its own to `target`: a scheduler's address, `"local"`, a `Client` or a Dask cluster.
+
+    The program's own modules go to the workers, which must have the packages in `libraries` installed.
+    `check` is called during every wait, and may raise. Any thread may use it, and one calls `watch`.
+    """
+
+    def __init__(self, target: Any, libraries: Sequence[str], check: Callable[[], object]) -> None:
+        self._name, self._check = f"pipectl-{uuid.uuid4().hex}", check
+        self._modules = Parcel(Codec(), own_modules(["runners", *libraries]))
+        self._workers: dict[str, _Worker] = {}
+        self._changed = threading.Condition()
+        self._failure: str | None = None
+        self._warned = self._posted = False
+        self._serial = itertools.count()
+        with contextlib.ExitStack() as cleanup:
+            least = 0
+            if target == "local":
+                local = cleanup.enter_context(contextlib.closing(LocalProcesses()))
+                target, least = local.start(check), local.size
+            self.address, security = _address_of(target)
+            try:
+                self._client: Any = Client(
+                    self.address, timeout=CONNECT_SECONDS, security=security, set_as_default=False
+                )
+            except Exception as error:
+                raise ClusterError(f"no Dask scheduler answers at {self.address}: {error}") from None
+            cleanup.callback(self._disconnect)
+            deadline = time.monotonic() + 60
+            while self._refresh() < least and time.monotonic() < deadline:
+                check()
+                time.sleep(_POLL_SECONDS / 4)
+            self.close = cleanup.pop_all().close
+
+    @property
+    def threads(self) -> int:
+        """How many calls the cluster can run at a time, as it is now."""
+        with self._changed:
+            return sum(worker.threads for worker in self._workers.values())
+
+    def watch(self, sleep: Callable[[float], bool]) -> None:
+        """Notice workers that come and go, until `sleep` returns false."""
+        while self._failure is None and sleep(_POLL_SECONDS):
+            with contextlib.suppress(ClusterError):
+                self._refresh()
+
+    def stream(
+        self,
+        shipment: Shipment,
+        function: Callable[..., Iterable[Any]],
+        *args: Any,
+        label: str,
+        check: Callable[[], object],
+        alone: bool = False,
+        urgent: bool = False,
+    ) -> Generator[Any]:
+        """What `function(scope, *args)` yields on the least busy worker, which runs one turn ahead at most.
+
+        With `alone`, the worker does nothing else of ours meanwhile, and its board survives it; that is slow.
+        Raises what the function raises, `NotSendable`, `WorkerLost` or `ClusterError`.
+        """
+        codec, name = shipment.codec.copy(), f"{label}-{uuid.uuid4().hex}"
+        request: Parcel | None = Parcel(codec, (function, args))
+        worker, turn = self._choose(check), Turn(ended=False)
+        self._posted = self._posted or alone
+        try:
+            while not turn.ended:
+                with self._turn(worker, alone, check):
+                    if request is not None and not worker.alive:
+                        worker = self._choose(check, worker)
+                        continue
+                    work = self._advance(worker, shipment, name, request, alone, urgent)
+                    turn, request = self._outcome(work, worker, check), None
+                    if turn.lost:
+                        raise self._lose(worker, name if alone else None)
+                turn.values.reverse()
+                while turn.values:
+                    yield turn.values.pop().open(codec)
+            if turn.error is not None:
+                raise turn.error.open(Codec())
+        finally:
+            with self._changed:
+                worker.streams -= 1
+            if not turn.ended and worker.alive and self._failure is None:
+                self._start(self._tell([worker.address], dask_tasks.drop, name))
+
+    def _choose(self, check: Callable[[], object], former: _Worker | None = None) -> _Worker:
+        since = time.monotonic()
+        with self._changed:
+            while not self._workers:
+                waited = time.monotonic() - since
+                if waited > WORKERS_SECONDS:
+                    raise ClusterError(f"the cluster at {self.address} has had no worker for {waited:.0f} s")
+                if waited > CONNECT_SECONDS and not self._warned:
+                    self._warned = True
+                    logger.warning("the cluster at %s has no workers; waiting for one", self.address)
+                self._wait(check)
+            worker = min(self._workers.values(), key=lambda worker: worker.streams / worker.threads)
+            worker.streams += 1
+            if former is not None:
+                former.streams -= 1
+        return worker
+
+    @contextlib.contextmanager
+    def _turn(self, worker: _Worker, alone: bool, check: Callable[[], object]) -> Iterator[None]:
+        with self._changed:
+            while worker.reserved:
+                self._wait(check)
+            worker.reserved = alone
+            worker.turns += 1
+        try:
+            with self._changed:
+                while alone and worker.turns > 1:
+                    self._wait(check)
+            yield
+        finally:
+            with self._changed:
+                worker.turns -= 1
+                worker.reserved = worker.reserved and not alone
+                self._changed.notify_all()
+
+    def _wait(self, check: Callable[[], object]) -> None:
+        self._verify(check)
+        self._changed.wait(_POLL_SECONDS)
+
+    def _verify(self, check: Callable[[], object]) -> None:
+        check()
+        if self._failure is not None:
+            raise ClusterError(self._failure)
+
+    async def _advance(
+        self,
+        worker: _Worker,
+        shipment: Shipment,
+        name: str,
+        request: Parcel | None,
+        alone: bool,
+        urgent: bool,
+    ) -> Turn:
+        if shipment.number not in worker.installs:
+            worker.installs[shipment.number] = asyncio.ensure_future(self._install(worker, shipment))
+        _, turn = await asyncio.shield(worker.installs[shipment.number])
+        if turn.error is None:
+            args = self._name, shipment.number, name, await self._sent(worker, request), alone
+            key = f"{name}{next(self._serial):x}"
+            turn = await self._submit(worker, key, dask_tasks.advance, *args, priority=int(urgent))
+        return turn  # type: ignore[no-any-return]
+
+    async def _install(self, worker: _Worker, shipment: Shipment) -> tuple[Any, Turn]:
+        key = f"pipectl-install-{uuid.uuid4().hex}"
+        modules, state = await self._sent(worker, self._modules), await self._sent(worker, shipment.parcel)
+        future = self._submit(worker, key, dask_tasks.install, self._name, modules, shipment.number, state)
+        return future, await future
+
+    async def _sent(self, worker: _Worker, parcel: Parcel | None) -> Any:
+        """The scheduler keeps a task's arguments, so large ones are only passed through it."""
+        if parcel is None or parcel.nbytes < _INLINE_BYTES:
+            return parcel
+        return await self._client.scatter(parcel, workers=[worker.address], hash=False)
+
+    def _submit(self, worker: _Worker, key: str, function: Any, *args: Any, priority: int = 1) -> Any:
+        # A task is tied to its worker, or Dask would take a deadly one round the cluster by itself.
+        return self._client.submit(function, *args, key=key, workers=[worker.address], priority=priority)
+
+    def _start(self, work: Any) -> concurrent.futures.Future[Any]:
+        return asyncio.run_coroutine_threadsafe(work, self._client.loop.asyncio_loop)
+
+    def _outcome(self, work: Awaitable[Turn], worker: _Worker, check: Callable[[], object]) -> Turn:
+        future = self._start(work)
+        try:
+            while worker.alive and not concurrent.futures.wait([future], _POLL_SECONDS).done:
+                self._verify(check)
+            return future.result() if future.done() else Turn(lost=True)
+        except (KilledWorker, concurrent.futures.CancelledError, OSError):
+            self._verify(check)
+            return Turn(lost=True)
+        except ClusterError:
+            raise
+        except Exception as error:
+            raise ClusterError(
+                f"the Dask worker {worker.address} cannot take work; does it have the same Python and "
+                f"packages as this program? {type(error).__name__}: {error}"
+            ) from error
+        finally:
+            future.cancel()
+
+    def _lose(self, worker: _Worker, stream: str | None) -> WorkerLost:
+        with self._changed:
+            worker.alive = False
+            if self._workers.get(worker.address) is worker:
+                del self._workers[worker.address]
+        error = WorkerLost(f"the Dask worker {worker.address} was lost")
+        if stream is not None:
+            posted = self._ask(lambda: self._client.get_metadata([self._name], default={}))
+            error.board = posted.get(stream, b"").ljust(BOARD_BYTES, b"\0")
+        return error
+
+    def _ask(self, question: Callable[[], Awaitable[Any]]) -> Any:
+        async def ask() -> Any:
+            return await question()
+
+        future = self._start(ask())
+        try:
+            while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+                self._check()
+                if self._client.status != "running":
+                    raise ConnectionError("the connection was closed")
+            return future.result()
+        except Exception as error:
+            self._failure = f"the Dask scheduler at {self.address} was lost: {error}"
+            raise ClusterError(self._failure) from None
+        finally:
+            future.cancel()
+
+    def _refresh(self) -> int:
+        threads = self._ask(self._client.nthreads)
+        with self._changed:
+            for address in self._workers.keys() - threads.keys():
+                gone = self._workers.pop(address)
+                gone.alive = False
+                for install in list(gone.installs.values()):
+                    self._client.loop.add_callback(install.cancel)
+            for address in threads.keys() - self._workers.keys():
+                self._workers[address] = _Worker(address, max(1, threads[address]))
+                self._changed.notify_all()
+        return len(threads)
+
+    async def _tell(self, addresses: list[str], function: Any, *args: Any) -> None:
+        with contextlib.suppress(Exception):
+            await self._client.run(function, self._name, *args, workers=addresses, on_error="ignore")
+
+    def _disconnect(self) -> None:
+        async def leave() -> None:
+            if visited := [worker.address for worker in list(self._workers.values()) if worker.installs]:
+                await self._tell(visited, dask_tasks.leave)
+            if self._posted:
+                await self._client.set_metadata(self._name, {})
+
+        reachable, self._failure = self._failure is None, "the connection to the cluster has been closed"
+        if reachable:
+            concurrent.futures.wait([future := self._start(leave())], _CLOSE_SECONDS)
+            future.cancel()
+        with contextlib.suppress(OSError):
+            self._client.close(timeout=_CLOSE_SECONDS)
+
+
+def _address_of(target: Any) -> tuple[str, Any]:
+    address = target
+    if isinstance(target, Client):
+        if target.scheduler is None or target.status != "running":
+            raise ClusterError(f"the Client is {target.status}")
+        address = target.scheduler.address
+    elif not isinstance(target, str):
+        address = getattr(target, "scheduler_address", None)
+    if not isinstance(address, str) or not address.strip():
+        raise ClusterError(f'a cluster is an address, "local" or a Client, not {target!r:.60}')
+    return address, getattr(target, "security", None)
