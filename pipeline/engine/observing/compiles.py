@@ -40,8 +40,9 @@ def noting_compiles(shared: Shared) -> Iterator[None]:
         del spans[:-_REMEMBERED]
         owner.compiling += end - start
         if shared.timeline is not None and end - start > 0.001:
-            name, now = f"{_PHASES[event]} {details.get('fun_name', '')}", time.perf_counter()
-            shared.timeline.span(shared.lanes.current().track, name, "compile", now - (end - start), now)
+            name = f"{_PHASES[event]} {details.get('fun_name', '')}"
+            shift = time.perf_counter() - time.time()
+            shared.timeline.span(shared.lanes.current().track, name, "compile", start + shift, end + shift)
 
     monitoring.register_event_time_span_listener(note)
     try:

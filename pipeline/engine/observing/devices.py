@@ -30,7 +30,13 @@ def timed_transfers(chunks: Iterator[Chunk], meter: Meter, shared: Shared) -> Ge
                 # An evaluation's batches come by another thread, and have no number among the steps.
                 batches = len(chunk) if upstream and upstream.thread == lane.track.number else 0
                 shared.timeline.span(
-                    lane.track, meter.name, "transfer", now - seconds, now, count, count + batches
+                    lane.track,
+                    meter.name,
+                    "transfer",
+                    max(now - seconds, lane.since),
+                    now,
+                    count,
+                    count + batches,
                 )
                 count += batches
             yield chunk

@@ -98,7 +98,7 @@ class Timeline:
     def _lines(
         self, events: list[tuple[Any, ...]], stages: Sequence[str], quoted: Callable[[str], str]
     ) -> Iterator[str]:
-        spans = [_Span(*event) for event in events if len(event) > 3]
+        spans = _nested([_Span(*event) for event in events if len(event) > 3])
         processes, places = {"pipectl": 1}, {}
         for tid, track in enumerate(sorted({span.track for span in spans}), _FIRST_THREAD):
             if track.process not in processes:
@@ -141,3 +141,16 @@ class Timeline:
 
     def _micro(self, moment: float) -> float:
         return (moment - self._origin) * 1e6
+
+
+def _nested(spans: list[_Span]) -> list[_Span]:
+    """Some starts are estimates, and Perfetto drops spans that overlap in part: so the earlier one is cut."""
+    spans.sort(key=lambda span: (span.track, span.start, -span.end))
+    unfinished: list[int] = []
+    for at, span in enumerate(spans):
+        while unfinished and ((outer := spans[unfinished[-1]]).track != span.track or outer.end < span.end):
+            if outer.track == span.track and outer.end > span.start:
+                spans[unfinished[-1]] = outer._replace(end=span.start)
+            unfinished.pop()
+        unfinished.append(at)
+    return spans
