@@ -134,6 +134,7 @@ class Pipeline(Definition):
         stall: float | None = STALL,
         timeline: bool = False,
         eager: bool = False,
+        cluster: Any = None,
     ) -> Run:
         """A run, to enter with `async with` or `with`.
 
@@ -143,8 +144,9 @@ class Pipeline(Definition):
         reported. `timeline` leaves a `timeline.json` for Perfetto in `run_dir`.
 
         `eager` is for debugging: no jit, no workers, no timeouts, and your functions all in one thread.
+        `cluster` runs the stages with `runner="dask"`: a scheduler's address, `"local"` or a Dask `Client`.
         """
-        return run_class(eager)(self, run_dir, position, grace, stall, timeline=timeline)
+        return run_class(eager)(self._on(cluster), run_dir, position, grace, stall, timeline=timeline)
 
     async def run(
         self,
@@ -154,10 +156,11 @@ class Pipeline(Definition):
         stall: float | None = STALL,
         timeline: bool = False,
         eager: bool = False,
+        cluster: Any = None,
     ) -> RunStats:
         """Run to the end, and return the summary. See `open`."""
         async with run_class(eager)(
-            self, run_dir, None, grace, stall, iterated=False, timeline=timeline
+            self._on(cluster), run_dir, None, grace, stall, iterated=False, timeline=timeline
         ) as run:
             await anext(run, None)
         return run.stats()
@@ -170,11 +173,17 @@ class Pipeline(Definition):
         stall: float | None = STALL,
         timeline: bool = False,
         eager: bool = False,
+        cluster: Any = None,
     ) -> RunStats:
         """`run`, for a program that is not async."""
-        with run_class(eager)(self, run_dir, None, grace, stall, iterated=False, timeline=timeline) as run:
+        with run_class(eager)(
+            self._on(cluster), run_dir, None, grace, stall, iterated=False, timeline=timeline
+        ) as run:
             next(run, None)
         return run.stats()
+
+    def _on(self, cluster: Any) -> Pipeline:
+        return self if cluster is None else dataclasses.replace(self, cluster=cluster)
 
     def replay(self, run_dir: str | os.PathLike[str]) -> Blame | None:
         """What turned the state non-finite in the run of this pipeline in `run_dir`, or None if it stays

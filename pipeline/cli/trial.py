@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pipeline.builder import Pipeline
 from pipeline.cli.signals import Signals
 from pipeline.definition.declaration import Declaration
+from pipeline.definition.item_stage import off_cluster
 from pipeline.definition.nodes import Definition, Stage
 from pipeline.stages.write import Write
 
@@ -47,10 +48,8 @@ def harmless(pipe: Pipeline) -> Pipeline:
     return rewritten(pipe, _harmless)
 
 
-def _harmless(stage: Any) -> Stage | None:
-    if getattr(stage, "runner", None) == "dask":
-        stage = dataclasses.replace(stage, runner="thread", workers=stage.options()["workers"].default)
-    return None if isinstance(stage, Write) or stage.kind == "cache" else stage
+def _harmless(stage: Stage) -> Stage | None:
+    return None if isinstance(stage, Write) or stage.kind == "cache" else off_cluster(stage)
 
 
 def first_items(pipe: Pipeline, count: int, signals: Signals) -> Generator[Any]:

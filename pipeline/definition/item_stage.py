@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -64,6 +65,18 @@ class ItemStage(Stage):
 
     def length(self, upstream: int) -> int | None:
         return upstream if self.action == "map" else None
+
+
+def on_cluster(stage: Stage) -> bool:
+    return getattr(stage, "runner", None) == "dask"
+
+
+def off_cluster(stage: Stage) -> Stage:
+    """`stage`, made to run in this process if it would run on a cluster."""
+    if not on_cluster(stage):
+        return stage
+    changes: dict[str, Any] = {"runner": "thread", "workers": stage.options()["workers"].default}
+    return dataclasses.replace(stage, **changes)
 
 
 class Delegated(Operator):

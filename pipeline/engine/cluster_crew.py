@@ -211,7 +211,7 @@ class _ClusterCrew(ThreadCrew):
         return self.group.contexts[0].blame(StageError(message, key=redo.next_key()))
 
     def _mourn(self, redo: Redo, loss: WorkerLost, suspect: bool) -> None:
-        """A first loss says nothing of the cause. The ticket then runs alone, and names each record it takes."""
+        """A first loss says nothing of the cause. The ticket then runs alone, naming each record."""
         self._check()
         if (place := read_place(loss.board)) is not None:
             if redo.died(place, loss):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Position
 from pipeline.definition.effects import Output, Training
-from pipeline.definition.item_stage import Delegated, ItemStage
+from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on_cluster
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
 from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
@@ -78,7 +78,7 @@ class Plan:
                 self._add(stage, context)
             self.batching = stage.batching(self.batching)
         if connection is None and self._connection.target is not None and self._connection.cluster is None:
-            logger.warning('the cluster is not used, because no stage has runner "dask"')
+            logger.warning('the cluster is not used, because no stage runs with runner "dask"')
 
     @property
     def training(self) -> Training | None:
@@ -109,8 +109,8 @@ class Plan:
 
     def _add(self, stage: Stage, context: NodeContext) -> None:
         last = self.parts[-1] if self.parts else None
-        on_cluster = getattr(stage, "runner", None) == "dask"
-        cluster = self._connection.get(stage, context) if on_cluster else None
+        stage = stage if self.shared.eager is None else off_cluster(stage)
+        cluster = self._connection.get(stage, context) if on_cluster(stage) else None
         if not isinstance(stage, ItemStage):
             operator = stage.prepare(context)
             if not isinstance(operator, Delegated):

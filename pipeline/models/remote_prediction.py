@@ -1,4 +1,4 @@
-"""`predict` on a cluster: the driver finds the weights once, and each worker puts them on its devices once."""
+"""`predict` on a cluster: the driver finds the weights, and each worker puts them on its devices once."""
 
 from __future__ import annotations
 

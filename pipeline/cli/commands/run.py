@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -43,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--stall", metavar="TIME", type=_time, default=STALL, help="report a call this long, or 0 never (60s)"
     )
+    add("--cluster", metavar="ADDRESS", help='the Dask scheduler for runner: dask, or "local" to start one')
     add("--eager", action="store_true", help="no jit, no workers and one thread, for print and breakpoint()")
     add("--timeline", action="store_true", help="leave a timeline.json for Perfetto in the run's folder")
 
@@ -55,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("--run-dir is empty")
     folder = Path(arguments.run_dir).expanduser() if arguments.run_dir else _new_folder(pipe, arguments.file)
     run = run_class(arguments.eager)(
-        pipe,
+        dataclasses.replace(pipe, cluster=arguments.cluster),
         folder,
         None,
         arguments.grace,
