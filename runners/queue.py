@@ -80,6 +80,11 @@ class Queue(Generic[T]):
     def cancelled(self) -> bool:
         return self._cancelled
 
+    @property
+    def cause(self) -> BaseException | None:
+        """What the queue was closed with."""
+        return self._cause
+
     def statistics(self) -> QueueStatistics:
         with self._lock:
             waiting = len(self._putters), len(self._getters)

@@ -9,6 +9,16 @@ from typing import Any
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _SAMPLES = 16
 _DEPTH = 8
+_LARGE_BLOCK = 24 << 20
+
+
+def expect_large_blocks() -> None:
+    """Have the allocator keep a few freed chunks for reuse.
+
+    glibc hands freed memory back at once until it has seen a large block freed, as most programs soon do.
+    Faulting it in again for every chunk or message would cost more than filling it.
+    """
+    bytes(_LARGE_BLOCK)
 
 
 def size_of(item: Any, _depth: int = _DEPTH) -> int:

@@ -14,10 +14,10 @@ from typing import Any
 
 from runners.pickling import Codec, Encoded
 from runners.shared_memory import SharedMemory
+from runners.sizes import expect_large_blocks
 
 _HEADER = struct.Struct("=bbQQ")
 _ON_SOCKET = -1
-_LARGE_BLOCK = 24 << 20
 _QUIET = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -34,9 +34,7 @@ class Wire:
     def __init__(self, connection: socket.socket, memory: SharedMemory) -> None:
         self.connection, self.memory = connection, memory
         self.codec = Codec()
-        # glibc hands freed memory back at once until it has seen a large block freed. Faulting it in again
-        # for every message would cost several times as much as the copy.
-        bytes(_LARGE_BLOCK)
+        expect_large_blocks()
 
     def send(self, kind: Kind, message: Encoded, slot: int) -> None:
         frames, buffers = message

@@ -65,10 +65,13 @@ class Feed:
         try:
             with self._waiting():
                 return self.queue.get_blocking(timeout)
-        except QueueClosed:
+        except Exception as error:
+            # A failure behind discarded chunks would come out of its turn.
             if self.queue.cancelled:
                 raise Stopped from None
-            return None
+            if isinstance(error, QueueClosed):
+                return None
+            raise
 
     def __iter__(self) -> Iterator[Chunk]:
         while (chunk := self.get()) is not None:

@@ -28,6 +28,7 @@ def read_epochs(
                 context.check()
                 if context.stopping and not reader.drains:
                     break
+        context.check()
         if reader.live or context.stopping:
             break
         if empty and epochs is None:

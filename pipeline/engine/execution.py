@@ -23,6 +23,7 @@ from pipeline.engine.stream import count_in, with_counts
 from pipeline.errors import CheckpointError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from runners import Coordinator, ThreadRunner
+from runners.sizes import expect_large_blocks
 
 _LONGEST_VALUE = 200
 logger = logging.getLogger("pipeline")
@@ -63,6 +64,7 @@ class Execution:
 
     def prepare(self, position: bytes | None, stall: float | None) -> None:
         shared = self.shared
+        expect_large_blocks()
         self._cleanup.callback(self._close_readers)
         plan = self.plan = Plan(shared, self.definition)
         self._identity, record = plan.identity(), None
@@ -70,7 +72,10 @@ class Execution:
             self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(shared.run_dir)))
             self.checkpoints = Checkpoints(self._folder, plan, self._identity, self.progress)
             record = self.checkpoints.restore()
-            shared.ledger.use_file(shared.run_dir / "rejected.jsonl")
+            rejected = shared.run_dir / "rejected.jsonl"
+            if record is None:  # The run starts over, perhaps with its functions mended.
+                rejected.unlink(missing_ok=True)
+            shared.ledger.use_file(rejected)
         if record is None and position is not None:
             record = stored.unpack(position, "the position")
             check_fit(
@@ -221,6 +226,10 @@ class Execution:
             if output is not None and (ended or (status == "stopped" and self.drained)):
                 output.prepare(True)
                 output.commit()
+            elif output is not None and output.written and status == "stopped":
+                logger.warning(
+                    "the run was left before its end and has no run_dir, so its output is discarded"
+                )
             return
         snapshot = None
         if training is not None:

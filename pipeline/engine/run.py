@@ -88,6 +88,8 @@ class Run:
     async def __aexit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if (missed := self._missed_failure()) is not None:
+            self._coordinator.request_stop(missed)
         self.cancel()
         error = self._failure or (raised if isinstance(raised, Exception) else None)
         try:
@@ -100,6 +102,22 @@ class Run:
             self._attach_others()
             with anyio.CancelScope(shield=True):
                 await self._conclude(raised, error)
+
+    def _missed_failure(self) -> BaseException | None:
+        """A failure that the consumer did not reach, if it cost the output or the model and so is more than
+        read-ahead.
+        """
+        error = None if self._chunks is None or self._failure is not None else self._chunks.cause
+        if error is None or not self._execution.has_effects:
+            return None
+        training = self._execution.plan.training
+        read_ahead = (
+            self._demand
+            and training
+            and isinstance(error, StageError)
+            and error.stage != training.context.name
+        )
+        return None if read_ahead else error
 
     async def _conclude(self, raised: BaseException | None, error: BaseException | None) -> None:
         execution = self._execution

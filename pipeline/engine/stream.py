@@ -67,6 +67,8 @@ class Stream:
             chunk = next(self._chunks)
         except (StopIteration, Stopped):
             self.close()
+            # A cancellation closes queues, which could otherwise pass for the end of the data.
+            context.check()
             raise
         except BaseException as error:
             raise self._failed(error)  # noqa: B904 - the cause is already set

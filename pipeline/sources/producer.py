@@ -47,7 +47,7 @@ class Producer:
         self.runner = (
             TaskRunner(self._run_async, name=name) if is_async else ThreadRunner(self._run, name=name)
         )
-        self._halted = False
+        self._halted = self._begun = False
         self._count, self._turn_ends = 0, 0.0
 
     def stop(self) -> None:
@@ -55,6 +55,8 @@ class Producer:
         self._halted = True
         self.runner.cancel()
         self.inbox.wake()
+        if not self._begun:  # A task that is cancelled before its start never runs.
+            self.inbox.arrived.close()
 
     def close(self) -> None:
         self.stop()
@@ -110,7 +112,9 @@ class Producer:
         return iterator if keeper is None else self._with_snapshots(iterator, keeper)
 
     def _run(self) -> None:
-        inbox = self.inbox
+        inbox, self._begun = self.inbox, True
+        if self._halted:
+            return inbox.arrived.close()
         with self._reporting(), contextlib.ExitStack() as cleanup:
             items = self._opened(cleanup, iter)
             for _ in itertools.islice(items, self._start - self._count):
@@ -150,6 +154,9 @@ class Producer:
             self._next_snapshot = (count + _SNAPSHOT_ITEMS, time.perf_counter() + _SNAPSHOT_SECONDS)
 
     async def _run_async(self) -> None:
+        self._begun = True
+        if self._halted:
+            return self.inbox.arrived.close()
         with self._reporting():
             iterable: AsyncIterable[Any] = self._make()
             keeper = self._restored(iterable)

@@ -312,3 +312,30 @@ def test_a_run_is_used_inside_its_block_and_once(tmp_path, monkeypatch):
     with pytest.raises(PipelineError, match="entered once"), run:
         pass
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_cancellation_never_passes_for_the_end_of_the_data(tmp_path):
+    def rows():
+        while True:
+            yield {"n": 1}
+
+    for number in range(30):
+        async with Pipeline(rows).write(sinks.jsonl(tmp_path / "out.jsonl")).open() as run:
+            await anyio.sleep(number / 10_000)
+        assert run.stats().status == "stopped"
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_failure_that_costs_the_output_is_raised_even_if_nobody_iterated(tmp_path):
+    pipe = Pipeline([{"n": 1}, {"n": object()}]).write(sinks.jsonl(tmp_path / "out.jsonl"))
+    with pytest.raises(PipelineError, match="source row 1"):
+        async with pipe.open() as run:
+            await settled(lambda: run.stats().read)
+
+
+async def test_a_stop_straight_after_the_start_does_not_wait_for_the_grace_period():
+    with anyio.fail_after(30):
+        for _ in range(20):
+            async with Pipeline(Queue()).open(grace=100) as run:
+                run.request_stop()
+                assert [item async for item in run] == []
