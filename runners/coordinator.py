@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import anyio
 
-from runners.loop import Loop
+from runners.loop import Loop, as_in_a_task
 
 logger = logging.getLogger("runners")
 
@@ -212,7 +212,8 @@ class Coordinator:
 
         def start() -> None:
             if self._open:
-                self._group.start_soon(shielded, name=name)
+                with as_in_a_task():
+                    self._group.start_soon(shielded, name=name)
 
         assert self._loop is not None
         self._loop.call(start)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import anyio.lowlevel
@@ -32,3 +33,20 @@ class Loop:
         else:
             with contextlib.suppress(RuntimeError):
                 self._schedule(self._context.copy().run, function, *args)
+
+
+@contextlib.contextmanager
+def as_in_a_task() -> Iterator[None]:
+    """Let anyio find the loop from one of its plain callbacks.
+
+    Where sniffio is installed anyio asks it, and it recognises asyncio only inside a task.
+    """
+    found = getattr(sys.modules.get("sniffio"), "thread_local", None)
+    if found is None or found.name is not None:
+        yield
+        return
+    found.name = "asyncio"
+    try:
+        yield
+    finally:
+        found.name = None
