@@ -111,11 +111,15 @@ class Producer:
         keeper = keeper or self._restored(iterator)
         return iterator if keeper is None else self._with_snapshots(iterator, keeper)
 
-    def _run(self) -> None:
-        inbox, self._begun = self.inbox, True
+    def _begin(self) -> None:
+        self._begun = True
         if self._halted:
-            return inbox.arrived.close()
+            raise _Halt
+
+    def _run(self) -> None:
+        inbox = self.inbox
         with self._reporting(), contextlib.ExitStack() as cleanup:
+            self._begin()
             items = self._opened(cleanup, iter)
             for _ in itertools.islice(items, self._start - self._count):
                 if self._halted or inbox.arrived.closed:
@@ -154,10 +158,8 @@ class Producer:
             self._next_snapshot = (count + _SNAPSHOT_ITEMS, time.perf_counter() + _SNAPSHOT_SECONDS)
 
     async def _run_async(self) -> None:
-        self._begun = True
-        if self._halted:
-            return self.inbox.arrived.close()
         with self._reporting():
+            self._begin()
             iterable: AsyncIterable[Any] = self._make()
             keeper = self._restored(iterable)
 
