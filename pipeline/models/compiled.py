@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import bisect
 import functools
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import checkify
 
 from pipeline.definition import trees
 from pipeline.definition.functions import bind, function_name
 from pipeline.definition.keys import Key
-from pipeline.errors import DataError, DefinitionError, StageError, describe_exception
+from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError, describe_exception
 from pipeline.models import storage
 from pipeline.models.forward import kind_of
 from pipeline.models.placement import ways
@@ -36,6 +39,7 @@ class Compiled:
         self.model = Model(declared, declared.seed)
         self._outputs: Any = None
         self._names: list[Any] | None = None
+        self._calls_back = False
         try:
             self.form = Form(declared.example)
             row = self.form.read(declared.example, [])
@@ -44,6 +48,14 @@ class Compiled:
             self._executables = self._compile_all(row)
         except DataError as error:
             raise declared.refuse(f"example cannot be used: {error.message}", "example") from None
+        if self._calls_back:
+            warnings.warn(
+                f"{declared.where}: {function_name(declared.fn)} calls back to Python from several devices. "
+                "If the callback raises, the other devices wait for ever; use checkify.check to refuse a "
+                'request, or mesh={"data": 1}',
+                PipelineWarning,
+                stacklevel=1,
+            )
         self.sizes = sorted(self._executables)
         # An executable's first run sets up kernels and buffers, which no caller should wait for.
         for size in self.sizes:
@@ -67,8 +79,17 @@ class Compiled:
             outputs = self._function(self.model.layout.build(weights), _refilled(placed, columns))
             return self._checked(outputs, len(columns[0]))
 
-        columns = [leaf for _, leaf in trees.leaves(placed) if leaf is not None]
-        return jax.jit(traced).lower(self.model.arrays, columns).compile()
+        arguments = self.model.arrays, [leaf for _, leaf in trees.leaves(placed) if leaf is not None]
+        try:
+            lowered = jax.jit(lambda *given: (None, traced(*given))).lower(*arguments)
+        except ValueError as error:
+            # Only a function that has checks goes through the transformation, which not all others survive.
+            if "checkify" not in str(error):
+                raise
+            lowered = jax.jit(checkify.checkify(traced)).lower(*arguments)
+        if self.model.placement.mesh.size > 1:
+            self._calls_back = re.search(r"python_\w+_callback", lowered.as_text()) is not None
+        return lowered.compile()
 
     def _checked(self, outputs: Any, rows: int) -> list[Any]:
         found = list(trees.leaves(outputs))
@@ -112,7 +133,10 @@ class Compiled:
         count, size = len(rows), self.size_for(len(rows))
         # Padding with zeros could trip a check in the function that no real row would.
         padded = rows + rows[-1:] * (size - count)
-        results = self._executables[size](weights, [np.array(column) for column in zip(*padded, strict=True)])
+        stacked = [np.array(column) for column in zip(*padded, strict=True)]
+        checks, results = self._executables[size](weights, stacked)
+        if checks is not None:
+            checks.throw()
         for result in results[1:]:
             result.copy_to_host_async()
         columns = [_rows(np.asarray(result)[:count]) for result in results]
@@ -128,26 +152,34 @@ class Compiled:
         if restore is not None:
             wanted = dict(zip(model.layout.paths, model.arrays, strict=True))
             state = model.layout.build(storage.load(*storage.newest(restore), wanted))
-        try:
-            leaves = model.layout.arrays(state)
-        except ValueError as difference:
-            raise self._unfit(str(difference)) from None
-        for path, old, new in zip(model.layout.paths, model.arrays, leaves, strict=True):
-            new = new if hasattr(new, "dtype") else np.asarray(new)
-            dtype = new.dtype if isinstance(new, jax.Array) else jax.dtypes.canonicalize_dtype(new.dtype)
-            if (dtype, new.shape) != (old.dtype, old.shape):
+        # By path, since two calls of one `init` may give unequal structures: Flax's hold closures.
+        served, given = _by_path(model.layout.build(model.arrays)), _by_path(state)
+        for verb, these, those in (("lacks", served, given), ("adds", given, served)):
+            for path in (path for path in these if path not in those):
+                raise self._unfit(f'{verb} "{path}"' if path else "has another structure")
+        for path, old in served.items():
+            new = given[path]
+            if isinstance(old, jax.Array):
+                new = new if hasattr(new, "dtype") else np.asarray(new)
+                dtype = new.dtype if isinstance(new, jax.Array) else jax.dtypes.canonicalize_dtype(new.dtype)
+                if (dtype, new.shape) != (old.dtype, old.shape):
+                    raise self._unfit(
+                        f'has "{path}" as {dtype}{list(new.shape)} in place of {old.dtype}{list(old.shape)}'
+                    )
+            elif isinstance(old, str | int | float) and old != new:
                 raise self._unfit(
-                    f'has "{path}" as {dtype}{list(new.shape)} in place of {old.dtype}{list(old.shape)}'
+                    f'has "{path}" as {new!r:.60} in place of {old!r:.60}, which is compiled in'
                 )
-        for old, new in zip(jax.tree.leaves(model.layout.build(leaves)), jax.tree.leaves(state), strict=True):
-            if old is not new and isinstance(old, str | int | float) and old != new:
-                raise self._unfit(
-                    f"has the setting {new!r:.60} in place of {old!r:.60}, which is compiled in"
-                )
+        state = model.layout.build([given[path] for path in model.layout.paths])
         return jax.block_until_ready(model.adopt(state))  # type: ignore[no-any-return]
 
     def _unfit(self, difference: str) -> DefinitionError:
         return self._declared.refuse(f"update needs a state like the one being served, but this {difference}")
+
+
+def _by_path(state: Any) -> dict[str, Any]:
+    found = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in found}
 
 
 def _refilled(tree: Any, arrays: Sequence[Any]) -> Any:
