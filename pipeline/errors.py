@@ -27,6 +27,10 @@ class DefinitionError(PipelineError):
         return f"{self.where}: {self.message}" if self.where else self.message
 
 
+class HostError(PipelineError):
+    """Another of the run's hosts has failed, or is gone."""
+
+
 class CheckpointError(PipelineError):
     """A position, checkpoint or run folder cannot be used by this pipeline."""
 

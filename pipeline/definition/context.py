@@ -17,6 +17,7 @@ from runners import Coordinator
 if TYPE_CHECKING:
     from pipeline.definition.eager import Eager
     from pipeline.definition.feed import Feed
+    from pipeline.definition.hosts import Hosts
     from pipeline.events import EventLog
     from pipeline.tracing import TraceOptions
 
@@ -55,6 +56,9 @@ class Context(Protocol):
 
     batching: Batching | None
     """Whether the node's input items are batches."""
+
+    hosts: Hosts | None
+    """On several hosts, set for the one stage whose arrays span them, and which keeps them in step."""
 
     run_dir: Path | None
     coordinator: Coordinator

@@ -40,6 +40,11 @@ class Training(Operator):
         """A copy of the current state."""
         raise NotImplementedError
 
+    @property
+    def intact(self) -> bool:
+        """Once the run has ended: whether the state is that of a whole step, and not known to be unfit."""
+        raise NotImplementedError
+
     def final_snapshot(self) -> Snapshot | None:
         """The state once the run has ended, or `None` if it is unfit to keep.
 

@@ -29,7 +29,7 @@ class Saved(NamedTuple):
 def pack(record: Mapping[str, Any]) -> bytes:
     """Two msgpack values: the record with its format, then the CRC-32 of the record's bytes as a uint32."""
     body: bytes = msgpack.packb(
-        {"format": FORMAT, **record}, default=_plain, unicode_errors="surrogateescape"
+        {"format": FORMAT, **record}, default=plain, unicode_errors="surrogateescape"
     )
     return body + _trailer(body)
 
@@ -84,7 +84,7 @@ def _trailer(body: bytes) -> bytes:
     return b"\xce" + zlib.crc32(body).to_bytes(4, "big")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise CheckpointError(f"a stage's state holds a {type(value).__name__}, which a position cannot store")

@@ -12,6 +12,7 @@ from typing import Any
 from pipeline.definition.chunk import Position
 from pipeline.definition.effects import Snapshot
 from pipeline.definition.nodes import Checkpointing
+from pipeline.definition.stored import Saved
 from pipeline.engine.identity import Identity, check_fit, for_storage
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
@@ -39,7 +40,7 @@ class Checkpoints:
 
     def restore(self) -> dict[str, Any] | None:
         """The newest checkpoint's record, with the model put back as it was then."""
-        saved = self._folder.latest()
+        saved = self._latest()
         if saved is None:
             return None
         record, advice = saved.record, "Undo the change, or use another run folder."
@@ -50,6 +51,18 @@ class Checkpoints:
         if (training := self._plan.training) is not None:
             training.restore(saved.folder / "model", record["model"], self._last_count)
         return record
+
+    def _latest(self) -> Saved | None:
+        saved = self._folder.latest()
+        if saved and (hosts := 1 + len(saved.record.get("hosts", ()))) != self._host_count():
+            raise CheckpointError(
+                f"the checkpoint in {self._folder.path} was saved by {hosts} host{'s' * (hosts > 1)}, and "
+                f"this run has {self._host_count()}. Use as many, or start from its weights with restore."
+            )
+        return saved
+
+    def _host_count(self) -> int:
+        return 1
 
     def due(self, count: int) -> bool:
         """Whether to save now, after `count` steps or items. It says yes once for each period."""
@@ -76,17 +89,20 @@ class Checkpoints:
 
         def save() -> None:
             try:
-                self._store(record, snapshot)
+                stored = self._store(record, snapshot)
             except CheckpointError as error:
                 logger.warning("%s; the run goes on, and the last checkpoint stands", error)
             else:
-                if output is not None:
+                if stored and output is not None:
                     output.commit()
 
         if output is None:
             self._saving = self._saver.submit(save)
         else:
-            save()
+            self._in_turn(save)
+
+    def _in_turn(self, save: Callable[[], None]) -> None:
+        save()
 
     def save_last(
         self, position: Position, snapshot: Snapshot | None, *, finished: bool, publish: bool
@@ -118,13 +134,20 @@ class Checkpoints:
             "finished": finished,
         }
 
-    def _store(self, record: dict[str, Any], snapshot: Snapshot | None) -> None:
-        log, count = self._shared.log, self._progress(record["position"])
+    def _store(self, record: dict[str, Any], snapshot: Snapshot | None) -> bool:
+        self._make_durable()
+        self._write(record, snapshot)
+        return True
+
+    def _make_durable(self) -> None:
         self._shared.ledger.sync()
-        if log is not None:
+        if (log := self._shared.log) is not None:
             # Steps before a checkpoint are never logged again, so they go to disk first.
             with contextlib.suppress(EventLogError):
                 log.flush()
+
+    def _write(self, record: dict[str, Any], snapshot: Snapshot | None) -> None:
+        log, count = self._shared.log, self._progress(record["position"])
         self._folder.save(record, snapshot, self._options.keep)
         if log is not None:
             log.mark("checkpoint", step=count)

@@ -43,6 +43,7 @@ class NodeContext:
         self.name = meter.name
         self.seed, self.shuffle, self.shard = definition.seed, definition.shuffle, definition.shard or (0, 1)
         self.batching = batching
+        self.hosts = shared.hosts if self.name == shared.leader else None
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
         self.eager = shared.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
@@ -59,7 +60,11 @@ class NodeContext:
 
     @property
     def tracing(self) -> TraceOptions | None:
-        return TraceOptions.from_environment(self._tracing)
+        options = TraceOptions.from_environment(self._tracing)
+        if self.hosts is not None and options is not None and (options.mode or options.check_numerics):
+            self.warn("trace is off, since it works on one host only")
+            return None
+        return options
 
     def redact(self, text: str) -> str:
         return self.shared.redact(text)
@@ -106,6 +111,8 @@ class NodeContext:
 
     def record(self, tag: str, value: Any, step: int) -> None:
         log, tag = self.shared.log, self.shared.redact_long(tag)
+        if self.hosts is not None and self.hosts.index:
+            log = None  # Every host has the same metrics, and one set of curves is enough.
         if isinstance(value, numbers.Real):
             self.shared.metrics[tag] = float(value)
             if log is not None:

@@ -69,8 +69,7 @@ class Execution:
         plan = self.plan = Plan(shared, self.definition)
         self._identity, record = plan.identity(), None
         if shared.run_dir is not None:
-            self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(shared.run_dir)))
-            self.checkpoints = Checkpoints(self._folder, plan, self._identity, self.progress)
+            self.checkpoints = self._open_checkpoints(shared.run_dir)
             record = self.checkpoints.restore()
             rejected = shared.run_dir / "rejected.jsonl"
             if record is None:  # The run starts over, perhaps with its functions mended.
@@ -93,6 +92,7 @@ class Execution:
             training.due = self.checkpoints.due if self.checkpoints else None
         elif self.definition.tracing is not None and self._folder is not None:
             plan.contexts[-1].warn("trace looks into a train stage, and this pipeline has none")
+        self._agree_to_start()
         if self._folder is not None:
             self._open_folder(self._folder, resumed=record is not None)
         self._total, self._started, self.ready = plan.length(at_most=True), time.perf_counter(), True
@@ -100,8 +100,15 @@ class Execution:
         self._cleanup.enter_context(self.monitor.observing())
         shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
 
+    def _open_checkpoints(self, run_dir: Path) -> Checkpoints:
+        self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(run_dir)))
+        return Checkpoints(self._folder, self.plan, self._identity, self.progress)
+
+    def _agree_to_start(self) -> None:
+        """Everything has been opened and restored. One host has nobody to wait for."""
+
     def _open_folder(self, folder: RunFolder, resumed: bool) -> None:
-        assert self.checkpoints is not None
+        assert self.checkpoints is not None and self.shared.run_dir is not None
         done = self.progress(self.start)
         if self.already_finished:
             logger.info("the run in %s has already finished; there is nothing to do", folder.path)
@@ -109,7 +116,7 @@ class Execution:
             if resumed:
                 logger.info("resuming after %s %d", "step" if self.plan.training else "item", done)
             folder.summary.unlink(missing_ok=True)
-            self.shared.log = EventLog(folder.path / "events", start_step=done + 1 if resumed else 0)
+            self.shared.log = EventLog(self.shared.run_dir / "events", start_step=done + 1 if resumed else 0)
             self._cleanup.callback(self._close_log, self.shared.log)
         self._cleanup.callback(self.checkpoints.close)
 

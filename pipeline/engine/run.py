@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -47,7 +48,7 @@ class Run:
         if timeline and run_dir is None:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
         self._coordinator = Coordinator(grace=grace)
-        self._execution = Execution(
+        self._execution = _execution_type()(
             definition, self._coordinator, None if run_dir is None else Path(run_dir), timeline
         )
         self._settings, self._iterated = (position, stall), iterated
@@ -296,6 +297,16 @@ class _Asking:
         if isinstance(error, Exception):
             run._failure = error
             run._attach_others()
+
+
+def _execution_type() -> type[Execution]:
+    # Another thread may be importing JAX, so the module can still lack its parts.
+    distributed = getattr(sys.modules.get("jax"), "distributed", None)
+    if distributed is None or not distributed.is_initialized():
+        return Execution
+    from pipeline.engine.joint_execution import JointExecution
+
+    return JointExecution
 
 
 async def _in_thread(coordinator: Coordinator, work: Callable[[], None]) -> None:

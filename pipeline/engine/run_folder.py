@@ -18,16 +18,19 @@ from pipeline.errors import CheckpointError, PipelineWarning
 
 class RunFolder:
     """Holds the folder's lock from its making until `close`. The system drops the lock if the process
-    dies.
+    dies. Of several hosts, only the one that writes takes the `lock`.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, lock: bool = True) -> None:
         import fcntl
 
         self.path, self.checkpoints, self.summary = path, path / "checkpoints", path / "summary.json"
+        self._lock: IO[str] | None = None
+        if not lock:
+            return
         try:
             self.checkpoints.mkdir(parents=True, exist_ok=True)
-            self._lock: IO[str] = (path / "lock").open("a+")
+            self._lock = (path / "lock").open("a+")
         except OSError as error:
             raise CheckpointError(f"the run folder {path} cannot be used: {error}") from None
         try:
@@ -45,7 +48,15 @@ class RunFolder:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def close(self) -> None:
-        self._lock.close()
+        if self._lock is not None:
+            self._lock.close()
+
+    def owner(self) -> int | None:
+        """The process that has, or last had, the folder."""
+        try:
+            return int((self.path / "lock").read_text())
+        except (OSError, ValueError):
+            return None
 
     def latest(self) -> Saved | None:
         """The newest checkpoint that is intact. Damaged ones are renamed to `N.damaged`, with a warning."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pipeline.definition.eager import Eager
+from pipeline.definition.hosts import Hosts
 from pipeline.definition.nodes import Reader
 from pipeline.engine.lanes import Lanes
 from pipeline.engine.ledger import Ledger
@@ -25,7 +26,8 @@ _FAILURES_KEPT = 100
 class Shared:
     """`failures` are the errors that stages have raised, whether or not the consumer has reached them.
 
-    `redact` hides the environment's values in free text, and `redact_long` in names and tags.
+    `redact` hides the environment's values in free text, and `redact_long` in names and tags. `leader` is the
+    stage that keeps several `hosts` in step.
     """
 
     def __init__(
@@ -34,6 +36,8 @@ class Shared:
         self.coordinator = coordinator
         self.run_dir = run_dir
         self.log: EventLog | None = None
+        self.hosts: Hosts | None = None
+        self.leader: str | None = None
         self.eager: Eager | None = None
         self.timeline = Timeline() if timeline else None
         self.lanes = Lanes(self.timeline)

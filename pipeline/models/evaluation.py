@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from pipeline.definition.context import Context
 from pipeline.definition.functions import bind
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import Args
-from pipeline.models.forward import Forward
+from pipeline.models.forward import Forward, call_model
+from pipeline.models.lockstep import Lockstep
 from pipeline.models.stages import Evaluate
 from pipeline.models.state import Model
 
@@ -26,6 +28,12 @@ class Evaluation:
         data = declared.source
         if not isinstance(data, Definition):
             data = Definition(data, seed=context.seed, where=declared.where)
+        self._model = self._local = model
+        self._lockstep = context.hosts and Lockstep(context.hosts, context)
+        if (hosts := context.hosts) is not None:
+            # Each host goes through its own shard on its own devices, so shards may be uneven or empty.
+            data = dataclasses.replace(data, shard=data.shard or (hosts.index, hosts.count))
+            self._local = model.on_this_host()
         if data.epochs is None and not any(
             stage.bound() is not None for stage in (*data.stages, *declared.stages)
         ):
@@ -35,7 +43,8 @@ class Evaluation:
         )
         if self._branch.live:
             raise declared.refuse("its source is live, so it could be read only once", "source")
-        self._forward = Forward(declared, bind(declared.fn, 2, args), model, context, self._branch.batching)
+        function = bind(declared.fn, 2, args)
+        self._forward = Forward(declared, function, self._local, context, self._branch.batching)
         self.last: int | None = None
 
     def due(self, step: int) -> bool:
@@ -55,10 +64,9 @@ class Evaluation:
             return
         sums: dict[str, float] = collections.defaultdict(float)
         counts: dict[str, int] = collections.defaultdict(int)
-        for _, outputs, _ in self._forward.run(self._branch.open()):
-            for path, values in trees.leaves(outputs):
-                sums[path] += float(values.astype(np.float64).sum())
-                counts[path] += values.size
+        for path, total, count in self._totals() if self._lockstep is None else self._pooled(self._lockstep):
+            sums[path] += total
+            counts[path] += count
         if not any(counts.values()):
             if self._context.stopping:
                 return
@@ -66,3 +74,17 @@ class Evaluation:
         for path, total in sums.items():
             self._context.record(f"eval/{path.replace('.', '/')}", total / max(1, counts[path]), step)
         self.last = step
+
+    def _totals(self) -> Iterator[tuple[str, float, int]]:
+        for _, outputs, _ in self._forward.run(self._branch.open()):
+            for path, values in trees.leaves(outputs):
+                yield path, float(values.astype(np.float64).sum()), values.size
+
+    def _pooled(self, lockstep: Lockstep) -> list[tuple[str, float, int]]:
+        lockstep.exchange()
+        call_model(lambda: self._local.fill(self._model), None)
+        try:
+            own = list(self._totals())
+        finally:
+            self._local.arrays = []
+        return [entry for host in lockstep.exchange(own) for entry in host]

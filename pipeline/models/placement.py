@@ -24,16 +24,26 @@ class Placement:
 
     A layout is a `Sharding`, a `PartitionSpec`, an axis name, a list of them with one entry for each
     dimension, or a mapping from patterns of leaves' dotted paths to any of these.
+
+    Only this host's devices are used, unless it `spans_hosts`. `mesh` takes the place of the declared one.
     """
 
-    def __init__(self, declared: Placed) -> None:
-        self._declared = declared
+    def __init__(self, declared: Placed, spans_hosts: bool = False, mesh: Mesh | None = None) -> None:
+        self._declared, self.spans_hosts = declared, spans_hosts
         try:
             self.worker = DeviceWorker(declared.device)
         except LookupError as error:
             extra = f'; install the extra "{declared.device}"' if declared.device != "cpu" else ""
             raise declared.refuse(f"{error}{extra}, or leave device out", "device") from None
-        self.mesh = self._mesh(declared.mesh)
+        if not spans_hosts:
+            here = jax.process_index()
+            self.worker.devices = [each for each in self.worker.devices if each.process_index == here]
+        self.mesh = self._mesh(declared.mesh) if mesh is None else mesh
+        if not spans_hosts:
+            self.mesh = self.mesh.local_mesh if self.mesh.is_multi_process else self.mesh
+        elif len({each.process_index for each in self.mesh.devices.flat}) < jax.process_count():
+            message = f"mesh {dict(self.mesh.shape)} leaves a host without a device, of {self.worker}"
+            raise declared.refuse(f"{message}; make one of its sizes -1", "mesh")
         self._lone = make_single_device_sharding(self.mesh.devices.flat[0]) if self.mesh.size == 1 else None
         self.replicated: Sharding = self._lone or NamedSharding(self.mesh, PartitionSpec())
         self._batch_shardings: dict[tuple[str, int], Sharding] = {}
@@ -75,6 +85,8 @@ class Placement:
         return sharding
 
     def _sharding(self, layout: Any, ndim: int, option: str) -> Sharding:
+        if isinstance(layout, NamedSharding) and not (self.spans_hosts or layout.is_fully_addressable):
+            layout = layout.spec
         if isinstance(layout, Sharding):
             return layout if ndim else self.replicated
         try:
@@ -107,6 +119,35 @@ def ways(sharding: Sharding, axis: int) -> int:
         return 1
     names = sharding.spec[axis]
     return math.prod(sharding.mesh.shape[name] for name in ([names] if isinstance(names, str) else names))
+
+
+@functools.lru_cache(1024)
+def host_ways(sharding: Sharding, ndim: int) -> tuple[int, ...]:
+    """For each dimension, how many hosts' shares make up the whole."""
+    parts = tuple(ways(sharding, axis) for axis in range(ndim))
+    held = sharding.addressable_devices_indices_map(parts).values()
+    return tuple(
+        size // len({index[axis].start for index in held if index}) for axis, size in enumerate(parts)
+    )
+
+
+def put(array: Any, sharding: Sharding) -> jax.Array:
+    """`device_put` of a value that every host has. JAX's own would make the hosts wait and compare it."""
+    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)  # type: ignore[no-any-return]
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def whole(array: jax.Array) -> jax.Array:
+    """All of an array that spans hosts, on one device of this host. If it is split, every host must ask."""
+    if not array.is_fully_replicated:
+        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+        array = jax.jit(_same, out_shardings=everywhere)(array)
+    return array.addressable_data(0)
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
 
 
 @functools.lru_cache(1024)

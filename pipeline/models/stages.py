@@ -14,7 +14,7 @@ from pipeline.definition.nodes import Operator, Stage
 from pipeline.definition.options import Args, Count, Function, OnePath, Role, Size
 from pipeline.registry import register
 
-_Layout = Annotated[Any, Role.TUNING]
+_Layout = Annotated[str | Any, Role.OBJECT, Role.TUNING]
 _Call = tuple[str, Function, Sequence[str]]
 
 

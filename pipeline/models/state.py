@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeline.definition.functions import bind
+from pipeline.definition.hosts import Hosts
 from pipeline.definition.randomness import stable
 from pipeline.errors import CheckpointError
 from pipeline.models import storage
-from pipeline.models.placement import Placement, narrowed
+from pipeline.models.placement import Placement, narrowed, put, whole
 from pipeline.models.stages import Modelled
 
 
@@ -83,9 +86,9 @@ class Model:
     donated.
     """
 
-    def __init__(self, declared: Modelled, seed: int) -> None:
+    def __init__(self, declared: Modelled, seed: int, hosts: Hosts | None = None) -> None:
         self._declared = declared
-        self.placement = Placement(declared)
+        self.placement = Placement(declared, hosts is not None)
         state, saved = declared.state, None
         if declared.restore is not None:
             try:
@@ -100,10 +103,44 @@ class Model:
         elif state is None and saved is not None:
             state, saved = storage.load_whole(*saved), None
         self.layout = Layout(state)
+        if hosts is not None:
+            self._compare(hosts, self.layout.arrays(state) if saved is None else [])
         self.arrays = self.adopt(state)
         self.shardings = [array.sharding for array in self.arrays]
         if saved is not None:
             self.load(*saved)
+
+    def _compare(self, hosts: Hosts, leaves: list[Any]) -> None:
+        """Copies that start apart would stay apart, and nothing else would notice."""
+        sums = [
+            zlib.crc32(np.asarray(storage.raw(leaf) if isinstance(leaf, jax.Array) else leaf).tobytes())
+            if getattr(leaf, "is_fully_addressable", True)
+            else None
+            for leaf in leaves
+        ]
+        first, *others = hosts.steps.exchange(dict(zip(self.layout.paths, sums, strict=False)))
+        for index, other in enumerate(others, 1):
+            for path in {**first, **other}:
+                if first.get(path) != other.get(path):
+                    raise self._declared.refuse(
+                        f'the state\'s "{path}" differs between host 0 and host {index}; make it from '
+                        "init's key, or from the same seed on every host"
+                    )
+
+    def on_this_host(self) -> Model:
+        """A model on this host's part of the mesh, without arrays until `fill` gives it some."""
+        local = copy.copy(self)
+        local.placement, local.arrays = Placement(self._declared, mesh=self.placement.mesh), []
+        local.shardings = [
+            local.placement.for_state(self._declared.state_sharding, path, array.shape)
+            for path, array in zip(self.layout.paths, self.arrays, strict=True)
+        ]
+        return local
+
+    def fill(self, spanning: Model) -> None:
+        """Take the values of a model that spans hosts, until its next step. Every host must call it."""
+        pairs = zip(spanning.arrays, self.shardings, strict=True)
+        self.arrays = [jax.device_put(whole(array), sharding) for array, sharding in pairs]
 
     def adopt(self, state: Any) -> list[Any]:
         """A copy of the arrays of `state`, each on its devices."""
@@ -112,6 +149,8 @@ class Model:
             strong = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
             arrays.append(leaf if strong else narrowed(np.asarray(leaf), f'the state\'s "{path}"'))
             shardings.append(self.placement.for_state(self._declared.state_sharding, path, arrays[-1].shape))
+        if self.placement.spans_hosts:
+            return copied(list(map(put, arrays, shardings)))  # type: ignore[no-any-return]
         return copied(jax.device_put(arrays, shardings))  # type: ignore[no-any-return]
 
     def load(self, folder: Path, description: Any) -> None:

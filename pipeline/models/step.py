@@ -13,6 +13,7 @@ from pipeline.definition import trees
 from pipeline.definition.functions import bind, function_name
 from pipeline.errors import DefinitionError
 from pipeline.models.forward import kind_of
+from pipeline.models.placement import put
 from pipeline.models.stages import Train
 from pipeline.models.state import Model, key_of
 
@@ -27,9 +28,9 @@ class Step:
         self._stage, self._model, self._seed = stage, model, seed
         self.function = bind(stage.step, 3, stage.args)
         # Fixing the state's placement keeps the compiler from choosing another, and then compiling again.
-        self.jitted = jax.jit(
-            self.traced, donate_argnums=0, out_shardings=(model.shardings, None, model.placement.replicated)
-        )
+        whole = model.placement.replicated
+        metrics = whole if model.placement.spans_hosts else None
+        self.jitted = jax.jit(self.traced, donate_argnums=0, out_shardings=(model.shardings, metrics, whole))
 
     @property
     def eager(self) -> bool:
@@ -40,7 +41,7 @@ class Step:
         return jax.random.fold_in(key_of(self._seed, "step"), number)
 
     def number(self, number: int) -> jax.Array:
-        return jax.device_put(np.uint32(number), self._model.placement.replicated)  # type: ignore[no-any-return]
+        return put(np.uint32(number), self._model.placement.replicated)
 
     def traced(self, arrays: list[Any], batch: Any, number: Any) -> tuple[list[Any], dict[str, Any], Any]:
         result = self.function(self._model.layout.build(arrays), batch, self.key(number))

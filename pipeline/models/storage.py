@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pipeline.definition.stored import Damaged, load_checkpoint, numbered
 from pipeline.errors import CheckpointError, PipelineWarning
@@ -27,6 +28,10 @@ def raw(array: Any) -> Any:
     return jax.random.key_data(array) if _is_key(array) else array
 
 
+def to_memory(array: Any) -> Any:
+    return jax.block_until_ready(jax.device_put(array, jax.local_devices(backend="cpu")[0]))
+
+
 @contextlib.contextmanager
 def _orbax() -> Iterator[tuple[Any, Any]]:
     # Orbax logs through absl, which sets up the root logger if nobody has. That is the program's to do.
@@ -34,7 +39,11 @@ def _orbax() -> Iterator[tuple[Any, Any]]:
     try:
         import orbax.checkpoint as ocp
 
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+        # Each host works alone: Orbax's own barriers are collectives, and would cross those of training.
+        here, alone = jax.process_index(), {}
+        if jax.process_count() > 1:
+            alone["multiprocessing_options"] = ocp.options.MultiprocessingOptions(here, {here})
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler(**alone), **alone) as checkpointer:
             yield ocp, checkpointer
     finally:
         handlers = logging.root.handlers
@@ -50,7 +59,7 @@ def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) 
         impl = str(jax.random.key_impl(array)) if _is_key(array) else None
         leaves.append({"path": path, "shape": data.shape, "dtype": data.dtype.name, "key": impl})
         if data.size:  # Orbax refuses an empty array.
-            stored[str(number)] = data
+            stored[str(number)] = data if jax.process_count() == 1 else np.asarray(data)
     if stored:
         with _orbax() as (ocp, checkpointer):
             checkpointer.save(folder.absolute(), args=ocp.args.StandardSave(stored))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -27,6 +28,8 @@ from pipeline.models.alarm import Alarm
 from pipeline.models.evaluation import Evaluation
 from pipeline.models.forward import call_model, describe
 from pipeline.models.inspection import Inspector
+from pipeline.models.lockstep import After, Lockstep
+from pipeline.models.placement import whole
 from pipeline.models.stages import Train
 from pipeline.models.state import Layout, Model, copied
 from pipeline.models.step import Step
@@ -64,11 +67,12 @@ class Trainer(Training):
 
     def __init__(self, stage: Train, context: Context) -> None:
         super().__init__(stage, context)
-        model = self._model = Model(stage, context.seed)
+        model = self._model = Model(stage, context.seed, context.hosts)
+        self._lockstep = context.hosts and Lockstep(context.hosts, context)
         self.worker = model.placement.worker
         context.note("device", str(self.worker))
         self._step = Step(stage, model, context.seed)
-        self._placer = Placer(model.placement, context.batching)
+        self._placer = Placer(model.placement, context.batching, context.shard[1])
         self._watch = ShapeWatch(context, function_name(stage.step), context.batching)
         self._evaluation = stage.evaluate and Evaluation(stage.evaluate, stage.args, model, context)
         self._inspector = Inspector(model, self._step, context)
@@ -94,11 +98,14 @@ class Trainer(Training):
         with self._lock:
             return self._model.layout.build(copied(self._model.arrays))
 
-    def final_snapshot(self) -> _Snapshot | None:
+    @property
+    def intact(self) -> bool:
         # The lock is still held only if the training thread had to be abandoned in the middle of a step.
-        if self._lock.locked() or any(array.is_deleted() for array in self._model.arrays):
-            return None
-        if self._finite.failed:
+        torn = self._lock.locked() or any(array.is_deleted() for array in self._model.arrays)
+        return not torn and not self._finite.failed
+
+    def final_snapshot(self) -> _Snapshot | None:
+        if not self.intact:
             return None
         self._finite.check()
         return self._snapshot(self._model.arrays)
@@ -123,17 +130,34 @@ class Trainer(Training):
             self._evaluation.last = description["evaluated"]
 
     def _snapshot(self, arrays: list[Any]) -> _Snapshot:
+        if (hosts := self.context.hosts) is not None:
+            # Host 0 saves alone. A split array goes to its memory, since a device may have room for only one.
+            gathered = (
+                whole(array) if array.is_fully_replicated else storage.to_memory(whole(array))
+                for array in arrays
+            )
+            arrays = [array for array in gathered if hosts.index == 0]
         return _Snapshot(
             self.step, self._model.layout, arrays, self._evaluation.last if self._evaluation else None
         )
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        with self._lockstep.taking_part() if self._lockstep else contextlib.nullcontext():
+            yield from self._run(chunks)
+
+    def _meet(self) -> None:
+        if self._lockstep is not None:
+            self._lockstep.exchange()
+
+    def _run(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
         if self.step and not self._restored:
             self.context.warn(
                 f"the position is after step {self.step}, but the model starts from init; give state"
             )
         try:
+            self._meet()
             yield from self._train(chunks)
+            self._meet()
             call_model(self._finite.check, None)
             yield from self._fetch(0)
         except GeneratorExit:
@@ -158,15 +182,19 @@ class Trainer(Training):
         with ahead(chunks, self._placer.place, self.context) as feed:
             while steps is None or self.step < steps:
                 chunk = yield from self._next(feed)
-                if chunk is None:
-                    return
-                if not len(chunk):
+                if chunk is not None and not len(chunk):
                     self.reached = self.step, chunk.place(0)
                     continue
+                after = self._admit(chunk, feed)
+                if chunk is None or (self._lockstep and after is None):
+                    return
                 taken = self._take_step(chunk)
                 checks = self._finite.note(self.step, chunk.rows()[0], taken.metrics)
                 evaluates = evaluation and evaluation.due(self.step)
-                saves = self.due is not None and self.due(self.step)
+                if after is None:
+                    saves, fetches = self.due is not None and self.due(self.step), self._fetch_is_due()
+                else:
+                    saves, fetches = After.SAVE in after, After.FETCH in after
                 if checks or evaluates or saves:
                     call_model(self._finite.check, None)
                 if evaluation and evaluates:
@@ -174,28 +202,37 @@ class Trainer(Training):
                 if saves:
                     self._inspector.flush()
                     self.snapshot = self._snapshot(copied(self._model.arrays))
-                if (
-                    saves
-                    or len(self._taken) >= _FETCH_STEPS
-                    or time.monotonic() > self._fetched_at + _FETCH_SECONDS
-                ):
+                if saves or fetches:
                     yield from self._fetch(0 if saves else 1)
                 if self.gate is not None:
                     yield _as_chunk([taken], [taken.metrics])
                 call_model(self._model.placement.worker.throttle, None)
 
     def _next(self, feed: Feed) -> Generator[Chunk, None, Chunk | None]:
-        """The next batch. Metrics do not wait for one that is slow to come."""
+        """The next batch. Metrics do not wait for one that is slow to come, except on several hosts: a fetch
+        may lead to a check of the state, which they must all make together.
+        """
         try:
-            return feed.get(_FETCH_SECONDS if self._taken else None)
+            return feed.get(_FETCH_SECONDS if self._taken and self._lockstep is None else None)
         except TimeoutError:
             yield from self._fetch(0)
             return feed.get()
 
+    def _fetch_is_due(self) -> bool:
+        return len(self._taken) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
+
+    def _admit(self, chunk: Chunk | None, feed: Feed) -> After | None:
+        """Wait until the next step may be taken. Several hosts then say what follows it, if there is one."""
+        if chunk is not None:
+            if self.gate is not None:
+                self.gate()
+            self.context.check()
+        if self._lockstep is None:
+            return None
+        batch = None if chunk is None else chunk.rows()[0]
+        return self._lockstep.agree(batch, feed, self.step + 1, self._fetch_is_due())
+
     def _take_step(self, chunk: Chunk) -> _Taken:
-        if self.gate is not None:
-            self.gate()
-        self.context.check()
         batch: Batch = chunk.rows()[0]
         self.context.working_on(lambda: batch.key)
         self._watch.see(batch.shapes)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
+import operator
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from pipeline.definition import batches, trees
 from pipeline.definition.batches import Batching
@@ -16,7 +20,8 @@ from pipeline.definition.feed import Feed
 from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Operator
 from pipeline.errors import DataError
-from pipeline.models.placement import Placement, as_numbers, narrowed, uneven, ways
+from pipeline.models.lockstep import After, Lockstep
+from pipeline.models.placement import Placement, as_numbers, host_ways, narrowed, uneven, ways
 from pipeline.models.stages import ToDevice
 
 AHEAD = 4
@@ -28,7 +33,10 @@ Shapes = tuple[tuple[str, Any, tuple[int, ...]], ...]
 
 
 class Batch(NamedTuple):
-    """A batch's numbers on the devices, the path, dtype and shape of each, and the batch as it came."""
+    """A batch's numbers on the devices, the path, dtype and shape of each, and the batch as it came.
+
+    On several hosts, `arrays` is `None` for a short batch that cannot be split among the devices.
+    """
 
     arrays: Any
     shapes: Shapes
@@ -37,22 +45,28 @@ class Batch(NamedTuple):
 
 
 class Placer:
-    """Puts one stream's batches on the devices."""
+    """Puts one stream's batches on the devices. `shards` is how many different streams the hosts read."""
 
-    def __init__(self, placement: Placement, batching: Batching | None) -> None:
-        self._placement, self.batching = placement, batching
+    def __init__(self, placement: Placement, batching: Batching | None, shards: int = 1) -> None:
+        self._placement, self.batching, self._shards = placement, batching, shards
         self._full = batching and batching.size
         self._padded_to: dict[Any, int] = {}
 
     def place(self, batch: Any, key: Key, *, keep_text: bool = False) -> Batch:
         found = [(path, leaf, as_numbers(leaf)) for path, leaf in trees.leaves(batch)]
         arrays = [(path, narrowed(a, trees.field_name(path), key)) for path, _, a in found if a is not None]
+        shapes = tuple((path, array.dtype, array.shape) for path, array in arrays)
         shardings = [self._sharding(path, array.shape, key) for path, array in arrays]
         self._full = self._full or next((len(array) for _, array in arrays if array.ndim), None)
-        placed = iter(jax.device_put([array for _, array in arrays], shardings))
+        if not self._placement.spans_hosts:
+            placed = iter(jax.device_put([array for _, array in arrays], shardings))
+        elif None in shardings:
+            return Batch(None, shapes, batch, key)
+        else:
+            placed = map(_joined, (array for _, array in arrays), shardings)
         values = (next(placed) if a is not None else leaf if keep_text else _HOST for _, leaf, a in found)
         tree = _without_host(trees.map_leaves(lambda _: next(values), batch))
-        return Batch(tree, tuple((path, array.dtype, array.shape) for path, array in arrays), batch, key)
+        return Batch(tree, shapes, batch, key)
 
     def place_padded(self, batch: Any, key: Key) -> Batch:
         """Pads the batch to a size that has been compiled for, and that divides among the devices."""
@@ -68,18 +82,42 @@ class Placer:
 
     def _sharding(self, path: str, shape: tuple[int, ...], key: Key) -> Any:
         sharding = self._placement.for_batch(path, len(shape))
-        if (fault := uneven(sharding, shape)) is None:
+        spans = self._placement.spans_hosts
+        hosts = self._host_ways(sharding, path, len(shape), key) if spans else None
+        if (fault := uneven(sharding, _times(shape, hosts) if hosts else shape)) is None:
             return sharding
         axis, parts = fault
+        parts //= hosts[axis] if hosts else 1
         # The short batch at the end of the data must not fail a run that was set up right.
         if axis == 0 and self._full and shape[0] < self._full and not self._full % parts:
-            return self._placement.replicated
+            return None if spans else self._placement.replicated
         size = max(shape[axis], self._full or 0) if axis == 0 else shape[axis]
         sizes = " or ".join(str(n) for n in (size // parts * parts, size // parts * parts + parts) if n)
         what = (
             f"a batch of {size}" if axis == 0 else f"axis {axis} of {trees.field_name(path)}, of size {size},"
         )
-        raise DataError(f"{what} does not divide among {parts} devices; {sizes} would", key=key)
+        devices = f"{parts} devices{' a host' * spans}"
+        raise DataError(f"{what} does not divide among {devices}; {sizes} would", key=key)
+
+    def _host_ways(self, sharding: Any, path: str, ndim: int, key: Key) -> tuple[int, ...]:
+        hosts = host_ways(sharding, ndim)
+        if (parts := math.prod(hosts)) not in (jax.process_count(), self._shards):
+            raise DataError(
+                f"{trees.field_name(path)} is not split among all the hosts, so those that share a part of "
+                f"it would have to give the same values; split it by rows, or set shard=(index, {parts})",
+                key=key,
+            )
+        return hosts
+
+
+def _times(shape: tuple[int, ...], hosts: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(operator.mul, shape, hosts))
+
+
+def _joined(share: Any, sharding: Any) -> Any:
+    """The array of which this host has `share`. No other host is waited for."""
+    shape = _times(share.shape, host_ways(sharding, share.ndim))
+    return jax.make_array_from_process_local_data(sharding, np.asarray(share), shape)
 
 
 def _without_host(tree: Any) -> Any:
@@ -137,12 +175,30 @@ class ShapeWatch:
 class Transfer(Operator):
     def __init__(self, stage: ToDevice, context: Context) -> None:
         super().__init__(stage, context)
-        self._placement = Placement(stage)
+        self._placement = Placement(stage, context.hosts is not None)
         context.note("device", str(self._placement.worker))
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
-        placer = Placer(self._placement, self.context.batching)
+        placer = Placer(self._placement, self.context.batching, self.context.shard[1])
+        if self.context.hosts is not None:
+            yield from self._in_step(chunks, placer, Lockstep(self.context.hosts, self.context))
+            return
         with ahead(
             chunks, lambda batch, key: placer.place(batch, key, keep_text=True).arrays, self.context
         ) as feed:
             yield from feed
+
+    def _in_step(self, chunks: Iterator[Chunk], placer: Placer, lockstep: Lockstep) -> Generator[Chunk]:
+        place, step = functools.partial(placer.place, keep_text=True), 0
+        with lockstep.taking_part(), ahead(chunks, place, self.context) as feed:
+            for chunk in feed:
+                if not len(chunk):
+                    yield chunk
+                    continue
+                batch, step = chunk.rows()[0], step + 1
+                if (after := lockstep.agree(batch, feed, step)) is None:
+                    return
+                if After.SAVE in after:
+                    lockstep.hosts.agreed.append(step)
+                yield Chunk([batch.arrays], chunk.keys, chunk.marks)
+            lockstep.agree(None, feed, step + 1)

@@ -19,6 +19,7 @@ from pipeline.sinks.standard_output import PrintedFile, StreamWriter
 
 PART_BYTES = 128 << 20
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
+_SHARDS = "shards need a folder, or a file each"
 _SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
 
 
@@ -93,23 +94,23 @@ class FileSink(Sink):
             except BaseException as error:
                 place.unlock()
                 if isinstance(error, Busy):
-                    raise self.refuse(f"another run or sink is writing to {path}", "path") from None
+                    advice = f" ({_SHARDS})" if place.single and context.shard[1] > 1 else ""
+                    raise self.refuse(f"another run or sink is writing to {path}{advice}", "path") from None
                 raise
         return writer
 
     def _replaces(self, place: Place, overwrite: bool, context: Context) -> bool:
         existing = place.existing()
         shared = place.single and context.shard[1] > 1
-        advice = "shards need a folder, or a file each"
         if existing and not overwrite:
             raise self.refuse(
                 f"{place.shown} already {'exists' if place.single else f'holds {existing[0].name}'}; set "
                 "overwrite=True to replace it, or give the run folder of the run that wrote it to resume"
-                + (f" ({advice})" if shared else ""),
+                + (f" ({_SHARDS})" if shared else ""),
                 "path",
             )
         if existing and shared:
-            context.warn(f"{place.shown} will be replaced by this shard's rows alone; {advice}")
+            context.warn(f"{place.shown} will be replaced by this shard's rows alone; {_SHARDS}")
         return bool(existing)
 
 

@@ -19,6 +19,7 @@ from pipeline.builder import GRACE, STALL, Pipeline, run_class
 from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
+from pipeline.cli.hosts import add_hosts, join_hosts, leave_soon
 from pipeline.cli.messages import say
 from pipeline.cli.origin import Origin
 from pipeline.cli.progress import reporting
@@ -47,9 +48,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--cluster", metavar="ADDRESS", help='the Dask scheduler for runner: dask, or "local" to start one')
     add("--eager", action="store_true", help="no jit, no workers and one thread, for print and breakpoint()")
     add("--timeline", action="store_true", help="leave a timeline.json for Perfetto in the run's folder")
+    add_hosts(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if not join_hosts(arguments):
+        return _run(arguments)
+    try:
+        status = _run(arguments)
+    except Exception as error:
+        status = report(error)
+    if status:
+        leave_soon(status)
+    return status
+
+
+def _run(arguments: argparse.Namespace) -> int:
     shard = [arguments.shard] if arguments.shard else []
     origin = Origin(os.getcwd(), arguments.file, [*arguments.overrides, *shard])
     pipe = load_pipeline(arguments, shard)
@@ -73,7 +87,7 @@ def execute(arguments: argparse.Namespace) -> int:
         with signals.calling(functools.partial(_stop, run, arguments.grace)), run:
             started = True
             say(f"running {pipe.name or arguments.file} in {folder}")
-            if trains:
+            if trains and not int(arguments.host_index or 0):
                 origin.save(folder, pipe.variables or {})
             unit = "step" if trains else "item"
             progress = reporting(run.stats, unit, prints=prints, verbose=arguments.verbose)
