@@ -24,8 +24,8 @@ def classify(params, batch):
     return {"logits": logits(params, batch["image"])}
 
 
-def served(params, **options):
-    return serve(classify, state=params, example=ROWS[0], **{"buckets": [1, 8, 32, 64], **options})
+def served(params, example):
+    return serve(classify, state=params, example=example, buckets=[1, 8, 32, 64])
 
 
 async def closed_loop(model) -> float:
@@ -51,7 +51,7 @@ async def compare(params, compilations) -> dict[str, float]:
         return np.asarray(jitted(params, {"image": row["image"][None]})["logits"])[0]
 
     expected = alone(ROWS[0])
-    async with served(params) as model:
+    async with served(params, ROWS[0]) as model:
         np.testing.assert_allclose((await model(ROWS[0]))["logits"], expected, atol=1e-2)
         before = len(compilations)
         rounds = [
@@ -69,15 +69,15 @@ async def compare(params, compilations) -> dict[str, float]:
 
 
 async def overload(params) -> dict[str, float]:
-    """Small buckets make the model the limit: otherwise this process could not offer twice its capacity."""
-    memory = []
-    async with served(params, buckets=[4]) as model, anyio.create_task_group() as group:
-        capacity = await closed_loop(model)
+    """A request has 16 images here, or starting the callers' tasks would be the limit, not the model."""
+    memory, request = [], {"image": np.stack([row["image"] for row in ROWS[:16]])}
+    async with served(params, request) as model, anyio.create_task_group() as group:
+        capacity = await closed_loop(lambda row: model(request))
         before, offered, started = model.stats().answered, 0, time.perf_counter()
 
         async def call():
             with contextlib.suppress(Overloaded):
-                await model({"image": ROWS[0]["image"].copy()})
+                await model(request)
 
         while (elapsed := time.perf_counter() - started) < OVERLOAD_SECONDS:
             for _ in range(min(CALLERS, int(2 * capacity * elapsed) - offered)):
