@@ -72,8 +72,11 @@ class Tuner:
             self._before, self._climbing, self._pause = None, True, _FIRST_PAUSE
             self._try(now, rate, math.ceil(self._factor * self.workers), most)
         elif sure:
+            # Starting workers takes from the rate, and too few cost more than too many: so the last step of a
+            # climb stands unless it clearly did harm, and later trials trim it.
+            needed = 0.98 if ratio < 1 else 0.7 if self._climbing else 1.06
             self._before, self._climbing, self._factor = None, False, 2.0
-            if rate > before * (1.06 if ratio > 1 else 0.98):
+            if rate > before * needed:
                 self._pause, workers = _FIRST_PAUSE, self.workers
             else:
                 self._pause, self._upwards = min(_LONGEST_PAUSE, 2 * self._pause), ratio < 1

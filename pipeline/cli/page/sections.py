@@ -105,14 +105,14 @@ def _times(stats: RunStats, marked: str | None) -> Iterator[Markup]:
         bar = tag("div", style=f"width:{share:.1%}", class_="marked" if name == marked else "plain")
         times = stage.busy_seconds, stage.input_wait_seconds, stage.output_wait_seconds
         counts = stage.workers, stage.items_in, stage.items_out, stage.rejected
-        cells = *(f"{each:.2f} s" for each in times), *(f"{each:,}" for each in counts)
+        cells = *(f"{each:.2f}\N{NO-BREAK SPACE}s" for each in times), *(f"{each:,}" for each in counts)
         rows.append((name, tag("div", bar, class_="bar"), *cells, ", ".join(stage.notes.values())))
     header = (
         "stage",
         "share of the run",
         "busy",
-        "waited for input",
-        "waited for room",
+        "input wait",
+        "output wait",
         "workers",
         "in",
         "out",

@@ -67,6 +67,9 @@ def judge(
     if (found := limit(meters)) is None:
         return None, None
     cost, total = found
+    # Until the last stage has had a turn, which may be a long compilation, only the first ones have times.
+    if not meters[-1].busy:
+        return cost.meter.name, None
     name, fed = cost.meter.name, [meter for meter in meters if meter.kind in DEVICE_KINDS]
     seconds -= consumer.compiling + sum(meter.compiling for meter in meters)
     waited = _device_wait(fed[-1], consumer, seconds) if fed else None
