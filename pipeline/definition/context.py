@@ -81,6 +81,9 @@ class Context(Protocol):
     def redact(self, text: str) -> str:
         """`text` made fit to store: without the values of the environment variables that the YAML used."""
 
+    def redact_name(self, name: str) -> str:
+        """`redact` for a name, which keeps the short values that it may hold by chance."""
+
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
         """Within the block, call `callback`, from any thread, when the sources are asked to stop."""
 

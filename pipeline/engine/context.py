@@ -69,6 +69,9 @@ class NodeContext:
     def redact(self, text: str) -> str:
         return self.shared.redact(text)
 
+    def redact_name(self, name: str) -> str:
+        return self.shared.redact_long(name)
+
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
         return self.shared.on_stop(callback)
 

@@ -25,8 +25,8 @@ class StepTracer:
     """Watches `step(state, batch, key) -> (state, metrics)` from the side; the loop still runs the step.
 
     Traces go to `log` and to `run_dir/trace`, and what `explain` finds goes to `run_dir/failure`, with the
-    names of records passed through `redact`. Call it from one thread, and not from an event loop: it
-    compiles.
+    names of records passed through `redact`, and those of traced tensors through `redact_name`. Call it from
+    one thread, and not from an event loop: it compiles.
     """
 
     def __init__(
@@ -37,11 +37,12 @@ class StepTracer:
         run_dir: str | os.PathLike[str] | None = None,
         log: ScalarLog | None = None,
         redact: Callable[[str], str] = str,
+        redact_name: Callable[[str], str] = str,
     ) -> None:
         self._step, self._redact = step, redact
         self._run_dir = None if run_dir is None else Path(run_dir)
         self._tracer = Tracer(step, options) if options else None
-        self._writer = TraceWriter(self._run_dir and self._run_dir / "trace", log)
+        self._writer = TraceWriter(self._run_dir and self._run_dir / "trace", log, redact_name)
         self._unchecked: collections.deque[tuple[Any, int, Any, Any, Any]] = collections.deque()
         self._deliberate: list[str] | None = None
         #: If true, the loop must not donate the state, and must call `after_step`.

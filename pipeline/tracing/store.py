@@ -10,10 +10,10 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pipeline.errors import DataError, PipelineError, PipelineWarning, did_you_mean
 from pipeline.tracing.archive import Archive, parse_json, reading, write_arrays, write_json
@@ -37,9 +37,11 @@ class TraceWriter:
     A failure to store is raised by a later `write`, or by `close`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None, log: ScalarLog | None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, log: ScalarLog | None, redact: Callable[[str], str] = str
+    ) -> None:
         self._folder = None if folder is None else Path(folder)
-        self._log = log
+        self._log, self._redact = log, redact
         self._thread: ThreadPoolExecutor | None = None
         self._pending: collections.deque[Future[str | None]] = collections.deque()
         self._reports: dict[int, tuple[Report, str]] = {}
@@ -70,14 +72,19 @@ class TraceWriter:
     def _store(self, trace: Trace) -> str | None:
         if self._log is not None:
             for name, statistics in trace.items():
+                tag = f"trace/{self._redact(name)}"
                 for statistic, value in statistics.items():
-                    self._log.scalar(f"trace/{name}/{statistic}", value, step=trace.step)
+                    self._log.scalar(f"{tag}/{statistic}", value, step=trace.step)
                 for device, own in trace.per_device(name).items() if trace.report.devices else ():
                     for statistic, value in own.items():
-                        self._log.scalar(f"trace/{name}/{statistic}/{device}", value, step=trace.step)
+                        self._log.scalar(f"{tag}/{statistic}/{device}", value, step=trace.step)
         if self._folder is not None:
             arrays = {"table": trace.table}
-            arrays |= {f"tensors/{name}": value for name, value in trace.tensors.items() if name in trace}
+            arrays |= {
+                f"tensors/{self._redact(name)}": value
+                for name, value in trace.tensors.items()
+                if name in trace
+            }
             if trace.previous is not None:
                 arrays["previous"] = trace.previous
             report = self._store_report(self._folder, trace.report)
@@ -86,12 +93,20 @@ class TraceWriter:
 
     def _store_report(self, folder: Path, report: Report) -> str:
         if id(report) not in self._reports:
-            data = report.to_dict()
+            data = _redacted(report.to_dict(), self._redact)
             # One program has several reports if a resumed run selects other tensors, or its source has moved.
             name = f"{report.fingerprint}-{hashlib.sha256(json.dumps(data).encode()).hexdigest()[:8]}"
             write_json(folder / "reports" / f"{name}.json", data)
             self._reports[id(report)] = report, name
         return self._reports[id(report)][1]
+
+
+def _redacted(data: Any, redact: Callable[[str], str]) -> Any:
+    if isinstance(data, Mapping):
+        return {redact(key): _redacted(value, redact) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_redacted(value, redact) for value in data]
+    return redact(data) if isinstance(data, str) else data
 
 
 def _describe_jumps(trace: Trace) -> str:
