@@ -11,6 +11,7 @@ import logging
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -81,6 +82,7 @@ class DaskCluster:
         self._changed = threading.Condition()
         self._failure: str | None = None
         self._warned = self._posted = False
+        self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._serial = itertools.count()
         with contextlib.ExitStack() as cleanup:
             least = 0
@@ -212,24 +214,29 @@ class DaskCluster:
         if turn.error is None:
             args = self._name, shipment.number, name, await self._sent(worker, request), alone
             key = f"{name}{next(self._serial):x}"
-            turn = await self._submit(worker, key, dask_tasks.advance, *args, priority=int(urgent))
+            turn = await _result(self._submit(worker, key, dask_tasks.advance, *args, priority=int(urgent)))
         return turn  # type: ignore[no-any-return]
 
     async def _install(self, worker: _Worker, shipment: Shipment) -> tuple[Any, Turn]:
         key = f"pipectl-install-{uuid.uuid4().hex}"
         modules, state = await self._sent(worker, self._modules), await self._sent(worker, shipment.parcel)
         future = self._submit(worker, key, dask_tasks.install, self._name, modules, shipment.number, state)
-        return future, await future
+        return future, await _result(future)
 
     async def _sent(self, worker: _Worker, parcel: Parcel | None) -> Any:
         """The scheduler keeps a task's arguments, so large ones are only passed through it."""
         if parcel is None or parcel.nbytes < _INLINE_BYTES:
             return parcel
-        return await self._client.scatter(parcel, workers=[worker.address], hash=False)
+        self._futures.add(future := await self._client.scatter(parcel, workers=[worker.address], hash=False))
+        return future
 
     def _submit(self, worker: _Worker, key: str, function: Any, *args: Any, priority: int = 1) -> Any:
         # A task is tied to its worker, or Dask would take a deadly one round the cluster by itself.
-        return self._client.submit(function, *args, key=key, workers=[worker.address], priority=priority)
+        if self._failure is not None:
+            raise ClusterError(self._failure)
+        future = self._client.submit(function, *args, key=key, workers=[worker.address], priority=priority)
+        self._futures.add(future)
+        return future
 
     def _start(self, work: Any) -> concurrent.futures.Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._client.loop.asyncio_loop)
@@ -240,12 +247,10 @@ class DaskCluster:
             while worker.alive and not concurrent.futures.wait([future], _POLL_SECONDS).done:
                 self._verify(check)
             return future.result() if future.done() else Turn(lost=True)
-        except (KilledWorker, concurrent.futures.CancelledError, OSError):
-            self._verify(check)
-            return Turn(lost=True)
-        except ClusterError:
-            raise
         except Exception as error:
+            self._verify(check)
+            if isinstance(error, KilledWorker | concurrent.futures.CancelledError | OSError):
+                return Turn(lost=True)
             raise ClusterError(
                 f"the Dask worker {worker.address} cannot take work; does it have the same Python and "
                 f"packages as this program? {type(error).__name__}: {error}"
@@ -255,14 +260,19 @@ class DaskCluster:
 
     def _lose(self, worker: _Worker, stream: str | None) -> WorkerLost:
         with self._changed:
-            worker.alive = False
-            if self._workers.get(worker.address) is worker:
-                del self._workers[worker.address]
+            self._abandon(worker)
         error = WorkerLost(f"the Dask worker {worker.address} was lost")
         if stream is not None:
             posted = self._ask(lambda: self._client.get_metadata([self._name], default={}))
             error.board = posted.get(stream, b"").ljust(BOARD_BYTES, b"\0")
         return error
+
+    def _abandon(self, worker: _Worker) -> None:
+        worker.alive = False
+        if self._workers.get(worker.address) is worker:
+            del self._workers[worker.address]
+        for install in list(worker.installs.values()):
+            self._client.loop.add_callback(install.cancel)
 
     def _ask(self, question: Callable[[], Awaitable[Any]]) -> Any:
         async def ask() -> Any:
@@ -285,10 +295,7 @@ class DaskCluster:
         threads = self._ask(self._client.nthreads)
         with self._changed:
             for address in self._workers.keys() - threads.keys():
-                gone = self._workers.pop(address)
-                gone.alive = False
-                for install in list(gone.installs.values()):
-                    self._client.loop.add_callback(install.cancel)
+                self._abandon(self._workers[address])
             for address in threads.keys() - self._workers.keys():
                 self._workers[address] = _Worker(address, max(1, threads[address]))
                 self._changed.notify_all()
@@ -300,17 +307,32 @@ class DaskCluster:
 
     def _disconnect(self) -> None:
         async def leave() -> None:
+            # A future that is let go while the client closes makes it log a traceback.
+            for future in list(self._futures):
+                future.release()
             if visited := [worker.address for worker in list(self._workers.values()) if worker.installs]:
                 await self._tell(visited, dask_tasks.leave)
             if self._posted:
                 await self._client.set_metadata(self._name, {})
+            await asyncio.sleep(0)
 
-        reachable, self._failure = self._failure is None, "the connection to the cluster has been closed"
-        if reachable:
+        if self._failure is None:
+            self._failure = "the connection to the cluster has been closed"
             concurrent.futures.wait([future := self._start(leave())], _CLOSE_SECONDS)
             future.cancel()
         with contextlib.suppress(OSError):
             self._client.close(timeout=_CLOSE_SECONDS)
+
+
+async def _result(future: Any) -> Any:
+    # Dask logs a stray exception if its wait is cancelled, so the wait is ended by releasing the future.
+    waiting = asyncio.ensure_future(future)
+    waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        return await asyncio.shield(waiting)
+    except asyncio.CancelledError:
+        future.release()
+        raise
 
 
 def _address_of(target: Any) -> tuple[str, Any]:
@@ -321,6 +343,8 @@ def _address_of(target: Any) -> tuple[str, Any]:
         address = target.scheduler.address
     elif not isinstance(target, str):
         address = getattr(target, "scheduler_address", None)
+    elif target.startswith("inproc:"):
+        raise ClusterError(f"{target} is known only inside its own process; give its Client")
     if not isinstance(address, str) or not address.strip():
         raise ClusterError(f'a cluster is an address, "local" or a Client, not {target!r:.60}')
     return address, getattr(target, "security", None)

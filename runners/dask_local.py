@@ -19,15 +19,16 @@ _LOOPBACK: dict[str, Any] = {"host": _HOST, "protocol": "tcp://", "dashboard_add
 
 
 class LocalProcesses:
-    """A scheduler, and `size` workers of one thread, by default one a core. A worker that dies is replaced.
+    """A scheduler, and `size` workers, by default one a core. A worker that dies is replaced.
 
     Dask's own way of starting workers would run this program's script again, and change its environment.
     """
 
-    def __init__(self, size: int | None = None) -> None:
+    def __init__(self, size: int | None = None, threads: int = 1) -> None:
         from dask.system import CPU_COUNT
 
         self.size: int = size or CPU_COUNT
+        self._threads = threads
         self._known = threading.Event()
         self._folder = tempfile.mkdtemp(prefix="pipectl-cluster-")
         self._processes: list[ProcessWorker] = []
@@ -74,7 +75,7 @@ class LocalProcesses:
             while address:
                 joined = False
                 with contextlib.suppress(WorkerDied):
-                    for _ in worker.stream(_work, address[0], interval=1):
+                    for _ in worker.stream(_work, address[0], self._threads, interval=1):
                         joined = True
                 worker.close()
                 if not joined:
@@ -103,13 +104,13 @@ def _schedule(scope: WorkerScope, folder: str) -> Iterator[str]:
     yield scope.state.scheduler_address
 
 
-def _work(scope: WorkerScope, address: str) -> Iterator[None]:
+def _work(scope: WorkerScope, address: str, threads: int) -> Iterator[None]:
     import asyncio
 
     from distributed import Worker
 
     async def join() -> Worker:
-        return await Worker(address, nthreads=1, memory_limit=0, dashboard=False, **_LOOPBACK)  # type: ignore[no-any-return]
+        return await Worker(address, nthreads=threads, memory_limit=0, dashboard=False, **_LOOPBACK)  # type: ignore[no-any-return]
 
     _prepare(scope)
     with asyncio.Runner() as loop:

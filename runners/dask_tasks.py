@@ -47,9 +47,10 @@ class Turn:
 
 @dataclasses.dataclass
 class _Visit:
-    """All that one connection has on one worker."""
+    """All that one connection has on one worker. It lasts while the result of one of `keys` is wanted."""
 
     mount: Mount
+    keys: list[Any] = dataclasses.field(default_factory=list)
     states: dict[int, tuple[Codec, Any]] = dataclasses.field(default_factory=dict)
     streams: dict[str, tuple[Codec, Iterator[Any]]] = dataclasses.field(default_factory=dict)
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
@@ -79,8 +80,8 @@ def install(connection: str, modules: Parcel, number: int, state: Parcel) -> Tur
         if (visit := _visits.get((connection, worker.id))) is None:
             shipped: Modules = modules.open(Codec())
             visit = _visits[connection, worker.id] = _Visit(Mount(shipped))
-            key = worker.get_current_task()
-            threading.Thread(target=_outlive, args=(visit, connection, worker, key), daemon=True).start()
+            threading.Thread(target=_outlive, args=(visit, connection, worker), daemon=True).start()
+        visit.keys.append(worker.get_current_task())
         try:
             visit.states[number] = codec, state.open(codec)
         except NotSendable as error:
@@ -88,10 +89,10 @@ def install(connection: str, modules: Parcel, number: int, state: Parcel) -> Tur
     return Turn()
 
 
-def _outlive(visit: _Visit, connection: str, worker: Any, key: str) -> None:
+def _outlive(visit: _Visit, connection: str, worker: Any) -> None:
     # The scheduler frees a client's results when it goes, even if it was killed.
     while not visit.over.wait(_ORPHAN_SECONDS):
-        if key not in worker.state.tasks:
+        if not any(key in worker.state.tasks for key in visit.keys):
             leave(connection, worker)
 
 

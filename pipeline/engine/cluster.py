@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import threading
 from typing import TYPE_CHECKING, Any
 
+from pipeline.definition.chunk import Stopped
 from pipeline.definition.nodes import Node
 from pipeline.engine.context import NodeContext
 from pipeline.errors import PipelineError
@@ -48,10 +50,8 @@ class Connection:
             raise PipelineError(f"a local cluster could not be started: {error}") from error
 
         def keep() -> None:
-            try:
+            with contextlib.closing(cluster), contextlib.suppress(Stopped):
                 cluster.watch(context.coordinator.sleep_blocking)
-            finally:
-                cluster.close()
 
         try:
             context.coordinator.start(ThreadRunner(keep, name="pipectl cluster"))

@@ -139,6 +139,7 @@ class _ClusterCrew(ThreadCrew):
         super().__init__(group)
         self._job, self._shipment = job, shipment
         asked = [stage.workers for stage in job.stages if not isinstance(stage.workers, Unset | str)]
+        self._last_loss = ""
         self._asked = max(asked, default=None)
         self._resize()
 
@@ -218,7 +219,9 @@ class _ClusterCrew(ThreadCrew):
                 name, key = self.group.calls[place.stage].name, redo.key(place.path)
                 logger.warning('stage "%s" on %s: %s; its work is being redone', name, key, str(loss))
         elif not suspect or redo.died_between_calls():
-            logger.warning('stage "%s": %s; its work is being redone', self.group.calls[0].name, str(loss))
+            if self._last_loss != (text := str(loss)):
+                self._last_loss = text
+                logger.warning('stage "%s": %s; its work is being redone', self.group.calls[0].name, text)
         else:
             message = f"{loss}, like {UNEXPLAINED_DEATHS - 1} before it, outside the stage's function"
             raise self.group.contexts[0].blame(StageError(message, key=redo.next_key())) from loss

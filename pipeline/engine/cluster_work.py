@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.engine.pieces import Call
-from pipeline.engine.supervised import Fate, Report, Task, run_task
+from pipeline.engine.supervised import Fate, Path, Report, Task, run_task
 from pipeline.sources.reading.elsewhere import Loader, Unread, Unreadable
 from runners import WorkerScope
 
@@ -27,7 +27,7 @@ def work(scope: WorkerScope, task: Task) -> Iterator[tuple[Report, dict[int, str
         rows = loader(task.data)
         reading = time.perf_counter() - started
         unreadable = {i: row.message for i, row in enumerate(rows) if type(row) is Unreadable}
-        fates = {(0, (i,)): Fate(last_child=0) for i in unreadable}
+        fates: dict[tuple[int, Path], Fate] = {(0, (i,)): Fate(last_child=0) for i in unreadable}
         task = task._replace(data=rows, fates={**task.fates, **fates})
         if unreadable:
             # Whether that ends the run is for the source's `max_errors` to say, at the driver.

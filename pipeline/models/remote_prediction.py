@@ -49,7 +49,7 @@ class RemotePredictor(Delegated):
 
 
 def _on_host(array: Any) -> Any:
-    return array if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else np.asarray(array)
+    return array if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key) else np.asarray(array)
 
 
 class _Batches(ItemStage, kind="predict"):

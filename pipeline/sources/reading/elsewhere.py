@@ -173,7 +173,8 @@ class Scanned(Format):
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         while len(self._scans) <= self._workers.size and (part := next(self._parts, None)):
-            self._scans.append(queue := Queue(_SCANNED_AHEAD, max_bytes=sys.maxsize))
+            queue: Queue[Piece | None] = Queue(_SCANNED_AHEAD, max_bytes=sys.maxsize)
+            self._scans.append(queue)
             self._context.coordinator.attach(queue)
             name = f"pipectl {self._context.name} scan"
             self._context.coordinator.start(ThreadRunner(self._fill, queue, part, size, name=name))

@@ -1,0 +1,64 @@
+"""5 ms of pure Python an item: two Dask workers against one thread. Then the CPU that a chunk costs."""
+
+import contextlib
+import time
+
+from distributed import Client
+
+from benchmarks.harness import rates
+from pipeline import Pipeline
+from runners import Queue
+from runners.dask_local import LocalProcesses
+
+ITEMS = 300
+SECONDS_PER_ITEM = 0.005
+CHUNKS = 600
+CHUNK_SECONDS = 0.1
+
+
+def spin(item: int, loops: int) -> int:
+    return item + sum(i * i for i in range(loops))
+
+
+def speed() -> dict[str, float]:
+    started = time.thread_time()
+    spin(0, 1_000_000)
+    loops = round(1_000_000 * SECONDS_PER_ITEM / (time.thread_time() - started))
+    # Each turn ends its own supply, so that the workers have nothing to do while the baseline is timed.
+    supply: Queue[int] = Queue(ITEMS)
+    pipe = Pipeline(supply).map(spin, args={"loops": loops}, runner="dask")
+    with contextlib.closing(LocalProcesses(2)) as cluster, pipe.open(cluster=cluster.start(int)) as run:
+
+        def pipectl() -> list[int]:
+            for item in range(ITEMS):
+                supply.put_nowait(item)
+            return [next(run) for _ in range(ITEMS)]
+
+        contenders = {"baseline": lambda: [spin(item, loops) for item in range(ITEMS)], "pipectl": pipectl}
+        return rates(contenders, ITEMS, rounds=3)
+
+
+def chunk_cost() -> dict[str, float]:
+    """An item that sleeps for as long as a chunk should last is a chunk by itself."""
+    pipe = Pipeline([CHUNK_SECONDS] * 2 * CHUNKS).map(time.sleep, runner="dask")
+    with (
+        contextlib.closing(LocalProcesses(2, threads=8)) as cluster,
+        Client(cluster.start(int), set_as_default=False) as client,
+    ):
+        client.wait_for_workers(2)
+        with pipe.open(cluster=client) as run:
+            readings = []
+            for count in (100, CHUNKS):
+                for _ in range(count):
+                    next(run)
+                readings.append((time.process_time(), client.run_on_scheduler(lambda: time.process_time())))
+    driver, scheduler = ((after - before) / CHUNKS for before, after in zip(*readings, strict=True))
+    return {
+        "driver CPU, ms a chunk": 1000 * driver,
+        "scheduler CPU, ms a chunk": 1000 * scheduler,
+        "workers that one driver can feed": CHUNK_SECONDS / driver,
+    }
+
+
+def measure() -> dict[str, float]:
+    return speed() | chunk_cost()
