@@ -7,7 +7,7 @@ it again would pass over their backward halves, which are what a gradient check 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,16 +25,25 @@ def keeping_rules() -> Iterator[list[str]]:
         original = getattr(jax, name)
 
         def transform(fun: Any, argnums: Any = 0, has_aux: bool = False, *more: Any, **options: Any) -> Any:
-            differentiated = original(fun, argnums, has_aux, *more, **options)
             if str(getattr(fun, "__module__", "")).startswith("pipeline.tracing."):
-                return differentiated
+                return original(fun, argnums, has_aux, *more, **options)
 
             def call(*args: Any, **kwargs: Any) -> Any:
                 seen.append(name)
-                result = differentiated(*args, **kwargs)
+                single = not isinstance(argnums, Sequence)
+                places = [place % len(args) for place in ([argnums] if single else argnums)]
+
+                # Jitted so that it is traced once: Flax's transforms hand in functions that run only once.
+                @jax.jit
+                def plain(moved: Any) -> Any:
+                    given = dict(zip(places, [moved] if single else moved, strict=True))
+                    return fun(*(given.get(place, arg) for place, arg in enumerate(args)), **kwargs)
+
+                moved = args[argnums] if single else tuple(args[place] for place in places)
+                value, result = plain(moved), original(plain, 0, has_aux, *more, **options)(moved)
                 if name == "value_and_grad":
-                    return fun(*args, **kwargs), result[1]
-                return (result[0], fun(*args, **kwargs)[1]) if has_aux else result
+                    return value, result[1]
+                return (result[0], value[1]) if has_aux else result
 
             return call
 

@@ -75,7 +75,9 @@ class Inspector:
     def _arguments(self, number: int, arrays: list[Any], batch: Any) -> tuple[Any, Any, Any]:
         return self._named(arrays), batch, self._step.key(number)
 
-    def _named(self, arrays: list[Any]) -> dict[str, Any]:
+    def _named(self, arrays: list[Any]) -> Any:
+        if self._model.layout.paths == [""]:
+            return arrays[0]
         return collections.OrderedDict(zip(map(_slashed, self._model.layout.paths), arrays, strict=True))
 
     def _opened(self) -> StepTracer:
@@ -86,8 +88,8 @@ class Inspector:
 
             # The tracer is given only the state's arrays: it would take a module's numeric settings for more.
             @functools.wraps(function)
-            def step(state: dict[str, Any], batch: Any, key: Any) -> Any:
-                after, metrics = function(layout.build(list(state.values())), batch, key)
+            def step(state: Any, batch: Any, key: Any) -> Any:
+                after, metrics = function(layout.build(jax.tree.leaves(state)), batch, key)
                 return self._named(layout.arrays(after)), dict(metrics)
 
             self._tracer = StepTracer(

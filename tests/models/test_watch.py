@@ -111,6 +111,7 @@ def test_tracing_changes_no_bit_and_may_change_on_resume(linear, tmp_path, monke
 
     pipe(12).run_sync(run_dir=tmp_path / "plain")
     assert linear.traces == [8]
+    assert "step" in [event.tag for event in read_events(tmp_path / "plain", kinds="graph")]
     pipe(4).trace("max-abs", every=2, check_numerics=True).run_sync(run_dir=tmp_path / "traced")
     monkeypatch.setenv("PIPECTL_TRACE", "norm every=6")
     pipe(12).run_sync(run_dir=tmp_path / "traced")
