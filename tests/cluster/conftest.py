@@ -12,9 +12,11 @@ def client():
     """One cluster for all of these tests, on the loopback interface. A worker that dies is replaced."""
     from runners.dask_local import LocalProcesses
 
-    with contextlib.closing(LocalProcesses(2)) as processes:
-        with distributed.Client(processes.start(lambda: None), set_as_default=False) as client:
-            yield client
+    with (
+        contextlib.closing(LocalProcesses(2)) as processes,
+        distributed.Client(processes.start(lambda: None), set_as_default=False) as client,
+    ):
+        yield client
 
 
 @pytest.fixture

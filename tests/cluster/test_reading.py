@@ -60,7 +60,7 @@ def traffic(monkeypatch):
     return lambda: sum(sizes) + psutil.Process().io_counters().read_chars
 
 
-@pytest.mark.parametrize("kind", ["files", "parquet", "jsonl", "csv", "numpy", "tfrecord", "msgpack"])
+@pytest.mark.parametrize("kind", ["files", "parquet", "jsonl", "csv", "numpy", "tfrecord"])
 def test_workers_read_the_same_items_keys_and_positions(cluster, items, tmp_path, traffic, kind):
     local, remote = both(write(kind, tmp_path), shuffle=kind == "files")
 

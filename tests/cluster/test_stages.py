@@ -174,9 +174,11 @@ def test_only_the_record_that_keeps_killing_workers_fails(cluster):
 
     seen = []
     pipe = Pipeline(range(80)).map(abs, runner="dask").map(deadly, runner="dask")
-    with pytest.raises(StageError, match="3 workers have died on this record") as caught:
-        with pipe.open(cluster=cluster) as run:
-            seen.extend(run)
+    with (
+        pytest.raises(StageError, match="3 workers have died on this record") as caught,
+        pipe.open(cluster=cluster) as run,
+    ):
+        seen.extend(run)
     assert (seen, caught.value.stage, caught.value.key.row) == (list(range(40)), "deadly", 40)
     assert isinstance(caught.value.__cause__, WorkerDied)
 
