@@ -93,7 +93,12 @@ class Inspector:
                 return self._named(layout.arrays(after)), dict(metrics)
 
             self._tracer = StepTracer(
-                step, self._options, run_dir=context.run_dir, log=context.log, redact=context.redact
+                step,
+                self._options,
+                run_dir=context.run_dir,
+                log=context.log,
+                redact=context.redact,
+                redact_name=context.redact_name,
             )
         return self._tracer
 
