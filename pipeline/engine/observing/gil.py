@@ -9,9 +9,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import operator
 import time
 import weakref
 from collections.abc import Iterable
+from functools import partial
 
 from pipeline.engine.lanes import Lane
 
@@ -59,11 +61,12 @@ class GilProbe:
             return
         # Unlike `time.sleep`, a call through `PyDLL` keeps the GIL.
         hold, found = ctypes.PyDLL(None).usleep, self._evidence[stage]
+        readings = [time.perf_counter, *(partial(time.clock_gettime, clock) for clock in clocks.values())]
+        steps = [partial(hold, _SETTLE_MICROSECONDS), *readings, partial(hold, _HOLD_MICROSECONDS), *readings]
         with contextlib.suppress(OSError):  # A thread has ended.
-            hold(_SETTLE_MICROSECONDS)
-            started, before = time.perf_counter(), [time.clock_gettime(clock) for clock in clocks.values()]
-            hold(_HOLD_MICROSECONDS)
-            after, now = [time.clock_gettime(clock) for clock in clocks.values()], time.perf_counter()
+            # With no bytecode between the steps, no other thread can take the GIL however long they last.
+            results: list[float] = list(map(operator.call, steps))  # type: ignore[arg-type]
+            (_, started, *before), (_, now, *after) = results[: len(steps) // 2], results[len(steps) // 2 :]
             found.probes, found.late = found.probes + 1, found.late + (lateness > _LATE_SECONDS)
             found.held, found.free = found.held + now - started, found.free + sum(after) - sum(before)
             cores = 0.0
