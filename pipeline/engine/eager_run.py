@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Generator, Iterator
 from types import TracebackType
@@ -23,17 +22,9 @@ class EagerRun(Run):
     not block, and async functions stay on the loop.
     """
 
-    def __init__(
-        self,
-        definition: Definition,
-        run_dir: str | os.PathLike[str] | None,
-        position: bytes | None,
-        grace: float,
-        stall: float | None,
-        **options: bool,
-    ) -> None:
-        # A function that sits at a breakpoint has not stalled.
-        super().__init__(definition, run_dir, position, grace, None, **options)
+    def __init__(self, definition: Definition, *settings: Any, **options: Any) -> None:
+        super().__init__(definition, *settings, **options)
+        self._settings = self._settings[0], None  # A function that sits at a breakpoint has not stalled.
         self._eager = self._execution.shared.eager = Eager(self._coordinator)
         self._has_model = any(isinstance(stage, Placed) for stage in definition.stages)
         self._output: Generator[Chunk] | None = None
