@@ -78,10 +78,16 @@ class Channel:
         self._end(value)
         raise HostError(value) if value else Stopped
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
+        """Wake any thread that is reading, which closing would not."""
         for link in self.links.values():
-            with link, contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake a thread that is reading.
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        for link in self.links.values():
+            link.close()
 
     def _end(self, reason: str | None) -> None:
         if not self._left:

@@ -119,14 +119,15 @@ class JointExecution(Execution):
         except HostError as fault:
             self._fault = self._fault or fault
         finally:
-            fault_seen = self._fault
+            fault_seen, lost = self._fault, self._lost
             for channel in (hosts.saves, hosts.alarms):
                 channel.leave(None if self.ready else error)
-                channel.close()
-            hosts.steps.close()
+            hosts.alarms.hang_up()
             if self._watcher is not None:
                 self._watcher.join()
-        if fault_seen is not None and not isinstance(error, HostError) and (error is None or self._lost):
+            for channel in (hosts.steps, hosts.saves, hosts.alarms):
+                channel.close()
+        if fault_seen is not None and not isinstance(error, HostError) and (error is None or lost):
             raise fault_seen
 
     @property

@@ -62,16 +62,16 @@ class Lockstep:
         offers, wishes = zip(*self.exchange([offer, wish]), strict=True)
         if offer is not None and len(set(offers)) == 1:
             return After(functools.reduce(operator.or_, wishes))
-        self._end(batch, feed, step)
+        self._end(batch, feed)
         return None
 
-    def _end(self, batch: Batch | None, feed: Feed, step: int) -> None:
+    def _end(self, batch: Batch | None, feed: Feed) -> None:
         left, ended = ([], True) if batch is None else _rest(batch, feed)
         shapes = {path: f"{dtype} {shape}" for path, dtype, shape in batch.shapes} if batch else {}
         hosts = self.exchange({"left": left, "ended": ended, "shapes": shapes})
         if not any(host["ended"] and len(host["left"]) <= 1 for host in hosts):
             assert batch is not None
-            raise DataError(_difference([host["shapes"] for host in hosts], step), key=batch.key)
+            raise DataError(_difference([host["shapes"] for host in hosts]), key=batch.key)
         if not (rows := sum(sum(host["left"]) for host in hosts)):
             return
         amount = f"{'' if all(host['ended'] for host in hosts) else 'at least '}{rows} row{'s' * (rows > 1)}"
@@ -80,9 +80,7 @@ class Lockstep:
             each = ", ".join(
                 f"{sum(host['left'])} on host {i}" for i, host in enumerate(hosts) if host["left"]
             )
-            self._context.warn(
-                f"dropped {amount} ({each}): after step {step - 1}, not every host had a full batch left"
-            )
+            self._context.warn(f"dropped {amount} ({each}): not every host had another full batch")
 
 
 @functools.lru_cache(256)
@@ -107,14 +105,14 @@ def _rows(batch: Batch) -> int:
     return next((shape[0] for _, _, shape in batch.shapes if shape), 1)
 
 
-def _difference(hosts: list[dict[str, str]], step: int) -> str:
+def _difference(hosts: list[dict[str, str]]) -> str:
     first = hosts[0]
     for index, other in enumerate(hosts):
         for path in {**first, **other}:
             if first.get(path) != other.get(path):
                 return (
-                    f"the hosts' batches differ at step {step}: {trees.field_name(path)} is "
+                    f"the hosts' batches differ: {trees.field_name(path)} is "
                     f"{first.get(path, 'absent')} on host 0 and {other.get(path, 'absent')} on host {index}; "
                     "pad or pack to one shape"
                 )
-    return f"the batch of step {step} is short, and does not divide among a host's devices"
+    return "the batch is short, and does not divide among a host's devices"
