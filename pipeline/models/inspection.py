@@ -40,7 +40,12 @@ class Inspector:
             self._drawn = True
             # The call that follows finds this trace in JAX's cache.
             traced = self._step.jitted.trace(self._model.arrays, batch, self._step.number(number))
-            log.graph(jaxpr_nodes(traced.jaxpr), name="step")
+            hide = self._context.redact_name
+            nodes = [
+                (hide(name), op, [*map(hide, inputs)], hide(detail))
+                for name, op, inputs, detail in jaxpr_nodes(traced.jaxpr)
+            ]
+            log.graph(nodes, name="step")
         if self._every is not None and number % self._every == 0:
             with jax.disable_jit(False):
                 self._opened().before_step(number, *self._arguments(number, self._model.arrays, batch))
