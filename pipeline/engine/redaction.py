@@ -14,7 +14,7 @@ _LONG = 8
 
 class Redaction:
     """Replaces each variable's value by `${NAME}`: a long one anywhere, and with `words`, a short one where
-    it stands as a word. A long value is also known as messages, URLs and paths would spell it.
+    it stands as a word. A long value is also known as messages, URLs, paths and graphs spell it.
     """
 
     def __init__(self, variables: Mapping[str, str], *, words: bool) -> None:
@@ -45,5 +45,6 @@ def _spellings(value: str) -> set[str]:
         quote(raw),
         quote(raw, ""),
         unquote(value),
+        re.sub(r"\W+", ".", value).strip("."),
         *quoted,
     }
