@@ -29,7 +29,7 @@ class Evaluation:
         if not isinstance(data, Definition):
             data = Definition(data, seed=context.seed, where=declared.where)
         self._model = self._local = model
-        self._lockstep = context.hosts and Lockstep(context.hosts, context)
+        self._lockstep = Lockstep(context.hosts, context) if context.hosts else None
         if (hosts := context.hosts) is not None:
             # Each host goes through its own shard on its own devices, so shards may be uneven or empty.
             data = dataclasses.replace(data, shard=data.shard or (hosts.index, hosts.count))

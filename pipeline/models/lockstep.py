@@ -48,7 +48,7 @@ class Lockstep:
         try:
             yield
         except BaseException as error:
-            self.hosts.steps.leave(self._context.blame(error) if isinstance(error, Exception) else None)
+            self.hosts.steps.leave(error)
             raise
 
     def agree(self, batch: Batch | None, feed: Feed, step: int, fetch: bool = False) -> After | None:

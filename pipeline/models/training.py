@@ -68,7 +68,7 @@ class Trainer(Training):
     def __init__(self, stage: Train, context: Context) -> None:
         super().__init__(stage, context)
         model = self._model = Model(stage, context.seed, context.hosts)
-        self._lockstep = context.hosts and Lockstep(context.hosts, context)
+        self._lockstep = Lockstep(context.hosts, context) if context.hosts else None
         self.worker = model.placement.worker
         context.note("device", str(self.worker))
         self._step = Step(stage, model, context.seed)

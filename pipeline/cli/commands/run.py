@@ -111,7 +111,7 @@ def _run(arguments: argparse.Namespace) -> int:
     _summarize(stats, folder, trains, bool(sinks), arguments.verbose)
     if stats.status == "finished":
         return status
-    if unexplained and not run.live:
+    if unexplained and not run.live and int(arguments.hosts or 1) == 1:
         say(f"to find the line and the record: {shlex.join(['pipectl', 'replay', str(folder)])}")
     elif any((folder / "checkpoints").glob("[0-9]*")):
         words = [*arguments.words, *([] if arguments.run_dir else ["--run-dir", str(folder)])]
