@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PEERS ?= .venv-peers
 
-.PHONY: demo test test-gpu lint bench soak
+.PHONY: reference demo test test-gpu lint bench bench-peers bench-growth soak
 
 demo: $(VENV)/.has-examples
 	$(BIN)/pipectl run examples/digits/pipeline.yaml
@@ -24,12 +25,26 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-peers: $(PEERS)/.has-peers
+	$(PEERS)/bin/python -m benchmarks.peers $(ARGS)
+
+bench-growth: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.growth $(ARGS)
+
+reference: $(VENV)/.has-test
+	$(BIN)/python docs/reference/generate.py
+
 soak: $(VENV)/.has-test
 	PIPECTL_KILLS=200 $(BIN)/pytest -s tests/resume/test_kills.py
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'pipectl needs Python 3.11 or later: set PYTHON')"
 	$(PYTHON) -m venv $(VENV)
+
+$(PEERS)/.has-peers: pyproject.toml benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --editable ".[images]" --requirement benchmarks/peers/requirements.txt
+	@touch $@
 
 .PRECIOUS: $(VENV)/.has-%
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python

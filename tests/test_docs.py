@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its whole programs run."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -35,3 +36,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_reference_is_that_of_the_code():
+    for path, text in runpy.run_path(ROOT / "docs/reference/generate.py")["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, f"{path.name} is stale: run `make reference`"

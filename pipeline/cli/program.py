@@ -50,6 +50,12 @@ def _parse(words: list[str]) -> argparse.Namespace:
         hint = f'did you mean "pipectl run {name}"?' if is_file else did_you_mean(name, COMMANDS)
         messages.say(f'error: there is no command "{name}"; {hint}')
         raise SystemExit(USAGE)
+    parser = parser_for(name)
+    parser.set_defaults(words=words)
+    return parser.parse_intermixed_args(words[1:])
+
+
+def parser_for(name: str) -> argparse.ArgumentParser:
     command = importlib.import_module(f"pipeline.cli.commands.{name}")
     parser = argparse.ArgumentParser(f"pipectl {name}", description=command.__doc__, allow_abbrev=False)
     command.configure(parser)
@@ -60,8 +66,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
         default=0,
         help="say more; twice for debug lines and whole tracebacks",
     )
-    parser.set_defaults(execute=command.execute, words=words)
-    return parser.parse_intermixed_args(words[1:])
+    parser.set_defaults(execute=command.execute)
+    return parser
 
 
 def _overview() -> str:

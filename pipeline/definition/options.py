@@ -86,6 +86,8 @@ def roles(annotation: Any) -> set[Role]:
 def expectation(annotation: Any) -> str:
     """An annotation in the words of an error message."""
     origin, parts = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Any:
+        return "any value"
     if origin is Annotated:
         if Role.PATH in parts[1:]:
             return "a path"
