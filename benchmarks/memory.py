@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
-PROGRAM = """
-import resource, sys
+GENERATOR = """
+import sys
 import numpy as np
 from pipeline import Pipeline
 
@@ -14,12 +16,58 @@ def rows():
 
 pipe = Pipeline(rows).map(lambda row: {**row, "x": row["x"] * 2}, workers=2).filter(lambda row: row["id"] % 7)
 pipe.batch(256).run_sync()
+"""
+
+# A child's peak starts at its parent's, so the files are written by a process of their own too.
+WRITE = """
+import sys
+import numpy as np, pyarrow as pa, pyarrow.csv, pyarrow.parquet
+
+path, kind, millions = sys.argv[1:]
+random = np.random.default_rng(0)
+table = pa.table({f"x{i}": random.integers(0, 10**6, 10**6) for i in range(16)})
+writer = pyarrow.csv.CSVWriter if kind == "csv" else pyarrow.parquet.ParquetWriter
+with writer(path, table.schema) as file:
+    for _ in range(int(millions)):
+        file.write_table(table)
+"""
+
+READ = """
+import sys
+from pipeline import Pipeline, sources
+
+path, kind, order = sys.argv[1:]
+source = getattr(sources, kind)(path, shuffle_bytes=64 << 20)
+Pipeline(source, shuffle=order == "shuffled").batch(256).run_sync()
+"""
+
+PEAK = """
+import resource
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 """
 
 
+def peak(program: str, *arguments: object) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", program + PEAK, *map(str, arguments)]))
+
+
+def compared(name: str, rows: int, small: float, large: float) -> dict[str, float]:
+    return {
+        f"{name}: MiB at {rows:,} rows": small,
+        f"{name}: MiB at {10 * rows:,} rows": large,
+        f"{name}: growth": large / small,
+    }
+
+
 def measure() -> dict[str, float]:
-    small, large = (
-        float(subprocess.check_output([sys.executable, "-c", PROGRAM, str(n)])) for n in (10**5, 10**6)
-    )
-    return {"MiB at 100,000 rows": small, "MiB at 1,000,000 rows": large, "growth": large / small}
+    """The files have 16 int64 columns, and are too large for `shuffle_bytes`, so a shuffle streams."""
+    figures = compared("generator", 10**5, peak(GENERATOR, 10**5), peak(GENERATOR, 10**6))
+    for kind in ("csv", "parquet"):
+        with tempfile.TemporaryDirectory() as folder:
+            paths = {millions: Path(folder, f"{millions}.{kind}") for millions in (1, 10)}
+            for millions, path in paths.items():
+                peak(WRITE, path, kind, millions)
+            for order in ("in order", "shuffled"):
+                peaks = [peak(READ, path, kind, order) for path in paths.values()]
+                figures |= compared(f"{kind}, {order}", 10**6, *peaks)
+    return figures

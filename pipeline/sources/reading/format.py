@@ -72,6 +72,14 @@ class Format:
         """
         raise NotImplementedError
 
+    def resumable(self, file: DataFile) -> bool:
+        """Whether a `visit` for each piece costs little more than one `read` of them all."""
+        return file.filesystem is None and file.pipe is None and self.seeks(file)
+
+    def visit(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        """As `read`, for a caller that wants only the first piece."""
+        return self.read(file, start, size)
+
     def decode(self, record: Any) -> Any:
         """A new item from a raw record, which must stay as it is. Raise `DataError` for a bad one.
 

@@ -28,7 +28,9 @@ class Part(NamedTuple):
     start: Cursor = Cursor()
     stop: int | None = None
 
-    def read(self, format: Format, size: int, start: Cursor | None = None) -> Generator[Piece]:
+    def read(
+        self, format: Format, size: int, start: Cursor | None = None, brief: bool = False
+    ) -> Generator[Piece]:
         """Its pieces, from `start` if that is given. A piece whose `after` is `END` is the last.
 
         A failure that loses the rest of the part comes as a fault, not as an exception.
@@ -37,7 +39,9 @@ class Part(NamedTuple):
         if cursor == END:
             return
         try:
-            with contextlib.closing(format.read(self.file, cursor, size)) as pieces:
+            with contextlib.closing(
+                (format.visit if brief else format.read)(self.file, cursor, size)
+            ) as pieces:
                 for piece in pieces:
                     cursor = piece.after
                     if self.stop is not None and cursor.row >= self.stop:
@@ -49,6 +53,25 @@ class Part(NamedTuple):
         except DataError as error:
             line = cursor.line + 1 if cursor.line else None
             yield Piece([], range(0), END, None, [Fault(cursor.row, error.message, line)])
+
+    def sip(self, format: Format, size: int, start: Cursor | None) -> Generator[list[Piece]]:
+        """As `read`, but each piece comes in a list, and emptying that lets go of it.
+
+        Where the format allows, nothing else is held between pieces either, not even an open file.
+        """
+        brief = False
+        with contextlib.suppress(DataError):
+            brief = format.resumable(self.file)
+        while True:
+            with contextlib.closing(self.read(format, size, start, brief)) as pieces:
+                if not brief:
+                    yield from ([piece] for piece in pieces)
+                    return
+                held = list(itertools.islice(pieces, 1))
+            if not held:
+                return
+            start = held[0].after
+            yield held
 
 
 def _before(piece: Piece, stop: int) -> Piece:
@@ -74,6 +97,9 @@ def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[]
     if len(cursors) == 1:
         return [part]
     rows = cursors[-1].row
+    if wanted > 1 and format.indexed and format.resumable(part.file):
+        # Finer parts add up to more equal stretches, whose lanes then end together.
+        wanted = max(wanted, min(8 * wanted, part.size // (2 * size)))
     starts = []
     for start, stop in itertools.pairwise(cursors):
         length = stop.row - start.row

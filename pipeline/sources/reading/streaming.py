@@ -125,11 +125,12 @@ class Streaming:
                 inside = [inside[i] for i in order]
             for inner in range(first_inner, len(inside)):
                 with contextlib.closing(
-                    inside[inner].read(self.format, self.size, cursor and Cursor(*cursor))
+                    inside[inner].sip(self.format, self.size, cursor and Cursor(*cursor))
                 ) as pieces:
-                    for piece in pieces:
-                        last = piece.after == END and (outer + 1, inner + 1) == (len(parts), len(inside))
-                        yield inside[inner], piece, None if last else [outer, inner, list(piece.after)]
+                    for held in pieces:
+                        after = held[0].after
+                        last = after == END and (outer + 1, inner + 1) == (len(parts), len(inside))
+                        yield inside[inner], held.pop(), None if last else [outer, inner, list(after)]
                 cursor = None
             first_inner = 0
 
@@ -138,10 +139,13 @@ class Streaming:
     ) -> list[tuple[Part, Piece]]:
         """The pieces of one window. `places` is moved on, to `None` for a lane that has ended."""
         pieces: list[tuple[Part, Piece]] = []
-        # A round of full pieces may come a little short of the window, and should not bring a second.
-        room = self.size * LANES * 3 // 4
-        # Lanes end at about the same time, and what the last few have left would not be mixed on its own.
-        while any(places) and (room > 0 or (2 * places.count(None) > len(lanes) and len(pieces) < 2 * LANES)):
+        held = 0
+        while live := len(places) - places.count(None):
+            usual = held // max(1, len(pieces))
+            # The spare quarter takes in what the last few lanes have left, which would not mix on its own.
+            room = max(self.size * LANES, usual * len(lanes)) * 5 // 4
+            if held + live * usual > room:
+                break
             for i, lane in enumerate(lanes):
                 self.context.check()
                 if places[i] is None:
@@ -151,7 +155,7 @@ class Streaming:
                     places[i] = place
                     report(self.context, part, piece, epoch)
                     pieces.append((part, piece))
-                    room -= size_of(piece.data)
+                    held += size_of(piece.data)
         return pieces
 
 

@@ -20,9 +20,14 @@ from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
 from pipeline.sources.reading.streams import DataFile, Stream, retrying
 from pipeline.sources.tables.arrays import to_numpy
 from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, needed
+from pipeline.sources.tables.pages import Pages, Unreachable, read_rows
 
 _SURVEY_FILES = 16
 _KEPT_FOOTERS = 32
+_KEPT_GROUPS = 64
+# With more columns, a piece is so small a part of each page that decoding the page anew costs too much.
+_PAGED_COLUMNS = 64
+_DAMAGE = (pa.ArrowException, OSError, UnicodeError, OverflowError)
 _BUFFER_BYTES = 1 << 18
 # A dictionary and a page, each stored and decoded.
 _COLUMN_BYTES = 4 << 20
@@ -43,6 +48,7 @@ class RowGroups(Format):
     expansion: float = 0
     reader_bytes: int = 0
     _footers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _pages: dict[tuple[str, int], dict[str, Pages]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def survey(cls, files: Sequence[DataFile], fields: Fields, given: object) -> RowGroups:
@@ -62,7 +68,7 @@ class RowGroups(Format):
         stored = memory = reader = 0
         for file in files[:: -(-len(files) // _SURVEY_FILES)]:
             try:
-                with format._open(file) as parquet:
+                with format._open(file) as (parquet, source):
                     names = needed(format._plan(parquet, file))
                     for chunk in _chunks(parquet.metadata, range(parquet.num_row_groups), names):
                         memory += _memory(chunk)
@@ -71,7 +77,8 @@ class RowGroups(Format):
                     stored += file.size or 0
                     first = _chunks(parquet.metadata, range(min(1, parquet.num_row_groups)), names)
                     held = [min(2 * chunk.total_uncompressed_size, _COLUMN_BYTES) for chunk in first]
-                    reader = max(reader, sum(held))
+                    if not _flat(parquet, source, cls._stored(parquet, format._plan(parquet, file))):
+                        reader = max(reader, sum(held))
             except NoSuchColumn:
                 if file is files[0]:
                     raise
@@ -81,34 +88,73 @@ class RowGroups(Format):
         return cls(fields, partitions, frozenset(nullable), memory / (stored or 1), reader, format._footers)
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
-        with self._open(file) as parquet:
+        return self._read(file, start, size, brief=False)
+
+    def resumable(self, file: DataFile) -> bool:
+        with self._open(file) as (parquet, source):
+            return bool(_flat(parquet, source, self._stored(parquet, self._plan(parquet, file))))
+
+    def visit(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        return self._read(file, start, size, brief=True)
+
+    def _read(self, file: DataFile, start: Cursor, size: int, brief: bool) -> Generator[Piece]:
+        with self._open(file) as (parquet, source):
             plan, footer = self._plan(parquet, file), parquet.metadata
-            names = [name for name in needed(plan) if name in parquet.schema_arrow.names]
-            stops = _stops(footer)
-            # Arrow's threads must not call into Python, which they would to read a remote file.
-            native = file.filesystem is None
+            names, stops = self._stored(parquet, plan), _stops(footer)
             for group in range(start.offset, len(stops)):
-                count = footer.row_group(group).num_rows
+                count, stop = footer.row_group(group).num_rows, stops[group]
                 memory = sum(map(_memory, _chunks(footer, [group], names)))
                 step = max(1, min(count, size * count // max(memory, 8 * count, 1)))
-                row, stop = stops[group] - count, stops[group]
+                row = max(stop - count, start.row)
+                done = row - (stop - count)
+                # Arrow's threads must not call into Python, which they would to read a remote file.
+                batches = _from_top(parquet, group, names, step, done, threads=file.filesystem is None)
+                if step < count and (brief or done >= step) and (flat := _flat(parquet, source, names)):
+                    batches = self._by_pages(file, parquet, source, group, flat, step, done)
                 try:
-                    for batch in (
-                        parquet.iter_batches(step, [group], names, use_threads=native) if count else ()
-                    ):
-                        first, row = max(row, start.row), row + len(batch)
-                        if row > first:
-                            data = self._columns(batch.slice(len(batch) - (row - first)), plan, file)
+                    with contextlib.closing(batches):
+                        for batch in batches:
+                            data, first, row = self._columns(batch, plan, file), row, row + len(batch)
                             yield Piece(data, range(first, row), Cursor(group + (row == stop), row))
-                except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
-                    row = max(
-                        row - step if isinstance(error, UnicodeError | OverflowError) else row, start.row
-                    )
+                except _DAMAGE as error:
                     message = f"row group {group} is damaged, so rows {row} to {stop - 1} are lost: {error}"
                     yield Piece([], range(0), Cursor(group + 1, stop), None, [Fault(row, message.strip())])
 
+    def _by_pages(
+        self,
+        file: DataFile,
+        parquet: Any,
+        source: Any,
+        group: int,
+        flat: dict[str, int],
+        step: int,
+        done: int,
+    ) -> Generator[Any]:
+        """The batches that `_from_top` would give, without decoding the pages before them."""
+        entry = parquet.metadata.row_group(group)
+        # Taken out while in use, so that no two threads walk the same pages.
+        columns = self._pages.pop((file.path, group), None) or {
+            name: Pages(entry.column(i)) for name, i in flat.items()
+        }
+        try:
+            while done < entry.num_rows:
+                rows = range(done, min(entry.num_rows, done - done % step + step))
+                yield read_rows(source, parquet.metadata, group, columns, rows)
+                done = rows.stop
+        except (Unreachable, *_DAMAGE):
+            yield from _from_top(parquet, group, list(flat), step, done, threads=True)
+        finally:
+            if len(self._pages) >= _KEPT_GROUPS:
+                self._pages.clear()
+            self._pages[file.path, group] = columns
+
+    @staticmethod
+    def _stored(parquet: Any, plan: dict[str, str | list[str]]) -> list[str]:
+        present = set(parquet.schema_arrow.names)
+        return [name for name in needed(plan) if name in present]
+
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:
-        with self._open(file) as parquet:
+        with self._open(file) as (parquet, _):
             return itertools.starmap(Cursor, enumerate(_stops(parquet.metadata), 1))
 
     def seeks(self, file: DataFile) -> bool:
@@ -118,7 +164,7 @@ class RowGroups(Format):
         return int(super().least_memory(files) * self.expansion * 0.8)
 
     @contextlib.contextmanager
-    def _open(self, file: DataFile) -> Iterator[Any]:
+    def _open(self, file: DataFile) -> Iterator[tuple[Any, Any]]:
         with contextlib.ExitStack() as cleanup:
             try:
                 with file.open() as stream:
@@ -138,10 +184,15 @@ class RowGroups(Format):
             if len(self._footers) >= _KEPT_FOOTERS:
                 self._footers.clear()
             self._footers[file.path] = parquet.metadata
-            yield parquet
+            yield parquet, source
 
     def _plan(self, parquet: Any, file: DataFile) -> dict[str, str | list[str]]:
-        return self.fields.plan(list(dict.fromkeys([*parquet.schema_arrow.names, *self.partitions])))
+        names = parquet.schema_arrow.names
+        plan = self.fields.plan(list(dict.fromkeys([*names, *self.partitions])))
+        for name in needed(plan) if len(set(names)) < len(names) else ():
+            if names.count(name) > 1:
+                raise DataError(f'several columns are named "{name}"; leave them out with columns=')
+        return plan
 
     def _columns(self, batch: Any, plan: dict[str, str | list[str]], file: DataFile) -> Columns:
         leaves = {
@@ -156,6 +207,31 @@ class RowGroups(Format):
                 len(batch), int(value or 0) if numeric else value, np.int64 if numeric else object
             )
         return Columns(assemble(plan, leaves), len(batch))
+
+
+def _from_top(
+    parquet: Any, group: int, names: list[str], step: int, done: int, threads: bool
+) -> Generator[Any]:
+    """A row group after its first `done` rows, in batches that end at multiples of `step`."""
+    if done < parquet.metadata.row_group(group).num_rows:
+        for batch in parquet.iter_batches(step, [group], names, use_threads=threads):
+            if done < len(batch):
+                yield batch.slice(done)
+            done = max(0, done - len(batch))
+
+
+def _flat(parquet: Any, source: Any, names: list[str]) -> dict[str, int]:
+    """Each column's place in a row group, if all of them can be read by pages; else nothing.
+
+    A page of lists does not say how many rows it holds, and a remote page's header would cost a request.
+    """
+    if not isinstance(source, pa.OSFile) or len(names) > _PAGED_COLUMNS:
+        return {}
+    leaves = list(map(parquet.metadata.schema.column, range(parquet.metadata.num_columns)))
+    places = {leaf.path: i for i, leaf in enumerate(leaves) if leaf.path == leaf.name}
+    if all(name in places and not leaves[places[name]].max_repetition_level for name in names):
+        return {name: places[name] for name in names}
+    return {}
 
 
 def _in_memory(stream: Stream) -> Any:

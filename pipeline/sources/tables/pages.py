@@ -1,0 +1,141 @@
+"""Decoding a few rows from the middle of a Parquet row group.
+
+Arrow starts at the top of a row group. So the pages that hold the rows are found here, from their headers,
+and shown to it as if they were the first.
+"""
+
+from __future__ import annotations
+
+import bisect
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
+_DICTIONARY_ENCODINGS = (2, 8)
+_HEADER_BYTES = (256, 1 << 16)
+
+
+class Unreachable(Exception):
+    """The pages are not laid out as expected. Reading the row group from its top says what is wrong."""
+
+
+class Pages:
+    """The pages of a column of single values in one row group, found only as far as they are asked for."""
+
+    def __init__(self, chunk: Any) -> None:
+        self.start: int = chunk.data_page_offset
+        if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < self.start:
+            self.start = chunk.dictionary_page_offset
+        self._end = self.start + chunk.total_compressed_size
+        self._rows = [0]
+        self._offsets = [self.start]
+        self._coded: list[bool] = []
+
+    def holding(self, file: Any, rows: range) -> tuple[bytes, int]:
+        """The stored pages that hold `rows`, after the dictionary if they use it, and their first row."""
+        while self._rows[-1] < rows.stop:
+            self._find_next(file)
+        first, stop = (
+            bisect.bisect_right(self._rows, rows.start) - 1,
+            bisect.bisect_left(self._rows, rows.stop),
+        )
+        data = file.read_at(self._offsets[stop] - self._offsets[first], self._offsets[first])
+        if any(self._coded[first:stop]):
+            data = file.read_at(self._offsets[0] - self.start, self.start) + data
+        return data, self._rows[first]
+
+    def _find_next(self, file: Any) -> None:
+        at = self._offsets[-1]
+        try:
+            header, length = _header(file, at)
+            kind, after = header[1], at + length + header[3]
+            if not at + length <= after <= self._end:
+                raise Unreachable
+            if kind == _DICTIONARY and at == self.start:
+                self._offsets[0] = after
+                return
+            details = header[{_DATA: 5, _DATA_V2: 8}[kind]]
+            count, encoding = range(details[1]), details[2 if kind == _DATA else 4]
+        except (KeyError, TypeError):
+            raise Unreachable from None
+        self._rows.append(self._rows[-1] + len(count))
+        self._offsets.append(after)
+        self._coded.append(encoding in _DICTIONARY_ENCODINGS)
+
+
+def read_rows(file: Any, footer: Any, group: int, columns: Mapping[str, Pages], rows: range) -> Any:
+    """`rows` of a row group as a record batch. Only one column's decoder is in memory at a time."""
+    excerpt, arrays = _Excerpt(file.size()), []
+    with pq.ParquetFile(
+        excerpt, metadata=footer, buffer_size=1 << 14, pre_buffer=False, page_checksum_verification=True
+    ) as parquet:
+        for name, pages in columns.items():
+            data, first = pages.holding(file, rows)
+            excerpt.show(pages.start, data)
+            batch = next(parquet.iter_batches(rows.stop - first, [group], [name], use_threads=False), None)
+            if batch is None or len(batch) != rows.stop - first or batch.schema.names != [name]:
+                raise Unreachable
+            arrays.append(batch.column(0).slice(rows.start - first))
+    return pa.record_batch(arrays, list(columns))
+
+
+class _Excerpt(io.RawIOBase):
+    """A file of `size` bytes, of which only those last shown can be read."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._at = size, 0
+        self.show(0, b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def show(self, offset: int, data: bytes) -> None:
+        self._offset, self._data = offset, data
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._at - self._offset
+        data = self._data[start : start + size] if start >= 0 else b""
+        self._at += len(data)
+        return data
+
+
+def _header(file: Any, at: int) -> tuple[dict[int, Any], int]:
+    for size in _HEADER_BYTES:
+        try:
+            return _struct(file.read_at(size, at), 0)
+        except (IndexError, RecursionError):
+            continue
+    raise Unreachable
+
+
+def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
+    """The integers and structs, by field number, of a struct in Thrift's compact encoding; and its end."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while tag := data[at]:
+        number, kind, at = number + (tag >> 4), tag & 15, at + 1
+        if tag < 16 or kind not in (1, 2, 4, 5, 6, 8, 12):
+            raise Unreachable
+        if kind == 12:
+            fields[number], at = _struct(data, at)
+        elif kind > 2:
+            value = shift = 0
+            while (byte := data[at]) > 127:
+                value, shift, at = value | (byte & 127) << shift, shift + 7, at + 1
+            value, at = value | byte << shift, at + 1
+            if kind == 8:
+                at += value
+            else:
+                fields[number] = (value >> 1) ^ -(value & 1)
+    return fields, at + 1
