@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Data
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Index, Keys
+from pipeline.definition.keys import Index, Keys, as_array
 from pipeline.definition.nodes import Reader
 from pipeline.definition.randomness import Permutation
 from runners import size_of
@@ -41,16 +41,25 @@ class IndexedReader(Reader):
     def identity(self) -> dict[str, Any]:
         return {"length": self.total}
 
-    def length(self) -> int:
+    def length(self) -> int | None:
         return len(self._places())
 
     def _places(self) -> range:
         index, count = self.context.shard
         return range(index, self.total, count)
 
+    def _order(self, epoch: int) -> Permutation | None:
+        return Permutation(self.total, self.context.seed, "shuffle", epoch) if self.context.shuffle else None
+
+    def upcoming(self, epoch: int, done: int) -> Iterator[int]:
+        """The records that `read` will fetch after the first `done`, for a subclass that reads ahead."""
+        order, places = self._order(epoch), self._places()
+        for at in range(done, len(places), BLOCK_ITEMS):
+            wanted = places[at : at + BLOCK_ITEMS]
+            yield from wanted if order is None else as_array(order[wanted]).tolist()
+
     def read(self, epoch: int, state: Any) -> Generator[Block]:
-        context = self.context
-        order = Permutation(self.total, context.seed, "shuffle", epoch) if context.shuffle else None
+        order = self._order(epoch)
         places, done, size = self._places(), state or 0, 1
         while done < len(places):
             started = time.perf_counter()

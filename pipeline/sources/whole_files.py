@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Generator, Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
 
 from pipeline.definition import columns
+from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Key, Keys, RowKeys, as_array, join_keys, pick
 from pipeline.definition.nodes import Reader
+from pipeline.definition.options import Role, Size
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.file_source import Located
 from pipeline.sources.indexed import BLOCK_BYTES, IndexedReader
+from pipeline.sources.reading.ahead import REQUESTS, ahead
 from pipeline.sources.reading.elsewhere import (
     Delegable,
     Loader,
@@ -33,7 +38,13 @@ _FETCH_SECONDS = 0.02
 
 @register
 class Files(Located, kind="files"):
-    """`{"path": ..., "data": bytes}` for each file, as it is stored. `shuffle` permutes all of them."""
+    """`{"path": ..., "data": bytes}` for each file, as it is stored. `shuffle` permutes all of them.
+
+    `requests` is how many remote files are fetched at once.
+    """
+
+    _: KW_ONLY
+    requests: Annotated[Size, Role.TUNING] = REQUESTS
 
     def open(self, context: Context) -> Reader:
         files = self.find(context)
@@ -42,6 +53,8 @@ class Files(Located, kind="files"):
             raise self.refuse(
                 f"{files[0].name} is a stream, not a file; read it with text, csv or jsonl", "path"
             )
+        if any(file.filesystem for file in files):
+            return _RemoteFilesReader(context, files, self.requests)
         return _FilesReader(context, files)
 
 
@@ -123,7 +136,7 @@ class _FilesReader(IndexedReader, Delegable):
         self.context.working_on(lambda: keys[min(len(items), len(keys) - 1)])
         for number in as_array(index).tolist():
             try:
-                items.append(_read(self._files[number]))
+                items.append(self._item(number))
             except DataError as error:
                 if not items:
                     error.key = keys[0]
@@ -134,3 +147,31 @@ class _FilesReader(IndexedReader, Delegable):
                 break
         self.context.working_on(None)
         return items, keys.take(range(len(items)))
+
+    def _item(self, number: int) -> dict[str, Any]:
+        return _read(self._files[number])
+
+
+class _RemoteFilesReader(_FilesReader):
+    def __init__(self, context: Context, files: Sequence[DataFile], requests: int) -> None:
+        super().__init__(context, files)
+        self._requests = requests
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        numbers, self._failed = self.upcoming(epoch, state or 0), dict[int, DataError]()
+        self._fetched = ahead(self.context, super()._item, numbers, self._requests, self._size)
+        with contextlib.closing(self._fetched):
+            yield from super().read(epoch, state)
+
+    def _size(self, number: int) -> int:
+        size = self._files[number].size
+        return BLOCK_BYTES if size is None else size
+
+    def _item(self, number: int) -> dict[str, Any]:
+        # A fetch stops before a bad file, and the next one asks for it again.
+        if number not in self._failed:
+            try:
+                return next(self._fetched).result()
+            except DataError as error:
+                self._failed[number] = error
+        raise self._failed[number]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import glob
 import hashlib
@@ -10,11 +11,14 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.definition.context import Context
 from pipeline.errors import describe_exception
+from pipeline.sources.reading.ahead import REQUESTS, ahead
 from pipeline.sources.reading.streams import COMPRESSION_SUFFIXES, DataFile, Pipe, retrying, without_secrets
+
+T = TypeVar("T")
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -44,8 +48,8 @@ def find_files(
     """
     if not locations:
         raise NotFound("the list of files is empty")
-    files: list[DataFile] = []
-    for location in itertools.chain.from_iterable(map(_expand, locations)):
+
+    def find(location: str) -> list[DataFile]:
         context.check()
         try:
             if location == "-" or _is_pipe(location):
@@ -55,7 +59,7 @@ def find_files(
                 name = "standard input" if location == "-" else location
                 return [DataFile(name, location, None, pipe=Pipe(descriptor, context))]
             if _URL.match(location):
-                found = _remote(location, suffixes, storage_options, retries)
+                found = _remote(location, suffixes, storage_options, retries, context)
             else:
                 found = _local(os.path.expanduser(location), suffixes, retries, context.check)
         except NotFound:
@@ -63,8 +67,19 @@ def find_files(
         except Exception as error:
             cause = without_secrets(describe_exception(error.__cause__ or error))
             raise NotFound(f'"{without_secrets(location)}" cannot be opened: {cause}') from None
-        files += sorted(found, key=lambda file: file.path)
-    return files
+        return sorted(found, key=lambda file: file.path)
+
+    expanded = list(itertools.chain.from_iterable(map(_expand, locations)))
+    # The first is found alone, so that the others share its connection to the file system.
+    found = [find(expanded[0]), *_each(find, expanded[1:], all(map(_URL.match, expanded)), context)]
+    return list(itertools.chain.from_iterable(found))
+
+
+def _each(request: Callable[[str], T], names: Sequence[str], slow: bool, context: Context) -> list[T]:
+    if not slow or len(names) < 2:
+        return list(map(request, names))
+    with contextlib.closing(ahead(context, request, names)) as outcomes:
+        return [outcome.result() for outcome in outcomes]
 
 
 def describe_files(files: Sequence[DataFile]) -> dict[str, Any]:
@@ -169,9 +184,15 @@ def _any_case(pattern: str) -> str:
     return re.sub(r"(\.[a-zA-Z0-9]+)+$", either, pattern)
 
 
-def _remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any], retries: int) -> list[DataFile]:
+def _remote(
+    url: str, suffixes: Sequence[str], options: Mapping[str, Any], retries: int, context: Context
+) -> list[DataFile]:
     import fsspec
 
+    if url.startswith(("s3://", "s3a://")):
+        # The client would otherwise keep to ten connections.
+        pool = {"max_pool_connections": 4 * REQUESTS, **(options.get("config_kwargs") or {})}
+        options = {**options, "config_kwargs": pool}
     try:
         filesystem, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
@@ -195,9 +216,8 @@ def _remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any], retri
             raise FileNotFoundError from _empty_folder(without_secrets(url), suffixes)
         return inside
 
-    def file(name: str, details: Mapping[str, Any]) -> DataFile:
-        if web and name != path:
-            details = retrying(lambda: filesystem.info(name), retries)
+    def file(name: str) -> DataFile:
+        details = retrying(lambda: filesystem.info(name), retries) if web and name != path else found[name]
         return DataFile(
             without_secrets(filesystem.unstrip_protocol(name)), name, details.get("size"), retries, filesystem
         )
@@ -210,11 +230,11 @@ def _remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any], retri
         if web and getattr(error.__cause__, "status", None) != 404:
             raise
         raise NotFound(f'the file "{without_secrets(url)}" does not exist') from None
-    files = [
-        file(name, details)
+    names = [
+        name
         for name, details in found.items()
         if details["type"] != "directory" and not name.endswith(("/", "/_SUCCESS"))
     ]
-    if not files:
+    if not names:
         raise NotFound(f'no file matches "{without_secrets(url)}"')
-    return files
+    return _each(file, names, web, context)

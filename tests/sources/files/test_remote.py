@@ -144,3 +144,29 @@ def test_s3_whole_files_and_missing_ones(s3, read):
     for url, message in [("s3://data/b.csv", "does not exist"), ("s3://data/*.tsv", "no file matches")]:
         with pytest.raises(DefinitionError, match=message):
             read(sources.csv(url, storage_options=s3))
+
+
+def test_whole_files_are_fetched_together_and_come_in_order(web, read, monkeypatch):
+    together = threading.Barrier(len(FILES), timeout=20)
+
+    def do_get(handler):
+        together.wait()
+        handler.answer(None)
+
+    monkeypatch.setattr(Handler, "do_GET", do_get)
+    items = read(sources.files([f"{web.url}/{name}" for name in FILES]))
+    assert [item["data"] for item in items] == list(FILES.values())
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("pipectl")]
+
+
+@pytest.mark.filterwarnings("ignore:.*set aside:pipeline.errors.PipelineWarning")
+def test_whole_files_resume_around_one_that_fails(web, read, monkeypatch):
+    monkeypatch.setattr(
+        Handler, "do_GET", lambda handler: handler.answer(403 if "npz" in handler.path else None)
+    )
+    pipe = Pipeline(sources.files([f"{web.url}/{name}" for name in FILES] * 3, max_errors=3), shuffle=True)
+    with pipe.open() as run:
+        whole = [(item, run.position()) for item in run]
+    assert [FILES[item["path"].rpartition("/")[2]] == item["data"] for item, _ in whole] == [True] * 9
+    with pipe.open(position=whole[3][1]) as run:
+        assert list(run) == [item for item, _ in whole[4:]]
