@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 import cv2
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from pipeline.errors import DataError, describe_exception
 
@@ -100,13 +100,26 @@ def _decode_with_pillow(data: bytes, max_pixels: int) -> Pixels:
     try:
         with reader(io.BytesIO(data)) as image:
             _check_size(image.height, image.width, max_pixels)
-            upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I"):
-            # Pillow's conversion would clip 16-bit grey.
-            return np.repeat((np.asarray(upright) >> 8).astype(np.uint8)[..., None], 3, axis=2)
-        upright.info.pop("transparency", None)
-        return np.array(upright if upright.mode == "RGB" else upright.convert("RGB"))
+            return _upright_rgb(image)
     except DataError:
         raise
     except Exception as error:
         raise DataError(f"it is a damaged {name.upper()} file ({describe_exception(error)})") from None
+
+
+def convert(image: Image.Image, max_pixels: int) -> Pixels:
+    """As `decode`, for an image that Pillow has opened."""
+    _check_size(image.height, image.width, max_pixels)
+    try:
+        return _upright_rgb(image)
+    except Exception as error:
+        raise DataError(f"it is a damaged image ({describe_exception(error)})") from None
+
+
+def _upright_rgb(image: Image.Image) -> Pixels:
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode.startswith("I"):
+        # Pillow's conversion would clip 16-bit grey.
+        return np.repeat((np.asarray(upright) >> 8).astype(np.uint8)[..., None], 3, axis=2)
+    upright.info.pop("transparency", None)
+    return np.array(upright if upright.mode == "RGB" else upright.convert("RGB"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 def own(item: Any) -> Any:
-    """`item` with its own copy of each NumPy array, bytearray, dict, list and tuple in it."""
+    """`item` with its own copy of each NumPy array, PyTorch tensor, bytearray, dict, list and tuple in it."""
     kind = type(item)
-    if kind in NUMBERS or kind is str:
+    if kind in NUMBERS or kind is str or kind is bytes:
         return item
     if kind is dict:
         return {name: own(value) for name, value in item.items()}
@@ -24,4 +25,14 @@ def own(item: Any) -> Any:
         return item.copy() if trees.children(item) is None else [own(value) for value in item]
     if kind is tuple or (isinstance(item, tuple) and hasattr(item, "_make")):
         return trees.rebuild(item, (), [own(value) for value in item])
+    if isinstance(item, dict):
+        item = copy.copy(item)
+        item.update({name: own(value) for name, value in item.items()})
+    elif derives(kind, "Tensor", "torch"):
+        return (item.detach() if item.requires_grad else item).clone()
     return item
+
+
+def derives(kind: type, name: str, package: str) -> bool:
+    """Whether `kind` comes from the class `name` of `package`, which need not be imported to tell."""
+    return any(cls.__name__ == name and cls.__module__.partition(".")[0] == package for cls in kind.__mro__)

@@ -4,19 +4,22 @@ index.
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
 
 from pipeline.definition import columns, trees
+from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Keys, RowKeys, as_array, pick
 from pipeline.errors import DefinitionError, StageError, describe_exception
 from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader
-from pipeline.sources.owning import own
+from pipeline.sources.owning import derives, own
 
 _SAMPLED = 8
 
@@ -24,12 +27,17 @@ _SAMPLED = 8
 def is_sequence(value: Any) -> bool:
     # PyTorch's IterableDataset inherits a __getitem__ that only raises.
     indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return indexed and not _derives(value, "IterableDataset", "torch") and not isinstance(value, str | bytes)
+    return (
+        indexed
+        and not derives(type(value), "IterableDataset", "torch")
+        and not isinstance(value, str | bytes)
+    )
 
 
 def read_sequence(value: Any, context: Context) -> IndexedReader:
-    if _derives(value, "DataFrame", "pandas"):
-        value = {name: column.to_numpy() for name, column in value.items()}
+    value = _without_table(value)
+    if derives(type(value), "MapDataset", "grain"):
+        return _GrainReader(context, value)
     if isinstance(value, np.ndarray | Mapping):
         return _ColumnsReader(context, value)
     if isinstance(value, list | tuple):
@@ -39,8 +47,34 @@ def read_sequence(value: Any, context: Context) -> IndexedReader:
     return _DataSetReader(context, value)
 
 
-def _derives(value: Any, name: str, package: str) -> bool:
-    return any(cls.__name__ == name and cls.__module__.startswith(package) for cls in type(value).__mro__)
+def _without_table(value: Any) -> Any:
+    """A table or a column as arrays. Its own index would give columns, or go by labels."""
+    kind: type = type(value)
+    if derives(kind, "DataFrame", "pandas"):
+        _refuse_repeats(list(value.columns))
+        return {name: _without_table(column) for name, column in value.items()}
+    if derives(kind, "Series", "pandas"):
+        plain = isinstance(value.dtype, np.dtype) and value.dtype.kind != "O"
+        if plain or not value.hasnans:
+            return value.to_numpy()
+        cells = value.astype(object).to_numpy(copy=True)
+        cells[value.isna().to_numpy()] = None
+        return cells
+    if derives(kind, "DataFrame", "polars") or derives(kind, "Series", "polars"):
+        return _without_table(value.to_arrow())
+    if any(derives(kind, name, "pyarrow") for name in ("Table", "RecordBatch", "Array", "ChunkedArray")):
+        from pipeline.sources.tables.arrays import to_numpy
+
+        if not hasattr(value, "columns"):
+            return to_numpy(value)
+        _refuse_repeats(value.column_names)
+        return dict(zip(value.column_names, map(to_numpy, value.columns), strict=True))
+    return value
+
+
+def _refuse_repeats(names: list[Any]) -> None:
+    if len(set(names)) < len(names):
+        raise DefinitionError(f'the table has several columns named "{max(names, key=names.count)}"')
 
 
 class _SequenceReader(IndexedReader):
@@ -85,6 +119,7 @@ class _ColumnsReader(_SequenceReader):
 
 
 def _as_columns(value: Any, path: str) -> Any:
+    value = _without_table(value)
     if isinstance(value, Mapping):
         return {name: _as_columns(field, trees.extend(path, name)) for name, field in value.items()}
     if isinstance(value, list | tuple):
@@ -102,8 +137,6 @@ class _DataSetReader(_SequenceReader):
 
     def __init__(self, context: Context, items: Any) -> None:
         super().__init__(context, items)
-        # Grain's filter leaves None in the place of what it removed.
-        self._has_holes = _derives(items, "MapDataset", "grain")
         self._failed: tuple[int, int, Exception] | None = None
 
     def identity(self) -> dict[str, Any]:
@@ -132,9 +165,34 @@ class _DataSetReader(_SequenceReader):
                 item = self.items[i]
             except Exception as error:
                 return epoch, i, error
-            if item is None and self._has_holes:
-                break
             rows.append(own(item))
             if time.perf_counter() > deadline:
                 break
         return None
+
+
+class _GrainReader(_DataSetReader):
+    """A `MapDataset` has `None` in the place of what a filter removed, and counts that in its length."""
+
+    def length(self) -> int | None:
+        return None if self.total == sys.maxsize or _has_holes(self.items) else super().length()
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        with contextlib.closing(super().read(epoch, state)) as blocks:
+            yield from map(_without_holes, blocks)
+
+
+def _has_holes(data_set: Any) -> bool:
+    name = type(data_set).__name__
+    return "Filter" in name or "FlatMap" in name or any(map(_has_holes, getattr(data_set, "parents", ())))
+
+
+def _without_holes(block: Block) -> Block:
+    rows, state = columns.rows_of(block.data), block.state
+    kept = [i for i, row in enumerate(rows) if row is not None]
+    if len(kept) == len(rows):
+        return block
+    places = [*kept, len(rows)]
+    return Block(
+        [rows[i] for i in kept], block.keys.take(np.array(kept, np.int64)), lambda i: state(places[i])
+    )

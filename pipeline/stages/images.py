@@ -22,7 +22,7 @@ MAX_PIXELS = 1 << 28
 
 @register
 class DecodeImage(ItemStage, kind="decode_image"):
-    """Replace an image's bytes, or its path, in `field` with upright RGB pixels: (height, width, 3) uint8.
+    """Replace an image's bytes, path or Pillow object in `field` with upright RGB: (height, width, 3) uint8.
 
     Without `field`, the item itself is the image. `size` is one side or (height, width); `fit="crop"` keeps
     the proportions and cuts the ends off. With `into`, the array takes that name in place of `field`.
@@ -79,7 +79,10 @@ class _Decoder:
         from pipeline.formats import pictures
 
         try:
-            pixels = pictures.decode(_content(value), self.max_pixels, self.size and max(self.size))
+            if hasattr(value, "getbands"):
+                pixels = pictures.convert(value, self.max_pixels)
+            else:
+                pixels = pictures.decode(_content(value), self.max_pixels, self.size and max(self.size))
         except DataError as error:
             named = f" ({value!s:.200})" if isinstance(value, str | os.PathLike) else ""
             raise DataError(f"{place}{named} cannot be decoded: {error.message}") from None
