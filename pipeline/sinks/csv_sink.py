@@ -100,8 +100,9 @@ class _Table(RecordEncoder):
         return list(map(self._line, zip(*[self._cells(columns[name]) for name in self._names], strict=True)))
 
     def _line(self, cells: Iterable[str]) -> bytes:
-        # Readers skip a blank line, which would lose a row whose only cell is empty.
-        return ((self._delimiter.join(cells) or '""') + "\n").encode()
+        line = self._delimiter.join(cells)
+        # Readers skip a line that is blank or only separators, which would lose a row of missing cells.
+        return (f"{line}\n" if line.lstrip(self._delimiter) else f'""{line}\n').encode()
 
     def _cells(self, column: Any) -> Iterable[str]:
         if is_plain(column, "iuf") and not np.isnan(column).any():

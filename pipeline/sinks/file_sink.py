@@ -20,6 +20,7 @@ from pipeline.sinks.standard_output import PrintedFile, StreamWriter
 PART_BYTES = 128 << 20
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 _SHARDS = "shards need a folder, or a file each"
+_NAMED_FORMAT = re.compile(r"\.(csv|jsonl|parquet|msgpack|tfrecord)(\.(gz|zst))?$")
 _SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
 
 
@@ -45,6 +46,11 @@ class FileSink(Sink):
     def validate(self) -> None:
         if not self.path:
             raise self.refuse('path is empty; give a file, a folder or "-"', "path")
+        named = _NAMED_FORMAT.search(self._local().lower())
+        if named and named[1] != self.kind and _NAMED_FORMAT.match(f".{self.kind}"):
+            raise self.refuse(
+                f"{self.path} is named as a {named[1]} file, but would hold {self.kind}", "path"
+            )
         if _URL.match(self._local()):
             raise self.refuse(
                 f"cannot write to {self.path}: exactly-once output needs a file system that can rename and "

@@ -42,8 +42,14 @@ class _Lines(LineFormat):
                     raise DataError(
                         "the file holds one JSON array; JSON Lines has a whole value on each line"
                     )
+                notes = run.notes
+                if self.raw and run.after.row == len(lines) == 1 and _is_table(file, run, lines[0]):
+                    notes += (
+                        f"{file.name} holds one JSON array, which is read as one item; "
+                        "JSON Lines has each record on a line of its own",
+                    )
                 data = lines if self.raw else Columns({"text": objects(lines)}, len(lines))
-                yield Piece(data, run.rows, run.after, run.lines, run.faults, run.notes)
+                yield Piece(data, run.rows, run.after, run.lines, run.faults, notes)
 
 
 def _is_one_array(file: DataFile, lines: list[str]) -> bool:
@@ -52,6 +58,10 @@ def _is_one_array(file: DataFile, lines: list[str]) -> bool:
     return lines[0].strip() == "[" or (
         len(lines) == 1 and suffix_of(file.name) == ".json" and lines[0].startswith("[{")
     )
+
+
+def _is_table(file: DataFile, run: Run, line: str) -> bool:
+    return run.after.offset == file.size and line.startswith("[{")
 
 
 class _JsonLines(_Lines):

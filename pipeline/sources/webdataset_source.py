@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import io
 import json
@@ -24,6 +26,7 @@ from pipeline.sources.reading.streams import DataFile, Stream
 KEY_FIELD = "__key__"
 MAX_SAMPLE = 2 << 30
 MAX_FIELDS = 1 << 16
+_SURVEY_BYTES = 1 << 20
 
 
 @register
@@ -41,7 +44,32 @@ class WebDataset(FileSource, kind="webdataset"):
     decode: bool = True
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        return _Samples(self.fields, self.decode)
+        samples = _Samples(self.fields, self.decode)
+        if self.fields is None and not files[0].pipe and (key := _stray(samples, files[0])):
+            context.warn(
+                f'{files[0].name}: the members of sample "{key}" do not seem to be next to each other, so '
+                "items lack fields; pack with tar --sort=name, or set fields="
+            )
+        return samples
+
+
+def _stray(samples: _Samples, file: DataFile) -> str | None:
+    """An early sample that comes twice, or is a label alone while another is content alone."""
+    records: Any = []
+    # Reading meets a fault again, in its place among the records.
+    with (
+        contextlib.suppress(DataError),
+        contextlib.closing(samples.read(file, Cursor(), _SURVEY_BYTES)) as pieces,
+    ):
+        records = next((piece.data for piece in pieces), [])
+    keys = collections.Counter(record[KEY_FIELD] for record in records)
+    labels, unlabelled = [], False
+    for record in records:
+        decoded = [field.rpartition(".")[2] in _DECODERS for field in record.keys() - {KEY_FIELD}]
+        labels += [record[KEY_FIELD]] if all(decoded) else []
+        unlabelled |= not any(decoded)
+    strays: list[str] = [key for key, count in keys.items() if count > 1] + (labels if unlabelled else [])
+    return next(iter(strays), None)
 
 
 @dataclasses.dataclass

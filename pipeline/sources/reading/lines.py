@@ -145,7 +145,7 @@ class Run(NamedTuple):
         records = self.records()
         if not coding.certain and not _mostly_utf8(self.buffer):
             records = [record.decode("cp1252", "replace").encode() for record in records]
-            note = f"{name} is not UTF-8, so it is read as Windows-1252; set encoding= to settle it"
+            note = f"{name}: it is not UTF-8, so it is read as Windows-1252; set encoding= to settle it"
             run = self._replace(notes=(note,))
         else:
             run = self

@@ -102,6 +102,13 @@ def find_layout(file: DataFile, encoding: str | None, dialect: Dialect) -> Layou
         notes.append(
             f"line {rows[first].line} is taken as the header, and what is above it as titles; set header="
         )
+    elif header is None and (cell := _recurring(rows[first], body)):
+        notes.append(
+            f"line {rows[first].line} is taken as the header, though {cell!r:.40} is also a cell of its "
+            "column; set header= to True, False or a list of names"
+        )
+    if delimiter == _NO_DELIMITER and body and all(_is_spaced_numbers(row.cells) for row in body):
+        notes.append('it is read as one column, of numbers with spaces between them; set delimiter=" "')
     if header is False or isinstance(header, Sequence):
         body, start = rows[first:], rows[first - 1].after if first else start
         names = list(header) if header else [""] * _usual([len(row.cells) for row in body], widest=True)
@@ -227,6 +234,19 @@ def _is_data(row: _Row, body: Sequence[_Row]) -> bool:
     numbers = list(map(int, cells))
     years = all(1800 < a < b < 2200 for a, b in itertools.pairwise(numbers))
     return len(numbers) < 2 or not (years or numbers == list(range(len(numbers))))
+
+
+def _recurring(row: _Row, body: Sequence[_Row]) -> str | None:
+    """A word of `row` that stands below it too, as a label does in a file without a header."""
+    others = _columns([other for other in body if other.cells != row.cells])
+    found = (cell for cell, column in zip(row.cells, others, strict=False) if cell in column)
+    return next(itertools.filterfalse(_is_number, found), None)
+
+
+def _is_spaced_numbers(cells: Sequence[str]) -> bool:
+    words = " ".join(cells).split()
+    # Telephone numbers and grouped thousands have spaces too, but not two fractions.
+    return sum([bool(_NUMBERS["."].match(word)) and "." in word for word in words]) > 1
 
 
 def _score(rows: Sequence[_Row], header: object) -> float:
