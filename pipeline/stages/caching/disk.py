@@ -9,7 +9,6 @@ complete and durable.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import os
@@ -19,7 +18,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import google_crc32c
 import msgpack
@@ -73,7 +72,7 @@ class DiskStore:
                 cleanup.callback(partial.unlink, missing_ok=True)
                 # The lock tells other runs that this file is in use. Some file systems have no locks.
                 with contextlib.suppress(OSError):
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                    _lock(file, wait=True)
                 index = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))
                 file.write(_HEAD)
                 file.flush()
@@ -138,10 +137,16 @@ def _checksum(record: bytes) -> bytes:
     return int(google_crc32c.value(record)).to_bytes(4, "little")
 
 
+def _lock(file: IO[bytes], wait: bool) -> None:
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def _remove_abandoned(folder: Path) -> None:
     """Remove what killed runs left. A file is locked before it is written, so an empty one may be in use."""
     for path in folder.glob(f"{'[0-9a-f]' * 32}.*.partial"):
         with contextlib.suppress(OSError), open(path, "rb+") as file:
             if os.fstat(file.fileno()).st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(file, wait=False)
                 path.unlink()
