@@ -110,6 +110,9 @@ class JointExecution(Execution):
             super().conclude(position, ended, error)
             return
         hosts.steps.leave(error)
+        if self.ready and self.plan.training is not None and self.plan.output is None:
+            # The stages after training may have got to other steps on each host, and keep nothing.
+            position = self.trained_position()
         if self.ready and self.shared.leader is None and (error or not (ended or self._wanted)):
             hosts.alarms.send(True, None)
         try:

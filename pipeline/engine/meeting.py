@@ -12,7 +12,7 @@ import time
 import jax
 import msgpack
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pipeline.definition.hosts import Channel, Hosts, read_exactly
 from pipeline.errors import HostError
@@ -82,9 +82,22 @@ def _join(links: _Links, index: int) -> None:
 
 
 def _broadcast(message: bytes) -> bytes:
-    padded = np.frombuffer((bytes([len(message)]) + message).ljust(_INVITATION_BYTES, b"\0"), np.uint8)
-    got = np.asarray(multihost_utils.broadcast_one_to_all(padded.astype(np.int32)), np.uint8).tobytes()
+    """The message of the one host that has any.
+
+    JAX's own broadcast starts a collective for each local device at once, which has hung on gloo.
+    """
+    own = np.frombuffer((bytes([len(message)]) + message).ljust(_INVITATION_BYTES, b"\0"), np.uint8)
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    rows = jax.make_array_from_callback(
+        (mesh.size, len(own)), NamedSharding(mesh, PartitionSpec("devices")), lambda _: np.int32(own[None])
+    )
+    largest = jax.jit(_largest, out_shardings=NamedSharding(mesh, PartitionSpec()))(rows)
+    got = np.asarray(largest.addressable_data(0)).astype(np.uint8).tobytes()
     return got[1 : 1 + got[0]]
+
+
+def _largest(rows: jax.Array) -> jax.Array:
+    return rows.max(axis=0)
 
 
 def _tuned(link: socket.socket) -> socket.socket:

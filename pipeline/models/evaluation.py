@@ -67,6 +67,8 @@ class Evaluation:
         for path, total, count in self._totals() if self._lockstep is None else self._pooled(self._lockstep):
             sums[path] += total
             counts[path] += count
+        if self._context.stopping and self._lockstep is None:  # The stop may have cut the data short.
+            return
         if not any(counts.values()):
             if self._context.stopping:
                 return

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -51,10 +51,23 @@ class Placer:
         self._placement, self.batching, self._shards = placement, batching, shards
         self._full = batching and batching.size
         self._padded_to: dict[Any, int] = {}
+        self.passed_through: Collection[str] = ()
+        self._too_wide: set[str] = set()
+
+    def _numbers(self, path: str, leaf: Any, key: Key) -> Any:
+        """A field that is passed through, such as a 64-bit id, stays on the host once it would wrap."""
+        array = None if path in self._too_wide else as_numbers(leaf)
+        try:
+            return None if array is None else narrowed(array, trees.field_name(path), key)
+        except DataError:
+            if path not in self.passed_through:
+                raise
+            self._too_wide.add(path)
+            return None
 
     def place(self, batch: Any, key: Key, *, keep_text: bool = False) -> Batch:
-        found = [(path, leaf, as_numbers(leaf)) for path, leaf in trees.leaves(batch)]
-        arrays = [(path, narrowed(a, trees.field_name(path), key)) for path, _, a in found if a is not None]
+        found = [(path, leaf, self._numbers(path, leaf, key)) for path, leaf in trees.leaves(batch)]
+        arrays = [(path, a) for path, _, a in found if a is not None]
         shapes = tuple((path, array.dtype, array.shape) for path, array in arrays)
         shardings = [self._sharding(path, array.shape, key) for path, array in arrays]
         self._full = self._full or next((len(array) for _, array in arrays if array.ndim), None)

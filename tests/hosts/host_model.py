@@ -1,0 +1,47 @@
+"""The model and data that the hosts, and the one-device runs that they are compared with, all use."""
+
+import os
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+COLUMNS = PartitionSpec(None, "data")
+
+
+def data(count):
+    x = np.random.default_rng(0).normal(size=(count, 3)).astype(np.float32)
+    return {"id": np.arange(count), "x": x}
+
+
+def rows():
+    yield from ({"id": i, "x": x} for i, x in enumerate(data(400)["x"]))
+
+
+def init(key):
+    return {"w": jax.random.normal(key, (3, 4)), "key": key, "seen": 0}
+
+
+def score(state, batch):
+    return {"error": jnp.mean((batch["x"] @ state["w"] - 1) ** 2, axis=1), "id": batch["id"]}
+
+
+def step(state, batch, key):
+    loss, gradient = jax.value_and_grad(lambda w: jnp.mean(score({"w": w}, batch)["error"]))(state["w"])
+    w = state["w"] - 0.05 * gradient + 1e-3 * jax.random.normal(key, (3, 4))
+    after = {"w": w, "key": jax.random.split(state["key"])[0], "seen": state["seen"] + len(batch["id"])}
+    return after, {"loss": loss, "ids": batch["id"], "seen": state["seen"]}
+
+
+def trip(metrics):
+    """Sends this process the signal that TRIP names, once the checkpoint that it names is there."""
+    name, _, checkpoint = os.environ.get("TRIP", "").partition("@")
+    if name and metrics["seen"] >= 80:
+        del os.environ["TRIP"]
+        while not os.path.exists(checkpoint):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.Signals[name])
+    return metrics
