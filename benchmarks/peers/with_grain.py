@@ -1,0 +1,84 @@
+"""The workloads in Grain, whose guide advises no reading threads for data that is in memory."""
+
+import functools
+
+import grain
+import numpy as np
+from absl import flags
+
+from benchmarks.async_calls import WORKERS
+from benchmarks.overhead import increment, keep
+from benchmarks.peers import by_hand
+from benchmarks.peers.workloads import BATCH, settings
+from benchmarks.python import work
+
+# Its worker processes read flags, which only `absl.app.run` would otherwise parse.
+flags.FLAGS.mark_as_parsed()
+
+
+def read(dataset, threads: int = 0, ahead: int = 0):
+    return dataset.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=ahead))
+
+
+@settings({"no threads": {}})
+def overhead(job):
+    return read(grain.MapDataset.range(job.size).map(increment).filter(keep)).batch(BATCH)
+
+
+@settings({"256 threads": {"gather": False}, "`asyncio.gather` by hand, by batch": {"gather": True}})
+def calls(job, gather):
+    if gather:
+        return read(
+            grain.MapDataset.source(by_hand.groups(range(job.size), WORKERS)).map(by_hand.gathered_calls)
+        )
+    return read(grain.MapDataset.range(job.size).map(by_hand.blocking_call), WORKERS, 2 * WORKERS)
+
+
+@settings({f"OpenCV, {threads} threads": {"threads": threads} for threads in (2, 4, 16)})
+def images(job, threads):
+    from benchmarks.images import BATCH
+
+    return read(
+        grain.MapDataset.source(job.photos()).map(by_hand.photo_reader()).batch(BATCH), threads, threads
+    )
+
+
+@settings({"no workers": {"workers": 0}, "2 processes, batches of 32": {"workers": 2}})
+def python(job, workers):
+    items = read(grain.MapDataset.range(job.size).map(functools.partial(work, loops=job.loops())))
+    if not workers:
+        return items
+    return items.batch(32).mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=4))
+
+
+def batches(data, rows: int, epochs: int):
+    order = functools.lru_cache(1)(lambda epoch: np.random.default_rng(epoch).permutation(rows))
+    starts, fetch = range(0, rows, BATCH), by_hand.rows_of(data)
+
+    def batch(number):
+        epoch, index = divmod(number, len(starts))
+        return fetch(order(epoch)[starts[index] : starts[index] + BATCH])
+
+    return read(grain.MapDataset.range(epochs * len(starts)).map(batch))
+
+
+@settings({"row by row": {"by_row": True}, "NumPy by batch": {"by_row": False}})
+def arrays(job, by_row):
+    data = job.array()
+    epochs = job.size // len(data)
+    if by_row:
+        return read(grain.MapDataset.source(data).shuffle(seed=0).repeat(epochs).batch(BATCH))
+    return batches(data, len(data), epochs)
+
+
+@settings(
+    {
+        "`ParquetIterDataset`, window of 10,000": {"native": True, "only": "parquet"},
+        "read by pyarrow, NumPy by batch": {"native": False},
+    }
+)
+def tables(job, native):
+    if not native:
+        return batches(job.columns(), job.size, 1)
+    rows = grain.experimental.ParquetIterDataset(str(job.table()))
+    return grain.experimental.WindowShuffleIterDataset(rows, window_size=10_000, seed=0).batch(BATCH)

@@ -1,0 +1,97 @@
+"""The workloads in PyTorch's DataLoader, whose guide advises fetching whole batches where rows are cheap."""
+
+import functools
+import tempfile
+
+import numpy as np
+from torch.utils import data
+
+from benchmarks.async_calls import WORKERS
+from benchmarks.overhead import increment, keep
+from benchmarks.peers import by_hand
+from benchmarks.peers.workloads import BATCH, settings
+from benchmarks.python import work
+
+
+class Mapped(data.Dataset):
+    """The sampler's keys go straight to `function`."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __getitem__(self, key):
+        return self.function(key)
+
+
+class Kept(data.IterableDataset):
+    def __init__(self, size: int):
+        self.size = size
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        numbers = range(worker.id, self.size, worker.num_workers) if worker else range(self.size)
+        return filter(keep, map(increment, numbers))
+
+
+def loader(dataset, workers: int = 0, **options):
+    context = "fork" if workers else None
+    return data.DataLoader(dataset, num_workers=workers, multiprocessing_context=context, **options)
+
+
+@settings({"no workers": {"workers": 0}, "2 workers": {"workers": 2}})
+def overhead(job, workers):
+    return loader(Kept(job.size), workers, batch_size=BATCH)
+
+
+@settings({"`asyncio.gather` by hand, by batch": {}})
+def calls(job):
+    groups = by_hand.groups(range(job.size), WORKERS)
+    return loader(Mapped(by_hand.gathered_calls), sampler=groups, batch_size=None)
+
+
+@settings({f"OpenCV, {workers} workers": {"workers": workers} for workers in (2, 4)})
+def images(job, workers):
+    from benchmarks.images import BATCH
+
+    return loader(Mapped(by_hand.photo_reader()), workers, sampler=job.photos(), batch_size=BATCH)
+
+
+@settings({f"2 workers, batches of {batch}": {"batch": batch} for batch in (16, 64)})
+def python(job, batch):
+    dataset = Mapped(functools.partial(work, loops=job.loops()))
+    return loader(dataset, 2, sampler=range(job.size), batch_size=batch)
+
+
+def fetched(job, table, rows: int, sampler: bool):
+    if not sampler:
+        return loader(Mapped(by_hand.rows_of(table)), sampler=job.shuffled(rows), batch_size=None)
+    order = data.BatchSampler(data.RandomSampler(range(rows), num_samples=job.size), BATCH, drop_last=False)
+    fetch = by_hand.rows_of(table)
+    return loader(Mapped(lambda index: fetch(np.array(index))), sampler=order, batch_size=None)
+
+
+@settings({"`BatchSampler`": {"sampler": True}, "NumPy as the sampler, by batch": {"sampler": False}})
+def arrays(job, sampler):
+    array = job.array()
+    return fetched(job, array, len(array), sampler)
+
+
+@settings(
+    {
+        "read by pyarrow, `BatchSampler`": {"sampler": True},
+        "read by pyarrow, NumPy as the sampler, by batch": {"sampler": False},
+    }
+)
+def tables(job, sampler):
+    return fetched(job, job.columns(), job.size, sampler)
+
+
+@settings({"`SummaryWriter`": {}})
+def events(job):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder := tempfile.mkdtemp(dir=job.folder), max_queue=job.size) as writer:
+        for step, tag in job.scalars():
+            writer.add_scalar(tag, step * 0.5, step)
+        writer.flush()
+        yield folder, job.size
