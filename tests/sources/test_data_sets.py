@@ -116,6 +116,18 @@ def test_pytorch_data_sets(items):
     assert_resumes(Pipeline(Stream(), epochs=2).map(float), items, [2, 5, 7])
 
 
+@pytest.mark.parametrize(
+    "library", ["pyarrow", "polars", "torch", pytest.param("jax.numpy", marks=pytest.mark.device)]
+)
+def test_a_disk_cache_sees_one_changed_value(items, tmp_path, library):
+    module = pytest.importorskip(library)
+    make = getattr(module, {"polars": "Series", "torch": "tensor"}.get(library, "array"))
+    for value in (1, 2, 2):
+        values = make([0] * 50 + [value] + [0] * 50)
+        assert items(Pipeline(values).map(int).cache(tmp_path))[50] == value
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_grain_data_sets(items):
     grain = pytest.importorskip("grain")
     kept = grain.MapDataset.range(3000).shuffle(1).filter(lambda n: n % 3).map(lambda n: n + 1)

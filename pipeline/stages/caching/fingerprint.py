@@ -108,8 +108,8 @@ class _Walk:
             return value.__code__, value.__defaults__, value.__kwdefaults__, *_references(value)
         if isinstance(value, type | Declaration):
             return [getattr(value, "__qualname__", None)]
-        if package == "pandas" and hasattr(value, "to_numpy"):
-            return [value.to_numpy()]
+        if (contents := _foreign_contents(value, package)) is not None:
+            return contents
         if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
             return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
         # Locks, loggers and open files differ from run to run, and say nothing about the output.
@@ -117,6 +117,34 @@ class _Walk:
             return ()
         methods = [getattr(type(value), name, None) for name in ("__call__", "__getitem__", "__iter__")]
         return *getattr(value, "__dict__", {}).items(), *methods
+
+
+def _foreign_contents(value: Any, package: str) -> list[Any] | None:
+    """What another library's tensor, table or image holds, which its attributes do not show."""
+    if package == "pandas" and hasattr(value, "to_numpy"):
+        return [value.to_numpy()]
+    if package == "polars" and hasattr(value, "to_arrow"):
+        return [value.to_arrow()]
+    if package == "datasets" and hasattr(value, "_fingerprint"):
+        # Hugging Face's tables are mapped from files that may be far too large to read through.
+        return [value._fingerprint]
+    if package in ("jax", "jaxlib", "PIL") and any(
+        hasattr(value, name) for name in ("__array__", "getbands")
+    ):
+        with contextlib.suppress(TypeError):
+            return [np.asarray(value)]
+    if any(cls.__module__ == "torch" and cls.__name__ == "Tensor" for cls in type(value).__mro__):
+        tensor = value.detach().cpu()
+        try:
+            return [tensor.numpy()]
+        except TypeError:
+            return [tensor.to_dense().float().numpy()]
+    if package == "pyarrow":
+        if hasattr(value, "buffers"):
+            stored = [np.frombuffer(buffer, np.uint8) for buffer in value.buffers() if buffer]
+            return [str(value.type), value.offset, len(value), getattr(value, "dictionary", None), *stored]
+        return getattr(value, "columns", None) or getattr(value, "chunks", None)
+    return None
 
 
 def _references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
