@@ -176,7 +176,10 @@ class Stored(io.RawIOBase):
         if file.filesystem and file.size and not self._at:
             # One request, where opening takes several. After a fault, `read` retries and names the cause.
             with contextlib.suppress(Exception):
-                if len(data := bytes(file.filesystem.cat_file(file.path))) == file.size:
+                if (
+                    len(data := bytes(file.filesystem.cat_file(file.path, start=0, end=file.size)))
+                    == file.size
+                ):
                     self._at = file.size
                     return data
         return b"".join(iter(lambda: self.read(self.file.size or _STEP), b""))
