@@ -202,7 +202,7 @@ class _ClusterCrew(ThreadCrew):
         if at not in unreadable or not any(stage == 0 for stage, _ in report.failures):
             return piece
         fault = DataError(unreadable[at], key=redo.key((at,)))
-        return _BeforeFault(piece.items, piece.keys, piece.steps, piece.seconds, piece.failures, fault)
+        return _BeforeFault(piece.items, piece.keys, piece.steps, piece.seconds, piece.failures, fault=fault)
 
     def _unsent(self, redo: Redo, error: NotSendable, answered: bool) -> PipelineError:
         """Each item and result has been checked, so what is left to blame is the function."""
