@@ -31,6 +31,9 @@ def meet() -> Hosts:
     """Every host must call it. Host 0 tells the others where it listens, and a password, through JAX."""
     index, count = jax.process_index(), jax.process_count()
     links: _Links = [{} for _ in range(_CHANNELS)]
+    # Host 0 opens its port only once all have come. With JAX 0.12 on gloo, the invitation has also hung when
+    # it was the job's first collective.
+    _broadcast(b"")
     try:
         if index:
             _join(links, index)
@@ -82,10 +85,7 @@ def _join(links: _Links, index: int) -> None:
 
 
 def _broadcast(message: bytes) -> bytes:
-    """The message of the one host that has any.
-
-    JAX's own broadcast starts a collective for each local device at once, which has hung on gloo.
-    """
+    """The message of the one host that has any. Hosts may have unequal numbers of devices."""
     own = np.frombuffer((bytes([len(message)]) + message).ljust(_INVITATION_BYTES, b"\0"), np.uint8)
     mesh = Mesh(np.array(jax.devices()), ("devices",))
     rows = jax.make_array_from_callback(
