@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Literal, TypeVar
@@ -15,6 +16,7 @@ Category = Literal["source", "stage", "sink"]
 NodeType = TypeVar("NodeType", bound=type[Node])
 
 _BASES: dict[Category, type[Node]] = {"source": Source, "stage": Stage, "sink": Sink}
+_PACKAGES = {"source": ["sources"], "stage": ["stages", "models"], "sink": ["sinks"]}
 _kinds: dict[Category, dict[str, type[Node]]] = {category: {} for category in _BASES}
 _places: dict[tuple[Category, str], str] = {}
 _built_in: dict[Category, dict[str, str]] = {category: {} for category in _BASES}
@@ -24,6 +26,8 @@ class _Kinds(Mapping[str, type[Node]]):
     """A built-in kind is imported, and so registers, only when its class is asked for."""
 
     def __init__(self, category: Category) -> None:
+        for package in _PACKAGES[category]:
+            importlib.import_module(f"pipeline.{package}")
         self._registered, self._packages = _kinds[category], _built_in[category]
 
     def __getitem__(self, kind: str) -> type[Node]:

@@ -2,20 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-from runners.coordinator import Coordinator, Straggler, attach_error
 from runners.exports import export_lazily
-from runners.queue import Queue, QueueClosed, QueueStatistics
-from runners.sizes import size_of
-from runners.task import TaskRunner, consume
-from runners.thread import ThreadRunner
 
 if TYPE_CHECKING:
+    from runners.coordinator import Coordinator, Straggler, attach_error
     from runners.device import DeviceWorker
     from runners.pickling import NotSendable, round_trip
     from runners.process import ProcessWorker, WorkerDied
     from runners.process_server import WorkerScope
+    from runners.queue import Queue, QueueClosed, QueueStatistics
     from runners.queue_runner import QueueRunner
     from runners.remote_errors import RemoteError, portable_error
+    from runners.sizes import size_of
+    from runners.task import TaskRunner, consume
+    from runners.thread import ThreadRunner
 
 __all__ = [
     "Coordinator",
@@ -42,14 +42,24 @@ __all__ = [
 export_lazily(
     __name__,
     {
+        "Coordinator": "coordinator",
         "DeviceWorker": "device",
         "NotSendable": "pickling",
         "ProcessWorker": "process",
+        "Queue": "queue",
+        "QueueClosed": "queue",
         "QueueRunner": "queue_runner",
+        "QueueStatistics": "queue",
         "RemoteError": "remote_errors",
+        "Straggler": "coordinator",
+        "TaskRunner": "task",
+        "ThreadRunner": "thread",
         "WorkerDied": "process",
         "WorkerScope": "process_server",
+        "attach_error": "coordinator",
+        "consume": "task",
         "portable_error": "remote_errors",
         "round_trip": "pickling",
+        "size_of": "sizes",
     },
 )

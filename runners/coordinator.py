@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from types import TracebackType
@@ -12,7 +15,8 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import anyio
 
-from runners.loop import Loop, as_in_a_task
+from runners.loop import SIGNAL_SECONDS, Loop, as_in_a_task
+from runners.own_loop import OwnLoop
 
 logger = logging.getLogger("runners")
 
@@ -35,18 +39,21 @@ class Buffer(Protocol):
 class Runner:
     """One task or thread, started once by `Coordinator.start`."""
 
+    _on_loop = True
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.cancelled = False
         self._coordinator: Coordinator | None = None
         self._done: anyio.Event | None = None
+        self._deadline = math.inf
 
     def cancel(self) -> None:
         """Ask this runner alone to end, and start its grace period. Any thread may call it."""
         if not self.cancelled:
             self.cancelled = True
             if self._coordinator is not None:
-                self._coordinator._spawn(self._coordinator._expire, self)
+                self._coordinator._start_grace(self)
 
     def stack(self) -> str:
         """Where it is now, as a traceback shows it."""
@@ -78,6 +85,8 @@ class Coordinator:
     The first failure stops the producers and is `error`; later ones are in its `others`. It is raised on
     leaving the block, unless a consumer already got it. An exception of a type in `clean_stop` only requests
     a stop. One task enters and leaves the block; any task or thread may call the methods.
+
+    A plain `with` works too. Tasks then run on a loop in another thread.
     """
 
     def __init__(self, *, grace: float = 5.0, clean_stop: tuple[type[BaseException], ...] = ()) -> None:
@@ -89,18 +98,16 @@ class Coordinator:
         self._stopping = False
         self._cancelled = threading.Event()
         self._lock = threading.RLock()
+        self._exits = threading.Condition(self._lock)
         self._runners: dict[Runner, None] = {}
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._threads: list[threading.Thread] = []
-        self._loop: Loop | None = None
+        self._loop: Loop | OwnLoop | None = None
         self._open = False
 
     async def __aenter__(self) -> Self:
-        if self._loop is not None:
-            raise RuntimeError("a Coordinator is entered once")
-        self._loop = Loop()
+        self._enter(Loop())
         self._group = await anyio.create_task_group().__aenter__()
-        self._open = True
         return self
 
     async def __aexit__(
@@ -109,11 +116,43 @@ class Coordinator:
         self._end(discard=False)
         try:
             with anyio.CancelScope(shield=True):
-                await self._wait_for_runners(then_close=True)
+                while (runner := self._next_or_close()) is not None:
+                    await self.join(runner)
         finally:
             self._open = False
             self._group.cancel_scope.shield = True
             await self._group.__aexit__(None, None, None)
+        self._leave(raised)
+
+    def __enter__(self) -> Self:
+        self._enter(OwnLoop())
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        assert isinstance(self._loop, OwnLoop)
+        try:
+            self._end(discard=False)
+            while (runner := self._next_or_close()) is not None:
+                self.join_blocking(runner)
+        finally:
+            # Runners are left only if a second Ctrl-C has ended the wait.
+            self._open = False
+            self._loop.close(wait=not self._runners)
+        self._leave(raised)
+
+    def _enter(self, loop: Loop | OwnLoop) -> None:
+        if self._loop is not None:
+            raise RuntimeError("a Coordinator is entered once")
+        self._loop, self._open = loop, True
+
+    def _next_or_close(self) -> Runner | None:
+        with self._lock:
+            self._open = bool(self._runners)
+            return next(iter(self._runners), None)
+
+    def _leave(self, raised: BaseException | None) -> None:
         for thread in self._threads:
             thread.join()
         if self.error is not None and not self._error_seen and self.error is not raised:
@@ -174,25 +213,30 @@ class Coordinator:
         """Sleep in a thread, but wake on cancellation. Returns whether the whole time passed."""
         return not self._cancelled.wait(seconds)
 
-    async def join(self) -> None:
-        """Wait until every runner has ended or been abandoned."""
-        await self._wait_for_runners(then_close=False)
-
-    async def _wait_for_runners(self, then_close: bool) -> None:
+    async def join(self, runner: Runner | None = None) -> None:
+        """Wait until `runner`, or by default every runner, has ended or been abandoned."""
         while True:
             with self._lock:
-                runner = next(iter(self._runners), None)
-                if runner is None:
-                    self._open = self._open and not then_close
+                if (awaited := self._awaited(runner)) is None:
                     return
-            await self._wait_for(runner)
+                done = awaited._done = awaited._done or anyio.Event()
+            await done.wait()
 
-    async def _wait_for(self, runner: Runner) -> None:
-        with self._lock:
-            if runner not in self._runners:
-                return
-            done = runner._done = runner._done or anyio.Event()
-        await done.wait()
+    def join_blocking(self, runner: Runner | None = None) -> None:
+        """`join` for the thread that entered a plain `with`."""
+        while True:
+            with self._lock:
+                if (awaited := self._awaited(runner)) is None:
+                    return
+                if (left := awaited._deadline - time.monotonic()) > 0:
+                    self._exits.wait(min(left, SIGNAL_SECONDS))
+                    continue
+            self._report(awaited)
+
+    def _awaited(self, runner: Runner | None) -> Runner | None:
+        if runner is None:
+            return next(iter(self._runners), None)
+        return runner if runner in self._runners else None
 
     def _end(self, discard: bool) -> None:
         with self._lock:
@@ -212,23 +256,34 @@ class Coordinator:
 
         def start() -> None:
             if self._open:
+                group = self._loop.group if isinstance(self._loop, OwnLoop) else self._group
                 with as_in_a_task():
-                    self._group.start_soon(shielded, name=name)
+                    group.start_soon(shielded, name=name)
 
+        # trio raises Ctrl-C in whichever task is running. This sends it to the main task, as asyncio does.
+        if (trio := sys.modules.get("trio.lowlevel")) is not None:
+            trio.enable_ki_protection(shielded)
         assert self._loop is not None
         self._loop.call(start)
+
+    def _start_grace(self, runner: Runner) -> None:
+        if isinstance(self._loop, OwnLoop) and self.cancelled and not runner._on_loop:
+            runner._deadline = time.monotonic() + self.grace  # Whoever joins it keeps the time.
+        elif runner in self._runners:
+            self._spawn(self._expire, runner)
 
     async def _expire(self, runner: Runner) -> None:
         runner._interrupt()
         with anyio.move_on_after(self.grace):
-            await self._wait_for(runner)
+            await self.join(runner)
         if runner in self._runners:
-            straggler = Straggler(runner.name, runner.stack())
-            self.stragglers.append(straggler)
-            logger.warning(
-                "%s did not stop within %g s; it is in:\n%s", runner.name, self.grace, straggler.stack
-            )
-            runner._give_up()
+            self._report(runner)
+
+    def _report(self, runner: Runner) -> None:
+        straggler = Straggler(runner.name, runner.stack())
+        self.stragglers.append(straggler)
+        logger.warning("%s did not stop within %g s; it is in:\n%s", runner.name, self.grace, straggler.stack)
+        runner._give_up()
 
     def _exited(
         self, runner: Runner, error: BaseException | None, thread: threading.Thread | None = None
@@ -242,9 +297,12 @@ class Coordinator:
             if not getattr(error, "__notes__", None):
                 error.add_note(f"raised in the runner {runner.name}")
             self.request_stop(error)
+            if isinstance(error, KeyboardInterrupt):
+                self.cancel()
         runner._on_exit(error)
         with self._lock:
             self._runners.pop(runner, None)
+            self._exits.notify_all()
             if thread is not None:
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
             done = runner._done

@@ -9,7 +9,8 @@ from typing import Any
 
 
 def export_lazily(package: str, places: Mapping[str, str]) -> None:
-    """`places` gives each name's submodule, followed by `:Name` if it has another name there.
+    """`places` gives each name's submodule, followed by `:Name` if it has another name there, or by
+    `:*` if it is the submodule itself.
 
     The package also imports them under `TYPE_CHECKING`, for editors and type checkers.
     """
@@ -19,7 +20,8 @@ def export_lazily(package: str, places: Mapping[str, str]) -> None:
         if name not in places:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         module, _, original = places[name].partition(":")
-        namespace[name] = getattr(importlib.import_module(f"{package}.{module}"), original or name)
+        found = importlib.import_module(f"{package}.{module}")
+        namespace[name] = found if original == "*" else getattr(found, original or name)
         return namespace[name]
 
     namespace.update(__getattr__=find, __dir__=lambda: sorted({*namespace, *places}))

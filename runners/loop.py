@@ -11,6 +11,11 @@ from typing import Any
 
 import anyio.lowlevel
 
+SIGNAL_SECONDS = 0.2
+"""The longest that the main thread sleeps at a time, since a signal that another thread got cannot wake
+it.
+"""
+
 
 class Loop:
     """The running asyncio or trio loop.

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any, Generic, Self, TypeVar
 import anyio
 import anyio.lowlevel
 
-from runners.loop import Loop
+from runners.loop import SIGNAL_SECONDS, Loop
 from runners.sizes import size_of
 
 T = TypeVar("T")
@@ -161,6 +162,23 @@ class Queue(Generic[T]):
             self._items = self._bytes = 0
             self.close()
 
+    def _put_unless(self, item: T, impatient: Callable[[], bool]) -> None:
+        """`put_blocking`, which goes over the limits once `impatient()` holds and `_wake_putters` is
+        called.
+        """
+        entry = self._entry(item)
+
+        def attempt() -> Any:
+            result = self._try_put(entry)
+            return self._append(entry) if result is _BLOCKED and impatient() else result
+
+        self._block(attempt, self._putters, None)
+
+    def _wake_putters(self) -> None:
+        with self._lock:
+            while self._putters:
+                self._putters.popleft()()
+
     def _entry(self, item: T) -> tuple[T, int, int]:
         return item, 1 if self._count is None else self._count(item), size_of(item)
 
@@ -226,7 +244,10 @@ class Queue(Generic[T]):
     def _block(
         self, attempt: Callable[[], Any], waiters: collections.deque[_Wake], timeout: float | None
     ) -> Any:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        longest = (
+            SIGNAL_SECONDS if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX
+        )
         while True:
             with self._lock:
                 result = attempt()
@@ -236,10 +257,9 @@ class Queue(Generic[T]):
                 signal.acquire()
                 waiters.append(signal.release)
             try:
-                if not signal.acquire(
-                    timeout=-1 if deadline is None else max(0, deadline - time.monotonic())
-                ):
-                    raise TimeoutError(f"the queue was not ready within {timeout} s")
+                while not signal.acquire(timeout=max(0, min(longest, deadline - time.monotonic()))):
+                    if time.monotonic() >= deadline:
+                        raise TimeoutError(f"the queue was not ready within {timeout} s")
             except BaseException:
                 self._withdraw(signal.release, waiters)
                 raise

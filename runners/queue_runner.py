@@ -20,7 +20,7 @@ class QueueRunner(Generic[T]):
     """Puts what each producer yields into `queue`, which closes when its last producer has exited.
 
     An async generator function runs in a task, and a plain one in a thread. A producer that fails closes the
-    queue with its error and cancels the producers upstream of it. On a stop, a producer that reads from
+    queue with its error and cancels the producers upstream of it. On a stop, a producer that has read from
     another runner's queue goes on until that queue has drained. Nothing that a producer has yielded is lost
     to a stop, so the queue may then hold one item a producer over its capacity.
     """
@@ -119,12 +119,15 @@ class _TaskProducer(_Producer, TaskRunner):
 
 
 class _ThreadProducer(_Producer, ThreadRunner):
+    def _interrupt(self) -> None:
+        self._queue._wake_putters()
+
     def _produce(self, function: Callable[[], Any]) -> None:
         inputs.set(self._inputs)
         with contextlib.closing(function()) as items:
             for item in items:
                 try:
-                    self._queue.put_blocking(item)
+                    self._queue._put_unless(item, lambda: self.cancelled)
                 except QueueClosed:
                     return
                 if self.cancelled:

@@ -13,6 +13,7 @@ import anyio
 from runners.coordinator import Coordinator, Runner
 
 T = TypeVar("T")
+_TURNS = 100
 _current: contextvars.ContextVar[TaskRunner | None] = contextvars.ContextVar("task runner", default=None)
 
 
@@ -36,6 +37,7 @@ class TaskRunner(Runner):
         self._scope: anyio.CancelScope | None = None
         self._cleanup: anyio.CancelScope | None = None
         self._overdue = False
+        self._shielded_for: set[str] = set()
 
     def stack(self) -> str:
         frames = []
@@ -72,8 +74,13 @@ class TaskRunner(Runner):
 
     @types.coroutine
     def _cancelled_once(self, coroutine: Coroutine[Any, Any, object]) -> Generator[Any, Any, None]:
-        """Run `coroutine`, and shield it from the moment that our cancellation goes in."""
+        """Run `coroutine`, and shield it from the moment that our cancellation goes in.
+
+        trio's checkpoints raise it inside a scope of their own, which would swallow it behind that shield. So
+        there it is held back while the code runs, and goes in at a real wait.
+        """
         cancellation = anyio.get_cancelled_exc_class()
+        turns = _TURNS if cancellation.__module__.startswith("trio") else 0
         resume: Callable[[Any], Any] = coroutine.send
         message: Any = None
         while True:
@@ -81,17 +88,25 @@ class TaskRunner(Runner):
                 request = resume(message)
             except StopIteration:
                 return
+            if self.cancelled:
+                self._shield("running", False)
             try:
                 resume, message = coroutine.send, (yield request)
             except BaseException as error:
                 resume, message = coroutine.throw, error
-            # asyncio throws a cancellation in; trio sends it, wrapped in an outcome.
-            if self.cancelled and isinstance(getattr(message, "error", message), cancellation):
-                self._shield(self._scope is not None and self._scope.cancel_called)
+            if self.cancelled and self._scope is not None and self._scope.cancel_called:
+                # asyncio throws a cancellation in; trio sends it, wrapped in an outcome.
+                if turns >= 0 and isinstance(getattr(message, "error", message), cancellation):
+                    self._shield("delivered", True)
+                elif turns > 0:
+                    # Code that never really waits is left to trio's own rules in the end.
+                    turns = turns - 1 or -1
+                    self._shield("running", turns > 0)
 
-    def _shield(self, shielded: bool) -> None:
+    def _shield(self, reason: str, holds: bool) -> None:
+        (self._shielded_for.add if holds else self._shielded_for.discard)(reason)
         if self._cleanup is not None:
-            self._cleanup.shield = shielded and not self._overdue
+            self._cleanup.shield = bool(self._shielded_for) and not self._overdue
 
     def _interrupt(self) -> None:
         if self._scope is not None:
@@ -99,7 +114,7 @@ class TaskRunner(Runner):
 
     def _give_up(self) -> None:
         self._overdue = True
-        self._shield(False)
+        self._shield("delivered", False)
 
 
 async def consume(items: AsyncIterable[T], handle: Callable[[T], Awaitable[object]]) -> None:
@@ -115,9 +130,8 @@ async def consume(items: AsyncIterable[T], handle: Callable[[T], Awaitable[objec
             await handle(item)
     finally:
         # The generator may hold cancel scopes, so no new one can be opened around it here.
-        was_shielded = runner is not None and runner._cleanup is not None and runner._cleanup.shield
         if runner is not None:
-            runner._shield(True)
+            runner._shield("closing", True)
         try:
             if hasattr(iterator, "aclose"):
                 await iterator.aclose()
@@ -127,4 +141,4 @@ async def consume(items: AsyncIterable[T], handle: Callable[[T], Awaitable[objec
                 raise rest from None
         finally:
             if runner is not None:
-                runner._shield(was_shielded)
+                runner._shield("closing", False)

@@ -19,6 +19,8 @@ class ThreadRunner(Runner):
     if it has not a grace period after being cancelled.
     """
 
+    _on_loop = False
+
     def __init__(self, function: Callable[..., object], *args: Any, name: str | None = None) -> None:
         super().__init__(name or getattr(function, "__name__", "thread"))
         self._work: tuple[Callable[..., object], tuple[Any, ...]] | None = (function, args)

@@ -16,7 +16,6 @@ from pipeline.errors import did_you_mean
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run `pipectl` with `argv`, by default the process's own arguments, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         arguments = _parse(words)

@@ -20,7 +20,7 @@ PIECE_SECONDS = 0.002
 """The work in one piece. It bounds the piece's bytes, its items' wait, and the time to cancel."""
 
 _STRIDE_SECONDS = 0.00005
-_LONGEST_STRIDE = 128
+_LONGEST_STRIDE = 32
 
 
 class Watch(Protocol):

@@ -39,7 +39,7 @@ class Dispatcher:
         self._ready: Queue[Ticket] = Queue(sys.maxsize)
         self._room = threading.Condition()
         self._open: set[Ticket] = set()
-        self._items = 0
+        self._items = self._uncollected = 0
         self._task_size = 1
         self._seconds: float | None = None
         self._item_bytes = self._input_bytes = 0.0
@@ -95,7 +95,16 @@ class Dispatcher:
                 raise Stopped
             if piece is None:
                 return
+            self._hold(-piece.nbytes)
             yield piece
+
+    def _hold(self, size: int) -> None:
+        """Count the bytes of pieces that wait, since items may have grown after their tickets were cut."""
+        with self._room:
+            self._uncollected += size
+            was, self._group.over_budget = self._group.over_budget, self._uncollected > WINDOW_BYTES
+        if was and not self._group.over_budget:
+            self._crew.resume()
 
     def _feed(self, upstream: Stream) -> None:
         cause = None
@@ -156,6 +165,7 @@ class Dispatcher:
             self._group.account(piece)
             ticket.seconds += sum(piece.seconds)
             ticket.output_bytes += piece.nbytes
+            self._hold(piece.nbytes)
             if done := piece.steps[0].stop:
                 self._measure(ticket.seconds, ticket.output_bytes, done)
             if self._group.tuner is not None:

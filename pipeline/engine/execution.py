@@ -19,7 +19,7 @@ from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import RunStats, Status
-from pipeline.engine.stream import count_in, with_counts
+from pipeline.engine.stream import COUNTS, count_in, with_counts
 from pipeline.errors import CheckpointError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from runners import Coordinator, ThreadRunner
@@ -45,7 +45,7 @@ class Execution:
         self.checkpoints: Checkpoints | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
-        self.ready = self.ended = self.drained = False
+        self.ready = self.ended = self.drained = self._concluded = False
         self.summary: RunStats | None = None
         self._folder: RunFolder | None = None
         self._cleanup = contextlib.ExitStack()
@@ -63,11 +63,21 @@ class Execution:
         return self.checkpoints is not None and self.checkpoints.finished
 
     def prepare(self, position: bytes | None, stall: float | None) -> None:
+        try:
+            self._prepare(position, stall)
+        finally:
+            if self._concluded:  # It outlasted the grace period, so nobody else will release what it took.
+                self._cleanup.close()
+
+    def _prepare(self, position: bytes | None, stall: float | None) -> None:
         shared = self.shared
         expect_large_blocks()
         self._cleanup.callback(self._close_readers)
         plan = self.plan = Plan(shared, self.definition)
         self._identity, record = plan.identity(), None
+        plan.contexts[0].check()
+        if plan.live:
+            shared.ledger.never_repeats()
         if shared.run_dir is not None:
             self.checkpoints = self._open_checkpoints(shared.run_dir)
             record = self.checkpoints.restore()
@@ -207,11 +217,16 @@ class Execution:
 
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
         """Save and publish what was done up to `position`, write the summary, and release everything."""
+        self._concluded = True
         with self._cleanup:
             if not self.ready:
                 return
-            if self.plan.parts and self.plan.parts[-1] is self.plan.training:
-                position = self.trained_position()
+            training = self.plan.training
+            if training and not self.plan.output:
+                trained = self.trained_position()
+                position = with_counts(trained, {**position.get(COUNTS, {}), **trained.get(COUNTS, {})})
+            if training and ended and not training.step and training.stage.bound() != 0:
+                logger.warning("training took no step, because no batch reached it")
             stopping = self.shared.stopping and not self.already_finished
             status: Status = "failed" if error else "finished" if ended and not stopping else "stopped"
             try:
@@ -242,6 +257,8 @@ class Execution:
         if training is not None:
             snapshot = training.final_snapshot()
             if snapshot is None or snapshot.step != self.progress(position):
+                if status == "stopped" and training.step > self.progress(self.start):
+                    logger.warning("the run stopped in the middle of a step, so the last checkpoint stands")
                 return
         if ended or position is not self.start:
             checkpoints.save_last(position, snapshot, finished=status == "finished", publish=ended)

@@ -12,6 +12,7 @@ from pipeline.definition.keys import Key
 from pipeline.engine.calls import run_calls
 from pipeline.engine.context import NodeContext
 from pipeline.engine.pieces import Call, Piece, Step
+from pipeline.engine.stats import Meter
 from pipeline.engine.stream import count_in, with_counts
 from pipeline.engine.tuning import Tuner
 from pipeline.errors import StageError
@@ -46,7 +47,8 @@ class Group:
         self.skips = {
             call.name: position[call.name] for call in self.calls if self.ordered and call.name in position
         }
-        self.cancelled = False
+        self.cancelled = self.over_budget = False
+        self._trained = _follows_training(contexts[0].meter)
         for context in contexts:
             meter = context.meter
             meter.runner, meter.tuned = "task" if self.is_async else self.runner, self.tuner is not None
@@ -78,7 +80,8 @@ class Group:
         return lambda done, children: {**marks(done), name: children} if children else marks(done)
 
     def begin(self, call: Call, key: Callable[[], Key]) -> None:
-        if self.cancelled or self.shared.coordinator.cancelled:
+        # The metrics of the steps already taken must still reach the sinks, or no checkpoint could be saved.
+        if self.cancelled or (self.shared.coordinator.cancelled and not (self._trained and self.inline)):
             raise Stopped
         self.shared.lanes.current().work(call.name, key)
 
@@ -135,6 +138,10 @@ class Group:
                 if cause is not None and not isinstance(cause, Exception):
                     raise failure.error
                 self.contexts[failure.stage].reject(failure.error)
+
+
+def _follows_training(meter: Meter | None) -> bool:
+    return meter is not None and (meter.kind == "train" or _follows_training(meter.upstream))
 
 
 def _marks(names: Sequence[str], bases: Sequence[int], steps: Sequence[Step], upstream: Upstream) -> Marks:

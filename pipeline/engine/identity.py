@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import hashlib
 import math
+import os
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +30,8 @@ def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[t
     """The options that change the output. Defaults are left out, so that a later release can add options."""
     for option, (annotation, default, _) in node.options().items():
         value, marked = getattr(node, option), roles(annotation)
+        if option == "init" and value is not None and (code := _code_digest(value)):
+            yield f"{name}.{option}{CODE}", code
         if option == "name" or marked & {Role.TUNING, Role.PATH, Role.SOURCE}:
             continue
         if Role.LIMIT in marked:
@@ -48,6 +52,10 @@ def plain(value: Any) -> Any:
     """`value` in msgpack's types. An object that they cannot hold is known by its type alone."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, enum.Enum):
+        return value.name
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         return str(value)
     if isinstance(value, float) and math.isnan(value):
@@ -102,7 +110,7 @@ def check_fit(stored: Identity, current: Identity, what: str, advice: str) -> bo
         if digest(old) == digest(new):
             continue
         if name.endswith(CODE):
-            edited.append(name.removesuffix(CODE))
+            edited += [name.removesuffix(CODE)] if old and new else []
         elif name.endswith(LIMIT) and old is not None and (new is None or new > old):
             grew = True
         else:

@@ -29,6 +29,11 @@ class Ledger:
         self._records: dict[str, set[str]] = collections.defaultdict(set)
         self._limited: set[str] = set()
         self._lock = threading.Lock()
+        self._salt = b""
+
+    def never_repeats(self) -> None:
+        """The source is live: each run numbers its rows from 0, yet none is a record met before."""
+        self._salt = os.urandom(8)
 
     def use_file(self, path: Path) -> None:
         """Append to `path` from now on, and count what earlier runs put there."""
@@ -52,7 +57,9 @@ class Ledger:
         """Set the record aside, and say whether `limit` allowed it."""
         stage, key = error.stage or "", error.key
         identity = repr(key.record) if key is not None else error.message
-        digest = hashlib.blake2b(identity.encode(errors="replace"), digest_size=8).hexdigest()
+        digest = hashlib.blake2b(
+            identity.encode(errors="replace"), digest_size=8, salt=self._salt
+        ).hexdigest()
         with self._lock:
             records = self._records[stage]
             if digest in records and limit != 0:

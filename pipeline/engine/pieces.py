@@ -67,9 +67,13 @@ class Piece:
     seconds: tuple[float, ...] = ()
     failures: Sequence[Failure] = ()
 
+    _nbytes: int | None = None
+
     @property
     def nbytes(self) -> int:
-        return size_of(self.items)
+        if self._nbytes is None:
+            self._nbytes = size_of(self.items)
+        return self._nbytes
 
 
 def backoff(attempt: int) -> float:

@@ -8,8 +8,6 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anyio.from_thread import start_blocking_portal
-
 from pipeline.definition.nodes import Definition
 from pipeline.definition.stored import Damaged, Saved, load_checkpoint, numbered
 from pipeline.engine.identity import check_fit
@@ -33,7 +31,7 @@ def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
     coordinator = Coordinator(grace=grace)
     shared = Shared(coordinator, run_dir, definition.variables or {}, timeline=False)
     try:
-        with start_blocking_portal() as portal, portal.wrap_async_context_manager(coordinator):
+        with coordinator:
             try:
                 _roll_forward(Plan(shared, definition), run_dir)
             finally:

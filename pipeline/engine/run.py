@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import math
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import perf_counter
 from types import TracebackType
@@ -18,6 +20,7 @@ import anyio.lowlevel
 
 from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.nodes import Definition
+from pipeline.definition.options import seconds
 from pipeline.engine.execution import Execution
 from pipeline.engine.stats import RunStats
 from pipeline.errors import PipelineError, StageError
@@ -25,6 +28,7 @@ from pipeline.events import EventLog
 from runners import Coordinator, Queue, QueueClosed, ThreadRunner, attach_error
 
 _TURN_SECONDS = 0.001
+_OPEN: set[Run] = set()
 
 
 class Run:
@@ -47,32 +51,49 @@ class Run:
     ) -> None:
         if timeline and run_dir is None:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
-        self._coordinator = Coordinator(grace=grace)
+        self._coordinator = Coordinator(grace=_seconds("grace", grace))
         self._execution = _execution_type()(
             definition, self._coordinator, None if run_dir is None else Path(run_dir), timeline
         )
-        self._settings, self._iterated = (position, stall), iterated
+        self._settings, self._iterated = (position, _seconds("stall", stall) if stall else None), iterated
         self._chunks: Queue[Chunk] | None = None
         self._demand: Queue[None] | None = None
         self._asked = self._entered = self._left = self._saw_end = False
         self._rows: list[Any] = []
         self._marks: Marks | None = None
-        self._at = self._length = self._handed_out = 0
+        self._at = self._length = self._settled = self._handed_out = 0
         self._failure: BaseException | None = None
+        self._error: BaseException | None = None
+        self._loop_thread: int | None = None
         self._turn_ends = 0.0
         self._thread_lock = threading.Lock()
 
     async def __aenter__(self) -> Self:
-        if self._entered:
-            raise PipelineError("a run is entered once; call open() again for another")
-        self._entered, self._task_lock = True, anyio.Lock(fast_acquire=True)
+        self._claim()
+        self._task_lock, self._loop_thread = anyio.Lock(fast_acquire=True), threading.get_ident()
         await self._coordinator.__aenter__()
         try:
-            await _in_thread(self._coordinator, self._start)
+            await _Errand(self._coordinator, self._start).wait()
         except BaseException as error:
             await self.__aexit__(type(error), error, error.__traceback__)
             raise
         return self
+
+    def __enter__(self) -> Self:
+        self._claim()
+        self._coordinator.__enter__()
+        try:
+            _OPEN.add(self)
+            _Errand(self._coordinator, self._start).wait_blocking()
+        except BaseException as error:
+            Run.__exit__(self, type(error), error, error.__traceback__)
+            raise
+        return self
+
+    def _claim(self) -> None:
+        if self._entered:
+            raise PipelineError("a run is entered once; call open() again for another")
+        self._entered = True
 
     def _start(self) -> None:
         execution = self._execution
@@ -89,20 +110,41 @@ class Run:
     async def __aexit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        try:
+            with self._ending(raised):
+                await self._coordinator.__aexit__(kind, raised, traceback)
+        finally:
+            with anyio.CancelScope(shield=True):
+                async with Coordinator(grace=math.inf) as last:
+                    await _Errand(last, functools.partial(self._conclude, raised)).wait()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self not in _OPEN:
+            return
+        _OPEN.discard(self)
+        try:
+            with self._ending(raised):
+                self._coordinator.__exit__(kind, raised, traceback)
+        finally:
+            self._conclude(raised)
+
+    @contextlib.contextmanager
+    def _ending(self, raised: BaseException | None) -> Iterator[None]:
+        """Around the coordinator's exit: finds the error that the run ends with."""
         if (missed := self._missed_failure()) is not None:
             self._coordinator.request_stop(missed)
         self.cancel()
-        error = self._failure or (raised if isinstance(raised, Exception) else None)
+        self._error = self._failure or (raised if isinstance(raised, Exception) else None)
         try:
-            await self._coordinator.__aexit__(kind, raised, traceback)
+            yield
         except Exception as unseen:
-            error = error or unseen
+            self._error = self._error or unseen
             raise
         finally:
             self._left, self._rows = True, []
             self._attach_others()
-            with anyio.CancelScope(shield=True):
-                await self._conclude(raised, error)
 
     def _missed_failure(self) -> BaseException | None:
         """A failure that the consumer did not reach, if it cost the output or the model and so is more than
@@ -120,50 +162,35 @@ class Run:
         )
         return None if read_ahead else error
 
-    async def _conclude(self, raised: BaseException | None, error: BaseException | None) -> None:
+    def _conclude(self, raised: BaseException | None) -> None:
         execution = self._execution
-
-        def conclude() -> None:
+        try:
             if not execution.ready or not self._iterated or execution.has_effects:
-                execution.conclude(execution.reached(), execution.ended, error)
+                execution.conclude(execution.reached(), execution.ended, self._error)
             else:
                 # The block may have failed on the item in hand, so the next run gets that item again.
-                doubtful = raised is not None and raised is not self._failure and self._at > 0
-                execution.conclude(
-                    self._consumed(self._at - doubtful), self._saw_end and execution.ended, error
-                )
-
-        try:
-            async with Coordinator(grace=math.inf) as coordinator:
-                await _in_thread(coordinator, conclude)
+                failed = raised is not None and not isinstance(raised, GeneratorExit)
+                done = self._at - (failed and self._at > self._settled)
+                execution.conclude(self._consumed(done), self._saw_end and execution.ended, self._error)
         except Exception as fault:
             if raised is None:
                 raise
             attach_error(raised, fault)
-
-    def __enter__(self) -> Self:
-        from anyio.from_thread import start_blocking_portal
-
-        with contextlib.ExitStack() as stack:
-            portal = stack.enter_context(start_blocking_portal())
-            stack.enter_context(portal.wrap_async_context_manager(self))
-            self._portal = stack.pop_all()
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._portal.__exit__(kind, raised, traceback)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         if perf_counter() > self._turn_ends:
+            self._settled = self._at
             await anyio.lowlevel.checkpoint()
             self._turn_ends = perf_counter() + _TURN_SECONDS
         while self._at >= self._length:
             chunks = self._open_queue()
+            if self._loop_thread is None:
+                raise PipelineError(
+                    "this run was entered with a plain `with`, so iterate it with a plain `for`"
+                )
             async with self._task_lock:
                 if self._at >= self._length:
                     with self._asking(StopAsyncIteration):
@@ -178,6 +205,8 @@ class Run:
         with self._thread_lock:
             while self._at >= self._length:
                 chunks = self._open_queue()
+                if threading.get_ident() == self._loop_thread:
+                    raise PipelineError("a plain `for` would block the run's event loop: use `async for`")
                 with self._asking(StopIteration):
                     self._take(chunks.get_blocking())
             self._at += 1
@@ -233,6 +262,7 @@ class Run:
         if self._left:
             raise PipelineError("the run has ended: iterate it inside its `with` block")
         self._prepared()
+        self._settled = self._at
         assert self._chunks is not None
         return self._chunks
 
@@ -256,6 +286,7 @@ class Run:
     def _take(self, chunk: Chunk) -> None:
         if not self._coordinator.cancelled:
             self._rows, self._marks, self._at, self._length = chunk.rows(), chunk.marks, 0, len(chunk)
+            self._settled = 0
             self._handed_out += len(chunk)
             self._asked = self._asked and not len(chunk)
 
@@ -292,11 +323,20 @@ class _Asking:
         run = self._run
         run._execution.shared.consumer.answer()
         if isinstance(error, QueueClosed):
+            if run._coordinator.cancelled and run._coordinator.error is not None:
+                raise run._coordinator.error
             run._saw_end = not run._coordinator.cancelled
             raise self._end from None
         if isinstance(error, Exception):
             run._failure = error
             run._attach_others()
+
+
+def _seconds(name: str, value: float | str) -> float:
+    try:
+        return value if isinstance(value, int | float) and value >= 0 else seconds(value)
+    except (TypeError, ValueError):
+        raise PipelineError(f"{name} must be seconds, or a duration such as 30s, not {value!r}") from None
 
 
 def _execution_type() -> type[Execution]:
@@ -309,31 +349,38 @@ def _execution_type() -> type[Execution]:
     return JointExecution
 
 
-async def _in_thread(coordinator: Coordinator, work: Callable[[], None]) -> None:
-    """Unlike `anyio.to_thread`, this leaves no idle thread behind."""
-    done: Queue[None] = Queue()
-    failure: BaseException | None = PipelineError("the run was cancelled before it had started")
+class _Errand:
+    """Blocking work in a thread of the coordinator's. Unlike `anyio.to_thread`, it leaves no thread
+    behind.
+    """
 
-    def run() -> None:
-        nonlocal failure
+    def __init__(self, coordinator: Coordinator, work: Callable[[], None]) -> None:
+        self._coordinator, self._runner = coordinator, ThreadRunner(self._do, work, name="pipectl set-up")
+        self._failure: BaseException | None = PipelineError("the run was cancelled before it had started")
+        coordinator.start(self._runner)
+
+    def _do(self, work: Callable[[], None]) -> None:
         try:
             work()
-            failure = None
+            self._failure = None
         except Stopped:
             pass
         except BaseException as error:
-            failure = error
-        done.close()
+            self._failure = error
 
-    async def notice_abandonment() -> None:
-        await coordinator.join()
-        done.close()
+    async def wait(self) -> None:
+        await self._coordinator.join(self._runner)
+        if self._failure is not None:
+            raise self._failure
 
-    coordinator.start(ThreadRunner(run, name="pipectl set-up"))
-    async with anyio.create_task_group() as group:
-        group.start_soon(notice_abandonment)
-        async for _ in done:
-            pass
-        group.cancel_scope.cancel()
-    if failure is not None:
-        raise failure
+    def wait_blocking(self) -> None:
+        self._coordinator.join_blocking(self._runner)
+        if self._failure is not None:
+            raise self._failure
+
+
+@atexit.register
+def _leave_open_runs() -> None:
+    """A generator that holds a run is finalized only after threads have stopped, too late to wind it up."""
+    for run in list(_OPEN):
+        run.__exit__(None, None, None)

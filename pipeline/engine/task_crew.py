@@ -51,7 +51,7 @@ class TaskCrew:
 
     def __init__(self, group: Group) -> None:
         self._group, self._call = group, group.calls[0]
-        self._jobs: Queue[_Job] = Queue(sys.maxsize)
+        self._jobs: Queue[_Job | None] = Queue(sys.maxsize)
         self._runners: list[TaskRunner] = []
         self._closed = False
         self._workers = 0
@@ -75,6 +75,10 @@ class TaskCrew:
             self._start("output", self._send)
         self._jobs.put_blocking(_Job(ticket, ticket.chunk.rows()))
 
+    def resume(self) -> None:
+        with contextlib.suppress(QueueClosed):
+            self._jobs.put_nowait(None)
+
     def close(self) -> None:
         self._closed = True
         self._jobs.cancel()
@@ -82,25 +86,32 @@ class TaskCrew:
             runner.cancel()
 
     def _start(self, role: str, function: Callable[[TaskRunner], Awaitable[None]]) -> None:
+        coordinator = self._group.shared.coordinator
+
         async def run() -> None:
-            with contextlib.suppress(QueueClosed):
+            try:
                 await function(runner)
                 self._runners.remove(runner)
+            except QueueClosed:
+                pass
+            except Exception as error:  # Its tickets would never close.
+                coordinator.request_stop(error)
+                coordinator.cancel()
 
         runner = TaskRunner(run, name=f"pipectl {self._call.name} {role}")
         self._runners.append(runner)
-        self._group.shared.coordinator.start(runner)
+        coordinator.start(runner)
         if self._closed:
             runner.cancel()
 
     async def _receive(self, runner: TaskRunner) -> None:
         async for job in self._jobs:
-            count = len(job.results)
-            if not count:
-                await self._hand_on_children(job, [], job.ticket.skips.get(self._call.name, 0), 0)
-                job.ticket.pieces.close()
-            self._items.extend(zip(itertools.repeat(job), range(count)))
-            for _ in range(count):
+            if job is not None:
+                if not job.results:
+                    await self._hand_on_children(job, [], job.ticket.skips.get(self._call.name, 0), 0)
+                    job.ticket.pieces.close()
+                self._items.extend(zip(itertools.repeat(job), range(len(job.results))))
+            for _ in self._items:
                 if self._idle:
                     self._idle.pop().set()
                 elif self._workers < self._group.workers:
@@ -116,7 +127,7 @@ class TaskCrew:
         i = 0
         lane.key = lambda: job.source.keys[i]
         while not self._closed:
-            if not self._items:
+            if not self._items or group.over_budget:
                 job = lane.stage = None
                 self._idle.append(anyio.Event())
                 await self._idle[-1].wait()
@@ -138,6 +149,8 @@ class TaskCrew:
                     job.results[i] = await self._attempts(job, i, self._await)
                 else:
                     job.results[i] = await call.function(job.source.items[i])
+            except KeyboardInterrupt:
+                raise
             except BaseException as error:
                 if runner.cancelled:  # Nobody will consume this item, so its failure is nobody's either.
                     return

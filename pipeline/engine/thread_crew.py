@@ -55,6 +55,9 @@ class ThreadCrew:
             name = f"pipectl {self.group.calls[-1].name} worker {number}"
             self.group.shared.coordinator.start(ThreadRunner(self._work, number, name=name))
 
+    def resume(self) -> None:
+        """Threads never paused for the budget: each waits for room in its own ticket."""
+
     def close(self) -> None:
         self._tickets.cancel()
 

@@ -66,5 +66,8 @@ class Crew(Protocol):
 
     def submit(self, ticket: Ticket) -> None: ...
 
+    def resume(self) -> None:
+        """The group is no longer over its budget of bytes."""
+
     def close(self) -> None:
         """End the workers, without waiting for them. Any thread may call it."""

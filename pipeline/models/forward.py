@@ -59,6 +59,8 @@ class Forward:
     ) -> None:
         self._owner, self._function, self._model, self._context = owner, function, model, context
         self._placer = Placer(model.placement, batching)
+        passed = getattr(owner, "passthrough", ())
+        self._placer.passed_through = [passed] if isinstance(passed, str) else passed
         self._watch = ShapeWatch(context, function_name(function), batching)
         self._jitted = jax.jit(self._checked)
 

@@ -72,6 +72,8 @@ class Items(Source, kind="source"):
         if isinstance(items, Definition):
             raise self.refuse("to read another pipeline, give sources.concat([pipeline])")
         if not (is_sequence(items) or isinstance(items, Iterable | AsyncIterable)):
+            if type(items).__name__.endswith("Queue"):
+                raise self.refuse("reads a runners.Queue, which can be closed, and no other kind of queue")
             raise self.refuse(
                 f"needs a sequence, a generator function or a Queue, not {type(items).__name__}"
             )

@@ -54,9 +54,9 @@ class Batch(Stage, kind="batch"):
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         if self.timeout is not None:
             return self._timed(chunks, Journal(state or ()), float(self.timeout), context)
-        return self._counted(chunks)
+        return self._counted(chunks, context)
 
-    def _counted(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
+    def _counted(self, chunks: Iterator[Chunk], context: Context) -> Generator[Chunk]:
         held: list[Chunk] = []
         count, end = 0, None
         for chunk in chunks:
@@ -70,7 +70,8 @@ class Batch(Stage, kind="batch"):
             if len(chunk):
                 held.append(chunk)
             count = total % self.size
-        if held and end is not None:
+        # What a stop leaves over is not dropped, so a resumed run gets it.
+        if held and end is not None and not (self.last == "drop" and context.stopping):
             yield Chunk.empty(end) if self.last == "drop" else self._one_batch(held, end)
 
     def _full_batches(self, held: Sequence[Chunk], count: int, chunk: Chunk) -> Iterator[Chunk]:

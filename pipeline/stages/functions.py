@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
-from pipeline.definition.functions import bind, check_calls, function_name
+from pipeline.definition.functions import bind, check_calls, function_name, is_async_generator
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.options import Args, Function
 from pipeline.registry import register
@@ -25,6 +26,10 @@ class _FunctionStage(ItemStage):
 
     def validate(self) -> None:
         check_calls(self, [("fn", self.fn, ["item"])], self.args, supplied=["rng"])
+        if self.action != "flat_map" and (
+            inspect.isgeneratorfunction(self.fn) or is_async_generator(self.fn)
+        ):
+            raise self.refuse(f"{function_name(self.fn)} yields, so it belongs in flat_map", "fn")
         super().validate()
 
 

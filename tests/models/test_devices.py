@@ -162,3 +162,9 @@ def test_batches_and_predictions_run_on_cuda(items):
     }
     doubled = items(data.predict(lambda _, batch: {"y": 2 * batch["x"]}, device="cuda"))
     assert np.concatenate([batch["y"] for batch in doubled]).tolist() == list(range(0, 2048, 2))
+
+
+def test_a_64_bit_id_can_be_passed_through(items):
+    pipe = Pipeline({"id": np.arange(4) + 2**60, "x": np.arange(4)}).batch(4)
+    (batch,) = items(pipe.predict(lambda _, batch: {"y": batch["x"]}, passthrough="id"))
+    assert batch["id"].tolist() == [2**60 + i for i in range(4)]

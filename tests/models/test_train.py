@@ -276,3 +276,17 @@ def test_training_on_cuda_matches_the_cpu(linear, items):
         return [float(metrics["loss"]) for metrics in items(pipe)]
 
     np.testing.assert_allclose(losses("cuda"), losses("cpu"), rtol=1e-2)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("writes", [False, True])
+def test_leaving_saves_the_last_step_whatever_follows_train(linear, tmp_path, workers, writes, caplog):
+    pipe = batches(linear, epochs=None).train(linear.step, init=linear.init).map(dict, workers=workers)
+    if writes:
+        pipe = pipe.write(sinks.jsonl(tmp_path / "metrics.jsonl"))
+    with pipe.open(run_dir=tmp_path / "run") as run:
+        list(itertools.islice(run, 5))
+    if "the last checkpoint stands" in caplog.text:
+        assert (workers, writes) == (2, True)
+    else:
+        assert int(load_state(tmp_path / "run")["count"]) == run.stats().steps >= 5

@@ -227,3 +227,57 @@ def test_cleanup_gets_the_grace_period_and_no_more():
     ended, (straggler,) = trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
     assert ended == 6
     assert "sleep(3600)" in straggler.stack
+
+
+@pytest.mark.parametrize("turns", range(6))
+@pytest.mark.parametrize("then", ["waits", "spins"])
+async def test_a_task_that_is_ready_to_run_is_cancelled_too(turns, then):
+    steps = []
+
+    async def work():
+        try:
+            for _ in range(3):
+                await anyio.lowlevel.checkpoint()
+                await anyio.lowlevel.checkpoint_if_cancelled()
+            while True:
+                await anyio.sleep(100 if then == "waits" else 0)
+        finally:
+            await anyio.sleep(0.001)
+            steps.append("closed")
+
+    async with Coordinator(grace=10) as coordinator:
+        coordinator.start(runner := TaskRunner(work))
+        while not runner.stack():
+            await anyio.lowlevel.checkpoint()
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+    assert coordinator.stragglers == []
+    assert steps == ["closed"] or then == "spins"
+
+
+def test_a_plain_with_runs_tasks_and_threads():
+    queue, before = Queue(1), threading.active_count()
+
+    def in_a_thread():
+        yield from "ab"
+
+    with Coordinator() as coordinator:
+        coordinator.start(QueueRunner(queue, [counting(2), in_a_thread]))
+        coordinator.start(TaskRunner(anyio.sleep_forever))
+        assert set(queue) == {0, 1, "a", "b"}
+    assert threading.active_count() == before
+
+
+async def test_a_stop_keeps_the_item_that_a_thread_was_putting():
+    queue = Queue(1)
+
+    def endless():
+        yield from itertools.count()
+
+    async with Coordinator() as coordinator:
+        coordinator.start(QueueRunner(queue, [endless]))
+        while not queue.statistics().waiting_to_put:
+            await anyio.sleep(0.001)
+        coordinator.request_stop()
+        await coordinator.join()
+    assert (list(queue), coordinator.stragglers) == ([0, 1], [])
