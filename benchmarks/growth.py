@@ -58,7 +58,7 @@ def files(count: int, folder: Path, kind: str) -> tuple[Pipeline, int]:
 
 def stages(count: int, folder: Path, fused: bool) -> tuple[Pipeline, int]:
     """Apart, the stages are by turns async, in one thread and in two."""
-    pipe = Pipeline(range(items := 500_000 if fused else 10_000))
+    pipe = Pipeline(range(items := 300_000 if fused else 5_000))
     for index in range(count):
         function, workers = (same, 1) if fused else [(awaited, 4), (same, 1), (same, 2)][index % 3]
         pipe = pipe.map(function, workers=workers)
@@ -73,7 +73,7 @@ def large(megabytes: int, folder: Path, runner: str) -> tuple[Pipeline, int]:
 # The smaller size, the pipeline, and the MiB that each unit more may cost: a file's name and size, a stage's
 # buffer, or a megabyte of each of the ten items that two workers and three queues may hold between them.
 CASES = {
-    "records": (200_000, records, 0),
+    "records": (100_000, records, 0),
     "files": (10_000, functools.partial(files, kind="files"), 0.001),
     "jsonl-files": (10_000, functools.partial(files, kind="jsonl"), 0.001),
     "stages-fused": (5, functools.partial(stages, fused=True), 0),
@@ -90,20 +90,20 @@ def write_files(folder: Path, count: int) -> None:
         (part / f"{number}.jsonl").write_text(f'{{"id": {number}}}\n')
 
 
-def timed(name: str, size: int, scratch: Path) -> float:
+def timed(name: str, size: int, scratch: Path) -> tuple[float, float]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         # What a run imports is loaded here, off the clock.
         records(250, Path(folder, "warm"))[0].run_sync(run_dir=Path(folder, "warm-run"))
-        began = time.perf_counter()
+        used, began = usage.cpu_seconds(os.getpid()), time.perf_counter()
         pipe, expected = CASES[name][1](size, Path(folder))
         read = pipe.run_sync(run_dir=Path(folder, "run")).read
         if read != expected:
             raise RuntimeError(f"{name}: {read} records were read, not {expected}")
-        return time.perf_counter() - began
+        return time.perf_counter() - began, usage.cpu_seconds(os.getpid()) - used
 
 
-def cost(name: str, size: int, scratch: Path) -> tuple[float, float]:
-    """Seconds, and the peak MiB of a fresh process with its workers."""
+def cost(name: str, size: int, scratch: Path) -> tuple[float, float, float]:
+    """Seconds, CPU seconds and the peak MiB of a fresh process with its workers."""
     if "files" in name:
         write_files(scratch / str(size), size)
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -111,24 +111,29 @@ def cost(name: str, size: int, scratch: Path) -> tuple[float, float]:
         seconds = pool.submit(timed, name, size, scratch)
         while not concurrent.futures.wait([seconds], timeout=0.05).done:
             peak = max(peak, usage.mebibytes(pid))
-        return seconds.result(), peak
+        return *seconds.result(), peak
 
 
 def grow(names: list[str]) -> bool:
-    print("| Case | Sizes | Seconds | Growth | Peak MiB | Growth | Verdict |\n|---|--:|--:|--:|--:|--:|---|")
+    print("| Case | Sizes | Seconds | CPU seconds | Peak MiB | Verdict |\n|---|--:|--:|--:|--:|---|")
     held = True
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             size, _, allowance = CASES[name]
-            (quick, low), (slow, high) = (cost(name, each, Path(scratch)) for each in (size, 10 * size))
-            faults = ["time grows"] * (slow > MOST_TIME * quick)
-            faults += ["memory grows"] * (high > (1 + MEMORY_SHARE) * low + 9 * size * allowance)
+            costs = [cost(name, each, Path(scratch)) for each in (size, 10 * size)]
+            seconds, cpu, memory = zip(*costs, strict=True)
+            limits = {
+                "time grows": (seconds[1], MOST_TIME * seconds[0]),
+                "CPU time grows": (cpu[1], MOST_TIME * cpu[0]),
+                "memory grows": (memory[1], (1 + MEMORY_SHARE) * memory[0] + 9 * size * allowance),
+            }
+            faults = [fault for fault, (found, most) in limits.items() if found > most]
             held &= not faults
-            print(
-                f"| {name} | {size:,} → {10 * size:,} | {quick:.2f} → {slow:.2f} | {slow / quick:.1f}x "
-                f"| {low:.0f} → {high:.0f} | {high / low:.2f}x | {', '.join(faults) or 'holds'} |",
-                flush=True,
-            )
+            cells = [
+                f"{small:,.1f} → {big:,.1f} ({big / small:.1f}x)" for small, big in (seconds, cpu, memory)
+            ]
+            row = [name, f"{size:,} → {10 * size:,}", *cells, ", ".join(faults) or "holds"]
+            print(f"| {' | '.join(row)} |", flush=True)
     return held
 
 

@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(NAMES)}; tables is parquet and csv")
     parser.add_argument("--rounds", type=int, default=5, help="timed turns for each library")
-    parser.add_argument("--seconds", type=float, default=0.5, help="how long a turn should last")
+    parser.add_argument("--seconds", type=float, default=0.3, help="how long the shortest turns should last")
     parser.add_argument("--only", action="append", choices=match.LIBRARIES, help="beside the baseline")
     asked = parser.parse_args()
     if asked.rounds < 1 or asked.seconds <= 0:

@@ -17,7 +17,7 @@ FUNCTIONS = {"async": "calls", "parquet": "tables", "csv": "tables"}
 def turn(start, job: Job, checked: bool, answers) -> dict:
     workload = WORKLOADS[job.name]
     expected = workload.outputs(job.size)
-    marks, readings = [workload.warm * expected, expected, float("inf")], []
+    marks, readings = [workload.warm * expected, (1 - workload.warm) * expected, float("inf")], []
     count, digest = 0, 0
 
     def read() -> None:
@@ -44,8 +44,8 @@ def turn(start, job: Job, checked: bool, answers) -> dict:
             take(output)
     if count != expected:
         raise RuntimeError(f"{count} items came out, not {expected}")
-    (first, began), (_, ended) = readings
-    items = max(1, (expected - first) * job.size / expected)
+    (first, began), (last, ended) = readings
+    items = max(1, (last - first) * job.size / expected)
     return {"items": items, "rate": items / (ended - began), "digest": digest.tolist() if checked else None}
 
 

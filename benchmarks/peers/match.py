@@ -106,6 +106,7 @@ class Entrant:
                 found = f"{short(trials[setting][0])}/s"
             except Failure as error:
                 failure, found = error, f"failed: {error}"
+                self.result.notes += f"; {setting} failed"
             print(f"  {self.name}, {self.result.library}, {setting or 'default'}: {found}", file=sys.stderr)
         if not trials:
             raise failure
@@ -121,6 +122,7 @@ class Entrant:
 
     def race(self) -> None:
         answer = self.turn(self.result.setting, self.size)
+        self.result.size = self.size
         self.result.rates.append(answer["rate"])
         self.result.cpu.append(answer["cpu"])
 
@@ -130,6 +132,7 @@ def play(name: str, scratch: Path, libraries: list[str], rounds: int, seconds: f
     if prepare := WORKLOADS[name].prepare:
         prepare(folder)
     digests: list = []
+    seconds *= WORKLOADS[name].length
     with contextlib.ExitStack() as stack:
         entrants = [Entrant(library, name, folder, stack) for library in libraries]
         for step in [Entrant.greet, lambda entrant: entrant.tune(digests, seconds), *[Entrant.race] * rounds]:

@@ -4,13 +4,13 @@ import dataclasses
 import statistics
 
 HEADER = """\
-| Workload | Library | A second | Range | Over baseline | CPU, µs each | Peak MiB | Output | Setting |
-|---|---|--:|--:|--:|--:|--:|---|---|"""
+| Workload | Library | A second | Range | Over baseline | CPU, µs each | Peak MiB | Input | Output | Setting |
+|---|---|--:|--:|--:|--:|--:|--:|---|---|"""
 LEGEND = """\
 Medians of {rounds} turns, with the slowest and the fastest. CPU time and memory include worker processes.
 The output is `same` if its checksum is the baseline's, and `close` if pixels differ only by rounding.
-For images, arrays and per-item functions the clock starts after a fifth of the output, which leaves out
-starting workers; tables and events are timed from opening the file."""
+Each library's input is sized by its speed. Tables and events are timed from opening the file; the other rates
+are taken over the middle 70% of the output, which leaves out starting and stopping workers."""
 
 
 @dataclasses.dataclass
@@ -21,6 +21,8 @@ class Result:
     setting: str = ""
     output: str = ""
     absence: str = ""
+    notes: str = ""
+    size: int = 1
     mebibytes: float = 0
     rates: list[float] = dataclasses.field(default_factory=list)
     cpu: list[float] = dataclasses.field(default_factory=list)
@@ -40,7 +42,7 @@ def rows(title: str, results: list[Result]) -> str:
     """The first result is the baseline's."""
     lines, baseline = [], results[0]
     for result in results:
-        cells = [*[""] * 6, result.absence]
+        cells = [*[""] * 7, result.absence]
         if not result.absence:
             rate = statistics.median(result.rates)
             cells = [
@@ -49,8 +51,9 @@ def rows(title: str, results: list[Result]) -> str:
                 "" if baseline.absence else f"{short(rate / statistics.median(baseline.rates))}x",
                 short(1e6 * statistics.median(result.cpu)),
                 f"{result.mebibytes:.0f}",
+                short(result.size),
                 result.output,
-                result.setting,
+                result.setting + result.notes,
             ]
         lines.append(f"| {' | '.join(['' if lines else title, result.library, *cells])} |")
     return "\n".join(lines)

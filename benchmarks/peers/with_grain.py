@@ -38,9 +38,8 @@ def calls(job, gather):
 def images(job, threads):
     from benchmarks.images import BATCH
 
-    return read(
-        grain.MapDataset.source(job.photos()).map(by_hand.photo_reader()).batch(BATCH), threads, threads
-    )
+    photos = grain.MapDataset.source(job.photos()).map(by_hand.photo_reader())
+    return read(photos, threads, BATCH).batch(BATCH)
 
 
 @settings({"no workers": {"workers": 0}, "2 processes, batches of 32": {"workers": 2}})

@@ -123,8 +123,9 @@ def brightness(batch) -> np.ndarray:
 class Workload:
     """`sizes` are the inputs to choose from; outputs are compared at the first, by the sum of their `digest`.
 
-    The clock starts once the share `warm` of the outputs has come, since a real run starts its workers and
-    traces its graphs once. `tolerance` is how far a digest may be from the baseline's, for each item.
+    The share `warm` of the outputs at each end is not timed, since a real run starts its workers, traces its
+    graphs and drains its buffers once. Turns last `length` times the usual, where outputs come in bursts or
+    the size changes the rate. `tolerance` is how far a digest may be from the baseline's, for each item.
     """
 
     unit: str
@@ -133,7 +134,8 @@ class Workload:
     count: Callable[[Any], int] = len
     prepare: Callable[[Path], None] | None = None
     outputs: Callable[[int], int] = int
-    warm: float = 0.2
+    warm: float = 0.15
+    length: float = 1
     tolerance: float = 0
 
 
@@ -148,19 +150,27 @@ TABLE = Workload(
     count=lambda batch: len(batch["label"]),
     prepare=write_tables,
     warm=0,
+    length=4,
 )
 WORKLOADS = {
     "overhead": Workload("items", multiples(2560, 10**8), hash_numbers, outputs=lambda size: size * 9 // 10),
     "async": Workload(
-        "calls", multiples(1024, 10**6), hash_numbers, count=lambda out: 1 if np.isscalar(out) else len(out)
+        "calls",
+        multiples(2048, 10**6),
+        hash_numbers,
+        count=lambda out: 1 if np.isscalar(out) else len(out),
+        length=2,
     ),
-    "images": Workload("images", multiples(256, 10**6), brightness, prepare=write_photos, tolerance=2),
+    "images": Workload(
+        "images", multiples(256, 10**6), brightness, prepare=write_photos, length=2.5, tolerance=2
+    ),
     "python": Workload(
         "items",
         multiples(512, 10**6),
         hash_bytes,
         count=lambda out: 1 if out.ndim == 1 else len(out),
         prepare=write_loops,
+        length=2,
     ),
     "arrays": Workload("rows", multiples(60_000, 10**8), hash_bytes, prepare=write_array),
     "parquet": TABLE,
