@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,9 @@ NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 def own(item: Any) -> Any:
-    """`item` with its own copy of each NumPy array, PyTorch tensor, bytearray, dict, list and tuple in it."""
+    """`item` with its own copy of each NumPy array, PyTorch tensor, bytearray, dict, list, tuple and
+    dataclass in it.
+    """
     kind = type(item)
     if kind in NUMBERS or kind is str or kind is bytes:
         return item
@@ -30,6 +34,13 @@ def own(item: Any) -> Any:
         item.update({name: own(value) for name, value in item.items()})
     elif derives(kind, "Tensor", "torch"):
         return (item.detach() if item.requires_grad else item).clone()
+    elif isinstance(item, collections.UserDict):
+        item = copy.copy(item)
+        item.data = own(item.data)
+    elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+        item = copy.copy(item)
+        for field in dataclasses.fields(item):
+            object.__setattr__(item, field.name, own(getattr(item, field.name)))
     return item
 
 

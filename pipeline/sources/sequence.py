@@ -19,9 +19,10 @@ from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Keys, RowKeys, as_array, pick
 from pipeline.errors import DefinitionError, StageError, describe_exception
 from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader
-from pipeline.sources.owning import derives, own
+from pipeline.sources.owning import NUMBERS, derives, own
 
 _SAMPLED = 8
+_UNCHANGING = NUMBERS | {str, bytes}
 
 
 def is_sequence(value: Any) -> bool:
@@ -102,7 +103,9 @@ class _RangeReader(_SequenceReader):
 
 class _ListReader(_SequenceReader):
     def _take(self, index: Index, epoch: int) -> Data:
-        return columns.take(self.items, index)
+        rows = columns.rows_of(columns.take(self.items, index))
+        # A function that changes an item in place must not change it for the next epoch too.
+        return rows if set(map(type, rows)) <= _UNCHANGING else [own(row) for row in rows]
 
 
 class _ColumnsReader(_SequenceReader):

@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import itertools
 
 import numpy as np
@@ -141,3 +143,27 @@ def test_an_empty_source_ends_unless_it_is_endless(items):
 def test_what_is_no_source_is_explained(source, hint, items):
     with pytest.raises(DefinitionError, match=rf"test_python_source\.py:\d+: .*{hint}"):
         items(Pipeline(source))
+
+
+def test_changing_an_item_in_place_leaves_a_list_alone(items):
+    def halve(row):
+        row["x"] /= 2
+        return row["x"].item()
+
+    assert items(Pipeline([{"x": np.ones(1)}], epochs=2).map(halve)) == [0.5, 0.5]
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    x: np.ndarray
+
+
+@pytest.mark.parametrize("wrap", [Held, collections.UserDict, collections.OrderedDict])
+def test_a_buffer_may_be_reused_inside_any_container(wrap, items):
+    def rows():
+        buffer = np.zeros(1, int)
+        for buffer[0] in range(6):
+            yield wrap(x=buffer)
+
+    (batch,) = items(Pipeline(rows).batch(6))
+    assert (batch.x if wrap is Held else batch["x"]).ravel().tolist() == list(range(6))
