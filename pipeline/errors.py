@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from typing import Any
 
@@ -83,6 +82,8 @@ def describe_exception(error: BaseException) -> str:
 
 def did_you_mean(name: object, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    import difflib
+
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(name), names, n=1)
     if nearest:

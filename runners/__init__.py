@@ -5,23 +5,19 @@ from typing import TYPE_CHECKING
 from runners.exports import export_lazily
 
 if TYPE_CHECKING:
-    from runners.coordinator import Coordinator, Straggler, attach_error
+    from runners.coordinator import Coordinator, Straggler
     from runners.device import DeviceWorker
-    from runners.pickling import NotSendable, round_trip
-    from runners.process import ProcessWorker, WorkerDied
-    from runners.process_server import WorkerScope
+    from runners.process import WorkerDied
     from runners.queue import Queue, QueueClosed, QueueStatistics
     from runners.queue_runner import QueueRunner
-    from runners.remote_errors import RemoteError, portable_error
+    from runners.remote_errors import RemoteError
     from runners.sizes import size_of
-    from runners.task import TaskRunner, consume
+    from runners.task import TaskRunner
     from runners.thread import ThreadRunner
 
 __all__ = [
     "Coordinator",
     "DeviceWorker",
-    "NotSendable",
-    "ProcessWorker",
     "Queue",
     "QueueClosed",
     "QueueRunner",
@@ -31,11 +27,6 @@ __all__ = [
     "TaskRunner",
     "ThreadRunner",
     "WorkerDied",
-    "WorkerScope",
-    "attach_error",
-    "consume",
-    "portable_error",
-    "round_trip",
     "size_of",
 ]
 
@@ -44,8 +35,6 @@ export_lazily(
     {
         "Coordinator": "coordinator",
         "DeviceWorker": "device",
-        "NotSendable": "pickling",
-        "ProcessWorker": "process",
         "Queue": "queue",
         "QueueClosed": "queue",
         "QueueRunner": "queue_runner",
@@ -55,11 +44,6 @@ export_lazily(
         "TaskRunner": "task",
         "ThreadRunner": "thread",
         "WorkerDied": "process",
-        "WorkerScope": "process_server",
-        "attach_error": "coordinator",
-        "consume": "task",
-        "portable_error": "remote_errors",
-        "round_trip": "pickling",
         "size_of": "sizes",
     },
 )

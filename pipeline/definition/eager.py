@@ -9,7 +9,8 @@ from typing import Any
 
 from pipeline.definition.chunk import Chunk, Stopped
 from pipeline.definition.feed import Feed
-from runners import Coordinator, Queue, QueueClosed, TaskRunner, consume
+from runners import Coordinator, Queue, QueueClosed, TaskRunner
+from runners.task import consume
 
 
 class Eager:

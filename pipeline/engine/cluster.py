@@ -7,11 +7,12 @@ import importlib.util
 import threading
 from typing import TYPE_CHECKING, Any
 
+import runners
 from pipeline.definition.chunk import Stopped
 from pipeline.definition.nodes import Node
 from pipeline.engine.context import NodeContext
 from pipeline.errors import PipelineError
-from runners import ThreadRunner, WorkerDied
+from runners import ThreadRunner
 
 if TYPE_CHECKING:
     from runners.dask_cluster import DaskCluster
@@ -46,7 +47,7 @@ class Connection:
             cluster = DaskCluster(self.target, ["pipeline"], context.check)
         except ClusterError as error:
             raise PipelineError(context.shared.redact(str(error))) from None
-        except (OSError, WorkerDied) as error:
+        except (OSError, runners.WorkerDied) as error:
             raise PipelineError(f"a local cluster could not be started: {error}") from error
 
         def keep() -> None:

@@ -26,8 +26,8 @@ from pipeline.engine.thread_crew import ThreadCrew, Work
 from pipeline.engine.tickets import Ticket
 from pipeline.errors import DataError, DefinitionError, PipelineError, StageError
 from pipeline.sources.reading.elsewhere import Delegable, Unread
-from runners import NotSendable
 from runners.dask_cluster import ClusterError, DaskCluster, Shipment, WorkerLost
+from runners.pickling import NotSendable
 
 logger = logging.getLogger("pipeline")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pipeline.engine.pieces import Call
 from pipeline.engine.supervised import Fate, Path, Report, Task, run_task
 from pipeline.sources.reading.elsewhere import Loader, Unread, Unreadable
-from runners import WorkerScope
+from runners.process_server import WorkerScope
 
 
 class Equipment(NamedTuple):

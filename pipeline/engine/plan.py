@@ -16,21 +16,18 @@ from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
 from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
-from pipeline.engine.dispatch import Dispatcher
 from pipeline.engine.epochs import read_epochs
 from pipeline.engine.group import Group, fuses
 from pipeline.engine.identity import LIMIT, Identity, describe_options, plain
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import Meter
 from pipeline.engine.stream import Stream, count_in
-from pipeline.engine.task_crew import TaskCrew
-from pipeline.engine.thread_crew import ThreadCrew
-from pipeline.engine.tickets import Crew
 from pipeline.errors import DefinitionError
 from pipeline.sources.python_source import as_source
 
 if TYPE_CHECKING:
     from pipeline.engine.cluster_crew import ClusterJob
+    from pipeline.engine.tickets import Crew
 
 logger = logging.getLogger("pipeline")
 
@@ -226,14 +223,23 @@ def _fused(part: Fused, upstream: Stream, position: Position) -> Stream:
             return run_eagerly(group, eager, upstream, position.get(part.contexts[0].name))
         if group.inline:
             return group.run_inline(upstream)
+        from pipeline.engine.dispatch import Dispatcher
+
         return Dispatcher(group, _crew(group), position.get(part.contexts[0].name)).run(upstream)
 
     return Stream(run, part.contexts, None, upstream)
 
 
 def _crew(group: Group) -> Crew:
+    """Each kind of worker is imported only by a run that uses it."""
     if group.runner == "process":
         from pipeline.engine.process_crew import ProcessCrew
 
         return ProcessCrew(group)
-    return TaskCrew(group) if group.is_async else ThreadCrew(group)
+    if group.is_async:
+        from pipeline.engine.task_crew import TaskCrew
+
+        return TaskCrew(group)
+    from pipeline.engine.thread_crew import ThreadCrew
+
+    return ThreadCrew(group)

@@ -25,7 +25,9 @@ from pipeline.engine.supervised import BOARD_BYTES, Place, install, read_place, 
 from pipeline.engine.thread_crew import ThreadCrew, Work
 from pipeline.engine.tickets import Ticket
 from pipeline.errors import PipelineError, StageError
-from runners import NotSendable, ProcessWorker, WorkerDied
+from runners import WorkerDied
+from runners.pickling import NotSendable
+from runners.process import ProcessWorker
 
 logger = logging.getLogger("pipeline")
 

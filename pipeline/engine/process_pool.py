@@ -7,7 +7,8 @@ import time
 from typing import ClassVar
 
 from pipeline.engine.context import NodeContext
-from runners import ProcessWorker, ThreadRunner
+from runners import ThreadRunner
+from runners.process import ProcessWorker
 
 KEEP_SECONDS = 60.0
 """Workers end with the run, or when their stages have not been read for this long."""

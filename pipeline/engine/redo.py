@@ -13,7 +13,7 @@ from pipeline.definition.keys import ChildKeys, Key, RowKeys
 from pipeline.engine.pieces import Call, Failure, Piece, Step, backoff
 from pipeline.engine.supervised import Fate, Path, Place, Report, Task, paths_of
 from pipeline.engine.tickets import Ticket
-from runners import NotSendable, round_trip
+from runners.pickling import NotSendable, round_trip
 
 DEATHS = 3
 """A record fails once this many workers have died on it, or as many as it has attempts if that is more."""

@@ -25,7 +25,8 @@ from pipeline.engine.execution import Execution
 from pipeline.engine.stats import RunStats
 from pipeline.errors import PipelineError, StageError
 from pipeline.events import EventLog
-from runners import Coordinator, Queue, QueueClosed, ThreadRunner, attach_error
+from runners import Coordinator, Queue, QueueClosed, ThreadRunner
+from runners.coordinator import attach_error
 
 _TURN_SECONDS = 0.001
 _OPEN: set[Run] = set()

@@ -6,9 +6,9 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.definition.eager import Eager
-from pipeline.definition.hosts import Hosts
 from pipeline.definition.nodes import Reader
 from pipeline.engine.lanes import Lanes
 from pipeline.engine.ledger import Ledger
@@ -19,6 +19,9 @@ from pipeline.engine.stats import Consumer, Meter
 from pipeline.errors import StageError
 from pipeline.events import EventLog
 from runners import Coordinator
+
+if TYPE_CHECKING:
+    from pipeline.definition.hosts import Hosts
 
 _FAILURES_KEPT = 100
 

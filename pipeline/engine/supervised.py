@@ -16,7 +16,9 @@ from pipeline.definition.columns import Data, rows_of
 from pipeline.definition.keys import Key, Keys, as_array
 from pipeline.engine.calls import Raised, StageLoop, children_of
 from pipeline.engine.pieces import Call, Piece, Step, backoff
-from runners import NotSendable, WorkerScope, portable_error, round_trip
+from runners.pickling import NotSendable, round_trip
+from runners.process_server import WorkerScope
+from runners.remote_errors import portable_error
 
 Path = tuple[int, ...]
 """A record within a task: the number of its input, then its child number at each `flat_map`."""

@@ -22,7 +22,8 @@ from pipeline.engine.calls import PIECE_SECONDS, children_of, finish
 from pipeline.engine.group import Group
 from pipeline.engine.pieces import Failure, Piece, Step, backoff
 from pipeline.engine.tickets import Ticket
-from runners import Queue, QueueClosed, TaskRunner, consume
+from runners import Queue, QueueClosed, TaskRunner
+from runners.task import consume
 
 _PENDING: Any = object()
 _CHILDREN = 1024

@@ -18,7 +18,8 @@ from pipeline.definition.keys import Key
 from pipeline.errors import StageError, describe_exception
 from pipeline.sources.inbox import Inbox
 from pipeline.sources.owning import own
-from runners import QueueClosed, TaskRunner, ThreadRunner, consume
+from runners import QueueClosed, TaskRunner, ThreadRunner
+from runners.task import consume
 
 Snapshot = tuple[int, bytes]
 """A number of items, and what `get_state` returned after that many."""

@@ -12,7 +12,9 @@ import numpy as np
 import psutil
 import pytest
 
-from runners import NotSendable, ProcessWorker, RemoteError, WorkerDied
+from runners import RemoteError, WorkerDied
+from runners.pickling import NotSendable
+from runners.process import ProcessWorker
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,8 @@ from pipeline.errors import DataError, StageError
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.parts import Part
 from pipeline.sources.reading.streams import DataFile
-from runners import NotSendable, Queue, QueueClosed, ThreadRunner, WorkerDied, size_of
+from runners import Queue, QueueClosed, ThreadRunner, WorkerDied, size_of
+from runners.pickling import NotSendable
 
 COMPRESSED_BYTES = 16 << 20
 """A larger file that can be read only from its start stays with the driver, or every worker would read it."""
