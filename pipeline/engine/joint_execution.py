@@ -13,8 +13,11 @@ from typing import Any
 import jax
 
 from pipeline.definition.chunk import Chunk, Position, Stopped
+from pipeline.definition.columns import Data
+from pipeline.definition.context import Context
 from pipeline.definition.hosts import Hosts
-from pipeline.definition.nodes import Checkpointing, Definition
+from pipeline.definition.keys import Keys
+from pipeline.definition.nodes import Checkpointing, Definition, Sink, Writer
 from pipeline.engine.checkpoints import Checkpoints
 from pipeline.engine.execution import Execution
 from pipeline.engine.identity import plain
@@ -161,6 +164,8 @@ class JointExecution(Execution):
             super()._write_summary(summary)
             return
         own = {name: getattr(summary, name) for name in (*_SUMMED, "status", "error")}
+        if hosts.index and self.plan.training is not None:
+            own["written"] = 0
         try:
             every = hosts.saves.exchange(own)
         except HostError as error:
@@ -186,6 +191,16 @@ class JointExecution(Execution):
             self._cleanup.callback(hosts.saves.receive, 0)
 
 
+class _Nowhere(Sink, kind="nowhere"):
+    def open(self, state: Any, context: Context) -> Writer:
+        return _Discarding()
+
+
+class _Discarding(Writer):
+    def write(self, data: Data, keys: Keys) -> None:
+        pass
+
+
 def _leader(definition: Definition) -> str | None:
     """The stage whose arrays span the hosts: `train`, or a `to_device` that no other model stage follows."""
     kinds = {name: stage.kind for name, stage in zip(definition.names()[1:], definition.stages, strict=True)}
@@ -196,8 +211,10 @@ def _leader(definition: Definition) -> str | None:
 def _share(definition: Definition, index: int, count: int) -> Definition:
     stages = definition.stages
     if index and any(stage.kind == "train" for stage in stages):
-        # Every host has the same metrics, so host 0 alone writes them.
-        stages = tuple(stage for stage in stages if stage.kind != "write")
+        # Every host has the same metrics, so host 0 alone writes them. The stage stays, since the step must
+        # be traced from the same call stack everywhere.
+        nowhere: dict[str, Any] = {"sinks": (_Nowhere(),)}
+        stages = [dataclasses.replace(each, **nowhere) if each.kind == "write" else each for each in stages]
     return dataclasses.replace(definition, shard=definition.shard or (index, count), stages=stages)
 
 

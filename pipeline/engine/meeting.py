@@ -31,8 +31,8 @@ def meet() -> Hosts:
     """Every host must call it. Host 0 tells the others where it listens, and a password, through JAX."""
     index, count = jax.process_index(), jax.process_count()
     links: _Links = [{} for _ in range(_CHANNELS)]
-    # Host 0 opens its port only once all have come. With JAX 0.12 on gloo, the invitation has also hung when
-    # it was the job's first collective.
+    # Traced here, by the same calls on every host. With JAX 0.12 on gloo, a collective that the hosts trace
+    # from different call stacks hangs.
     _broadcast(b"")
     try:
         if index:
