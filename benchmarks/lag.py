@@ -8,10 +8,17 @@ import time
 
 import anyio
 
-from benchmarks.python import calibrate, work
+from benchmarks.python import calibrate
 from pipeline import Pipeline
 
 TICK, SETTLE, SECONDS, ROUNDS = 0.001, 0.2, 1.5, 3
+
+
+def work(item: int, loops: int) -> int:
+    """About 200 µs. It makes no array, since NumPy lets go of the GIL as it fills one."""
+    for i in range(loops):
+        item += i * i
+    return item
 
 
 async def lateness() -> list[float]:

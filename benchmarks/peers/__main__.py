@@ -19,7 +19,9 @@ ENVIRONMENT = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "TF_
 
 
 def versions() -> str:
-    found = {package.name: package.version for package in importlib.metadata.distributions()}
+    found = {
+        package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()
+    }
     return ", ".join(f"{name} {found.get(name, 'not installed')}" for name in PACKAGES)
 
 

@@ -2,28 +2,35 @@
 
 import importlib
 import json
+import math
 import os
+import statistics
 import sys
 import time
 import traceback
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.peers.workloads import WORKLOADS, Job
 
-MARK = "clock"
+MARK, READINGS = "clock", 200
 FUNCTIONS = {"async": "calls", "parquet": "tables", "csv": "tables"}
 
 
 def turn(start, job: Job, checked: bool, answers) -> dict:
     workload = WORKLOADS[job.name]
     expected = workload.outputs(job.size)
-    marks, readings = [workload.warm * expected, (1 - workload.warm) * expected, float("inf")], []
+    # Outputs may come in bursts, which a line fitted to many readings evens out.
+    shares = np.linspace(workload.warm, 1 - workload.warm, READINGS if workload.warm else 2)
+    marks, readings = [*(shares * expected).tolist(), math.inf], []
     count, digest = 0, 0
 
     def read() -> None:
-        # The CPU time is read from outside: here it would wait for the GIL at each of many system calls.
-        print(MARK, file=answers)
-        readings.append((count, time.perf_counter()))
+        if len(readings) in (0, len(shares) - 1):
+            # The CPU time is read from outside: here it would wait for the GIL at each of many system calls.
+            print(MARK, file=answers)
+        readings.append((count * job.size / expected, time.perf_counter()))
         del marks[0]
 
     def take(output) -> None:
@@ -44,9 +51,12 @@ def turn(start, job: Job, checked: bool, answers) -> dict:
             take(output)
     if count != expected:
         raise RuntimeError(f"{count} items came out, not {expected}")
-    (first, began), (last, ended) = readings
-    items = max(1, (last - first) * job.size / expected)
-    return {"items": items, "rate": items / (ended - began), "digest": digest.tolist() if checked else None}
+    counts, times = zip(*readings, strict=True)
+    return {
+        "items": counts[-1] - counts[0],
+        "rate": 1 / statistics.linear_regression(counts, times).slope,
+        "digest": digest.tolist() if checked else None,
+    }
 
 
 def main(library: str, name: str, folder: str) -> None:
