@@ -1,11 +1,14 @@
 """The manual's links lead somewhere, and its whole programs run."""
 
+import os
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -41,3 +44,16 @@ def test_links_lead_somewhere(page):
 def test_the_reference_is_that_of_the_code():
     for path, text in runpy.run_path(ROOT / "docs/reference/generate.py")["pages"]().items():
         assert path.read_text(encoding="utf-8") == text, f"{path.name} is stale: run `make reference`"
+
+
+def test_the_tutorial_can_be_followed(tmp_path):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text())
+    script = "\n".join([f'set -e; pipectl() {{ "{sys.executable}" -m pipeline "$@"; }}', *blocks])
+    environment = {**os.environ, "XLA_FLAGS": ""}
+    done = subprocess.run(
+        ["bash", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "resuming after step" in done.stderr
+    guesses = pyarrow.parquet.read_table(tmp_path / "guesses.parquet").to_pydict()
+    assert np.mean(np.equal(guesses["guess"], guesses["ring"])) > 0.9

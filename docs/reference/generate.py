@@ -126,8 +126,8 @@ def describe(name, thing):
 def python_page():
     parts = [
         "# Python",
-        f"{NOTICE} These names, and the sources, stages and sinks under [Options](options.md), are public and "
-        "will keep working. Every other name may change.",
+        f"{NOTICE} These names, and the sources, stages and sinks under [Options](options.md), are public "
+        "and will keep working. Every other name may change.",
     ]
     for module in map(importlib.import_module, MODULES):
         parts += [f"## {module.__name__}", own_doc(module)]
