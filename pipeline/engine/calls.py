@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,10 +22,15 @@ PIECE_SECONDS = 0.002
 
 _STRIDE_SECONDS = 0.00005
 _LONGEST_STRIDE = 32
+_GIL_SECONDS = 0.001
+"""How long a worker keeps the GIL from the caller's loop. Python itself would take it away only after 5 ms."""
 
 
 class Watch(Protocol):
     """A worker's link to the run."""
+
+    polite: bool
+    """Whether an event loop of the user's shares this thread's GIL."""
 
     def begin(self, call: Call, key: Callable[[], Key]) -> None:
         """A piece starts, and `key` gives the record in hand from now on. Raises `Stopped` if the run is."""
@@ -126,6 +132,7 @@ class StageLoop:
         if not self.direct:
             function, inputs = (lambda i: self._attempts(source.items[i], keys, i)), range(total)  # type: ignore[assignment]
         start, stride, limit = self.first, 1, self.piece_seconds
+        rest_at = perf_counter() + _GIL_SECONDS if self.watch.polite else math.inf
         while True:
             results: list[Any] = []
             error = None
@@ -142,6 +149,9 @@ class StageLoop:
                     stride = (
                         min(2 * stride, _LONGEST_STRIDE) if now - last < _STRIDE_SECONDS else 1 + stride // 4
                     )
+                    if now > rest_at:
+                        sleep(0)
+                        rest_at = perf_counter() + _GIL_SECONDS
             except Stopped:
                 raise
             except BaseException as raised:

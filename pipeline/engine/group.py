@@ -48,6 +48,7 @@ class Group:
             call.name: position[call.name] for call in self.calls if self.ordered and call.name in position
         }
         self.cancelled = self.over_budget = False
+        self.polite = self.shared.hosted
         self._trained = _follows_training(contexts[0].meter)
         for context in contexts:
             meter = context.meter

@@ -72,6 +72,7 @@ class Run:
     async def __aenter__(self) -> Self:
         self._claim()
         self._task_lock, self._loop_thread = anyio.Lock(fast_acquire=True), threading.get_ident()
+        self._execution.shared.hosted = True
         await self._coordinator.__aenter__()
         try:
             await _Errand(self._coordinator, self._start).wait()

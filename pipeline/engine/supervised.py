@@ -124,6 +124,8 @@ class _GivenUp(Exception):
 class _Unwatched:
     """A worker that is no longer wanted is killed, so it has nothing to check."""
 
+    polite = False
+
     def begin(self, call: Call, key: Callable[[], Key]) -> None:
         pass
 
