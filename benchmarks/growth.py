@@ -58,7 +58,7 @@ def files(count: int, folder: Path, kind: str) -> tuple[Pipeline, int]:
 
 def stages(count: int, folder: Path, fused: bool) -> tuple[Pipeline, int]:
     """Apart, the stages are by turns async, in one thread and in two."""
-    pipe = Pipeline(range(items := 300_000 if fused else 5_000))
+    pipe = Pipeline(range(items := 300_000 if fused else 2_000))
     for index in range(count):
         function, workers = (same, 1) if fused else [(awaited, 4), (same, 1), (same, 2)][index % 3]
         pipe = pipe.map(function, workers=workers)
