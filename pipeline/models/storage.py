@@ -63,6 +63,9 @@ def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) 
     if stored:
         with _orbax() as (ocp, checkpointer):
             checkpointer.save(folder.absolute(), args=ocp.args.StandardSave(stored))
+        # Orbax's marker names the folder, which is about to be renamed.
+        for marker in folder.glob("commit_success.txt"):
+            marker.write_bytes(b"")
     try:
         outline = _outline(state)
     except TypeError:
