@@ -200,7 +200,4 @@ def main(words: list[str]) -> bool:
 
 
 if __name__ == "__main__":
-    # Under its own name, the module's functions can be imported by the workers of a spawned process.
-    from benchmarks import growth
-
-    sys.exit(0 if growth.main(sys.argv[1:]) else 1)
+    sys.exit(0 if main(sys.argv[1:]) else 1)

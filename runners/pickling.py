@@ -62,6 +62,9 @@ class Codec:
     def __init__(self, *, local: bool = False) -> None:
         import cloudpickle
 
+        # In a child of `multiprocessing`, the script has this name, which no other process can import.
+        if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
+            cloudpickle.register_pickle_by_value(script)
         known: dict[int, tuple[bytes, type]] = {}
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 import time
@@ -93,10 +94,10 @@ class Queue(Generic[T]):
                 self._items, self._bytes, self._capacity, self._max_bytes, *waiting, self._closed
             )
 
-    def peek(self) -> list[T]:
-        """What the queue holds now, oldest first, without taking it."""
+    def peek(self, count: int | None = None) -> list[T]:
+        """The oldest `count` items, by default all, without taking them."""
         with self._lock:
-            return [entry[0] for entry in self._entries]
+            return [entry[0] for entry in itertools.islice(self._entries, count)]
 
     async def put(self, item: T) -> None:
         """Add `item`, waiting for room. Raises `QueueClosed` if the queue is closed first."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from pipeline.definition import columns
 from pipeline.definition.columns import Data
-from pipeline.definition.keys import NO_KEYS, Keys
+from pipeline.definition.keys import NO_KEYS, Keys, join_keys
 from runners import size_of
 
 Position: TypeAlias = dict[str, Any]
@@ -72,6 +74,21 @@ class Chunk:
         """This chunk, with `state(i)` stored under `name` in the position after `i` items."""
         marks = self.marks
         return Chunk(self.data, self.keys, lambda i: {**marks(i), name: state(i)})
+
+
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    """Consecutive chunks of one stream as one."""
+    if len(chunks) == 1:
+        return chunks[0]
+    starts = list(itertools.accumulate(map(len, chunks[:-1]), initial=0))
+    parts = [chunk.marks for chunk in chunks]
+
+    def marks(i: int) -> Position:
+        part = bisect.bisect_right(starts, i) - 1
+        return parts[part](i - starts[part])
+
+    data = columns.join([chunk.data for chunk in chunks])
+    return Chunk(data, join_keys([chunk.keys for chunk in chunks]), marks)
 
 
 class Block(NamedTuple):

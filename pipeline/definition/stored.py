@@ -28,9 +28,7 @@ class Saved(NamedTuple):
 
 def pack(record: Mapping[str, Any]) -> bytes:
     """Two msgpack values: the record with its format, then the CRC-32 of the record's bytes as a uint32."""
-    body: bytes = msgpack.packb(
-        {"format": FORMAT, **record}, default=plain, unicode_errors="surrogateescape"
-    )
+    body: bytes = msgpack.packb({"format": FORMAT, **record}, default=plain, unicode_errors="surrogateescape")
     return body + _trailer(body)
 
 

@@ -23,7 +23,7 @@ PIECE_SECONDS = 0.002
 _STRIDE_SECONDS = 0.00005
 _LONGEST_STRIDE = 32
 _GIL_SECONDS = 0.001
-"""How long a worker keeps the GIL from the caller's loop. Python itself would take it away only after 5 ms."""
+"""How long a worker keeps the GIL from the loop of the caller. Python would take it only after 5 ms."""
 
 
 class Watch(Protocol):

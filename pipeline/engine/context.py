@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import numbers
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -78,6 +79,7 @@ class NodeContext:
     def check(self) -> None:
         if self.coordinator.cancelled:
             raise Stopped
+        self.shared.lanes.current().moved = time.perf_counter()
 
     def blame(self, error: BaseException, key: Key | None = None) -> PipelineError:
         """`error` as one of ours that names this node, unless it already names another."""

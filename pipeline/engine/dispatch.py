@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 import threading
@@ -9,7 +10,7 @@ import time
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from pipeline.definition.chunk import Chunk, Stopped
+from pipeline.definition.chunk import Chunk, Stopped, join_chunks
 from pipeline.engine.group import Group
 from pipeline.engine.pieces import Piece
 from pipeline.engine.stream import Stream, with_counts
@@ -26,6 +27,7 @@ WINDOW_BYTES = 64 << 20
 
 _TASK_ITEMS = 2048
 _TASK_BYTES = 4 << 20
+_JOINED_BYTES = 1 << 20
 
 
 class Dispatcher:
@@ -46,6 +48,29 @@ class Dispatcher:
         self._tuning = threading.Lock()
 
     def run(self, upstream: Stream) -> Generator[Chunk]:
+        """Output that is already waiting goes on as one chunk, or chunks would only ever get smaller."""
+        gathered: list[Chunk] = []
+        items = 0
+        with contextlib.closing(self._collect(upstream)) as collected:
+            try:
+                for chunk, more in collected:
+                    gathered.append(chunk)
+                    items += len(chunk) or 1
+                    if not more or items >= _TASK_ITEMS or items * self._item_bytes >= _JOINED_BYTES:
+                        joined, gathered, items = join_chunks(gathered), [], 0
+                        yield joined
+            except Exception:
+                if gathered:
+                    yield join_chunks(gathered)
+                raise
+
+    def _has_more(self, ticket: Ticket) -> bool:
+        if len(ticket.pieces) or not ticket.pieces.closed:
+            return len(ticket.pieces) > 0
+        return any(len(following.pieces) for following in self._ready.peek(1))
+
+    def _collect(self, upstream: Stream) -> Generator[tuple[Chunk, bool]]:
+        """Each chunk, and whether the next is ready too."""
         group, context = self._group, self._group.contexts[-1]
         context.coordinator.attach(self)
         context.meter.queues = [*context.meter.queues[-1:], self._held]
@@ -58,7 +83,8 @@ class Dispatcher:
                     break
                 order = self._unordered
                 before = order.hand_on(ticket.start) if order else group.in_order(ticket.chunk.marks)
-                yield from group.chunks(self._pieces(ticket), before)
+                for chunk in group.chunks(self._pieces(ticket), before):
+                    yield chunk, self._has_more(ticket)
                 with self._room:
                     self._open.discard(ticket)
                     self._items -= len(ticket.chunk) or 1
@@ -67,7 +93,7 @@ class Dispatcher:
                 raise Stopped
             if self._unordered and (end := self._unordered.end()) is not None:
                 counts = {context.name: group.counts[0]}
-                yield Chunk.empty(lambda: with_counts(end, counts))
+                yield Chunk.empty(lambda: with_counts(end, counts)), False
         finally:
             self.cancel()
 

@@ -34,7 +34,7 @@ class Lane:
         self.clock: int | None = None
         self.stage: str | None = None
         self.key: Callable[[], Key] | None = None
-        self.since = 0.0
+        self.since = self.moved = 0.0
         self.spent = self.shown_until = 0.0
         self.waits_in: str | None = None
 

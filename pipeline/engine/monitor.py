@@ -141,7 +141,11 @@ class Monitor:
 
     def _report_stalls(self, stall: float) -> None:
         now = time.perf_counter()
-        stuck = [lane for lane in self._shared.lanes.all() if lane.stage and now - lane.since >= stall]
+        stuck = [
+            lane
+            for lane in self._shared.lanes.all()
+            if lane.stage and now - max(lane.since, lane.moved) >= stall
+        ]
         reported = {}
         for lane in sorted(stuck, key=lambda lane: lane.since)[:_STALLS_SHOWN]:
             call, age = (id(lane), lane.since), now - lane.since

@@ -27,6 +27,7 @@ from runners.task import consume
 
 _PENDING: Any = object()
 _CHILDREN = 1024
+_FEWEST_ITEMS = 16
 
 
 class _Job:
@@ -65,7 +66,8 @@ class TaskCrew:
     def task_size(self, seconds_per_item: float) -> int:
         if not self._group.ordered or self._call.action == "flat_map":
             return 1
-        return int(PIECE_SECONDS * self._group.workers / (seconds_per_item + 1e-9))
+        # A call's time includes its wait for a busy loop, which small tickets would only make busier.
+        return max(_FEWEST_ITEMS, int(PIECE_SECONDS * self._group.workers / (seconds_per_item + 1e-9)))
 
     def capacity(self, task_size: int) -> int:
         return max(self._group.workers, task_size)

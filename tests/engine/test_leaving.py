@@ -52,7 +52,10 @@ def test_ctrl_c_is_a_plain_keyboard_interrupt(loop):
     with subprocess.Popen([sys.executable, "-c", INTERRUPTED, loop], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 7
+        try:
+            assert process.wait(60) == 7
+        finally:
+            process.kill()
 
 
 async def test_a_timeout_while_waiting_repeats_no_item(tmp_path, items):
@@ -155,3 +158,13 @@ async def test_misuse_is_explained():
         Pipeline(range(3)).open(stall="soon")
     with pytest.raises(DefinitionError, match="belongs in flat_map"):
         Pipeline(range(3)).map(lambda x: (yield x))
+
+
+def test_process_workers_start_from_a_child_of_multiprocessing(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing\nfrom pipeline import Pipeline\n"
+        "def double(x): return 2 * x\n"
+        "def child(): print(Pipeline(range(3)).map(double, runner='process').run_sync().items)\n"
+        "if __name__ == '__main__': multiprocessing.get_context('spawn').Process(target=child).start()\n"
+    )
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, timeout=60) == b"3\n"
