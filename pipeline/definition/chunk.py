@@ -77,14 +77,14 @@ class Chunk:
 
 
 def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
-    """Consecutive chunks of one stream as one."""
+    """Consecutive chunks of one stream as one. Unless it is alone, none may be empty."""
     if len(chunks) == 1:
         return chunks[0]
     starts = list(itertools.accumulate(map(len, chunks[:-1]), initial=0))
     parts = [chunk.marks for chunk in chunks]
 
     def marks(i: int) -> Position:
-        part = bisect.bisect_right(starts, i) - 1
+        part = max(0, bisect.bisect_left(starts, i) - 1)
         return parts[part](i - starts[part])
 
     data = columns.join([chunk.data for chunk in chunks])

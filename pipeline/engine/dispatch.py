@@ -54,11 +54,14 @@ class Dispatcher:
         with contextlib.closing(self._collect(upstream)) as collected:
             try:
                 for chunk, more in collected:
-                    gathered.append(chunk)
-                    items += len(chunk) or 1
-                    if not more or items >= _TASK_ITEMS or items * self._item_bytes >= _JOINED_BYTES:
+                    gathered += [chunk] if len(chunk) else []
+                    items += len(chunk)
+                    full = items >= _TASK_ITEMS or items * self._item_bytes >= _JOINED_BYTES
+                    if gathered and (full or not more or not len(chunk)):
                         joined, gathered, items = join_chunks(gathered), [], 0
                         yield joined
+                    if not len(chunk):
+                        yield chunk
             except Exception:
                 if gathered:
                     yield join_chunks(gathered)

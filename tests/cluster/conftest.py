@@ -7,7 +7,7 @@ import pytest
 distributed = pytest.importorskip("distributed")
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def client():
     """One cluster for all of these tests, on the loopback interface. A worker that dies is replaced."""
     from runners.dask_local import LocalProcesses
