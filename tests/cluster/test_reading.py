@@ -72,11 +72,12 @@ def test_workers_read_the_same_items_keys_and_positions(cluster, items, tmp_path
 
     found, here = moved(local)
     expected, positions = zip(*found, strict=True)
-    # Opening a source samples it and may count its rows, and the modules travel, wherever it is read.
+    # Opening a source samples it and may count its rows, wherever it is read; modules travel to a cluster.
+    _, fixed_here = moved(local, position=positions[-1])
     _, fixed = moved(remote, position=positions[-1])
     found, spent = moved(remote)
     assert found == list(zip(expected, positions, strict=True))
-    assert here - fixed > 5_000_000
+    assert here - fixed_here > 5_000_000
     assert spent - fixed < 300_000
     middle = len(expected) * 2 // 5
     assert items(remote, position=positions[middle], cluster=cluster) == list(expected[middle + 1 :])
