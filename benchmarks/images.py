@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.harness import rates
 from pipeline import Pipeline, sources
 
-FILES, EPOCHS, SIDE, BATCH = 256, 4, 224, 32
+FILES, EPOCHS, SIDE, BATCH = 256, 8, 224, 32
 
 
 def write_photos(folder: Path) -> None:

@@ -1,14 +1,16 @@
 """200 µs of pure Python an item, returning 64 KiB: two worker processes against one thread."""
 
+import collections
+import itertools
+import multiprocessing
+import statistics
 import time
 
 import numpy as np
 
-from benchmarks.harness import rates
 from pipeline import Pipeline
-from runners import Queue
 
-ITEMS = 3000
+WARM, ITEMS = 2000, 8000
 SECONDS_PER_ITEM = 200e-6
 
 
@@ -28,27 +30,25 @@ def calibrate() -> int:
     return round(20_000 * SECONDS_PER_ITEM / min(seconds() for _ in range(20)))
 
 
+def rate(items) -> float:
+    """Timed after the first items, which wait for the workers to start."""
+    collections.deque(itertools.islice(items, WARM), 0)
+    started = time.perf_counter()
+    collections.deque(itertools.islice(items, ITEMS), 0)
+    return ITEMS / (time.perf_counter() - started)
+
+
+def alone(loops: int) -> float:
+    return rate(work(item, loops) for item in itertools.count())
+
+
 def measure() -> dict[str, float]:
-    loops = calibrate()
-
-    def baseline() -> None:
-        for item in range(ITEMS):
-            work(item, loops)
-
-    # The workers start once, as in a real run. Each turn ends its own supply of items, so that they have
-    # nothing to work ahead on while the baseline is timed.
-    supply: Queue[int] = Queue(ITEMS)
-    pipe = Pipeline(supply).map(work, args={"loops": loops}, workers=2, runner="process")
-    with pipe.open() as run:
-
-        def pipectl() -> None:
-            for item in range(ITEMS):
-                supply.put_nowait(item)
-            for _ in range(ITEMS):
-                next(run)
-
-        return rates({"baseline": baseline, "pipectl": pipectl}, ITEMS)
-
-
-if __name__ == "__main__":
-    print(measure())
+    loops, runs = calibrate(), []
+    pipe = Pipeline(range(10**9)).map(work, args={"loops": loops}, workers=2, runner="process")
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        for _ in range(5):
+            baseline, limit = alone(loops), sum(pool.map(alone, [loops] * 2, chunksize=1))
+            with pipe.open() as run:
+                runs.append((baseline, rate(run), limit / baseline))
+    names = ("baseline", "pipectl", "limit: two processes that return nothing")
+    return dict(zip(names, map(statistics.median, zip(*runs, strict=True)), strict=True))

@@ -37,6 +37,7 @@ class TaskRunner(Runner):
         self._scope: anyio.CancelScope | None = None
         self._cleanup: anyio.CancelScope | None = None
         self._overdue = False
+        self.suspensions = 0
         self._shielded_for: set[str] = set()
 
     def stack(self) -> str:
@@ -88,6 +89,9 @@ class TaskRunner(Runner):
                 request = resume(message)
             except StopIteration:
                 return
+            # Every trio sleep ends in an exception, whose frames would otherwise live until the next one.
+            message = None
+            self.suspensions += 1
             if self.cancelled:
                 self._shield("running", False)
             try:

@@ -67,10 +67,11 @@ class TaskCrew:
         if not self._group.ordered or self._call.action == "flat_map":
             return 1
         # A call's time includes its wait for a busy loop, which small tickets would only make busier.
-        return max(_FEWEST_ITEMS, int(PIECE_SECONDS * self._group.workers / (seconds_per_item + 1e-9)))
+        workers = self._group.workers
+        return max(_FEWEST_ITEMS, workers, int(PIECE_SECONDS * workers / (seconds_per_item + 1e-9)))
 
     def capacity(self, task_size: int) -> int:
-        return max(self._group.workers, task_size)
+        return max(self._group.workers, 2 * task_size)
 
     def submit(self, ticket: Ticket) -> None:
         if not self._runners:
@@ -140,7 +141,7 @@ class TaskCrew:
                 self._workers -= 1
                 return
             job, i = self._items.popleft()
-            lane.stage, lane.since = call.name, perf_counter()
+            lane.stage, lane.since, suspensions = call.name, perf_counter(), runner.suspensions
             if call.action == "flat_map":
                 started = lane.since
                 await self._expand(job, lane)
@@ -170,7 +171,7 @@ class TaskCrew:
             if job.errors and not isinstance(job.errors.get(i), Exception | None):
                 return
             # A function that never suspends would otherwise keep the loop to itself.
-            if now - self._last_checkpoint > PIECE_SECONDS / 2:
+            if runner.suspensions == suspensions and now - self._last_checkpoint > PIECE_SECONDS / 2:
                 self._last_checkpoint = now
                 await anyio.lowlevel.checkpoint()
 

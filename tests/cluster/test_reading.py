@@ -73,7 +73,7 @@ def test_workers_read_the_same_items_keys_and_positions(cluster, items, tmp_path
     found, here = moved(local)
     expected, positions = zip(*found, strict=True)
     # Opening a source samples it and may count its rows, wherever it is read; modules travel to a cluster.
-    _, fixed_here = moved(local, position=positions[-1])
+    _, fixed_here = moved(local.take(0))
     _, fixed = moved(remote, position=positions[-1])
     found, spent = moved(remote)
     assert found == list(zip(expected, positions, strict=True))
