@@ -1,6 +1,7 @@
 """500x375 JPEG files, decoded, resized to 224x224 and batched by 32, against one thread of OpenCV."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
@@ -24,14 +25,19 @@ def write_photos(folder: Path) -> None:
         cv2.imwrite(str(folder / f"{index:04}.jpg"), photo, [cv2.IMWRITE_JPEG_QUALITY, 90])
 
 
-def baseline(folder: Path) -> None:
+def baseline(folder: Path, parts: int = 1) -> None:
     paths = sorted(folder.iterdir()) * EPOCHS
     threads = cv2.getNumThreads()
     cv2.setNumThreads(1)
+    with ThreadPoolExecutor(parts) as pool:
+        list(pool.map(decode_all, [paths[part::parts] for part in range(parts)]))
+    cv2.setNumThreads(threads)
+
+
+def decode_all(paths: list[Path]) -> None:
     for first in range(0, len(paths), BATCH):
         files = [np.frombuffer(path.read_bytes(), np.uint8) for path in paths[first : first + BATCH]]
         np.stack([cv2.resize(cv2.imdecode(data, cv2.IMREAD_COLOR_RGB), (SIDE, SIDE)) for data in files])
-    cv2.setNumThreads(threads)
 
 
 def pipectl(folder: Path) -> None:
@@ -45,6 +51,9 @@ def pipectl(folder: Path) -> None:
 def measure() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
         write_photos(folder := Path(name))
-        return rates(
-            {"baseline": lambda: baseline(folder), "pipectl": lambda: pipectl(folder)}, FILES * EPOCHS
-        )
+        contenders = {
+            "baseline": lambda: baseline(folder),
+            "pipectl": lambda: pipectl(folder),
+            "limit: the baseline in two threads": lambda: baseline(folder, 2),
+        }
+        return rates(contenders, FILES * EPOCHS)
