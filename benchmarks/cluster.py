@@ -1,19 +1,20 @@
 """5 ms of pure Python an item: two Dask workers against one thread. Then the CPU that a chunk costs."""
 
 import contextlib
+import itertools
+import statistics
 import time
 
 from distributed import Client
 
-from benchmarks.harness import rates
+from benchmarks.harness import steady_rate
 from pipeline import Pipeline
-from runners import Queue
 from runners.dask_local import LocalProcesses
 
-ITEMS = 300
+WARM, ITEMS = 500, 2000
 SECONDS_PER_ITEM = 0.005
-CHUNKS = 600
-CHUNK_SECONDS = 0.1
+CHUNKS = 300
+CHUNK_SECONDS = 0.25
 
 
 def spin(item: int, loops: int) -> int:
@@ -24,18 +25,14 @@ def speed() -> dict[str, float]:
     started = time.thread_time()
     spin(0, 1_000_000)
     loops = round(1_000_000 * SECONDS_PER_ITEM / (time.thread_time() - started))
-    # Each turn ends its own supply, so that the workers have nothing to do while the baseline is timed.
-    supply: Queue[int] = Queue(ITEMS)
-    pipe = Pipeline(supply).map(spin, args={"loops": loops}, runner="dask")
-    with contextlib.closing(LocalProcesses(2)) as cluster, pipe.open(cluster=cluster.start(int)) as run:
-
-        def pipectl() -> list[int]:
-            for item in range(ITEMS):
-                supply.put_nowait(item)
-            return [next(run) for _ in range(ITEMS)]
-
-        contenders = {"baseline": lambda: [spin(item, loops) for item in range(ITEMS)], "pipectl": pipectl}
-        return rates(contenders, ITEMS, rounds=3)
+    pipe, runs = Pipeline(range(10**9)).map(spin, args={"loops": loops}, runner="dask"), []
+    with contextlib.closing(LocalProcesses(2)) as cluster:
+        address = cluster.start(int)
+        for _ in range(3):
+            baseline = steady_rate((spin(item, loops) for item in itertools.count()), 0, ITEMS // 2)
+            with pipe.open(cluster=address) as run:
+                runs.append((baseline, steady_rate(run, WARM, ITEMS)))
+    return dict(zip(("baseline", "pipectl"), map(statistics.median, zip(*runs, strict=True)), strict=True))
 
 
 def chunk_cost() -> dict[str, float]:

@@ -1,9 +1,11 @@
 """Timing for the workloads: contenders take turns, so that a drifting machine slows them alike."""
 
+import collections
 import functools
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import anyio
 
@@ -17,6 +19,14 @@ def rates(contenders: Mapping[str, Callable[[], object]], items: int, rounds: in
             contender()
             seconds[name].append(time.perf_counter() - started)
     return {name: items / statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def steady_rate(items: Iterator, warm: int, count: int) -> float:
+    """Items a second over `count` items, after `warm` that wait for workers to start."""
+    collections.deque(itertools.islice(items, warm), 0)
+    started = time.perf_counter()
+    collections.deque(itertools.islice(items, count), 0)
+    return count / (time.perf_counter() - started)
 
 
 def on_each_loop(pipe, expected: int, size=len, prefix: str = "") -> dict[str, Callable[[], object]]:

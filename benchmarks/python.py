@@ -1,6 +1,5 @@
 """200 µs of pure Python an item, returning 64 KiB: two worker processes against one thread."""
 
-import collections
 import itertools
 import multiprocessing
 import statistics
@@ -8,6 +7,7 @@ import time
 
 import numpy as np
 
+from benchmarks.harness import steady_rate
 from pipeline import Pipeline
 
 WARM, ITEMS = 2000, 8000
@@ -30,16 +30,8 @@ def calibrate() -> int:
     return round(20_000 * SECONDS_PER_ITEM / min(seconds() for _ in range(20)))
 
 
-def rate(items) -> float:
-    """Timed after the first items, which wait for the workers to start."""
-    collections.deque(itertools.islice(items, WARM), 0)
-    started = time.perf_counter()
-    collections.deque(itertools.islice(items, ITEMS), 0)
-    return ITEMS / (time.perf_counter() - started)
-
-
 def alone(loops: int) -> float:
-    return rate(work(item, loops) for item in itertools.count())
+    return steady_rate((work(item, loops) for item in itertools.count()), WARM, ITEMS)
 
 
 def measure() -> dict[str, float]:
@@ -49,6 +41,6 @@ def measure() -> dict[str, float]:
         for _ in range(5):
             baseline, limit = alone(loops), sum(pool.map(alone, [loops] * 2, chunksize=1))
             with pipe.open() as run:
-                runs.append((baseline, rate(run), limit / baseline))
+                runs.append((baseline, steady_rate(run, WARM, ITEMS), limit / baseline))
     names = ("baseline", "pipectl", "limit: two processes that return nothing")
     return dict(zip(names, map(statistics.median, zip(*runs, strict=True)), strict=True))

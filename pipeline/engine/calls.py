@@ -40,7 +40,12 @@ class Watch(Protocol):
 
 
 def run_calls(
-    calls: Sequence[Call], items: list[Any], keys: Keys, skips: Mapping[str, int], watch: Watch
+    calls: Sequence[Call],
+    items: list[Any],
+    keys: Keys,
+    skips: Mapping[str, int],
+    watch: Watch,
+    piece_seconds: float = PIECE_SECONDS,
 ) -> Iterator[Piece]:
     """Take `items` through `calls`, in at least one piece.
 
@@ -48,7 +53,9 @@ def run_calls(
     """
     pieces: Iterator[Piece] = iter([Piece(items, keys)])
     for stage, call in enumerate(calls):
-        pieces = StageLoop(stage, call, skips.get(call.name, 0), watch).run(pieces)
+        loop = StageLoop(stage, call, skips.get(call.name, 0), watch)
+        loop.piece_seconds = piece_seconds
+        pieces = loop.run(pieces)
     return pieces
 
 

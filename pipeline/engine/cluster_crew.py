@@ -133,7 +133,7 @@ def _fewer(marks: Marks, name: str, count: int, i: int) -> Position:
 
 
 class _ClusterCrew(ThreadCrew):
-    task_seconds = 0.1
+    task_seconds = 0.25
 
     def __init__(self, group: Group, job: ClusterJob, shipment: Shipment) -> None:
         super().__init__(group)

@@ -16,6 +16,9 @@ from pipeline.engine.pieces import Piece
 from pipeline.engine.tickets import Ticket
 from runners import Queue, QueueClosed, ThreadRunner
 
+# Each piece wakes two other threads, which for shorter ones costs a tenth of the work.
+_PIECE_SECONDS = 0.008
+
 Work = Callable[[Ticket], Iterator[Piece]]
 
 
@@ -24,7 +27,7 @@ class ThreadCrew:
     elsewhere.
     """
 
-    task_seconds = 0.004
+    task_seconds = 0.016
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -37,7 +40,9 @@ class ThreadCrew:
         """One thread's way of doing a ticket, for as long as the thread lives."""
         calls, watch = self.group.calls, self.group
         return contextlib.nullcontext(
-            lambda ticket: run_calls(calls, ticket.chunk.rows(), ticket.chunk.keys, ticket.skips, watch)
+            lambda ticket: run_calls(
+                calls, ticket.chunk.rows(), ticket.chunk.keys, ticket.skips, watch, _PIECE_SECONDS
+            )
         )
 
     def task_size(self, seconds_per_item: float) -> int:
