@@ -260,7 +260,11 @@ class Execution:
                 if status == "stopped" and training.step > self.progress(self.start):
                     logger.warning("the run stopped in the middle of a step, so the last checkpoint stands")
                 return
-        if ended or position is not self.start:
+        # A run that failed before doing anything must not bind its folder to the mistake.
+        done = self.progress(position) != self.progress(self.start)
+        source = self.plan.contexts[0].name
+        read = training is None and count_in(position, source) != count_in(self.start, source)
+        if ended or done or read:
             checkpoints.save_last(position, snapshot, finished=status == "finished", publish=ended)
 
     def _write_summary(self, summary: RunStats) -> None:

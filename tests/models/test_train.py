@@ -290,3 +290,9 @@ def test_leaving_saves_the_last_step_whatever_follows_train(linear, tmp_path, wo
         assert (workers, writes) == (2, True)
     else:
         assert int(load_state(tmp_path / "run")["count"]) == run.stats().steps >= 5
+
+
+def test_a_run_that_failed_at_its_first_step_can_be_mended_in_the_same_folder(linear, tmp_path):
+    with pytest.raises(DefinitionError):
+        batches(linear).train(lambda state, batch, key: state, init=linear.init).run_sync(run_dir=tmp_path)
+    assert batches(linear).train(linear.step, init=linear.init).run_sync(run_dir=tmp_path).steps == 30
