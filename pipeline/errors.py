@@ -72,6 +72,13 @@ class PipelineWarning(UserWarning):
     """Something that the run survives but that its owner should know."""
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """The one exception inside a task group's wrapping, or `error` itself."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
 def describe_exception(error: BaseException) -> str:
     """An exception's type and text, as the end of a traceback gives them. Ours need no type."""
     text = str(error)

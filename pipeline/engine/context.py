@@ -21,7 +21,7 @@ from pipeline.engine.observing.devices import timed_transfers
 from pipeline.engine.observing.verdict import DEVICE_KINDS
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import Meter
-from pipeline.errors import PipelineError, PipelineWarning, StageError, describe_exception
+from pipeline.errors import PipelineError, PipelineWarning, StageError, describe_exception, unwrapped
 from pipeline.events import EventLog
 from pipeline.tracing.options import TraceOptions
 
@@ -90,8 +90,7 @@ class NodeContext:
         if isinstance(error, StageError) and error.stage is None:
             error.key = error.key or key
             return self.blame(error)
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
+        error = unwrapped(error)
         blamed = StageError(describe_exception(error), stage=self.name, key=key, where=self.node.where)
         blamed.__cause__ = error
         return blamed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -56,11 +56,11 @@ class Forward:
         model: Model,
         context: Context,
         batching: Batching | None,
+        passed_through: Collection[str] = (),
     ) -> None:
         self._owner, self._function, self._model, self._context = owner, function, model, context
         self._placer = Placer(model.placement, batching)
-        passed = getattr(owner, "passthrough", ())
-        self._placer.passed_through = [passed] if isinstance(passed, str) else passed
+        self._placer.passed_through = passed_through
         self._watch = ShapeWatch(context, function_name(function), batching)
         self._jitted = jax.jit(self._checked)
 

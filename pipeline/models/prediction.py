@@ -22,8 +22,10 @@ class Predictor(Operator):
     def __init__(self, stage: Predict, context: Context) -> None:
         super().__init__(stage, context)
         self._model = Model(stage, context.seed)
-        self._forward = Forward(stage, bind(stage.fn, 2, stage.args), self._model, context, context.batching)
         self._passed = [stage.passthrough] if isinstance(stage.passthrough, str) else stage.passthrough
+        self._forward = Forward(
+            stage, bind(stage.fn, 2, stage.args), self._model, context, context.batching, self._passed
+        )
         self.worker = self._forward.worker = self._model.placement.worker
         context.note("device", str(self.worker))
 

@@ -15,7 +15,7 @@ from pipeline.definition import stored
 from pipeline.definition.context import Context
 from pipeline.definition.eager import Eager
 from pipeline.definition.keys import Key
-from pipeline.errors import StageError, describe_exception
+from pipeline.errors import StageError, describe_exception, unwrapped
 from pipeline.sources.inbox import Inbox
 from pipeline.sources.owning import own
 from runners import QueueClosed, TaskRunner, ThreadRunner
@@ -72,8 +72,7 @@ class Producer:
         except BaseException as error:
             if self.runner.cancelled and not isinstance(error, Exception):
                 raise
-            while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-                error = error.exceptions[0]
+            error = unwrapped(error)
             failure = StageError(describe_exception(error))
             failure.__cause__ = error
             if (
