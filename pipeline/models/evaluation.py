@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,6 +17,9 @@ from pipeline.models.forward import Forward, call_model
 from pipeline.models.lockstep import Lockstep
 from pipeline.models.stages import Evaluate
 from pipeline.models.state import Model
+
+_Totals = list[tuple[str, float, int]]
+"""For each output of each batch: its path, the sum of its values, and their number."""
 
 
 class Evaluation:
@@ -59,34 +61,40 @@ class Evaluation:
             return self._forward.check(chunk.rows()[0], chunk.keys[0])
 
     def run(self, step: int) -> None:
-        """Log the averages for the model as it is after `step`, unless that has been done."""
+        """Log the averages for the model as it is after `step`, unless that has been done.
+
+        Nothing is logged if a stop, on any host, may have cut the data short.
+        """
         if step == self.last:
+            return
+        totals = self._totals() if self._lockstep is None else self._pooled(self._lockstep)
+        if totals is None:
             return
         sums: dict[str, float] = collections.defaultdict(float)
         counts: dict[str, int] = collections.defaultdict(int)
-        for path, total, count in self._totals() if self._lockstep is None else self._pooled(self._lockstep):
+        for path, total, count in totals:
             sums[path] += total
             counts[path] += count
-        if self._context.stopping and self._lockstep is None:  # The stop may have cut the data short.
-            return
         if not any(counts.values()):
-            if self._context.stopping:
-                return
             raise self._declared.refuse("its source gives no batches", "source")
         for path, total in sums.items():
             self._context.record(f"eval/{path.replace('.', '/')}", total / max(1, counts[path]), step)
         self.last = step
 
-    def _totals(self) -> Iterator[tuple[str, float, int]]:
-        for _, outputs, _ in self._forward.run(self._branch.open()):
-            for path, values in trees.leaves(outputs):
-                yield path, float(values.astype(np.float64).sum()), values.size
+    def _totals(self) -> _Totals | None:
+        totals = [
+            (path, float(values.astype(np.float64).sum()), values.size)
+            for _, outputs, _ in self._forward.run(self._branch.open())
+            for path, values in trees.leaves(outputs)
+        ]
+        return None if self._context.stopping else totals
 
-    def _pooled(self, lockstep: Lockstep) -> list[tuple[str, float, int]]:
+    def _pooled(self, lockstep: Lockstep) -> _Totals | None:
         lockstep.exchange()
         call_model(lambda: self._local.fill(self._model), None)
         try:
-            own = list(self._totals())
+            own = self._totals()
         finally:
             self._local.arrays = []
-        return [entry for host in lockstep.exchange(own) for entry in host]
+        hosts = lockstep.exchange(own)
+        return None if None in hosts else [entry for host in hosts for entry in host]

@@ -89,6 +89,19 @@ def one_breaks():
     return [run.stats().status, run.stats().steps]
 
 
+def stop_in_evaluation():
+    def rows():
+        for i, x in enumerate(data(400)["x"]):
+            if HOST == 1 and i == 41:
+                run.request_stop()
+            yield {"id": i, "x": x}
+
+    evaluate = {"fn": score, "source": Pipeline(rows).batch(4)}
+    with Pipeline(data(16)).batch(4).train(step, init=init, evaluate=evaluate).open() as run:
+        list(run)
+    return [run.stats().status, [tag for tag in run.stats().metrics if tag.startswith("eval/")]]
+
+
 def own_loop():
     total, seen = jax.jit(lambda ids: ids.sum()), []
     pipe = Pipeline(data(41)).batch(4).to_device().checkpoint(every="1ms", keep=99)

@@ -27,6 +27,7 @@ REFUSALS = {
 }
 CASES = (
     "trains split_state uneven timed data_failure after_failure non_finite one_breaks own_loop predicts alone"
+    " stop_in_evaluation"
 )
 YAML = """
 source: {python: "host_model:rows"}
@@ -93,6 +94,10 @@ def test_evaluation_counts_every_example_once_with_uneven_or_empty_shards(pair, 
         expected = float(model.score(state, model.data(count))["error"].mean())
         assert result["metrics"]["eval/error"] == pytest.approx(expected, rel=1e-4)
         assert result["metrics"]["eval/id"] == (count - 1) / 2
+
+
+def test_an_evaluation_that_a_stop_cuts_short_on_one_host_is_logged_by_none(pair):
+    assert agreed(pair["stop_in_evaluation"]) == ["stopped", []]
 
 
 def test_there_is_one_checkpoint_summary_lock_and_set_of_curves(pair, folder):
