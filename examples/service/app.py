@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated
 
 import anyio
+import anyio.lowlevel
 import jax
 import numpy as np
 from fastapi import FastAPI, HTTPException, Query
@@ -37,6 +38,13 @@ def classify(state, batch):
     return {"digit": chances.argmax(-1), "confidence": chances.max(-1)}
 
 
+async def lines(run):
+    async for item in run:
+        yield json.dumps(item) + "\n"
+        # Items that are ready come without a pause, and the server needs one to see that its client has gone.
+        await anyio.lowlevel.checkpoint()
+
+
 class PipelineResponse(StreamingResponse):
     """A pipeline's items as JSON Lines.
 
@@ -50,7 +58,7 @@ class PipelineResponse(StreamingResponse):
 
     async def __call__(self, scope, receive, send):
         async with self.pipe.open() as run:
-            self.body_iterator = (json.dumps(item) + "\n" async for item in run)
+            self.body_iterator = lines(run)
             async with contextlib.aclosing(self.body_iterator):
                 await super().__call__(scope, receive, send)
 
