@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from pipeline.definition.chunk import Stopped
@@ -28,21 +29,28 @@ class Inbox:
         self._items: list[Any] = []
         self._capacity = self._next_capacity = _FEWEST
         self._added_bytes = self._taken_bytes = 0
-        self._wanted = self._blocked = False
+        self.halted = self._wanted = self._blocked = False
         self._filling_since = time.perf_counter()
 
-    def add(self, item: Any) -> bool:
-        """Add an item. Returns whether the inbox may be full, in which case wait on `emptied` while
-        `is_full`.
+    def add(self, items: Iterable[Any]) -> bool:
+        """Add each item as it comes, until the inbox is `halted` or may be full. Returns whether that is so.
+
+        The producer then waits on `emptied` while `is_full`.
         """
-        if type(item) not in NUMBERS:
-            item = own(item)
-            self._added_bytes += size_of(item)
-        self._items.append(item)
-        if self._wanted:
-            self._wanted = False
-            _ring(self.arrived)
-        return len(self._items) >= self._capacity or self._added_bytes - self._taken_bytes > BLOCK_BYTES
+        gathered, room = self._items, self._capacity
+        for item in items:
+            if type(item) not in NUMBERS:
+                item = own(item)
+                self._added_bytes += size_of(item)
+                if self._added_bytes - self._taken_bytes > BLOCK_BYTES:
+                    room = 0
+            gathered.append(item)
+            if self._wanted:
+                self._wanted = False
+                _ring(self.arrived)
+            if len(gathered) >= room or self.halted:
+                return True
+        return False
 
     def is_full(self) -> bool:
         now = time.perf_counter()
@@ -82,8 +90,9 @@ class Inbox:
             _ring(self.emptied)
         return items
 
-    def wake(self) -> None:
-        """Make `take` return, perhaps with no items."""
+    def halt(self) -> None:
+        """Make `add` return after its next item, and `take` now, perhaps with no items."""
+        self.halted = True
         _ring(self.arrived)
 
     def close(self) -> None:

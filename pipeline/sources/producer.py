@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import itertools
 import time
 from collections.abc import AsyncIterable, Callable, Generator, Iterator
@@ -34,9 +35,7 @@ class _Halt(BaseException):
 
 
 class Producer:
-    """Adds the items of `make()` from number `start` on. It gets there from `snapshot`, or else from the
-    first.
-    """
+    """Adds the items of `make()` from number `start` on, getting there from `snapshot` or from the first."""
 
     def __init__(
         self, context: Context, make: Callable[[], Any], is_async: bool, start: int, snapshot: Snapshot | None
@@ -48,14 +47,13 @@ class Producer:
         self.runner = (
             TaskRunner(self._run_async, name=name) if is_async else ThreadRunner(self._run, name=name)
         )
-        self._halted = self._begun = False
+        self._begun = False
         self._count, self._turn_ends = 0, 0.0
 
     def stop(self) -> None:
         """Ask for no more items, but keep those that have been yielded."""
-        self._halted = True
+        self.inbox.halt()
         self.runner.cancel()
-        self.inbox.wake()
         if not self._begun:  # A task that is cancelled before its start never runs.
             self.inbox.arrived.close()
 
@@ -75,9 +73,8 @@ class Producer:
             error = unwrapped(error)
             failure = StageError(describe_exception(error))
             failure.__cause__ = error
-            if (
-                self.inbox.arrived.closed
-            ):  # Nobody is reading, so this comes from the generator's own cleanup.
+            # With nobody reading, it comes from the generator's own cleanup.
+            if self.inbox.arrived.closed:
                 failure.stage = self._context.name
                 raise failure from error
             self.inbox.arrived.close(failure)
@@ -109,11 +106,14 @@ class Producer:
         iterator = iterate(iterable)
         cleanup.callback(getattr(iterator, "close", lambda: None))
         keeper = keeper or self._restored(iterator)
-        return iterator if keeper is None else self._with_snapshots(iterator, keeper)
+        if keeper is not None:
+            return self._with_snapshots(iterator, keeper)
+        # Each loop over it would call its `__iter__`, which in many hand-written ones starts again.
+        return iterator if inspect.isgenerator(iterator) else map(next, itertools.repeat(iterator))
 
     def _begin(self) -> None:
         self._begun = True
-        if self._halted:
+        if self.inbox.halted:
             raise _Halt
 
     def _run(self) -> None:
@@ -122,15 +122,12 @@ class Producer:
             self._begin()
             items = self._opened(cleanup, iter)
             for _ in itertools.islice(items, self._start - self._count):
-                if self._halted or inbox.arrived.closed:
+                if inbox.halted or inbox.arrived.closed:
                     return
-            for item in items:
-                if inbox.add(item):
-                    while inbox.is_full():
-                        if next(inbox.emptied, _Halt) is _Halt:
-                            return
-                if self._halted:
-                    return
+            while not inbox.halted and inbox.add(items):
+                while not inbox.halted and inbox.is_full():
+                    if next(inbox.emptied, _Halt) is _Halt:
+                        return
 
     def _with_snapshots(self, iterator: Iterator[Any], keeper: Any) -> Iterator[Any]:
         for count in itertools.count(self._count):
@@ -165,13 +162,13 @@ class Producer:
 
             async def add(item: Any) -> None:
                 self._count += 1
-                if self._count > self._start and self.inbox.add(item):
-                    while self.inbox.is_full():
+                if self._count > self._start and self.inbox.add((item,)):
+                    while not self.inbox.halted and self.inbox.is_full():
                         try:
                             await self.inbox.emptied.get()
                         except QueueClosed:
                             raise _Halt from None
-                if self._halted:
+                if self.inbox.halted:
                     raise _Halt
                 if keeper is not None:
                     self._take_snapshot(keeper, self._count)
