@@ -1,5 +1,4 @@
-"""An MLP 784-512-512-10 through `train`, logging its metrics, against the same step on batches already
-placed.
+"""An MLP 784-512-512-10 through `train`, with logging, against the same step on batches already placed.
 
 Both are timed from their 50th step to their last, which leaves out compiling and the final checkpoint.
 """
@@ -67,9 +66,7 @@ def baseline(jitted, batches):
 
 
 def pipectl(pipe):
-    """A step's metric is logged once it has been fetched, so the times in the log are those of finished
-    steps.
-    """
+    """A metric is logged once it has been fetched, so the times in the log are those of finished steps."""
     with tempfile.TemporaryDirectory() as folder:
         pipe.run_sync(run_dir=folder)
         logged = [(event.wall_time, event.step) for event in read_events(folder, tags=["train/loss"])]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         StageError,
     )
     from pipeline.models.loading import load_state
-    from pipeline.models.serving import serve
+    from pipeline.models.serving import Server, ServerStats, serve
     from pipeline.registry import register
 
 __all__ = [
@@ -37,6 +37,8 @@ __all__ = [
     "PipelineWarning",
     "Run",
     "RunStats",
+    "Server",
+    "ServerStats",
     "StageError",
     "StageStats",
     "Verdict",
@@ -63,6 +65,8 @@ export_lazily(
         "PipelineWarning": "errors",
         "Run": "engine.run",
         "RunStats": "engine.stats",
+        "Server": "models.serving",
+        "ServerStats": "models.serving",
         "StageError": "errors",
         "StageStats": "engine.stats",
         "Verdict": "engine.stats",

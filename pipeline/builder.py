@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, cast
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, cast
 
 from pipeline import models, stages
 from pipeline.definition.declaration import caller
@@ -30,9 +30,7 @@ STALL = 60.0
 
 
 class _StageMethod:
-    """A stage's declaration as a method, with the same options and documentation. It is loaded on first
-    use.
-    """
+    """A stage's declaration, loaded on first use, as a method with the same options and documentation."""
 
     def __init__(self, load: Callable[[], Any]) -> None:
         self._load = load
@@ -66,8 +64,7 @@ def run_class(eager: bool) -> type[Run]:
 
 
 class Pipeline(Definition):
-    """An immutable description of where items come from and what is done to them. Each method returns a new
-    one.
+    """Where items come from and what is done to them. It is immutable: each method returns a new one.
 
     `source` is one of `pipeline.sources`, a sequence, a generator function or a `Queue`. Epochs follow one
     another at the source, so batches span them; `epochs=None` never ends. `shuffle` gives a new order each
@@ -84,6 +81,14 @@ class Pipeline(Definition):
             if "train" in before and not isinstance(stage, ItemStage | Write):
                 hint = "; give train the option steps" if stage.kind == "take" else ""
                 raise stage.refuse(f"only map, filter, flat_map and write can follow train{hint}")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a pipeline is read inside a block: `with pipe.open() as run: for item in run: ...`")
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(
+            "a pipeline is read inside a block: `async with pipe.open() as run: async for item in run: ...`"
+        )
 
     def then(self, stage: Stage) -> Pipeline:
         """Add any stage, such as one of your own."""
@@ -114,9 +119,7 @@ class Pipeline(Definition):
     def checkpoint(
         self, every: int | float | str = Checkpointing.every, keep: int = Checkpointing.keep
     ) -> Pipeline:
-        """How often a run with a folder saves itself: a duration such as `"5m"`, or a whole number of steps
-        or items.
-        """
+        """How often a run with a folder saves itself: a time such as `"5m"`, or so many steps or items."""
         return dataclasses.replace(self, checkpointing=Checkpointing(every, keep, where=caller()))
 
     def trace(self, mode: Mode | None = None, **options: Any) -> Pipeline:
@@ -186,8 +189,7 @@ class Pipeline(Definition):
         return self if cluster is None else dataclasses.replace(self, cluster=cluster)
 
     def replay(self, run_dir: str | os.PathLike[str]) -> Blame | None:
-        """What turned the state non-finite in the run of this pipeline in `run_dir`, or None if it stays
-        finite this time.
+        """What turned the state non-finite in the run in `run_dir`, or None if it stays finite this time.
 
         It blocks while it trains again from the last checkpoint, and writes only to `run_dir/failure`.
         """

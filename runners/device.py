@@ -39,9 +39,7 @@ class DeviceWorker:
     def launch(
         self, function: Callable[..., T], *args: Any, token: Callable[[T], Any] = lambda out: out
     ) -> T:
-        """Call a jitted function without waiting for its result. `token` picks an output that is not
-        donated.
-        """
+        """Call a jitted function without waiting. `token` picks an output that will not be donated."""
         result = function(*args)
         self._in_flight.append(token(result))
         self.announce(self._in_flight[-1])
@@ -61,9 +59,7 @@ class DeviceWorker:
         return all(leaf.is_deleted() or leaf.is_ready() for leaf in newest)
 
     def throttle(self) -> None:
-        """Wait until only enough is in flight to keep the devices busy, so that a stop is never far
-        behind.
-        """
+        """Wait until only enough is in flight to keep the devices busy, so that a stop is quick."""
         started = time.perf_counter()
         while len(self._in_flight) > self._depth:
             self._wait(self._in_flight.popleft())

@@ -12,9 +12,7 @@ from typing import Any
 import anyio.lowlevel
 
 SIGNAL_SECONDS = 0.2
-"""The longest that the main thread sleeps at a time, since a signal that another thread got cannot wake
-it.
-"""
+"""The longest that the main thread sleeps at a time, since a signal to another thread cannot wake it."""
 
 
 class Loop:
@@ -30,9 +28,7 @@ class Loop:
         self._context = contextvars.copy_context()
 
     def call(self, function: Callable[..., object], *args: Any) -> None:
-        """Call `function` on the loop: at once from its own thread, else soon. A closed loop drops the
-        call.
-        """
+        """Call `function` on the loop: at once from its own thread, else soon. A closed loop drops it."""
         if threading.get_ident() == self._thread:
             function(*args)
         else:

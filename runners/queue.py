@@ -145,9 +145,7 @@ class Queue(Generic[T]):
         return self._item(self._block(self._try_get, self._getters, None), StopIteration)
 
     def close(self, cause: BaseException | None = None) -> None:
-        """Take no more items. Consumers get those that are left, then `cause` or the end. The first call
-        counts.
-        """
+        """Take no more items. Consumers get those left, then `cause` or the end. The first call counts."""
         with self._lock:
             if not self._closed:
                 self._closed, self._cause = True, cause
@@ -164,9 +162,7 @@ class Queue(Generic[T]):
             self.close()
 
     def _put_unless(self, item: T, impatient: Callable[[], bool]) -> None:
-        """`put_blocking`, which goes over the limits once `impatient()` holds and `_wake_putters` is
-        called.
-        """
+        """`put_blocking`, which goes over the limits if `impatient()` holds at a `_wake_putters`."""
         entry = self._entry(item)
 
         def attempt() -> Any:

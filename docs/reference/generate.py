@@ -28,6 +28,14 @@ MODULES = [
     "pipeline.prometheus",
     "runners",
 ]
+# What other parts of pipectl need of a public class, and users do not.
+UNPROMISED = {
+    "Context": {"feed", "redact_name", "tracing"},
+    "DeviceWorker": {"announce", "idle"},
+    "IndexedReader": {"upcoming"},
+    "Stage": {"absorb", "bound", "prepare"},
+}
+MADE_BY_PIPECTL = {"Run", "Server"}
 
 
 def table(head, rows):
@@ -99,9 +107,11 @@ def call(name, function):
 
 def members(cls):
     for name, member in vars(cls).items():
-        if not name.startswith("_") and isinstance(member, property):
+        if name.startswith("_") or name in {"validate", *UNPROMISED.get(cls.__name__, ())}:
+            continue
+        if isinstance(member, property):
             yield f"- `{name}` {' '.join(own_doc(member).split())}".rstrip()
-        elif not name.startswith("_") and inspect.isfunction(member) and name != "validate":
+        elif inspect.isfunction(member):
             yield f"- `{call(name, member)}` {' '.join(own_doc(member).split())}".rstrip()
 
 
@@ -115,7 +125,7 @@ def describe(name, thing):
     made = "__init__" in vars(thing) and not fields and not getattr(thing, "_is_protocol", False)
     return [
         f"`{call(name, thing.__init__)}`"
-        if made and not issubclass(thing, Declaration) and name != "Run"
+        if made and not issubclass(thing, Declaration) and name not in MADE_BY_PIPECTL
         else "",
         own_doc(thing),
         "Fields: " + ", ".join(f"`{field}`" for field in fields) + "." if fields else "",

@@ -92,9 +92,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
 
 
 class Block(NamedTuple):
-    """What a source reads at a time. `state(i)` resumes the epoch after `i` items, under the rules of
-    `Marks`.
-    """
+    """What a source reads at a time. `state(i)`, which is like `Marks`, resumes the epoch after `i` items."""
 
     data: Data
     keys: Keys

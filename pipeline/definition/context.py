@@ -94,9 +94,7 @@ class Context(Protocol):
         """State a fact about this node, such as its device, in the run's statistics and to the user."""
 
     def check(self) -> None:
-        """Raise `Stopped` if the run is cancelled. Call it now and then in work that yields nothing for
-        long.
-        """
+        """Raise `Stopped` if the run is cancelled. Call it now and then in long work that yields nothing."""
 
     def reject(self, error: StageError) -> None:
         """Set a record aside, or raise `error` if that would pass the node's `max_errors`.
@@ -108,9 +106,7 @@ class Context(Protocol):
         """Tell the user something about this node, once."""
 
     def working_on(self, key: Callable[[], Key] | None, stack: Callable[[], str] | None = None) -> None:
-        """For reports of a stall: the record that this thread is busy with, and the stack if it is
-        another's.
-        """
+        """For reports of a stall: the record that this thread is busy with, and any other thread's stack."""
 
     def waiting(self) -> AbstractContextManager[object]:
         """Time that this thread spends in the block is a wait for another stage: neither work nor a stall."""

@@ -14,9 +14,7 @@ from runners.task import consume
 
 
 class Eager:
-    """Runs async functions for plain code: on the coordinator's loop, or after `use_own_loop`, in the calling
-    thread.
-    """
+    """Runs async functions for plain code: on the coordinator's loop, or after `use_own_loop`, in place."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator

@@ -94,14 +94,14 @@ class Operator:
 
 
 class Stage(Node):
-    """A step between the source and the consumer. A subclass gives `run`, or `prepare`."""
+    """A step between the source and the consumer. A subclass gives `run`."""
 
     described_as: ClassVar[str] = "a stage"
     own_thread: ClassVar[bool] = False
     """Whether the stages before this one must run in another thread."""
 
     def prepare(self, context: Context) -> Operator:
-        """Set the stage up, once a run and in a worker thread, before any data is read."""
+        """For a stage that is costly to set up: called once a run, in a worker thread, before any reading."""
         return Operator(self, context)
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from time import perf_counter, sleep
+from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 from pipeline.definition.chunk import Stopped
 from pipeline.definition.keys import ChildKeys, Key, Keys
 from pipeline.definition.randomness import item_generator
+from pipeline.engine.courtesy import Courtesy
 from pipeline.engine.pieces import Call, Failure, Piece, Step, backoff
 
 PIECE_SECONDS = 0.002
@@ -22,15 +22,13 @@ PIECE_SECONDS = 0.002
 
 _STRIDE_SECONDS = 0.00005
 _LONGEST_STRIDE = 32
-_GIL_SECONDS = 0.001
-"""How long a worker keeps the GIL from the loop of the caller. Python would take it only after 5 ms."""
 
 
 class Watch(Protocol):
     """A worker's link to the run."""
 
-    polite: bool
-    """Whether an event loop of the user's shares this thread's GIL."""
+    def courtesy(self) -> Courtesy:
+        """The calling thread's, towards any event loop of the user's that shares its GIL."""
 
     def begin(self, call: Call, key: Callable[[], Key]) -> None:
         """A piece starts, and `key` gives the record in hand from now on. Raises `Stopped` if the run is."""
@@ -139,7 +137,7 @@ class StageLoop:
         if not self.direct:
             function, inputs = (lambda i: self._attempts(source.items[i], keys, i)), range(total)  # type: ignore[assignment]
         start, stride, limit = self.first, 1, self.piece_seconds
-        rest_at = perf_counter() + _GIL_SECONDS if self.watch.polite else math.inf
+        courtesy = self.watch.courtesy()
         while True:
             results: list[Any] = []
             error = None
@@ -156,9 +154,8 @@ class StageLoop:
                     stride = (
                         min(2 * stride, _LONGEST_STRIDE) if now - last < _STRIDE_SECONDS else 1 + stride // 4
                     )
-                    if now > rest_at:
-                        sleep(0)
-                        rest_at = perf_counter() + _GIL_SECONDS
+                    if now > courtesy.due:
+                        courtesy.offer(now)
             except Stopped:
                 raise
             except BaseException as raised:
@@ -207,26 +204,29 @@ class StageLoop:
         # The children to leave out are those of the first record, even if it has now failed further up.
         self.skip = 0 if total or source.failures else self.skip
         children: Iterator[Any] | None = None
+        courtesy = self.watch.courtesy()
         while True:
             items: list[Any] = []
             parents: list[int] = []
             numbers: list[int] = []
             error: BaseException | None = None
             self.watch.begin(self.call, lambda: keys[at])  # noqa: B023 - it follows the loop on purpose
-            started = perf_counter()
+            started = now = perf_counter()
             deadline = started + PIECE_SECONDS
             try:
-                while at < total and perf_counter() < deadline:
+                while at < total and now < deadline:
                     children = children or self._children(source.items[at], keys, at, child)
                     for item in children:
                         items.append(item)
                         parents.append(at)
                         numbers.append(child)
                         child += 1
-                        if perf_counter() >= deadline:
+                        if (now := perf_counter()) >= deadline or now > courtesy.due:
                             break
                     else:
-                        at, child, children = at + 1, 0, None
+                        at, child, children, now = at + 1, 0, None, perf_counter()
+                    if now > courtesy.due:
+                        courtesy.offer(now)
             except Stopped:
                 raise
             except BaseException as raised:

@@ -80,9 +80,7 @@ class Checkpoints:
         return self._saving is not None and not self._saving.done()
 
     def save_periodic(self, position: Position, snapshot: Snapshot | None = None) -> None:
-        """Save, in the background unless sinks must wait for it. A checkpoint that fails does not end the
-        run.
-        """
+        """Save, in the background unless sinks must wait for it. A failure to save does not end the run."""
         self._wait()
         output = self._plan.output
         record = self._record(position, output and output.prepare(False), finished=False)

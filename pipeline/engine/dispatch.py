@@ -31,9 +31,7 @@ _JOINED_BYTES = 1 << 20
 
 
 class Dispatcher:
-    """A thread cuts the input into tickets, sized by what earlier ones cost; the caller of `run` collects
-    them.
-    """
+    """A thread cuts the input into tickets, sized by what earlier ones cost, and `run` collects them."""
 
     def __init__(self, group: Group, crew: Crew, state: Any) -> None:
         self._group, self._crew, self._state = group, crew, state

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pipeline.definition import stored
 from pipeline.definition.chunk import Chunk, Position, Stopped
+from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Definition
 from pipeline.engine.checkpoints import Checkpoints
 from pipeline.engine.identity import check_fit, for_storage
@@ -18,7 +19,7 @@ from pipeline.engine.observing.verdict import judge
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.shared import Shared
-from pipeline.engine.stats import RunStats, Status
+from pipeline.engine.stats import RunStats, Status, redacted
 from pipeline.engine.stream import COUNTS, count_in, with_counts
 from pipeline.errors import CheckpointError, describe_exception
 from pipeline.events import EventLog, EventLogError
@@ -30,9 +31,7 @@ logger = logging.getLogger("pipeline")
 
 
 class Execution:
-    """`prepare`, then `chunks` in a thread, then `conclude` once all runners have ended, whatever came
-    before.
-    """
+    """`prepare`, then `chunks` in a thread, then in any case `conclude`, once all runners have ended."""
 
     plan: Plan
     monitor: Monitor
@@ -53,9 +52,7 @@ class Execution:
 
     @property
     def has_effects(self) -> bool:
-        """Whether the pipeline itself trains or writes, so that checkpoints follow it and not its
-        consumer.
-        """
+        """Whether the pipeline trains or writes, so that checkpoints follow it and not its consumer."""
         return self.plan.training is not None or self.plan.output is not None
 
     @property
@@ -240,20 +237,24 @@ class Execution:
                 self.monitor.finish(self.summary)
 
     def _commit(self, position: Position, status: Status, ended: bool) -> None:
-        training, output, checkpoints = self.plan.training, self.plan.output, self.checkpoints
+        output = self.plan.output
         if output is not None and not output.sound:
             return
-        if checkpoints is None or checkpoints.finished:
-            # With no run to come that could finish the output, a stop that drained publishes it too.
-            if output is not None and (ended or (status == "stopped" and self.drained)):
-                output.prepare(True)
-                output.commit()
-            elif output is not None and output.written and status == "stopped":
-                logger.warning(
-                    "the run was left before its end and has no run_dir, so its output is discarded"
-                )
-            return
-        snapshot = None
+        if self.checkpoints is not None and not self.checkpoints.finished:
+            self._save_last(self.checkpoints, position, status, ended)
+        elif output is not None:
+            self._publish(output, status, ended)
+
+    def _publish(self, output: Output, status: Status, ended: bool) -> None:
+        """With no run to come that could finish the output, a stop that drained publishes it too."""
+        if ended or (status == "stopped" and self.drained):
+            output.prepare(True)
+            output.commit()
+        elif output.written and status == "stopped":
+            logger.warning("the run was left before its end and has no run_dir, so its output is discarded")
+
+    def _save_last(self, checkpoints: Checkpoints, position: Position, status: Status, ended: bool) -> None:
+        training, snapshot = self.plan.training, None
         if training is not None:
             snapshot = training.final_snapshot()
             if snapshot is None or snapshot.step != self.progress(position):
@@ -271,7 +272,7 @@ class Execution:
         if self._folder is None or (self.already_finished and self._folder.summary.exists()):
             return
         try:
-            self._folder.write_summary(summary.redacted(self.shared.redact).as_dict())
+            self._folder.write_summary(redacted(summary, self.shared.redact).as_dict())
         except OSError as error:
             logger.warning("the summary could not be written: %s", error)
 

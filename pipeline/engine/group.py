@@ -11,6 +11,7 @@ from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.keys import Key
 from pipeline.engine.calls import run_calls
 from pipeline.engine.context import NodeContext
+from pipeline.engine.courtesy import Courtesy
 from pipeline.engine.pieces import Call, Piece, Step
 from pipeline.engine.stats import Meter
 from pipeline.engine.stream import count_in, with_counts
@@ -48,7 +49,6 @@ class Group:
             call.name: position[call.name] for call in self.calls if self.ordered and call.name in position
         }
         self.cancelled = self.over_budget = False
-        self.polite = self.shared.hosted
         self._trained = _follows_training(contexts[0].meter)
         for context in contexts:
             meter = context.meter
@@ -85,6 +85,9 @@ class Group:
         if self.cancelled or (self.shared.coordinator.cancelled and not (self._trained and self.inline)):
             raise Stopped
         self.shared.lanes.current().work(call.name, key)
+
+    def courtesy(self) -> Courtesy:
+        return self.shared.lanes.current().courtesy
 
     def pause(self, seconds: float) -> None:
         if not self.shared.coordinator.sleep_blocking(seconds) or self.cancelled:
@@ -123,9 +126,7 @@ class Group:
         lane.shown_until = time.perf_counter()
 
     def chunks(self, pieces: Iterable[Piece], upstream: Upstream) -> Iterator[Chunk]:
-        """One task's accounted pieces as chunks. A failure is set aside, or raised, after the items before
-        it.
-        """
+        """One task's accounted pieces as chunks. A failure is set aside or raised after earlier items."""
         names, bases = [call.name for call in self.calls], list(self.counts)
         for piece in pieces:
             for stage, step in enumerate(piece.steps):

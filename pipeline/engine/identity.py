@@ -101,9 +101,7 @@ def for_storage(identity: Identity, longest: int, redact: Callable[[str], str]) 
 
 
 def check_fit(stored: Identity, current: Identity, what: str, advice: str) -> bool:
-    """Refuse what another pipeline stored, and warn of edited code. Returns whether `steps` or `epochs`
-    grew.
-    """
+    """Refuse what another pipeline stored, and warn of edited code. Returns whether a limit has grown."""
     refused, edited, grew = [], [], False
     for name in {**stored, **current}:
         old, new = stored.get(name), current.get(name)

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 
 from pipeline.definition.keys import Key
+from pipeline.engine.courtesy import Clock, Courtesy, thread_clock
 from pipeline.engine.observing.timeline import Timeline, Track
 
 _SHORTEST_WAIT_SHOWN = 50e-6
@@ -31,7 +32,8 @@ class Lane:
     def __init__(self, stack: Callable[[], str], track: Track, timeline: Timeline | None) -> None:
         self.stack = self.own_stack = stack
         self.track, self._timeline = track, timeline
-        self.clock: int | None = None
+        self.clock: Clock | None = None
+        self.courtesy = Courtesy(None)
         self.stage: str | None = None
         self.key: Callable[[], Key] | None = None
         self.since = self.moved = 0.0
@@ -60,9 +62,15 @@ class Lanes:
 
     def __init__(self, timeline: Timeline | None) -> None:
         self._timeline = timeline
+        self._loop: Clock | None = None
         self._local = threading.local()
         self._all: weakref.WeakSet[Lane] = weakref.WeakSet()
         self._lock = threading.Lock()
+
+    def share_with_loop(self) -> None:
+        """The calling thread runs the user's event loop, which the run's threads must not keep waiting."""
+        # By the wall clock, the loop always seems to have woken.
+        self._loop = thread_clock() or time.perf_counter
 
     def current(self) -> Lane:
         """The calling thread's lane."""
@@ -71,8 +79,7 @@ class Lanes:
         except AttributeError:
             thread = threading.get_ident()
             lane = self._local.lane = self.add(lambda: _stack_of(thread), threading.current_thread().name)
-            if hasattr(time, "pthread_getcpuclockid"):
-                lane.clock = time.pthread_getcpuclockid(thread)
+            lane.clock, lane.courtesy = thread_clock(), Courtesy(self._loop)
             return lane
 
     def find(self) -> Lane | None:

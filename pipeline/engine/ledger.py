@@ -19,9 +19,7 @@ logger = logging.getLogger("pipeline")
 
 
 class Ledger:
-    """Remembers a short digest of each record set aside, by stage, so that epochs and resumes count it
-    once.
-    """
+    """Keeps a short digest of each record set aside, by stage, so that epochs and resumes count it once."""
 
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact

@@ -16,7 +16,7 @@ from pipeline.engine.observing.graph import graph_nodes
 from pipeline.engine.observing.status import write_status
 from pipeline.engine.observing.verdict import limit
 from pipeline.engine.plan import Plan
-from pipeline.engine.stats import RunStats
+from pipeline.engine.stats import RunStats, redacted
 from pipeline.events import EventLogError
 from runners import DeviceWorker
 
@@ -28,9 +28,7 @@ logger = logging.getLogger("pipeline")
 
 
 class Monitor:
-    """`step` gives the step to log at. A call that takes `stall` seconds is reported, and again as its age
-    doubles.
-    """
+    """`step` gives the step to log at. A call is reported after `stall` seconds, and as its age doubles."""
 
     def __init__(
         self, plan: Plan, stats: Callable[[], RunStats], step: Callable[[], int], stall: float | None
@@ -133,7 +131,7 @@ class Monitor:
             return
         before, self._shown = self._shown, now
         try:
-            write_status(shared.run_dir, now.redacted(shared.redact), _figures(before, now), self._graph)
+            write_status(shared.run_dir, redacted(now, shared.redact), _figures(before, now), self._graph)
         except OSError as error:
             if not self._unwritable:
                 logger.warning("the run's status could not be written: %s", error)

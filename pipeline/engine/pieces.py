@@ -1,6 +1,4 @@
-"""What a worker gives back: outputs, and enough about where they came from to name any position among
-them.
-"""
+"""What a worker gives back: outputs, and enough about their origins to name any position among them."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
 from types import TracebackType
@@ -21,11 +21,12 @@ import anyio.lowlevel
 from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import seconds
+from pipeline.engine.errand import Errand
 from pipeline.engine.execution import Execution
 from pipeline.engine.stats import RunStats
 from pipeline.errors import PipelineError, StageError
 from pipeline.events import EventLog
-from runners import Coordinator, Queue, QueueClosed, ThreadRunner
+from runners import Coordinator, Queue, QueueClosed
 from runners.coordinator import attach_error
 
 _TURN_SECONDS = 0.001
@@ -72,10 +73,10 @@ class Run:
     async def __aenter__(self) -> Self:
         self._claim()
         self._task_lock, self._loop_thread = anyio.Lock(fast_acquire=True), threading.get_ident()
-        self._execution.shared.hosted = True
+        self._execution.shared.lanes.share_with_loop()
         await self._coordinator.__aenter__()
         try:
-            await _Errand(self._coordinator, self._start).wait()
+            await Errand(self._coordinator, self._start).wait()
         except BaseException as error:
             await self.__aexit__(type(error), error, error.__traceback__)
             raise
@@ -86,7 +87,7 @@ class Run:
         self._coordinator.__enter__()
         try:
             _OPEN.add(self)
-            _Errand(self._coordinator, self._start).wait_blocking()
+            Errand(self._coordinator, self._start).wait_blocking()
         except BaseException as error:
             Run.__exit__(self, type(error), error, error.__traceback__)
             raise
@@ -118,7 +119,7 @@ class Run:
         finally:
             with anyio.CancelScope(shield=True):
                 async with Coordinator(grace=math.inf) as last:
-                    await _Errand(last, functools.partial(self._conclude, raised)).wait()
+                    await Errand(last, functools.partial(self._conclude, raised)).wait()
 
     def __exit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
@@ -149,9 +150,7 @@ class Run:
             self._attach_others()
 
     def _missed_failure(self) -> BaseException | None:
-        """A failure that the consumer did not reach, if it cost the output or the model and so is more than
-        read-ahead.
-        """
+        """A failure that the consumer did not reach, if it cost the output or the model."""
         error = None if self._chunks is None or self._failure is not None else self._chunks.cause
         if error is None or not self._execution.has_effects:
             return None
@@ -349,36 +348,6 @@ def _execution_type() -> type[Execution]:
     from pipeline.engine.joint_execution import JointExecution
 
     return JointExecution
-
-
-class _Errand:
-    """Blocking work in a thread of the coordinator's. Unlike `anyio.to_thread`, it leaves no thread
-    behind.
-    """
-
-    def __init__(self, coordinator: Coordinator, work: Callable[[], None]) -> None:
-        self._coordinator, self._runner = coordinator, ThreadRunner(self._do, work, name="pipectl set-up")
-        self._failure: BaseException | None = PipelineError("the run was cancelled before it had started")
-        coordinator.start(self._runner)
-
-    def _do(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-            self._failure = None
-        except Stopped:
-            pass
-        except BaseException as error:
-            self._failure = error
-
-    async def wait(self) -> None:
-        await self._coordinator.join(self._runner)
-        if self._failure is not None:
-            raise self._failure
-
-    def wait_blocking(self) -> None:
-        self._coordinator.join_blocking(self._runner)
-        if self._failure is not None:
-            raise self._failure
 
 
 @atexit.register

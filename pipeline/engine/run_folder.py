@@ -77,9 +77,7 @@ class RunFolder:
         return saved
 
     def save(self, record: Mapping[str, Any], snapshot: Snapshot | None, keep: int) -> None:
-        """Add a checkpoint, then remove all but the newest `keep`. A failure leaves the others as they
-        were.
-        """
+        """Add a checkpoint, then remove all but the newest `keep`. A failure leaves the others intact."""
         earlier = numbered(self.checkpoints)
         name = f"{int(earlier[-1].name) + 1 if earlier else 1:06d}"
         staged = self.checkpoints / f".{name}"

@@ -51,7 +51,7 @@ class Shared:
         self.metrics: dict[str, float] = {}
         self.readers: list[Reader] = []
         self.failures: list[StageError] = []
-        self.stopping = self.hosted = False
+        self.stopping = False
         self._on_stop: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 

@@ -85,14 +85,15 @@ class RunStats:
         nested = {"metrics": dict(self.metrics), "stages": stages, "verdict": verdict}
         return {"format": SUMMARY_FORMAT, **vars(self), **nested}
 
-    def redacted(self, redact: Callable[[str], str]) -> RunStats:
-        """These figures, with their free text passed through `redact`."""
-        stages = {
-            name: dataclasses.replace(stage, notes={note: redact(text) for note, text in stage.notes.items()})
-            for name, stage in self.stages.items()
-        }
-        name, error = self.name and redact(self.name), self.error and redact(self.error)
-        return dataclasses.replace(self, name=name, error=error, stages=stages)
+
+def redacted(stats: RunStats, redact: Callable[[str], str]) -> RunStats:
+    """`stats`, with their free text passed through `redact`."""
+    stages = {
+        name: dataclasses.replace(stage, notes={note: redact(text) for note, text in stage.notes.items()})
+        for name, stage in stats.stages.items()
+    }
+    name, error = stats.name and redact(stats.name), stats.error and redact(stats.error)
+    return dataclasses.replace(stats, name=name, error=error, stages=stages)
 
 
 class Consumer:

@@ -15,6 +15,7 @@ import numpy as np
 from pipeline.definition.columns import Data, rows_of
 from pipeline.definition.keys import Key, Keys, as_array
 from pipeline.engine.calls import Raised, StageLoop, children_of
+from pipeline.engine.courtesy import Courtesy
 from pipeline.engine.pieces import Call, Piece, Step, backoff
 from runners.pickling import NotSendable, round_trip
 from runners.process_server import WorkerScope
@@ -124,7 +125,8 @@ class _GivenUp(Exception):
 class _Unwatched:
     """A worker that is no longer wanted is killed, so it has nothing to check."""
 
-    polite = False
+    def courtesy(self) -> Courtesy:
+        return Courtesy(None)
 
     def begin(self, call: Call, key: Callable[[], Key]) -> None:
         pass

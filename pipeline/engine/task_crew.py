@@ -47,9 +47,7 @@ class _Job:
 
 
 class TaskCrew:
-    """Long-lived tasks take items one at a time; one more task hands on what finished in each turn of the
-    loop.
-    """
+    """Long-lived tasks take items one at a time; one more hands on what finished in each turn of the loop."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._call = group, group.calls[0]

@@ -23,9 +23,7 @@ Work = Callable[[Ticket], Iterator[Piece]]
 
 
 class ThreadCrew:
-    """Long-lived threads, started as the tickets come. A subclass may have each pass its work on
-    elsewhere.
-    """
+    """Long-lived threads, started as the tickets come. In a subclass, each may pass its work elsewhere."""
 
     task_seconds = 0.016
 

@@ -42,9 +42,7 @@ class Unordered:
     def replay(
         self, state: Mapping[str, Any], chunks: Iterator[Chunk]
     ) -> tuple[list[tuple[int, Chunk]], Chunk | None]:
-        """Read the inputs of `state` again. Returns those still owed, in order, and what is left of the last
-        chunk.
-        """
+        """Read the inputs of `state` again. Returns those still owed, in order, and the last chunk's rest."""
         wanted = sorted((start, start + size, rank) for rank, (start, size) in enumerate(state["owed"]))
         ends = [stop for _, stop, _ in wanted]
         found: list[tuple[int, int, Chunk]] = []

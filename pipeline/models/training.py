@@ -250,9 +250,7 @@ class Trainer(Training):
         return self._taken[-1]
 
     def _fetch(self, leave: int, *, ending: bool = False) -> list[Chunk]:
-        """Log the metrics of all steps but the last `leave`, and return them unless the consumer has had
-        them.
-        """
+        """Log the metrics of all steps but the last `leave`, and return those that the consumer lacks."""
         count = len(self._taken) - leave
         if count <= 0:
             return []

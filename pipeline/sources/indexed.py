@@ -22,9 +22,7 @@ BLOCK_SECONDS = 0.004
 
 
 class IndexedReader(Reader):
-    """A subclass gives `fetch`. Shards take turns through the epoch's order, so they differ by one item at
-    most.
-    """
+    """A subclass gives `fetch`. Shards take turns through an epoch's order, so they are even to one item."""
 
     def __init__(self, context: Context, total: int) -> None:
         self.context = context

@@ -38,15 +38,19 @@ class IteratedReader(Reader):
 
     def __init__(self, context: Context, make: Callable[[int], Any], is_async: bool) -> None:
         self._context, self._make, self._is_async = context, make, is_async
+        self._had_items = False
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         start, snapshot, done = state or (0, None, 0)
+        context, empty = self._context, not start
         with contextlib.closing(self._runs(epoch, start, snapshot and tuple(snapshot))) as runs:
-            if self._context.shuffle:
-                yield from self._shuffled(runs, epoch, done)
-            else:
-                for first, items, snapshots in runs:
-                    yield self._in_order(first, items, snapshots, epoch)
+            in_order = (self._in_order(*run, epoch) for run in runs)
+            for block in self._shuffled(runs, epoch, done) if context.shuffle else in_order:
+                empty = empty and not len(block.data)
+                yield block
+        if empty and self._had_items and not (context.stopping or self.live):
+            context.warn("it gave no items when it was read again; is its iterator used up after one epoch?")
+        self._had_items = not empty
 
     def _runs(self, epoch: int, count: int, snapshot: Snapshot | None) -> Generator[_Run]:
         context = self._context

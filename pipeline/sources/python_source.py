@@ -23,8 +23,7 @@ from runners import Queue
 
 @register
 class Python(Source, kind="python"):
-    """A function that returns a sequence, which is called once, or that yields items, which is called each
-    epoch.
+    """A function that returns a sequence, and is called once; or that yields items, and is called each epoch.
 
     A generator is replayed and skipped on a resume, unless what the function returns has `get_state` and
     `set_state`.

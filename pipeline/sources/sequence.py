@@ -1,6 +1,4 @@
-"""Reading a sequence in memory: a range, list, array, dict of arrays, or anything with a length and an
-index.
-"""
+"""Reading a sequence in memory: a range, list, array, dict of arrays, or anything with a length and index."""
 
 from __future__ import annotations
 

@@ -47,8 +47,6 @@ class Filter(_FunctionStage, kind="filter"):
 
 @register
 class FlatMap(_FunctionStage, kind="flat_map"):
-    """Replace each item with those that `fn(item)` yields or returns. They stream, so there may be any
-    number.
-    """
+    """Replace each item with those that `fn(item)` yields or returns. They stream, so any number will do."""
 
     action = "flat_map"

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from pipeline import DataError, DefinitionError, Pipeline, StageError, sources
+from pipeline import DataError, DefinitionError, Pipeline, PipelineWarning, StageError, sources
 from pipeline.testing import check_resume
 
 
@@ -167,3 +167,40 @@ def test_a_buffer_may_be_reused_inside_any_container(wrap, items):
 
     (batch,) = items(Pipeline(rows).batch(6))
     assert (batch.x if wrap is Held else batch["x"]).ravel().tolist() == list(range(6))
+
+
+class Restarting:
+    """The usual hand-written iterator."""
+
+    def __iter__(self):
+        self.at = 0
+        return self
+
+    def __next__(self):
+        if self.at == 40:
+            raise StopIteration
+        self.at += 1
+        return self.at
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_an_iterator_that_starts_again_in_iter_is_started_once(eager, items):
+    pipe = Pipeline(Restarting, epochs=2)
+    with pipe.open(eager=eager) as run:
+        first = list(itertools.islice(run, 25))
+        position = run.position()
+    assert first + items(pipe, position=position, eager=eager) == 2 * list(range(1, 41))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_function_whose_iterator_is_used_up_is_warned_of(shuffle, items):
+    shared = iter(range(5))
+    with pytest.warns(PipelineWarning, match="no items when it was read again"):
+        assert sorted(items(Pipeline(lambda: shared, epochs=2, shuffle=shuffle))) == list(range(5))
+
+
+def test_iterating_a_pipeline_says_to_open_it():
+    with pytest.raises(TypeError, match=r"`with pipe\.open\(\) as run"):
+        iter(Pipeline(range(3)))
+    with pytest.raises(TypeError, match=r"`async with pipe\.open\(\) as run"):
+        aiter(Pipeline(range(3)))

@@ -61,7 +61,7 @@ class GilProbe:
             return
         # Unlike `time.sleep`, a call through `PyDLL` keeps the GIL.
         hold, found = ctypes.PyDLL(None).usleep, self._evidence[stage]
-        readings = [time.perf_counter, *(partial(time.clock_gettime, clock) for clock in clocks.values())]
+        readings = [time.perf_counter, *clocks.values()]
         steps = [partial(hold, _SETTLE_MICROSECONDS), *readings, partial(hold, _HOLD_MICROSECONDS), *readings]
         with contextlib.suppress(OSError):  # A thread has ended.
             # With no bytecode between the steps, no other thread can take the GIL however long they last.
