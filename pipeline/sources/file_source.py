@@ -40,12 +40,14 @@ from pipeline.definition.nodes import Reader, Source
 from pipeline.definition.options import Count, Paths, Role, Size
 from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
-from pipeline.sources.reading.elsewhere import Delegable, Loader, RecordLoader, Scanned, Workers, visible
+from pipeline.sources.reading.blocks import report
+from pipeline.sources.reading.elsewhere import Delegable, Loader, Workers, visible
 from pipeline.sources.reading.format import Cursor, Format
 from pipeline.sources.reading.locations import NotFound, describe_files, find_files, suffix_of
 from pipeline.sources.reading.parts import Part, deal, split, whole
 from pipeline.sources.reading.pool import Pool, PoolReader
-from pipeline.sources.reading.streaming import LANES, Streaming, report
+from pipeline.sources.reading.scanning import RecordLoader, Scanned
+from pipeline.sources.reading.streaming import LANES, Streaming
 from pipeline.sources.reading.streams import DataFile, without_secrets
 from runners import size_of
 

@@ -14,8 +14,9 @@ from pipeline.definition.context import Context
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
+from pipeline.sources.reading.coding import Coding, check_encoding
 from pipeline.sources.reading.format import Cursor, Format, Piece
-from pipeline.sources.reading.lines import Coding, LineFormat, Run, check_encoding, read_runs
+from pipeline.sources.reading.lines import LineFormat, Run, read_runs
 from pipeline.sources.reading.locations import suffix_of
 from pipeline.sources.reading.streams import DataFile
 

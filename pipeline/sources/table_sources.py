@@ -11,8 +11,8 @@ from pipeline.definition.options import Size
 from pipeline.errors import did_you_mean
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
+from pipeline.sources.reading.coding import check_encoding
 from pipeline.sources.reading.format import Format
-from pipeline.sources.reading.lines import check_encoding
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.fields import Fields, NoSuchColumn
 

@@ -1,4 +1,4 @@
-"""Text files: their encoding, and cutting them into runs of whole records."""
+"""Cutting a text file into runs of whole records."""
 
 from __future__ import annotations
 
@@ -10,100 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pipeline.definition.declaration import Declaration
 from pipeline.errors import DataError
+from pipeline.sources.reading.coding import Coding, mostly_utf8
 from pipeline.sources.reading.format import Cursor, Fault, Format
-from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.reading.streams import DataFile
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
 MAX_RECORD = 256 << 20
-_HEAD = 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_BINARY = {
-    b"PK\x03\x04": "a zip archive, such as an Excel workbook or an .npz file",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word document",
-    b"PAR1\x15": "a Parquet file",
-    b"\x93NUMPY": "a NumPy array",
-}
-
-
-def check_encoding(source: Declaration, encoding: str | None) -> None:
-    try:
-        if encoding is not None:
-            "a".encode(encoding)
-    except LookupError:
-        raise source.refuse(f'encoding "{encoding}" is not one that Python knows', "encoding") from None
-
-
-@dataclasses.dataclass(frozen=True)
-class Coding:
-    """How a file stores its text.
-
-    `codec` is `None` for UTF-8, or what may yet turn out to be Windows-1252 unless `certain`. Offsets into a
-    file with a codec count the bytes of its UTF-8 form.
-    """
-
-    codec: str | None
-    certain: bool
-    carriage_returns: bool = False
-
-    @classmethod
-    def of(cls, file: DataFile, encoding: str | None) -> Coding:
-        with file.open() as stream:
-            head = stream.read1(_HEAD)
-        codec = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-        if encoding is not None:
-            named = codecs.lookup(encoding).name
-            codec = (
-                None
-                if named in ("utf-8", "utf-8-sig")
-                else codec
-                if named.startswith(codec or "?")
-                else named
-            )
-        elif codec is None:
-            for magic, kind in _BINARY.items():
-                if head.startswith(magic):
-                    raise DataError(f"this is not a text file but {kind}")
-            even, odd = head[0::2].count(0), head[1::2].count(0)
-            if max(even, odd) > len(head) / 4 + min(even, odd):
-                codec = "utf-16-le" if odd > even else "utf-16-be"
-        certain = bool(encoding or codec) or head.startswith(codecs.BOM_UTF8) or _mostly_utf8(head)
-        return cls(codec, certain, b"\n" not in head and b"\r" in head[:-1])
-
-    def open(self, file: DataFile, offset: int) -> Stream:
-        if self.codec is None:
-            return file.open(offset)
-        inner, decoder = file.open(), codecs.getincrementaldecoder(self.codec)()
-
-        def read(size: int) -> bytes:
-            while True:
-                data = inner.read1(min(size, _HEAD))
-                try:
-                    text = decoder.decode(data, not data).encode()
-                except UnicodeError as error:
-                    raise DataError(f"the file is not valid {self.codec}: {error}; set encoding=") from None
-                if text or not data:
-                    return text
-
-        stream = Stream(read, inner.stored)
-        try:
-            stream.skip(offset)
-        except BaseException:
-            stream.close()
-            raise
-        return stream
-
-
-def _mostly_utf8(data: bytes) -> bool:
-    text = data.decode(errors="replace")
-    return len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd")
 
 
 class Ends(NamedTuple):
@@ -123,7 +37,7 @@ def line_ends(buffer: bytes, final: bool) -> Ends:
 
 
 class Run(NamedTuple):
-    """Record `i` is `buffer[starts[i]:stops[i]]`, with its line break. The buffer holds nothing else."""
+    """Record `i` ends at `stops[i]`, after its line break. The buffer holds nothing else."""
 
     buffer: bytes
     stops: Array
@@ -143,7 +57,7 @@ class Run(NamedTuple):
         if self.buffer.isascii() or _is_utf8(self.buffer):
             return self
         records = self.records()
-        if not coding.certain and not _mostly_utf8(self.buffer):
+        if not coding.certain and not mostly_utf8(self.buffer):
             records = [record.decode("cp1252", "replace").encode() for record in records]
             note = f"{name}: it is not UTF-8, so it is read as Windows-1252; set encoding= to settle it"
             run = self._replace(notes=(note,))

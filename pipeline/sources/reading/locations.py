@@ -16,7 +16,10 @@ from typing import Any, TypeVar
 from pipeline.definition.context import Context
 from pipeline.errors import describe_exception
 from pipeline.sources.reading.ahead import REQUESTS, ahead
-from pipeline.sources.reading.streams import COMPRESSION_SUFFIXES, DataFile, Pipe, retrying, without_secrets
+from pipeline.sources.reading.compression import COMPRESSION_SUFFIXES
+from pipeline.sources.reading.pipes import Pipe
+from pipeline.sources.reading.retries import retrying
+from pipeline.sources.reading.streams import DataFile, without_secrets
 
 T = TypeVar("T")
 

@@ -14,7 +14,8 @@ from pipeline.definition import columns
 from pipeline.definition.keys import as_array, pick
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
-from pipeline.sources.reading.streams import DataFile, Interrupted
+from pipeline.sources.reading.pipes import Interrupted
+from pipeline.sources.reading.streams import DataFile
 
 END = Cursor(-1)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,63 +14,14 @@ from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Key, Keys, as_array, pick
-from pipeline.errors import DataError
 from pipeline.sources.indexed import IndexedReader
-from pipeline.sources.reading.elsewhere import UnreadRecords
-from pipeline.sources.reading.format import Fault, Format, Piece
+from pipeline.sources.reading.blocks import decoded
+from pipeline.sources.reading.format import Format, Piece
 from pipeline.sources.reading.packed import Packed
 from pipeline.sources.reading.parts import Part
 from runners import size_of
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
-
-
-def reject(context: Context, part: Part, fault: Fault, epoch: int) -> None:
-    key = Key(context.name, fault.row, epoch, part.file.name, part.number, line=fault.line)
-    context.reject(DataError(fault.message, key=key))
-
-
-def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
-    """`block` with its raw records decoded, in several blocks if some are bad."""
-    if not format.raw:
-        yield block
-        return
-    if isinstance(block.data, UnreadRecords):
-        yield from _around_failures(block, block.data.failures(), context)
-        return
-    records, first = iter(columns.rows_of(block.data)), 0
-    while True:
-        items: list[Any] = []
-        failure = None
-        try:
-            items.extend(map(format.decode, records))
-        except DataError as error:
-            failure = error
-        if items:
-            yield sliced(block, first, first + len(items))._replace(data=items)
-        if failure is None:
-            return
-        first += len(items) + 1
-        failure.key = block.keys[first - 1]
-        context.reject(failure)
-        yield sliced(block, first, first)
-
-
-def _around_failures(block: Block, failures: list[tuple[int, str]], context: Context) -> Generator[Block]:
-    first = 0
-    for at, message in failures:
-        if at > first:
-            yield sliced(block, first, at)
-        context.reject(DataError(message, key=block.keys[at]))
-        first = at + 1
-        yield sliced(block, first, first)
-    if first < len(block.data):
-        yield sliced(block, first, len(block.data))
-
-
-def sliced(block: Block, start: int, stop: int) -> Block:
-    index, state = range(start, stop), block.state
-    return Block(columns.take(block.data, index), block.keys.take(index), lambda i: state(start + i))
 
 
 @dataclasses.dataclass(slots=True, eq=False)

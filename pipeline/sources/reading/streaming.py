@@ -16,9 +16,10 @@ from pipeline.definition.chunk import Block
 from pipeline.definition.context import Context
 from pipeline.definition.keys import RowKeys, as_array
 from pipeline.definition.randomness import stable
+from pipeline.sources.reading.blocks import decoded, reject, report, sliced
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.parts import END, Part, split
-from pipeline.sources.reading.pool import Pool, decoded, reject, sliced
+from pipeline.sources.reading.pool import Pool
 from runners import size_of
 
 LANES = 16
@@ -157,14 +158,6 @@ class Streaming:
                     pieces.append((part, piece))
                     held += size_of(piece.data)
         return pieces
-
-
-def report(context: Context, part: Part, piece: Piece, epoch: int) -> None:
-    """Pass on what is wrong with a piece whose records are about to lose their order."""
-    for note in piece.notes:
-        context.warn(note)
-    for fault in piece.faults:
-        reject(context, part, fault, epoch)
 
 
 def _state(prefix: list[Any], places: range, i: int) -> list[Any]:

@@ -8,88 +8,20 @@ import errno
 import io
 import os
 import re
-import select
-import time
-import zlib
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from pipeline.definition.context import Context
 from pipeline.errors import DataError, describe_exception
+from pipeline.sources.reading.compression import codec_of, decompressor
+from pipeline.sources.reading.pipes import Interrupted, Pipe
+from pipeline.sources.reading.retries import retrying
 
-T = TypeVar("T")
-
-COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _STEP = 1 << 20
-_PIPE_REPLAY = 8 << 20
-_FIRST_PAUSE = 0.1
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, TypeError)
 
 
 def without_secrets(text: str) -> str:
     """`text` without the passwords and queries of the URLs in it."""
     return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/@]*:[^/@]*@", "://", text))
-
-
-def retrying(action: Callable[[], T], retries: int) -> T:
-    """The result of `action`, which is tried again after faults that may pass, with growing pauses."""
-    for attempt in range(retries):
-        try:
-            return action()
-        except Exception as error:
-            if _lasts(error):
-                raise
-        time.sleep(min(_FIRST_PAUSE * 2**attempt, 2))
-    return action()
-
-
-def _lasts(error: BaseException) -> bool:
-    # fsspec reports any failure to reach an HTTP server as a missing file, with the real one as its cause.
-    status = getattr(error.__cause__, "status", None) or getattr(error, "status", None)
-    if isinstance(status, int):
-        return status < 500 and status not in (408, 429)
-    return isinstance(error, _LASTING) and not isinstance(error.__cause__, ConnectionError | TimeoutError)
-
-
-class Interrupted(DataError):
-    """The run was asked to stop while a pipe was idle. As at any fault, whole records are handed on."""
-
-
-class Pipe:
-    """Bytes that arrive once. The first few megabytes are kept, so that a format can look before it reads."""
-
-    def __init__(self, descriptor: int, context: Context) -> None:
-        self._descriptor = descriptor
-        self._context = context
-        self._kept = bytearray()
-        self._taken = 0
-
-    def ready(self, offset: int, seconds: float) -> bool:
-        """Whether a read at `offset` would not block, after waiting at most `seconds` for that."""
-        if offset < self._taken:
-            return True
-        poll = select.poll()
-        poll.register(self._descriptor, select.POLLIN)
-        return bool(poll.poll(seconds * 1000))
-
-    def read(self, offset: int, size: int) -> bytes:
-        if offset < len(self._kept):
-            return bytes(self._kept[offset : offset + size])
-        if offset != self._taken:
-            raise OSError(errno.ESPIPE, "a pipe can be read only once, from start to end")
-        with self._context.waiting():
-            while not self.ready(offset, 0.05):
-                self._context.check()
-                if self._context.stopping:
-                    raise Interrupted("the run is stopping")
-        data = os.read(self._descriptor, size)
-        if self._taken < _PIPE_REPLAY:
-            self._kept += data
-        self._taken += len(data)
-        return data
-
-    def close(self) -> None:
-        os.close(self._descriptor)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -112,12 +44,13 @@ class DataFile:
         stored = self.open_stored()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(stored.close)
-            codec = _codec(stored)
+            codec = codec_of(stored.read(512), self.name)
             if codec is None:
                 stored.seek(offset)
                 stream = Stream(stored.read, stored, offset, plain=True)
             else:
-                stream = Stream(_decompressor(codec, stored), stored)
+                stored.seek(0)
+                stream = Stream(decompressor(codec, stored), stored)
                 stream.skip(offset)
             cleanup.pop_all()
         return stream
@@ -176,10 +109,8 @@ class Stored(io.RawIOBase):
         if file.filesystem and file.size and not self._at:
             # One request, where opening takes several. After a fault, `read` retries and names the cause.
             with contextlib.suppress(Exception):
-                if (
-                    len(data := bytes(file.filesystem.cat_file(file.path, start=0, end=file.size)))
-                    == file.size
-                ):
+                data = bytes(file.filesystem.cat_file(file.path, start=0, end=file.size))
+                if len(data) == file.size:
                     self._at = file.size
                     return data
         return b"".join(iter(lambda: self.read(self.file.size or _STEP), b""))
@@ -315,44 +246,3 @@ class Stream:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _codec(stored: Stored) -> str | None:
-    head = stored.read(512)
-    stored.seek(0)
-    if head.startswith(b"\x1f\x8b\x08"):
-        # A record's length can look like gzip's magic, but what follows it does not inflate.
-        with contextlib.suppress(zlib.error):
-            if not stored.file.name.lower().endswith(("gz", ".gzip")):
-                zlib.decompressobj(31).decompress(head)
-            return "gzip"
-    if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        return "zstd"
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return "bzip2"
-    return "xz" if head.startswith(b"\xfd7zXZ\0") else None
-
-
-def _decompressor(codec: str, stored: Stored) -> Callable[[int], bytes]:
-    inflate: Callable[[int], bytes]
-    if codec == "zstd":
-        import pyarrow
-
-        inflate = pyarrow.CompressedInputStream(stored, "zstd").read
-    else:
-        import bz2
-        import gzip
-        import lzma
-
-        opener: Any = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}[codec]
-        inflate = opener(stored).read1
-
-    def read(size: int) -> bytes:
-        try:
-            return inflate(min(size, 1 << 16))
-        except DataError:
-            raise
-        except Exception as error:
-            raise DataError(f"the file's {codec} data is cut short or damaged: {error}") from error
-
-    return read

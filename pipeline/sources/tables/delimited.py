@@ -15,8 +15,9 @@ import pyarrow.csv
 from pipeline.definition.columns import Columns
 from pipeline.definition.keys import pick
 from pipeline.errors import DataError
+from pipeline.sources.reading.coding import Coding
 from pipeline.sources.reading.format import Cursor, Fault, Piece
-from pipeline.sources.reading.lines import Coding, LineFormat, Run, read_runs
+from pipeline.sources.reading.lines import LineFormat, Run, read_runs
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.arrays import to_numpy
 from pipeline.sources.tables.cells import Cells, Column

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.errors import DataError
+from pipeline.sources.reading.coding import Coding
 from pipeline.sources.reading.format import Cursor
-from pipeline.sources.reading.lines import Coding, read_runs
+from pipeline.sources.reading.lines import read_runs
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.cells import MISSING_NUMBER, number_pattern
 from pipeline.sources.tables.quoting import Quoting

@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 from pipeline.definition.columns import Columns
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
-from pipeline.sources.reading.streams import DataFile, Stream, retrying
+from pipeline.sources.reading.retries import retrying
+from pipeline.sources.reading.streams import DataFile, Stream
 from pipeline.sources.tables.arrays import to_numpy
 from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, needed
 from pipeline.sources.tables.pages import Pages, Unreachable, read_rows
