@@ -20,9 +20,13 @@ _MOST_VALUES = 1_000_000
 _MOST_BYTES = 16 << 20
 _TAG = "tag:yaml.org,2002:"
 _TAGGED = re.compile(r"(&\S+\s+)?!")
+_HARD_SPACE = "the line has a non-breaking space; type an ordinary one"
+# Between two words it may be meant. Here it stands where YAML needs a separator, or would have stripped one.
+_STRAY_HARD_SPACE = re.compile("^-?\xa0|:\xa0|\xa0#|\xa0$")
 _ADVICE = {
     r"^ *\t": "indent with spaces, not tabs",
-    "\xa0": "the line has a non-breaking space; type an ordinary one",
+    "\xa0": _HARD_SPACE,
+    "^```": "remove this line, which is Markdown",
     r"[{\[,].*(?<![\"'])\$\{": "inside {...} or [...], put quotes around a value that has ${...}",
     r"[\s\[,]\*[*./]": "put quotes around a value that starts with *",
     r'"[^"]*\\': "in double quotes a backslash starts an escape; use single quotes or /",
@@ -101,6 +105,10 @@ def _syntax_error(error: MarkedYAMLError, text: str, origin: Callable[[int], Ori
     problem, context = error.problem_mark or error.context_mark, error.context_mark
     unclosed = "simple key" in (error.context or "") or "end of stream" in (error.problem or "")
     number = min((context if context and unclosed else problem).line, len(lines) - 1)
+    # A key that one of these follows is read as text, and the parser notices only on a later line.
+    earlier = next((n for n in reversed(range(number)) if lines[n].strip()[:1] not in ("", "#")), number)
+    if re.match(r"[\s-]*[\w-]+:\xa0", lines[earlier]):
+        return origin(earlier + 1).refuse(_HARD_SPACE)
     message = f"this is not valid YAML: {error.problem}"
     if context and context.line < number and "flow" in error.context:
         message += f" (in the brackets opened on line {context.line + 1})"
@@ -148,6 +156,8 @@ class _Converter:
         plain = not node.style if tag is None else tag != "str"
         if plain and re.fullmatch("[\u201c\u201e\u2018].*[\u201c\u201d\u2019]", node.value):
             raise origin.refuse(f'{node.value} has typographic quotes; type straight ones, as in "text"')
+        if plain and _STRAY_HARD_SPACE.search(node.value):
+            raise origin.refuse(_HARD_SPACE)
         whole = tag == "float" and node.value.lstrip("+-").isdigit()
         return Scalar(f"{node.value}.0" if whole else node.value, plain, origin)
 
@@ -158,7 +168,7 @@ class _Converter:
             if not isinstance(key, Scalar):
                 raise key.origin.refuse("a key must be text; put quotes around a value that starts with {")
             if key.plain and "\xa0" in key.text:
-                raise key.origin.refuse(_ADVICE["\xa0"])
+                raise key.origin.refuse(_HARD_SPACE)
             if key.text in entries:
                 first = entries[key.text].key.origin.where
                 raise key.origin.refuse(f'the key "{key.text}" is repeated; it is also at {first}')
