@@ -33,19 +33,20 @@ class Builder:
         self.variables = Variables()
 
     def node(self, tree: Tree, category: Category) -> Node:
-        declaration, table = identify(
-            self.variables.fill(tree) if isinstance(tree, Scalar) else tree, category
-        )
+        filled = self.variables.fill(tree) if isinstance(tree, Scalar) else tree
+        declaration, table = identify(filled, category)
         kind, first = declaration.kind, first_option(declaration)
         entries = dict(table.entries)
         key, held = entries.pop(kind)
-        nested = isinstance(held, Table) and not (
-            first and any(form.mapped or form.base is Any for form in forms(declaration.options()[first][0]))
-        )
-        if nested and isinstance(held, Table) and held.entries.keys() & declaration.options().keys():
-            holds = f", which holds {first}" if first else ""
-            raise key.origin.refuse(f'{kind}: its options go beside the key "{kind}"{holds}, not under it')
-        if not is_null(held) and not (nested and isinstance(held, Table) and not held.entries):
+        given = not is_null(held)
+        if isinstance(held, Table) and not (first and _takes_mapping(declaration, first)):
+            if held.entries.keys() & declaration.options().keys():
+                holds = f", which holds {first}" if first else ""
+                raise key.origin.refuse(
+                    f'{kind}: its options go beside the key "{kind}"{holds}, not under it'
+                )
+            given = bool(held.entries)
+        if given:
             if first is None:
                 raise key.origin.refuse(f"{kind} takes no argument, but was given {shown(held)}")
             if first in entries:
@@ -138,6 +139,10 @@ class Builder:
         if any(form.imported for form in choices) and (":" in text or str not in bases):
             return import_object(text, self.folder, scalar.origin)
         return _path(text, scalar.origin.folder) if any(Role.PATH in f.marks for f in choices) else text
+
+
+def _takes_mapping(declaration: type[Declaration], option: str) -> bool:
+    return any(form.mapped or form.base is Any for form in forms(declaration.options()[option].annotation))
 
 
 def _misplaced(name: str) -> str | None:

@@ -72,8 +72,7 @@ class Where(str):
         return str, (str(self),)
 
 
-def pinpoint(error: DefinitionError) -> DefinitionError:
+def pinpoint(error: DefinitionError) -> None:
     """Move `error` from its declaration's line to that of the option at fault."""
     if isinstance(error.where, Where) and error.option is not None:
         error.where = error.where.options.get(error.option, error.where)
-    return error
