@@ -19,7 +19,7 @@ from pipeline.definition.functions import bind, function_name
 from pipeline.definition.keys import Key
 from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError, describe_exception
 from pipeline.models import storage
-from pipeline.models.forward import kind_of
+from pipeline.models.calling import kind_of
 from pipeline.models.placement import ways
 from pipeline.models.requests import Form
 from pipeline.models.served import Serve

@@ -13,7 +13,8 @@ from pipeline.definition.context import Context
 from pipeline.definition.functions import bind
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import Args
-from pipeline.models.forward import Forward, call_model
+from pipeline.models.calling import call_model
+from pipeline.models.forward import Forward
 from pipeline.models.lockstep import Lockstep
 from pipeline.models.stages import Evaluate
 from pipeline.models.state import Model

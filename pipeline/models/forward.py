@@ -18,27 +18,10 @@ from pipeline.definition.context import Context
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
 from pipeline.definition.keys import Key
-from pipeline.errors import PipelineError, StageError, describe_exception
+from pipeline.models.calling import call_model, describe, kind_of
 from pipeline.models.state import Model
 from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
 from runners import DeviceWorker
-
-
-def call_model(function: Callable[[], Any], key: Key | None) -> Any:
-    """Call JAX, and blame a failure on the batch."""
-    try:
-        return function()
-    except PipelineError:
-        raise
-    except Exception as error:
-        raise StageError(describe_exception(error), key=key) from error
-
-
-def describe(tree: Any) -> str:
-    """The dtype and shape of each leaf."""
-    return (
-        ", ".join(f"{path} {leaf.dtype}{list(leaf.shape)}" for path, leaf in trees.leaves(tree)) or "nothing"
-    )
 
 
 class Forward:
@@ -126,14 +109,3 @@ class Forward:
             lambda: trees.map_leaves(lambda leaf: np.asarray(leaf)[rows], outputs), batch.key
         )
         return chunk, fetched, batch.host if len(rows) == len(batch.host) else batch.host.take(rows)
-
-
-def kind_of(value: Any) -> str:
-    """What a function returned, for a message."""
-    if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} of {len(value)}"
-    if isinstance(value, Mapping):
-        return f"a dict with the keys {list(value)!s:.100}"
-    if hasattr(value, "shape"):
-        return f"an array of shape {value.shape}" if value.shape else "a single number"
-    return "None" if value is None else f"a {type(value).__name__}"

@@ -11,8 +11,7 @@ def load_state(run_dir: str | os.PathLike[str], like: Any = None) -> Any:
     """The state in the newest intact checkpoint of a training run. Raises `CheckpointError` if there is none.
 
     `like` is a state of the same structure, or of a part of it. It is needed only if the state holds objects
-    other than dicts, lists and tuples; without it, a named tuple comes back as a new class with the same
-    fields.
+    other than dicts, lists and tuples. Without it, a named tuple gets a new class with the same fields.
     """
     import jax
 

@@ -1,4 +1,4 @@
-"""Which devices hold which part of an array, and putting host arrays there unchanged."""
+"""Which devices hold which part of an array."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from pipeline.definition import trees
-from pipeline.definition.keys import Key
-from pipeline.errors import DataError
 from pipeline.models.stages import Placed
 from runners import DeviceWorker
 
@@ -104,11 +102,8 @@ class Placement:
 
 def _matching(layouts: Any, path: str, prefix: str = "") -> Any:
     if not isinstance(layouts, Mapping):
-        return (
-            layouts
-            if not prefix or any(fnmatch.fnmatchcase(path, prefix + end) for end in ("", ".*"))
-            else None
-        )
+        matches = not prefix or any(fnmatch.fnmatchcase(path, prefix + end) for end in ("", ".*"))
+        return layouts if matches else None
     found = (_matching(layout, path, trees.extend(prefix, name)) for name, layout in layouts.items())
     return next((layout for layout in found if layout is not None), None)
 
@@ -156,45 +151,3 @@ def uneven(sharding: Sharding, shape: tuple[int, ...]) -> tuple[int, int] | None
     return next(
         ((axis, ways(sharding, axis)) for axis, size in enumerate(shape) if size % ways(sharding, axis)), None
     )
-
-
-def as_numbers(leaf: Any) -> Any:
-    """`leaf` as an array that a device can hold, or `None` for text and other objects."""
-    if isinstance(leaf, jax.Array):
-        return leaf
-    if isinstance(leaf, str | bytes):
-        return None
-    try:
-        array = np.asarray(leaf)
-    except ValueError:
-        return None
-    if array.dtype.kind == "O":
-        return array if array.size and all(type(value) is int for value in array.flat) else None
-    # bfloat16 and its kin are of kind V, without fields.
-    return (
-        array if array.dtype.kind in "biufc" or (array.dtype.kind == "V" and not array.dtype.names) else None
-    )
-
-
-def narrowed(array: Any, what: str, key: Key | None = None) -> Any:
-    """`array` in the dtype that JAX will give it. Raises `DataError` for an integer that would wrap."""
-    if isinstance(array, jax.Array):
-        return array
-    dtype = jax.dtypes.canonicalize_dtype(
-        np.int64 if array.dtype.kind == "O" else array.dtype.newbyteorder("=")
-    )
-    if dtype == array.dtype:
-        return array
-    if dtype.kind in "iu" and array.size:
-        limits = np.iinfo(dtype)
-        if array.min() < limits.min or array.max() > limits.max:
-            values = np.atleast_1d(array)
-            place = tuple(np.argwhere((values < limits.min) | (values > limits.max))[0])
-            if key is not None and key.members is not None and place[0] < len(key.members):
-                key = key.members[place[0]]
-            raise DataError(
-                f"{what} holds {values[place]}, which would wrap in the device's {dtype}; "
-                "keep it on the host as text, convert it, or set JAX_ENABLE_X64=1",
-                key=key,
-            )
-    return array.astype(dtype)

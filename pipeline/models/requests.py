@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.definition import trees
 from pipeline.errors import DataError, did_you_mean
-from pipeline.models.placement import as_numbers, narrowed
+from pipeline.models.numbers import as_numbers, narrowed
 
 
 class Form:

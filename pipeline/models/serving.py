@@ -103,8 +103,7 @@ class Server:
         """The function's output for one row, as NumPy values.
 
         Raises `Overloaded` if `max_pending` calls are unanswered, `DataError` if the request is not like the
-        example, and `StageError` if the function fails on it. Neither these nor a cancellation harm another
-        call.
+        example, and `StageError` if the function fails on it. No failure or cancellation harms another call.
         """
         if self._thread != threading.get_ident():
             raise self._unavailable()

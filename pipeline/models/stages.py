@@ -22,8 +22,7 @@ class Placed(Declaration):
     """Where arrays go.
 
     `device` is the platform, by default the best there is. `mesh` names the axes of its devices and their
-    sizes, one of which may be -1. `sharding` splits each batch over the mesh, by default along its first
-    axis.
+    sizes, one of which may be -1. `sharding` splits each batch over the mesh, by default by rows.
     """
 
     _: KW_ONLY
@@ -33,9 +32,7 @@ class Placed(Declaration):
 
 
 class Modelled(Placed):
-    """Where a model's state comes from: `init(key)`, or `state`, with the values of the run folder
-    `restore`.
-    """
+    """A model's state is `init(key)` or `state`. With `restore`, it takes the values of that run folder."""
 
     _: KW_ONLY
     init: Annotated[Function | None, Role.TUNING] = None

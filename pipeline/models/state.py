@@ -18,7 +18,8 @@ from pipeline.definition.hosts import Hosts
 from pipeline.definition.randomness import stable
 from pipeline.errors import CheckpointError
 from pipeline.models import storage
-from pipeline.models.placement import Placement, narrowed, put, whole
+from pipeline.models.numbers import narrowed
+from pipeline.models.placement import Placement, put, whole
 from pipeline.models.stages import Modelled
 
 
@@ -82,9 +83,7 @@ def _moving(state: Any) -> list[bool]:
 
 
 class Model:
-    """The state that a declaration asks for, on its devices. `arrays` are ours alone, so they can be
-    donated.
-    """
+    """The state that a declaration asks for, on its devices. `arrays` are copies, so they can be donated."""
 
     def __init__(self, declared: Modelled, seed: int, hosts: Hosts | None = None) -> None:
         self._declared = declared

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.definition import trees
 from pipeline.definition.functions import bind, function_name
 from pipeline.errors import DefinitionError
-from pipeline.models.forward import kind_of
+from pipeline.models.calling import kind_of
 from pipeline.models.placement import put
 from pipeline.models.stages import Train
 from pipeline.models.state import Model, key_of

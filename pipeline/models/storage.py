@@ -1,6 +1,4 @@
-"""A state in a checkpoint: its arrays in Orbax's format, by number, and a description in the checkpoint's
-record.
-"""
+"""A state in a checkpoint: its arrays by number in Orbax's format, and a description in the record."""
 
 from __future__ import annotations
 
@@ -74,9 +72,7 @@ def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) 
 
 
 def load(folder: Path, description: Any, wanted: Mapping[str, Any] | None = None) -> list[Any]:
-    """The arrays at the paths in `wanted`, with its shapes and on its devices; by default all, on one
-    device.
-    """
+    """The arrays at the paths in `wanted`, with its shapes and on its devices, or else all, on the CPU."""
     leaves = description["leaves"]
     numbers = {leaf["path"]: number for number, leaf in enumerate(leaves)}
     for path, like in (wanted or {}).items():
@@ -134,9 +130,7 @@ def newest(run_dir: Path) -> tuple[Path, Any]:
 
 
 def _outline(node: Any) -> Any:
-    """The containers of a state, as [kind, names, children], or "array". Raises `TypeError` for other
-    kinds.
-    """
+    """A state's containers as [kind, names, children], or "array". Other objects raise `TypeError`."""
     if isinstance(node, jax.Array):
         return "array"
     if node is None or type(node) is str:

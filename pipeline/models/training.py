@@ -25,8 +25,8 @@ from pipeline.definition.keys import Key, Keys, join_keys
 from pipeline.errors import CheckpointError
 from pipeline.models import storage
 from pipeline.models.alarm import Alarm
+from pipeline.models.calling import call_model, describe
 from pipeline.models.evaluation import Evaluation
-from pipeline.models.forward import call_model, describe
 from pipeline.models.inspection import Inspector
 from pipeline.models.lockstep import After, Lockstep
 from pipeline.models.placement import whole

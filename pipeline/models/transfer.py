@@ -21,7 +21,8 @@ from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Operator
 from pipeline.errors import DataError
 from pipeline.models.lockstep import After, Lockstep
-from pipeline.models.placement import Placement, as_numbers, host_ways, narrowed, uneven, ways
+from pipeline.models.numbers import as_numbers, narrowed
+from pipeline.models.placement import Placement, host_ways, uneven, ways
 from pipeline.models.stages import ToDevice
 
 AHEAD = 4

@@ -29,7 +29,7 @@ from pipeline.definition import trees
 from pipeline.definition.functions import bind
 from pipeline.definition.keys import Key
 from pipeline.errors import did_you_mean
-from pipeline.models.forward import call_model
+from pipeline.models.calling import call_model
 from pipeline.models.stages import Train
 from pipeline.models.state import Model
 from pipeline.models.step import Step
