@@ -1,12 +1,21 @@
+import array
 import collections
+import datetime
+import decimal
+import fractions
 import itertools
 import os
 import signal
 import subprocess
 import sys
+import time
+import types
+import uuid
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from PIL import Image
 
 from pipeline import Pipeline, sources
 from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError
@@ -142,6 +151,16 @@ def test_shuffling_cached_batches_is_pointed_out():
         read(Pipeline(range(8), shuffle=True).batch(2).cache())
 
 
+def test_cached_batches_do_not_depend_on_timing():
+    def slowly():
+        for n in range(4):
+            time.sleep(0.01)
+            yield n
+
+    batches = read(Pipeline(slowly).batch(3, timeout=0.001).cache())
+    assert [batch.tolist() for batch in batches] == [[0, 1, 2], [3]]
+
+
 def test_a_merge_is_refused():
     with pytest.raises(DefinitionError, match="use concat"):
         read(Pipeline(sources.merge([range(2)])).cache())
@@ -179,6 +198,42 @@ def test_a_disk_cache_notices_other_data_in_memory(tmp_path):
     for kind, value in itertools.product([list, np.array], [1, 2]):
         data = [0, value, *[0] * 98]
         assert read(Pipeline(kind(data)).cache(tmp_path)) == data
+
+
+def with_palette(n):
+    image = Image.new("P", (1, 1))
+    image.putpalette([n, 0, 0])
+    return image
+
+
+def frame(cells, **options):
+    return pytest.importorskip("pandas").DataFrame(cells, **options)
+
+
+VALUES = {
+    "date": lambda n: datetime.date(2024, 1, n),
+    "duration": datetime.timedelta,
+    "decimal": decimal.Decimal,
+    "fraction": fractions.Fraction,
+    "uuid": lambda n: uuid.UUID(int=n),
+    "bytearray": lambda n: bytearray([n]),
+    "array": lambda n: array.array("i", [n]),
+    "deque": lambda n: collections.deque([n]),
+    "read-only dict": lambda n: types.MappingProxyType({"n": n}),
+    "palette": with_palette,
+    "Arrow's names": lambda n: pa.table({str(n): [0]}),
+    "Arrow's scalar": pa.scalar,
+    "pandas' names": lambda n: frame({n: [0]}),
+    "pandas' index": lambda n: frame({"a": [0]}, index=[n]),
+    "pandas' integers": lambda n: frame({"a": [2**60 + n], "b": [0.5]}),
+}
+
+
+@pytest.mark.parametrize("make", VALUES.values(), ids=VALUES)
+def test_a_disk_cache_notices_a_changed_value_of_any_usual_type(tmp_path, make):
+    for n in (1, 2, 1):
+        read(Pipeline([None, make(n), *[None] * 98]).map(lambda item: 0).cache(tmp_path))
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_a_disk_cache_notices_a_file_edited_to_the_same_size(tmp_path):
@@ -280,3 +335,12 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StageError, match=r"cannot write the cache in .*file"):
         read(Pipeline([1]).cache(tmp_path / "file"))
+
+
+def test_a_folder_may_be_in_the_home_folder_but_not_at_a_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    read(Pipeline([1]).cache("~/cache"))
+    assert [file.parent for file in tmp_path.rglob("*.cache")] == [tmp_path / "home/cache"]
+    with pytest.raises(DefinitionError, match="local or mounted folder"):
+        Pipeline([1]).cache("memory://bucket/cache")

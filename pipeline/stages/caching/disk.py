@@ -42,7 +42,7 @@ class DiskStore:
 
     def __init__(self, folder: str | os.PathLike[str], facts: Mapping[str, Any]) -> None:
         described = msgpack.packb([VERSION, sorted(facts.items())], unicode_errors="surrogateescape")
-        self._path = Path(folder) / f"{hashlib.sha256(described).hexdigest()[:32]}.cache"
+        self._path = Path(folder).expanduser() / f"{hashlib.sha256(described).hexdigest()[:32]}.cache"
         self.length: int | None = None
         self._file = -1
         self._index_at = 0

@@ -7,16 +7,21 @@ rebuild.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import datetime
 import dis
 import enum
 import functools
 import hashlib
+import numbers
 import os
 import re
 import sys
 import types
+import uuid
+from array import ArrayType
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,7 +32,8 @@ from pipeline.definition.declaration import Declaration
 from pipeline.definition.nodes import Definition, Node
 from pipeline.definition.options import Role, roles
 
-_SCALARS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, enum.Enum, os.PathLike)
+_PLAIN = (int, float, str, bytes, type(None), np.generic, np.dtype, range, enum.Enum, os.PathLike)
+_SCALARS = (*_PLAIN, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 _CONSTANTS = (*_SCALARS, tuple, frozenset, np.ndarray, re.Pattern, functools.partial)
 _DEPTH = 12
 _HASHED_BYTES = 16 << 20
@@ -91,6 +97,8 @@ class _Walk:
             return sorted(repr(member) for member in value if isinstance(member, (*_SCALARS, tuple)))
         if isinstance(value, np.ndarray):
             return value.flat
+        if isinstance(value, bytearray | memoryview | ArrayType):
+            return [np.asarray(value)]
         if isinstance(value, re.Pattern):
             return value.pattern, value.flags
         if isinstance(value, types.CodeType):
@@ -98,8 +106,10 @@ class _Walk:
         if id(value) in self._seen:
             return ()
         self._seen[id(value)] = value
-        if isinstance(value, dict):
+        if isinstance(value, dict | types.MappingProxyType | collections.UserDict | collections.ChainMap):
             return value.items()
+        if isinstance(value, collections.deque | collections.UserList):
+            return value
         if isinstance(value, functools.partial):
             return value.func, value.args, value.keywords
         if isinstance(value, types.MethodType):
@@ -122,15 +132,17 @@ class _Walk:
 def _foreign_contents(value: Any, package: str) -> list[Any] | None:
     """What another library's tensor, table or image holds, which its attributes do not show."""
     if package == "pandas" and hasattr(value, "to_numpy"):
-        return [value.to_numpy()]
+        # As one array, a table would round its integers to fit its floats.
+        columns = [column for _, column in value.items()] if getattr(value, "ndim", 1) == 2 else [value]
+        return [part.to_numpy() for part in (*getattr(value, "axes", ()), *columns)]
     if package == "polars" and hasattr(value, "to_arrow"):
         return [value.to_arrow()]
     if package == "datasets" and hasattr(value, "_fingerprint"):
         # Hugging Face's tables are mapped from files that may be far too large to read through.
         return [value._fingerprint]
-    if package in ("jax", "jaxlib", "PIL") and any(
-        hasattr(value, name) for name in ("__array__", "getbands")
-    ):
+    if package == "PIL" and hasattr(value, "getpalette"):
+        return [value.mode, value.getpalette(), np.asarray(value)]
+    if package in ("jax", "jaxlib") and hasattr(value, "__array__"):
         with contextlib.suppress(TypeError):
             return [np.asarray(value)]
     if any(cls.__module__ == "torch" and cls.__name__ == "Tensor" for cls in type(value).__mro__):
@@ -143,15 +155,16 @@ def _foreign_contents(value: Any, package: str) -> list[Any] | None:
         if hasattr(value, "buffers"):
             stored = [np.frombuffer(buffer, np.uint8) for buffer in value.buffers() if buffer]
             return [str(value.type), value.offset, len(value), getattr(value, "dictionary", None), *stored]
-        return getattr(value, "columns", None) or getattr(value, "chunks", None)
+        if hasattr(value, "columns"):
+            return [value.column_names, *value.columns]
+        return [value.as_py()] if hasattr(value, "as_py") else getattr(value, "chunks", None)
     return None
 
 
 def _references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The constants that a function reads from around it, and the functions of its module that it calls.
 
-    Lists, dicts and names that it assigns to are left out: they are more often a run's counters than its
-    settings.
+    Lists, dicts and names that it assigns to are left out: they are more often counters than settings.
     """
     read, assigned = set(), set()
     for code in _codes(function.__code__):

@@ -19,6 +19,7 @@ from pipeline.definition.nodes import Definition, Reader, Source, Stage
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.definition.randomness import Permutation
 from pipeline.registry import register
+from pipeline.stages.batching import Batch
 from pipeline.stages.caching.disk import DiskStore
 from pipeline.stages.caching.fingerprint import fingerprint
 from pipeline.stages.caching.memory import MemoryStore
@@ -47,6 +48,10 @@ class Cache(Stage, kind="cache"):
     version: str | int | None = None
     max_bytes: Annotated[Size, Role.TUNING] = 4 << 30
 
+    def validate(self) -> None:
+        if "://" in str(self.path):
+            raise self.refuse(f"cannot keep a cache at {self.path}; give a local or mounted folder", "path")
+
     def absorb(self, upstream: Definition) -> Definition:
         # A cache of files that nothing draws from can serve every seed.
         seed = upstream.seed if _may_draw(upstream) else 0
@@ -63,11 +68,13 @@ class Cache(Stage, kind="cache"):
             )
         if hasattr(source, "pipelines"):
             source = dataclasses.replace(source, pipelines=[*map(self._in_order, source.pipelines)])
-        stages = [
-            dataclasses.replace(stage, ordered=True) if isinstance(stage, ItemStage) else stage
-            for stage in pipeline.stages
-        ]
-        return dataclasses.replace(pipeline, source=source, stages=stages)
+        return dataclasses.replace(pipeline, source=source, stages=[*map(_untimed, pipeline.stages)])
+
+
+def _untimed(stage: Stage) -> Stage:
+    if isinstance(stage, ItemStage):
+        return dataclasses.replace(stage, ordered=True)
+    return dataclasses.replace(stage, timeout=None) if isinstance(stage, Batch) else stage
 
 
 def _takes_rng(stage: Stage) -> bool:
