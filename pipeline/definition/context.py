@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pipeline.definition.feed import Feed
     from pipeline.definition.hosts import Hosts
     from pipeline.events import EventLog
-    from pipeline.tracing import TraceOptions
+    from pipeline.tracing.options import TraceOptions
 
 
 class Branch(Protocol):

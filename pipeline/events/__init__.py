@@ -7,9 +7,6 @@ from runners.exports import export_lazily
 if TYPE_CHECKING:
     from pipeline.events.decode import Event, Histogram
     from pipeline.events.errors import EventLogError
-    from pipeline.events.export import csv_lines, jsonl_lines
-    from pipeline.events.graphs import Node
-    from pipeline.events.jaxpr import jaxpr_nodes
     from pipeline.events.log import EventLog
     from pipeline.events.reader import EventReader, first_event_time, read_events
 
@@ -19,11 +16,7 @@ __all__ = [
     "EventLogError",
     "EventReader",
     "Histogram",
-    "Node",
-    "csv_lines",
     "first_event_time",
-    "jaxpr_nodes",
-    "jsonl_lines",
     "read_events",
 ]
 
@@ -35,11 +28,7 @@ export_lazily(
         "EventLogError": "errors",
         "EventReader": "reader",
         "Histogram": "decode",
-        "Node": "graphs",
-        "csv_lines": "export",
         "first_event_time": "reader",
-        "jaxpr_nodes": "jaxpr",
-        "jsonl_lines": "export",
         "read_events": "reader",
     },
 )

@@ -4,4 +4,4 @@ from pipeline.errors import PipelineError
 
 
 class EventLogError(PipelineError):
-    """The log is closed or missing, or its disk failed or stopped answering. Its error is `__cause__`."""
+    """The log is closed or missing, or its disk stopped answering, or failed with `__cause__`."""

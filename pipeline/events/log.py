@@ -131,7 +131,7 @@ class EventLog:
         self._put(what, step, text.__sizeof__(), encode.text, tag, text)
 
     def graph(self, nodes: Iterable[Sequence[Any]], *, name: str | None = None) -> None:
-        """Logs `(name, op, inputs)` nodes as the run's graph or, given a `name`, as one more beside it."""
+        """Logs `(name, op, inputs[, detail])` nodes as the run's graph or, with `name`, as one beside it."""
         if name is not None:
             _describe("graph", name)
         checked = checked_nodes(nodes)

@@ -16,7 +16,8 @@ from pipeline.models.state import Model
 from pipeline.models.step import Step
 
 if TYPE_CHECKING:
-    from pipeline.tracing import Blame, StepTracer
+    from pipeline.tracing import Blame
+    from pipeline.tracing.steps import StepTracer
 
 
 class Inspector:
@@ -87,7 +88,7 @@ class Inspector:
 
     def _opened(self) -> StepTracer:
         if self._tracer is None:
-            from pipeline.tracing import StepTracer
+            from pipeline.tracing.steps import StepTracer
 
             layout, function, context = self._model.layout, self._step.function, self._context
 

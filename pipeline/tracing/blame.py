@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 from pipeline.errors import StageError
-from pipeline.tracing.report import FORMAT, Operation, format_type
+from pipeline.tracing.report import Operation, format_type
 
 _SHOWN = 4
 
@@ -59,10 +58,6 @@ class Blame:
     def row(self) -> int | None:
         """The row that is the cause, where there is exactly one."""
         return self.rows[0] if len(self.rows) == 1 else None
-
-    def to_dict(self) -> dict[str, Any]:
-        """The account as JSON data."""
-        return {"format": FORMAT, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
         operation, value = self.operation, "NaN" if self.kind == "nan" else "an infinity"

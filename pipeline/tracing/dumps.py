@@ -14,7 +14,8 @@ from pipeline.tracing.measuring import Measurer
 from pipeline.tracing.moments import HEALTH
 from pipeline.tracing.options import TraceOptions
 from pipeline.tracing.program import Call, Program
-from pipeline.tracing.results import Trace
+from pipeline.tracing.report import stored_form
+from pipeline.tracing.results import Measured, Trace
 from pipeline.tracing.selection import build_report
 from pipeline.tracing.trees import named_arguments, named_leaves, save_leaves
 
@@ -31,13 +32,13 @@ class Dumper:
         """Stores what is known before the call, which may donate its arguments or fail."""
         folder = _new_folder(root)
         (folder / "program.txt").write_text(str(self._program.body.jaxpr), encoding="utf-8")
-        write_json(folder / "report.json", self._report.to_dict())
+        write_json(folder / "report.json", stored_form(self._report))
         save_leaves(folder / "inputs.npz", named_arguments(self._fn, call.args, call.kwargs))
         return folder
 
     def end(self, folder: Path, result: Any, table: Any) -> None:
         save_leaves(folder / "outputs.npz", named_leaves(result, "result"))
-        trace = Trace(0, self._report, table, {})
+        trace = Trace(0, self._report, Measured(table, {}))
         counts = {name: {kind: int(count) for kind, count in found.items()} for name, found in trace.items()}
         write_json(folder / "health.json", {"tensors": counts})
 

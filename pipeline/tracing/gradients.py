@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pipeline.errors import DefinitionError
 from pipeline.tracing.placement import is_inexact
 from pipeline.tracing.program import Call, Program
-from pipeline.tracing.trees import is_numeric, named_leaves
+from pipeline.tracing.trees import is_floating, is_numeric, named_leaves
 
 _STEPS = (10.0, 1.0, 0.1)  # multiples of the step that balances rounding against truncation
 _IMAGINARY_SHARE = 0.618  # a complex loss is checked through a mix of its parts in which errors do not cancel
@@ -78,27 +78,20 @@ def gradcheck(
     """
     if directions < 1 or (tolerance is not None and not tolerance > 0):
         raise DefinitionError("gradcheck needs at least one direction and a tolerance above 0")
-    if not any(_is_floating(leaf) for leaf in jax.tree.leaves(params)):
+    if not any(is_floating(leaf) for leaf in jax.tree.leaves(params)):
         raise DefinitionError("gradcheck found no floating-point leaf in the parameters")
     with jax.enable_x64(True):
         try:
             wide = _Loss(loss, *jax.tree.map(_widen, (params, args)))
-        except (
-            TypeError,
-            ValueError,
-        ):  # a loop or a custom rule has fixed its types; a real fault recurs below
-            pass
+        except (TypeError, ValueError):
+            pass  # A loop or a custom rule has fixed its types. A real fault comes again below.
         else:
             return wide.check(tolerance, directions, seed)
     return _Loss(loss, params, args).check(tolerance, directions, seed)
 
 
-def _is_floating(leaf: Any) -> bool:
-    return is_numeric(leaf) and is_inexact(jax.typeof(leaf))
-
-
 def _widen(leaf: Any) -> Any:
-    if not _is_floating(leaf):
+    if not is_floating(leaf):
         return leaf
     return jnp.asarray(leaf).astype(np.complex128 if jnp.iscomplexobj(leaf) else np.float64)
 
@@ -107,7 +100,7 @@ class _Loss:
     """The loss as a real function of the floating-point leaves of the parameters."""
 
     def __init__(self, loss: Callable[..., Any], params: Any, args: Sequence[Any]) -> None:
-        floating = [(name, leaf) for name, leaf in named_leaves(params) if _is_floating(leaf)]
+        floating = [(name, leaf) for name, leaf in named_leaves(params) if is_floating(leaf)]
         self._names = [name or "params" for name, _ in floating]
         self._leaves = [jnp.asarray(leaf) for _, leaf in floating]
         rest = Call(args, {})
@@ -115,10 +108,10 @@ class _Loss:
 
         def scalar(leaves: list[Any], arrays: list[Any]) -> Any:
             given = iter(leaves)
-            moved = jax.tree.map(lambda leaf: next(given) if _is_floating(leaf) else leaf, params)
+            moved = jax.tree.map(lambda leaf: next(given) if is_floating(leaf) else leaf, params)
             value = loss(moved, *rest.rebuild(arrays)[0])
             value = value[0] if isinstance(value, tuple) else value
-            if not _is_floating(value) or jnp.shape(value):
+            if not is_floating(value) or jnp.shape(value):
                 found = jax.typeof(value) if is_numeric(value) else type(value).__name__
                 raise DefinitionError(
                     f"gradcheck needs a loss that returns a floating-point scalar, not {found}"

@@ -57,6 +57,7 @@ def enable_dump(folder: str | os.PathLike[str]) -> None:
 
 
 def disable_dump() -> None:
+    """Undoes `enable_dump`, if it is on."""
     _dump_root.set(None)
 
 
@@ -66,11 +67,12 @@ def enable_check_numerics() -> None:
 
 
 def disable_check_numerics() -> None:
+    """Undoes `enable_check_numerics`, if it is on."""
     _checking.set(False)
 
 
 def instrument(fn: Callable[P, T]) -> Callable[P, T]:
-    """Wraps `fn` to obey the callbacks, dump and check that are on at each call. With none, it is `fn`."""
+    """Wraps `fn` to obey the callbacks, dump and check that are on at each call, if any are."""
     programs: dict[Any, Program] = {}
     dumper_for = functools.cache(functools.partial(Dumper, fn))
 

@@ -196,9 +196,8 @@ class Interpreter:
         def iterate(carry: Any) -> Any:
             going, before, test_rows, body_rows, _ = carry
             after, new_body_rows, body_kept = self._enclosed(body, [*inputs[split:fixed], *before])
-            if jnp.ndim(
-                going
-            ):  # under vmap each lane has its own condition, and a finished lane stands still
+            # Under vmap each lane has its own condition, and a finished lane stands still.
+            if jnp.ndim(going):
                 after = jax.tree.map(lambda new, old: _select_lanes(going, new, old), after, before)
             (verdict,), new_test_rows, test_kept = self._enclosed(test, [*inputs[:split], *after])
             rows = self._merge(test_rows, new_test_rows), self._merge(body_rows, new_body_rows)

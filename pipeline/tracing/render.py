@@ -5,9 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
 from pipeline.tracing.report import Tensor
-from pipeline.tracing.results import Trace
+
+if TYPE_CHECKING:
+    from pipeline.tracing.results import Trace
 
 _CONTEXT = 2
 

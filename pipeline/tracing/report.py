@@ -71,26 +71,26 @@ class Report:
     def traced(self) -> tuple[Tensor, ...]:
         return tuple(tensor for tensor in self.tensors if tensor.traced)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The report as JSON data."""
-        return {"format": FORMAT, **dataclasses.asdict(self)}
 
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Report:
-        tensors = tuple(
-            Tensor(**row | {"shape": tuple(row["shape"]), "operation": Operation(**row["operation"])})
-            for row in data["tensors"]
-        )
-        statistics, devices = tuple(data["statistics"]), tuple(data["devices"])
-        return cls(
-            data["fingerprint"],
-            data["mode"],
-            statistics,
-            data["threshold"],
-            devices,
-            tensors,
-            data["sources"],
-        )
+def stored_form(record: Any) -> dict[str, Any]:
+    """A `Report` or a `Blame` as JSON data."""
+    return {"format": FORMAT, **dataclasses.asdict(record)}
+
+
+def restored_report(data: Mapping[str, Any]) -> Report:
+    tensors = tuple(
+        Tensor(**row | {"shape": tuple(row["shape"]), "operation": Operation(**row["operation"])})
+        for row in data["tensors"]
+    )
+    return Report(
+        fingerprint=data["fingerprint"],
+        mode=data["mode"],
+        statistics=tuple(data["statistics"]),
+        threshold=data["threshold"],
+        devices=tuple(data["devices"]),
+        tensors=tensors,
+        sources=data["sources"],
+    )
 
 
 def format_type(dtype: str, shape: tuple[int, ...]) -> str:

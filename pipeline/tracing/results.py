@@ -5,35 +5,43 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import did_you_mean
+from pipeline.tracing.render import tensor_table
 from pipeline.tracing.report import Report
 
 
-class Trace(Mapping[str, dict[str, float]]):
-    """Maps the name of each traced tensor that ran in this step to its statistics.
+class Measured(NamedTuple):
+    """The arrays behind a trace, on a device or read from a file.
 
-    The values stay on the device until they are first read, so holding a trace does not wait for the step.
     `table` has the axes tensor, place (the whole, then each device) and column (the element count, then
     the report's statistics). `previous` is the table of the trace before, in "history" mode.
     """
 
-    def __init__(
-        self, step: int, report: Report, table: Any, tensors: Mapping[str, Any], previous: Any = None
-    ) -> None:
+    table: Any
+    tensors: Mapping[str, Any]
+    previous: Any = None
+
+
+class Trace(Mapping[str, dict[str, float]]):
+    """Maps the name of each traced tensor that ran in `step` to its statistics. It prints as a table.
+
+    `report` describes every tensor, traced or not. The values stay on the device until they are first read,
+    so holding a trace does not wait for the step.
+    """
+
+    def __init__(self, step: int, report: Report, measured: Measured) -> None:
         self.step = step
         self.report = report
-        self.table = table
-        self.tensors = tensors
-        self.previous = previous
+        self._measured = measured
 
     @cached_property
     def _host(self) -> NDArray[Any]:
-        return np.asarray(self.table)
+        return np.asarray(self._measured.table)
 
     @cached_property
     def _rows(self) -> dict[str, int]:
@@ -66,6 +74,9 @@ class Trace(Mapping[str, dict[str, float]]):
     def __repr__(self) -> str:
         return f"<Trace of step {self.step}: {self.report.mode}, {len(self.report.traced)} tensors>"
 
+    def __str__(self) -> str:
+        return tensor_table(self)
+
     def per_device(self, name: str) -> dict[str, dict[str, float]]:
         """The statistics of the part of the tensor that each device holds."""
         if not self.report.devices:
@@ -76,18 +87,23 @@ class Trace(Mapping[str, dict[str, float]]):
     def tensor(self, name: str) -> NDArray[Any]:
         """The tensor's values. Each scan and shard_map around it adds a leading axis."""
         self._row(name)
-        if name not in self.tensors:
+        if name not in self._measured.tensors:
             raise KeyError(f'mode "{self.report.mode}" keeps no values; use "part-tensor" or "full-tensor"')
-        return np.asarray(self.tensors[name])
+        return np.asarray(self._measured.tensors[name])
 
     @cached_property
     def jumps(self) -> dict[str, tuple[float, float]]:
         """In "history" mode: the norm before and now of each tensor that moved beyond the threshold."""
-        if self.previous is None:
+        if self._measured.previous is None:
             return {}
-        before = np.asarray(self.previous)[:, 0, 1].tolist()
+        before = np.asarray(self._measured.previous)[:, 0, 1].tolist()
         pairs = {name: (before[row], self[name]["norm"]) for name, row in self._rows.items()}
         return {name: pair for name, pair in pairs.items() if _jumped(*pair, self.report.threshold)}
+
+
+def arrays_of(trace: Trace) -> Measured:
+    """For storing a trace. Their layout is no promise, so the trace does not offer them itself."""
+    return trace._measured
 
 
 def _jumped(before: float, now: float, threshold: float) -> bool:

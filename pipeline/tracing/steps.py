@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pipeline.tracing.archive import write_json
-from pipeline.tracing.blame import Blame, NumericsError
-from pipeline.tracing.finite import all_finite, non_finite
+from pipeline.tracing.blame import Blame
+from pipeline.tracing.finite import non_finite
 from pipeline.tracing.hunt import explain
 from pipeline.tracing.options import TraceOptions
 from pipeline.tracing.program import Call
-from pipeline.tracing.results import Trace
+from pipeline.tracing.report import stored_form
 from pipeline.tracing.store import ScalarLog, TraceWriter
 from pipeline.tracing.tracer import Tracer
 from pipeline.tracing.trees import named_leaves, save_leaves
@@ -43,48 +42,11 @@ class StepTracer:
         self._run_dir = None if run_dir is None else Path(run_dir)
         self._tracer = Tracer(step, options) if options else None
         self._writer = TraceWriter(self._run_dir and self._run_dir / "trace", log, redact_name)
-        self._unchecked: collections.deque[tuple[Any, int, Any, Any, Any]] = collections.deque()
-        self._deliberate: list[str] | None = None
-        #: If true, the loop must not donate the state, and must call `after_step`.
-        self.checks_numerics = options is not None and options.check_numerics
 
-    def before_step(self, number: int, state: Any, batch: Any, key: Any) -> Trace | None:
+    def before_step(self, number: int, state: Any, batch: Any, key: Any) -> None:
         """Starts a side run if one is due. It does not wait, and the loop may then donate the state."""
-        if self._tracer is None or not self._tracer.due(number):
-            return None
-        trace = self._tracer.measure(number, Call((state, batch, key), {}))
-        self._writer.write(trace)
-        return trace
-
-    def after_step(
-        self, number: int, state: Any, batch: Any, key: Any, new_state: Any, *, finite: Any = None
-    ) -> None:
-        """With `check_numerics`, raises `NumericsError` if the step before this one broke the state.
-
-        Being one step late keeps the device busy. Call `check` before a checkpoint and after the last step.
-        A loop that computes `all_finite(new_state)` itself passes it as `finite`, which saves a second pass.
-        """
-        if not self.checks_numerics:
-            return
-        if finite is None:
-            if self._deliberate is None:
-                self._deliberate = non_finite(state)
-            finite = all_finite(new_state, ignore=self._deliberate)
-        self._unchecked.append((finite, number, state, batch, key))
-        self._check(leave=1)
-
-    def check(self) -> None:
-        """Waits for the steps given to `after_step`, and raises `NumericsError` if one broke the state."""
-        self._check(leave=0)
-
-    def _check(self, leave: int) -> None:
-        while len(self._unchecked) > leave:
-            finite, number, *args = self._unchecked.popleft()
-            if not finite:
-                self._unchecked.clear()
-                blame = self.explain(number, *args)
-                lost = f"step {number}: the state turned non-finite, but not when the step was run again"
-                raise NumericsError(str(blame or lost), blame, number)
+        if self._tracer is not None and self._tracer.due(number):
+            self._writer.write(self._tracer.measure(number, Call((state, batch, key), {})))
 
     def explain(
         self,
@@ -114,18 +76,11 @@ class StepTracer:
             records = tuple(dict.fromkeys(map(record, blame.rows))) if record else ()
             blame = dataclasses.replace(blame, step=number, records=records)
         if self._run_dir is not None:
-            stored = blame and blame.to_dict() | {"records": [*map(self._redact, blame.records)]}
+            stored = blame and stored_form(blame) | {"records": [*map(self._redact, blame.records)]}
             account = {"step": number, "blame": stored}
             write_json(self._run_dir / "failure" / "blame.json", account)
         return blame
 
     def close(self) -> None:
         """Waits until every trace is stored. Close the event log after this."""
-        self._unchecked.clear()
         self._writer.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -17,8 +17,8 @@ from typing import Any, Protocol
 
 from pipeline.errors import DataError, PipelineError, PipelineWarning, did_you_mean
 from pipeline.tracing.archive import Archive, parse_json, reading, write_arrays, write_json
-from pipeline.tracing.report import Report
-from pipeline.tracing.results import Trace
+from pipeline.tracing.report import Report, restored_report, stored_form
+from pipeline.tracing.results import Measured, Trace, arrays_of
 
 _PENDING_TABLES = 64
 _PENDING_TENSORS = 2  # these traces pin whole activations on the device
@@ -49,7 +49,7 @@ class TraceWriter:
     def write(self, trace: Trace) -> None:
         if self._folder is None and self._log is None:
             return
-        self._collect(leave=(_PENDING_TENSORS if trace.tensors else _PENDING_TABLES) - 1)
+        self._collect(leave=(_PENDING_TENSORS if arrays_of(trace).tensors else _PENDING_TABLES) - 1)
         self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="pipectl-trace")
         self._pending.append(self._thread.submit(self._store, trace))
 
@@ -79,21 +79,18 @@ class TraceWriter:
                     for statistic, value in own.items():
                         self._log.scalar(f"{tag}/{statistic}/{device}", value, step=trace.step)
         if self._folder is not None:
-            arrays = {"table": trace.table}
-            arrays |= {
-                f"tensors/{self._redact(name)}": value
-                for name, value in trace.tensors.items()
-                if name in trace
-            }
-            if trace.previous is not None:
-                arrays["previous"] = trace.previous
+            table, tensors, previous = arrays_of(trace)
+            arrays = {"table": table}
+            arrays |= {f"tensors/{self._redact(name)}": tensors[name] for name in tensors if name in trace}
+            if previous is not None:
+                arrays["previous"] = previous
             report = self._store_report(self._folder, trace.report)
             write_arrays(self._folder / "steps" / f"{trace.step:09}.npz", arrays, report=report)
         return _describe_jumps(trace) if trace.jumps else None
 
     def _store_report(self, folder: Path, report: Report) -> str:
         if id(report) not in self._reports:
-            data = _redacted(report.to_dict(), self._redact)
+            data = _redacted(stored_form(report), self._redact)
             # One program has several reports if a resumed run selects other tensors, or its source has moved.
             name = f"{report.fingerprint}-{hashlib.sha256(json.dumps(data).encode()).hexdigest()[:8]}"
             write_json(folder / "reports" / f"{name}.json", data)
@@ -134,14 +131,17 @@ class StoredTraces(Mapping[int, Trace]):
             report, table = self._report(arrays.header["report"]), arrays["table"]
             if table.shape != (len(report.traced), 1 + len(report.devices), 1 + len(report.statistics)):
                 raise ValueError("its table does not fit its report")
-        return Trace(step, report, table, Archive(path, "tensors/"), arrays.get("previous"))
+        return Trace(step, report, Measured(table, Archive(path, "tensors/"), arrays.get("previous")))
 
     def _report(self, name: str) -> Report:
         if name not in self._reports:
             path = self._folder / "reports" / f"{Path(name).name}.json"
             with reading(path):
-                self._reports[name] = Report.from_dict(parse_json(path.read_bytes()))
+                self._reports[name] = restored_report(parse_json(path.read_bytes()))
         return self._reports[name]
+
+    def __contains__(self, step: object) -> bool:
+        return step in self._files
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._files)
@@ -162,7 +162,11 @@ class StoredTraces(Mapping[int, Trace]):
 
 
 def read_traces(folder: str | os.PathLike[str]) -> StoredTraces:
-    """The traces in a trace folder, or in the `trace/` of a run folder. It is safe while the run goes on."""
+    """The traces in a trace folder, or in the `trace/` of a run folder. It is safe while the run goes on.
+
+    The result maps each step to its `Trace`. Its `latest` is the last of them, and its `series(name)` gives
+    one tensor's statistics by step.
+    """
     for place in (Path(folder) / "trace", Path(folder)):
         if traces := StoredTraces(place):
             return traces

@@ -17,7 +17,7 @@ from pipeline.tracing.measuring import Measurer, find_layouts, find_mesh
 from pipeline.tracing.options import TraceOptions
 from pipeline.tracing.program import Call, Program
 from pipeline.tracing.report import Report
-from pipeline.tracing.results import Trace
+from pipeline.tracing.results import Measured, Trace
 from pipeline.tracing.selection import build_report
 from pipeline.tracing.store import ScalarLog, TraceWriter
 
@@ -53,7 +53,7 @@ class Tracer:
         previous = compiled.last_table
         if self._options.mode == "history":
             compiled.last_table = table
-        return Trace(step, compiled.report, table, kept, previous)
+        return Trace(step, compiled.report, Measured(table, kept, previous))
 
     def _prepare(self, call: Call) -> _Compiled:
         key = call.signature()
@@ -120,8 +120,10 @@ def trace(
 ) -> Traced[P, T]:
     """Wraps `fn` to return `(result, trace)`; the trace is None on the calls that `every` leaves out.
 
-    The result comes from `fn` itself, so it is the same to the bit. `options` are those of `TraceOptions`.
-    With `folder` or `log`, traces are stored in the background: use `with`, or call `close()`.
+    The result comes from `fn` itself, so it is the same to the bit. `options` are those of a pipeline's
+    `trace`. With `folder` or `log`, traces are stored in the background: use `with`, or call `close()`.
+
+    The wrapper's `step` numbers its next call, and its `report(*args)` says what that call would trace.
     """
     settings = TraceOptions.from_mapping(options)
     if settings.check_numerics:

@@ -53,3 +53,10 @@ def is_numeric(leaf: Any) -> bool:
     if hasattr(leaf, "__array__") and hasattr(leaf, "dtype"):
         return leaf.dtype.kind not in "OSUTMm"
     return isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
+
+
+def is_floating(leaf: Any) -> bool:
+    """Whether the leaf holds real or complex floating-point numbers."""
+    if not hasattr(leaf, "dtype"):
+        return isinstance(leaf, float | complex)
+    return is_numeric(leaf) and bool(jnp.issubdtype(leaf.dtype, jnp.inexact))

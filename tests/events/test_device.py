@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pipeline.events import EventLog, Histogram, jaxpr_nodes, read_events
+from pipeline.events import EventLog, Histogram, read_events
+from pipeline.events.jaxpr import jaxpr_nodes
 
 pytestmark = pytest.mark.device
 

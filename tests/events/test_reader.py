@@ -25,11 +25,10 @@ from pipeline.events import (
     EventLogError,
     EventReader,
     Histogram,
-    csv_lines,
     first_event_time,
-    jsonl_lines,
     read_events,
 )
+from pipeline.events.export import csv_lines, jsonl_lines
 from pipeline.formats.framing import frame
 
 NAME = "events.out.tfevents.1"

@@ -11,7 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pipeline.errors import DefinitionError
-from pipeline.tracing import all_finite, explain, non_finite
+from pipeline.tracing import explain
+from pipeline.tracing.finite import all_finite, non_finite
+from pipeline.tracing.report import stored_form
 
 pytestmark = pytest.mark.device
 
@@ -51,7 +53,7 @@ def test_log_of_a_negative(place):
     blame = explain(jax.jit(jax.grad(loss)), W, place(with_row(11, [-4, 1, 1])), batch_argnum=1)
     assert_blamed(blame, "log")
     assert (blame.kind, blame.row, blame.inputs[0].shape, blame.inputs[0].min) == ("nan", 11, (16, 3), -2)
-    assert json.loads(json.dumps(blame.to_dict(), allow_nan=False))["rows"] == [11]
+    assert json.loads(json.dumps(stored_form(blame), allow_nan=False))["rows"] == [11]
 
 
 @pytest.mark.parametrize("place", ["one", "explicit"], indirect=True)
@@ -218,7 +220,7 @@ def test_finite_checks():
     }
     assert non_finite(tree) == ["best"]
     assert not all_finite(tree)
-    assert all_finite(tree, ignore=["best"])
+    assert all_finite({**tree, "best": 0.0})
     assert all_finite({})
     assert all_finite(np.full(4, 3e38, np.float32))
     assert not jax.jit(all_finite)({"z": jnp.array([1j * np.nan])})

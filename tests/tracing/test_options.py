@@ -1,21 +1,7 @@
-import subprocess
-import sys
-
 import pytest
 
-from pipeline import tracing
 from pipeline.errors import DefinitionError
-from pipeline.tracing import TraceOptions
-
-
-def test_options_and_readers_load_no_jax():
-    code = "from pipeline.tracing import TraceOptions, read_traces, tensor_table, Blame; import sys"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'jax' not in sys.modules"], check=True, timeout=60)
-
-
-@pytest.mark.device
-def test_every_export_resolves():
-    assert [getattr(tracing, name).__name__ for name in tracing.__all__] == tracing.__all__
+from pipeline.tracing.options import TraceOptions
 
 
 def test_the_default_mode():

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import threading
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 from pipeline.events import EventLog, read_events
-from pipeline.tracing import NumericsError, StepTracer, TraceOptions, read_traces
+from pipeline.tracing import read_traces
+from pipeline.tracing.options import TraceOptions
+from pipeline.tracing.steps import StepTracer
 
 pytestmark = pytest.mark.device
 
@@ -23,19 +26,20 @@ def step(state, batch, key):
     return {**state, "w": state["w"] - gradient / 10}, {"loss": value, "undefined": jnp.log(-value)}
 
 
-DONATING, KEEPING = jax.jit(step, donate_argnums=0), jax.jit(step)
+DONATING = jax.jit(step, donate_argnums=0)
 
 
-def train(tracer, batches=BATCHES):
-    state = {"w": jnp.ones(3), "best": jnp.full((), np.inf, np.float32)}
-    with tracer:
-        for number, batch in enumerate(batches):
+def start():
+    return {"w": jnp.ones(3), "best": jnp.full((), np.inf, np.float32)}
+
+
+def train(tracer):
+    state = start()
+    with contextlib.closing(tracer):
+        for number, batch in enumerate(BATCHES):
             key = jax.random.key(number)
             tracer.before_step(number, state, batch, key)
-            new_state, _ = (KEEPING if tracer.checks_numerics else DONATING)(state, batch, key)
-            tracer.after_step(number, state, batch, key, new_state)
-            state = new_state
-        tracer.check()
+            state, _ = DONATING(state, batch, key)
     return np.asarray(state["w"]).tobytes()
 
 
@@ -49,12 +53,13 @@ def test_tracing_changes_no_bit_and_reaches_the_log_and_the_folder(tmp_path):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("pipectl-trace")]
 
 
-def test_check_numerics_reports_the_step_the_line_and_the_row(tmp_path):
+def test_explain_reports_the_step_the_line_and_the_row(tmp_path):
     batches = BATCHES.copy()
     batches[3, 5, 0] = -1
-    with pytest.raises(NumericsError, match="step 3: log made NaN in the forward pass") as caught:
-        train(StepTracer(step, TraceOptions(check_numerics=True), run_dir=tmp_path), batches)
-    blame = caught.value.blame
+    tracer = StepTracer(step, run_dir=tmp_path)
+    assert tracer.explain(2, start(), batches[2], jax.random.key(2)) is None
+    blame = tracer.explain(3, start(), batches[3], jax.random.key(3))
+    assert str(blame).startswith("step 3: log made NaN in the forward pass")
     assert (blame.row, blame.outputs) == (5, ("result/0/w",))
     assert "jnp.log(batch)" in blame.code
     with np.load(tmp_path / "failure/inputs.npz") as saved:
@@ -62,10 +67,3 @@ def test_check_numerics_reports_the_step_the_line_and_the_row(tmp_path):
         assert saved["key"].tolist() == [0, 3]
         assert np.isfinite(saved["state/w"]).all()
     assert json.loads((tmp_path / "failure/blame.json").read_text())["blame"]["rows"] == [5]
-
-
-def test_a_fault_that_does_not_repeat_is_said_to_be_so():
-    tracer = StepTracer(lambda state, batch, key: (state + batch, {}), TraceOptions(check_numerics=True))
-    tracer.after_step(7, 1.0, 1.0, None, 2.0, finite=False)
-    with pytest.raises(NumericsError, match=r"step 7: .* not when the step was run again"):
-        tracer.check()

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pipeline.errors import DataError, DefinitionError, PipelineError, PipelineWarning
-from pipeline.tracing import annotate_source, read_traces, tensor_table, trace, tracepoint
+from pipeline.tracing import read_traces, trace, tracepoint
+from pipeline.tracing.render import annotate_source, tensor_table
 
 pytestmark = pytest.mark.device
 
@@ -131,6 +132,7 @@ def test_stored_traces(tmp_path):
     assert traces.series("w") == {0: {"norm": 5}, 2: {"norm": 20}, 4: {"norm": 80}}
     assert traces[2].tensor("w").tolist() == [12, 16]
     assert traces.latest.report == last.report
+    assert (2 in traces, 3 in traces, "w" in traces) == (True, False, False)
     with pytest.raises(KeyError, match="nearest that was is 4"):
         traces[5]
     with pytest.raises(KeyError, match='did you mean "result"'):
@@ -170,6 +172,7 @@ def test_history_and_rendering(tmp_path):
     line = model.__code__.co_firstlineno + 3
     assert f"4 tanh_4 float32[2,2] forward test_tracer.py:{line} 2 traced: level 2" in rows
     assert f"6 reshape_6 float32[4] forward test_tracer.py:{line} skipped: needs level 6" in rows
+    assert f"4 tanh_4 float32[2,2] forward test_tracer.py:{line} 2" in " ".join(str(stored).split())
     lines = [" ".join(line.split()) for line in annotate_source(stored).splitlines()]
     after = lines[lines.index(f"{line - 1} h = x @ w + 1") + 1]
     assert after == "| dense/dot_general_2 float32[2,2] norm=53.8516 jumped from 8.07775"

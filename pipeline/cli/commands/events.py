@@ -11,7 +11,8 @@ from pipeline.cli import wording
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import printable, say, show
 from pipeline.errors import did_you_mean
-from pipeline.events import Event, EventLogError, EventReader, Histogram, csv_lines, jsonl_lines, read_events
+from pipeline.events import Event, EventLogError, EventReader, Histogram, read_events
+from pipeline.events.export import csv_lines, jsonl_lines
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -83,9 +84,9 @@ def _list_tags(events: Iterable[Event]) -> None:
             (*key, last.kind, f"{count:,}", str(last.step), _value(last))
             for key, (count, last) in sorted(seen.items())
         ]
-        for line in wording.columns([("run", "tag", "kind", "values", "last step", "last value"), *rows], ""):
-            if rows:
-                show(line)
+        if rows:
+            header = "run", "tag", "kind", "values", "last step", "last value"
+            show("\n".join(wording.columns([header, *rows], "")))
     if not seen:
         say("the log holds no values")
 

@@ -9,7 +9,8 @@ from pipeline.cli import wording
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import say, show
 from pipeline.errors import DataError
-from pipeline.tracing import annotate_source, read_traces, tensor_table
+from pipeline.tracing import read_traces
+from pipeline.tracing.render import annotate_source, tensor_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
