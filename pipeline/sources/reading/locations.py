@@ -90,14 +90,14 @@ def describe_files(files: Sequence[DataFile]) -> dict[str, Any]:
     # The name of a local file depends on the working directory, but its path does not.
     paths = [file.name if file.filesystem else file.path for file in files]
     root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - cut back to a folder, and URLs too
-    entries = [(path[root:], file.size) for path, file in zip(paths, files, strict=True)]
     facts: dict[str, Any] = {"number of files": len(files)}
-    if len(files) <= _NAMED_FILES:
-        facts |= {f"size of {name}": size for name, size in entries}
-    listing = "\0".join([f"{name}\0{size}" for name, size in entries]).encode(errors="surrogateescape")
-    return facts | {
-        "digest of the files' names and sizes": hashlib.blake2b(listing, digest_size=8).hexdigest()
-    }
+    digest, separator = hashlib.blake2b(digest_size=8), ""
+    for path, file in zip(paths, files, strict=True):
+        if len(files) <= _NAMED_FILES:
+            facts[f"size of {path[root:]}"] = file.size
+        digest.update(f"{separator}{path[root:]}\0{file.size}".encode(errors="surrogateescape"))
+        separator = "\0"
+    return facts | {"digest of the files' names and sizes": digest.hexdigest()}
 
 
 def _expand(location: str) -> Iterator[str]:
@@ -144,13 +144,18 @@ def _local(location: str, suffixes: Sequence[str], retries: int, check: Callable
         real = os.path.realpath(folder)
         if real in above:
             return
-        for entry in list(os.scandir(folder)):
-            if _is_hidden(entry.name, suffixes):
-                continue
-            if entry.is_dir():
-                yield from below(entry.path, (*above, real))
-            elif _wanted(entry.name, suffixes):
-                yield file(entry.path, entry.stat().st_size)
+        folders = []
+        # An entry keeps its file's whole status, which is several times the size of a `DataFile`.
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if _is_hidden(entry.name, suffixes):
+                    continue
+                if entry.is_dir():
+                    folders.append(entry.path)
+                elif _wanted(entry.name, suffixes):
+                    yield file(entry.path, entry.stat().st_size)
+        for path in folders:
+            yield from below(path, (*above, real))
 
     if os.path.isdir(location):
         if files := list(below(location)):
@@ -165,11 +170,12 @@ def _local(location: str, suffixes: Sequence[str], retries: int, check: Callable
         raise NotFound(
             f'the file "{location}" does not exist' + (f'; did you mean "{near[0]}"?' if near else "")
         )
-    matches = {path: os.stat(path) for path in glob.glob(_any_case(location), recursive=True)}
+    # A pattern with several ** can reach a file by several ways.
+    matches = dict.fromkeys(glob.iglob(_any_case(location), recursive=True))
     files = [
         file(path, status.st_size)
-        for path, status in matches.items()
-        if stat.S_ISREG(status.st_mode) and os.path.basename(path) != "_SUCCESS"
+        for path in matches
+        if stat.S_ISREG((status := os.stat(path)).st_mode) and os.path.basename(path) != "_SUCCESS"
     ]
     # A glob of folders, such as one for each day, stands for the files in them.
     files = files or [found for path in matches if os.path.isdir(path) for found in below(path)]

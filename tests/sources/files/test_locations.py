@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 import threading
+import tracemalloc
+import types
 
 import pyarrow as pa
 import pytest
@@ -95,6 +97,22 @@ def test_files_gives_paths_and_stored_bytes(tmp_path, save, read):
     assert read(sources.files(tmp_path)) == items
     shards = [read(sources.files(tmp_path), shuffle=True, shard=(i, 2)) for i in range(2)]
     assert sorted(shards[0] + shards[1], key=lambda item: item["path"]) == items
+
+
+@pytest.mark.parametrize("pattern", ["", "*.txt"])
+def test_a_list_of_files_takes_little_more_than_their_paths(tmp_path, pattern):
+    count = 5000
+    paths = [tmp_path / f"{n}.txt" for n in range(count)]
+    for path in paths:
+        path.touch()
+    source, context = sources.files(tmp_path / pattern), types.SimpleNamespace(check=lambda: None)
+    tracemalloc.start()
+    try:
+        assert len(source.find(context)) == count
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak / count < len(str(paths[-1])) + 350
 
 
 def test_a_source_is_chosen_by_suffix(tmp_path, save):
