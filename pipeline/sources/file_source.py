@@ -43,6 +43,7 @@ from pipeline.registry import kinds
 from pipeline.sources.reading.blocks import report
 from pipeline.sources.reading.elsewhere import Delegable, Loader, Workers, visible
 from pipeline.sources.reading.format import Cursor, Format
+from pipeline.sources.reading.gaps import settled
 from pipeline.sources.reading.locations import NotFound, describe_files, find_files, suffix_of
 from pipeline.sources.reading.parts import Part, deal, split, whole
 from pipeline.sources.reading.pool import Pool, PoolReader
@@ -215,7 +216,7 @@ class FileReader(Reader, Delegable):
                     if room < 0:
                         return None
                     report(context, part, piece, epoch)
-                    held.append((part, piece))
+                    held.append((part, piece._replace(data=settled(piece.data))))
         return PoolReader(context, self._format, Pool(held))
 
     @functools.cached_property

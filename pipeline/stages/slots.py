@@ -38,8 +38,7 @@ class Slots:
 
         def write(stored: Array) -> Array:
             leaf = next(incoming)
-            if type(leaf) is not np.ndarray and np.ma.isMaskedArray(leaf):
-                stored = np.ma.asarray(stored)
+            stored = _masked_like(leaf, stored)
             stored[slots] = leaf
             return stored
 
@@ -66,14 +65,18 @@ class Slots:
         new = max(old + least, min(2 * old, self._limit))
 
         def longer(leaf: Array) -> Array:
-            grown = np.empty((new, *leaf.shape[1:]), leaf.dtype)
-            if type(leaf) is not np.ndarray and np.ma.isMaskedArray(leaf):
-                grown = np.ma.asarray(grown)
+            grown = _masked_like(leaf, np.empty((new, *leaf.shape[1:]), leaf.dtype))
             grown[:old] = leaf
             return grown
 
         self._store = Columns(trees.map_leaves(longer, self._store.tree), new)
         self._free = np.concatenate([self._free, np.arange(old, new)])
+
+
+def _masked_like(leaf: Array, store: Array) -> Array:
+    """`store`, able to hold the missing cells of `leaf`. A mask's class decides how it is batched."""
+    masked = isinstance(leaf, np.ma.MaskedArray) and not isinstance(store, np.ma.MaskedArray)
+    return store.view(type(leaf)) if masked else store
 
 
 def _layout(data: Data) -> list[Any] | None:

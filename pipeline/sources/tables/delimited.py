@@ -17,6 +17,7 @@ from pipeline.definition.keys import pick
 from pipeline.errors import DataError
 from pipeline.sources.reading.coding import Coding
 from pipeline.sources.reading.format import Cursor, Fault, Piece
+from pipeline.sources.reading.gaps import stray
 from pipeline.sources.reading.lines import LineFormat, Run, read_runs
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.arrays import to_numpy
@@ -178,6 +179,7 @@ class Delimited(LineFormat):
                 problems.setdefault(
                     i, f'column "{name}" holds {cells[name][i].as_py()!r:.60}, which is not {column.kind}'
                 )
+        leaves |= {name: stray(leaves[name]) for name, column in columns.items() if not column.nullable}
         data = Columns(assemble(plan, leaves), len(run.rows))
         if not problems:
             return Piece(data, run.rows, run.after, run.lines, run.faults, notes)

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from pipeline.definition.columns import Columns
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
+from pipeline.sources.reading.gaps import stray
 from pipeline.sources.reading.retries import retrying
 from pipeline.sources.reading.streams import DataFile, Stream
 from pipeline.sources.tables.arrays import to_numpy
@@ -197,7 +198,7 @@ class RowGroups(Format):
 
     def _columns(self, batch: Any, plan: dict[str, str | list[str]], file: DataFile) -> Columns:
         leaves = {
-            name: to_numpy(column, name in self.nullable)
+            name: to_numpy(column, nullable=True) if name in self.nullable else stray(to_numpy(column))
             for name, column in zip(batch.schema.names, batch.columns, strict=True)
         }
         values = _partition(file) if self.partitions else {}
