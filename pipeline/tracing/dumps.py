@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.tracing.archive import write_json
+from pipeline.tracing.calls import Call
 from pipeline.tracing.interpreter import compile_side_run
 from pipeline.tracing.measuring import Measurer
 from pipeline.tracing.moments import HEALTH
 from pipeline.tracing.options import TraceOptions
-from pipeline.tracing.program import Call, Program
+from pipeline.tracing.program import Program
 from pipeline.tracing.report import stored_form
 from pipeline.tracing.results import Measured, Trace
 from pipeline.tracing.selection import build_report

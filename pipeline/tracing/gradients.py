@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import DefinitionError
+from pipeline.tracing.calls import Call
 from pipeline.tracing.placement import is_inexact
-from pipeline.tracing.program import Call, Program
+from pipeline.tracing.program import Program
 from pipeline.tracing.trees import is_floating, is_numeric, named_leaves
 
 _STEPS = (10.0, 1.0, 0.1)  # multiples of the step that balances rounding against truncation

@@ -14,11 +14,13 @@ import jax.numpy as jnp
 
 from pipeline.errors import DefinitionError
 from pipeline.tracing.blame import NumericsError
+from pipeline.tracing.calls import Call
 from pipeline.tracing.dumps import Dumper
 from pipeline.tracing.finite import all_finite
 from pipeline.tracing.hunt import explain_call
 from pipeline.tracing.interpreter import Interpreter, Probe
-from pipeline.tracing.program import Call, Node, Program
+from pipeline.tracing.nodes import Node
+from pipeline.tracing.program import Program
 from pipeline.tracing.report import Operation, format_type
 
 P = ParamSpec("P")

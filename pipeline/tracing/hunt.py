@@ -13,10 +13,11 @@ import numpy as np
 
 from pipeline.errors import DefinitionError
 from pipeline.tracing.blame import Blame, Operand
+from pipeline.tracing.calls import Call
 from pipeline.tracing.finite import all_finite
 from pipeline.tracing.interpreter import Probe, Value, compile_side_run
 from pipeline.tracing.origins import CONSTANT_INF, CONSTANT_NAN, INF, NAN, Tagger, Witness, decode
-from pipeline.tracing.program import Call, Program
+from pipeline.tracing.program import Program
 from pipeline.tracing.rows import MOST_ROWS, batch_size, find_rows
 from pipeline.tracing.trees import is_numeric
 

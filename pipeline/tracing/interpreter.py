@@ -18,9 +18,10 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from pipeline.tracing.nodes import Block, Node, scan_layout
 from pipeline.tracing.placement import replicate, uniform
 from pipeline.tracing.primitives import PRINTING
-from pipeline.tracing.program import Block, Node, Program, scan_layout
+from pipeline.tracing.program import Program
 
 Rewrite = Callable[[Node, list[Any], list[Any]], list[Any]]
 

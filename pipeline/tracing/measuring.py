@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pipeline.tracing.interpreter import Interpreter, Notes, Probe, Value
 from pipeline.tracing.moments import Moments
+from pipeline.tracing.nodes import Node, Region
 from pipeline.tracing.placement import replicate, uniform, varying_axes
-from pipeline.tracing.program import Node, Program, Region
+from pipeline.tracing.program import Program
 from pipeline.tracing.report import Report
 
 _CORNER = 3

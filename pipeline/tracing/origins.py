@@ -20,9 +20,9 @@ import numpy as np
 from pipeline.tracing.blame import Operand
 from pipeline.tracing.interpreter import Notes, Probe, Value, bind
 from pipeline.tracing.moments import Moments
+from pipeline.tracing.nodes import Node
 from pipeline.tracing.placement import is_inexact, is_measurable, uniform, varying_axes
 from pipeline.tracing.primitives import COPYING, ELEMENTWISE, REDUCING
-from pipeline.tracing.program import Node
 
 CONSTANT_INF, INF, CONSTANT_NAN, NAN = range(1, 5)
 _BITS = 24

@@ -6,10 +6,11 @@ import linecache
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from pipeline.tracing.nodes import Node, is_recomputed
 from pipeline.tracing.options import TraceOptions
 from pipeline.tracing.placement import is_inexact, is_measurable
 from pipeline.tracing.primitives import level_of
-from pipeline.tracing.program import Node, Program, is_recomputed
+from pipeline.tracing.program import Program
 from pipeline.tracing.report import Report, Tensor
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from pipeline.tracing.archive import write_json
 from pipeline.tracing.blame import Blame
+from pipeline.tracing.calls import Call
 from pipeline.tracing.finite import non_finite
 from pipeline.tracing.hunt import explain
 from pipeline.tracing.options import TraceOptions
-from pipeline.tracing.program import Call
 from pipeline.tracing.report import stored_form
 from pipeline.tracing.store import ScalarLog, TraceWriter
 from pipeline.tracing.tracer import Tracer

@@ -12,10 +12,11 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 import jax
 
 from pipeline.errors import DefinitionError, PipelineWarning
+from pipeline.tracing.calls import Call
 from pipeline.tracing.interpreter import compile_side_run
 from pipeline.tracing.measuring import Measurer, find_layouts, find_mesh
 from pipeline.tracing.options import TraceOptions
-from pipeline.tracing.program import Call, Program
+from pipeline.tracing.program import Program
 from pipeline.tracing.report import Report
 from pipeline.tracing.results import Measured, Trace
 from pipeline.tracing.selection import build_report
