@@ -5,20 +5,19 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import dataclasses
 import itertools
 import logging
-import threading
 import time
 import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from distributed import Client, KilledWorker
 
 from runners import dask_tasks
 from runners.dask_local import LocalProcesses
+from runners.dask_roster import POLL_SECONDS, Roster, Worker
 from runners.dask_tasks import Parcel, Turn
 from runners.pickling import Codec
 from runners.process import WorkerDied
@@ -29,7 +28,6 @@ CONNECT_SECONDS = 10.0
 WORKERS_SECONDS = 600.0
 """How long work waits while the cluster has no worker at all."""
 
-_POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 2.0
 _INLINE_BYTES = 1 << 20
 logger = logging.getLogger("runners")
@@ -55,19 +53,6 @@ class Shipment:
         self.parcel = Parcel(self.codec, state)
 
 
-@dataclasses.dataclass(eq=False)
-class _Worker:
-    """`installs` holds the Dask future for each shipment. `turns` counts the tasks under way."""
-
-    address: str
-    threads: int
-    alive: bool = True
-    streams: int = 0
-    turns: int = 0
-    reserved: bool = False
-    installs: dict[int, Any] = dataclasses.field(default_factory=dict)
-
-
 class DaskCluster:
     """A connection of its own to `target`: a scheduler's address, `"local"`, a `Client` or a Dask cluster.
 
@@ -78,8 +63,7 @@ class DaskCluster:
     def __init__(self, target: Any, libraries: Sequence[str], check: Callable[[], object]) -> None:
         self._name, self._check = f"pipectl-{uuid.uuid4().hex}", check
         self._modules = Parcel(Codec(), own_modules(["runners", *libraries]))
-        self._workers: dict[str, _Worker] = {}
-        self._changed = threading.Condition()
+        self._roster = Roster(self._cancel_installs)
         self._failure: str | None = None
         self._warned = self._posted = False
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -100,18 +84,17 @@ class DaskCluster:
             deadline = time.monotonic() + 60
             while self._refresh() < least and time.monotonic() < deadline:
                 check()
-                time.sleep(_POLL_SECONDS / 4)
+                time.sleep(POLL_SECONDS / 4)
             self.close = cleanup.pop_all().close
 
     @property
     def threads(self) -> int:
         """How many calls the cluster can run at a time, as it is now."""
-        with self._changed:
-            return sum(worker.threads for worker in self._workers.values())
+        return sum(worker.threads for worker in self._roster.present())
 
     def watch(self, sleep: Callable[[float], bool]) -> None:
         """Notice workers that come and go, until `sleep` returns false."""
-        while self._failure is None and sleep(_POLL_SECONDS):
+        while self._failure is None and sleep(POLL_SECONDS):
             with contextlib.suppress(ClusterError):
                 self._refresh()
 
@@ -136,9 +119,10 @@ class DaskCluster:
         self._posted = self._posted or alone
         try:
             while not turn.ended:
-                with self._turn(worker, alone, check):
+                with self._roster.turn(worker, alone, lambda: self._verify(check)):
                     if request is not None and not worker.alive:
-                        worker = self._choose(check, worker)
+                        former, worker = worker, self._choose(check)
+                        self._roster.release(former)
                         continue
                     work = self._advance(worker, shipment, name, request, alone, urgent)
                     turn, request = self._outcome(work, worker, check), None
@@ -150,49 +134,23 @@ class DaskCluster:
             if turn.error is not None:
                 raise turn.error.open(Codec())
         finally:
-            with self._changed:
-                worker.streams -= 1
+            self._roster.release(worker)
             if not turn.ended and worker.alive and self._failure is None:
                 self._start(self._tell([worker.address], dask_tasks.drop, name))
 
-    def _choose(self, check: Callable[[], object], former: _Worker | None = None) -> _Worker:
+    def _choose(self, check: Callable[[], object]) -> Worker:
         since = time.monotonic()
-        with self._changed:
-            while not self._workers:
-                waited = time.monotonic() - since
-                if waited > WORKERS_SECONDS:
-                    raise ClusterError(f"the cluster at {self.address} has had no worker for {waited:.0f} s")
-                if waited > CONNECT_SECONDS and not self._warned:
-                    self._warned = True
-                    logger.warning("the cluster at %s has no workers; waiting for one", self.address)
-                self._wait(check)
-            worker = min(self._workers.values(), key=lambda worker: worker.streams / worker.threads)
-            worker.streams += 1
-            if former is not None:
-                former.streams -= 1
-        return worker
 
-    @contextlib.contextmanager
-    def _turn(self, worker: _Worker, alone: bool, check: Callable[[], object]) -> Iterator[None]:
-        with self._changed:
-            while worker.reserved:
-                self._wait(check)
-            worker.reserved = alone
-            worker.turns += 1
-        try:
-            with self._changed:
-                while alone and worker.turns > 1:
-                    self._wait(check)
-            yield
-        finally:
-            with self._changed:
-                worker.turns -= 1
-                worker.reserved = worker.reserved and not alone
-                self._changed.notify_all()
+        def waiting() -> None:
+            waited = time.monotonic() - since
+            if waited > WORKERS_SECONDS:
+                raise ClusterError(f"the cluster at {self.address} has had no worker for {waited:.0f} s")
+            if waited > CONNECT_SECONDS and not self._warned:
+                self._warned = True
+                logger.warning("the cluster at %s has no workers; waiting for one", self.address)
+            self._verify(check)
 
-    def _wait(self, check: Callable[[], object]) -> None:
-        self._verify(check)
-        self._changed.wait(_POLL_SECONDS)
+        return self._roster.choose(waiting)
 
     def _verify(self, check: Callable[[], object]) -> None:
         check()
@@ -201,7 +159,7 @@ class DaskCluster:
 
     async def _advance(
         self,
-        worker: _Worker,
+        worker: Worker,
         shipment: Shipment,
         name: str,
         request: Parcel | None,
@@ -217,20 +175,20 @@ class DaskCluster:
             turn = await _result(self._submit(worker, key, dask_tasks.advance, *args, priority=int(urgent)))
         return turn  # type: ignore[no-any-return]
 
-    async def _install(self, worker: _Worker, shipment: Shipment) -> tuple[Any, Turn]:
+    async def _install(self, worker: Worker, shipment: Shipment) -> tuple[Any, Turn]:
         key = f"pipectl-install-{uuid.uuid4().hex}"
         modules, state = await self._sent(worker, self._modules), await self._sent(worker, shipment.parcel)
         future = self._submit(worker, key, dask_tasks.install, self._name, modules, shipment.number, state)
         return future, await _result(future)
 
-    async def _sent(self, worker: _Worker, parcel: Parcel | None) -> Any:
+    async def _sent(self, worker: Worker, parcel: Parcel | None) -> Any:
         """The scheduler keeps a task's arguments, so large ones are only passed through it."""
         if parcel is None or parcel.nbytes < _INLINE_BYTES:
             return parcel
         self._futures.add(future := await self._client.scatter(parcel, workers=[worker.address], hash=False))
         return future
 
-    def _submit(self, worker: _Worker, key: str, function: Any, *args: Any, priority: int = 1) -> Any:
+    def _submit(self, worker: Worker, key: str, function: Any, *args: Any, priority: int = 1) -> Any:
         # A task is tied to its worker, or Dask would take a deadly one round the cluster by itself.
         if self._failure is not None:
             raise ClusterError(self._failure)
@@ -241,10 +199,10 @@ class DaskCluster:
     def _start(self, work: Any) -> concurrent.futures.Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._client.loop.asyncio_loop)
 
-    def _outcome(self, work: Awaitable[Turn], worker: _Worker, check: Callable[[], object]) -> Turn:
+    def _outcome(self, work: Awaitable[Turn], worker: Worker, check: Callable[[], object]) -> Turn:
         future = self._start(work)
         try:
-            while worker.alive and not concurrent.futures.wait([future], _POLL_SECONDS).done:
+            while worker.alive and not concurrent.futures.wait([future], POLL_SECONDS).done:
                 self._verify(check)
             return future.result() if future.done() else Turn(lost=True)
         except Exception as error:
@@ -258,19 +216,15 @@ class DaskCluster:
         finally:
             future.cancel()
 
-    def _lose(self, worker: _Worker, stream: str | None) -> WorkerLost:
-        with self._changed:
-            self._abandon(worker)
+    def _lose(self, worker: Worker, stream: str | None) -> WorkerLost:
+        self._roster.abandon(worker)
         error = WorkerLost(f"the Dask worker {worker.address} was lost")
         if stream is not None:
             posted = self._ask(lambda: self._client.get_metadata([self._name], default={}))
             error.board = posted.get(stream, b"").ljust(BOARD_BYTES, b"\0")
         return error
 
-    def _abandon(self, worker: _Worker) -> None:
-        worker.alive = False
-        if self._workers.get(worker.address) is worker:
-            del self._workers[worker.address]
+    def _cancel_installs(self, worker: Worker) -> None:
         for install in list(worker.installs.values()):
             self._client.loop.add_callback(install.cancel)
 
@@ -280,7 +234,7 @@ class DaskCluster:
 
         future = self._start(ask())
         try:
-            while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+            while not concurrent.futures.wait([future], POLL_SECONDS).done:
                 self._check()
                 if self._client.status != "running":
                     raise ConnectionError("the connection was closed")
@@ -293,12 +247,7 @@ class DaskCluster:
 
     def _refresh(self) -> int:
         threads = self._ask(self._client.nthreads)
-        with self._changed:
-            for address in self._workers.keys() - threads.keys():
-                self._abandon(self._workers[address])
-            for address in threads.keys() - self._workers.keys():
-                self._workers[address] = _Worker(address, max(1, threads[address]))
-                self._changed.notify_all()
+        self._roster.update(threads)
         return len(threads)
 
     async def _tell(self, addresses: list[str], function: Any, *args: Any) -> None:
@@ -310,7 +259,7 @@ class DaskCluster:
             # A future that is let go while the client closes makes it log a traceback.
             for future in list(self._futures):
                 future.release()
-            if visited := [worker.address for worker in list(self._workers.values()) if worker.installs]:
+            if visited := [worker.address for worker in self._roster.present() if worker.installs]:
                 await self._tell(visited, dask_tasks.leave)
             if self._posted:
                 await self._client.set_metadata(self._name, {})
