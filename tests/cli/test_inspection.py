@@ -151,6 +151,12 @@ def test_graph_shows_fusion_and_no_secrets_without_opening_data(pipectl, write, 
     assert 'n_0_1_0 -->|"b#34;#60;"| n_0' in mermaid
 
 
+def test_graph_hides_a_variable_that_loading_has_respelt_as_a_path(pipectl, write, monkeypatch):
+    monkeypatch.setenv("DATA", "./hunter2-hunter2/")
+    write("p.yaml", "source: {csv: '${DATA}a.csv'}")
+    assert "csv(${DATA}/a.csv)" in pipectl("graph", "p.yaml").out
+
+
 def test_events(pipectl):
     with EventLog("log") as log:
         log.scalar("loss", 0.3, step=1)

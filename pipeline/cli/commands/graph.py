@@ -16,9 +16,9 @@ from pipeline.definition.functions import function_name, is_async
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Definition, Source
 from pipeline.engine.group import fuses
+from pipeline.engine.redaction import Redaction
 from pipeline.sources.reading.streams import without_secrets
 
-_SHORTEST_SECRET = 8
 _LISTED = 6
 
 
@@ -58,17 +58,14 @@ class _Reader:
     """A graph gets pasted into documents, so it shows no mapping's values and no variable's long one."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
-        self._secrets = {value: name for name, value in variables.items() if len(value) >= _SHORTEST_SECRET}
+        self._redact = Redaction(variables, words=False)
 
     def chain(self, pipe: Definition, title: str, options: Declaration | None = None) -> _Chain:
         nodes = [pipe.source, *pipe.stages]
         runs: list[list[int]] = []
         for i, node in enumerate(nodes):
-            if (
-                isinstance(node, ItemStage)
-                and isinstance(last := nodes[i - 1], ItemStage)
-                and fuses(last, node)
-            ):
+            last = nodes[i - 1]
+            if isinstance(node, ItemStage) and isinstance(last, ItemStage) and fuses(last, node):
                 runs[-1].append(i)
             else:
                 runs.append([i])
@@ -84,15 +81,13 @@ class _Reader:
         inputs, skipped = [], ["name", "workers", "runner"]
         for option in node.options():
             value = getattr(node, option)
+            source = getattr(value, "source", None) if isinstance(value, Declaration) else None
             if isinstance(value, tuple) and value and isinstance(value[0], Definition):
                 inputs += [self.chain(inner, inner.name or str(i)) for i, inner in enumerate(value)]
                 skipped.append(option)
-            elif isinstance(value, Declaration) and isinstance(
-                source := getattr(value, "source", None), Source
-            ):
-                inputs.append(
-                    self.chain(Definition(source, stages=getattr(value, "stages", ())), option, value)
-                )
+            elif isinstance(source, Source):
+                inner = Definition(source, stages=getattr(value, "stages", ()))
+                inputs.append(self.chain(inner, option, value))
                 skipped.append(option)
         return _Box(name, self._hidden(f"{node.kind}({self._options(node, skipped)})"), inputs)
 
@@ -117,9 +112,7 @@ class _Reader:
         return str(value) if isinstance(value, int | float) else function_name(value)
 
     def _hidden(self, text: str) -> str:
-        for value, name in self._secrets.items():
-            text = text.replace(value, f"${{{name}}}")
-        return without_secrets(text)
+        return without_secrets(self._redact(text))
 
 
 def _runs(nodes: list[Any]) -> str:
