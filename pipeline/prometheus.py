@@ -12,7 +12,7 @@ try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     from prometheus_client.registry import Collector
 except ImportError as error:
-    raise ImportError('it needs the extra "prometheus": pip install prometheus-client') from error
+    raise ImportError('pipeline.prometheus needs pipectl-jax with the extra "prometheus"') from error
 
 __all__ = ["RunCollector"]
 

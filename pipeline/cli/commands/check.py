@@ -41,12 +41,9 @@ def execute(arguments: argparse.Namespace) -> int:
             break
         probed += [stage, _probe(stage, seen)]
     nodes = zip(_nodes(whole), whole.names(), strict=True)
+    trial = dataclasses.replace(pipe, source=source, stages=probed)
     try:
-        list(
-            first_items(
-                dataclasses.replace(pipe, source=source, stages=probed), arguments.n, arguments.signals
-            )
-        )
+        list(first_items(trial, arguments.n, arguments.signals))
     except BaseException:
         _show([(name, node.kind, seen[name]) for node, name in nodes if name in seen])
         raise

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from pipeline.cli.arguments import load_pipeline
 from pipeline.cli.failures import FAILED, UsageError
+from pipeline.cli.invocation import Invocation
 from pipeline.cli.messages import say, show
-from pipeline.cli.origin import Origin
 from pipeline.models.alarm import Alarm
 
 
@@ -34,10 +34,10 @@ def execute(arguments: argparse.Namespace) -> int:
     alarm = Alarm.load(folder)
     if alarm is None:
         raise UsageError(f"there is nothing to replay: no state turned non-finite in {given}")
-    origin = _origin(folder, arguments.file)
+    invocation = _invocation(folder, arguments.file)
     say(f"in the run, {alarm}")
-    with contextlib.chdir(origin.directory):
-        named = argparse.Namespace(file=origin.file, overrides=origin.overrides)
+    with contextlib.chdir(invocation.directory):
+        named = argparse.Namespace(file=invocation.file, overrides=invocation.overrides)
         blame = load_pipeline(named, arguments.overrides).replay(folder)
     if blame is None:
         show(f"the fault does not reproduce: this time the state stayed finite through step {alarm.last}")
@@ -51,14 +51,15 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _origin(folder: Path, file: str | None) -> Origin:
-    origin = Origin.load(folder)
+def _invocation(folder: Path, file: str | None) -> Invocation:
+    invocation = Invocation.load(folder)
     if file is not None:
-        return Origin(os.getcwd(), file, origin.overrides if origin else [])
-    if origin is None:
+        return Invocation(os.getcwd(), file, invocation.overrides if invocation else [])
+    if invocation is None:
         raise UsageError(
             f'"pipectl run" did not make {folder}: give --file, or call pipe.replay(run_dir) in Python'
         )
-    if not os.path.isdir(origin.directory) or not os.path.isfile(os.path.join(origin.directory, origin.file)):
-        raise UsageError(f"the run was of {origin.file} in {origin.directory}, which is gone; give --file")
-    return origin
+    directory, file, _ = invocation
+    if not os.path.isdir(directory) or not os.path.isfile(os.path.join(directory, file)):
+        raise UsageError(f"the run was of {file} in {directory}, which is gone; give --file")
+    return invocation

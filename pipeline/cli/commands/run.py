@@ -20,8 +20,8 @@ from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
 from pipeline.cli.hosts import add_hosts, join_hosts, leave_soon
+from pipeline.cli.invocation import Invocation
 from pipeline.cli.messages import say
-from pipeline.cli.origin import Origin
 from pipeline.cli.progress import reporting
 from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
@@ -65,7 +65,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     shard = [arguments.shard] if arguments.shard else []
-    origin = Origin(os.getcwd(), arguments.file, [*arguments.overrides, *shard])
+    invocation = Invocation(os.getcwd(), arguments.file, [*arguments.overrides, *shard])
     pipe = load_pipeline(arguments, shard)
     if arguments.run_dir == "":
         raise UsageError("--run-dir is empty")
@@ -88,7 +88,7 @@ def _run(arguments: argparse.Namespace) -> int:
             started = True
             say(f"running {pipe.name or arguments.file} in {folder}")
             if trains and not int(arguments.host_index or 0):
-                origin.save(folder, pipe.variables or {})
+                invocation.save(folder, pipe.variables or {})
             unit = "step" if trains else "item"
             progress = reporting(run.stats, unit, prints=prints, verbose=arguments.verbose)
             with contextlib.nullcontext() if arguments.eager else progress:

@@ -107,17 +107,8 @@ def _times(stats: RunStats, marked: str | None) -> Iterator[Markup]:
         counts = stage.workers, stage.items_in, stage.items_out, stage.rejected
         cells = *(f"{each:.2f}\N{NO-BREAK SPACE}s" for each in times), *(f"{each:,}" for each in counts)
         rows.append((name, tag("div", bar, class_="bar"), *cells, ", ".join(stage.notes.values())))
-    header = (
-        "stage",
-        "share of the run",
-        "busy",
-        "input wait",
-        "output wait",
-        "workers",
-        "in",
-        "out",
-    )
-    yield table([*header, "set aside", ""], rows)
+    header = "stage", "share of the run", "busy", "input wait", "output wait"
+    yield table([*header, "workers", "in", "out", "set aside", ""], rows)
 
 
 def _tensors(folder: Path) -> Iterator[Markup]:

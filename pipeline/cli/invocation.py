@@ -18,7 +18,7 @@ _SHORTEST_SECRET = 8
 _Pieces = list[str | dict[str, str]]
 
 
-class Origin(NamedTuple):
+class Invocation(NamedTuple):
     """`file` and the paths in `overrides` are relative to `directory`. The shard is one of the overrides."""
 
     directory: str
@@ -46,7 +46,7 @@ class Origin(NamedTuple):
         staged.replace(run_dir / _FILE)
 
     @classmethod
-    def load(cls, run_dir: Path) -> Origin | None:
+    def load(cls, run_dir: Path) -> Invocation | None:
         path = run_dir / _FILE
         try:
             record = json.loads(path.read_bytes())
