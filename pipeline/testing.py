@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,11 +20,11 @@ def check_resume(
     at: Iterable[int] | None = None,
     ordered: bool = True,
 ) -> list[Any]:
-    """Assert that `pipe` resumes exactly from every position, or from those after `at` items. Returns its
-    items.
+    """Assert that `pipe` resumes exactly after each of its items, and return them.
 
-    Each position is also saved again, straight after a restore and one item later. `resume_with` is the same
-    pipeline with other workers or another runner. With `ordered=False` the rest may come in any order.
+    `at` lists the numbers of items after which to try, if not all. Each resumed run is saved and resumed
+    again, at once or one item later. `resume_with` is the same pipeline with other workers or another runner.
+    With `ordered=False` the rest may come in any order.
     """
     with pipe.open() as run:
         items, positions = [], [run.position()]
@@ -61,11 +62,16 @@ def _compare(found: list[Any], expected: list[Any], ordered: bool, what: str) ->
 
 def _comparable(item: Any) -> str:
     if isinstance(item, Mapping):
-        return (
-            "{" + ", ".join(f"{name!r}: {_comparable(item[name])}" for name in sorted(item, key=repr)) + "}"
-        )
+        fields = (f"{name!r}: {_comparable(item[name])}" for name in sorted(item, key=repr))
+        return "{" + ", ".join(fields) + "}"
     if isinstance(item, list | tuple):
         return "[" + ", ".join(map(_comparable, item)) + "]"
     if hasattr(item, "shape") and hasattr(item, "dtype"):
         return f"{item.dtype}{_comparable(np.asarray(item).tolist())}"
+    # A dataclass's repr abridges its arrays, and the default repr gives only an address.
+    kind = type(item)
+    if dataclasses.is_dataclass(kind):
+        return kind.__name__ + _comparable({f.name: getattr(item, f.name) for f in dataclasses.fields(kind)})
+    if hasattr(item, "__dict__") and repr(item) == object.__repr__(item):
+        return kind.__name__ + _comparable(vars(item))
     return repr(item)
