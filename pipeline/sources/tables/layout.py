@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import collections
 import contextlib
 import dataclasses
@@ -24,6 +25,7 @@ _NO_DELIMITER = "\x1f"
 _HEAD_BYTES = 1 << 17
 _HEAD_ROWS = 100
 _TITLE_ROWS = 30
+_ROW_WITH_RETURN = re.compile(rb'(?:[^"\r\n]++|"[^"]*+")*+\r++[^\n]')
 _NUMBERS = {mark: re.compile(number_pattern(mark)) for mark in ".,"}
 
 
@@ -64,8 +66,8 @@ class _Row(NamedTuple):
 
 
 def find_layout(file: DataFile, encoding: str | None, dialect: Dialect) -> Layout:
-    coding = Coding.of(file, encoding)
-    head, start, final = _head(file, coding, dialect.header)
+    coding, start = _opening(file, encoding)
+    head, final = _head(file, coding, start, dialect.header)
     delimiter, notes = dialect.delimiter, []
     if hint := re.match(rb'"?sep=([^\r\n\x80-\xff])"?[,;\t]*\r?\n', head):
         head, start = head[hint.end() :], Cursor(start.offset + hint.end(), 0, 1)
@@ -88,6 +90,8 @@ def find_layout(file: DataFile, encoding: str | None, dialect: Dialect) -> Layou
         rows = read(quoting)
         notes.append("its quotes do not pair up, so they are read as text; set quote=None to settle it")
     if not rows:
+        if type(dialect.header) is int and head.strip(quoting.blank):
+            raise DataError(f"header={dialect.header} names a line that is past the file's last row")
         return Layout(coding, quoting, start, [], 0)
 
     header = dialect.header
@@ -129,33 +133,37 @@ def find_layout(file: DataFile, encoding: str | None, dialect: Dialect) -> Layou
     return Layout(coding, quoting, start, _distinct(names), max(width, len(names)), decimal, padded, told)
 
 
-def _head(file: DataFile, coding: Coding, header: object) -> tuple[bytes, Cursor, bool]:
-    """The first whole lines, where they begin, and whether they are all that there is."""
+def _opening(file: DataFile, encoding: str | None) -> tuple[Coding, Cursor]:
+    """How the text is stored, and where it begins."""
+    coding = Coding.of(file, encoding)
+    with coding.open(file, 0) as stream:
+        first = stream.read1(_HEAD_BYTES)
+    # Rows that end in carriage returns may still have line feeds in their cells, or after the last one.
+    if _ROW_WITH_RETURN.match(first):
+        coding = dataclasses.replace(coding, carriage_returns=True)
+    return coding, Cursor(3 if first.startswith(codecs.BOM_UTF8) else 0)
+
+
+def _head(file: DataFile, coding: Coding, start: Cursor, header: object) -> tuple[bytes, bool]:
+    """The first whole lines, and whether they are all that there is."""
     head, filled = b"", 0
     # A pipe's first row is not kept waiting for the next.
     enough = 1 if header is False or isinstance(header, Sequence) else 2
     above = header - 1 if type(header) is int else 0
-    with coding.open(file, 0) as stream:
-        start = Cursor(3 if stream.read1(3) == b"\xef\xbb\xbf" else 0)
     runs = read_runs(file, coding, start, _HEAD_BYTES, patience=0.05)
     with contextlib.closing(runs):
         try:
             for run in runs:
                 head += run.buffer
-                filled += sum(
-                    [
-                        bool(record.strip())
-                        for record in run.records()[max(0, above - run.rows[0]) :][: 2 * _HEAD_ROWS]
-                    ]
-                )
-                if filled >= (enough if file.pipe else _HEAD_ROWS) or (
-                    filled > 2 and len(head) > 8 * _HEAD_BYTES
-                ):
-                    return head, start, False
+                records = run.records()[max(0, above - run.rows[0]) :][: 2 * _HEAD_ROWS]
+                filled += sum([bool(record.strip()) for record in records])
+                wide = filled > 2 and len(head) > 8 * _HEAD_BYTES
+                if wide or filled >= (enough if file.pipe else _HEAD_ROWS):
+                    return head, False
         except DataError:
             if not filled:
                 raise
-    return head, start, True
+    return head, True
 
 
 def _rows(head: bytes, start: Cursor, final: bool, quoting: Quoting, header: object) -> list[_Row]:
@@ -261,12 +269,11 @@ def _score(rows: Sequence[_Row], header: object) -> float:
     fitting = sum(
         [1 if len(row.raw) == len(top.raw) else 0.6 * (len(row.cells) <= len(top.raw)) for row in body]
     )
-    if first and (_is_data(top, body) or 2 * sum([len(row.raw) > 1 for row in body]) <= len(body)):
-        return 0
     split = sum([len(row.raw) > 1 for row in body])
-    return (
-        (1 + fitting + split) / (1 + 2 * len(body)) - 0.01 * min(first, 10) - 0.2 * (not all(top.cells[1:]))
-    )
+    if first and (_is_data(top, body) or 2 * split <= len(body)):
+        return 0
+    fit = (1 + fitting + split) / (1 + 2 * len(body))
+    return fit - 0.01 * min(first, 10) - 0.2 * (not all(top.cells[1:]))
 
 
 def _name(cell: str, coding: Coding) -> str:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import DefinitionError, PipelineWarning, sources
+from pipeline import DefinitionError, Pipeline, PipelineWarning, sinks, sources
 from pipeline.sources.tables import delimited
 
 CLEAN = "name,zip,price,day,count\nZoë,08123,1.5,2024-01-31,3\nAl,10115,1234.25,01/02/2024,\nBo,99999,-2,,\n"
@@ -33,6 +33,8 @@ SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "doubled cr": CLEAN.replace("\n", "\r\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
+    "cr, and a last lf": CLEAN.rstrip().replace("\n", "\r") + "\n",
+    "cr, and a last crlf, in utf-16": (CLEAN.replace("\n", "\r") + "\n").encode("utf-16"),
     "no last line break": CLEAN.rstrip(),
     "title": "Sales report\n\n" + CLEAN,
     "padded titles": "Sales, by day;;;;\nExported;2024-02-01;;;\n;;;;\n" + GERMAN,
@@ -95,6 +97,8 @@ def test_an_unsure_guess_names_the_option_that_settles_it(save, read, content, o
         ("price\n1,5\n2,25\n", [{"price": 1.5}, {"price": 2.25}]),
         ("text\nplain\nwith, a comma\nplain\n", [{"text": t} for t in ("plain", "with, a comma", "plain")]),
         (",a,a\n0,1,2\n", [{"column_0": 0, "a": 1, "a_2": 2}]),
+        ('a,b\r1,"x\ny\nz"\r2,w\r', [{"a": 1, "b": "x\ny\nz"}, {"a": 2, "b": "w"}]),
+        ('"a\rb",c\n1,x\ry\n', [{"a\rb": 1, "c": "x\ry"}]),
         ("0,1\n5,6\n", [{"0": 5, "1": 6}]),
         ("land,2019,2021\nx,5,6\n", [{"land": "x", "2019": 5, "2021": 6}]),
         ('size,n\n5" disk,1\n8" disk,2\n', [{"size": '5" disk', "n": 1}, {"size": '8" disk', "n": 2}]),
@@ -185,6 +189,11 @@ def test_a_bad_row_is_named_and_can_be_set_aside(save, read, read_until_error, b
     assert [item["n"] for item in read(sources.csv(path, types={"n": "uint8"}, max_errors=1))] == [1, 2, 4, 5]
 
 
+def test_a_header_past_the_end_is_not_an_empty_table(save, read, read_until_error):
+    assert "header=9" in read_until_error(sources.csv(save("a.csv", CLEAN), header=9))[1].message
+    assert read(sources.csv(save("a.csv", ""), header=9)) == []
+
+
 def test_a_workbook_is_not_read_as_text(save, read_until_error):
     assert "Excel" in read_until_error(sources.csv(save("a.csv", b"PK\x03\x04\x14\0")))[1].message
 
@@ -200,6 +209,12 @@ def test_what_python_writes_is_read_back(save, read, rows, delimiter, limit):
     csv.writer(text, delimiter=delimiter).writerows([("i", "f", "s"), *rows])
     source = sources.csv(save("a.csv", text.getvalue()), types={"s": "str"}, decimal=".", shuffle_bytes=limit)
     assert [tuple(item.values()) for item in read(source)] == rows
+
+
+def test_a_written_row_of_missing_cells_is_read_back(tmp_path, read):
+    rows = [{"a": 1, "b": "x"}, {"a": None, "b": None}, {"a": 3, "b": "y"}]
+    Pipeline(rows).write(sinks.csv(tmp_path / "a.csv")).run_sync()
+    assert read(sources.csv(tmp_path / "a.csv")) == rows
 
 
 def test_csv_spectrum(samples, read):
