@@ -126,6 +126,11 @@ def _wanted(name: str, suffixes: Sequence[str]) -> bool:
     return not suffixes or re.sub(r"-\d+-of-\d+$", "", suffix_of(name)) in suffixes
 
 
+def _is_entered(folder: str, suffixes: Sequence[str], among_files: bool) -> bool:
+    """Whether a folder that a glob matches stands for the files in it, as Spark's `day.parquet` does."""
+    return not among_files or suffix_of(folder) in suffixes
+
+
 def _empty_folder(location: str, suffixes: Sequence[str]) -> NotFound:
     kind = (
         f"{' or '.join(suffixes)} files; to read files with other names, give a glob" if suffixes else "files"
@@ -177,8 +182,10 @@ def _local(location: str, suffixes: Sequence[str], retries: int, check: Callable
         for path in matches
         if stat.S_ISREG((status := os.stat(path)).st_mode) and os.path.basename(path) != "_SUCCESS"
     ]
-    # A glob of folders, such as one for each day, stands for the files in them.
-    files = files or [found for path in matches if os.path.isdir(path) for found in below(path)]
+    if folders := [
+        path for path in matches if _is_entered(path, suffixes, bool(files)) and os.path.isdir(path)
+    ]:
+        files = list({found.path: found for found in itertools.chain(files, *map(below, folders))}.values())
     if not files:
         raise NotFound(f'no file matches "{location}"')
     return files
@@ -209,19 +216,27 @@ def _remote(
     filesystem.invalidate_cache()
     web = url.startswith(("http://", "https://"))
 
+    def below(folder: str) -> dict[str, Any]:
+        return {
+            name: details
+            for name, details in filesystem.find(folder, detail=True).items()
+            if _wanted(name, suffixes)
+            and not any(_is_hidden(step, suffixes) for step in name[len(folder) :].split("/"))
+        }
+
     def listing() -> dict[str, Any]:
         if "*" in path.partition("?")[0] if web else glob.has_magic(path):
-            return dict(filesystem.glob(path if web else _any_case(path), detail=True))
+            matches = dict(filesystem.glob(path if web else _any_case(path), detail=True))
+            folders = [name for name, details in matches.items() if details["type"] == "directory"]
+            among_files = len(folders) < len(matches)
+            for folder in folders:
+                if _is_entered(folder, suffixes, among_files):
+                    matches |= below(folder)
+            return matches
         details = {"type": "directory"} if web and path.endswith("/") else filesystem.info(path)
         if details["type"] != "directory":
             return {path: details}
-        inside = {
-            name: details
-            for name, details in filesystem.find(path, detail=True).items()
-            if _wanted(name, suffixes)
-            and not any(_is_hidden(step, suffixes) for step in name[len(path) :].split("/"))
-        }
-        if not inside:
+        if not (inside := below(path)):
             raise FileNotFoundError from _empty_folder(without_secrets(url), suffixes)
         return inside
 

@@ -38,6 +38,18 @@ def test_globs_and_folders_are_sorted_and_lists_are_not(tmp_path, save, read):
     assert texts(read(sources.text([tmp_path / "d.bin", f"{tmp_path}/**/c.txt"]))) == ["d.bin", "sub/c.txt"]
 
 
+@pytest.mark.parametrize("scheme", ["", "file://"])
+@pytest.mark.parametrize(
+    ("pattern", "found"), [("*.txt", "ab"), ("**/*.txt", "abc"), ("*", "ab"), ("o*", "c"), ("a*", "a")]
+)
+def test_a_glob_enters_folders_that_are_named_as_data_or_all_it_finds(
+    tmp_path, save, read, scheme, pattern, found
+):
+    for name, text in {"a.txt/part.txt": "a", "a.txt/_SUCCESS": "-", "b.txt": "b", "old/c.txt": "c"}.items():
+        save(name, text)
+    assert texts(read(sources.text(f"{scheme}{tmp_path}/{pattern}"))) == list(found)
+
+
 def test_numbered_ranges_and_names_that_look_like_globs(tmp_path, save, read):
     for name in ("s-08.txt", "s-09.txt", "s-10.txt", "copy [1].txt"):
         save(name, name)
