@@ -72,6 +72,7 @@ def _concatenate(leaves: list[Any]) -> Any:
     exact = len(kinds) == 1 or (
         kinds <= set("iuf") and all(leaf.dtype.kind == "f" or abs(leaf).max() <= 2**53 for leaf in leaves)
     )
-    if not exact:
+    # NumPy would make floats of uint64 and signed integers.
+    if not exact or (kinds == set("iu") and any(leaf.dtype == np.uint64 for leaf in leaves)):
         return columns.objects([cell for leaf in leaves for cell in Columns(leaf, len(leaf)).rows()])
     return (np.ma.concatenate if any(map(np.ma.isMaskedArray, leaves)) else np.concatenate)(leaves)

@@ -81,6 +81,12 @@ def test_batches_are_writable_arrays_of_one_dtype(tmp_path, read, shuffle):
         assert forms == [("f4", (4,)), ("f8", (4,)), ("u1", (4, 2)), ("f2", (4, 2, 3))]
 
 
+def test_a_shuffle_of_signed_and_unsigned_files_gives_whole_numbers(tmp_path, read):
+    for n, kind in enumerate(["uint64", "int64"]):
+        pq.write_table(pa.table({"n": pa.array([n], kind)}), tmp_path / f"{n}.parquet")
+    assert sorted(str(row["n"]) for row in read(sources.parquet(tmp_path), shuffle=True)) == ["0", "1"]
+
+
 def test_only_the_columns_asked_for_are_read(tmp_path, read):
     pq.write_table(pa.table({"a": [1], "b": [2], "c1": [3], "c2": [4]}), tmp_path / "a.parquet")
     damage(tmp_path / "a.parquet", 0, 1)
