@@ -72,6 +72,7 @@ class RecordEncoder(Encoder):
         return None
 
     def records(self, data: Data, keys: Keys) -> list[bytes]:
+        """The bytes of the rows up to the first that is refused. Raises `DataError` if that leaves none."""
         if (columns := flat_columns(data)) is not None:
             # After a refusal, the rows are tried one by one to find the first that is at fault.
             with contextlib.suppress(*REFUSALS):
@@ -83,7 +84,8 @@ class RecordEncoder(Encoder):
             for row in rows:
                 records.append(record(row))
         except REFUSALS as error:
-            raise refusal(self.title, rows[len(records)], keys[len(records)], error, self.probe) from None
+            if not records:
+                raise refusal(self.title, rows[0], keys[0], error, self.probe) from None
         return records
 
     def probe(self, fields: dict[Any, Any]) -> object:

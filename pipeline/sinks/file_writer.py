@@ -40,6 +40,14 @@ def reporting(place: str) -> Iterator[None]:
         raise StageError(f"cannot write {place}: {cause}") from error
 
 
+def check_version(state: Any, place: str) -> None:
+    if state["version"] != VERSION:
+        raise CheckpointError(
+            f"the checkpoint's record of {place} has version {state['version']}, "
+            f"but this release reads version {VERSION}"
+        )
+
+
 class FileWriter(Writer):
     """Writes to a place that is already locked, and unlocks it in `close`. Call `start` or `resume` first."""
 
@@ -68,11 +76,7 @@ class FileWriter(Writer):
         self._place.sweep(self._own, unless=_CHECKPOINTED)
 
     def resume(self, state: Any) -> None:
-        if state["version"] != VERSION:
-            raise CheckpointError(
-                f"the checkpoint's record of {self._place.shown} has version {state['version']}, "
-                f"but this release reads version {VERSION}"
-            )
+        check_version(state, self._place.shown)
         self._own = self._place.staging / state["run"]
         self._sizes = list(state["sizes"])
         self._extent = Extent(*state["open"])

@@ -13,8 +13,8 @@ from pipeline.definition.columns import Data, take
 from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Writer
 from pipeline.sinks.encoder import Encoder
-from pipeline.sinks.file_writer import reporting
-from pipeline.sinks.spool import Extent, Spool
+from pipeline.sinks.file_writer import VERSION, check_version, reporting
+from pipeline.sinks.spool import Spool
 
 
 class _Output(io.BytesIO):
@@ -43,8 +43,10 @@ class StreamWriter(Writer):
 
     def __init__(self, encoder: Encoder, state: Any) -> None:
         self._encoder = encoder
-        self._spool = Spool(_Output(), Extent(length=state["length"] if state else 0))
+        self._spool = Spool(_Output())
         if state:
+            check_version(state, "standard output")
+            self._spool.extent.length = state["length"]
             encoder.restore(state["format"])
 
     def write(self, data: Data, keys: Keys) -> None:
@@ -55,7 +57,7 @@ class StreamWriter(Writer):
     def prepare(self, final: bool) -> Any:
         if final:
             self._encoder.end(self._spool)
-        return {"version": 1, "length": self._spool.extent.length, "format": self._encoder.state()}
+        return {"version": VERSION, "length": self._spool.extent.length, "format": self._encoder.state()}
 
 
 class PrintedFile(Writer):

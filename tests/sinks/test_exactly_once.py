@@ -193,8 +193,9 @@ def test_only_whole_parts_that_a_checkpoint_covers_are_visible(tmp_path, session
 
 
 def test_a_state_of_a_later_release_is_refused(tmp_path, session):
-    with pytest.raises(CheckpointError, match="version 2"):
-        session(sinks.jsonl(tmp_path), {"version": 2})
+    for path in (tmp_path, "-"):
+        with pytest.raises(CheckpointError, match="version 2"):
+            session(sinks.jsonl(path), {"version": 2})
 
 
 KILLED_SCRIPT = """

@@ -128,6 +128,7 @@ def test_paths(tmp_path, write):
         (lambda: sinks.jsonl("a.jsonl.xz"), "use .gz or .zst"),
         (lambda: sinks.jsonl("a.jsonl.gz", compression="zstd"), "unlike"),
         (lambda: sinks.parquet("a.parquet.gz"), "compressed inside"),
+        (lambda: sinks.csv("out.parquet"), "named as a parquet file, but would hold csv"),
         (lambda: sinks.csv("a.csv", delimiter="ab"), "one character"),
         (lambda: sinks.csv("a.csv", fields=["a", "a"]), "only once"),
     ],
@@ -175,6 +176,12 @@ def test_standard_output(capfdbinary, session, write, tmp_path):
         state = run.checkpoint()
     write(sinks.parquet("-"), ROWS[1:], state=state, run_dir=tmp_path)
     assert pq.read_table(io.BytesIO(capfdbinary.readouterr().out)).to_pylist() == ROWS
+
+
+def test_the_rows_before_a_refused_one_are_printed(capfdbinary, write):
+    with pytest.raises(DataError, match="row 2"):
+        write(sinks.jsonl("-"), [*ROWS, {"a": object()}, *ROWS])
+    assert capfdbinary.readouterr().out == LINES
 
 
 def test_a_closed_pipe_raises_broken_pipe_error():

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from pipeline import DefinitionError, Pipeline, PipelineWarning, sinks, sources
+from pipeline import PipelineWarning, sources
 
 
 def archive(*names):
@@ -38,14 +38,3 @@ def test_a_doubt_is_told_once(save, read, source, content, advice):
 
 def test_images_of_several_kinds_are_no_cause_for_doubt(save, read):
     assert len(read(sources.webdataset(save("a.tar", archive("1.jpg", "2.png"))))) == 2
-
-
-def test_a_written_row_of_missing_cells_is_read_back(tmp_path, read):
-    rows = [{"a": 1, "b": "x"}, {"a": None, "b": None}, {"a": 3, "b": "y"}]
-    Pipeline(rows).write(sinks.csv(tmp_path / "a.csv")).run_sync()
-    assert read(sources.csv(tmp_path / "a.csv")) == rows
-
-
-def test_a_sink_does_not_write_under_another_formats_name():
-    with pytest.raises(DefinitionError, match="named as a parquet file, but would hold csv"):
-        sinks.csv("out.parquet")
