@@ -59,11 +59,8 @@ def resize(pixels: Pixels, size: tuple[int, int], fit: Literal["stretch", "crop"
         scale = min(height / size[0], width / size[1])
         kept_height, kept_width = (max(1, round(side * scale)) for side in size)
         top, left = (height - kept_height) // 2, (width - kept_width) // 2
-        pixels, height, width = (
-            pixels[top : top + kept_height, left : left + kept_width],
-            kept_height,
-            kept_width,
-        )
+        pixels = pixels[top : top + kept_height, left : left + kept_width]
+        height, width = kept_height, kept_width
     # Bilinear sampling skips whole pixels once it shrinks by more than two.
     shrink = min(height / size[0], width / size[1])
     area = shrink >= 2 or (antialias and shrink >= 1)

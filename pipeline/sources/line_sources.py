@@ -39,34 +39,28 @@ class _Lines(LineFormat):
             for run in runs:
                 run = run.as_utf8(coding, file.name)
                 lines = run.buffer.decode().replace("\r\n", "\n").split("\n")[:-1]
-                if self.raw and run.after.row == len(lines) and _is_one_array(file, lines):
-                    raise DataError(
-                        "the file holds one JSON array; JSON Lines has a whole value on each line"
-                    )
-                notes = run.notes
-                if self.raw and run.after.row == len(lines) == 1 and _is_table(file, run, lines[0]):
-                    notes += (
-                        f"{file.name} holds one JSON array, which is read as one item; "
-                        "JSON Lines has each record on a line of its own",
-                    )
-                data = lines if self.raw else Columns({"text": objects(lines)}, len(lines))
-                yield Piece(data, run.rows, run.after, run.lines, run.faults, notes)
+                yield self.piece(file, run, lines)
 
-
-def _is_one_array(file: DataFile, lines: list[str]) -> bool:
-    if not lines or not lines[0].startswith("["):
-        return False
-    return lines[0].strip() == "[" or (
-        len(lines) == 1 and suffix_of(file.name) == ".json" and lines[0].startswith("[{")
-    )
-
-
-def _is_table(file: DataFile, run: Run, line: str) -> bool:
-    return run.after.offset == file.size and line.startswith("[{")
+    def piece(self, file: DataFile, run: Run, lines: list[str]) -> Piece:
+        data = Columns({"text": objects(lines)}, len(lines))
+        return Piece(data, run.rows, run.after, run.lines, run.faults, run.notes)
 
 
 class _JsonLines(_Lines):
     raw = True
+
+    def piece(self, file: DataFile, run: Run, lines: list[str]) -> Piece:
+        notes = run.notes
+        if lines and run.after.row == len(lines):
+            lone_table = len(lines) == 1 and lines[0].startswith("[{")
+            if lines[0].rstrip() == "[" or (lone_table and suffix_of(file.name) == ".json"):
+                raise DataError("the file holds one JSON array; JSON Lines has a whole value on each line")
+            if lone_table and run.after.offset == file.size:
+                notes += (
+                    f"{file.name} holds one JSON array, which is read as one item; "
+                    "JSON Lines has each record on a line of its own",
+                )
+        return Piece(lines, run.rows, run.after, run.lines, run.faults, notes)
 
     def decode(self, record: str) -> Any:
         # Files that were joined end to end keep each one's byte-order mark.

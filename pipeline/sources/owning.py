@@ -15,9 +15,7 @@ NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 def own(item: Any) -> Any:
-    """`item` with its own copy of each NumPy array, PyTorch tensor, bytearray, dict, list, tuple and
-    dataclass in it.
-    """
+    """`item` with its own copy of each array, tensor, bytearray, dict, list, tuple and dataclass in it."""
     kind = type(item)
     if kind in NUMBERS or kind is str or kind is bytes:
         return item

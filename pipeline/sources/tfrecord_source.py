@@ -18,8 +18,8 @@ from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.format import Cursor, Format, RecordFormat
 from pipeline.sources.reading.streams import DataFile, Stream
 
-SAMPLE_RECORDS = 100
-SAMPLE_BYTES = 1 << 20
+_SURVEY_RECORDS = 100
+_SURVEY_BYTES = 1 << 20
 
 
 @register
@@ -58,11 +58,8 @@ class _Records(RecordFormat):
                 return
             except FramingError as error:
                 if error.problem != "bad body":
-                    hint = (
-                        "; is this a TFRecord file?"
-                        if error.problem == "bad header" and not error.offset
-                        else ""
-                    )
+                    foreign = error.problem == "bad header" and not error.offset
+                    hint = "; is this a TFRecord file?" if foreign else ""
                     raise DataError(error.message + hint) from None
                 yield error, reader.offset
 
@@ -98,6 +95,6 @@ def _lists_in(file: DataFile) -> frozenset[str]:
                 names.update(
                     name for name, values in features.items() if values is not None and len(values) > 1
                 )
-            if count == SAMPLE_RECORDS or offset > SAMPLE_BYTES or file.pipe:
+            if count == _SURVEY_RECORDS or offset > _SURVEY_BYTES or file.pipe:
                 break
     return frozenset(names)

@@ -34,8 +34,8 @@ class WebDataset(FileSource, kind="webdataset"):
     """Read tar files in which neighbouring members with the same name up to the first dot are one item.
 
     The rest of a member's name is its field, and `__key__` the shared part. With `decode`, labels, text,
-    JSON, msgpack and .npy become values; everything else, images included, stays bytes. `fields` keeps only
-    some.
+    JSON, msgpack and .npy become values; everything else, images included, stays bytes.
+    `fields` keeps only some fields.
     """
 
     suffixes = (".tar", ".tgz")

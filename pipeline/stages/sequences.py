@@ -23,8 +23,7 @@ Array = np.ndarray[Any, Any]
 
 BARE_FIELD = "tokens"
 _CHUNK_BYTES = 4 << 20
-# After this many inputs without an output, an empty chunk moves the position on, so that the window can
-# shrink.
+# After this many inputs without an output, an empty chunk moves the position on and lets the window shrink.
 _QUIET_INPUTS = 1024
 
 
@@ -168,7 +167,7 @@ class Gatherer:
         return np.full((*shape, *first.shape[1:]), fill, dtype)
 
     def check_pad_names(self, sequences: Mapping[str, Array]) -> None:
-        if type(self._pad_value) is dict:
+        if isinstance(self._pad_value, Mapping):
             for name in self._pad_value.keys() - sequences.keys():
                 hint = did_you_mean(name, map(str, sequences))
                 raise DataError(f'pad_value names "{name}", which is not a sequence of this item; {hint}')

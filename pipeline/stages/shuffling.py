@@ -119,8 +119,7 @@ class _Reservoir:
         numbers, read = held[0], window.read
         window.forget(int(numbers[0]))
         if self._salt is None:
-            # A sub-pipeline starts afresh in each epoch of the pipeline around it, but must not repeat its
-            # order.
+            # A sub-pipeline starts afresh in each outer epoch, but must not repeat its order.
             epoch = window.key(int(numbers[0])).epoch
             draws = randomness.stable(context.seed, context.name, context.shard[0], epoch)
             self._salt = int.from_bytes(draws.bytes(8), "little")

@@ -65,7 +65,10 @@ class Combination(Source):
         changes: dict[str, Any] = {"seed": self.seed_for(pipeline, label, context)}
         counting = None
         for stage in pipeline.stages:
-            counting = None if stage.kind == "cache" else stage.kind if stage.kind in _BY_PLACE else counting
+            if stage.kind == "cache":
+                counting = None
+            elif stage.kind in _BY_PLACE:
+                counting = stage.kind
         if context.shuffle and not pipeline.shuffle:
             if counting:
                 raise self.refuse(

@@ -18,8 +18,7 @@ ENDED = "ended"
 class Cursor:
     """A place in a branch, which is opened when first needed.
 
-    `state` is `None` at the start, a position, or `ENDED`. `ready` is what has been computed and not yet
-    taken.
+    `state` is `None` at the start, a position, or `ENDED`. `ready` is computed and not yet taken.
     """
 
     def __init__(self, opener: Callable[[Position | None], Generator[Chunk]], state: Any) -> None:

@@ -24,8 +24,8 @@ from pipeline.sources.combining.openings import Openings
 class Merge(Combination, kind="merge"):
     """Run the pipelines at the same time as producers of one queue, which ends when the last of them has.
 
-    Each pipeline's items keep their order, but how they interleave depends on timing. A failure in one stops
-    all.
+    Each pipeline's items keep their order, but how they interleave depends on timing.
+    A failure in one stops all.
     """
 
     def open(self, context: Context) -> Reader:
@@ -90,8 +90,7 @@ class _MergeReader(BranchReader):
                     yield _Arrival(index, cursor.take(count))
                     turns.taken(count)
             except Stopped:
-                # The other branches still hand over what they have made, unless they wait for this one's
-                # turn.
+                # The other branches still hand over what they have made, unless they wait for this one.
                 if turns.awaits(index) or not self.context.stopping:
                     raise
         if turns.awaits(index):

@@ -23,8 +23,8 @@ class Mix(Combination, kind="mix"):
     """Each item comes from a pipeline drawn by `weights` (equal by default), in an order that the seed sets.
 
     With `until="first"` an epoch ends when a pipeline is drawn that has run out, so the proportions hold
-    throughout. With `until="all"` the rest go on, so every item is read. A pipeline of weight 0 is never
-    read.
+    throughout. With `until="all"` the rest go on, so every item is read.
+    A pipeline of weight 0 is never read.
     """
 
     _: KW_ONLY

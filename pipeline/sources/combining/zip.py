@@ -126,9 +126,8 @@ class _ZipReader(BranchReader):
             for i in np.flatnonzero((_places(keys) != places).any(axis=0))[:1]:
                 raise DataError(
                     f"shuffle cannot keep these pipelines' rows together: it would pair {first[i]} with "
-                    f"{keys[i]}. "
-                    "They must have as many records, in files split alike, and keep them all; otherwise add "
-                    "cache after the zip, or use shuffle_buffer in place of shuffle",
+                    f"{keys[i]}. They must have as many records, in files split alike, and keep them all; "
+                    "otherwise add cache after the zip, or use shuffle_buffer in place of shuffle",
                     key=first[i],
                 )
 

@@ -30,9 +30,7 @@ _SURVEY_FILES = 16
 _SAMPLE_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 19
 _KEPT_LAYOUTS = 64
-_ARROW_NUMBERS = frozenset(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)) | {
-    "float64"
-}
+_ARROW_NUMBERS = {"float64", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Delimited(LineFormat):
                     samples.setdefault(name, [])
                 size = (4 * _SURVEY_BYTES if small else _SAMPLE_BYTES) // len(files)
                 with contextlib.closing(self._runs(file, layout, layout.start, size, 0.05)) as runs:
-                    for run in filter(None, [next(runs, None)]):
+                    if run := next(runs, None):
                         for name, cells in _text(run.as_utf8(layout.coding, ""), layout, names)[0].items():
                             samples[name].append((layout.decimal, cells))
             except NoSuchColumn:
@@ -106,13 +104,9 @@ class Delimited(LineFormat):
         if declared:
             return Column(declared, True, nullable), None
         kinds = {column.kind for column, _ in guesses} - {None}
-        kind = (
-            "float64"
-            if kinds == {"int64", "float64"}
-            else "str"
-            if len(kinds) > 1
-            else next(iter(kinds), None)
-        )
+        if len(kinds) > 1:
+            kinds = {"float64" if kinds == {"int64", "float64"} else "str"}
+        kind = next(iter(kinds), None)
         return Column(kind, False, nullable), next((odd for _, odd in guesses if odd is not None), None)
 
     def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[Run]]:

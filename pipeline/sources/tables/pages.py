@@ -39,10 +39,8 @@ class Pages:
         """The stored pages that hold `rows`, after the dictionary if they use it, and their first row."""
         while self._rows[-1] < rows.stop:
             self._find_next(file)
-        first, stop = (
-            bisect.bisect_right(self._rows, rows.start) - 1,
-            bisect.bisect_left(self._rows, rows.stop),
-        )
+        first = bisect.bisect_right(self._rows, rows.start) - 1
+        stop = bisect.bisect_left(self._rows, rows.stop)
         data = file.read_at(self._offsets[stop] - self._offsets[first], self._offsets[first])
         if any(self._coded[first:stop]):
             data = file.read_at(self._offsets[0] - self.start, self.start) + data

@@ -71,7 +71,7 @@ class RowGroups(Format):
         for file in files[:: -(-len(files) // _SURVEY_FILES)]:
             try:
                 with format._open(file) as (parquet, source):
-                    names = needed(format._plan(parquet, file))
+                    names = _stored(parquet, format._plan(parquet, file))
                     for chunk in _chunks(parquet.metadata, range(parquet.num_row_groups), names):
                         memory += _memory(chunk)
                         if chunk.is_stats_set and chunk.statistics.null_count:
@@ -79,7 +79,7 @@ class RowGroups(Format):
                     stored += file.size or 0
                     first = _chunks(parquet.metadata, range(min(1, parquet.num_row_groups)), names)
                     held = [min(2 * chunk.total_uncompressed_size, _COLUMN_BYTES) for chunk in first]
-                    if not _flat(parquet, source, cls._stored(parquet, format._plan(parquet, file))):
+                    if not _flat(parquet, source, names):
                         reader = max(reader, sum(held))
             except NoSuchColumn:
                 if file is files[0]:
@@ -94,7 +94,7 @@ class RowGroups(Format):
 
     def resumable(self, file: DataFile) -> bool:
         with self._open(file) as (parquet, source):
-            return bool(_flat(parquet, source, self._stored(parquet, self._plan(parquet, file))))
+            return bool(_flat(parquet, source, _stored(parquet, self._plan(parquet, file))))
 
     def visit(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         return self._read(file, start, size, brief=True)
@@ -102,7 +102,7 @@ class RowGroups(Format):
     def _read(self, file: DataFile, start: Cursor, size: int, brief: bool) -> Generator[Piece]:
         with self._open(file) as (parquet, source):
             plan, footer = self._plan(parquet, file), parquet.metadata
-            names, stops = self._stored(parquet, plan), _stops(footer)
+            names, stops = _stored(parquet, plan), _stops(footer)
             for group in range(start.offset, len(stops)):
                 count, stop = footer.row_group(group).num_rows, stops[group]
                 memory = sum(map(_memory, _chunks(footer, [group], names)))
@@ -149,11 +149,6 @@ class RowGroups(Format):
             if len(self._pages) >= _KEPT_GROUPS:
                 self._pages.clear()
             self._pages[file.path, group] = columns
-
-    @staticmethod
-    def _stored(parquet: Any, plan: dict[str, str | list[str]]) -> list[str]:
-        present = set(parquet.schema_arrow.names)
-        return [name for name in needed(plan) if name in present]
 
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:
         with self._open(file) as (parquet, _):
@@ -209,6 +204,12 @@ class RowGroups(Format):
                 len(batch), int(value or 0) if numeric else value, np.int64 if numeric else object
             )
         return Columns(assemble(plan, leaves), len(batch))
+
+
+def _stored(parquet: Any, plan: dict[str, str | list[str]]) -> list[str]:
+    """The columns of `plan` that come from the file, and not from its folders' names."""
+    present = set(parquet.schema_arrow.names)
+    return [name for name in needed(plan) if name in present]
 
 
 def _from_top(
