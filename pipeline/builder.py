@@ -124,7 +124,7 @@ class Pipeline(Definition):
 
     def trace(self, mode: Mode | None = None, **options: Any) -> Pipeline:
         """Measure the tensors of the training step, into the run's folder, or with `check_numerics=True`
-        trace a NaN to its operation and record. The options are those of `pipeline.tracing.TraceOptions`.
+        trace a NaN to its operation and record. The options are those of the YAML section `trace`.
         """
         return dataclasses.replace(self, tracing=Tracing(mode=mode, **options))
 
@@ -195,4 +195,4 @@ class Pipeline(Definition):
         """
         from pipeline.engine.replay import replay
 
-        return replay(self, Path(run_dir), GRACE)
+        return replay(self, Path(run_dir).expanduser(), GRACE)

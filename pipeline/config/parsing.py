@@ -36,7 +36,7 @@ _ADVICE = {
 
 def parse_file(path: str | os.PathLike[str]) -> Tree:
     """The document in a file. Raises `DefinitionError`."""
-    name = os.fspath(path)
+    name = os.path.expanduser(path)
     data = _read(name)
     # YAML tells UTF-8, 16 and 32 apart by the same rule as JSON.
     encoding = json.detect_encoding(data)

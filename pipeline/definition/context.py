@@ -111,8 +111,11 @@ class Context(Protocol):
     def waiting(self) -> AbstractContextManager[object]:
         """Time that this thread spends in the block is a wait for another stage: neither work nor a stall."""
 
-    def branch(self, definition: Definition, label: str) -> Branch:
-        """Plan a sub-pipeline, which is closed with the run. Its nodes are named `NAME/LABEL/...`."""
+    def branch(self, definition: Definition, label: str, *, whole: bool = False) -> Branch:
+        """Plan a sub-pipeline, which is closed with the run. Its nodes are named `NAME/LABEL/...`.
+
+        One that is of use only `whole` is read to its end even when the sources are asked to stop.
+        """
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
         """Run each stream in a thread of its own, all filling one bounded queue. Close the feed when done."""

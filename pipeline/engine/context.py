@@ -7,7 +7,7 @@ import numbers
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pipeline.definition.batches import Batching
@@ -29,7 +29,10 @@ logger = logging.getLogger("pipeline")
 
 
 class NodeContext:
-    """See `pipeline.definition.context.Context`. `plan` makes a sub-pipeline's plan, given its prefix."""
+    """See `pipeline.definition.context.Context`.
+
+    `plan` makes a sub-pipeline's plan, given its prefix and whether it is read `whole`, as this one may be.
+    """
 
     def __init__(
         self,
@@ -38,8 +41,10 @@ class NodeContext:
         node: Node,
         meter: Meter,
         batching: Batching | None,
-        plan: Callable[[Definition, str], Branch],
+        plan: Callable[[Definition, str, bool], Branch],
+        whole: bool,
     ) -> None:
+        self._whole = whole
         self.shared, self.node, self.meter, self._plan = shared, node, meter, plan
         self.name = meter.name
         self.seed, self.shuffle, self.shard = definition.seed, definition.shuffle, definition.shard or (0, 1)
@@ -53,7 +58,7 @@ class NodeContext:
 
     @property
     def stopping(self) -> bool:
-        return self.shared.stopping
+        return self.shared.stopping and not self._whole
 
     @property
     def log(self) -> EventLog | None:
@@ -74,7 +79,7 @@ class NodeContext:
         return self.shared.redact_long(name)
 
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
-        return self.shared.on_stop(callback)
+        return nullcontext() if self._whole else self.shared.on_stop(callback)
 
     def check(self) -> None:
         if self.coordinator.cancelled:
@@ -130,10 +135,9 @@ class NodeContext:
     def waiting(self) -> AbstractContextManager[object]:
         return self.shared.lanes.current()
 
-    def branch(self, definition: Definition, label: str) -> Branch:
-        return self._plan(
-            definition, f"{self.name}/{label}/" if label else self.name[: self.name.rfind("/") + 1]
-        )
+    def branch(self, definition: Definition, label: str, *, whole: bool = False) -> Branch:
+        prefix = f"{self.name}/{label}/" if label else self.name[: self.name.rfind("/") + 1]
+        return self._plan(definition, prefix, whole or self._whole)
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
         if self.meter.kind in DEVICE_KINDS:

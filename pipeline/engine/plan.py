@@ -40,8 +40,10 @@ class Fused:
 
 
 class Plan:
-    """Implements `Branch`. Making one does blocking work. A sub-pipeline has a `prefix` for its nodes'
-    names, and shares the main one's `connection`.
+    """Implements `Branch`. Making one does blocking work.
+
+    A sub-pipeline has a `prefix` for its nodes' names, shares the main one's `connection`, and ignores a
+    stop if it is read `whole`.
     """
 
     def __init__(
@@ -49,8 +51,10 @@ class Plan:
         shared: Shared,
         definition: Definition,
         prefix: str | None = None,
+        whole: bool = False,
         connection: Connection | None = None,
     ) -> None:
+        self._whole = whole
         self._connection = connection or Connection(definition.cluster)
         self._delegated: list[Operator] = []
         if not isinstance(definition.source, Source):
@@ -90,7 +94,7 @@ class Plan:
         name = (self._prefix or "") + self.shared.redact_long(name)
         meter = Meter(name, node.kind, self.contexts[-1].meter if self.contexts else None)
         plan = functools.partial(Plan, self.shared, connection=self._connection)
-        context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan)
+        context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan, self._whole)
         self.contexts.append(context)
         context.working_on(None)
         try:

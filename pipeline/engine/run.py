@@ -54,9 +54,8 @@ class Run:
         if timeline and run_dir is None:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
         self._coordinator = Coordinator(grace=_seconds("grace", grace))
-        self._execution = _execution_type()(
-            definition, self._coordinator, None if run_dir is None else Path(run_dir), timeline
-        )
+        folder = None if run_dir is None else Path(run_dir).expanduser()
+        self._execution = _execution_type()(definition, self._coordinator, folder, timeline)
         self._settings, self._iterated = (position, _seconds("stall", stall) if stall else None), iterated
         self._chunks: Queue[Chunk] | None = None
         self._demand: Queue[None] | None = None

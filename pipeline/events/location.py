@@ -26,7 +26,7 @@ class Location:
 
         self.name = os.fspath(path)
         if "://" not in self.name:
-            self._files, self._root = fsspec.filesystem("file"), os.path.abspath(self.name)
+            self._files, self._root = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(path))
             return
         try:
             self._files, self._root = fsspec.url_to_fs(self.name)

@@ -74,7 +74,9 @@ class EventLog:
         self._writer = (
             _Discarding()
             if folder is None
-            else Writer(Path(folder).absolute(), start_step, flush_every, max_items, max_bytes, timeout)
+            else Writer(
+                Path(folder).expanduser().absolute(), start_step, flush_every, max_items, max_bytes, timeout
+            )
         )
 
     @property

@@ -41,9 +41,8 @@ class Evaluation:
             stage.bound() is not None for stage in (*data.stages, *declared.stages)
         ):
             raise declared.refuse("its source never ends: give it epochs, or a take stage", "source")
-        self._branch = context.branch(
-            dataclasses.replace(data, stages=(*data.stages, *declared.stages)), "eval"
-        )
+        data = dataclasses.replace(data, stages=(*data.stages, *declared.stages))
+        self._branch = context.branch(data, "eval", whole=True)
         if self._branch.live:
             raise declared.refuse("its source is live, so it could be read only once", "source")
         function = bind(declared.fn, 2, args)
@@ -62,15 +61,10 @@ class Evaluation:
             return self._forward.check(chunk.rows()[0], chunk.keys[0])
 
     def run(self, step: int) -> None:
-        """Log the averages for the model as it is after `step`, unless that has been done.
-
-        Nothing is logged if a stop, on any host, may have cut the data short.
-        """
+        """Log the averages for the model as it is after `step`, unless that has been done."""
         if step == self.last:
             return
         totals = self._totals() if self._lockstep is None else self._pooled(self._lockstep)
-        if totals is None:
-            return
         sums: dict[str, float] = collections.defaultdict(float)
         counts: dict[str, int] = collections.defaultdict(int)
         for path, total, count in totals:
@@ -82,20 +76,18 @@ class Evaluation:
             self._context.record(f"eval/{path.replace('.', '/')}", total / max(1, counts[path]), step)
         self.last = step
 
-    def _totals(self) -> _Totals | None:
-        totals = [
+    def _totals(self) -> _Totals:
+        return [
             (path, float(values.astype(np.float64).sum()), values.size)
             for _, outputs, _ in self._forward.run(self._branch.open())
             for path, values in trees.leaves(outputs)
         ]
-        return None if self._context.stopping else totals
 
-    def _pooled(self, lockstep: Lockstep) -> _Totals | None:
+    def _pooled(self, lockstep: Lockstep) -> _Totals:
         lockstep.exchange()
         call_model(lambda: self._local.fill(self._model), None)
         try:
             own = self._totals()
         finally:
             self._local.arrays = []
-        hosts = lockstep.exchange(own)
-        return None if None in hosts else [entry for host in hosts for entry in host]
+        return [entry for host in lockstep.exchange(own) for entry in host]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from pipeline.definition import trees
+from pipeline.errors import did_you_mean
 from pipeline.models.stages import Placed
 from runners import DeviceWorker
 
@@ -72,6 +73,14 @@ class Placement:
             )
         return self._batch_shardings[path, ndim]
 
+    def require_matches(self, layouts: Any, paths: Sequence[str]) -> None:
+        """A misspelt pattern would leave a whole copy of its arrays on every device."""
+        for pattern in _patterns(layouts):
+            if pattern and not any(_matches(path, pattern) for path in paths):
+                message = f'state_sharding has "{pattern}", which matches nothing in the state'
+                hint = did_you_mean(pattern, paths)
+                raise self._declared.refuse(f"{message}; {hint:.400}", "state_sharding")
+
     def for_state(self, layouts: Any, path: str, shape: tuple[int, ...]) -> Sharding:
         layout = _matching(layouts, path)
         sharding = self.replicated if layout is None else self._sharding(layout, len(shape), "state_sharding")
@@ -100,10 +109,21 @@ class Placement:
         return named if self._lone is None and len(spec) <= ndim else self.replicated
 
 
+def _matches(path: str, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(path, pattern + end) for end in ("", ".*"))
+
+
+def _patterns(layouts: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(layouts, Mapping):
+        for name, layout in layouts.items():
+            yield from _patterns(layout, trees.extend(prefix, name))
+    elif layouts is not None:
+        yield prefix
+
+
 def _matching(layouts: Any, path: str, prefix: str = "") -> Any:
     if not isinstance(layouts, Mapping):
-        matches = not prefix or any(fnmatch.fnmatchcase(path, prefix + end) for end in ("", ".*"))
-        return layouts if matches else None
+        return layouts if not prefix or _matches(path, prefix) else None
     found = (_matching(layout, path, trees.extend(prefix, name)) for name, layout in layouts.items())
     return next((layout for layout in found if layout is not None), None)
 

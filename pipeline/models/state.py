@@ -102,6 +102,7 @@ class Model:
         elif state is None and saved is not None:
             state, saved = storage.load_whole(*saved), None
         self.layout = Layout(state)
+        self.placement.require_matches(declared.state_sharding, self.layout.paths)
         if hosts is not None:
             self._compare(hosts, self.layout.arrays(state) if saved is None else [])
         self.arrays = self.adopt(state)

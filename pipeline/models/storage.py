@@ -115,6 +115,7 @@ def load_whole(folder: Path, description: Any) -> Any:
 
 def newest(run_dir: Path) -> tuple[Path, Any]:
     """The folder and description of the newest intact model of a run, or of one of its checkpoints."""
+    run_dir = run_dir.expanduser()
     if not run_dir.is_dir():
         raise CheckpointError(f"the run folder {run_dir} does not exist")
     single = (run_dir / "checkpoint.msgpack").exists()

@@ -55,7 +55,7 @@ def remove_op_callback(callback: OpCallback) -> None:
 
 def enable_dump(folder: str | os.PathLike[str]) -> None:
     """Dumps each call of an instrumented function into a new `run-NUMBER` under `folder`."""
-    _dump_root.set(Path(folder).absolute())
+    _dump_root.set(Path(folder).expanduser().absolute())
 
 
 def disable_dump() -> None:

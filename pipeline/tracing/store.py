@@ -167,7 +167,8 @@ def read_traces(folder: str | os.PathLike[str]) -> StoredTraces:
     The result maps each step to its `Trace`. Its `latest` is the last of them, and its `series(name)` gives
     one tensor's statistics by step.
     """
-    for place in (Path(folder) / "trace", Path(folder)):
+    root = Path(folder).expanduser()
+    for place in (root / "trace", root):
         if traces := StoredTraces(place):
             return traces
     raise DataError(f"{folder} holds no traces; turn tracing on with `trace:` or PIPECTL_TRACE=norm")

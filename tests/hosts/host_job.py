@@ -96,10 +96,10 @@ def stop_in_evaluation():
                 run.request_stop()
             yield {"id": i, "x": x}
 
-    evaluate = {"fn": score, "source": Pipeline(rows).batch(4)}
+    evaluate = {"fn": lambda state, batch: {"id": batch["id"]}, "source": Pipeline(rows).batch(4)}
     with Pipeline(data(16)).batch(4).train(step, init=init, evaluate=evaluate).open() as run:
         list(run)
-    return [run.stats().status, [tag for tag in run.stats().metrics if tag.startswith("eval/")]]
+    return [run.stats().status, run.stats().metrics["eval/id"]]
 
 
 def own_loop():

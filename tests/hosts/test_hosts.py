@@ -96,8 +96,8 @@ def test_evaluation_counts_every_example_once_with_uneven_or_empty_shards(pair, 
         assert result["metrics"]["eval/id"] == (count - 1) / 2
 
 
-def test_an_evaluation_that_a_stop_cuts_short_on_one_host_is_logged_by_none(pair):
-    assert agreed(pair["stop_in_evaluation"]) == ["stopped", []]
+def test_a_stop_on_one_host_does_not_cut_an_evaluation_short(pair):
+    assert agreed(pair["stop_in_evaluation"]) == ["stopped", 199.5]
 
 
 def test_there_is_one_checkpoint_summary_lock_and_set_of_curves(pair, folder):

@@ -147,6 +147,7 @@ def test_one_device_and_any_mesh_train_alike(tmp_path):
         ({"mesh": "data"}, "mesh gives each axis its size"),
         ({"sharding": "rows"}, "sharding must name axes of the mesh"),
         ({"state_sharding": "data"}, r"of shape \(3,\), over 4 devices"),
+        ({"state_sharding": {"*.kernal": "data"}}, r'"\*.kernal", which matches nothing'),
     ],
 )
 def test_bad_layouts_are_explained(options, complaint, items):

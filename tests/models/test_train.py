@@ -22,6 +22,8 @@ from pipeline import (
     load_state,
     sinks,
 )
+from pipeline.events import read_events
+from runners import Queue
 
 pytestmark = pytest.mark.device
 
@@ -109,6 +111,25 @@ def test_a_stopped_run_resumes_bit_for_bit_and_steps_may_grow(linear, tmp_path):
     assert (summary.steps, summary.read) == (25, 2500)
     assert load_state(tmp_path / "broken")["w"].tobytes() == load_state(tmp_path / "whole")["w"].tobytes()
     assert curve(tmp_path / "broken", "train/loss") == curve(tmp_path / "whole", "train/loss")
+
+
+def test_a_stop_trains_on_all_that_a_live_source_gave_and_still_evaluates(linear):
+    queue = Queue(160)
+    for i in range(160):
+        queue.put_nowait({name: field[i] for name, field in linear.data.items()})
+    rows = {"fn": lambda state, batch: {"row": batch}, "source": Pipeline(range(100)).batch(20), "every": 5}
+    with Pipeline(queue).batch(4).train(linear.step, init=linear.init, evaluate=rows).open() as run:
+        next(run)
+        run.request_stop()
+        list(run)
+    assert (run.stats().steps, len(queue), run.stats().metrics["eval/row"]) == (40, 0, 49.5)
+
+
+def test_a_folder_may_start_with_a_tilde(linear, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    batches(linear).train(linear.step, init=linear.init).run_sync(run_dir="~/run")
+    assert (tmp_path / "run/summary.json").exists() and load_state("~/run")["count"] == 30
+    assert len(list(read_events("~/run", tags=["train/loss"]))) == 30
 
 
 def test_going_back_to_step_100_after_logging_to_150_leaves_one_value_a_step(linear, tmp_path):
