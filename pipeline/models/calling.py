@@ -8,16 +8,34 @@ from typing import Any
 from pipeline.definition import trees
 from pipeline.definition.keys import Key
 from pipeline.errors import PipelineError, StageError, describe_exception
+from pipeline.models.numbers import as_numbers
 
 
-def call_model(function: Callable[[], Any], key: Key | None) -> Any:
-    """Call JAX, and blame a failure on the batch."""
+def call_model(
+    function: Callable[[], Any], key: Key | None, batch: Any = None, stateless: bool = False
+) -> Any:
+    """Call JAX, and blame a failure on the batch. `batch` and `stateless` are for `explain`."""
     try:
         return function()
     except PipelineError:
         raise
     except Exception as error:
-        raise StageError(describe_exception(error), key=key) from error
+        raise StageError(explain(error, batch, stateless), key=key) from error
+
+
+def explain(error: Exception, batch: Any, stateless: bool) -> str:
+    """`error`, and its reason if the function missed a field that `batch` has on the host, or a state."""
+    text = describe_exception(error)
+    if isinstance(error, KeyError) and error.args:
+        for path, leaf in trees.leaves(batch):
+            if path and path.rpartition(".")[2] == str(error.args[0]) and as_numbers(leaf) is None:
+                return (
+                    f'{text}; field "{path}" is not numbers, and text and other objects stay on the host, '
+                    "so turn it into numbers first"
+                )
+    if stateless and "NoneType" in text:
+        return f"{text}; the state is None, since no init, state or restore was given"
+    return text
 
 
 def describe(tree: Any) -> str:

@@ -17,9 +17,9 @@ from jax.experimental import checkify
 from pipeline.definition import trees
 from pipeline.definition.functions import bind, function_name
 from pipeline.definition.keys import Key
-from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError, describe_exception
+from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError
 from pipeline.models import storage
-from pipeline.models.calling import kind_of
+from pipeline.models.calling import explain, kind_of
 from pipeline.models.placement import ways
 from pipeline.models.requests import Form
 from pipeline.models.served import Serve
@@ -121,7 +121,8 @@ class Compiled:
     def failure(self, error: Exception, what: str) -> StageError:
         """`error`, which the function raised on `what`, as its caller gets it."""
         name = function_name(self._function)
-        failure = StageError(describe_exception(error), stage=name, key=what, where=self._declared.where)
+        message = explain(error, self._declared.example, self.model.stateless)
+        failure = StageError(message, stage=name, key=what, where=self._declared.where)
         failure.__cause__ = error
         return failure
 

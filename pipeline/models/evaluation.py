@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,11 @@ from pipeline.models.state import Model
 
 _Totals = list[tuple[str, float, int]]
 """For each output of each batch: its path, the sum of its values, and their number."""
+
+
+def _sum(values: np.ndarray[Any, Any]) -> float:
+    with np.errstate(invalid="ignore"):  # Infinities of both signs get a warning that names their record.
+        return float(values.astype(np.float64).sum())
 
 
 class Evaluation:
@@ -46,7 +52,9 @@ class Evaluation:
         if self._branch.live:
             raise declared.refuse("its source is live, so it could be read only once", "source")
         function = bind(declared.fn, 2, args)
-        self._forward = Forward(declared, function, self._local, context, self._branch.batching)
+        self._forward = Forward(
+            declared, function, self._local, context, self._branch.batching, averaged=True
+        )
         self.last: int | None = None
 
     def due(self, step: int) -> bool:
@@ -64,7 +72,9 @@ class Evaluation:
         """Log the averages for the model as it is after `step`, unless that has been done."""
         if step == self.last:
             return
+        self._forward.non_finite.start()
         totals = self._totals() if self._lockstep is None else self._pooled(self._lockstep)
+        self._forward.non_finite.warn(f"evaluated at step {step}")
         sums: dict[str, float] = collections.defaultdict(float)
         counts: dict[str, int] = collections.defaultdict(int)
         for path, total, count in totals:
@@ -78,7 +88,7 @@ class Evaluation:
 
     def _totals(self) -> _Totals:
         return [
-            (path, float(values.astype(np.float64).sum()), values.size)
+            (path, _sum(values), values.size)
             for _, outputs, _ in self._forward.run(self._branch.open())
             for path, values in trees.leaves(outputs)
         ]

@@ -19,6 +19,7 @@ from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
 from pipeline.definition.keys import Key
 from pipeline.models.calling import call_model, describe, kind_of
+from pipeline.models.outputs import NonFinite, crossed
 from pipeline.models.state import Model
 from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
 from runners import DeviceWorker
@@ -27,7 +28,7 @@ from runners import DeviceWorker
 class Forward:
     """`owner` declared `function`, whose every output must have one row for each row of the batch.
 
-    Its computations are announced to `worker`, if that is set.
+    Its computations are announced to `worker`, if that is set. `averaged` says that the outputs will be.
     """
 
     worker: DeviceWorker | None = None
@@ -40,15 +41,20 @@ class Forward:
         context: Context,
         batching: Batching | None,
         passed_through: Collection[str] = (),
+        *,
+        averaged: bool = False,
     ) -> None:
         self._owner, self._function, self._model, self._context = owner, function, model, context
         self._placer = Placer(model.placement, batching)
         self._placer.passed_through = passed_through
         self._watch = ShapeWatch(context, function_name(function), batching)
         self._jitted = jax.jit(self._checked)
+        self._checks_axes = averaged
+        self.non_finite = NonFinite(context, function_name(function))
 
     def _checked(self, arrays: list[Any], batch: Any) -> Any:
-        outputs = self._function(self._model.layout.build(arrays), batch)
+        function = functools.partial(self._function, self._model.layout.build(arrays))
+        outputs = function(batch)
         name, rows = function_name(self._function), next((len(leaf) for leaf in jax.tree.leaves(batch)), None)
         if not isinstance(outputs, Mapping) or not outputs:
             raise self._owner.refuse(f"{name} must return a dict of arrays, not {kind_of(outputs)}")
@@ -58,12 +64,20 @@ class Forward:
                     f"{name} must return a value for each of the batch's {rows} rows, "
                     f'but "{path}" is {kind_of(leaf)}'
                 )
+        if self._checks_axes:
+            self._checks_axes = False
+            for path, shape in crossed(function, batch, outputs):
+                self._context.warn(
+                    f'{name}\'s output "{path}" has shape {shape}, a value for each pair of rows, so its '
+                    f"average is probably wrong; look for a ({rows}, 1) array that meets a ({rows},) one"
+                )
         # JAX would sort a plain dict's keys, and with them the columns of the output.
         return collections.OrderedDict(outputs)
 
     def check(self, batch: Any, key: Key) -> str:
         arrays = self._placer.place_padded(batch, key).arrays
-        return describe(call_model(lambda: jax.eval_shape(self._checked, self._model.arrays, arrays), None))
+        trace = functools.partial(jax.eval_shape, self._checked, self._model.arrays, arrays)
+        return describe(call_model(trace, None, batch, self._model.stateless))
 
     def run(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
         """Each input chunk of one batch, with the outputs and the inputs of its real rows, on the host.
@@ -94,7 +108,8 @@ class Forward:
     def _launch(self, batch: Batch) -> Any:
         self._context.working_on(lambda: batch.key)
         self._watch.see(batch.shapes)
-        outputs = call_model(functools.partial(self._jitted, self._model.arrays, batch.arrays), batch.key)
+        launch = functools.partial(self._jitted, self._model.arrays, batch.arrays)
+        outputs = call_model(launch, batch.key, batch.host.tree, self._model.stateless)
         if self.worker is not None:
             self.worker.announce(outputs)
         for leaf in jax.tree.leaves(outputs):
@@ -107,5 +122,10 @@ class Forward:
         rows = np.arange(len(batch.host)) if real is None else np.flatnonzero(real)
         fetched = call_model(
             lambda: trees.map_leaves(lambda leaf: np.asarray(leaf)[rows], outputs), batch.key
+        )
+        self.non_finite.see(
+            fetched,
+            len(rows),
+            lambda i: batches.unstack(batch.host.tree, batch.key, self._placer.batching)[1][i],
         )
         return chunk, fetched, batch.host if len(rows) == len(batch.host) else batch.host.take(rows)

@@ -38,6 +38,7 @@ class Predictor(Operator):
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
         for chunk, outputs, inputs in self._forward.run(chunks):
+            self._forward.non_finite.warn("so far")
             rows = [{**self._passthrough(inputs.tree, outputs), **outputs}] if len(chunk) else []
             yield Chunk(rows, chunk.keys, chunk.marks)
 

@@ -139,6 +139,10 @@ class Server:
         """
         if (state is None) == (restore is None):
             raise self._declared.refuse("update takes either a state or restore")
+        if isinstance(state, str | os.PathLike):
+            raise self._declared.refuse(
+                f'update takes a state; for a folder, write update(restore="{state}")'
+            )
         if self._thread != threading.get_ident():
             raise self._unavailable()
         load = functools.partial(self._compiled.weights, state, None if restore is None else Path(restore))

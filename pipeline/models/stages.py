@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pipeline.definition.batches import Batching
 from pipeline.definition.context import Context
 from pipeline.definition.declaration import Declaration, Section
-from pipeline.definition.functions import check_calls, is_async
+from pipeline.definition.functions import check_calls, function_name, is_async, keywords
 from pipeline.definition.nodes import Operator, Stage
 from pipeline.definition.options import Args, Count, Function, OnePath, Role, Size
 from pipeline.registry import register
@@ -45,9 +45,18 @@ class Modelled(Placed):
         if self.init is not None and self.state is not None:
             raise self.refuse("takes init or state, not both", "state")
         every = [*calls, *([("init", self.init, ["key"])] if self.init else [])]
-        for option, function, _ in every:
+        for option, function, given in every:
             if is_async(function):
                 raise self.refuse(f"{option} must be a plain function, since JAX traces it", option)
+            by_name = keywords(function, len(given))
+            for name in keywords(function, 0):
+                if name in (self.args or ()) and name not in by_name:
+                    call = f"{function_name(function)}({', '.join(given)})"
+                    raise self.refuse(
+                        f'args has "{name}", but {function_name(function)} has it in a place that pipectl '
+                        f"fills: the call is {call}, so declare {name} after {given[-1]}",
+                        option,
+                    )
         check_calls(self, every, self.args)
 
 

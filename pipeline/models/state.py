@@ -101,6 +101,7 @@ class Model:
                 raise declared.refuse("init must return the state, but it returned None", "init")
         elif state is None and saved is not None:
             state, saved = storage.load_whole(*saved), None
+        self.stateless = state is None
         self.layout = Layout(state)
         self.placement.require_matches(declared.state_sharding, self.layout.paths)
         if hosts is not None:

@@ -17,6 +17,8 @@ import numpy as np
 from pipeline.definition.stored import Damaged, load_checkpoint, numbered
 from pipeline.errors import CheckpointError, PipelineWarning
 
+logger = logging.getLogger("pipeline")
+
 
 def _is_key(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
@@ -121,13 +123,21 @@ def newest(run_dir: Path) -> tuple[Path, Any]:
     single = (run_dir / "checkpoint.msgpack").exists()
     for folder in [run_dir] if single else reversed(numbered(run_dir / "checkpoints")):
         try:
-            description = load_checkpoint(folder).record["model"]
+            record = load_checkpoint(folder).record
         except Damaged as fault:
             warnings.warn(f"{fault}; trying the one before", PipelineWarning, stacklevel=1)
             continue
-        if description is not None:
-            return folder / "model", description
+        if record["model"] is not None:
+            unfinished = "" if record["finished"] else ", saved when that run had not finished"
+            logger.info("restoring step %d from %s%s", _step(record), folder, unfinished)
+            return folder / "model", record["model"]
     raise CheckpointError(f"{run_dir} holds no checkpoint of a trained model")
+
+
+def _step(record: Mapping[str, Any]) -> int:
+    """The count of items out of the train stage, which is the one that has `steps`, whatever its name."""
+    counts = record["position"].get("#", {})
+    return next((count for name, count in counts.items() if f"{name}.steps.limit" in record["identity"]), 0)
 
 
 def _outline(node: Any) -> Any:

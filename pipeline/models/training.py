@@ -73,7 +73,7 @@ class Trainer(Training):
         context.note("device", str(self.worker))
         self._step = Step(stage, model, context.seed)
         self._placer = Placer(model.placement, context.batching, context.shard[1])
-        self._watch = ShapeWatch(context, function_name(stage.step), context.batching)
+        self._watch = ShapeWatch(context, function_name(stage.step), context.batching, trains=True)
         self._evaluation = stage.evaluate and Evaluation(stage.evaluate, stage.args, model, context)
         self._inspector = Inspector(model, self._step, context)
         self._finite = FiniteWatch(stage, model, self._step, self._inspector, context)
@@ -84,12 +84,10 @@ class Trainer(Training):
         self._restored = stage.state is not None or stage.restore is not None
 
     def check(self, batch: Any) -> str:
-        arguments = (
-            self._model.arrays,
-            self._placer.place(batch, Key(self.context.name, 0)).arrays,
-            np.uint32(1),
-        )
-        _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None)
+        placed = self._placer.place(batch, Key(self.context.name, 0))
+        self._watch.see(placed.shapes)
+        arguments = self._model.arrays, placed.arrays, np.uint32(1)
+        _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None, batch)
         size = sum(array.size for array in self._model.arrays)
         text = f"a state of {size:,} values; metrics {describe(metrics)}"
         return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
@@ -237,13 +235,13 @@ class Trainer(Training):
         self.context.working_on(lambda: batch.key)
         self._watch.see(batch.shapes)
         model = self._model
-        call_model(lambda: self._inspector.before_step(self.step + 1, batch.arrays), batch.key)
+        call_model(lambda: self._inspector.before_step(self.step + 1, batch.arrays), batch.key, batch.host)
         with self._lock:
             arguments = self._step.jitted, model.arrays, batch.arrays, self._number
             launch = functools.partial(
                 model.placement.worker.launch, *arguments, token=operator.itemgetter(2)
             )
-            model.arrays, metrics, self._number = call_model(launch, batch.key)
+            model.arrays, metrics, self._number = call_model(launch, batch.key, batch.host)
             self.step += 1
             self.reached = self.step, chunk.place(1)
         self._taken.append(_Taken(self.step, metrics, chunk.keys, chunk.place(0), chunk.place(1)))
