@@ -14,7 +14,7 @@ from pipeline.definition import trees
 from pipeline.engine.observing.status import Status
 from pipeline.engine.stats import RunStats
 
-_FIELDS_NAMED = 6
+_FIELDS_NAMED = 48
 _METRICS_SHOWN = 8
 _VALUES_SHOWN = 8
 _brief = reprlib.Repr()
@@ -75,6 +75,8 @@ def columns(rows: Iterable[Sequence[str]], indent: str = "  ") -> list[str]:
 
 def leaf_type(leaf: Any) -> str:
     """Such as `float32[64, 8]`, `int` or `bytes[512]`."""
+    if leaf is None:
+        return "missing"
     if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
         return f"{leaf.dtype}{list(leaf.shape) or ''}"
     return type(leaf).__name__ + (f"[{len(leaf)}]" if isinstance(leaf, list | bytes | bytearray) else "")
@@ -91,11 +93,18 @@ def leaf_value(leaf: Any) -> str:
     return f"{leaf[:32]!r}..." if isinstance(leaf, bytes) and len(leaf) > 32 else _brief.repr(leaf)
 
 
-def structure(item: Any) -> str:
-    """An item's fields and their types, on one line."""
+def structure(item: Any, later: Iterable[Any] = ()) -> str:
+    """An item's fields and their types, on one line. A missing value's type is sought in `later` items."""
     leaves = list(trees.leaves(item))
     if not leaves:
         return "{}" if isinstance(item, Mapping) else repr(item)
-    named = [f"{path}: {leaf_type(leaf)}".removeprefix(": ") for path, leaf in leaves[:_FIELDS_NAMED]]
+    types = {path: leaf_type(leaf) for path, leaf in leaves[:_FIELDS_NAMED]}
+    missing = {path for path, leaf in leaves[:_FIELDS_NAMED] if leaf is None}
+    for other in later if missing else ():
+        for path, leaf in trees.leaves(other):
+            if path in missing and leaf is not None:
+                missing.remove(path)
+                types[path] = f"{leaf_type(leaf)} or missing"
+    named = [f"{path}: {kind}".removeprefix(": ") for path, kind in types.items()]
     more = f" and {counted(len(leaves) - _FIELDS_NAMED, 'more field')}" if len(leaves) > _FIELDS_NAMED else ""
     return ", ".join(named) + more

@@ -173,5 +173,20 @@ def test_events(pipectl):
     assert pipectl("events", "gone").status == 2
 
 
+def test_events_lists_the_models_metrics_first(pipectl):
+    with EventLog("log") as log:
+        for tag in ("trace/w/norm", "pipeline/batch/queue_depth", "train/loss", "eval/loss"):
+            log.scalar(tag, 1, step=1)
+    tags = [line.split()[1] for line in pipectl("events", "log").out.splitlines()[1:]]
+    assert tags == ["eval/loss", "train/loss", "pipeline/batch/queue_depth", "trace/w/norm"]
+
+
+def test_check_names_every_column_and_the_type_of_a_missing_cell(pipectl, write):
+    write("a.csv", "a,b,c,d,e,f,g,h,label\n1,,3,4,5,6,7,8,0\n1,2.5,3,4,5,6,7,8,1\n")
+    write("p.yaml", "source: {csv: a.csv}")
+    out = pipectl("check", "p.yaml").out
+    assert "b: float or missing" in out and "label: int\n" in out
+
+
 def test_schema(pipectl):
     assert json.loads(pipectl("schema").out)["required"] == ["source"]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def test_a_finished_folder_does_nothing_and_refuses_another_pipeline(pipectl, wr
     assert pipectl("run", "p.yaml", "--run-dir", "r").out.count("\n") == 10
     status, out, err = pipectl("run", "p.yaml", "--run-dir", "r")
     assert (status, out) == (0, "") and "has already finished" in err
+    assert err.splitlines()[1:] == ["the figures of the earlier run: 10 records read, 10 rows written"]
     status, _, err = pipectl("run", "p.yaml", "seed=1", "--run-dir", "r")
     assert status == 2 and "seed was 0 and is now 1" in err
 
@@ -67,6 +69,43 @@ def test_a_failure_shows_the_users_frames_and_how_to_go_on(pipectl, write):
     status, _, err = pipectl(*words, "stages.picky.max_errors=1")
     assert status == 0 and f"1 record set aside, listed in {words[-1]}/rejected.jsonl" in err
     assert len(Path("out.jsonl").read_text().split()) == 9
+
+
+BATCHED = """
+def init(key): return {"w": 1.0}
+def step(state, batch, key): return state, {}
+def score(state, batch): return batch
+def prepare(batch):
+    if 6 in batch["n"]:
+        raise ValueError("six")
+    return batch
+"""
+TRAIN = "train: m:step, init: m:init"
+EVALUATE = "evaluate: {fn: m:score, source: {python: fn:rows}, stages: [batch: 4, map: m:prepare]}"
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "stages: [batch: 4, map: m:prepare]\nsink: {jsonl: out.jsonl}",
+        f"stages: [{{batch: 4, name: a.b, last: pad}}, map: m:prepare, {{{TRAIN}}}]",
+        f"stages: [{{batch: 4, last: drop}}, {{{TRAIN}, {EVALUATE}}}]",
+    ],
+)
+def test_a_failure_on_a_batch_gives_the_command_that_finds_the_record(pipectl, write, rest):
+    write("m.py", BATCHED)
+    write("p.yaml", ROWS + rest)
+    status, _, err = pipectl("run", "p.yaml", "seed=1", "--run-dir", "r")
+    assert status == 1 and re.search(r"batch of 4 that starts at \S*python row 4", err)
+    [line] = [line for line in err.splitlines() if line.startswith("to find the record")]
+    _, *words = shlex.split(line.partition(": ")[2].removesuffix("> /dev/null"))
+    assert "seed=1" in words and "--run-dir" not in words
+    status, _, err = pipectl(*words)
+    assert (
+        status == 1 and re.search(r"batch of 1 that starts at \S*python row 6", err) and "to find" not in err
+    )
+    assert not Path("out.jsonl").exists()
 
 
 def test_whole_tracebacks_on_request(pipectl, write):
@@ -142,7 +181,8 @@ def test_version(pipectl):
 
 @pytest.mark.device
 def test_the_starter_project_checks_and_trains(pipectl):
-    assert pipectl("init", "new").status == 0
+    status, _, err = pipectl("init", "new")
+    assert status == 0 and err.endswith("pipectl run new/pipeline.yaml --run-dir new/runs/first\n")
     assert pipectl("init", "new").status == 2
     status, out, _ = pipectl("check", "new/pipeline.yaml")
     assert status == 0 and "point: float32[64, 2]" in out and "metrics loss float32[]" in out

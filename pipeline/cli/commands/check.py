@@ -21,6 +21,7 @@ from pipeline.errors import StageError, describe_exception
 
 Note = Callable[[str], object]
 _MODELS = ("train", "predict")
+_ROWS_SEEN = 32
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +98,8 @@ class _Probe(Stage, kind="probe"):
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         for chunk in chunks:
             if len(chunk):
-                self.note(wording.structure(chunk.slice(0, 1).rows()[0]))
+                first, *later = chunk.slice(0, _ROWS_SEEN).rows()
+                self.note(wording.structure(first, later))
             yield chunk
 
 

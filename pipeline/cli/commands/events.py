@@ -82,13 +82,18 @@ def _list_tags(events: Iterable[Event]) -> None:
     finally:
         rows = [
             (*key, last.kind, f"{count:,}", str(last.step), _value(last))
-            for key, (count, last) in sorted(seen.items())
+            for key, (count, last) in sorted(seen.items(), key=lambda entry: _rank(*entry[0]))
         ]
         if rows:
             header = "run", "tag", "kind", "values", "last step", "last value"
             show("\n".join(wording.columns([header, *rows], "")))
     if not seen:
         say("the log holds no values")
+
+
+def _rank(run: str, tag: str) -> tuple[bool, str, str]:
+    """The model's metrics come before the many figures about stages and tensors."""
+    return tag.startswith(("pipeline/", "trace/")), run, tag
 
 
 def _value(event: Event) -> str:

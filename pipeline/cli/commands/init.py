@@ -37,7 +37,8 @@ def execute(arguments: argparse.Namespace) -> int:
             (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
-    say(f"wrote {', '.join(files)}\nnext: {shlex.join(['pipectl', 'run', str(folder / 'pipeline.yaml')])}")
+    command = ["pipectl", "run", str(folder / "pipeline.yaml"), "--run-dir", str(folder / "runs" / "first")]
+    say(f"wrote {', '.join(files)}\nnext: {shlex.join(command)}")
     return 0
 
 

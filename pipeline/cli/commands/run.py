@@ -22,6 +22,7 @@ from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
 from pipeline.cli.hosts import add_hosts, join_hosts, leave_soon
 from pipeline.cli.invocation import Invocation
 from pipeline.cli.messages import say
+from pipeline.cli.narrowing import narrowing
 from pipeline.cli.progress import reporting
 from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
@@ -83,10 +84,12 @@ def _run(arguments: argparse.Namespace) -> int:
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
     prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
     signals, started, status, unexplained = arguments.signals, False, 0, False
+    repeated, narrower = False, None
     try:
         with signals.calling(functools.partial(_stop, run, arguments.grace)), run:
-            started = True
-            say(f"running {pipe.name or arguments.file} in {folder}")
+            started, repeated = True, run._execution.already_finished
+            if not repeated:
+                say(f"running {pipe.name or arguments.file} in {folder}")
             if trains and not int(arguments.host_index or 0):
                 invocation.save(folder, pipe.variables or {})
             unit = "step" if trains else "item"
@@ -101,6 +104,7 @@ def _run(arguments: argparse.Namespace) -> int:
             status = USAGE if isinstance(error, CheckpointError) and not started else status
             faults = [error, *getattr(error, "others", ())]
             unexplained = any(isinstance(fault, NumericsError) and not fault.blame for fault in faults)
+            narrower = narrowing(error, pipe, arguments.file, invocation.overrides)
     if not started:
         if not arguments.run_dir:
             _remove(folder)
@@ -108,9 +112,11 @@ def _run(arguments: argparse.Namespace) -> int:
     if status == CLOSED_PIPE:
         return status
     stats = run.stats()
-    _summarize(stats, folder, trains, bool(sinks), arguments.verbose)
+    _summarize(stats, folder, trains, bool(sinks), arguments.verbose, repeated)
     if stats.status == "finished":
         return status
+    if narrower and not run.live:
+        say(f"to find the record, with batches of one: {narrower}")
     if unexplained and not run.live and int(arguments.hosts or 1) == 1:
         say(f"to find the line and the record: {shlex.join(['pipectl', 'replay', str(folder)])}")
     elif any((folder / "checkpoints").glob("[0-9]*")):
@@ -136,16 +142,21 @@ def _stop(run: Run, grace: float, ended: threading.Event) -> None:
         say("stopping; a second signal exits at once")
 
 
-def _summarize(stats: RunStats, folder: Path, trains: bool, writes: bool, verbose: int) -> None:
+def _summarize(
+    stats: RunStats, folder: Path, trains: bool, writes: bool, verbose: int, repeated: bool
+) -> None:
     counts = [f"{wording.counted(stats.read, 'record')} read"]
     counts += [wording.counted(stats.steps, "step")] * trains
     counts += [f"{wording.counted(stats.written, 'row')} written"] * writes
     counts += [f"{wording.counted(stats.items, 'item')} out"] * (not trains and not writes)
-    say(f"{stats.status} after {wording.duration(stats.seconds)}: {', '.join(counts)}")
+    ending = f"{stats.status} after {wording.duration(stats.seconds)}"
+    say(f"{'the figures of the earlier run' if repeated else ending}: {', '.join(counts)}")
     if stats.metrics:
         say(wording.metrics(stats))
     if stats.rejected:
         say(f"{wording.counted(stats.rejected, 'record')} set aside, listed in {folder / 'rejected.jsonl'}")
+    if repeated:
+        return
     if verbose:
         rows = [
             (name, f"{s.items_in:,}", f"{s.items_out:,}", f"{s.rejected:,}", f"{s.busy_seconds:.2f} s")
