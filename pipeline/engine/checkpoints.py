@@ -43,8 +43,13 @@ class Checkpoints:
         saved = self._latest()
         if saved is None:
             return None
-        record, advice = saved.record, "Undo the change, or use another run folder."
-        grew = check_fit(record["identity"], self._identity, f"the checkpoint in {self._folder.path}", advice)
+        record, advice = saved.record, "Undo the change, or use another run folder"
+        if self._plan.training is not None and record["model"] is not None:
+            advice += (
+                f"; there, the train stage's option restore={self._folder.path} starts from these weights"
+            )
+        what = f"the checkpoint in {self._folder.path}"
+        grew = check_fit(record["identity"], self._identity, what, f"{advice}.")
         self.finished = record["finished"] and not grew
         self._shared.metrics.update(record["metrics"])
         self._last_count = self._progress(record["position"])

@@ -122,6 +122,8 @@ class Execution:
         else:
             if resumed:
                 logger.info("resuming after %s %d", "step" if self.plan.training else "item", done)
+            elif (self.shared.run_dir / "events").exists():
+                logger.info("the last run in %s left no checkpoint, so this one starts over", folder.path)
             folder.summary.unlink(missing_ok=True)
             self.shared.log = EventLog(self.shared.run_dir / "events", start_step=done + 1 if resumed else 0)
             self._cleanup.callback(self._close_log, self.shared.log)

@@ -19,10 +19,13 @@ import numpy as np
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
 from pipeline.definition.options import Role, roles
+from pipeline.definition.references import reachable
 from pipeline.errors import CheckpointError, PipelineWarning
 
 Identity = dict[str, Any]
-CODE, LIMIT = ".code", ".limit"
+CODE, SAMPLE, LIMIT = ".code", ".sample", ".limit"
+"""Endings of names: of facts whose change is only warned of, and of those that may grow."""
+
 _DIGEST = "digest "
 
 
@@ -30,8 +33,8 @@ def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[t
     """The options that change the output. Defaults are left out, so that a later release can add options."""
     for option, (annotation, default, _) in node.options().items():
         value, marked = getattr(node, option), roles(annotation)
-        if option == "init" and value is not None and (code := _code_digest(value)):
-            yield f"{name}.{option}{CODE}", code
+        if option == "init" and value is not None:
+            yield from _describe_code(f"{name}.{option}", value)
         if option == "name" or marked & {Role.TUNING, Role.PATH, Role.SOURCE}:
             continue
         if Role.LIMIT in marked:
@@ -44,8 +47,8 @@ def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[t
             yield from ((f"{name}.args.{key}", plain(item)) for key, item in (value or {}).items())
         elif value is not default and plain(value) != plain(default):
             yield f"{name}.{option}", plain(value)
-            if callable(value) and (code := _code_digest(value)):
-                yield f"{name}.{option}{CODE}", code
+            if callable(value):
+                yield from _describe_code(f"{name}.{option}", value)
 
 
 def plain(value: Any) -> Any:
@@ -101,14 +104,16 @@ def for_storage(identity: Identity, longest: int, redact: Callable[[str], str]) 
 
 
 def check_fit(stored: Identity, current: Identity, what: str, advice: str) -> bool:
-    """Refuse what another pipeline stored, and warn of edited code. Returns whether a limit has grown."""
-    refused, edited, grew = [], [], False
+    """Refuse what another pipeline stored, and warn of edited code or data. Returns whether a limit grew."""
+    refused, grew = [], False
+    changed: dict[str, list[str]] = {CODE: [], SAMPLE: []}
     for name in {**stored, **current}:
         old, new = stored.get(name), current.get(name)
         if digest(old) == digest(new):
             continue
-        if name.endswith(CODE):
-            edited += [name.removesuffix(CODE)] if old and new else []
+        if name.endswith((CODE, SAMPLE)):
+            subject, ending = os.path.splitext(name)
+            changed[ending] += [subject] if old and new else []
         elif name.endswith(LIMIT) and old is not None and (new is None or new > old):
             grew = True
         else:
@@ -117,16 +122,16 @@ def check_fit(stored: Identity, current: Identity, what: str, advice: str) -> bo
         # Other stages bring other options, which need no listing.
         lines = [line for line in refused if line.startswith("stages ")] or refused
         raise CheckpointError(f"{what} belongs to a different pipeline: {'; '.join(lines)}. {advice}")
-    if edited:
-        message = (
-            f"the code of {', '.join(edited)} has changed since {what} was saved; going on with the new code"
-        )
-        warnings.warn(message, PipelineWarning, stacklevel=1)
+    for ending, noun in ((CODE, "code"), (SAMPLE, "data")):
+        if names := ", ".join(changed[ending]):
+            message = f"the {noun} of {names} has changed since {what} was saved"
+            warnings.warn(f"{message}; going on with the new {noun}", PipelineWarning, stacklevel=1)
     return grew
 
 
 def _difference(name: str, old: Any, new: Any) -> str:
-    if isinstance(old, str) and old.startswith(_DIGEST):
+    binary = isinstance(new, list) and any(isinstance(item, bytes) for item in new)
+    if binary or (isinstance(old, str) and old.startswith(_DIGEST)):
         return f"{name} has changed"
     if isinstance(old, dict) and isinstance(new, dict):
         old, new = list(old.items()), list(new.items())
@@ -152,6 +157,18 @@ def _some(items: Sequence[Any]) -> str:
 
 def _shown(value: Any) -> str:
     return "not set" if value is None else f"{value!r:.200}"
+
+
+def _describe_code(name: str, function: Any) -> Iterator[tuple[str, str]]:
+    if code := _code_digest(function):
+        yield f"{name}{CODE}", code
+    used = [
+        [label, _code_digest(value) if isinstance(value, types.FunctionType) else plain(value)]
+        for label, value in reachable(function)
+        if isinstance(value, types.FunctionType | int | float | str | bytes | tuple)
+    ]
+    if used:
+        yield f"what {name} uses{CODE}", digest(used)
 
 
 def _code_digest(function: Any) -> str | None:

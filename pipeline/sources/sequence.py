@@ -1,4 +1,4 @@
-"""Reading a sequence in memory: a range, list, array, dict of arrays, or anything with a length and index."""
+"""Reading a sequence in memory: a range, list, array, dict or tuple of arrays, or a data set."""
 
 from __future__ import annotations
 
@@ -37,13 +37,18 @@ def read_sequence(value: Any, context: Context) -> IndexedReader:
     value = _without_table(value)
     if derives(type(value), "MapDataset", "grain"):
         return _GrainReader(context, value)
-    if isinstance(value, np.ndarray | Mapping):
+    if isinstance(value, np.ndarray | Mapping) or _is_tuple_of_arrays(value):
         return _ColumnsReader(context, value)
     if isinstance(value, list | tuple):
         return _ListReader(context, list(value))
     if isinstance(value, range) and max(abs(value.start), abs(value.stop)) < 2**62:
         return _RangeReader(context, value)
     return _DataSetReader(context, value)
+
+
+def _is_tuple_of_arrays(value: Any) -> bool:
+    """`(x, y)` stands for pairs, as it does for other loaders, and not for two items."""
+    return isinstance(value, tuple) and bool(value) and all(getattr(field, "ndim", 0) for field in value)
 
 
 def _without_table(value: Any) -> Any:
@@ -123,6 +128,8 @@ def _as_columns(value: Any, path: str) -> Any:
     value = _without_table(value)
     if isinstance(value, Mapping):
         return {name: _as_columns(field, trees.extend(path, name)) for name, field in value.items()}
+    if not path and _is_tuple_of_arrays(value):
+        return trees.rebuild(value, (), [_as_columns(field, str(i)) for i, field in enumerate(value)])
     if isinstance(value, list | tuple):
         return columns.objects(value)
     array = value if np.ma.isMaskedArray(value) else np.asarray(value)

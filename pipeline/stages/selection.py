@@ -37,7 +37,10 @@ class Select(Stage, kind="select"):
         mask = context.batching.mask_field if context.batching else None
 
         def narrow(item: Any) -> dict[str, Any] | None:
-            if type(item) is not dict and not isinstance(item, Mapping):
+            # A mapping such as a `defaultdict` would make up a field that it lacks.
+            if type(item) is not dict and not (
+                isinstance(item, Mapping) and all(old in item for _, old in pairs)
+            ):
                 return None
             try:
                 kept = {new: item[old] for new, old in pairs}

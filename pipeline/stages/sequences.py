@@ -217,6 +217,6 @@ class Gatherer:
 
 def _fits(value: float, dtype: np.dtype[Any]) -> bool:
     if dtype.kind not in "biu":
-        return True
+        return dtype.kind != "f" or not np.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low <= value <= high and value == int(value)

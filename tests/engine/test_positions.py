@@ -116,6 +116,51 @@ def test_edited_code_gives_a_warning(items):
         assert items(Pipeline(range(3)).map(lambda x: x + 2), position=position) == [3, 4]
 
 
+MODULE = """
+import functools
+SCALE = 2
+def helper(x):
+    return x + 1
+@functools.cache
+def cached(x):
+    return x + 3
+class Model:
+    def __call__(self, x):
+        return x + 5
+model = Model()
+def unused(x):
+    return x + 7
+def stage(x):
+    return model(cached(helper(x))) * SCALE
+"""
+
+
+def declared(source):
+    names = {"__name__": "job"}
+    exec(source, names)
+    return Pipeline(range(3)).map(names["stage"])
+
+
+@pytest.mark.parametrize("edit", ["SCALE = 2", "x + 1", "x + 3", "x + 5"])
+def test_an_edit_to_what_a_function_uses_gives_a_warning(edit, items):
+    position = position_after(declared(MODULE), 1)
+    assert len(items(declared(MODULE.replace("x + 7", "x + 70")), position=position)) == 2
+    with pytest.warns(PipelineWarning, match=r"the code of what stage\.fn uses has changed"):
+        items(declared(MODULE.replace(edit, f"{edit}0")), position=position)
+
+
+@pytest.mark.parametrize("rows", [2, 2_000_000])
+def test_a_file_that_changed_but_kept_its_size_gives_a_warning(rows, tmp_path):
+    (path := tmp_path / "a.csv").write_text("label\n" + "0\n" * rows)
+    position = position_after(pipe := Pipeline(sources.csv(path)), 1)
+    path.write_text("label\n0\n" + "1\n" * (rows - 1))
+    with (
+        pytest.warns(PipelineWarning, match="the data of csv has changed"),
+        pipe.open(position=position) as run,
+    ):
+        assert next(run) == {"label": 1}
+
+
 def test_damaged_bytes_are_refused(items):
     pipe = Pipeline(range(3))
     position = position_after(pipe, 1)

@@ -170,3 +170,12 @@ def test_a_run_without_a_model_imports_neither_jax_nor_pyarrow(tmp_path):
         "print({'jax', 'orbax', 'pyarrow', 'fsspec', 'PIL', 'rich', 'ruamel'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "set()\n"
+
+
+def test_a_run_says_that_it_starts_over_when_the_last_left_no_checkpoint(tmp_path, caplog):
+    caplog.set_level("INFO", "pipeline")
+    Pipeline(range(3)).run_sync(run_dir=tmp_path)
+    assert "starts over" not in caplog.text
+    (tmp_path / "checkpoints/000001").rename(tmp_path / "gone")
+    assert Pipeline(range(3)).run_sync(run_dir=tmp_path).read == 3
+    assert "left no checkpoint, so this one starts over" in caplog.text

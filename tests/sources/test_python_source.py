@@ -204,3 +204,14 @@ def test_iterating_a_pipeline_says_to_open_it():
         iter(Pipeline(range(3)))
     with pytest.raises(TypeError, match=r"`async with pipe\.open\(\) as run"):
         aiter(Pipeline(range(3)))
+
+
+def test_a_tuple_of_arrays_gives_pairs(items):
+    x, y = np.arange(30).reshape(10, 3), np.arange(10)
+    batches = items(Pipeline((x, y), shuffle=True).batch(4))
+    assert [(type(batch), batch[0].shape) for batch in batches] == [(tuple, (n, 3)) for n in (4, 4, 2)]
+    assert all((x[labels] == rows).all() for rows, labels in batches)
+    assert [(row.tolist(), label) for row, label in items(Pipeline((x, y)))][1] == ([3, 4, 5], 1)
+    assert len(items(Pipeline([x, y]))) == 2
+    with pytest.raises(DefinitionError, match="differ in length"):
+        items(Pipeline((x, y[1:])))

@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import pytest
 
@@ -48,3 +50,8 @@ def test_no_fields_is_refused():
 
 def test_resume_at_every_position():
     check_resume(Pipeline(TABLE, shuffle=True, epochs=2).select("b"))
+
+
+def test_a_mapping_with_defaults_does_not_make_a_field_up():
+    with pytest.raises(DataError, match="label"):
+        read(Pipeline([collections.Counter(a=1)]).select("label"))

@@ -16,6 +16,7 @@ from pipeline.engine.tuning import cores
 DEVICE_KINDS = ("train", "predict", "to_device")
 _GENERATOR_SHARE = 0.2
 _FAST_CALL = 20e-6
+_SHORT_SECONDS, _SHORT_SHARE = 1.0, 0.25
 _ADVICE = {
     "train": "data keeps up, so speed up the step itself or add devices",
     "predict": "data keeps up, so use larger batches, a faster function or more devices",
@@ -77,6 +78,8 @@ def judge(
         advice = "the pipeline keeps up, so speed up the loop that takes its items"
         return name, Verdict(None, "consumer", _share(own, seconds), waited, advice)
     cause, advice = _advise(cost, holds_gil(name))
+    if seconds < _SHORT_SECONDS and total < _SHORT_SHARE * seconds:
+        advice = "so little has been done that there is nothing to tune"
     return name, Verdict(name, cause, _share(total, seconds), waited, advice)
 
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from pipeline.definition import columns
 from pipeline.definition.chunk import Block, Marks
-from pipeline.definition.columns import Data
+from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Keys, join_keys
 from pipeline.sources.combining.branches import BranchReader, Combination
 from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
 from pipeline.sources.combining.openings import Openings
+from pipeline.sources.reading.gaps import stray
 
 Picks = np.ndarray[Any, Any]
 
@@ -86,7 +87,10 @@ def _gather(picks: Picks, cursors: Sequence[Cursor]) -> tuple[Data, Keys]:
     counts = np.bincount(picks, minlength=len(cursors)).tolist()
     parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])
-    if len(parts) < 2:
+    if isinstance(data, Columns):
+        # Which branches meet in a block depends on timing, so a gap in one may affect only its own batch.
+        data = Columns(stray(data.tree), len(data))
+    elif len(parts) < 2:
         return data, keys
     order = np.empty(len(picks), np.int64)
     order[picks.argsort(kind="stable")] = np.arange(len(picks))

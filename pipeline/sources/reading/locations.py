@@ -10,6 +10,7 @@ import itertools
 import os
 import re
 import stat
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ T = TypeVar("T")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _NAMED_FILES = 64
+_SAMPLED_FILES, _STRETCHES, _SAMPLED_BYTES = 8, 8, 2 << 20
 
 
 class NotFound(Exception):
@@ -86,7 +88,7 @@ def _each(request: Callable[[str], T], names: Sequence[str], slow: bool, context
 
 
 def describe_files(files: Sequence[DataFile]) -> dict[str, Any]:
-    """The files' names and sizes, in a form that stays the same when the folder above them all is moved."""
+    """The files' names, sizes and a sample, in a form that stays the same when their folder is moved."""
     # The name of a local file depends on the working directory, but its path does not.
     paths = [file.name if file.filesystem else file.path for file in files]
     root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - cut back to a folder, and URLs too
@@ -97,7 +99,20 @@ def describe_files(files: Sequence[DataFile]) -> dict[str, Any]:
             facts[f"size of {path[root:]}"] = file.size
         digest.update(f"{separator}{path[root:]}\0{file.size}".encode(errors="surrogateescape"))
         separator = "\0"
-    return facts | {"digest of the files' names and sizes": digest.hexdigest()}
+    return facts | {"digest of the files' names and sizes": digest.hexdigest(), "sample": _sample(files)}
+
+
+def _sample(files: Sequence[DataFile]) -> str:
+    """A checksum of a few local files: all of small ones, and evenly spaced stretches of others."""
+    chosen = files[:: -(-len(files) // _SAMPLED_FILES)]
+    checksum, stretch = 0, _SAMPLED_BYTES // len(chosen) // _STRETCHES
+    for file in chosen:
+        if file.filesystem is None and file.pipe is None and file.size:
+            # Reading meets the same fault, and says more of it.
+            with contextlib.suppress(OSError), open(file.path, "rb", buffering=0) as stored:
+                for start in range(0, file.size, max(stretch, file.size // _STRETCHES)):
+                    checksum = zlib.crc32(os.pread(stored.fileno(), stretch, start), checksum)
+    return f"{checksum:08x}"
 
 
 def _expand(location: str) -> Iterator[str]:

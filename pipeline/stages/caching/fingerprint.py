@@ -11,7 +11,6 @@ import collections
 import contextlib
 import dataclasses
 import datetime
-import dis
 import enum
 import functools
 import hashlib
@@ -22,7 +21,7 @@ import sys
 import types
 import uuid
 from array import ArrayType
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.nodes import Definition, Node
 from pipeline.definition.options import Role, roles
+from pipeline.definition.references import references
 
 _PLAIN = (int, float, str, bytes, type(None), np.generic, np.dtype, range, enum.Enum, os.PathLike)
 _SCALARS = (*_PLAIN, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
@@ -115,7 +115,7 @@ class _Walk:
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
         if isinstance(value, types.FunctionType):
-            return value.__code__, value.__defaults__, value.__kwdefaults__, *_references(value)
+            return value.__code__, value.__defaults__, value.__kwdefaults__, *_settings(value)
         if isinstance(value, type | Declaration):
             return [getattr(value, "__qualname__", None)]
         if (contents := _foreign_contents(value, package)) is not None:
@@ -161,36 +161,16 @@ def _foreign_contents(value: Any, package: str) -> list[Any] | None:
     return None
 
 
-def _references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def _settings(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The constants that a function reads from around it, and the functions of its module that it calls.
 
-    Lists, dicts and names that it assigns to are left out: they are more often counters than settings.
+    Lists and dicts are left out: they are more often counters than settings.
     """
-    read, assigned = set(), set()
-    for code in _codes(function.__code__):
-        for instruction in dis.get_instructions(code):
-            if instruction.opname == "LOAD_GLOBAL":
-                read.add(instruction.argval)
-            elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-                assigned.add(instruction.argval)
-    around: Mapping[str, Any] = function.__globals__
-    found = {name: around[name] for name in read if name in around}
-    enclosed = function.__code__.co_freevars
-    for name, cell in zip(enclosed, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            found[name] = cell.cell_contents
-    for name in sorted(found.keys() - assigned):
-        value = found[name]
+    around, enclosed = function.__globals__, function.__code__.co_freevars
+    for name, value in references(function):
         near = isinstance(value, types.FunctionType) and (name in enclosed or value.__globals__ is around)
         if near or isinstance(value, _CONSTANTS):
             yield name, value
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
 
 
 def _stamp(path: str | os.PathLike[str]) -> tuple[str, int]:

@@ -36,7 +36,6 @@ WAYS = {
     "streamed shuffle": lambda source: Pipeline(source, shuffle=True),
     "buffer": lambda source: Pipeline(source).shuffle_buffer(16),
     "cache": lambda source: Pipeline(source, epochs=2).cache(),
-    "mix": lambda source: Pipeline(sources.mix([source, source], until="all")),
 }
 
 
@@ -48,6 +47,14 @@ def test_only_a_batch_with_a_late_gap_is_floats(source, items, way):
         expected = ["f8", "f8", "f8"] if np.isnan(batch["late"]).any() else ["f8", "i8", "?"]
         assert [leaf.dtype for leaf in batch.values()] == expected
         assert {type(leaf) for leaf in batch.values()} == {np.ndarray}
+
+
+@pytest.mark.parametrize("other", [{"early": np.arange(ROWS)}, [{"early": 1}] * ROWS, None])
+def test_after_a_mix_only_a_batch_with_a_gap_is_floats(source, items, other):
+    gapped = Pipeline(source(columns=["early"]))
+    pipe = Pipeline(sources.mix([gapped, gapped if other is None else Pipeline(other)], until="all"))
+    found = {(np.isnan(batch["early"]).any(), batch["early"].dtype.name) for batch in items(pipe.batch(7))}
+    assert found == {(True, "float64"), (False, "int64")}
 
 
 def test_a_resumed_buffer_gives_the_same_dtypes(source):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import DefinitionError, Pipeline, sources
+from pipeline import DefinitionError, Pipeline, PipelineWarning, sources
 
 
 def plain(value):
@@ -102,7 +102,7 @@ def test_resuming_does_not_read_earlier_row_groups(tmp_path):
         position = next(run.position() for item in run if item["n"] == 74)
     for group in range(7):
         damage(tmp_path / "a.parquet", group, 0)
-    with pipe.open(position=position) as run:
+    with pytest.warns(PipelineWarning, match="data of parquet"), pipe.open(position=position) as run:
         assert [item["n"] for item in run] == list(range(75, 100))
 
 

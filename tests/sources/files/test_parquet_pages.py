@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import Pipeline, sources
+from pipeline import Pipeline, PipelineWarning, sources
 from pipeline.sources.tables import row_groups
 
 ROWS = 1200
@@ -52,7 +52,7 @@ def test_resuming_decodes_no_earlier_page(tmp_path):
         position = next(run.position() for row in run if row["n"] == 600)
         rest = list(run)
     spoil(path, path.read_bytes().index(np.arange(3, 6).tobytes()))
-    with pipe.open(position=position) as run:
+    with pytest.warns(PipelineWarning, match="data of parquet"), pipe.open(position=position) as run:
         assert list(run) == rest
 
 
