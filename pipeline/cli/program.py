@@ -15,12 +15,15 @@ from pipeline.cli.signals import handling
 from pipeline.errors import did_you_mean
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def parse(argv: Sequence[str] | None) -> argparse.Namespace | int:
+    """The arguments, with their command loaded; or the exit status, if help or an error has been shown."""
     try:
-        arguments = _parse(words)
+        return _parse(list(sys.argv[1:] if argv is None else argv))
     except SystemExit as leaving:
         return int(leaving.code or 0)
+
+
+def execute(arguments: argparse.Namespace) -> int:
     with messages.showing(arguments.verbose), handling() as arguments.signals:
         try:
             status: int = arguments.execute(arguments)

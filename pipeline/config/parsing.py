@@ -20,6 +20,7 @@ _MOST_VALUES = 1_000_000
 _MOST_BYTES = 16 << 20
 _TAG = "tag:yaml.org,2002:"
 _TAGGED = re.compile(r"(&\S+\s+)?!")
+_OPENING, _CLOSING = ("\u201c", "\u201e", "\u2018"), ("\u201c", "\u201d", "\u2019")
 _HARD_SPACE = "the line has a non-breaking space; type an ordinary one"
 # Between two words it may be meant. Here it stands where YAML needs a separator, or would have stripped one.
 _STRAY_HARD_SPACE = re.compile("^-?\xa0|:\xa0|\xa0#|\xa0$")
@@ -154,7 +155,7 @@ class _Converter:
         if self._lossy and "\ufffd" in node.value:
             raise origin.refuse("this line is not UTF-8 text; save the file as UTF-8")
         plain = not node.style if tag is None else tag != "str"
-        if plain and re.fullmatch("[\u201c\u201e\u2018].*[\u201c\u201d\u2019]", node.value):
+        if plain and node.value.startswith(_OPENING) and node.value[1:].endswith(_CLOSING):
             raise origin.refuse(f'{node.value} has typographic quotes; type straight ones, as in "text"')
         if plain and _STRAY_HARD_SPACE.search(node.value):
             raise origin.refuse(_HARD_SPACE)

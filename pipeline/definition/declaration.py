@@ -37,10 +37,20 @@ def caller() -> str:
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 class _Frozen:
+    """A field is set once. `frozen=True` would compile these methods anew for each class, at every start."""
+
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
             cls.kind = kind  # type: ignore[attr-defined]
-        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclasses.dataclass(eq=False, repr=False)(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name not in self.__dataclass_fields__:  # type: ignore[attr-defined]
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
 
 
 class Declaration(_Frozen):

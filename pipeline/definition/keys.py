@@ -83,7 +83,7 @@ class Keys(abc.ABC):
         return map(self.__getitem__, range(len(self)))
 
 
-@dataclasses.dataclass(slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class RowKeys(Keys):
     """Rows of one file, or of a source without files. `lines`, if given, runs parallel to `rows`."""
 
@@ -106,7 +106,7 @@ class RowKeys(Keys):
         return RowKeys(self.source, pick(self.rows, index), self.epoch, self.file, self.part, lines)
 
 
-@dataclasses.dataclass(slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class ChildKeys(Keys):
     """Item `i` is child number `children[i]` of `parents[i]`."""
 
@@ -127,7 +127,7 @@ class ChildKeys(Keys):
         return ChildKeys(self.parents.compact(), self.children)
 
 
-@dataclasses.dataclass(slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class BatchKeys(Keys):
     """Batch `i` holds `members[starts[i]:stops[i]]`, at least one; padding has no keys."""
 
@@ -154,7 +154,7 @@ class BatchKeys(Keys):
         return BatchKeys(self.members.take(index).compact(), stops - sizes, stops)
 
 
-@dataclasses.dataclass(slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class _JoinedKeys(Keys):
     """`index` picks from `parts` laid end to end; part `p` begins at `starts[p]`."""
 

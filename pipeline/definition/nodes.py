@@ -168,7 +168,7 @@ class Checkpointing(Section, kind="checkpoint"):
     keep: Size = 3
 
 
-class Tracing(Section, TraceOptions, kind="trace"):  # type: ignore[misc]  # Both are frozen.
+class Tracing(Section, TraceOptions, kind="trace"):
     """Measure the tensors of the training step, in `mode`, `every` so many steps, into the run's folder.
 
     With `check_numerics`, a state that turns non-finite is traced to its operation and record.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -240,8 +239,8 @@ class StageLoop:
                 return
 
 
-@dataclasses.dataclass
 class Raised(Exception):
     """Carries a user's exception out of a generator."""
 
-    error: BaseException
+    def __init__(self, error: BaseException) -> None:
+        self.error = error

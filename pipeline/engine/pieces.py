@@ -52,7 +52,7 @@ class Step(NamedTuple):
         return int(self.parents[i]), 0 if self.children is None else int(self.children[i])
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Piece:
     """A few milliseconds of a task's output. `steps` and `seconds` have an entry for each stage so far.
 

@@ -34,7 +34,7 @@ _GENERATORS = ("numpy.Generator", "numpy.RandomState", "random.Random")
 logger = logging.getLogger("pipeline")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Fused:
     stages: list[ItemStage]
     contexts: list[NodeContext]

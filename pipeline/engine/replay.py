@@ -15,7 +15,7 @@ from pipeline.engine.plan import Plan
 from pipeline.engine.shared import Shared
 from pipeline.engine.stream import count_in
 from pipeline.errors import CheckpointError, PipelineWarning
-from pipeline.tracing.blame import NumericsError
+from pipeline.tracing.errors import NumericsError
 from runners import Coordinator
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from pipeline.models.stages import Train
 from pipeline.models.state import Model, copied
 from pipeline.models.step import Step
 from pipeline.models.transfer import Batch, Shapes
-from pipeline.tracing.blame import NumericsError
+from pipeline.tracing.errors import NumericsError
 from pipeline.tracing.finite import non_finite
 
 _STEPS = 100

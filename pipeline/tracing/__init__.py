@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from runners.exports import export_lazily
 
 if TYPE_CHECKING:
-    from pipeline.tracing.blame import Blame, NumericsError
+    from pipeline.tracing.blame import Blame
+    from pipeline.tracing.errors import NumericsError
     from pipeline.tracing.gradients import GradCheck, gradcheck
     from pipeline.tracing.hooks import (
         add_op_callback,
@@ -53,7 +54,7 @@ export_lazily(
     {
         "Blame": "blame",
         "GradCheck": "gradients",
-        "NumericsError": "blame",
+        "NumericsError": "errors",
         "Operation": "report",
         "Report": "report",
         "Tensor": "report",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from pipeline.errors import StageError
 from pipeline.tracing.report import Operation, format_type
 
 _SHOWN = 4
@@ -78,16 +77,3 @@ class Blame:
             lines.append(f"  cause: row{'s' * (self.row is None)} {str(list(self.rows))[1:-1]} of the batch")
         lines += [f"  record: {record}" for record in self.records]
         return ("" if self.step is None else f"step {self.step}: ") + "\n".join(lines)
-
-
-class NumericsError(StageError):
-    """A checked function's result, or a training run's state, is not finite.
-
-    `blame` is None if the cause was not looked for, or a second run did not repeat the fault. `step` is None
-    if it is not known exactly.
-    """
-
-    def __init__(self, message: str, blame: Blame | None = None, step: int | None = None) -> None:
-        super().__init__(message)
-        self.blame = blame
-        self.step = step

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from pipeline.errors import DefinitionError
-from pipeline.tracing.blame import NumericsError
 from pipeline.tracing.calls import Call
 from pipeline.tracing.dumps import Dumper
+from pipeline.tracing.errors import NumericsError
 from pipeline.tracing.finite import all_finite
 from pipeline.tracing.hunt import explain_call
 from pipeline.tracing.interpreter import Interpreter, Probe

@@ -27,7 +27,7 @@ _SWITCHES = ("scalars", "tracepoints", "per_device", "check_numerics")
 _WORDS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class TraceOptions:
     """The tracer's settings. A value that is not valid raises `DefinitionError` here, not during the run.
 

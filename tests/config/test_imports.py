@@ -5,8 +5,8 @@ import sys
 import cloudpickle
 import pytest
 
-import pipeline
 from pipeline import registry
+from pipeline.config.schema import json_schema
 
 MAPPED = "source: {{python: fn:numbers, args: {{count: 2}}}}\nstages: [{{map: '{}'}}]"
 MODEL = """
@@ -134,7 +134,7 @@ def test_a_plugins_kind_needs_no_code_in_the_loader(project, monkeypatch, instal
         text += "plugins: [stamps]"
     for _ in range(2):
         assert project.items(text, "stages.stamp.wait=2m")[0] == (str(project.folder / "s.txt"), 120.0, 1)
-    assert "stamp" in str(pipeline.config.json_schema())
+    assert "stamp" in str(json_schema())
     sys.modules.pop("stamps", None)
 
 

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from pipeline.config import json_schema
+from pipeline.config.schema import json_schema
 
 ROOT = Path(__file__).parents[2]
 START = "source: {python: 'fn:numbers'}\n"

@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import say
-from pipeline.config import json_schema
+from pipeline.config.schema import json_schema
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

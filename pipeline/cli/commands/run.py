@@ -28,7 +28,7 @@ from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
 from pipeline.errors import CheckpointError, PipelineError
-from pipeline.tracing.blame import NumericsError
+from pipeline.tracing.errors import NumericsError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

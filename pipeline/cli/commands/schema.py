@@ -6,8 +6,8 @@ import argparse
 import json
 import os
 
-from pipeline.config import json_schema
 from pipeline.config.imports import import_module
+from pipeline.config.schema import json_schema
 from pipeline.config.tree import Origin
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import operator
 import time
 import weakref
@@ -23,7 +22,6 @@ _FEWEST_PROBES, _EAGER_PROBES = 4, 20
 _INTERVAL = 1.0
 
 
-@dataclasses.dataclass
 class _Evidence:
     """`cpu` was used in `seconds` of ordinary running, and `free` in the `held` seconds without the GIL."""
 
