@@ -15,7 +15,7 @@ from collections.abc import Callable
 Clock = Callable[[], float]
 
 _LOOK_SECONDS = 0.0001
-_TURN_SECONDS = 0.0004
+_TURN_SECONDS = 0.0003
 _LONGEST_TURN_SECONDS = 0.001
 
 
