@@ -60,10 +60,13 @@ class DeviceWorker:
 
     def throttle(self) -> None:
         """Wait until only enough is in flight to keep the devices busy, so that a stop is quick."""
-        started = time.perf_counter()
-        while len(self._in_flight) > self._depth:
-            self._wait(self._in_flight.popleft())
-        slow = time.perf_counter() - started > _SLOW_SECONDS
+        if len(self._in_flight) <= self._depth:
+            return
+        # Waiting for half of them lets the host work in bursts, at a third of the cost of waking for each.
+        started, count = time.perf_counter(), len(self._in_flight) - (self._depth + 1) // 2
+        # The newest is waited for first, so that the thread sleeps once.
+        self._wait([self._in_flight.popleft() for _ in range(count)][::-1])
+        slow = time.perf_counter() - started > _SLOW_SECONDS * count
         self._depth = max(1, self._depth // 2) if slow else min(_DEEPEST, self._depth + 1)
 
 

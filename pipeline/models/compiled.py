@@ -70,7 +70,7 @@ class Compiled:
         executables = {}
         for size in {-(-bucket // parts) * parts for bucket in self._declared.buckets}:
             batch = _refilled(example, [np.array([leaf] * size) for leaf in row])
-            placed = Placer(placement, None).place(batch, Key(self._declared.kind, 0)).arrays
+            placed = Placer(placement, None).pack(batch, Key(self._declared.kind, 0)).send().arrays
             executables[size] = self._blamed(functools.partial(self._compile, placed))
         return executables
 

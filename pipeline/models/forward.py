@@ -75,7 +75,7 @@ class Forward:
         return collections.OrderedDict(outputs)
 
     def check(self, batch: Any, key: Key) -> str:
-        arrays = self._placer.place_padded(batch, key).arrays
+        arrays = self._placer.pack_padded(batch, key).send().arrays
         trace = functools.partial(jax.eval_shape, self._checked, self._model.arrays, arrays)
         return describe(call_model(trace, None, batch, self._model.stateless))
 
@@ -85,7 +85,7 @@ class Forward:
         One batch runs on the devices while the one before is fetched, unless none is ready.
         """
         running: tuple[Chunk, Any] | None = None
-        with ahead(chunks, self._placer.place_padded, self._context) as feed:
+        with ahead(chunks, self._placer.pack_padded, self._context) as feed:
             while True:
                 try:
                     chunk = feed.get(0 if running else None)

@@ -84,7 +84,7 @@ class Trainer(Training):
         self._restored = stage.state is not None or stage.restore is not None
 
     def check(self, batch: Any) -> str:
-        placed = self._placer.place(batch, Key(self.context.name, 0))
+        placed = self._placer.pack(batch, Key(self.context.name, 0)).send()
         self._watch.see(placed.shapes)
         arguments = self._model.arrays, placed.arrays, np.uint32(1)
         _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None, batch)
@@ -177,7 +177,7 @@ class Trainer(Training):
         if evaluation and evaluation.due(self.step):
             evaluation.run(self.step)
         self._number = self._step.number(self.step + 1)
-        with ahead(chunks, self._placer.place, self.context) as feed:
+        with ahead(chunks, self._placer.pack, self.context) as feed:
             while steps is None or self.step < steps:
                 chunk = yield from self._next(feed)
                 if chunk is not None and not len(chunk):

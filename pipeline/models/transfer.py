@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,10 +24,13 @@ from pipeline.models.lockstep import After, Lockstep
 from pipeline.models.numbers import as_numbers, narrowed
 from pipeline.models.placement import Placement, host_ways, uneven, ways
 from pipeline.models.stages import ToDevice
+from runners import size_of
 
 AHEAD = 4
 """How many batches wait on the devices."""
 
+# A call of `device_put` has a high price of its own, so small batches that are ready together share one.
+_GROUP, _GROUP_BYTES = 16, 4 << 20
 _WARNINGS = 4
 _HOST: Any = object()
 Shapes = tuple[tuple[str, Any, tuple[int, ...]], ...]
@@ -44,9 +47,31 @@ class Batch(NamedTuple):
     host: Any
     key: Key
 
+    @property
+    def nbytes(self) -> int:
+        """Both copies. A device array is slow to tell its own size."""
+        return 2 * size_of(self.host)
+
+
+class Parcel(NamedTuple):
+    """A batch that is ready to go. `unpack` takes `arrays` from an iterator, once they are on the devices."""
+
+    arrays: list[Any]
+    shardings: list[Any]
+    unpack: Callable[[Iterator[Any]], Any]
+
+    def send(self) -> Any:
+        return _send([self])[0]
+
+
+def _send(parcels: Sequence[Parcel]) -> list[Any]:
+    arrays = [array for parcel in parcels for array in parcel.arrays]
+    arrived = iter(jax.device_put(arrays, [sharding for parcel in parcels for sharding in parcel.shardings]))
+    return [parcel.unpack(arrived) for parcel in parcels]
+
 
 class Placer:
-    """Puts one stream's batches on the devices. `shards` is how many different streams the hosts read."""
+    """Readies one stream's batches for the devices. `shards` is how many different streams the hosts read."""
 
     def __init__(self, placement: Placement, batching: Batching | None, shards: int = 1) -> None:
         self._placement, self.batching, self._shards = placement, batching, shards
@@ -66,23 +91,26 @@ class Placer:
             self._too_wide.add(path)
             return None
 
-    def place(self, batch: Any, key: Key, *, keep_text: bool = False) -> Batch:
+    def pack(self, batch: Any, key: Key, *, keep_text: bool = False) -> Parcel:
+        """A parcel that gives a `Batch`."""
         found = [(path, leaf, self._numbers(path, leaf, key)) for path, leaf in trees.leaves(batch)]
         arrays = [(path, a) for path, _, a in found if a is not None]
         shapes = tuple((path, array.dtype, array.shape) for path, array in arrays)
         shardings = [self._sharding(path, array.shape, key) for path, array in arrays]
         self._full = self._full or next((len(array) for _, array in arrays if array.ndim), None)
-        if not self._placement.spans_hosts:
-            placed = iter(jax.device_put([array for _, array in arrays], shardings))
-        elif None in shardings:
-            return Batch(None, shapes, batch, key)
-        else:
-            placed = map(_joined, (array for _, array in arrays), shardings)
-        values = (next(placed) if a is not None else leaf if keep_text else _HOST for _, leaf, a in found)
-        tree = _without_host(trees.map_leaves(lambda _: next(values), batch))
-        return Batch(tree, shapes, batch, key)
+        numbers = [array for _, array in arrays]
 
-    def place_padded(self, batch: Any, key: Key) -> Batch:
+        def unpack(placed: Iterator[Any]) -> Batch:
+            values = (next(placed) if a is not None else leaf if keep_text else _HOST for _, leaf, a in found)
+            return Batch(_without_host(trees.map_leaves(lambda _: next(values), batch)), shapes, batch, key)
+
+        if not self._placement.spans_hosts:
+            return Parcel(numbers, shardings, unpack)
+        if None in shardings:
+            return Parcel([], [], lambda _: Batch(None, shapes, batch, key))
+        return Parcel([], [], lambda _: unpack(map(_joined, numbers, shardings)))
+
+    def pack_padded(self, batch: Any, key: Key) -> Parcel:
         """Pads the batch to a size that has been compiled for, and that divides among the devices."""
         columns = batches.as_columns(batch, key)
         if not len(columns):
@@ -92,7 +120,8 @@ class Placer:
         size = max(len(columns), self._padded_to.get(kind, 0), (self.batching and self.batching.size) or 0)
         parts = max(ways(self._placement.for_batch(path, leaf.ndim), 0) for path, leaf in leaves)
         size = self._padded_to[kind] = -(-size // parts) * parts
-        return self.place(batches.pad(columns.tree, size), key)._replace(host=columns)
+        parcel = self.pack(batches.pad(columns.tree, size), key)
+        return parcel._replace(unpack=lambda placed: parcel.unpack(placed)._replace(host=columns))
 
     def _sharding(self, path: str, shape: tuple[int, ...], key: Key) -> Any:
         sharding = self._placement.for_batch(path, len(shape))
@@ -142,19 +171,35 @@ def _without_host(tree: Any) -> Any:
     return trees.rebuild(tree, list(kept), [_without_host(value) for value in kept.values()])
 
 
-def placed(chunks: Iterator[Chunk], place: Callable[[Any, Key], Any]) -> Generator[Chunk]:
-    """One chunk for each batch, holding what `place` makes of it."""
+def _placed(chunks: Iterator[Chunk], pack: Callable[[Any, Key], Parcel]) -> Generator[Chunk]:
     with contextlib.closing(chunks):  # type: ignore[type-var]
         for chunk in chunks:
-            for one in chunk.split(1):
-                yield Chunk([place(batch, one.keys[0]) for batch in one.rows()], one.keys, one.marks)
+            if not len(chunk):
+                yield chunk
+                continue
+            for group in chunk.split(max(1, min(_GROUP, _GROUP_BYTES * len(chunk) // (chunk.nbytes + 1)))):
+                yield from _sent(group, pack)
+
+
+def _sent(group: Chunk, pack: Callable[[Any, Key], Parcel]) -> Iterator[Chunk]:
+    parcels, failure = [], None
+    try:
+        for batch, key in zip(group.rows(), group.keys, strict=True):
+            parcels.append(pack(batch, key))
+    except Exception as error:
+        failure = error
+    if parcels:
+        sent = group.slice(0, len(parcels))
+        yield from Chunk(_send(parcels), sent.keys, sent.marks).split(1)
+    if failure is not None:
+        raise failure
 
 
 def ahead(
-    chunks: Iterator[Chunk], place: Callable[[Any, Key], Any], context: Context
+    chunks: Iterator[Chunk], pack: Callable[[Any, Key], Parcel], context: Context
 ) -> contextlib.closing[Feed]:
-    """`placed`, in a thread of its own, so that transfers overlap with whatever takes them."""
-    return contextlib.closing(context.feed(placed(chunks, place), items=AHEAD))
+    """A chunk for each batch, with what its parcel gives. A thread sends them, so that transfers overlap."""
+    return contextlib.closing(context.feed(_placed(chunks, pack), items=AHEAD))
 
 
 class ShapeWatch:
@@ -208,14 +253,13 @@ class Transfer(Operator):
         if self.context.hosts is not None:
             yield from self._in_step(chunks, placer, Lockstep(self.context.hosts, self.context))
             return
-        with ahead(
-            chunks, lambda batch, key: placer.place(batch, key, keep_text=True).arrays, self.context
-        ) as feed:
-            yield from feed
+        with ahead(chunks, functools.partial(placer.pack, keep_text=True), self.context) as feed:
+            for chunk in feed:
+                yield Chunk([batch.arrays for batch in chunk.rows()], chunk.keys, chunk.marks)
 
     def _in_step(self, chunks: Iterator[Chunk], placer: Placer, lockstep: Lockstep) -> Generator[Chunk]:
-        place, step = functools.partial(placer.place, keep_text=True), 0
-        with lockstep.taking_part(), ahead(chunks, place, self.context) as feed:
+        pack, step = functools.partial(placer.pack, keep_text=True), 0
+        with lockstep.taking_part(), ahead(chunks, pack, self.context) as feed:
             for chunk in feed:
                 if not len(chunk):
                     yield chunk
