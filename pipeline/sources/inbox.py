@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from pipeline.sources.owning import NUMBERS, own
 from runners import Coordinator, Queue, QueueClosed, size_of
 
 _FEWEST = 8
+_END = object()
 
 
 class Inbox:
@@ -37,20 +39,27 @@ class Inbox:
 
         The producer then waits on `emptied` while `is_full`.
         """
-        gathered, room = self._items, self._capacity
-        for item in items:
-            if type(item) not in NUMBERS:
-                item = own(item)
-                self._added_bytes += size_of(item)
-                if self._added_bytes - self._taken_bytes > BLOCK_BYTES:
-                    room = 0
-            gathered.append(item)
-            if self._wanted:
-                self._wanted = False
-                _ring(self.arrived)
-            if len(gathered) >= room or self.halted:
-                return True
-        return False
+        gathered, items = self._items, itertools.chain(items, (_END,))
+        number, heavy = None, False
+        while (room := self._capacity - len(gathered)) > 0:
+            # This is the whole cost of an item, so it is counted by `islice` and a run of numbers is let by.
+            for item in itertools.islice(items, room):
+                if type(item) is not number:
+                    if item is _END:
+                        return False
+                    if type(item) in NUMBERS:
+                        number = type(item)
+                    else:
+                        item = own(item)
+                        self._added_bytes += size_of(item)
+                        heavy = self._added_bytes - self._taken_bytes > BLOCK_BYTES
+                gathered.append(item)
+                if self._wanted:
+                    self._wanted = False
+                    _ring(self.arrived)
+                if self.halted or heavy:
+                    return True
+        return True
 
     def is_full(self) -> bool:
         now = time.perf_counter()

@@ -106,11 +106,10 @@ class Stored(io.RawIOBase):
 
     def readall(self) -> bytes:
         file = self.file
-        if file.filesystem and file.size and not self._at:
-            # One request, where opening takes several. After a fault, `read` retries and names the cause.
+        if file.size and not self._at and file.pipe is None:
+            # After a fault, `read` retries and names the cause.
             with contextlib.suppress(Exception):
-                data = bytes(file.filesystem.cat_file(file.path, start=0, end=file.size))
-                if len(data) == file.size:
+                if len(data := _at_once(file, file.size)) == file.size:
                     self._at = file.size
                     return data
         return b"".join(iter(lambda: self.read(self.file.size or _STEP), b""))
@@ -172,6 +171,17 @@ class Stored(io.RawIOBase):
                 raise OSError(f"it has changed from {file.size:,} to {size:,} bytes since the run began")
         else:
             self._handle = file.filesystem.open(file.path, "rb", block_size=_STEP if self.ranges else 0)
+
+
+def _at_once(file: DataFile, size: int) -> bytes:
+    """A whole file in the fewest requests or system calls, each of which means a wait for the GIL too."""
+    if file.filesystem:
+        return bytes(file.filesystem.cat_file(file.path, start=0, end=size))
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, size + 1)  # The extra byte shows a file that has grown.
+    finally:
+        os.close(descriptor)
 
 
 class Stream:
