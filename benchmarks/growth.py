@@ -73,7 +73,7 @@ def large(megabytes: int, folder: Path, runner: str) -> tuple[Pipeline, int]:
 # The smaller size, the pipeline, and the MiB that each unit more may cost: a file's name and size, a stage's
 # buffer, or a megabyte of each of the ten items that two workers and three queues may hold between them.
 CASES = {
-    "records": (100_000, records, 0),
+    "records": (300_000, records, 0),  # Fewer would not fill the sink's row group.
     "files": (10_000, functools.partial(files, kind="files"), 0.001),
     "jsonl-files": (10_000, functools.partial(files, kind="jsonl"), 0.001),
     "stages-fused": (5, functools.partial(stages, fused=True), 0),
