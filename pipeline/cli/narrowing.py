@@ -42,6 +42,6 @@ def _batch_before(stages: Sequence[Stage]) -> int | None:
         for at in reversed(range(len(stages))):
             if stages[at].kind == "batch":
                 return at
-            if stages[at].kind in ("train", "predict", "to_device", "bucket"):
+            if stages[at].kind in ("train", "predict", "to_device", "bucket", "take", "skip"):
                 break
     return None

@@ -54,7 +54,7 @@ class _Frozen:
 
 
 class Declaration(_Frozen):
-    """A subclass is a frozen dataclass whose annotated fields are its options.
+    """A subclass is a dataclass whose annotated fields are its options, each set once. Do not decorate it.
 
     Give the kind as a class argument, `class Batch(Stage, kind="batch")`. The first field is what the kind's
     key holds in YAML; put the rest after `_: KW_ONLY`. Values are checked against the annotations, then

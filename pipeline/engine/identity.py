@@ -19,14 +19,16 @@ import numpy as np
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
 from pipeline.definition.options import Role, roles
-from pipeline.definition.references import reachable
+from pipeline.definition.references import innermost, reachable
 from pipeline.errors import CheckpointError, PipelineWarning
 
 Identity = dict[str, Any]
-CODE, SAMPLE, LIMIT = ".code", ".sample", ".limit"
+CODE, VALUE, SAMPLE, LIMIT = ".code", ".#value", ".#sample", ".limit"
 """Endings of names: of facts whose change is only warned of, and of those that may grow."""
 
+_WARNED = {CODE: "code", VALUE: "value", SAMPLE: "data"}
 _DIGEST = "digest "
+_TUPLE_DEPTH = 3
 
 
 def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[tuple[str, Any]]:
@@ -38,17 +40,22 @@ def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[t
         if option == "name" or marked & {Role.TUNING, Role.PATH, Role.SOURCE}:
             continue
         if Role.LIMIT in marked:
-            yield f"{name}.{option}{LIMIT if may_grow else ''}", value
+            yield f"{_fact(name, option)}{LIMIT if may_grow else ''}", value
         elif option == "sinks":
             yield f"{name}.sinks", plain(value)
             for number, sink in enumerate(value, 1):
                 yield from describe_options(sink, f"{name}.{number}", may_grow)
         elif option == "args":
-            yield from ((f"{name}.args.{key}", plain(item)) for key, item in (value or {}).items())
+            yield from ((_fact(f"{name}.args", key), plain(item)) for key, item in (value or {}).items())
         elif value is not default and plain(value) != plain(default):
-            yield f"{name}.{option}", plain(value)
+            yield _fact(name, option), plain(value)
             if callable(value):
                 yield from _describe_code(f"{name}.{option}", value)
+
+
+def _fact(owner: str, name: str) -> str:
+    """An option or argument that is named like one of the endings must not pass for it."""
+    return f'{owner}."{name}"' if f".{name}" in (CODE, LIMIT) else f"{owner}.{name}"
 
 
 def plain(value: Any) -> Any:
@@ -106,14 +113,14 @@ def for_storage(identity: Identity, longest: int, redact: Callable[[str], str]) 
 def check_fit(stored: Identity, current: Identity, what: str, advice: str) -> bool:
     """Refuse what another pipeline stored, and warn of edited code or data. Returns whether a limit grew."""
     refused, grew = [], False
-    changed: dict[str, list[str]] = {CODE: [], SAMPLE: []}
+    changed: dict[str, list[str]] = {ending: [] for ending in _WARNED}
     for name in {**stored, **current}:
         old, new = stored.get(name), current.get(name)
         if digest(old) == digest(new):
             continue
-        if name.endswith((CODE, SAMPLE)):
-            subject, ending = os.path.splitext(name)
-            changed[ending] += [subject] if old and new else []
+        if name.endswith(tuple(_WARNED)):
+            subject, _, ending = name.rpartition(".")
+            changed[f".{ending}"] += [subject] if old and new else []
         elif name.endswith(LIMIT) and old is not None and (new is None or new > old):
             grew = True
         else:
@@ -122,7 +129,7 @@ def check_fit(stored: Identity, current: Identity, what: str, advice: str) -> bo
         # Other stages bring other options, which need no listing.
         lines = [line for line in refused if line.startswith("stages ")] or refused
         raise CheckpointError(f"{what} belongs to a different pipeline: {'; '.join(lines)}. {advice}")
-    for ending, noun in ((CODE, "code"), (SAMPLE, "data")):
+    for ending, noun in _WARNED.items():
         if names := ", ".join(changed[ending]):
             message = f"the {noun} of {names} has changed since {what} was saved"
             warnings.warn(f"{message}; going on with the new {noun}", PipelineWarning, stacklevel=1)
@@ -162,18 +169,28 @@ def _shown(value: Any) -> str:
 def _describe_code(name: str, function: Any) -> Iterator[tuple[str, str]]:
     if code := _code_digest(function):
         yield f"{name}{CODE}", code
-    used = [
-        [label, _code_digest(value) if isinstance(value, types.FunctionType) else plain(value)]
-        for label, value in reachable(function)
-        if isinstance(value, types.FunctionType | int | float | str | bytes | tuple)
-    ]
-    if used:
-        yield f"what {name} uses{CODE}", digest(used)
+    functions, values = reachable(function)
+    if functions:
+        yield f"what {name} uses{CODE}", digest([_code_facts(each.__code__) for each in functions])
+    for label, value in values.items():
+        if (glimpse := _glimpse(value, _TUPLE_DEPTH)) is not None:
+            yield f"{label}{VALUE}", digest(glimpse)
+
+
+def _glimpse(value: Any, depth: int) -> Any:
+    """Enough of a number, a text or a tuple of them to see that it has changed. Other things give `None`."""
+    kind = type(value)
+    if issubclass(kind, int | float):
+        return hex(value) if issubclass(kind, int) else float.hex(value)
+    if not issubclass(kind, str | bytes | tuple) or not depth:
+        return None
+    if issubclass(kind, tuple):
+        return [len(value), *(_glimpse(item, depth - 1) for item in value[:: len(value) // 32 + 1])]
+    return [len(value), ascii(value[:: len(value) // 65536 + 1])]
 
 
 def _code_digest(function: Any) -> str | None:
-    while (inner := getattr(function, "func", None) or getattr(function, "__wrapped__", None)) is not None:
-        function = inner
+    function = innermost(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     defaults = [getattr(function, name, None) for name in ("__defaults__", "__kwdefaults__")]
     return code and digest([_code_facts(code), plain(defaults)])

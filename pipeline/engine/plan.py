@@ -198,7 +198,7 @@ class Plan:
 
 
 def _warn_of_copied_generators(stage: ItemStage, context: NodeContext) -> None:
-    for name, value in reachable(stage.function()):
+    for name, value in reachable(stage.function())[1].items():
         if f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}" in _GENERATORS:
             context.warn(
                 f'each worker gets a copy of the random generator "{name}", so their draws may repeat; '

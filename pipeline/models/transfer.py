@@ -182,17 +182,17 @@ def _placed(chunks: Iterator[Chunk], pack: Callable[[Any, Key], Parcel]) -> Gene
 
 
 def _sent(group: Chunk, pack: Callable[[Any, Key], Parcel]) -> Iterator[Chunk]:
-    parcels, failure = [], None
     try:
-        for batch, key in zip(group.rows(), group.keys, strict=True):
-            parcels.append(pack(batch, key))
-    except Exception as error:
-        failure = error
-    if parcels:
-        sent = group.slice(0, len(parcels))
-        yield from Chunk(_send(parcels), sent.keys, sent.marks).split(1)
-    if failure is not None:
-        raise failure
+        sent = _send([pack(batch, key) for batch, key in zip(group.rows(), group.keys, strict=True)])
+    except Exception:
+        if len(group) == 1:
+            raise
+    else:
+        yield from Chunk(sent, group.keys, group.marks).split(1)
+        return
+    # A failure comes after the batches before it.
+    for one in group.split(1):
+        yield from _sent(one, pack)
 
 
 def ahead(

@@ -48,7 +48,9 @@ def read_sequence(value: Any, context: Context) -> IndexedReader:
 
 def _is_tuple_of_arrays(value: Any) -> bool:
     """`(x, y)` stands for pairs, as it does for other loaders, and not for two items."""
-    return isinstance(value, tuple) and bool(value) and all(getattr(field, "ndim", 0) for field in value)
+    if not isinstance(value, tuple) or not any(getattr(field, "ndim", 0) for field in value):
+        return False
+    return all(getattr(field, "ndim", 0) or isinstance(field, list | Mapping) for field in value)
 
 
 def _without_table(value: Any) -> Any:

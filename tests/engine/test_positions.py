@@ -1,4 +1,6 @@
 import itertools
+import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -117,36 +119,74 @@ def test_edited_code_gives_a_warning(items):
 
 
 MODULE = """
-import functools
+import collections, functools
 SCALE = 2
+CONFIG = collections.namedtuple("Config", "shift")(4)
+CALLS = 0
+def tick():
+    global CALLS
+    CALLS += 1
 def helper(x):
-    return x + 1
+    tick()
+    return x + 1 + CONFIG.shift + 0 * CALLS
 @functools.cache
 def cached(x):
     return x + 3
-class Model:
+class Base:
     def __call__(self, x):
         return x + 5
-model = Model()
+class Model(Base):
+    def scaled(self, x):
+        return x * SCALE
+    def stage(self, x):
+        return self.scaled(self(cached(helper(x))))
 def unused(x):
     return x + 7
-def stage(x):
-    return model(cached(helper(x))) * SCALE
 """
 
 
 def declared(source):
     names = {"__name__": "job"}
     exec(source, names)
-    return Pipeline(range(3)).map(names["stage"])
+    return Pipeline(range(3)).map(names["Model"]().stage)
 
 
-@pytest.mark.parametrize("edit", ["SCALE = 2", "x + 1", "x + 3", "x + 5"])
-def test_an_edit_to_what_a_function_uses_gives_a_warning(edit, items):
-    position = position_after(declared(MODULE), 1)
-    assert len(items(declared(MODULE.replace("x + 7", "x + 70")), position=position)) == 2
-    with pytest.warns(PipelineWarning, match=r"the code of what stage\.fn uses has changed"):
-        items(declared(MODULE.replace(edit, f"{edit}0")), position=position)
+@pytest.mark.parametrize(
+    ("old", "new", "subject"),
+    [
+        ("SCALE = 2", "SCALE = 2.5", "value of SCALE"),
+        ("(4)", "(40)", "value of CONFIG"),
+        *((f"x + {n}", f"x - {n}", r"code of what stage\.fn uses") for n in (1, 3, 5)),
+    ],
+)
+def test_an_edit_to_what_a_function_uses_gives_a_warning(old, new, subject, items):
+    position = position_after(pipe := declared(MODULE), 1)
+    for same in (pipe, declared(MODULE.replace("x + 7", "x + 70"))):
+        assert len(items(same, position=position)) == 2
+    with pytest.warns(PipelineWarning, match=f"the {subject} has changed"):
+        items(declared(MODULE.replace(old, new)), position=position)
+
+
+class Asleep:
+    def __getattribute__(self, name):
+        raise AssertionError(f"it was woken for {name}")
+
+
+def test_what_a_function_refers_to_is_not_touched_and_cannot_fail_a_run(items):
+    loop = []
+    loop.append(loop)
+    for value in (Asleep(), (Asleep(), loop), "\ud800", 10**5000, Mock(spec=str), weakref.proxy(set())):
+        assert items(Pipeline(range(2)).map(lambda x: x if x >= 0 else value)) == [0, 1]  # noqa: B023
+    assert items(Pipeline(range(2)).map(Mock(side_effect=abs))) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["code", "limit", "sample", "value"])
+def test_an_argument_of_any_name_may_not_change(name, items):
+    def build(value):
+        return Pipeline(range(3)).map(lambda x, **named: x, args={name: value})
+
+    with pytest.raises(CheckpointError, match="was 1 and is now 2"):
+        items(build(2), position=position_after(build(1), 1))
 
 
 @pytest.mark.parametrize("rows", [2, 2_000_000])

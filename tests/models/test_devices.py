@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from pipeline import CheckpointError, DataError, DefinitionError, Pipeline, StageError, load_state
+from pipeline import (
+    CheckpointError,
+    DataError,
+    DefinitionError,
+    Pipeline,
+    PipelineWarning,
+    StageError,
+    load_state,
+)
 from pipeline.testing import check_resume
 
 pytestmark = pytest.mark.device
@@ -169,3 +177,21 @@ def test_a_64_bit_id_can_be_passed_through(items):
     pipe = Pipeline({"id": np.arange(4) + 2**60, "x": np.arange(4)}).batch(4)
     (batch,) = items(pipe.predict(lambda _, batch: {"y": batch["x"]}, passthrough="id"))
     assert batch["id"].tolist() == [2**60 + i for i in range(4)]
+
+
+@pytest.mark.parametrize("bad", [np.ones(4, np.longdouble), np.full(4, 2**40)])
+def test_a_batch_that_cannot_be_sent_fails_after_all_those_before_it(bad):
+    batches, arrived = [np.ones(4, np.float32)] * 30 + [bad] * 10, []
+    with pytest.raises(StageError), Pipeline(batches).to_device(**CPU).open() as run:
+        arrived.extend(run)
+    assert len(arrived) == 30
+
+
+def test_an_edit_inside_a_jitted_helper_gives_a_warning_on_a_resume(items):
+    def build(helper):
+        return Pipeline(range(3)).map(lambda x: int(helper(x)))
+
+    with build(jax.jit(lambda x: x + 1)).open() as run:
+        position = run.position()
+    with pytest.warns(PipelineWarning, match=r"the code of what lambda\.fn uses"):
+        assert items(build(jax.jit(lambda x: x + 2)), position=position) == [2, 3, 4]

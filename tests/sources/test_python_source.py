@@ -213,5 +213,6 @@ def test_a_tuple_of_arrays_gives_pairs(items):
     assert all((x[labels] == rows).all() for rows, labels in batches)
     assert [(row.tolist(), label) for row, label in items(Pipeline((x, y)))][1] == ([3, 4, 5], 1)
     assert len(items(Pipeline([x, y]))) == 2
+    assert items(Pipeline(({"a": y}, list("abcdefghij"), y)))[1] == ({"a": 1}, "b", 1)
     with pytest.raises(DefinitionError, match="differ in length"):
         items(Pipeline((x, y[1:])))

@@ -99,7 +99,7 @@ def describe_files(files: Sequence[DataFile]) -> dict[str, Any]:
             facts[f"size of {path[root:]}"] = file.size
         digest.update(f"{separator}{path[root:]}\0{file.size}".encode(errors="surrogateescape"))
         separator = "\0"
-    return facts | {"digest of the files' names and sizes": digest.hexdigest(), "sample": _sample(files)}
+    return facts | {"digest of the files' names and sizes": digest.hexdigest(), "#sample": _sample(files)}
 
 
 def _sample(files: Sequence[DataFile]) -> str:
