@@ -8,7 +8,9 @@ PEERS ?= .venv-peers
 demo: $(VENV)/.has-examples
 	$(BIN)/pipectl run examples/digits/pipeline.yaml
 
+# Hundreds of tests start a process, and with PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: $(VENV)/.has-test
+	@$(BIN)/python -m compileall -q pipeline runners
 	$(BIN)/pytest $(ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda

@@ -42,11 +42,17 @@ def timed_transfers(chunks: Iterator[Chunk], meter: Meter, shared: Shared) -> Ge
             yield chunk
 
 
+class _Launched(Queue[tuple[int, float, Any]]):
+    def cancel(self) -> None:
+        """What has been launched runs whatever becomes of the run, so it is still to be shown."""
+        self.close()
+
+
 def follow_devices(timeline: Timeline, coordinator: Coordinator, worker: DeviceWorker, meter: Meter) -> None:
     """A computation's span runs from its launch, or the end of the one before, until its result is ready."""
     import jax
 
-    launched: Queue[tuple[int, float, Any]] = Queue()
+    launched = _Launched()
     tracks = [new_track(str(device), "devices") for device in worker.devices]
     count = meter.items
 
