@@ -27,6 +27,7 @@ class IndexedReader(Reader):
     def __init__(self, context: Context, total: int) -> None:
         self.context = context
         self.total = total
+        self._block_items = 1
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
         """The records at the start of `index`, in memory of their own, and their keys.
@@ -58,7 +59,7 @@ class IndexedReader(Reader):
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         order = self._order(epoch)
-        places, done, size = self._places(), state or 0, 1
+        places, done, size = self._places(), state or 0, self._block_items
         while done < len(places):
             started = time.perf_counter()
             wanted = places[done : done + size]
@@ -68,5 +69,7 @@ class IndexedReader(Reader):
                 BLOCK_SECONDS / (time.perf_counter() - started + 1e-9), BLOCK_BYTES / size_of(data), 16
             )
             size = max(1, min(BLOCK_ITEMS, int(count * room)))
+            if done + count < len(places):  # The next epoch starts at this size, and the last block is short.
+                self._block_items = size
             yield Block(data, keys, functools.partial(operator.add, done if count else done + 1))
             done += count or 1
