@@ -11,7 +11,7 @@ demo: $(VENV)/.has-examples
 # Hundreds of tests start a process, and with PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: $(VENV)/.has-test
 	@$(BIN)/python -m compileall -q pipeline runners
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda
 	$(BIN)/python -c "import jax; print(jax.devices('cuda'))"
