@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from pipeline.sources.combining.merge import Merge as merge
     from pipeline.sources.combining.mix import Mix as mix
     from pipeline.sources.combining.zip import Zip as zip
+    from pipeline.sources.csv_source import Csv as csv
     from pipeline.sources.line_sources import Jsonl as jsonl
     from pipeline.sources.line_sources import Text as text
     from pipeline.sources.msgpack_source import Msgpack as msgpack
+    from pipeline.sources.parquet_source import Parquet as parquet
     from pipeline.sources.python_source import Python as python
-    from pipeline.sources.table_sources import Csv as csv
-    from pipeline.sources.table_sources import Parquet as parquet
     from pipeline.sources.tfrecord_source import TFRecord as tfrecord
     from pipeline.sources.webdataset_source import WebDataset as webdataset
     from pipeline.sources.whole_files import Files as files
@@ -42,14 +42,14 @@ provide(
     __name__,
     {
         "concat": "combining.concat:Concat",
-        "csv": "table_sources:Csv",
+        "csv": "csv_source:Csv",
         "files": "whole_files:Files",
         "jsonl": "line_sources:Jsonl",
         "merge": "combining.merge:Merge",
         "mix": "combining.mix:Mix",
         "msgpack": "msgpack_source:Msgpack",
         "numpy": "array_source:Numpy",
-        "parquet": "table_sources:Parquet",
+        "parquet": "parquet_source:Parquet",
         "python": "python_source:Python",
         "text": "line_sources:Text",
         "tfrecord": "tfrecord_source:TFRecord",

@@ -1,4 +1,4 @@
-"""The sources whose files are tables: CSV and Parquet."""
+"""The source that reads CSV and other delimited text."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from pipeline.definition.context import Context
 from pipeline.definition.options import Size
 from pipeline.errors import did_you_mean
 from pipeline.registry import register
-from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.coding import check_encoding
 from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.table_source import Table
 from pipeline.sources.tables.fields import Fields, NoSuchColumn
 
 _TYPES = {
@@ -22,24 +22,6 @@ _TYPES = {
     **{name: name for name in ("str", "bool", "date", "datetime", "float16", "float32", "float64")},
     **{f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-
-
-class Table(FileSource):
-    """`columns` are the ones to read. `stack` makes fields that each hold several columns, as one array.
-
-    Both take names, or patterns such as `pixel*`, whose matches come in the file's order.
-    """
-
-    _: KW_ONLY
-    columns: str | Sequence[str] | None = None
-    stack: Mapping[str, str | Sequence[str]] | None = None
-
-    def validate(self) -> None:
-        if self.columns is not None and not self.columns and not self.stack:
-            raise self.refuse("columns is empty, so the items would be too", "columns")
-        for field, names in (self.stack or {}).items():
-            if not names:
-                raise self.refuse(f'stack gives no columns for "{field}"', "stack")
 
 
 @register
@@ -98,25 +80,3 @@ class Csv(Table, kind="csv"):
         except NoSuchColumn as error:
             raise self.refuse(error.message, error.option) from None
         return format
-
-
-@register
-class Parquet(Table, kind="parquet"):
-    """Rows of Parquet files, as dicts. Only the `columns` asked for are read.
-
-    Folders named `NAME=VALUE` below the given path add those fields.
-    """
-
-    suffixes = (".parquet", ".parq", ".pq")
-
-    def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        from pipeline.sources.tables.row_groups import RowGroups
-
-        if files[0].size is None:
-            raise self.refuse(
-                f"a Parquet file is read from its end, which {files[0].name} does not allow", "path"
-            )
-        try:
-            return RowGroups.survey(files, Fields(self.columns, self.stack), self.path)
-        except NoSuchColumn as error:
-            raise self.refuse(error.message, error.option) from None
