@@ -21,12 +21,25 @@ _NUMERIC = "biufc"
 class Batching(NamedTuple):
     """Says that a stream's items are batches: of `size` rows when full, and padded if there is a mask.
 
-    `shapes` is how many shapes they have by design, each of which costs a compilation.
+    `shapes` is how many shapes they have by design, each of which costs a compilation. If each row is itself
+    a padded batch, `inner_mask` is the mask of that one.
     """
 
     size: int | None = None
     mask_field: str | None = None
     shapes: int = 1
+    inner_mask: str | None = None
+
+
+class TokenPadding(NamedTuple):
+    """Says that a stage fills sequences up to a fixed length, and which fields tell their real tokens.
+
+    Segment 0 of the field `segments` is padding. Without that field, `FIELD_length` counts the real tokens of
+    each `FIELD`. `last_row_only` says that no other row is padded.
+    """
+
+    segments: str | None = None
+    last_row_only: bool = False
 
 
 def stack(data: Data, keys: Keys) -> Any:

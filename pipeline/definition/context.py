@@ -57,6 +57,10 @@ class Context(Protocol):
     batching: Batching | None
     """Whether the node's input items are batches."""
 
+    @property
+    def upstream(self) -> Definition:
+        """For a stage: the pipeline that makes its input."""
+
     hosts: Hosts | None
     """On several hosts, set for the one stage whose arrays span them, and which keeps them in step."""
 

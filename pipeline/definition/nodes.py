@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pipeline.definition.batches import Batching
+from pipeline.definition.batches import Batching, TokenPadding
 from pipeline.definition.chunk import Block, Chunk
 from pipeline.definition.columns import Data
 from pipeline.definition.declaration import Declaration, Section
@@ -72,6 +72,10 @@ class Source(Node):
         """Find the data, once a run and in a worker thread. Raise `self.refuse(...)` if it is not there."""
         raise NotImplementedError
 
+    def inputs(self) -> Sequence[Definition]:
+        """The pipelines that this source reads, if it is made of others."""
+        return ()
+
 
 class Operator:
     """One run's use of a stage. A subclass holds what is costly to set up, such as a model."""
@@ -116,6 +120,10 @@ class Stage(Node):
     def batching(self, upstream: Batching | None) -> Batching | None:
         """Whether this stage's items are batches, given whether its input's are."""
         return upstream
+
+    def token_padding(self) -> TokenPadding | None:
+        """How this stage pads sequences, if it does. `train` and `evaluate` keep that padding out."""
+        return None
 
     def length(self, upstream: int) -> int | None:
         """How many items come out of `upstream` items, if that is known beforehand."""
@@ -203,6 +211,13 @@ class Definition(Declaration, kind="pipeline"):
             raise self.refuse(f"shard is (index, count) with index below count, not {self.shard}", "shard")
         if isinstance(self.source, Source):
             self.names()
+
+    def nodes(self) -> Iterator[Node]:
+        """Its source and its stages in order, with those of the pipelines that the source reads."""
+        yield self.source
+        for inner in self.source.inputs() if isinstance(self.source, Source) else ():
+            yield from inner.nodes()
+        yield from self.stages
 
     def names(self) -> list[str]:
         """The name of the source, then of each stage. A default name that is taken gets `_2`, `_3`, ..."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import logging
 import numbers
 import time
@@ -54,7 +56,12 @@ class NodeContext:
         self.eager = shared.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
         self._warned: set[str] = set()
-        self._tracing = definition.tracing
+        self._definition = definition
+
+    @property
+    def upstream(self) -> Definition:
+        before = itertools.takewhile(lambda stage: stage is not self.node, self._definition.stages)
+        return dataclasses.replace(self._definition, stages=tuple(before))
 
     @property
     def stopping(self) -> bool:
@@ -66,7 +73,7 @@ class NodeContext:
 
     @property
     def tracing(self) -> TraceOptions | None:
-        options = TraceOptions.from_environment(self._tracing)
+        options = TraceOptions.from_environment(self._definition.tracing)
         if self.hosts is not None and options is not None and (options.mode or options.check_numerics):
             self.warn("trace is off, since it works on one host only")
             return None

@@ -44,7 +44,8 @@ class Batch(Stage, kind="batch"):
             )
 
     def batching(self, upstream: Batching | None) -> Batching:
-        return Batching(self.size, self.mask_field if self.last == "pad" else None)
+        mask = self.mask_field if self.last == "pad" else None
+        return Batching(self.size, mask, inner_mask=upstream.mask_field if upstream else None)
 
     def length(self, upstream: int) -> int | None:
         if self.timeout is not None:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pipeline.definition import batches
-from pipeline.definition.batches import Batching
+from pipeline.definition.batches import Batching, TokenPadding
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.options import Size
@@ -68,6 +68,9 @@ class Bucket(SequenceStage, kind="bucket"):
             self.mask_field if self.last == "pad" else None,
             len(self.lengths),
         )
+
+    def token_padding(self) -> TokenPadding:
+        return TokenPadding()
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         return _Buckets(self, Window(chunks, state, context), context).run()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.definition.batches import Batching
+from pipeline.definition.batches import Batching, TokenPadding
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.options import Size
@@ -51,6 +51,9 @@ class Pack(SequenceStage, kind="pack"):
     def batching(self, upstream: Batching | None) -> None:
         if upstream is not None:
             raise self.refuse("its input is already in batches; put pack before batch")
+
+    def token_padding(self) -> TokenPadding:
+        return TokenPadding(_ADDED_FIELDS[0], last_row_only=self.contiguous)
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         return _Rows(self, Window(chunks, state, context), context).run()

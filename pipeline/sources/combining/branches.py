@@ -42,6 +42,9 @@ class Combination(Source):
             if labels.count(label) > 1:
                 raise self.refuse(f'two of its pipelines are named "{label}"', "pipelines")
 
+    def inputs(self) -> Sequence[Definition]:
+        return self.pipelines
+
     def labels(self) -> list[str]:
         return [pipeline.name or str(i) for i, pipeline in enumerate(self.pipelines)]
 
@@ -88,15 +91,6 @@ class Combination(Source):
         if self.max_errors and not pipeline.source.max_errors:
             changes["source"] = dataclasses.replace(pipeline.source, max_errors=self.max_errors)
         return dataclasses.replace(pipeline, **changes)
-
-
-def nodes_of(pipeline: Definition) -> Iterator[Node]:
-    """Every source and stage in a pipeline, those of its own branches included."""
-    yield pipeline.source
-    if isinstance(pipeline.source, Combination):
-        for inner in pipeline.source.pipelines:
-            yield from nodes_of(inner)
-    yield from pipeline.stages
 
 
 def follows_timing(node: Node) -> bool:

@@ -13,13 +13,13 @@ from typing import Any
 
 from pipeline.definition.chunk import Chunk, Marks, Position
 from pipeline.definition.journal import Journal
-from pipeline.sources.combining.branches import BranchReader, follows_timing, nodes_of
+from pipeline.sources.combining.branches import BranchReader, follows_timing
 
 
 class Openings:
     def __init__(self, reader: BranchReader) -> None:
         self._reader = reader
-        self._timed = [any(map(follows_timing, nodes_of(pipeline))) for pipeline in reader.pipelines]
+        self._timed = [any(map(follows_timing, pipeline.nodes())) for pipeline in reader.pipelines]
         self._journal = Journal()
         self._restored: dict[tuple[int, int], Position] = {}
 

@@ -18,7 +18,7 @@ from pipeline.definition.keys import Keys, RowKeys, as_array
 from pipeline.definition.nodes import Definition, Reader
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing, nodes_of
+from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing
 from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
 
 
@@ -40,7 +40,7 @@ class Zip(Combination, kind="zip"):
         count = len(self.pipelines)
         if isinstance(self.fields, tuple) and not len(self.fields) == len(set(self.fields)) == count:
             raise self.refuse(f"fields must give {count} different names, one for each pipeline", "fields")
-        for node in [self, *(node for pipeline in self.pipelines for node in nodes_of(pipeline))]:
+        for node in [self, *(node for pipeline in self.pipelines for node in pipeline.nodes())]:
             if getattr(node, "max_errors", 0):
                 raise node.refuse(
                     "a record set aside in one pipeline of a zip would shift its rows against the others; "

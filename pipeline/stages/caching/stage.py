@@ -97,6 +97,9 @@ class _Cached(Source, kind="cache"):
     def open(self, context: Context) -> Reader:
         return _CacheReader(self, context)
 
+    def inputs(self) -> list[Definition]:
+        return [self.upstream]
+
 
 class _CacheReader(Reader):
     """Its state is the items done, and then the cache's length or, while filling, the upstream position."""
