@@ -9,7 +9,7 @@ import anyio
 from benchmarks import async_calls, images
 from benchmarks.harness import rates
 from pipeline import Pipeline, sources
-from pipeline.engine.tuning import cores
+from runners.cores import cores
 
 
 async def consume(pipe: Pipeline) -> None:

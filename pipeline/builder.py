@@ -7,7 +7,6 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, cast
 
 from pipeline import models, stages
@@ -18,6 +17,7 @@ from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
 from pipeline.sources.python_source import as_source
 from pipeline.stages.write import Write
+from pipeline.storage.paths import local_path
 from pipeline.tracing.options import Mode
 
 if TYPE_CHECKING:
@@ -195,4 +195,4 @@ class Pipeline(Definition):
         """
         from pipeline.engine.replay import replay
 
-        return replay(self, Path(run_dir).expanduser(), GRACE)
+        return replay(self, local_path(run_dir, "a run folder"), GRACE)

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from runners.cores import cores
 from runners.process import ProcessWorker, WorkerDied
 from runners.process_server import WorkerScope
 
@@ -25,9 +26,7 @@ class LocalProcesses:
     """
 
     def __init__(self, size: int | None = None, threads: int = 1) -> None:
-        from dask.system import CPU_COUNT
-
-        self.size: int = size or CPU_COUNT
+        self.size = size or cores()
         self._threads = threads
         self._known = threading.Event()
         self._folder = tempfile.mkdtemp(prefix="pipectl-cluster-")

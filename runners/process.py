@@ -172,8 +172,9 @@ class ProcessWorker:
         readable.register(self._stacks, select.POLLIN)
         while readable.poll(1000 * (quiet if text else patience)) and (more := os.read(self._stacks, 65536)):
             text += more
-        # The main thread is listed last, innermost call first.
-        main = text.decode(errors="replace").rpartition("(most recent call first):")[2]
+        # The main thread is listed last, innermost call first. From Python 3.14, a crash adds the C stack.
+        threads = text.decode(errors="replace").partition("Current thread's C stack trace")[0]
+        main = threads.rpartition("(most recent call first):")[2]
         return [(_unescaped(file), int(line), name) for file, line, name in reversed(_FRAME.findall(main))]
 
     @contextlib.contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.peers import launches, match, results
 from benchmarks.peers.workloads import WORKLOADS
-from pipeline.engine.tuning import cores
+from runners.cores import cores
 
 NAMES = [*WORKLOADS, "start"]
 PACKAGES = ("pipectl-jax", "grain", "spdl", "tensorflow-cpu", "torch")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.cli.failures import UsageError
+from pipeline.storage.atomic import replacing
 
 FORMAT = 1
 _FILE = "command.json"
@@ -41,9 +42,8 @@ class Invocation(NamedTuple):
             "overrides": [_split(override, others | used) for override in self.overrides],
             "variables": sorted(variables),
         }
-        staged = run_dir / f".{_FILE}"
-        staged.write_text(json.dumps(record, indent=2) + "\n")
-        staged.replace(run_dir / _FILE)
+        with replacing(run_dir / _FILE, durable=True) as file:
+            file.write(json.dumps(record, indent=2).encode() + b"\n")
 
     @classmethod
     def load(cls, run_dir: Path) -> Invocation | None:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from pipeline.definition.options import checked
 from pipeline.errors import DefinitionError, did_you_mean
+from pipeline.storage.paths import NotLocal, local_path
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -108,6 +109,14 @@ class Declaration(_Frozen):
 
     def validate(self) -> None:
         """Raise `self.refuse(...)` if the options do not go together. Must not touch files."""
+
+    def require_local(self, option: str, what: str) -> None:
+        """Refuse a URL as the path in `option`. `what` is the path's purpose, such as "a cache"."""
+        if (path := getattr(self, option)) is not None:
+            try:
+                local_path(path, what)
+            except NotLocal as error:
+                raise self.refuse(error.message, option) from None
 
     def refuse(self, message: str, option: str | None = None) -> DefinitionError:
         """The error that says this declaration cannot work."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pipeline.errors import CheckpointError, StageError
+from pipeline.storage.atomic import sync
 
 FORMAT = 1
 _LOGGED = 3
@@ -89,8 +90,7 @@ class Ledger:
     def sync(self) -> None:
         """Make the file durable, before a checkpoint moves past its records."""
         if self._path is not None and self._path.exists():
-            with self._path.open("ab") as file:
-                os.fsync(file.fileno())
+            sync(self._path)
 
     def count(self, stage: str) -> int:
         return len(self._records.get(stage, ()))

@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from time import perf_counter
 from types import TracebackType
 from typing import Any, Self
@@ -26,6 +25,7 @@ from pipeline.engine.execution import Execution
 from pipeline.engine.stats import RunStats
 from pipeline.errors import PipelineError, StageError
 from pipeline.events import EventLog
+from pipeline.storage.paths import local_path
 from runners import Coordinator, Queue, QueueClosed
 from runners.coordinator import attach_error
 
@@ -54,7 +54,7 @@ class Run:
         if timeline and run_dir is None:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
         self._coordinator = Coordinator(grace=_seconds("grace", grace))
-        folder = None if run_dir is None else Path(run_dir).expanduser()
+        folder = None if run_dir is None else local_path(run_dir, "a run folder")
         self._execution = _execution_type()(definition, self._coordinator, folder, timeline)
         self._settings, self._iterated = (position, _seconds("stall", stall) if stall else None), iterated
         self._chunks: Queue[Chunk] | None = None

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
-import os
 import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from pipeline.definition.effects import Snapshot
 from pipeline.definition.stored import Damaged, Saved, checksums, load_checkpoint, numbered, pack
 from pipeline.errors import CheckpointError, PipelineWarning
+from pipeline.storage.atomic import commit, replacing
+from pipeline.storage.locks import Busy, Lock, owner
+
+logger = logging.getLogger("pipeline")
 
 
 class RunFolder:
@@ -22,28 +26,23 @@ class RunFolder:
     """
 
     def __init__(self, path: Path, *, lock: bool = True) -> None:
-        import fcntl
-
-        self.path, self.checkpoints, self.summary = path, path / "checkpoints", path / "summary.json"
-        self._lock: IO[str] | None = None
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.summary = path / "summary.json"
+        self._lock: Lock | None = None
         if not lock:
             return
         try:
             self.checkpoints.mkdir(parents=True, exist_ok=True)
-            self._lock = (path / "lock").open("a+")
+            self._lock = Lock(path / "lock")
         except OSError as error:
             raise CheckpointError(f"the run folder {path} cannot be used: {error}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.seek(0)
-            owner = self._lock.read().strip() or "?"
-            self._lock.close()
+        except Busy:
             raise CheckpointError(
-                f"the run folder {path} is in use by another run (process {owner})"
+                f"the run folder {path} is in use by another run (process {self.owner() or '?'})"
             ) from None
-        self._lock.truncate(0)
-        os.write(self._lock.fileno(), f"{os.getpid()}\n".encode())
+        if not self._lock.enforced:
+            logger.warning("%s cannot be locked, so a run on another machine could take it over", path)
         for leftover in self.checkpoints.glob(".*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -53,10 +52,7 @@ class RunFolder:
 
     def owner(self) -> int | None:
         """The process that has, or last had, the folder."""
-        try:
-            return int((self.path / "lock").read_text())
-        except (OSError, ValueError):
-            return None
+        return owner(self.path / "lock")
 
     def latest(self) -> Saved | None:
         """The newest checkpoint that is intact. Damaged ones are renamed to `N.damaged`, with a warning."""
@@ -78,6 +74,8 @@ class RunFolder:
 
     def save(self, record: Mapping[str, Any], snapshot: Snapshot | None, keep: int) -> None:
         """Add a checkpoint, then remove all but the newest `keep`. A failure leaves the others intact."""
+        if self._lock is not None and self._lock.lost():
+            raise CheckpointError(f"another run has taken over the run folder {self.path}")
         earlier = numbered(self.checkpoints)
         name = f"{int(earlier[-1].name) + 1 if earlier else 1:06d}"
         staged = self.checkpoints / f".{name}"
@@ -87,10 +85,7 @@ class RunFolder:
             (staged / "checkpoint.msgpack").write_bytes(
                 pack({**record, "model": model, "files": checksums(staged)})
             )
-            for path in [*staged.rglob("*"), staged]:
-                _sync(path)
-            staged.rename(self.checkpoints / name)
-            _sync(self.checkpoints)
+            commit(staged, self.checkpoints / name)
         except Exception as error:
             shutil.rmtree(staged, ignore_errors=True)
             raise CheckpointError(
@@ -103,14 +98,5 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         # JSON has no NaN or infinity.
         metrics = {tag: value if math.isfinite(value) else None for tag, value in summary["metrics"].items()}
-        staged = self.summary.with_name(".summary.json")
-        staged.write_text(json.dumps({**summary, "metrics": metrics}, indent=2) + "\n", encoding="utf-8")
-        staged.replace(self.summary)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        with replacing(self.summary, durable=True) as file:
+            file.write(json.dumps({**summary, "metrics": metrics}, indent=2).encode() + b"\n")

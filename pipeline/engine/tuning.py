@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
+
+from runners.cores import cores
 
 MOST_TASKS = 1024
 _FIRST_TASKS, _FIRST_WORKERS = 32, 4
 _GLANCE, _LOOK = 0.012, 0.2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.4, 30.0
 _SATURATED = 0.6
-
-
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Tuner:

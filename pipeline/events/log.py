@@ -7,7 +7,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
 from time import time
 from typing import Any, Literal, Self
 
@@ -20,6 +19,7 @@ from pipeline.events.errors import EventLogError
 from pipeline.events.graphs import checked_nodes
 from pipeline.events.snapshot import as_array, snapshot
 from pipeline.events.writer import Writer
+from pipeline.storage.paths import local_path
 
 _STEP_LIMIT = 2**63
 _PLAIN_NUMBERS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
@@ -57,8 +57,7 @@ class EventLog:
         max_bytes: int = 256 << 20,
         timeout: float = 10.0,
     ) -> None:
-        if folder is not None and "://" in os.fspath(folder):
-            raise ValueError(f"an event log is written to a local or mounted folder, not to a URL: {folder}")
+        path = None if folder is None else local_path(folder, "an event log").absolute()
         limits = {
             "flush_every": flush_every,
             "max_items": max_items,
@@ -73,10 +72,8 @@ class EventLog:
             start_step = _host_step(start_step, "the log's start")
         self._writer = (
             _Discarding()
-            if folder is None
-            else Writer(
-                Path(folder).expanduser().absolute(), start_step, flush_every, max_items, max_bytes, timeout
-            )
+            if path is None
+            else Writer(path, start_step, flush_every, max_items, max_bytes, timeout)
         )
 
     @property

@@ -42,6 +42,7 @@ class Modelled(Placed):
     args: Args = None
 
     def check_functions(self, *calls: _Call) -> None:
+        self.require_local("restore", "a run folder")
         if self.init is not None and self.state is not None:
             raise self.refuse("takes init or state, not both", "state")
         every = [*calls, *([("init", self.init, ["key"])] if self.init else [])]

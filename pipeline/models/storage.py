@@ -16,6 +16,7 @@ import numpy as np
 
 from pipeline.definition.stored import Damaged, load_checkpoint, numbered
 from pipeline.errors import CheckpointError, PipelineWarning
+from pipeline.storage.paths import local_path
 
 logger = logging.getLogger("pipeline")
 
@@ -117,7 +118,7 @@ def load_whole(folder: Path, description: Any) -> Any:
 
 def newest(run_dir: Path) -> tuple[Path, Any]:
     """The folder and description of the newest intact model of a run, or of one of its checkpoints."""
-    run_dir = run_dir.expanduser()
+    run_dir = local_path(run_dir, "a run folder")
     if not run_dir.is_dir():
         raise CheckpointError(f"the run folder {run_dir} does not exist")
     single = (run_dir / "checkpoint.msgpack").exists()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
 from dataclasses import KW_ONLY
@@ -14,11 +13,11 @@ from pipeline.definition.nodes import Sink, Writer
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.sinks.encoder import Encoder
 from pipeline.sinks.file_writer import FileWriter, reporting
-from pipeline.sinks.place import Busy, Place
+from pipeline.sinks.place import Place
 from pipeline.sinks.standard_output import PrintedFile, StreamWriter
+from pipeline.storage.locks import Busy
 
 PART_BYTES = 128 << 20
-_URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 _SHARDS = "shards need a folder, or a file each"
 _NAMED_FORMAT = re.compile(r"\.(csv|jsonl|parquet|msgpack|tfrecord)(\.(gz|zst))?$")
 _SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
@@ -46,22 +45,17 @@ class FileSink(Sink):
     def validate(self) -> None:
         if not self.path:
             raise self.refuse('path is empty; give a file, a folder or "-"', "path")
-        named = _NAMED_FORMAT.search(self._local().lower())
+        named = _NAMED_FORMAT.search(str(self.path).lower())
         if named and named[1] != self.kind and _NAMED_FORMAT.match(f".{self.kind}"):
             raise self.refuse(
                 f"{self.path} is named as a {named[1]} file, but would hold {self.kind}", "path"
             )
-        if _URL.match(self._local()):
-            raise self.refuse(
-                f"cannot write to {self.path}: exactly-once output needs a file system that can rename and "
-                "lock, so write to a local or mounted folder and copy it afterwards",
-                "path",
-            )
+        self.require_local("path", "the output")
 
     def open(self, state: Any, context: Context) -> Writer:
         encoder = self.encoder(context)
         if self.path != "-":
-            return self._open(self._local(), self.overwrite, encoder, state, context)
+            return self._open(str(self.path), self.overwrite, encoder, state, context)
         self._refuse_parts()
         if encoder.direct:
             return StreamWriter(encoder, state)
@@ -70,9 +64,6 @@ class FileSink(Sink):
         return PrintedFile(
             self._open(str(path), True, encoder, state, context), path, context.run_dir is None
         )
-
-    def _local(self) -> str:
-        return os.fspath(self.path).removeprefix("file://")
 
     def _refuse_parts(self) -> None:
         for option in ("part_rows", "part_bytes"):
@@ -92,7 +83,7 @@ class FileSink(Sink):
                 raise self.refuse(f"{place.folder} is not a folder; a file's name needs a suffix", "path")
             try:
                 if not place.lock():
-                    context.warn(f"{path} cannot be locked, so make sure that no other run writes there")
+                    context.warn(f"{path} cannot be locked, so a run on another machine could take it over")
                 if state is None:
                     writer.start(self._replaces(place, overwrite, context))
                 else:

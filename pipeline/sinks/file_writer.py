@@ -23,8 +23,9 @@ from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Writer
 from pipeline.errors import CheckpointError, StageError
 from pipeline.sinks.encoder import Encoder
-from pipeline.sinks.place import Place, sync
+from pipeline.sinks.place import Place
 from pipeline.sinks.spool import Extent, Spool
+from pipeline.storage.atomic import commit, sync
 
 VERSION = 1
 _CHECKPOINTED = "checkpointed"
@@ -107,13 +108,15 @@ class FileWriter(Writer):
 
     def prepare(self, final: bool) -> Any:
         with self._working():
+            if self._place.lost():
+                raise StageError(f"cannot write {self._place.shown}: another run has taken it over")
             if self._last is None:
                 self._own.mkdir(exist_ok=True)
                 if final:
                     self._last = self._seal() if self._extent.rows or not self._sizes else -1
                 elif self._spool is not None:
                     self._spool.file.flush()
-                    os.fsync(self._spool.file.fileno())
+                    sync(self._staged("spool"))
                 if self._context.run_dir is not None:
                     (self._own / _CHECKPOINTED).touch()
                     for folder in (self._own, self._place.staging, self._place.folder):
@@ -192,10 +195,8 @@ class FileWriter(Writer):
         draft = path if self._encoder.direct else self._staged("draft")
         if draft != path:
             self._encoder.finish(path, draft)
-        sync(draft)
-        draft.replace(ready)
+        commit(draft, ready)
         if draft != path:
-            sync(self._own)
             path.unlink()
         return ready.stat().st_size
 
@@ -242,12 +243,10 @@ class FileWriter(Writer):
                     raise self._lost(f"{source} cannot be read ({error})") from error
             if spool.extent.digest != self._extent.digest:
                 raise self._lost(f"{source} has been changed")
-            sync(draft)
             self._own.mkdir(exist_ok=True)
-            draft.replace(path)
+            commit(draft, path)
         finally:
             draft.unlink(missing_ok=True)
-        sync(self._own)
         self._extent.length = spool.extent.length
 
     def _discard(self, first: int, keep: Path | None = None) -> None:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import re
 import shutil
 from pathlib import Path
 
+from pipeline.storage.locks import Lock, check_free
+from pipeline.storage.paths import local_path
+
 _STAGING = ".pipectl"
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
 _SHARD = r"(?:-(\d{5,})-of-(\d{5,}))?"
-
-
-class Busy(Exception):
-    """Another run holds the place."""
 
 
 class Place:
@@ -23,7 +20,7 @@ class Place:
 
     def __init__(self, path: str, suffix: str, shard: tuple[int, int]) -> None:
         self.shown = path
-        self._path = Path(path).expanduser().resolve()
+        self._path = local_path(path, "the output").resolve()
         self.single = bool(Path(path).suffix) and not path.endswith(os.sep) and not self._path.is_dir()
         self.folder = self._path.parent if self.single else self._path
         self._suffix = suffix
@@ -32,7 +29,7 @@ class Place:
         self._format = "." + suffix.split(".")[1]
         name = self._path.name if self.single else self._stem + self._format
         self.staging = self.folder / f".{name}{_STAGING}"
-        self._lock: int | None = None
+        self._lock: Lock | None = None
 
     def file(self, index: int) -> Path:
         return self._path if self.single else self.folder / f"{self._stem}-{index:05}{self._suffix}"
@@ -57,62 +54,29 @@ class Place:
 
         Returns whether the file system has locks, which some of those on clusters do not.
         """
-        path, locked = self.staging / "lock", False
-        while self._lock is None:
-            self.staging.mkdir(parents=True, exist_ok=True)
-            # The last holder removes the file and its folder, perhaps between any two of these steps.
-            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as cleanup:
-                handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                cleanup.callback(os.close, handle)
-                locked = _take(handle)
-                if os.path.samestat(os.fstat(handle), path.stat()):
-                    self._lock = handle
-                    cleanup.pop_all()
+        self._lock = Lock(self.staging / "lock")
         if not self.single:
             for other in self._overlapping(
                 re.compile(rf"\.part{_SHARD}{re.escape(self._format + _STAGING)}")
             ):
                 if other != self.staging:
-                    with contextlib.suppress(FileNotFoundError), (other / "lock").open("rb") as file:
-                        _take(file.fileno(), shared=True)
-        return locked
+                    check_free(other / "lock")
+        return self._lock.enforced
+
+    def lost(self) -> bool:
+        """Whether another run has taken the place over, on a file system without locks."""
+        return self._lock is not None and self._lock.lost()
 
     def unlock(self) -> None:
-        handle, self._lock = self._lock, None
-        if handle is not None:
-            with open(handle, "rb"), contextlib.suppress(OSError):
-                (self.staging / "lock").unlink()
-                self.staging.rmdir()
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with contextlib.closing(lock), contextlib.suppress(OSError):
+                if not lock.lost():
+                    (self.staging / "lock").unlink()
+                    self.staging.rmdir()
 
     def sweep(self, own: Path, unless: str | None = None) -> None:
         """Remove what other runs left waiting, except the folders that hold a file named `unless`."""
         for folder in self.staging.iterdir():
             if folder != own and folder.is_dir() and not (unless and (folder / unless).exists()):
                 shutil.rmtree(folder)
-
-
-def sync(path: Path) -> None:
-    """Make a file's bytes, or a folder's names, survive a loss of power."""
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    except OSError as error:
-        # Some network and FUSE file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, *_UNSUPPORTED) or not path.is_dir():
-            raise
-    finally:
-        os.close(handle)
-
-
-def _take(handle: int, shared: bool = False) -> bool:
-    import fcntl
-
-    try:
-        fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Busy from None
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-        return False
-    return True

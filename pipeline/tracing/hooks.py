@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from pipeline.errors import DefinitionError
+from pipeline.storage.paths import local_path
 from pipeline.tracing.calls import Call
 from pipeline.tracing.dumps import Dumper
 from pipeline.tracing.errors import NumericsError
@@ -55,7 +56,7 @@ def remove_op_callback(callback: OpCallback) -> None:
 
 def enable_dump(folder: str | os.PathLike[str]) -> None:
     """Dumps each call of an instrumented function into a new `run-NUMBER` under `folder`."""
-    _dump_root.set(Path(folder).expanduser().absolute())
+    _dump_root.set(local_path(folder, "a folder for dumps").absolute())
 
 
 def disable_dump() -> None:

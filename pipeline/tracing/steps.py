@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
+from pipeline.storage.paths import local_path
 from pipeline.tracing.archive import write_json
 from pipeline.tracing.blame import Blame
 from pipeline.tracing.calls import Call
@@ -39,7 +39,7 @@ class StepTracer:
         redact_name: Callable[[str], str] = str,
     ) -> None:
         self._step, self._redact = step, redact
-        self._run_dir = None if run_dir is None else Path(run_dir)
+        self._run_dir = None if run_dir is None else local_path(run_dir, "a run folder")
         self._tracer = Tracer(step, options) if options else None
         self._writer = TraceWriter(self._run_dir and self._run_dir / "trace", log, redact_name)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.errors import DataError, PipelineError, PipelineWarning, did_you_mean
+from pipeline.storage.paths import local_path
 from pipeline.tracing.archive import Archive, parse_json, reading, write_arrays, write_json
 from pipeline.tracing.report import Report, restored_report, stored_form
 from pipeline.tracing.results import Measured, Trace, arrays_of
@@ -40,7 +41,7 @@ class TraceWriter:
     def __init__(
         self, folder: str | os.PathLike[str] | None, log: ScalarLog | None, redact: Callable[[str], str] = str
     ) -> None:
-        self._folder = None if folder is None else Path(folder)
+        self._folder = None if folder is None else local_path(folder, "a folder of traces")
         self._log, self._redact = log, redact
         self._thread: ThreadPoolExecutor | None = None
         self._pending: collections.deque[Future[str | None]] = collections.deque()
@@ -167,7 +168,7 @@ def read_traces(folder: str | os.PathLike[str]) -> StoredTraces:
     The result maps each step to its `Trace`. Its `latest` is the last of them, and its `series(name)` gives
     one tensor's statistics by step.
     """
-    root = Path(folder).expanduser()
+    root = local_path(folder, "a folder of traces")
     for place in (root / "trace", root):
         if traces := StoredTraces(place):
             return traces

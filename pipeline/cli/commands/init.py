@@ -7,13 +7,13 @@ import json
 import os
 import shlex
 from importlib import resources
-from pathlib import Path
 
 import numpy as np
 
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import say
 from pipeline.config.schema import json_schema
+from pipeline.storage.paths import local_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    folder, starter = Path(arguments.folder), resources.files("pipeline.cli") / "starter"
+    folder = local_path(arguments.folder, "a project folder")
+    starter = resources.files("pipeline.cli") / "starter"
     files = {
         "pipeline.yaml": (starter / "pipeline.yaml").read_text("utf-8"),
         "model.py": (starter / "model.py.txt").read_text("utf-8"),

@@ -16,6 +16,7 @@ from pipeline.cli.failures import FAILED, UsageError
 from pipeline.cli.invocation import Invocation
 from pipeline.cli.messages import say, show
 from pipeline.models.alarm import Alarm
+from pipeline.storage.paths import local_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    given = Path(arguments.folder).expanduser()
+    given = local_path(arguments.folder, "a run folder")
     folder = given.absolute()
     if not folder.is_dir():
         raise UsageError(f"the run folder {given} does not exist")

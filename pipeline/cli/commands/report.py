@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import show
 from pipeline.cli.page.sections import page
 from pipeline.engine.observing.status import read_status
+from pipeline.storage.paths import local_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +17,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    folder = Path(arguments.folder).expanduser()
+    folder = local_path(arguments.folder, "a run folder")
     if (status := read_status(folder)) is None:
         raise UsageError(f'no run has started in "{folder}"')
-    path = Path(arguments.output).expanduser() if arguments.output else folder / "report.html"
+    path = local_path(arguments.output, "the report") if arguments.output else folder / "report.html"
     text = page(folder, status)
     try:
         path.write_text(text, encoding="utf-8")

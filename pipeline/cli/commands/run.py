@@ -28,6 +28,7 @@ from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
 from pipeline.errors import CheckpointError, PipelineError
+from pipeline.storage.paths import local_path
 from pipeline.tracing.errors import NumericsError
 
 
@@ -65,12 +66,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    given = local_path(arguments.run_dir, "a run folder") if arguments.run_dir else None
     shard = [arguments.shard] if arguments.shard else []
     invocation = Invocation(os.getcwd(), arguments.file, [*arguments.overrides, *shard])
     pipe = load_pipeline(arguments, shard)
     if arguments.run_dir == "":
         raise UsageError("--run-dir is empty")
-    folder = Path(arguments.run_dir).expanduser() if arguments.run_dir else _new_folder(pipe, arguments.file)
+    folder = given or _new_folder(pipe, arguments.file)
     run = run_class(arguments.eager)(
         dataclasses.replace(pipe, cluster=arguments.cluster),
         folder,

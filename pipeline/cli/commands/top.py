@@ -12,6 +12,7 @@ from pipeline.cli import wording
 from pipeline.cli.failures import FAILED, UsageError
 from pipeline.cli.messages import printable, say, show
 from pipeline.engine.observing.status import Status, read_status
+from pipeline.storage.paths import local_path
 
 _REFRESH = 0.5
 _BAR = 10
@@ -23,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    folder = Path(arguments.folder).expanduser()
+    folder = local_path(arguments.folder, "a run folder")
     status = read_status(folder)
     if not arguments.once and sys.stdout.isatty():
         status = _follow(folder, status)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from pipeline.engine.stats import RunStats, StageStats, Verdict
 from pipeline.errors import DataError
 from pipeline.events.graphs import Node
+from pipeline.storage.atomic import replacing
 
 FORMAT = 1
 FILE = "status.json"
@@ -51,9 +52,9 @@ def write_status(
     # JSON has no NaN or infinity.
     metrics = {tag: value if math.isfinite(value) else str(value) for tag, value in stats.metrics.items()}
     facts = {"format": FORMAT, "process": os.getpid(), "updated": time.time(), "recent": recent}
-    staged = folder / f".{FILE}"
-    staged.write_text(json.dumps({**facts, "graph": graph, "stats": {**stats.as_dict(), "metrics": metrics}}))
-    staged.replace(folder / FILE)
+    text = json.dumps({**facts, "graph": graph, "stats": {**stats.as_dict(), "metrics": metrics}})
+    with replacing(folder / FILE) as file:
+        file.write(text.encode())
 
 
 def read_status(folder: Path) -> Status | None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import bisect
 import collections
 import functools
+import io
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pipeline.storage.atomic import replacing
 
 FORMAT = 1
 FIRST_EVENTS, LAST_EVENTS = 30_000, 120_000
@@ -87,13 +90,11 @@ class Timeline:
         events = [*self._first, *self._last.copy()]
         quoted = functools.cache(lambda text: json.dumps(redact(text)[:_LONGEST_NAME]))
         facts = {"format": FORMAT, "dropped_events": max(0, self._added - len(events))}
-        staged = path.with_name(f".{path.name}")
-        with staged.open("w", encoding="utf-8") as file:
+        with replacing(path) as binary, io.TextIOWrapper(binary, encoding="utf-8") as file:
             file.write(f'{{"otherData":{json.dumps(facts)},"displayTimeUnit":"ms","traceEvents":[\n')
             file.write('{"ph":"M","name":"process_name","pid":1,"args":{"name":"pipectl"}}')
             file.writelines(f",\n{{{line}}}" for line in self._lines(events, stages, quoted))
             file.write("\n]}\n")
-        staged.replace(path)
 
     def _lines(
         self, events: list[tuple[Any, ...]], stages: Sequence[str], quoted: Callable[[str], str]

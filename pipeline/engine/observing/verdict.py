@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from pipeline.engine.stats import Consumer, Meter, Verdict
-from pipeline.engine.tuning import cores
+from runners.cores import cores
 
 DEVICE_KINDS = ("train", "predict", "to_device")
 _GENERATOR_SHARE = 0.2

@@ -15,10 +15,9 @@ import os
 import shutil
 import struct
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import google_crc32c
 import msgpack
@@ -27,6 +26,9 @@ from pipeline.definition.columns import Data, rows_of
 from pipeline.definition.keys import Index, Keys, as_array
 from pipeline.errors import DataError, StageError
 from pipeline.stages.caching.records import Encoder, PackedKeys, decode
+from pipeline.storage.atomic import replacing
+from pipeline.storage.locks import Busy, flock
+from pipeline.storage.paths import local_path
 
 MAGIC = b"pipectl cache\n"
 VERSION = 1
@@ -42,7 +44,7 @@ class DiskStore:
 
     def __init__(self, folder: str | os.PathLike[str], facts: Mapping[str, Any]) -> None:
         described = msgpack.packb([VERSION, sorted(facts.items())], unicode_errors="surrogateescape")
-        self._path = Path(folder).expanduser() / f"{hashlib.sha256(described).hexdigest()[:32]}.cache"
+        self._path = local_path(folder, "a cache") / f"{hashlib.sha256(described).hexdigest()[:32]}.cache"
         self.length: int | None = None
         self._file = -1
         self._index_at = 0
@@ -63,16 +65,14 @@ class DiskStore:
     @contextlib.contextmanager
     def filling(self) -> Iterator[Callable[[Data, Keys], None]]:
         folder, encoder = self._path.parent, Encoder()
-        partial = folder / f"{self._path.stem}.{uuid.uuid4().hex}.partial"
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as locked, contextlib.ExitStack() as cleanup:
             with self._writing():
                 folder.mkdir(parents=True, exist_ok=True)
                 _remove_abandoned(folder)
-                file = cleanup.enter_context(open(partial, "xb"))
-                cleanup.callback(partial.unlink, missing_ok=True)
-                # The lock tells other runs that this file is in use. Some file systems have no locks.
-                with contextlib.suppress(OSError):
-                    _lock(file, wait=True)
+                file = cleanup.enter_context(replacing(self._path, durable=True))
+                # The lock tells other runs that this file is in use, until it has been renamed.
+                locked.callback(os.close, handle := os.dup(file.fileno()))
+                flock(handle)
                 index = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))
                 file.write(_HEAD)
                 file.flush()
@@ -95,9 +95,7 @@ class DiskStore:
                 index.seek(0)
                 shutil.copyfileobj(index, file)
                 file.write(_FOOT.pack(count, MAGIC))
-                file.flush()
-                os.fsync(file.fileno())
-                partial.replace(self._path)
+                cleanup.close()
         self._open()
 
     @contextlib.contextmanager
@@ -137,16 +135,9 @@ def _checksum(record: bytes) -> bytes:
     return int(google_crc32c.value(record)).to_bytes(4, "little")
 
 
-def _lock(file: IO[bytes], wait: bool) -> None:
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
 def _remove_abandoned(folder: Path) -> None:
     """Remove what killed runs left. A file is locked before it is written, so an empty one may be in use."""
-    for path in folder.glob(f"{'[0-9a-f]' * 32}.*.partial"):
-        with contextlib.suppress(OSError), open(path, "rb+") as file:
-            if os.fstat(file.fileno()).st_size:
-                _lock(file, wait=False)
+    for path in folder.glob(f"*{'[0-9a-f]' * 32}.*.partial"):
+        with contextlib.suppress(OSError, Busy), open(path, "rb+") as file:
+            if os.fstat(file.fileno()).st_size and flock(file.fileno()):
                 path.unlink()

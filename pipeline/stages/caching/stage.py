@@ -49,8 +49,7 @@ class Cache(Stage, kind="cache"):
     max_bytes: Annotated[Size, Role.TUNING] = 4 << 30
 
     def validate(self) -> None:
-        if "://" in str(self.path):
-            raise self.refuse(f"cannot keep a cache at {self.path}; give a local or mounted folder", "path")
+        self.require_local("path", "a cache")
 
     def absorb(self, upstream: Definition) -> Definition:
         # A cache of files that nothing draws from can serve every seed.
