@@ -4,34 +4,55 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import DataError, did_you_mean
 
+MAX_COLUMNS = 100_000
+_HINTED_NAMES = 2000
 
-class NoSuchColumn(DataError):
-    """An option names a column that the file lacks."""
 
-    def __init__(self, message: str, option: str = "columns") -> None:
+class NeedsOption(DataError):
+    """A file cannot be read until `option` is set, or set otherwise."""
+
+    def __init__(self, message: str, option: str) -> None:
         super().__init__(message)
         self.option = option
 
 
-def matching(patterns: str | Sequence[str], names: Sequence[str], option: str) -> list[str]:
-    """The names that each of `patterns` is or matches, in turn."""
-    found = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
+class NoSuchColumn(NeedsOption):
+    """An option names a column that the files lack."""
+
+    def __init__(self, message: str, option: str = "columns") -> None:
+        super().__init__(message, option)
+
+
+def matching(
+    patterns: str | Iterable[str], names: Collection[str], option: str, hidden: Collection[str] = ()
+) -> list[str]:
+    """The names that each of `patterns` is or matches, in turn. No pattern matches a `hidden` name."""
+    known, found = dict.fromkeys(names), []
+    for pattern in _listed(patterns):
+        matches = [pattern] if pattern in known else _matches(pattern, known, hidden)
         if not matches:
-            hint = did_you_mean(pattern, names)
+            hint = did_you_mean(pattern, itertools.islice(known, _HINTED_NAMES))
             raise NoSuchColumn(
                 f'{option} names "{pattern}", but there is no such column; {hint:.400}', option
             )
         found += matches
     return list(dict.fromkeys(found))
+
+
+def _listed(patterns: str | Iterable[str]) -> Iterable[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def _matches(pattern: str, names: Iterable[str], hidden: Collection[str]) -> list[str]:
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern) and name not in hidden]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,17 +62,39 @@ class Fields:
     columns: str | Sequence[str] | None
     stack: Mapping[str, str | Sequence[str]] | None
 
-    def plan(self, names: Sequence[str]) -> dict[str, str | list[str]]:
-        """Each field of an item, with the column or the list of columns that it is made of."""
-        groups = {field: matching(patterns, names, "stack") for field, patterns in (self.stack or {}).items()}
-        stacked = {name for group in groups.values() for name in group}
+    def plan(self, names: Collection[str], hidden: Collection[str] = ()) -> dict[str, str | list[str]]:
+        """Each field of an item, with the column or the list of columns that it is made of.
+
+        `names` are the columns of all the files. The `hidden` ones, such as pandas' index, are read only if
+        an option gives their very name.
+        """
+        groups = {
+            field: matching(patterns, names, "stack", hidden)
+            for field, patterns in (self.stack or {}).items()
+        }
         if self.columns is None:
-            single = [name for name in names if name not in stacked]
+            taken = {*hidden, *itertools.chain(*groups.values())}
+            single = [name for name in names if name not in taken]
         else:
-            single = matching(self.columns, names, "columns")
+            single = matching(self.columns, names, "columns", hidden)
         for name in groups.keys() & single:
             raise NoSuchColumn(f'stack would make a field "{name}", but a column has that name', "stack")
         return {**groups, **{name: name for name in single}}
+
+    def check_file(
+        self, plan: Mapping[str, str | list[str]], names: Collection[str], hidden: Collection[str] = ()
+    ) -> None:
+        """Raise `NoSuchColumn` if a pattern of `stack` matches other columns in a file than in `plan`."""
+        for field, patterns in (self.stack or {}).items():
+            planned = set(plan[field])
+            for pattern in [pattern for pattern in _listed(patterns) if pattern not in planned]:
+                here, elsewhere = _matches(pattern, names, hidden), _matches(pattern, planned, hidden)
+                for name in sorted(set(here) ^ set(elsewhere))[:1]:
+                    raise NoSuchColumn(
+                        f'"{pattern}" in stack matches column "{name}", which only some of the files have; '
+                        "list the columns by name, and one that a file lacks is missing there",
+                        "stack",
+                    )
 
 
 def needed(plan: Mapping[str, str | list[str]]) -> list[str]:
@@ -61,9 +104,10 @@ def needed(plan: Mapping[str, str | list[str]]) -> list[str]:
 
 def refuse_stacking(plan: Mapping[str, str | list[str]], others: Sequence[str]) -> None:
     """Raise `NoSuchColumn` if one of `others`, the columns that are not numbers, is to be stacked."""
+    refused = set(others)
     for field, source in plan.items():
-        for name in others if isinstance(source, list) else ():
-            if name in source:
+        for name in source if isinstance(source, list) else ():
+            if name in refused:
                 message = f'column "{name}" cannot be stacked in "{field}": its cells are not all numbers'
                 raise NoSuchColumn(message, "stack")
 
