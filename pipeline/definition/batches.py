@@ -22,13 +22,16 @@ class Batching(NamedTuple):
     """Says that a stream's items are batches: of `size` rows when full, and padded if there is a mask.
 
     `shapes` is how many shapes they have by design, each of which costs a compilation. If each row is itself
-    a padded batch, `inner_mask` is the mask of that one.
+    a padded batch, `inner_mask` is the mask of that one. `padded_to` lists the sizes of full batches.
+    `edited` says that a function has made the batches, so that they may have any form.
     """
 
     size: int | None = None
     mask_field: str | None = None
     shapes: int = 1
     inner_mask: str | None = None
+    padded_to: tuple[int, ...] = ()
+    edited: bool = False
 
 
 class TokenPadding(NamedTuple):
@@ -89,7 +92,7 @@ def real_rows(batch: Any, length: int, key: Key, batching: Batching | None) -> n
     if isinstance(batch, Mapping) and batching.mask_field in batch:
         return np.asarray(batch[batching.mask_field], bool)
     # A function has dropped the mask, but the keys still say how many rows are real.
-    padded = key.members is not None and length == batching.size
+    padded = key.members is not None and length in (batching.size, *batching.padded_to)
     return np.arange(length) < (len(key.members or ()) if padded else length)
 
 

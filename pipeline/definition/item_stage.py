@@ -61,7 +61,9 @@ class ItemStage(Stage):
             )
 
     def batching(self, upstream: Batching | None) -> Batching | None:
-        return None if self.action == "flat_map" else upstream
+        if upstream is None or self.action == "filter":
+            return upstream
+        return None if self.action == "flat_map" else upstream._replace(edited=True)
 
     def length(self, upstream: int) -> int | None:
         return upstream if self.action == "map" else None

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from pipeline.definition.chunk import Stopped
+from pipeline.definition.copies import NUMBERS, copy_item
 from pipeline.sources.indexed import BLOCK_BYTES, BLOCK_ITEMS, BLOCK_SECONDS
-from pipeline.sources.owning import NUMBERS, own
 from runners import Coordinator, Queue, QueueClosed, size_of
 
 _FEWEST = 8
@@ -23,7 +23,8 @@ class Inbox:
     Adding takes no lock: the two sides ring a bell only when the other may be asleep.
     """
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, copies_objects: bool) -> None:
+        self._copies_objects = copies_objects
         self.arrived: Queue[None] = Queue()
         self.emptied: Queue[None] = Queue()
         coordinator.attach(self.arrived)
@@ -50,7 +51,7 @@ class Inbox:
                     if type(item) in NUMBERS:
                         number = type(item)
                     else:
-                        item = own(item)
+                        item = copy_item(item, self._copies_objects)
                         self._added_bytes += size_of(item)
                         heavy = self._added_bytes - self._taken_bytes > BLOCK_BYTES
                 gathered.append(item)

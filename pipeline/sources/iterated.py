@@ -54,7 +54,9 @@ class IteratedReader(Reader):
 
     def _runs(self, epoch: int, count: int, snapshot: Snapshot | None) -> Generator[_Run]:
         context = self._context
-        producer = Producer(context, functools.partial(self._make, epoch), self._is_async, count, snapshot)
+        producer = Producer(
+            context, functools.partial(self._make, epoch), self._is_async, count, snapshot, self.live
+        )
         if context.eager is not None and not self.live:
             with contextlib.closing(producer):
                 yield from producer.pulled(context.eager, epoch)

@@ -14,11 +14,11 @@ import anyio.lowlevel
 
 from pipeline.definition import stored
 from pipeline.definition.context import Context
+from pipeline.definition.copies import copy_item
 from pipeline.definition.eager import Eager
 from pipeline.definition.keys import Key
 from pipeline.errors import StageError, describe_exception, unwrapped
 from pipeline.sources.inbox import Inbox
-from pipeline.sources.owning import own
 from runners import QueueClosed, TaskRunner, ThreadRunner
 from runners.task import consume
 
@@ -38,10 +38,17 @@ class Producer:
     """Adds the items of `make()` from number `start` on, getting there from `snapshot` or from the first."""
 
     def __init__(
-        self, context: Context, make: Callable[[], Any], is_async: bool, start: int, snapshot: Snapshot | None
+        self,
+        context: Context,
+        make: Callable[[], Any],
+        is_async: bool,
+        start: int,
+        snapshot: Snapshot | None,
+        live: bool,
     ) -> None:
         self._context, self._make, self._start, self._snapshot = context, make, start, snapshot
-        self.inbox = Inbox(context.coordinator)
+        # An object in a queue may be a request, whose sender waits for a change to it.
+        self.inbox = Inbox(context.coordinator, copies_objects=not live)
         self.snapshots: collections.deque[Snapshot] = collections.deque([snapshot] if snapshot else [])
         name = f"pipectl {context.name}"
         self.runner = (
@@ -91,7 +98,7 @@ class Producer:
                 for item in itertools.islice(items, self._start - self._count, None):
                     while len(self.snapshots) > 1 and self.snapshots[1][0] <= count:
                         self.snapshots.popleft()
-                    yield count, [own(item)], list(self.snapshots)
+                    yield count, [copy_item(item)], list(self.snapshots)
                     count += 1
                     if context.stopping:
                         return

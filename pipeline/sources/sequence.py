@@ -14,13 +14,13 @@ from pipeline.definition import columns, trees
 from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
+from pipeline.definition.copies import IMMUTABLE, copy_item, derives, detach
 from pipeline.definition.keys import Index, Keys, RowKeys, as_array, pick
 from pipeline.errors import DefinitionError, StageError, describe_exception
 from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader
-from pipeline.sources.owning import NUMBERS, derives, own
+from pipeline.sources.tables.frames import without_table
 
 _SAMPLED = 8
-_UNCHANGING = NUMBERS | {str, bytes}
 
 
 def is_sequence(value: Any) -> bool:
@@ -34,7 +34,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def read_sequence(value: Any, context: Context) -> IndexedReader:
-    value = _without_table(value)
+    value = without_table(value)
     if derives(type(value), "MapDataset", "grain"):
         return _GrainReader(context, value)
     if isinstance(value, np.ndarray | Mapping) or _is_tuple_of_arrays(value):
@@ -51,36 +51,6 @@ def _is_tuple_of_arrays(value: Any) -> bool:
     if not isinstance(value, tuple) or not any(getattr(field, "ndim", 0) for field in value):
         return False
     return all(getattr(field, "ndim", 0) or isinstance(field, list | Mapping) for field in value)
-
-
-def _without_table(value: Any) -> Any:
-    """A table or a column as arrays. Its own index would give columns, or go by labels."""
-    kind: type = type(value)
-    if derives(kind, "DataFrame", "pandas"):
-        _refuse_repeats(list(value.columns))
-        return {name: _without_table(column) for name, column in value.items()}
-    if derives(kind, "Series", "pandas"):
-        plain = isinstance(value.dtype, np.dtype) and value.dtype.kind != "O"
-        if plain or not value.hasnans:
-            return value.to_numpy()
-        cells = value.astype(object).to_numpy(copy=True)
-        cells[value.isna().to_numpy()] = None
-        return cells
-    if derives(kind, "DataFrame", "polars") or derives(kind, "Series", "polars"):
-        return _without_table(value.to_arrow())
-    if any(derives(kind, name, "pyarrow") for name in ("Table", "RecordBatch", "Array", "ChunkedArray")):
-        from pipeline.sources.tables.arrays import to_numpy
-
-        if not hasattr(value, "columns"):
-            return to_numpy(value)
-        _refuse_repeats(value.column_names)
-        return dict(zip(value.column_names, map(to_numpy, value.columns), strict=True))
-    return value
-
-
-def _refuse_repeats(names: list[Any]) -> None:
-    if len(set(names)) < len(names):
-        raise DefinitionError(f'the table has several columns named "{max(names, key=names.count)}"')
 
 
 class _SequenceReader(IndexedReader):
@@ -110,7 +80,7 @@ class _ListReader(_SequenceReader):
     def _take(self, index: Index, epoch: int) -> Data:
         rows = columns.rows_of(columns.take(self.items, index))
         # A function that changes an item in place must not change it for the next epoch too.
-        return rows if set(map(type, rows)) <= _UNCHANGING else [own(row) for row in rows]
+        return rows if IMMUTABLE.issuperset(map(type, rows)) else [copy_item(row) for row in rows]
 
 
 class _ColumnsReader(_SequenceReader):
@@ -123,11 +93,16 @@ class _ColumnsReader(_SequenceReader):
 
     def _take(self, index: Index, epoch: int) -> Data:
         # An array index copies, so that a function which changes a batch in place leaves the source alone.
-        return self.items.take(as_array(index))  # type: ignore[no-any-return]
+        taken = self.items.take(as_array(index))
+        return Columns(trees.map_leaves(_with_own_cells, taken.tree), len(taken))
+
+
+def _with_own_cells(column: Any) -> Any:
+    return copy_item(column) if column.dtype.hasobject else column
 
 
 def _as_columns(value: Any, path: str) -> Any:
-    value = _without_table(value)
+    value = without_table(value)
     if isinstance(value, Mapping):
         return {name: _as_columns(field, trees.extend(path, name)) for name, field in value.items()}
     if not path and _is_tuple_of_arrays(value):
@@ -172,10 +147,10 @@ class _DataSetReader(_SequenceReader):
     ) -> tuple[int, int, Exception] | None:
         for i in index if isinstance(index, range) else index.tolist():
             try:
-                item = self.items[i]
+                rows.append(self.items[i])
             except Exception as error:
                 return epoch, i, error
-            rows.append(own(item))
+            detach(rows, -1)
             if time.perf_counter() > deadline:
                 break
         return None

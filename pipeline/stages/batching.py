@@ -20,6 +20,7 @@ from pipeline.definition.nodes import Stage
 from pipeline.definition.options import Duration, Size
 from pipeline.errors import DataError
 from pipeline.registry import register
+from pipeline.stages.batch_rows import batch_rows
 
 
 @register
@@ -172,7 +173,7 @@ class Unbatch(Stage, kind="unbatch"):
             if not len(chunk):
                 yield chunk.with_state(context.name, lambda _, skip=skip: skip)  # type: ignore[misc]
             for i, batch in enumerate(chunk.rows()):
-                data, keys = batches.unstack(batch, chunk.keys[i], context.batching)
+                data, keys = batch_rows(batch, chunk.keys[i], context.batching)
                 yield Chunk(data, keys, _row_marks(context.name, chunk.marks, i, len(data))).slice(
                     skip, len(data)
                 )

@@ -64,9 +64,10 @@ class Bucket(SequenceStage, kind="bucket"):
             raise self.refuse("its input is already in batches; bucket takes the place of batch")
         sizes = set(self.sizes())
         return Batching(
-            sizes.pop() if len(sizes) == 1 else None,
+            min(sizes) if len(sizes) == 1 else None,
             self.mask_field if self.last == "pad" else None,
             len(self.lengths),
+            padded_to=tuple(sorted(sizes)),
         )
 
     def token_padding(self) -> TokenPadding:

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from pipeline.definition import batches, trees
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.columns import Data
@@ -15,6 +14,7 @@ from pipeline.definition.effects import Output
 from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Sink, Stage, Writer
 from pipeline.errors import StageError, describe_exception
+from pipeline.stages.batch_rows import batch_rows, is_one_row
 
 
 class Write(Stage, kind="write"):
@@ -93,10 +93,9 @@ def _rows(chunk: Chunk, batching: Batching | None) -> Iterator[tuple[Data, Keys]
             yield chunk.data, chunk.keys
         return
     for i, item in enumerate(chunk.rows()):
-        # A function may have boiled the batch down to one row, such as its mean.
-        if all(isinstance(leaf, list) or getattr(leaf, "ndim", 0) for _, leaf in trees.leaves(item)):
-            data, keys = batches.unstack(item, chunk.keys[i], batching)
-            if len(data):
-                yield data, keys
-        else:
+        if is_one_row(item):
             yield [item], chunk.keys.take(range(i, i + 1))
+            continue
+        data, keys = batch_rows(item, chunk.keys[i], batching)
+        if len(data):
+            yield data, keys

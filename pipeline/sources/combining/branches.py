@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.definition import columns, randomness
+from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Block, Chunk, Position, Stopped
 from pipeline.definition.context import Branch, Context
 from pipeline.definition.declaration import caller
@@ -125,6 +126,15 @@ class _Share(Stage, kind="shard"):
         return Chunk(columns.take(chunk.data, mine), chunk.keys.take(mine), position)
 
 
+def _either(one: Batching, other: Batching) -> Batching:
+    sizes = {size for each in (one, other) for size in (each.size, *each.padded_to) if size}
+    return one._replace(
+        size=one.size if one.size == other.size else None,
+        padded_to=tuple(sorted(sizes)),
+        edited=one.edited or other.edited,
+    )
+
+
 class BranchReader(Reader):
     """Reads the branches of a `Combination`. A subclass gives `blocks`."""
 
@@ -137,14 +147,13 @@ class BranchReader(Reader):
         self.batching = self.branches[0].batching
         for label, branch in zip(self.labels, self.branches, strict=True):
             mine, first = branch.batching, self.batching
-            if mine is None or first is None or mine.mask_field != first.mask_field:
-                if mine != first:
-                    raise source.refuse(
-                        f'pipelines "{self.labels[0]}" and "{label}" must both give single items, or both '
-                        "batches that are padded alike"
-                    )
-            elif mine.size != first.size:
-                self.batching = first._replace(size=None)
+            if mine is not None and first is not None and mine.mask_field == first.mask_field:
+                self.batching = _either(first, mine)
+            elif mine != first:
+                raise source.refuse(
+                    f'pipelines "{self.labels[0]}" and "{label}" must both give single items, or both '
+                    "batches that are padded alike"
+                )
 
     def identity(self) -> Mapping[str, Any]:
         return {

@@ -1,1 +1,1 @@
-"""Reading tables as columns. All but `fields` import pyarrow, and load only when a source is opened."""
+"""Reading tables as columns. The modules that import pyarrow load only when a source is opened."""

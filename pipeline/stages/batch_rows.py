@@ -1,0 +1,107 @@
+"""The rows of a batch, in whatever form a function has left it: arrays, lists, constants or a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import batches, trees
+from pipeline.definition.batches import Batching
+from pipeline.definition.columns import Columns, objects
+from pipeline.definition.copies import derives
+from pipeline.definition.keys import Key, Keys
+from pipeline.errors import DataError
+from pipeline.sources.tables.frames import without_table
+
+
+def is_one_row(batch: Any) -> bool:
+    """Whether a function has boiled the batch down to single values, such as its mean."""
+    return not any(map(_is_column, _fields(batch)))
+
+
+def batch_rows(batch: Any, key: Key, batching: Batching | None) -> tuple[Columns, Keys]:
+    """The rows and their keys, without padding. A field with one value for the batch is in every row."""
+    batch = _as_arrays(batch)
+    if not is_one_row(batch):
+        batch = _as_columns(batch, "", _count_rows(batch, key, batching), key, batching)
+    return batches.unstack(batch, key, batching)
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | range) or bool(getattr(value, "shape", ())) or _is_arrow(value)
+
+
+def _is_arrow(value: Any) -> bool:
+    return type(value).__module__.startswith("pyarrow") and hasattr(value, "slice")
+
+
+def _branches(node: Any) -> Any:
+    """Like `trees.children`, but a list may be a column, so it is not entered."""
+    return None if isinstance(node, list) else trees.children(node)
+
+
+def _fields(node: Any) -> Iterator[Any]:
+    if (branches := _branches(node)) is None:
+        yield node
+    else:
+        for branch in branches.values():
+            yield from _fields(branch)
+
+
+def _as_arrays(node: Any) -> Any:
+    """`node` with arrays in the place of the tables and columns of other libraries."""
+    if type(node) is np.ndarray:
+        return node
+    if (branches := _branches(node)) is not None:
+        return trees.rebuild(node, list(branches), [_as_arrays(branch) for branch in branches.values()])
+    if derives(type(node), "DataFrame", "pandas"):
+        # A named index is data, such as the groups of a `groupby`.
+        named = [name for name in node.index.names if name is not None and name not in node.columns]
+        node = node.reset_index(named) if named else node
+    return list(node) if isinstance(node, range) else without_table(node)
+
+
+def _stacked_rows(values: list[Any]) -> int | None:
+    """The rows in each array, if `values` has the form that `batch` gives to a list of arrays or dicts."""
+    if trees.children(values) is None:
+        return None
+    firsts = {getattr(leaf, "shape", ())[:1] for _, leaf in trees.leaves(values)}
+    return next(iter(firsts.pop()), None) if len(firsts) == 1 else None
+
+
+def _count_rows(batch: Any, key: Key, batching: Batching | None) -> int:
+    columns = list(filter(_is_column, _fields(batch)))
+    for column in columns:
+        if not isinstance(column, list) or _stacked_rows(column) is None:
+            return len(column)
+    stacked = _stacked_rows(columns[0]) or 0
+    if batching is None or not batching.edited:
+        return stacked
+    usual = (len(key.members or ()), *((batching.size, *batching.padded_to) if batching.mask_field else ()))
+    return stacked if stacked in usual else len(columns[0])
+
+
+def _as_columns(node: Any, path: str, rows: int, key: Key, batching: Batching | None) -> Any:
+    branches = _branches(node)
+    if isinstance(node, list):
+        if _stacked_rows(node) != rows:
+            return objects(node)
+        if len(node) == rows > 1 and batching is not None and batching.edited:
+            raise DataError(
+                f"{trees.field_name(path)} is a list of {rows} arrays of {rows}, in a batch of {rows}, so "
+                "either axis could be the rows; return np.stack(...) of it for an array a row, or a tuple "
+                "for an array a column",
+                key=key,
+            )
+        branches = trees.children(node)
+    if branches is not None:
+        columns = [
+            _as_columns(branch, trees.extend(path, name), rows, key, batching)
+            for name, branch in branches.items()
+        ]
+        return trees.rebuild(node, list(branches), columns)
+    if _is_column(node):
+        return node
+    return np.repeat(np.asarray(node), rows) if hasattr(node, "dtype") else objects([node] * rows)
