@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import anyio
 
+from runners.jax_settings import JaxSettings
 from runners.loop import SIGNAL_SECONDS, Loop, as_in_a_task
 from runners.own_loop import OwnLoop
 
@@ -86,7 +87,8 @@ class Coordinator:
     leaving the block, unless a consumer already got it. An exception of a type in `clean_stop` only requests
     a stop. One task enters and leaves the block; any task or thread may call the methods.
 
-    A plain `with` works too. Tasks then run on a loop in another thread.
+    A plain `with` works too. Tasks then run on a loop in another thread. Every thread has the JAX contexts
+    that held where the block was entered.
     """
 
     def __init__(self, *, grace: float = 5.0, clean_stop: tuple[type[BaseException], ...] = ()) -> None:
@@ -104,6 +106,7 @@ class Coordinator:
         self._threads: list[threading.Thread] = []
         self._loop: Loop | OwnLoop | None = None
         self._open = False
+        self._jax_settings = JaxSettings()
 
     async def __aenter__(self) -> Self:
         self._enter(Loop())
@@ -145,6 +148,7 @@ class Coordinator:
     def _enter(self, loop: Loop | OwnLoop) -> None:
         if self._loop is not None:
             raise RuntimeError("a Coordinator is entered once")
+        self._jax_settings = JaxSettings.of_this_thread()
         self._loop, self._open = loop, True
 
     def _next_or_close(self) -> Runner | None:

@@ -19,6 +19,7 @@ from runners import dask_tasks
 from runners.dask_local import LocalProcesses
 from runners.dask_roster import POLL_SECONDS, Roster, Worker
 from runners.dask_tasks import Parcel, Turn
+from runners.jax_settings import JaxSettings
 from runners.pickling import Codec
 from runners.process import WorkerDied
 from runners.shared_memory import BOARD_BYTES
@@ -44,13 +45,17 @@ class WorkerLost(WorkerDied):
 
 
 class Shipment:
-    """A value that goes to each worker once, as its `scope.state`. Making one raises `NotSendable`."""
+    """A value that goes to each worker once, as its `scope.state`. Making one raises `NotSendable`.
+
+    The work on it has the JAX settings of the thread that made it.
+    """
 
     _numbers = itertools.count()
 
     def __init__(self, state: Any) -> None:
         self.number, self.codec = next(self._numbers), Codec()
         self.parcel = Parcel(self.codec, state)
+        self.settings = JaxSettings.current()
 
 
 class DaskCluster:
@@ -178,7 +183,8 @@ class DaskCluster:
     async def _install(self, worker: Worker, shipment: Shipment) -> tuple[Any, Turn]:
         key = f"pipectl-install-{uuid.uuid4().hex}"
         modules, state = await self._sent(worker, self._modules), await self._sent(worker, shipment.parcel)
-        future = self._submit(worker, key, dask_tasks.install, self._name, modules, shipment.number, state)
+        args = self._name, modules, shipment.number, state, dict(shipment.settings.values)
+        future = self._submit(worker, key, dask_tasks.install, *args)
         return future, await _result(future)
 
     async def _sent(self, worker: Worker, parcel: Parcel | None) -> Any:

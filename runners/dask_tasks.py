@@ -12,6 +12,7 @@ from typing import Any
 from distributed import get_worker
 from distributed.utils import sync
 
+from runners.jax_settings import JaxSettings
 from runners.pickling import Codec, NotSendable
 from runners.process_server import WorkerScope
 from runners.remote_errors import portable_error
@@ -51,7 +52,7 @@ class _Visit:
 
     mount: Mount
     keys: list[Any] = dataclasses.field(default_factory=list)
-    states: dict[int, tuple[Codec, Any]] = dataclasses.field(default_factory=dict)
+    states: dict[int, tuple[Codec, Any, JaxSettings]] = dataclasses.field(default_factory=dict)
     streams: dict[str, tuple[Codec, Iterator[Any]]] = dataclasses.field(default_factory=dict)
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
 
@@ -73,9 +74,10 @@ class _PublicBoard(bytearray):
         sync(self._worker.loop, self._worker.scheduler.set_metadata, keys=self._place, value=content)
 
 
-def install(connection: str, modules: Parcel, number: int, state: Parcel) -> Turn:
+def install(connection: str, modules: Parcel, number: int, state: Parcel, jax_values: dict[str, Any]) -> Turn:
     """Keep `state` until `leave`, or until the result of this task is no longer wanted."""
     worker, codec = get_worker(), Codec()
+    settings = JaxSettings(jax_values)
     with _lock:
         if (visit := _visits.get((connection, worker.id))) is None:
             shipped: Modules = modules.open(Codec())
@@ -83,7 +85,8 @@ def install(connection: str, modules: Parcel, number: int, state: Parcel) -> Tur
             threading.Thread(target=_outlive, args=(visit, connection, worker), daemon=True).start()
         visit.keys.append(worker.get_current_task())
         try:
-            visit.states[number] = codec, state.open(codec)
+            with settings.applied():
+                visit.states[number] = codec, state.open(codec), settings
         except NotSendable as error:
             return Turn(error=Parcel(Codec(), portable_error(error)))
     return Turn()
@@ -117,21 +120,22 @@ def advance(connection: str, number: int, stream: str, request: Parcel | None, p
         return Turn(lost=True)
     turn = Turn()
     try:
-        if request is not None:
-            codec, state = visit.states[number]
-            board: Any = _PublicBoard([connection, stream]) if public else bytearray(BOARD_BYTES)
-            codec = codec.copy()
-            function: Callable[..., Any]
-            function, args = request.open(codec)
-            visit.streams[stream] = codec, iter(function(WorkerScope(board, state), *args))
-        codec, values = visit.streams[stream]
-        room, deadline = _TURN_BYTES, time.monotonic() + _TURN_SECONDS
-        for value in values:
-            turn.values.append(Parcel(codec, value))
-            room -= turn.values[-1].nbytes
-            if room <= 0 or time.monotonic() > deadline or stream not in visit.streams:
-                turn.ended = False
-                break
+        codec, state, settings = visit.states[number]
+        with settings.applied():
+            if request is not None:
+                board: Any = _PublicBoard([connection, stream]) if public else bytearray(BOARD_BYTES)
+                codec = codec.copy()
+                function: Callable[..., Any]
+                function, args = request.open(codec)
+                visit.streams[stream] = codec, iter(function(WorkerScope(board, state), *args))
+            codec, values = visit.streams[stream]
+            room, deadline = _TURN_BYTES, time.monotonic() + _TURN_SECONDS
+            for value in values:
+                turn.values.append(Parcel(codec, value))
+                room -= turn.values[-1].nbytes
+                if room <= 0 or time.monotonic() > deadline or stream not in visit.streams:
+                    turn.ended = False
+                    break
     except (Exception, SystemExit) as error:
         turn.error = Parcel(Codec(), portable_error(error))
     if turn.ended:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from runners.jax_settings import JaxSettings
 from runners.loop import Loop
 from runners.queue import Queue
 
@@ -26,18 +27,21 @@ class OwnLoop:
         self._early: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self._closing: Queue[None] = Queue()
         self._thread: threading.Thread | None = None
+        self._jax_settings = JaxSettings.of_this_thread()
 
     def call(self, function: Callable[..., object], *args: Any) -> None:
         with self._lock:
             if self._loop is None:
                 self._early.append((function, args))
                 if self._thread is None and not self._closing.closed:
-                    self._thread = threading.Thread(
-                        target=anyio.run, args=(self._serve,), name="pipectl loop", daemon=True
-                    )
+                    self._thread = threading.Thread(target=self._run, name="pipectl loop", daemon=True)
                     self._thread.start()
                 return
         self._loop.call(function, *args)
+
+    def _run(self) -> None:
+        with self._jax_settings.applied():
+            anyio.run(self._serve)
 
     async def _serve(self) -> None:
         async with anyio.create_task_group() as self.group:

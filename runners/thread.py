@@ -46,7 +46,8 @@ class ThreadRunner(Runner):
         assert self._work is not None
         (function, args), self._work = self._work, None
         try:
-            function(*args)
+            with coordinator._jax_settings.applied():
+                function(*args)
         except BaseException as error:
             coordinator._exited(self, error, self._thread)
         else:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import sys
 import threading
 import time
 import traceback
@@ -26,6 +25,7 @@ from pipeline.engine.thread_crew import ThreadCrew, Work
 from pipeline.engine.tickets import Ticket
 from pipeline.errors import PipelineError, StageError
 from runners import WorkerDied
+from runners.jax_settings import JaxSettings
 from runners.pickling import NotSendable
 from runners.process import ProcessWorker
 
@@ -98,11 +98,8 @@ class ProcessCrew(ThreadCrew):
         return False
 
     def _start(self) -> ProcessWorker:
-        # The same function must compute in the same precision there as here.
-        config = getattr(sys.modules.get("jax"), "config", None)
-        environment = None if config is None else {"JAX_ENABLE_X64": str(int(config.jax_enable_x64))}
         try:
-            return ProcessWorker(deferred=["pipeline"], environment=environment)
+            return ProcessWorker(deferred=["pipeline"], environment=JaxSettings.current().environment())
         except OSError as error:
             raise self._failure(0, f"a worker process could not be started: {error}") from error
 

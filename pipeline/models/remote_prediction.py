@@ -38,7 +38,7 @@ class RemotePredictor(Delegated):
             args=None,
         )
         setting = _Setting(context.name, context.seed, context.batching)
-        function = _OnWorker(loaded, setting, bool(jax.config.read("jax_enable_x64")))
+        function = _OnWorker(loaded, setting)
         workers = UNSET if stage.workers is None else stage.workers
         super().__init__(
             stage, context, _Batches(function, runner="dask", workers=workers, where=stage.where)
@@ -92,17 +92,18 @@ class _Direct:
 
 
 class _OnWorker:
-    def __init__(self, stage: Predict, setting: _Setting, x64: bool) -> None:
-        self._stage, self._setting, self._x64 = stage, setting, x64
+    def __init__(self, stage: Predict, setting: _Setting) -> None:
+        self._stage = stage
+        self._setting = setting
         self._predictor: Predictor | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> Any:
-        return _OnWorker, (self._stage, self._setting, self._x64)
+        return _OnWorker, (self._stage, self._setting)
 
     def __call__(self, batch: Any, keys: Keys) -> Any:
         # One batch at a time, as on one machine: the worker's threads share its devices.
-        with self._lock, jax.enable_x64(self._x64):
+        with self._lock:
             self._predictor = self._predictor or Predictor(self._stage, cast(Context, self._setting))
             chunks = (Chunk([batch], keys, lambda _: {}) for _ in range(1))
             [output] = self._predictor.run(chunks, None)

@@ -1,0 +1,113 @@
+"""Carrying JAX's settings to other threads and processes. JAX is imported only by a program that has done so.
+
+A context such as `jax.default_matmul_precision("highest")` holds in one thread, and `jax.config.update` in
+one process, so work that moves elsewhere would silently compute something else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+# What decides the result of a computation, or how it is checked, with JAX's defaults. Guards against
+# transfers are left out: they are about the code of the thread that sets them.
+_DEFAULTS: dict[str, Any] = {
+    "enable_x64": False,
+    "default_matmul_precision": None,
+    "allow_f16_reductions": True,
+    "numpy_dtype_promotion": "standard",
+    "numpy_rank_promotion": "allow",
+    "default_prng_impl": "threefry2x32",
+    "threefry_partitionable": True,
+    "enable_custom_prng": False,
+    "legacy_prng_key": "allow",
+    "random_seed_offset": 0,
+    "disable_jit": False,
+    "debug_nans": False,
+    "debug_infs": False,
+    "debug_key_reuse": False,
+    "check_tracer_leaks": False,
+    "enable_checks": False,
+    "log_compiles": False,
+    "explain_cache_misses": False,
+}
+
+
+class JaxSettings(NamedTuple):
+    """Values by the names of JAX's context managers, and the mesh of `jax.set_mesh`."""
+
+    values: Mapping[str, Any] = {}
+    mesh: Any = None
+
+    @classmethod
+    def current(cls) -> JaxSettings:
+        """What holds in this thread, less the mesh and the device, which another process does not have."""
+        return cls({} if _imported() is None else _read())
+
+    @classmethod
+    def of_this_thread(cls) -> JaxSettings:
+        """What this thread's contexts have set, and so another thread of the process would lack."""
+        if (jax := _imported()) is None:
+            return cls()
+        values = {**_read(), "default_device": jax.default_device.value}
+        return cls({name: value for name, value in values.items() if value != _global(name)}, current_mesh())
+
+    def environment(self) -> dict[str, str]:
+        """The variables that give a new process these values, if it ever imports JAX."""
+        return {f"JAX_{name.upper()}": str(value) for name, value in self.values.items() if value is not None}
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within the block, this thread has these settings."""
+        usual = self.mesh is None and self.values.items() <= _DEFAULTS.items()
+        with contextlib.ExitStack() as contexts:
+            if _imported() is not None or (not usual and importlib.util.find_spec("jax") is not None):
+                self._enter(contexts)
+            yield
+
+    def _enter(self, contexts: contextlib.ExitStack) -> None:
+        import jax
+
+        now = _read()
+        for name, value in self.values.items():
+            if value == now.get(name):
+                continue
+            if hasattr(jax, name):
+                contexts.enter_context(getattr(jax, name)(value))
+            else:  # JAX has no context for it.
+                jax.config.update(f"jax_{name}", value)
+        if self.mesh is not None:
+            contexts.enter_context(jax.set_mesh(self.mesh))
+
+
+def current_mesh() -> Any:
+    """The mesh that `jax.set_mesh` has set in this thread, or `None`."""
+    sharding = sys.modules["jax"].sharding
+    # Only the abstract mesh may be asked for inside a traced function.
+    if sharding.get_abstract_mesh().empty or (mesh := sharding.get_mesh()).empty:
+        return None
+    return mesh
+
+
+def _imported() -> Any:
+    """JAX, unless it has not been imported or another thread is still doing so."""
+    jax = sys.modules.get("jax")
+    return jax if hasattr(jax, "sharding") and hasattr(jax, "set_mesh") else None
+
+
+def _read() -> dict[str, Any]:
+    config = sys.modules["jax"].config
+    return {name: _plain(getattr(config, f"jax_{name}", default)) for name, default in _DEFAULTS.items()}
+
+
+def _global(name: str) -> Any:
+    setting = getattr(sys.modules["jax"], name, None)
+    return _plain(setting.get_global()) if hasattr(setting, "get_global") else _DEFAULTS[name]
+
+
+def _plain(value: Any) -> Any:
+    """An enum as its text."""
+    return getattr(value, "value", value)
