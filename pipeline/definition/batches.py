@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.definition import trees
+from pipeline.definition import exact, trees
 from pipeline.definition.columns import Columns, Data, objects
 from pipeline.definition.keys import ChildKeys, Key, Keys, RowKeys
 from pipeline.errors import DataError
-
-_NUMERIC = "biufc"
 
 
 class Batching(NamedTuple):
@@ -45,14 +43,18 @@ class TokenPadding(NamedTuple):
     last_row_only: bool = False
 
 
-def stack(data: Data, keys: Keys) -> Any:
+def stack(data: Data, keys: Keys, nullable: Any = None) -> Any:
     """One tree of arrays from items of the same structure and shapes. Raises `DataError` otherwise.
 
-    `None` among numbers becomes NaN. Text, bytes and other objects go into object arrays.
+    A field that is `None`, or that a dict lacks, is missing: NaN among numbers and NaT among times. Text,
+    bytes, other objects and numbers that no one dtype holds exactly go into object arrays. The fields in
+    `nullable`, a tree of a `Schema`, get the form that they have with missing cells even if there are none.
     """
     if isinstance(data, Columns):
-        return data.tree if is_plain(data) else _finish(data.tree, "", keys)
-    return _stack(data, "", keys)
+        batch = data.tree if is_plain(data) else _finish(data.tree, "", keys)
+    else:
+        batch = _stack(data, "", keys)
+    return batch if nullable is None else _as_nullable(batch, nullable, len(data))
 
 
 def is_plain(columns: Columns) -> bool:
@@ -66,7 +68,7 @@ def pad(batch: Any, size: int) -> Any:
     def extend(leaf: Any) -> Any:
         if len(leaf) >= size:
             return leaf
-        return np.concatenate([leaf, np.repeat(np.asarray(leaf[-1:]), size - len(leaf), axis=0)])
+        return np.asanyarray(leaf)[np.minimum(np.arange(size), len(leaf) - 1)]
 
     return trees.map_leaves(extend, batch)
 
@@ -126,7 +128,7 @@ def _as_array(leaf: Any) -> Any:
         return leaf
     if isinstance(leaf, list) and not all(isinstance(value, numbers.Number) for value in leaf):
         return objects(leaf)
-    return np.asarray(leaf)
+    return exact.as_array(leaf)
 
 
 def _finish(tree: Any, path: str, keys: Keys) -> Any:
@@ -134,16 +136,40 @@ def _finish(tree: Any, path: str, keys: Keys) -> Any:
     if fields is not None:
         values = [_finish(field, trees.extend(path, name), keys) for name, field in fields.items()]
         return trees.rebuild(tree, list(fields), values)
-    if tree.dtype.kind == "O":
-        return _stack(tree.tolist(), path, keys) if tree.ndim == 1 else tree
-    if type(tree) is np.ndarray or not np.ma.isMaskedArray(tree):
-        return tree
-    if tree.dtype.kind not in _NUMERIC:
-        return _stack(Columns(tree, len(tree)).rows(), path, keys)
-    if tree.dtype.kind in "iu":
-        _refuse_rounding(tree.filled(0), path, keys)
-    floats: Any = tree if tree.dtype.kind in "fc" else tree.astype(np.float64)
-    return floats.filled(np.nan)
+    if tree.ndim == 1 and tree.dtype.kind == "O":
+        return _stack(exact.cells(tree), path, keys)
+    return _without_mask(tree)
+
+
+def _without_mask(array: Any) -> Any:
+    if type(array) is np.ndarray or not np.ma.isMaskedArray(array):
+        return array
+    if not array.mask.any() and (type(array) is not np.ma.MaskedArray or array.ndim > 1):
+        return array.data
+    # Rows would not show the dtype of cells that are all missing, and the batch must be the same as theirs.
+    return _all_missing(len(array)) if array.ndim == 1 and array.mask.all() else exact.filled(array)
+
+
+def _all_missing(length: int) -> Any:
+    return exact.NanFilled.of(np.full(length, np.nan), object)
+
+
+def _as_nullable(batch: Any, nullable: Any, length: int) -> Any:
+    unknown = batch is None or (type(batch) is exact.NanFilled and batch.original.kind == "O")
+    if isinstance(nullable, Mapping):
+        node = {} if unknown else batch
+        fields = trees.children(node)
+        if fields is None:
+            return batch
+        names = [*fields, *(name for name in nullable if name not in fields and isinstance(node, Mapping))]
+        values = [
+            _as_nullable(fields.get(name), nullable[name], length) if name in nullable else fields[name]
+            for name in names
+        ]
+        return trees.rebuild(node, names, values)
+    if unknown:
+        return exact.filled(exact.missing((length, *nullable.shape), nullable.base))
+    return exact.nan_filled(batch) if type(batch) is np.ndarray and batch.dtype.kind in "biu" else batch
 
 
 def _stack(values: Sequence[Any], path: str, keys: Keys) -> Any:
@@ -151,80 +177,79 @@ def _stack(values: Sequence[Any], path: str, keys: Keys) -> Any:
     kind = type(first)
     fields = None if kind is int or kind is float else trees.children(first)
     if fields is not None:
-        return _stack_fields(values, fields, path, keys)
+        return _stack_fields(values, 0, path, keys)
     if kind is int:
         # NumPy takes more than twice as long, since it first goes through them all to choose a dtype.
         with contextlib.suppress(struct.error, TypeError):
             whole = np.empty(len(values), np.int64)
             struct.pack_into(f"{len(values)}q", whole.data, 0, *values)
             return whole
-    if kind is not str and kind is not bytes:
-        try:
+    kinds = set(map(type, values))
+    if kinds <= {str, bytes, type(None)} and kinds != {type(None)}:
+        return objects(values)
+    # NumPy would drop what a subclass of its array adds, such as a mask.
+    if not any(
+        kind is type(None) or (kind is not np.ndarray and issubclass(kind, np.ndarray)) for kind in kinds
+    ):
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
             array = np.array(values)
-        except (ValueError, TypeError):
-            pass
-        else:
-            # Integers beyond int64 make NumPy choose floats, which would round them.
-            if array.dtype.kind not in "OUS" and not (kind is int and array.dtype.kind == "f"):
+            if _is_faithful(array, values, kinds):
                 return array
     return _stack_slowly(values, path, keys)
 
 
-def _stack_fields(values: Sequence[Any], fields: Mapping[Any, Any], path: str, keys: Keys) -> Any:
+def _is_faithful(array: Any, values: Sequence[Any], kinds: set[type]) -> bool:
+    """Whether NumPy cannot have changed any of `values` in making `array` of them."""
+    if array.dtype.kind in "biuV" or kinds == {float}:
+        return True
+    if kinds <= {int, float, list}:
+        return exact.is_exact(array)
+    dtypes = {getattr(value, "dtype", None) for value in values}
+    return array.dtype.kind not in "OUST" and len(dtypes) == 1 and len(kinds) == 1
+
+
+def _stack_fields(values: Sequence[Any], first: int, path: str, keys: Keys) -> Any:
     nodes: Sequence[Any] = values
     if set(map(type, values)) != {dict}:
         nodes = [trees.children(value) for value in values]
+    names = list(nodes[first])
     try:
-        if set(map(len, nodes)) != {len(fields)}:
+        if set(map(len, nodes)) != {len(names)}:
             raise KeyError
-        columns = [[node[name] for node in nodes] for name in fields]
+        columns = [[node[name] for node in nodes] for name in names]
     except (KeyError, TypeError):
-        i = next(i for i, node in enumerate(nodes) if node is None or node.keys() != fields.keys())
-        raise _mismatch(values, 0, i, path, keys) from None
+        for i, (value, node) in enumerate(zip(values, nodes, strict=True)):
+            by_name = isinstance(value, Mapping) and isinstance(values[first], Mapping)
+            alike = by_name or (node is not None and node.keys() == nodes[first].keys())
+            # Only a field can be missing. An item that is `None` is a function's mistake.
+            if not alike and (value is not None or not path):
+                raise _mismatch(values, first, i, path, keys) from None
+        nodes = [node or {} for node in nodes]
+        names = list({name: None for node in nodes for name in node})
+        columns = [[node.get(name) for node in nodes] for name in names]
     stacked = [
-        _stack(column, trees.extend(path, name), keys) for name, column in zip(fields, columns, strict=True)
+        _stack(column, trees.extend(path, name), keys) for name, column in zip(names, columns, strict=True)
     ]
-    return trees.rebuild(values[0], list(fields), stacked)
+    return trees.rebuild(values[first], names, stacked)
 
 
 def _stack_slowly(values: Sequence[Any], path: str, keys: Keys) -> Any:
-    if set(map(type, values)) <= {str, bytes}:
-        return objects(values)
-    present = [i for i, value in enumerate(values) if value is not None]
-    if all(isinstance(values[i], numbers.Number | np.bool_) for i in present):
-        if all(type(value) is int for value in values):
-            return objects(values)
-        if len(present) < len(values):
-            whole = [value if isinstance(value, numbers.Integral) else 0 for value in values]
-            _refuse_rounding(objects(whole), path, keys)
-        dtype = np.array([values[i] for i in present]).dtype
-        if dtype.kind not in _NUMERIC:
-            return objects(values)
-        return np.array([np.nan if v is None else v for v in values], dtype if dtype.kind in "fc" else float)
-    first = present[0]
+    first = next((i for i, value in enumerate(values) if value is not None), None)
+    if first is None:
+        return _all_missing(len(values))
+    if trees.children(values[first]) is not None:
+        return _stack_fields(values, first, path, keys)
     shape = _shape(values[first])
     for i, value in enumerate(values):
+        if value is None and (path or not shape):
+            continue
         if trees.children(value) is not None or _shape(value) != shape or shape is None:
             raise _mismatch(values, first, i, path, keys)
     if not shape:
-        return objects(values)
-    cells = np.array(values, dtype=object)
-    if cells.size == 0:
-        return cells
-    owners = keys.take(np.repeat(np.arange(len(values)), cells.size // len(values)))
-    flat = _stack(cells.ravel().tolist(), path, owners)
-    return flat.reshape(cells.shape) if isinstance(flat, np.ndarray) else cells
-
-
-def _refuse_rounding(whole: np.ndarray[Any, Any], path: str, keys: Keys) -> None:
-    if whole.dtype.itemsize < 8:
-        return
-    for place in np.argwhere((whole > 2**53) | (whole < -(2**53)))[:1]:
-        raise DataError(
-            f"{trees.field_name(path)} has missing cells, so its batch is floats with NaN, which would round "
-            f"{whole[tuple(place)]}; read the field as text, or fill the missing cells first",
-            key=keys[place[0]],
-        )
+        return _without_mask(exact.from_cells(values))
+    rows = [exact.missing(shape) if value is None else exact.as_array(value) for value in values]
+    array = _without_mask(exact.concatenate([row[None] for row in rows]))
+    return array.astype(object) if array.dtype.kind in "UST" else array
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

@@ -7,19 +7,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeline.definition import trees
+from pipeline.definition import exact, trees
+from pipeline.definition.exact import objects as objects
 from pipeline.definition.keys import Index
 from runners import size_of
-
-_PYTHON_DTYPES = frozenset(map(np.dtype, ["int64", "float64", "bool", "object"]))
 
 
 class Columns:
     """`length` items as a tree (an array, or a dict of them) whose leaves have the items on the first axis.
 
-    A numeric column with missing cells is a `numpy.ma.MaskedArray`: `None` in a row, and floats with NaN in
-    a batch. Text, bytes and ragged values are object arrays. In a row, int64, float64 and bool become
-    Python numbers; other dtypes stay NumPy scalars, so that a batch made of the rows has the same dtype.
+    A column with missing cells is a `numpy.ma.MaskedArray`, whose cells are `None` in a row. Text, bytes and
+    ragged values are object arrays. Items give the same batch whether they are held as columns or as rows.
     """
 
     __slots__ = ("length", "tree")
@@ -71,16 +69,11 @@ def join(parts: Sequence[Data]) -> Data:
     columns = [part for part in parts if isinstance(part, Columns)]
     if columns and len(columns) == len(parts):
         layouts = [list(trees.leaves(part.tree)) for part in columns]
-        shapes = [[(path, leaf.dtype, leaf.shape[1:]) for path, leaf in layout] for layout in layouts]
+        shapes = [[(path, exact.form(leaf)) for path, leaf in layout] for layout in layouts]
         if all(shape == shapes[0] for shape in shapes):
-            joined = (_concatenate([leaf for _, leaf in same]) for same in zip(*layouts, strict=True))
+            joined = (exact.concatenate([leaf for _, leaf in same]) for same in zip(*layouts, strict=True))
             return Columns(trees.map_leaves(lambda _: next(joined), columns[0].tree), sum(map(len, parts)))
     return [row for part in parts for row in rows_of(part)]
-
-
-def objects(values: Sequence[Any]) -> np.ndarray[Any, Any]:
-    """A one-dimensional object array, whatever the values are."""
-    return np.fromiter(values, dtype=object, count=len(values))
 
 
 def _gather(leaf: Any, index: np.ndarray[Any, Any]) -> Any:
@@ -88,16 +81,10 @@ def _gather(leaf: Any, index: np.ndarray[Any, Any]) -> Any:
     return leaf.take(index, axis=0) if type(leaf) is np.ndarray and leaf.flags.c_contiguous else leaf[index]
 
 
-def _concatenate(leaves: list[Any]) -> Any:
-    if all(type(leaf) is np.ndarray for leaf in leaves):
-        return np.concatenate(leaves)
-    return np.ma.concatenate(leaves)  # type: ignore[no-untyped-call]
-
-
 def _rows(tree: Any, length: int) -> list[Any]:
     fields = trees.children(tree)
     if fields is None:
-        return _cells(tree)
+        return exact.cells(tree)
     names = list(fields)
     values = (
         zip(*[_rows(field, length) for field in fields.values()], strict=True) if names else [()] * length
@@ -105,14 +92,3 @@ def _rows(tree: Any, length: int) -> list[Any]:
     if fields is tree:
         return [dict(zip(names, row)) for row in values]  # noqa: B905 - a keyword would slow each row by a third
     return [trees.rebuild(tree, names, row) for row in values]
-
-
-def _cells(leaf: Any) -> list[Any]:
-    if type(leaf) is not np.ndarray and np.ma.isMaskedArray(leaf) and leaf.ndim == 1:
-        cells = _cells(leaf.data)
-        for i in np.flatnonzero(np.ma.getmaskarray(leaf)).tolist():
-            cells[i] = None
-        return cells
-    if leaf.ndim == 1 and (leaf.dtype in _PYTHON_DTYPES or leaf.dtype.kind in "UST"):
-        return leaf.tolist()  # type: ignore[no-any-return]
-    return list(leaf)

@@ -11,6 +11,7 @@ from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Position
 from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Definition
+from pipeline.definition.schema import Schema
 from pipeline.errors import StageError
 from runners import Coordinator
 
@@ -27,6 +28,9 @@ class Branch(Protocol):
 
     @property
     def batching(self) -> Batching | None: ...
+
+    @property
+    def schema(self) -> Callable[[], Schema]: ...
 
     @property
     def live(self) -> bool: ...
@@ -56,6 +60,9 @@ class Context(Protocol):
 
     batching: Batching | None
     """Whether the node's input items are batches."""
+
+    schema: Callable[[], Schema]
+    """Gives what is known of the fields of the node's input items. The first call may read the data."""
 
     @property
     def upstream(self) -> Definition:

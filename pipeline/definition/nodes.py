@@ -13,6 +13,7 @@ from pipeline.definition.columns import Data
 from pipeline.definition.declaration import Declaration, Section
 from pipeline.definition.keys import Keys
 from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
+from pipeline.definition.schema import Schema
 from pipeline.errors import DefinitionError
 from pipeline.tracing.options import TraceOptions
 
@@ -52,6 +53,10 @@ class Reader:
     def identity(self) -> Mapping[str, Any]:
         """Facts about the data, such as its files and their sizes, that must be the same for a resume."""
         return {}
+
+    def schema(self) -> Schema:
+        """What is known of the items' fields beforehand. It is asked for at most once, and only if needed."""
+        return Schema()
 
     def length(self) -> int | None:
         """The number of items in an epoch of this shard, if it is known without reading them."""
@@ -104,6 +109,9 @@ class Stage(Node):
     own_thread: ClassVar[bool] = False
     """Whether the stages before this one must run in another thread."""
 
+    keeps_fields: ClassVar[bool] = False
+    """Whether the stage only groups, orders or limits its items, whatever their values are."""
+
     def prepare(self, context: Context) -> Operator:
         """For a stage that is costly to set up: called once a run, in a worker thread, before any reading."""
         return Operator(self, context)
@@ -120,6 +128,10 @@ class Stage(Node):
     def batching(self, upstream: Batching | None) -> Batching | None:
         """Whether this stage's items are batches, given whether its input's are."""
         return upstream
+
+    def schema(self, upstream: Schema) -> Schema:
+        """What is known of the fields of this stage's items, given what is known of its input's."""
+        return upstream if self.keeps_fields else upstream._replace(nullable=None)
 
     def token_padding(self) -> TokenPadding | None:
         """How this stage pads sequences, if it does. `train` and `evaluate` keep that padding out."""

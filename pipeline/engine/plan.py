@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING
 
 from pipeline.definition.batches import Batching
@@ -15,6 +15,7 @@ from pipeline.definition.effects import Output, Training
 from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on_cluster
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
 from pipeline.definition.references import reachable
+from pipeline.definition.schema import Schema
 from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
 from pipeline.engine.epochs import read_epochs
@@ -67,11 +68,13 @@ class Plan:
         self.contexts: list[NodeContext] = []
         self.parts: list[Operator | Fused] = []
         self.batching: Batching | None = None
+        self.schema: Callable[[], Schema] = Schema
         names = self.definition.names()
         with self._adding(self.definition.source, names[0]) as context:
             self.reader = self.definition.source.open(context)
         shared.readers.append(self.reader)
         self.batching, self.live = self.reader.batching, self.reader.live
+        self.schema = functools.cache(self.reader.schema)
         if self.live and self.definition.epochs not in (1, None):
             raise self.definition.refuse(
                 "a live source can be read only once, so it takes no epochs", "epochs"
@@ -80,6 +83,7 @@ class Plan:
             with self._adding(stage, name) as context:
                 self._add(stage, context)
             self.batching = stage.batching(self.batching)
+            self.schema = functools.partial(_schema_after, stage, self.schema)
         if connection is None and self._connection.target is not None and self._connection.cluster is None:
             logger.warning('the cluster is not used, because no stage runs with runner "dask"')
 
@@ -97,6 +101,7 @@ class Plan:
         meter = Meter(name, node.kind, self.contexts[-1].meter if self.contexts else None)
         plan = functools.partial(Plan, self.shared, connection=self._connection)
         context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan, self._whole)
+        context.schema = self.schema
         self.contexts.append(context)
         context.working_on(None)
         try:
@@ -204,6 +209,10 @@ def _warn_of_copied_generators(stage: ItemStage, context: NodeContext) -> None:
                 f'each worker gets a copy of the random generator "{name}", so their draws may repeat; '
                 "give the function a parameter named rng, and draw from that"
             )
+
+
+def _schema_after(stage: Stage, upstream: Callable[[], Schema]) -> Schema:
+    return stage.schema(upstream())
 
 
 def _absorbed(definition: Definition) -> Definition:

@@ -34,6 +34,9 @@ VERSION = 1
 _NOTES = 1000
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 _SHORT = 48
+# Up to these sizes, a float holds every whole number.
+_FLOAT32_WHOLE = 2**24
+_FLOAT64_WHOLE = 2**53
 _PYTHON_DTYPES = frozenset({np.dtype(np.int64), np.dtype(bool)})
 _SHIFTS = np.arange(10, dtype=np.uint64) * np.uint64(7)
 
@@ -68,7 +71,7 @@ def _encode(value: Any, simpler: Callable[[Any], Any]) -> tuple[int, bytes, Any]
         if not -(2**63) <= value < 2**63:
             raise OverflowError("it is an integer that does not fit in int64")
         return _INT64_LIST, varint(value), None
-    if isinstance(value, (float, np.float32)):
+    if isinstance(value, np.float32) or (isinstance(value, float) and abs(value) <= _FLOAT32_WHOLE):
         return _FLOAT_LIST, struct.pack("<f", value), None
     if isinstance(value, np.signedinteger) and value.dtype.kind == "i":
         return _INT64_LIST, varint(int(value)), None if value.itemsize == 8 else (value.dtype.str, None)
@@ -76,6 +79,8 @@ def _encode(value: Any, simpler: Callable[[Any], Any]) -> tuple[int, bytes, Any]
         return _BYTES_LIST, bytes_field(1, value), None
     if isinstance(value, str):
         return _BYTES_LIST, bytes_field(1, value.encode()), ("str", None)
+    if isinstance(value, float):
+        return _FLOAT_LIST, _encode_array(np.asarray(value))[1], None
     if isinstance(value, bool | np.generic):
         kind, body, dtype = _encode_array(np.asarray(value))
         return kind, body, (dtype, None)
@@ -97,8 +102,20 @@ def _as_array(value: Any) -> np.ndarray[Any, Any]:
         return cells
     if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
         raise TypeError("a list must hold only numbers, only text or only bytes, in rows of equal length")
-    return np.array(
+    array = np.array(
         value.tolist() if isinstance(value, np.ndarray) else value, np.int64 if kinds <= {int} else None
+    )
+    if array.dtype.kind in "fO" and not kinds <= {float}:
+        for cell in cells.ravel():
+            if isinstance(cell, int | np.integer) and float(np.float32(cell)) != int(cell):
+                raise _rounded(cell)
+    return array
+
+
+def _rounded(number: Any) -> ValueError:
+    return ValueError(
+        f"the format's float32 would round the whole number {int(number)}; give it as an integer to keep "
+        "it, or as float32 to accept that"
     )
 
 
@@ -114,8 +131,14 @@ def _encode_array(array: np.ndarray[Any, Any]) -> tuple[int, bytes, str]:
         raise TypeError(f"it is of type {dtype}")
     with np.errstate(over="ignore", invalid="ignore"):
         single = flat.astype("<f4")
-    if dtype.itemsize > 4 and (np.isinf(single) != np.isinf(flat)).any():
-        raise OverflowError("it holds a number too large for float32")
+    if dtype.itemsize > 4 and (large := abs(flat) > _FLOAT32_WHOLE).any():
+        before, after = flat[large], single[large]
+        if (np.isinf(after) != np.isinf(before)).any():
+            raise OverflowError("it holds a number too large for float32")
+        for number in before[
+            (before != after) & (before == np.floor(before)) & (abs(before) <= _FLOAT64_WHOLE)
+        ]:
+            raise _rounded(number)
     return _FLOAT_LIST, single.tobytes(), dtype_name(dtype) if dtype.itemsize < 4 else "<f4"
 
 

@@ -32,7 +32,7 @@ def record_packer(simpler: Callable[[Any], Any]) -> Callable[[Any], bytes]:
     def convert(value: Any) -> Any:
         if isinstance(value, int):
             raise OverflowError("it is an integer that does not fit in 64 bits")
-        if not isinstance(value, np.ndarray | np.generic):
+        if type(value) is not np.ndarray and not isinstance(value, np.generic):
             value = simpler(value)
             if not isinstance(value, np.ndarray):
                 return value

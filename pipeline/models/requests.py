@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from pipeline.definition import trees
+from pipeline.definition import exact, trees
 from pipeline.errors import DataError, did_you_mean
 from pipeline.models.numbers import as_numbers, narrowed
 
@@ -57,8 +57,9 @@ class Form:
         return DataError(f'{self._name} lacks the field "{next(n for n in parts if n not in fields)}"')
 
     def _numbers(self, value: Any) -> Any:
-        array = None if np.ma.is_masked(value) else as_numbers(value)
-        if array is None:
+        array = as_numbers(value)
+        # A request has no missing cells: not a `None` in a list, nor a masked value.
+        if array is None or _has_gaps(value, array):
             raise DataError(f"{self._name} must be a number or an array of numbers, not {value!r:.60}")
         return np.asarray(array)
 
@@ -70,14 +71,26 @@ class Form:
             raise DataError(f"{self._name} is complex, but {dtype} in the example")
         with np.errstate(all="ignore"):
             try:
-                array = array.astype(np.float64) if array.dtype.kind == "O" else array
+                values = np.asarray(array, np.float64 if array.dtype.kind == "O" else None)
             except OverflowError:
                 raise DataError(f"{self._name} holds a number that {dtype} cannot") from None
-            cast = array.astype(dtype)
-            lost = np.isfinite(array) != np.isfinite(cast) if _rounds(dtype) else cast != array
+            cast = values.astype(dtype)
+            lost = np.isfinite(values) != np.isfinite(cast) if _rounds(dtype) else cast != values
+            if array.dtype.kind == "O":
+                # Python compares a whole number with a float exactly, and NumPy does not.
+                pairs = zip(array.ravel().tolist(), cast.ravel().tolist(), strict=True)
+                lost |= np.reshape([type(old) is int and old != new for old, new in pairs], shape)
+            elif array.dtype.kind in "iu" and _rounds(dtype):
+                lost |= cast.real.astype(array.dtype) != array
         if lost.any():
             raise DataError(f"{self._name} holds {array[lost][0]}, which the example's {dtype} cannot")
         return cast
+
+
+def _has_gaps(value: Any, array: Any) -> bool:
+    if array.dtype.kind == "O":
+        return any(cell is None for cell in array.flat)
+    return array is not value and bool(np.isnan(array).any() and np.ma.is_masked(exact.as_array(value)))
 
 
 def _rounds(dtype: Any) -> bool:

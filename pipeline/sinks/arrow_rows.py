@@ -17,12 +17,14 @@ import pyarrow as pa
 
 from pipeline.definition import trees
 from pipeline.definition.columns import Data, rows_of
+from pipeline.definition.exact import NanFilled, restored
 from pipeline.formats.dtypes import is_narrow
 from pipeline.sinks.arrow_types import Unfit, conform, list_array, struct_array, widen
 from pipeline.sinks.rows import fields_of, flat_columns, simpler
 
 MAX_DEPTH = 32
 _PYTHON = {float: pa.float64(), bool: pa.bool_(), str: pa.string(), bytes: pa.binary(), type(None): pa.null()}
+_TIMES = (np.datetime64, np.timedelta64)
 _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 
 
@@ -38,7 +40,9 @@ def _values(values: Any, path: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise Unfit(path, f"it is nested more than {MAX_DEPTH} deep")
     try:
-        return _array(values, path, depth) if isinstance(values, np.ndarray) else _list(values, path, depth)
+        if isinstance(values, np.ndarray):
+            return _array(restored(values), path, depth)
+        return _list(values, path, depth)
     except Unfit:
         raise
     except (ValueError, TypeError, OverflowError, NotImplementedError) as error:
@@ -64,6 +68,8 @@ def _array(array: Any, path: str, depth: int) -> Any:
 def _form(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return type(value), value.dtype, value.ndim, value.shape[1:], value.shape[:1] == (0,)
+    if isinstance(value, _TIMES):
+        return value.dtype.str
     return type(value), getattr(value, "tzinfo", None), type(value) is list and not value
 
 
@@ -71,7 +77,9 @@ def _list(values: list[Any], path: str, depth: int) -> Any:
     kinds = set(map(type, values))
     if not kinds:
         return pa.nulls(0)
-    if len(kinds) == 1 and not issubclass(kinds.pop(), np.ndarray | list | datetime.datetime):
+    if NanFilled in kinds:
+        return _list(list(map(restored, values)), path, depth)
+    if len(kinds) == 1 and not issubclass(kinds.pop(), (np.ndarray, list, datetime.datetime, *_TIMES)):
         return _alike(values, path, depth)
     groups: dict[Any, list[int]] = {}
     for i, form in enumerate(map(_form, values)):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.definition.exact import restored
 from pipeline.sinks.rows import simpler
 
 _REALS = frozenset({np.float16, np.float32, np.float64})
@@ -27,7 +28,7 @@ def json_value(value: Any) -> Any:
             return np.where(np.isnat(times), np.array(None), np.datetime_as_string(times)).tolist()
         if value.dtype.kind in "mc" or value.dtype == np.longdouble:
             raise TypeError(f"it is of type {value.dtype}")
-        return value.tolist()
+        return restored(value).tolist()
     if isinstance(value, bytes):
         try:
             return value.decode()

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import trees
+from pipeline.definition import exact, trees
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.keys import Key
 from pipeline.errors import DataError
@@ -64,6 +64,8 @@ def simpler(value: Any) -> Any:
     """A dict, list, array or text that stands for `value`. Raises `TypeError` if there is none."""
     if (fields := named(value)) is not None:
         return fields
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
+        return exact.restored(value)
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, tuple | range):

@@ -16,6 +16,7 @@ from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.copies import IMMUTABLE, copy_item, derives, detach
 from pipeline.definition.keys import Index, Keys, RowKeys, as_array, pick
+from pipeline.definition.schema import Schema
 from pipeline.errors import DefinitionError, StageError, describe_exception
 from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader
 from pipeline.sources.tables.frames import without_table
@@ -91,10 +92,20 @@ class _ColumnsReader(_SequenceReader):
             raise DefinitionError(f"the source's fields differ in length: {lengths}")
         super().__init__(context, Columns(tree, next(iter(lengths.values()), 0)))
 
+    def schema(self) -> Schema:
+        return Schema(nullable=_masked(self.items.tree))
+
     def _take(self, index: Index, epoch: int) -> Data:
         # An array index copies, so that a function which changes a batch in place leaves the source alone.
         taken = self.items.take(as_array(index))
         return Columns(trees.map_leaves(_with_own_cells, taken.tree), len(taken))
+
+
+def _masked(tree: Any) -> Any:
+    fields = trees.children(tree)
+    if fields is None:
+        return np.dtype((tree.dtype, tree.shape[1:])) if np.ma.isMaskedArray(tree) else None
+    return {name: found for name, field in fields.items() if (found := _masked(field)) is not None} or None
 
 
 def _with_own_cells(column: Any) -> Any:

@@ -32,6 +32,7 @@ class Batch(Stage, kind="batch"):
     that long after its first item came.
     """
 
+    keeps_fields = True
     size: Size
     _: KW_ONLY
     last: Literal["keep", "drop", "pad"] = "keep"
@@ -61,11 +62,12 @@ class Batch(Stage, kind="batch"):
     def _counted(self, chunks: Iterator[Chunk], context: Context) -> Generator[Chunk]:
         held: list[Chunk] = []
         count, end = 0, None
+        nullable = context.schema().nullable
         for chunk in chunks:
             total, end = count + len(chunk), chunk.place(len(chunk))
             used = len(chunk) - total % self.size
             if total >= self.size:
-                yield from self._full_batches(held, count, chunk.slice(0, used))
+                yield from self._full_batches(held, count, chunk.slice(0, used), nullable)
                 held, chunk = [], chunk.slice(used, len(chunk))
             elif not total:
                 yield chunk
@@ -74,9 +76,11 @@ class Batch(Stage, kind="batch"):
             count = total % self.size
         # What a stop leaves over is not dropped, so a resumed run gets it.
         if held and end is not None and not (self.last == "drop" and context.stopping):
-            yield Chunk.empty(end) if self.last == "drop" else self._one_batch(held, end)
+            yield Chunk.empty(end) if self.last == "drop" else self._one_batch(held, end, nullable)
 
-    def _full_batches(self, held: Sequence[Chunk], count: int, chunk: Chunk) -> Iterator[Chunk]:
+    def _full_batches(
+        self, held: Sequence[Chunk], count: int, chunk: Chunk, nullable: Any
+    ) -> Iterator[Chunk]:
         """The `count` items in `held` and all of `chunk`, which together make whole batches."""
         size, data, made, failure = self.size, chunk.data, [], None
         members = join_keys([*(each.keys for each in held), chunk.keys])
@@ -84,12 +88,12 @@ class Batch(Stage, kind="batch"):
         try:
             for start in range(-count, len(chunk), size):
                 part = columns.take(data, range(max(0, start), start + size))
-                if plain and start >= 0:
+                if plain and start >= 0 and nullable is None:
                     made.append(part.tree)  # type: ignore[union-attr]
                 else:
                     parts = [*(each.data for each in held), part] if start < 0 else [part]
                     keys = members.take(range(count + start, count + start + size))
-                    made.append(self._stacked(columns.join(parts), keys))
+                    made.append(self._stacked(columns.join(parts), keys, nullable))
         except DataError as error:
             failure = error
         first, marks, stop = (held[0] if held else chunk).place(0), chunk.marks, len(made) * size
@@ -98,14 +102,14 @@ class Batch(Stage, kind="batch"):
         if failure is not None:
             raise failure
 
-    def _one_batch(self, held: Sequence[Chunk], end: Callable[[], Position]) -> Chunk:
+    def _one_batch(self, held: Sequence[Chunk], end: Callable[[], Position], nullable: Any) -> Chunk:
         members, first = join_keys([each.keys for each in held]), held[0].place(0)
-        batch = self._stacked(columns.join([each.data for each in held]), members)
+        batch = self._stacked(columns.join([each.data for each in held]), members, nullable)
         keys = BatchKeys(members, range(1), range(len(members), len(members) + 1))
         return Chunk([batch], keys, lambda i: end() if i else first())
 
-    def _stacked(self, data: columns.Data, keys: Keys) -> Any:
-        batch = batches.stack(data, keys)
+    def _stacked(self, data: columns.Data, keys: Keys, nullable: Any) -> Any:
+        batch = batches.stack(data, keys, nullable)
         if self.last != "pad":
             return batch
         if not isinstance(batch, dict):
@@ -124,11 +128,12 @@ class Batch(Stage, kind="batch"):
         """The state in a position is the sizes of the batches that followed it."""
         held: list[Chunk] = []
         count, deadline = 0, 0.0
+        nullable = context.schema().nullable
 
         def close() -> Chunk:
             nonlocal held, count
             entries = [journal.last, journal.record(count)]
-            batch, held, count = self._one_batch(held, held[-1].place(len(held[-1]))), [], 0
+            batch, held, count = self._one_batch(held, held[-1].place(len(held[-1])), nullable), [], 0
             return batch.with_state(context.name, _sizes_since(journal, entries))
 
         with contextlib.closing(context.feed(chunks)) as feed:
@@ -162,6 +167,8 @@ def _sizes_since(journal: Journal, entries: Sequence[Entry]) -> Callable[[int], 
 @register
 class Unbatch(Stage, kind="unbatch"):
     """Split each batch along its first axis, without its padding. Rows get back the keys that they had."""
+
+    keeps_fields = True
 
     def batching(self, upstream: Batching | None) -> None:
         return None

@@ -88,6 +88,7 @@ class _Buckets(Gatherer):
         super().__init__(stage, window, context)
         self._stage = stage
         self._sizes = stage.sizes()
+        self._nullable = context.schema().nullable
         self._patience = stage.window or _WINDOW_IN_BATCHES * sum(self._sizes)
         # A bucket enters with its first item and leaves with its batch, so the oldest is always first.
         self._waiting: dict[int, _Waiting] = {}
@@ -167,9 +168,9 @@ class _Buckets(Gatherer):
         numbers, sequences, items = self._waiting.pop(index)
         stage, names, count = self._stage, sequences[0].keys(), len(numbers)
         batch: dict[str, Any] = dict.fromkeys(items[0])
-        if any(len(item) > len(names) for item in items):
+        if self._nullable or any(len(item) > len(names) for item in items):
             others = [{name: value for name, value in item.items() if name not in names} for item in items]
-            batch.update(batches.stack(others, self.window.keys(np.array(numbers))))
+            batch.update(batches.stack(others, self.window.keys(np.array(numbers)), self._nullable))
         for name in names:
             arrays = [found[name] for found in sequences]
             batch[name] = padded = self.blank(name, arrays, numbers, (count, stage.lengths[index]))

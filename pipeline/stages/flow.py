@@ -19,6 +19,7 @@ from pipeline.registry import register
 class Take(Stage, kind="take"):
     """End after the first `n` items, and stop the stages before this one."""
 
+    keeps_fields = True
     n: Count
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
@@ -39,6 +40,7 @@ class Take(Stage, kind="take"):
 class Skip(Stage, kind="skip"):
     """Leave out the first `n` items."""
 
+    keeps_fields = True
     n: Count
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
@@ -56,6 +58,7 @@ class Skip(Stage, kind="skip"):
 class Prefetch(Stage, kind="prefetch"):
     """Run the stages before this one in a thread of their own, up to `size` items (and 1 GiB) ahead."""
 
+    keeps_fields = True
     size: Annotated[Size, Role.TUNING] = 2
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:

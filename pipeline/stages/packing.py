@@ -188,7 +188,7 @@ class _Rows(Gatherer):
         for name in row.pieces[0]:
             arrays = [piece[name] for piece in row.pieces]
             packed[name] = self.blank(name, arrays, row.numbers, (size,))
-            packed[name][:used] = np.concatenate(arrays)
+            np.concatenate(arrays, out=packed[name][:used], casting="unsafe")
         lengths = np.array([*map(_length, row.pieces)])
         segments, positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
         segments[:used] = np.arange(1, len(lengths) + 1).repeat(lengths)

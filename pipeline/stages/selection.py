@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from pipeline.definition.columns import Columns
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Stage
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError, did_you_mean
 from pipeline.registry import register
 
@@ -18,7 +20,8 @@ from pipeline.registry import register
 class Select(Stage, kind="select"):
     """Keep only the named fields of each item or batch, in that order. `{new: old}` also renames them.
 
-    Tables stay in columns, and a padded batch keeps its mask.
+    Tables stay in columns, and a padded batch keeps its mask. A field that the source knows to be missing
+    from some records is `None` in those.
     """
 
     fields: str | Sequence[str] | Mapping[str, str]
@@ -30,11 +33,24 @@ class Select(Stage, kind="select"):
     def length(self, upstream: int) -> int:
         return upstream
 
-    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+    def schema(self, upstream: Schema) -> Schema:
+        return upstream.map(
+            lambda tree: {new: tree[old] for new, old in self._names().items() if old in tree}
+        )
+
+    def _names(self) -> Mapping[str, str]:
         fields = [self.fields] if isinstance(self.fields, str) else self.fields
-        names = fields if isinstance(fields, Mapping) else {name: name for name in fields}
+        return fields if isinstance(fields, Mapping) else {name: name for name in fields}
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        names = self._names()
         pairs = list(names.items())
         mask = context.batching.mask_field if context.batching else None
+
+        @functools.cache
+        def optional() -> Mapping[str, Any]:
+            nullable = context.schema().nullable
+            return nullable if isinstance(nullable, Mapping) and context.batching is None else {}
 
         def narrow(item: Any) -> dict[str, Any] | None:
             # A mapping such as a `defaultdict` would make up a field that it lacks.
@@ -45,7 +61,9 @@ class Select(Stage, kind="select"):
             try:
                 kept = {new: item[old] for new, old in pairs}
             except KeyError:
-                return None
+                if not all(old in item or old in optional() for _, old in pairs):
+                    return None
+                kept = {new: item.get(old) for new, old in pairs}
             if mask is not None and mask in item:
                 kept.setdefault(mask, item[mask])
             return kept

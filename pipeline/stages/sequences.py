@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.definition import exact
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.columns import rows_of
 from pipeline.definition.context import Context
@@ -68,9 +69,11 @@ def _as_sequence(value: Any) -> Array | None:
             return None
         try:
             # NumPy would make floats of an empty list.
-            value = np.asarray(value) if len(value) else np.asarray(value, getattr(value, "dtype", np.int64))
+            empty = not len(value)
+            value = np.asarray(value, getattr(value, "dtype", np.int64)) if empty else exact.as_array(value)
         except ValueError:
             return None
+        value = exact.filled(value)
     return value if value.ndim and value.dtype.kind not in "OUST" else None
 
 
@@ -78,7 +81,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, str | bytes):
         return "it is text; turn it into tokens with a map first"
     if isinstance(value, list | np.ndarray) and np.ndim(np.asarray(value, object)):
-        return "it holds something else, or rows of unequal lengths"
+        return "it holds something else, rows of unequal lengths, or numbers that no one dtype holds exactly"
     return "it is None" if value is None else f"it is of type {type(value).__name__}"
 
 
@@ -147,10 +150,15 @@ class Gatherer:
         """Padding that `arrays` can be written into; `shape` takes the place of their first axis."""
         filled = [(array, number) for array, number in zip(arrays, members, strict=True) if len(array)]
         first, first_number = filled[0] if filled else (arrays[0], members[0])
-        dtype = first.dtype
+        dtype = exact.common_dtype([array for array, _ in filled] or [first])
+        if dtype is None:
+            array, number = max(filled, key=lambda entry: exact.misfits(entry[0], np.float64).any())
+            raise DataError(
+                f'field "{name}" is {array.dtype} here, and no dtype holds its values exactly together with '
+                "those of the other items; give them all one dtype",
+                key=self.window.key(number),
+            )
         for array, number in filled:
-            if array.dtype != dtype:
-                dtype = np.promote_types(dtype, array.dtype)
             if array.shape[1:] != first.shape[1:]:
                 key = self.window.key(number)
                 raise DataError(
@@ -164,7 +172,13 @@ class Gatherer:
                 message = f'pad_value {fill} does not fit field "{name}", which is {dtype}'
                 raise DataError(message, key=self.window.key(first_number))
             self._checked_fills.add((name, dtype))
-        return np.full((*shape, *first.shape[1:]), fill, dtype)
+        padding = np.full((*shape, *first.shape[1:]), fill, dtype)
+        if dtype == np.float64 and any(type(array) is exact.NanFilled for array in arrays):
+            whole = exact.joined_dtype([getattr(array, "original", array.dtype) for array, _ in filled])
+            return (
+                exact.NanFilled.of(padding, whole) if whole is not None and whole.kind in "biu" else padding
+            )
+        return padding
 
     def check_pad_names(self, sequences: Mapping[str, Array]) -> None:
         if isinstance(self._pad_value, Mapping):

@@ -35,6 +35,7 @@ class ShuffleBuffer(Stage, kind="shuffle_buffer"):
     uniformly random order. The order depends only on the input, the seed, the shard and the stage's name.
     """
 
+    keeps_fields = True
     size: Size
     _: KW_ONLY
     max_bytes: Size = 1 << 30

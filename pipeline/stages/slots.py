@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import trees
+from pipeline.definition import exact, trees
 from pipeline.definition.columns import Columns, Data, objects, rows_of
 
 Array = np.ndarray[Any, Any]
@@ -65,7 +65,8 @@ class Slots:
         new = max(old + least, min(2 * old, self._limit))
 
         def longer(leaf: Array) -> Array:
-            grown = _masked_like(leaf, np.empty((new, *leaf.shape[1:]), leaf.dtype))
+            grown = np.empty_like(np.ma.getdata(leaf), order="C", shape=(new, *leaf.shape[1:]))
+            grown = _masked_like(leaf, grown)
             grown[:old] = leaf
             return grown
 
@@ -74,7 +75,7 @@ class Slots:
 
 
 def _masked_like(leaf: Array, store: Array) -> Array:
-    """`store`, able to hold the missing cells of `leaf`. A mask's class decides how it is batched."""
+    """`store`, able to hold the missing cells of `leaf`."""
     masked = isinstance(leaf, np.ma.MaskedArray) and not isinstance(store, np.ma.MaskedArray)
     return store.view(type(leaf)) if masked else store
 
@@ -82,4 +83,4 @@ def _masked_like(leaf: Array, store: Array) -> Array:
 def _layout(data: Data) -> list[Any] | None:
     if not isinstance(data, Columns):
         return None
-    return [type(data.tree), *((path, leaf.dtype, leaf.shape[1:]) for path, leaf in trees.leaves(data.tree))]
+    return [type(data.tree), *((path, exact.form(leaf)) for path, leaf in trees.leaves(data.tree))]

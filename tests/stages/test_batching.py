@@ -55,14 +55,8 @@ def test_mixed_and_missing_values_keep_their_meaning(values, expected, dtype, it
     [
         (np.ones((2, 3)), np.ones(2), r'field "a.b" is \(2,\) in source row 3 but \(2, 3\) in source row 2'),
         ([1, 2], [1], r"is \(1,\) in source row 3 but \(2,\) in source row 2"),
-        (np.ones(2), None, r"is None in source row 3 but \(2,\)"),
         (1, {"c": 1}, r"has the fields \['c'\] in source row 3 but a single int"),
-        (
-            {"c": 1},
-            {"d": 1},
-            r"has the fields \['d'\] in source row 3 but has the fields \['c'\] in source row 2",
-        ),
-        (None, 2**60, "would round 1152921504606846976"),
+        ((1, 2), (1,), "is a tuple of 1 in source row 3 but a tuple of 2 in source row 2"),
     ],
 )
 def test_items_that_will_not_stack_name_field_shapes_and_records(first, second, message):

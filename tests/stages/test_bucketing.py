@@ -94,7 +94,7 @@ def test_an_item_that_is_too_long():
         ([np.ones(1, np.float16)], {"pad_value": 1e9}, "does not fit"),
         ([np.ones((1, 2)), np.ones((1, 3))], {}, r"is \(1, 3\) in .* row 1 but \(1, 2\) in .* row 0"),
         ([{"x": [1]}, {"x": None, "y": [1]}], {}, r"row 1: its sequences are \['y'\]"),
-        ([{"x": [1]}, {"x": [1], "y": 1}], {}, "row 1"),
+        ([{"x": [1], "y": {}}, {"x": [1], "y": 1}], {}, "row 1"),
         ([{"x": [1], "valid": 1}], {}, "set mask_field"),
         ([{"x": [1], "x_length": 1}], {}, "which bucket adds"),
     ],

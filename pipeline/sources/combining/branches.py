@@ -13,6 +13,7 @@ from pipeline.definition.context import Branch, Context
 from pipeline.definition.declaration import caller
 from pipeline.definition.nodes import Definition, Node, Reader, Source, Stage
 from pipeline.definition.options import Count, Size
+from pipeline.definition.schema import Schema
 from pipeline.sources.python_source import as_source
 
 # An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.
@@ -103,6 +104,7 @@ def follows_timing(node: Node) -> bool:
 class _Share(Stage, kind="shard"):
     """Keeps every `count`th item, for a branch whose source cannot be left to pick its shard."""
 
+    keeps_fields = True
     index: Count
     count: Size
 
@@ -161,6 +163,9 @@ class BranchReader(Reader):
             for label, branch in zip(self.labels, self.branches, strict=True)
             for name, value in branch.identity().items()
         }
+
+    def schema(self) -> Schema:
+        return Schema.union([branch.schema() for branch in self.branches])
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         try:

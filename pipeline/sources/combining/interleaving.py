@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns
+from pipeline.definition import columns, trees
 from pipeline.definition.chunk import Block, Marks
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
@@ -88,13 +88,17 @@ def _gather(picks: Picks, cursors: Sequence[Cursor]) -> tuple[Data, Keys]:
     parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])
     if isinstance(data, Columns):
-        # Which branches meet in a block depends on timing, so a gap in one may affect only its own batch.
-        data = Columns(stray(data.tree), len(data))
-    elif len(parts) < 2:
+        # Which branches meet in a block depends on timing, so text takes the form that it has in rows.
+        data = Columns(trees.map_leaves(_text_as_objects, stray(data.tree)), len(data))
+    if len(parts) < 2:
         return data, keys
     order = np.empty(len(picks), np.int64)
     order[picks.argsort(kind="stable")] = np.arange(len(picks))
     return columns.take(data, order), keys.take(order)
+
+
+def _text_as_objects(leaf: Any) -> Any:
+    return leaf.astype(object) if leaf.dtype.kind in "UST" else leaf
 
 
 def _state(

@@ -16,6 +16,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.keys import Keys, RowKeys, as_array
 from pipeline.definition.nodes import Definition, Reader
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing
@@ -88,6 +89,13 @@ class _ZipReader(BranchReader):
 
     def length(self) -> int | None:
         return None if None in self._lengths else min(length or 0 for length in self._lengths)
+
+    def schema(self) -> Schema:
+        fields = self._source.fields
+        if fields == "merged":
+            return super().schema()
+        names = range(len(self.branches)) if fields is None else fields
+        return Schema.of_fields(dict(zip(names, [branch.schema() for branch in self.branches], strict=True)))
 
     def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         def opener(index: int, position: Any) -> Generator[Chunk]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns, trees
+from pipeline.definition import exact, trees
 from pipeline.definition.columns import Columns, Data
 
 _CACHED_BYTES = 1 << 18
@@ -28,7 +28,9 @@ class Packed:
         self._matrices = [
             (paths, self._matrix(dtype, paths, parts, lengths)) for dtype, paths in groups.items()
         ]
-        self._others = {path: _concatenate([part.pop(path) for part in parts]) for path in list(parts[0])}
+        self._others = {
+            path: exact.concatenate([part.pop(path) for part in parts]) for path in list(parts[0])
+        }
 
     @classmethod
     def of(cls, parts: list[Data]) -> Packed | None:
@@ -64,15 +66,3 @@ class Packed:
                 rows[at : at + step] = np.array([leaf[at : at + step] for leaf in leaves]).T
             done += length
         return matrix
-
-
-def _concatenate(leaves: list[Any]) -> Any:
-    """A column of integers in some parts and floats in others becomes floats, if that rounds nothing."""
-    kinds = {leaf.dtype.kind for leaf in leaves}
-    exact = len(kinds) == 1 or (
-        kinds <= set("iuf") and all(leaf.dtype.kind == "f" or abs(leaf).max() <= 2**53 for leaf in leaves)
-    )
-    # NumPy would make floats of uint64 and signed integers.
-    if not exact or (kinds == set("iu") and any(leaf.dtype == np.uint64 for leaf in leaves)):
-        return columns.objects([cell for leaf in leaves for cell in Columns(leaf, len(leaf)).rows()])
-    return (np.ma.concatenate if any(map(np.ma.isMaskedArray, leaves)) else np.concatenate)(leaves)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.definition import exact
 from pipeline.errors import DataError, did_you_mean
 
 MAX_COLUMNS = 100_000
@@ -112,23 +113,42 @@ def refuse_stacking(plan: Mapping[str, str | list[str]], others: Sequence[str]) 
                 raise NoSuchColumn(message, "stack")
 
 
-def assemble(plan: Mapping[str, str | list[str]], leaves: Mapping[str, Any]) -> dict[str, Any]:
-    refuse_stacking(plan, [name for name, leaf in leaves.items() if not _is_numbers(leaf)])
+def assemble(
+    plan: Mapping[str, str | list[str]], leaves: Mapping[str, Any], nullable: Collection[str] = ()
+) -> dict[str, Any]:
+    """The fields of `plan`. `nullable` is the set of the columns that are known to have missing cells."""
+    stacked = [name for source in plan.values() if isinstance(source, list) for name in source]
+    refuse_stacking(plan, [name for name in stacked if not _is_numbers(leaves[name])])
     return {
-        field: leaves[source] if isinstance(source, str) else _stacked([leaves[name] for name in source])
+        field: leaves[source]
+        if isinstance(source, str)
+        else _stacked([leaves[name] for name in source], any(name in nullable for name in source))
         for field, source in plan.items()
     }
 
 
 def _is_numbers(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.ndim == 1 and leaf.dtype.kind in "biuf"
+    if not isinstance(leaf, np.ndarray) or leaf.ndim != 1:
+        return False
+    if leaf.dtype.kind == "O":
+        return all(cell is None or isinstance(cell, int | float | np.number) for cell in leaf.tolist())
+    return leaf.dtype.kind in "biuf"
 
 
-def _stacked(leaves: list[Any]) -> Any:
-    filled = [
-        np.ma.filled(leaf if leaf.dtype.kind == "f" else leaf.astype(np.float64), np.nan)
-        if np.ma.isMaskedArray(leaf)
-        else leaf
-        for leaf in leaves
-    ]
-    return np.ascontiguousarray(np.array(filled).T)
+def _stacked(leaves: list[Any], nullable: bool) -> Any:
+    """An array for each row. Its dtype does not depend on which other rows are read with it."""
+    dtype = exact.joined_dtype(list({leaf.dtype for leaf in leaves}))
+    others = (leaf for leaf in leaves if leaf.dtype != dtype)
+    if dtype is not None and not any(exact.misfits(leaf, dtype).any() for leaf in others):
+        matrix: Any = np.ascontiguousarray(np.array(leaves, dtype).T)
+        if gaps := any(type(leaf) is not np.ndarray for leaf in leaves):
+            matrix = np.ma.MaskedArray(matrix, np.array(list(map(np.ma.getmaskarray, leaves))).T.copy())
+        matrix = _with_nan(matrix, nullable)
+        if matrix.dtype.kind != "O" and (nullable or not gaps or dtype.kind == "f"):
+            return matrix
+    rows = map(exact.from_cells, zip(*map(exact.cells, leaves), strict=True))
+    return exact.objects([_with_nan(row, nullable) for row in rows])
+
+
+def _with_nan(values: Any, nullable: bool) -> Any:
+    return exact.nan_filled(values) if nullable and values.dtype.kind in "biu" else exact.filled(values)

@@ -10,6 +10,7 @@ import msgpack
 import numpy as np
 
 from pipeline.definition.columns import objects
+from pipeline.definition.exact import NanFilled
 from pipeline.definition.keys import Index, Key, Keys, as_array
 from pipeline.errors import DataError
 from pipeline.formats.msgpack_records import record_packer, unpack_record
@@ -18,6 +19,7 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 # msgpack has one kind of list, so a list that stands for something else starts with one of these.
 _TUPLE = msgpack.ExtType(1, b"")
 _OBJECT_ARRAY = msgpack.ExtType(2, b"")
+_NAN_FILLED = msgpack.ExtType(3, b"")
 _FILE_NAMES = "surrogateescape"
 
 
@@ -56,6 +58,8 @@ class Encoder:
             return [_TUPLE, *map(self._plain, value)]
         if kind is np.ndarray:
             return [_OBJECT_ARRAY, value.shape, self._plain(value.ravel().tolist())]
+        if kind is NanFilled:
+            return [_NAN_FILLED, np.asarray(value), value.original.str]
         raise TypeError(f"it is of type {kind.__name__}")
 
 
@@ -74,6 +78,8 @@ def _untag(value: Any) -> Any:
         return [*map(_untag, value)]
     if value[0] == _TUPLE:
         return tuple(map(_untag, value[1:]))
+    if value[0] == _NAN_FILLED:
+        return NanFilled.of(value[1], value[2])
     return objects(_untag(value[2])).reshape(value[1])
 
 

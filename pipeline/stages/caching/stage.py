@@ -18,6 +18,7 @@ from pipeline.definition.keys import Index, Key, Keys
 from pipeline.definition.nodes import Definition, Reader, Source, Stage
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.definition.randomness import Permutation
+from pipeline.definition.schema import Schema
 from pipeline.registry import register
 from pipeline.stages.batching import Batch
 from pipeline.stages.caching.disk import DiskStore
@@ -124,6 +125,9 @@ class _CacheReader(Reader):
 
     def identity(self) -> Mapping[str, Any]:
         return self._branch.identity()
+
+    def schema(self) -> Schema:
+        return self._branch.schema()
 
     def length(self) -> int | None:
         return self._branch.length() if self._store.length is None else self._store.length

@@ -46,7 +46,7 @@ def test_only_a_batch_with_a_late_gap_is_floats(source, items, way):
     for batch in batches:
         expected = ["f8", "f8", "f8"] if np.isnan(batch["late"]).any() else ["f8", "i8", "?"]
         assert [leaf.dtype for leaf in batch.values()] == expected
-        assert {type(leaf) for leaf in batch.values()} == {np.ndarray}
+        assert not any(map(np.ma.isMaskedArray, batch.values()))
 
 
 @pytest.mark.parametrize("other", [{"early": np.arange(ROWS)}, [{"early": 1}] * ROWS, None])
