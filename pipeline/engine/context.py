@@ -109,6 +109,8 @@ class NodeContext:
 
     def reject(self, error: StageError) -> None:
         self.blame(error)
+        if isinstance(error.__cause__, MemoryError):
+            raise error  # The record may be sound, so `max_errors` must not set it aside.
         if not self.shared.ledger.add(error, self.max_errors):
             if self.max_errors:
                 error.message += f" (one more than max_errors={self.max_errors} allows)"

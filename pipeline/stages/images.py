@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from pipeline.definition.item_stage import ItemStage
-from pipeline.definition.options import Role, Size
+from pipeline.definition.options import Count, Role, Size
 from pipeline.errors import DataError, did_you_mean
 from pipeline.registry import register
 
@@ -22,32 +22,42 @@ MAX_PIXELS = 1 << 28
 
 @register
 class DecodeImage(ItemStage, kind="decode_image"):
-    """Replace an image's bytes, path or Pillow object in `field` with upright RGB: (height, width, 3) uint8.
+    """Replace an image's bytes, path or Pillow object in `field` with upright sRGB: (height, width, 3) uint8.
 
     Without `field`, the item itself is the image. `size` is one side or (height, width); `fit="crop"` keeps
     the proportions and cuts the ends off. With `into`, the array takes that name in place of `field`.
+    Transparent parts show `background`, a grey level or (red, green, blue) from 0 to 255. Each axis that
+    shrinks is antialiased; `antialias=False` leaves that out while neither shrinks by two or more.
     """
 
     field: str | None = None
     _: KW_ONLY
     size: Size | tuple[Size, Size] | None = None
     fit: Literal["stretch", "crop"] = "stretch"
-    antialias: bool = False
+    antialias: bool | None = None
+    background: Count | tuple[Count, Count, Count] = 255
     into: str | None = None
     max_pixels: Annotated[Size, Role.TUNING] = MAX_PIXELS
     workers: Annotated[Size | Literal["auto"], Role.TUNING] = "auto"
 
     def validate(self) -> None:
-        if not all(map(importlib.util.find_spec, ("cv2", "PIL"))):
-            raise self.refuse('it needs the extra "images": pip install opencv-python-headless pillow')
+        if not all(map(importlib.util.find_spec, ("PIL", "cykooz_resizer", "simplejpeg"))):
+            raise self.refuse('it needs the extra "images": pip install pillow simplejpeg cykooz-resizer')
         for option, given in (("fit", self.fit != "stretch"), ("antialias", self.antialias)):
             if given and self.size is None:
                 raise self.refuse(f"{option} says how to resize, so it needs size", option)
+        if np.max(self.background) > 255:
+            raise self.refuse(f"background must be from 0 to 255, not {self.background}", "background")
         super().validate()
 
     def function(self) -> Callable[..., Any]:
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
-        return _Decoder(self.field, self.into, size, self.fit, self.antialias, self.max_pixels).decode_image
+        color = self.background
+        background = (color, color, color) if isinstance(color, int) else color
+        antialias = self.antialias is not False
+        return _Decoder(
+            self.field, self.into, size, self.fit, antialias, background, self.max_pixels
+        ).decode_image
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +67,7 @@ class _Decoder:
     size: tuple[int, int] | None
     fit: Literal["stretch", "crop"]
     antialias: bool
+    background: tuple[int, int, int]
     max_pixels: int
 
     def decode_image(self, item: Any) -> Any:
@@ -76,17 +87,18 @@ class _Decoder:
         return result
 
     def _pixels(self, value: Any, place: str) -> Any:
-        from pipeline.formats import pictures
+        from pipeline.formats.images import decoding, resizing
 
         try:
             if hasattr(value, "getbands"):
-                pixels = pictures.convert(value, self.max_pixels)
+                pixels = decoding.convert(value, self.max_pixels, self.background)
             else:
-                pixels = pictures.decode(_content(value), self.max_pixels, self.size and max(self.size))
+                least_side = self.size and max(self.size)
+                pixels = decoding.decode(_content(value), self.max_pixels, self.background, least_side)
         except DataError as error:
             named = f" ({value!s:.200})" if isinstance(value, str | os.PathLike) else ""
             raise DataError(f"{place}{named} cannot be decoded: {error.message}") from None
-        return pixels if self.size is None else pictures.resize(pixels, self.size, self.fit, self.antialias)
+        return pixels if self.size is None else resizing.resize(pixels, self.size, self.fit, self.antialias)
 
 
 def _content(value: Any) -> bytes:

@@ -2,11 +2,13 @@ import io
 import pickle
 import random
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from pipeline import Pipeline
 from pipeline.errors import DataError, DefinitionError
@@ -45,7 +47,11 @@ def assert_close(pixels, image):
         ("WEBP", "RGB"),
         ("WEBP", "RGBA"),
         ("GIF", "P"),
-        ("BMP", "RGB"),
+        *[
+            (format, "RGB")
+            for format in ("BMP", "TIFF", "JPEG2000", "PPM", "AVIF", "TGA", "QOI", "PCX", "MPO")
+        ],
+        *[("TIFF", mode) for mode in ("CMYK", "L", "P", "1")],
     ],
 )
 def test_ordinary_files_become_rgb(format, mode):
@@ -53,15 +59,64 @@ def test_ordinary_files_become_rgb(format, mode):
     assert_close(decode(saved(image, format, quality=95)), image)
 
 
-def test_transparent_palettes_progressive_jpeg_and_deep_grey():
-    palette = picture().convert("P")
-    assert_close(decode(saved(palette, "PNG", transparency=bytes(range(256)))), palette)
+def test_progressive_jpeg_and_deep_grey():
     assert_close(decode(saved(picture(), "JPEG", progressive=True, quality=95) + b"trailer"), picture())
     deep = Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16))
-    assert decode(saved(deep, "PNG")).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
+    for format in ("PNG", "TIFF", "PPM", "JPEG2000"):
+        assert decode(saved(deep, format)).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
+    assert decode(saved(deep, "PNG", transparency=0), background=7)[0, :, 0].tolist() == [7, 100, 255]
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_floats_from_zero_to_one_are_grey_and_other_measurements_are_refused():
+    assert decode(saved(Image.fromarray(np.float32([[0, 0.2, 1]])), "TIFF"))[0, :, 0].tolist() == [0, 51, 255]
+    for values in (np.float32([[0, 300]]), np.int32([[0, 300]])):
+        with pytest.raises(DataError, match=r"measurements from 0.* to 300"):
+            decode(saved(Image.fromarray(values), "TIFF"))
+
+
+def test_no_outside_program_is_run():
+    with pytest.raises(DataError, match=r"reads by itself.*PS-Adobe"):
+        decode(saved(picture(), "EPS"))
+
+
+@pytest.mark.parametrize(
+    ("format", "mode"), [("PNG", "RGBA"), ("PNG", "LA"), ("PNG", "P"), ("WEBP", "RGBA"), ("TIFF", "RGBA")]
+)
+def test_transparency_is_laid_on_the_background(format, mode):
+    ink = Image.fromarray(np.uint8([[[0, 0, 0, 0], [0, 0, 0, 51], [0, 0, 0, 255]]]))
+    data = saved(ink.convert(mode), format, lossless=True)
+    assert decode(data)[0, :, 0].tolist() == [255, 204, 0]
+    assert decode(data, background=(100, 0, 50)).tolist() == [[[100, 0, 50], [80, 0, 40], [0, 0, 0]]]
+    assert decode(Image.open(io.BytesIO(data)), background=5)[0, :, 1].tolist() == [5, 4, 0]
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "clear"), [("GIF", "P", 0), ("PNG", "L", 0), ("PNG", "RGB", (0, 0, 0))]
+)
+def test_one_transparent_colour(format, mode, clear):
+    image = Image.fromarray(np.uint8([[0, 90]])).convert(mode)
+    assert decode(saved(image, format, transparency=clear))[0, :, 0].tolist() == [255, 90]
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+RED_AS_BLUE = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+
+
+@pytest.mark.parametrize(
+    ("format", "mode"), [("JPEG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("WEBP", "RGB"), ("TIFF", "RGB")]
+)
+def test_a_colour_profile_is_applied(format, mode):
+    image = picture().convert(mode)
+    swapped = Image.merge("RGB", image.convert("RGB").split()[::-1])
+    assert_close(decode(saved(image, format, icc_profile=RED_AS_BLUE, quality=95)), swapped)
+
+
+@pytest.mark.parametrize("profile", [SRGB, SRGB[:200], b"?", RED_AS_BLUE.replace(b"RGB ", b"CMYK", 1)])
+def test_an_srgb_or_unusable_profile_changes_nothing(profile):
+    assert (decode(saved(picture(), "PNG", icc_profile=profile)) == np.asarray(picture())).all()
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_images_come_upright(format, orientation):
     exif = Image.Exif()
@@ -76,12 +131,27 @@ def test_crop_keeps_the_proportions():
     assert_close(decode(saved(picture(), "PNG"), size=48, fit="crop"), picture().crop((8, 0, 56, 48)))
 
 
-@pytest.mark.parametrize(("side", "options"), [(50, {}), (151, {"antialias": True})])
+@pytest.mark.parametrize(("side", "options"), [(50, {}), (151, {}), (100, {"antialias": False})])
 def test_fine_stripes_shrink_to_grey(side, options):
     stripes = np.zeros((250, 250), np.uint8)
     stripes[::2] = 255
     pixels = decode(saved(Image.fromarray(stripes), "PNG"), size=side, **options)
     assert 90 < pixels.min() <= pixels.max() < 165
+
+
+def noise(height=64, width=64):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize("shape", [(375, 500), (20, 700), (700, 20), (10, 10), (1, 1), (2, 300_000)])
+def test_resizing_agrees_with_pillow(shape):
+    expected = np.asarray(noise(*shape).resize((50, 40), Image.Resampling.BILINEAR), int)
+    assert np.abs(decode(noise(*shape), size=(40, 50)) - expected).max() <= 1
+
+
+def test_without_antialiasing_a_slight_shrink_takes_samples():
+    row = Image.fromarray(np.uint8([[0, 0, 200, 0, 0]]))
+    assert decode(row, size=(1, 3), antialias=False)[0, :, 0].tolist() == [0, 200, 0]
 
 
 def test_fields_paths_and_names(tmp_path):
@@ -118,14 +188,59 @@ def test_what_is_not_an_image(item, field, message):
         decode(item, field)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "JPEG2000", "PPM", "AVIF", "GIF"])
 def test_a_cut_file_is_refused(format):
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
     # The thumbnail in a camera's EXIF data has an end mark of its own.
-    data = saved(noise, format, comment=b"\xff\xd9")
+    data = saved(noise(), format, comment=b"\xff\xd9")
     for share in (0.01, 0.5, 0.95):
         with pytest.raises(DataError, match="damaged"):
             decode(data[: int(len(data) * share)])
+
+
+def with_stray_bytes(data):
+    return data.replace(b"\xff\xdb", b"stray\xff\xdb", 1)
+
+
+@pytest.mark.parametrize("quirk", [bytes, with_stray_bytes])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_that_lacks_data_but_not_its_end_is_refused(mode, options, quirk):
+    data = quirk(saved(noise(128, 128).convert(mode), "JPEG", **options))
+    assert_close(decode(data), Image.open(io.BytesIO(data)))
+    for kept in (len(data) // 3, len(data) - 40, data.rindex(b"\xff\xda")):
+        for size in (None, 16):
+            with pytest.raises(DataError, match="damaged JPEG"):
+                decode(data[:kept] + data[-2:], size=size)
+
+
+def test_a_hole_in_a_jpeg_is_refused_and_padding_is_not():
+    data = saved(noise(128, 128), "JPEG")
+    for damaged in (data[:3000] + data[5000:], data[:3000] + bytes(4096) + data[7096:]):
+        with pytest.raises(DataError, match="damaged JPEG"):
+            decode(damaged)
+    for padding in (bytes(500), b"a few bytes"):
+        assert (decode(data[:-2] + padding + data[-2:]) == decode(data)).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the size of the process from /proc")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_running_out_of_memory_ends_the_run_and_blames_no_file(format, tmp_path):
+    Image.new("L", (6000, 6000)).save(tmp_path / "large", format, lossless=True, method=0, quality=1)
+    script = """if True:
+        import resource, sys
+        from pipeline import Pipeline
+        import pipeline.formats.images.decoding, pipeline.formats.images.resizing
+
+        def limit(path):
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (20 << 20), -1))
+            return path
+
+        Pipeline(sys.argv[1:]).map(limit).decode_image(max_errors=1, workers=1).run_sync()
+    """
+    ended = subprocess.run([sys.executable, "-c", script, tmp_path / "large"], capture_output=True, text=True)
+    assert "not enough memory to decode an image of 6,000 by 6,000" in ended.stderr.splitlines()[-1]
+    assert ended.returncode == 1
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
@@ -157,6 +272,8 @@ def test_declaration():
     assert function(saved(picture(), "JPEG")).shape == (2, 2, 3)
     with pytest.raises(DefinitionError, match="needs size"):
         DecodeImage("image", fit="crop")
+    with pytest.raises(DefinitionError, match="from 0 to 255"):
+        DecodeImage(background=(0, 256, 0))
 
 
 @pytest.mark.anyio

@@ -1,0 +1,10 @@
+"""Image files as arrays of pixels. Importing a module of this package needs the extra "images"."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Pixels: TypeAlias = np.ndarray[Any, Any]
+"""A (height, width, 3) array of uint8."""
+
+Color: TypeAlias = tuple[int, int, int]

@@ -1,0 +1,109 @@
+"""Decoding JPEG without the decoder's habit of filling in what is missing.
+
+libjpeg only warns of missing data, and Pillow and OpenCV drop its warnings. simplejpeg raises them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import re
+
+import simplejpeg
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from pipeline.formats.images import Pixels
+
+_END = b"\xff\xd9"
+_START_OF_SCAN = b"\xff\xda"
+_NOT_PLAIN = re.compile(rb"\xff(?:[\xc2\xe1-\xef]|\xe0..JFXX)", re.DOTALL)
+_SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e]([\x01-\x04])")
+_COEFFICIENTS = 64
+_DAMAGE = re.compile(
+    r"premature end|bad huffman|bad arithmetic|instead of RST|inconsistent progression", re.I
+)
+_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
+_READ_AHEAD = 16
+
+
+def read_plain_jpeg(data: bytes, max_pixels: int, least_side: int | None) -> Pixels | None:
+    """The RGB pixels of a sound baseline JPEG without metadata, or `None` for any other file.
+
+    Most large data sets hold such files, and Pillow's look at the header would add a tenth to their cost.
+    """
+    if not data.startswith(b"\xff\xd8") or _NOT_PLAIN.search(data, 0, data.find(_START_OF_SCAN)):
+        return None
+    with contextlib.suppress(ValueError, KeyError, MemoryError):
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
+        if colors in ("YCbCr", "Gray") and width * height <= max_pixels:
+            return _decode(data, (width, height), "RGB", least_side)
+    return None
+
+
+def read_jpeg(data: bytes, header: JpegImageFile, least_side: int | None) -> Pixels | Image.Image:
+    """The pixels as they are stored: an array if they are RGB. Raises `ValueError` or `OSError`.
+
+    They come at a half, a quarter or an eighth of the size if that leaves no side below `least_side`.
+    """
+    assert header.fp is not None
+    start = header.fp.tell()  # Pillow has read up to the first scan's data.
+    if header.info.get("progressive") and _lacks_scans(data, start, len(header.getbands())):
+        raise ValueError("its last scans are missing")
+    try:
+        pixels = _decode(data, header.size, "GRAY" if header.mode == "L" else header.mode, least_side)
+    except ValueError as error:
+        end = data.find(_END, start)
+        if end < 0 or _is_damage(str(error), data[start:end]):
+            raise
+        return _read_irregular(data, end)
+    if header.mode == "RGB":
+        return pixels
+    layout = "CMYK;I" if header.mode == "CMYK" else "L"
+    return Image.frombytes(header.mode, (pixels.shape[1], pixels.shape[0]), pixels, "raw", layout)
+
+
+def _decode(data: bytes, size: tuple[int, int], colors: str, least_side: int | None) -> Pixels:
+    room = min(size) / least_side if least_side else 1
+    scale = next((scale for scale in (8, 4, 2) if scale <= room), None)
+    width, height = (math.ceil(side / scale) if scale else 0 for side in size)
+    # Colour is stored at half the resolution. Interpolating it is wasted on an image that shrinks so far.
+    fast = room >= 1.5
+    pixels: Pixels = simplejpeg.decode_jpeg(
+        data, colors, fastupsample=fast, min_width=width, min_height=height
+    )
+    return pixels
+
+
+def _lacks_scans(data: bytes, start: int, components: int) -> bool:
+    """Whether a progressive file ends before the last bit of each coefficient of each component."""
+    complete = 0
+    for scan in _SCAN.finditer(data, data.rfind(_START_OF_SCAN, 0, start)):
+        count = scan[1][0]
+        at = scan.end() + 2 * count
+        first, last, bits = data[at : at + 3].ljust(3, b"\xff")
+        if not bits & 0x0F:
+            complete += count * (last - first + 1)
+    return complete < components * _COEFFICIENTS
+
+
+def _is_damage(warning: str, scans: bytes) -> bool:
+    if left_over := _LEFT_OVER.search(warning):
+        # Cameras pad with zeros. If more is left over, or less, the decoder has been out of step.
+        padding = len(scans) - len(scans.rstrip(b"\0"))
+        return abs(int(left_over[1]) - padding) > _READ_AHEAD
+    return bool(_DAMAGE.search(warning))
+
+
+def _read_irregular(data: bytes, end: int) -> Image.Image:
+    """Pillow reads a file with a harmless quirk, such as stray bytes between its headers.
+
+    libjpeg gives only its first warning, so the quirk may hide missing data. Bytes that are added before the
+    `end` mark show that, because they change the pixels only if the decoder was short of data.
+    """
+    image = JpegImageFile(io.BytesIO(data))
+    extended = JpegImageFile(io.BytesIO(data[:end] + b"\x55\xaa" * _READ_AHEAD + data[end:]))
+    if image.tobytes() != extended.tobytes():
+        raise ValueError("its compressed data ends too soon")
+    return image

@@ -1,0 +1,40 @@
+"""Bilinear resizing whose filter widens along each axis that shrinks, as Pillow's and torchvision's does."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
+from PIL import Image
+
+from pipeline.formats.images import Pixels
+
+_LARGEST_FAST = 1 << 23
+"""In pixels. The fast resizer ends the process if it runs out of memory, so Pillow takes larger images."""
+
+_BILINEAR = Image.Resampling.BILINEAR
+_ANTIALIASED = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
+
+
+def resize(pixels: Pixels, size: tuple[int, int], fit: Literal["stretch", "crop"], antialias: bool) -> Pixels:
+    """`pixels` at (height, width) `size`. "crop" keeps the proportions, and cuts equally from both ends."""
+    height, width = pixels.shape[:2]
+    if fit == "crop":
+        scale = min(height / size[0], width / size[1])
+        kept_height, kept_width = (max(1, round(side * scale)) for side in size)
+        top, left = (height - kept_height) // 2, (width - kept_width) // 2
+        pixels = pixels[top : top + kept_height, left : left + kept_width]
+        height, width = kept_height, kept_width
+    # Sampling would skip whole pixels once an axis shrinks by more than two.
+    if not antialias and max(height / size[0], width / size[1]) < 2:
+        whole = (0, 0, width, height)
+        return np.array(
+            Image.fromarray(pixels).transform(size[::-1], Image.Transform.EXTENT, whole, _BILINEAR)
+        )
+    if max(height, size[0]) * max(width, size[1]) > _LARGEST_FAST:
+        return np.array(Image.fromarray(pixels).resize(size[::-1], _BILINEAR))
+    source = ImageData(width, height, PixelType.U8x3, pixels.tobytes())
+    target = ImageData(size[1], size[0], PixelType.U8x3)
+    Resizer().resize(source, target, _ANTIALIASED)
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, 3).copy()
