@@ -38,6 +38,7 @@ from pipeline.definition.chunk import Block
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Reader, Source
 from pipeline.definition.options import Count, Paths, Role, Size
+from pipeline.definition.schema import Schema
 from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
 from pipeline.sources.reading.blocks import report
@@ -149,7 +150,10 @@ class FileReader(Reader, Delegable):
         return self._found or self._source.format(self._files, self._context)
 
     def identity(self) -> Mapping[str, Any]:
-        return describe_files(self._files)
+        return {**describe_files(self._files), **({} if self.live else self._format.identity())}
+
+    def schema(self) -> Schema:
+        return Schema() if self.live else self._format.schema(self._files)
 
     def length(self) -> int | None:
         files, (index, count) = self._files, self._context.shard

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.definition.columns import Data
 from pipeline.definition.keys import Index
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.sources.reading.streams import DataFile, Stream
 
@@ -97,6 +98,14 @@ class Format:
         """Whether starting from a cursor costs the same wherever it is."""
         with file.open() as stream:
             return stream.plain
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        """What is known of the records' fields before they are read."""
+        return Schema()
+
+    def identity(self) -> Mapping[str, Any]:
+        """Facts that a resumed run must share with the stored one, besides the files and the options."""
+        return {}
 
     def least_memory(self, files: Sequence[DataFile]) -> int:
         """A lower estimate of the bytes that all records take, which spares loading data that cannot fit."""
