@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import math
-import mmap
 import os
 import struct
 import zipfile
@@ -17,18 +17,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Keys, RowKeys, as_array
 from pipeline.definition.nodes import Reader
 from pipeline.errors import DataError
+from pipeline.formats.npy import read_header
 from pipeline.registry import register
 from pipeline.sources.file_source import FileReader, FileSource
 from pipeline.sources.indexed import IndexedReader
 from pipeline.sources.reading.format import Cursor, Format, Piece
-from pipeline.sources.reading.locations import describe_files
+from pipeline.sources.reading.mapped import MappedFile
 from pipeline.sources.reading.pool import PoolKeys
 from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.reading.watch import Watch
 from pipeline.sources.tables.fields import NoSuchColumn, matching
 
 # Each mapped file holds a descriptor.
@@ -41,7 +44,7 @@ class Numpy(FileSource, kind="numpy"):
     """The rows of arrays, as dicts: an .npy file's under `field`, and an .npz file's under their own names.
 
     `columns` picks arrays of an .npz file, or fields of a structured array. Uncompressed local files are
-    mapped into memory, so they are fully shuffled at any size. Nothing is unpickled.
+    fully shuffled at any size. Nothing is unpickled.
     """
 
     suffixes = (".npy", ".npz")
@@ -65,10 +68,10 @@ class Numpy(FileSource, kind="numpy"):
 
     def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
         if context.shuffle and len(files) <= _MAPPED_FILES:
-            tables = list(filter(None, map(self.format(files, context).mapped, files)))
-            forms = [{name: (a.dtype, a.shape[1:]) for name, a in table.items()} for table in tables]
+            tables = list(filter(None, map(self.format(files, context).table, files)))
+            forms = [table.form() for table in tables]
             if forms and forms.count(forms[0]) == len(files):
-                return _MappedReader(context, files, tables)
+                return _ShuffledReader(self, context, tables)
         return FileReader(self, files, context)
 
 
@@ -85,12 +88,28 @@ class _Member(NamedTuple):
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
-    def over(self, buffer: Any, offset: int) -> np.ndarray[Any, Any]:
-        return np.ndarray(self.shape, self.dtype, buffer, offset, order="F" if self.fortran else "C")
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+    def over(self, buffer: Any, rows: int) -> np.ndarray[Any, Any]:
+        return np.ndarray((rows, *self.shape[1:]), self.dtype, buffer, order="F" if self.fortran else "C")
+
+    def gather(self, file: MappedFile, index: Index) -> np.ndarray[Any, Any]:
+        """The rows at `index`. In Fortran's order, each column is stored whole, one after another."""
+        first, width = self.offset or 0, self.dtype.itemsize
+        if not self.fortran:
+            return self.over(
+                file.gather(first + as_array(index) * self.row_bytes, self.row_bytes), len(index)
+            )
+        columns = first + np.arange(math.prod(self.shape[1:]))[:, None] * (self.shape[0] * width)
+        if isinstance(index, range):
+            return self.over(file.gather(columns + index.start * width, len(index) * width), len(index))
+        return self.over(file.gather(columns + index * width, width), len(index))
 
     def blocks(self, first: int, step: int) -> Iterator[np.ndarray[Any, Any]]:
         if self.fortran:
-            array = self.over(self._read(self.shape[0] * self.row_bytes), 0)
+            array = self.over(self._read(self.nbytes), self.shape[0])
             yield from (array[at : at + step] for at in range(first, len(array), step))
             return
         if self.offset is not None and isinstance(self.stream, io.IOBase):
@@ -110,20 +129,10 @@ class _Member(NamedTuple):
 
 
 def _member(stream: Any, name: str, offset: int | None, size: int | None) -> _Member:
-    version = np.lib.format.read_magic(stream)
-    read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     try:
-        shape, fortran, dtype = read(stream)
-    except DataError:
-        raise
-    except Exception as error:
-        raise ValueError(f"its header is damaged: {error}") from error
-    if dtype.hasobject:
-        raise DataError(
-            f'"{name}" holds Python objects, which are never unpickled; save numbers or text instead'
-        )
-    if min(shape, default=0) < 0:
-        raise ValueError(f"its header gives the shape {shape}")
+        shape, fortran, dtype = read_header(stream)
+    except ValueError as error:
+        raise DataError(f'"{name}" cannot be read: {error}') from error
     if size is not None and stream.tell() + math.prod(shape) * dtype.itemsize > size:
         raise EOFError(f"the array of shape {shape} is cut short at {size:,} bytes")
     return _Member(stream, shape, fortran, dtype, None if offset is None else offset + stream.tell())
@@ -139,6 +148,7 @@ def _native(array: np.ndarray[Any, Any]) -> Any:
 @dataclasses.dataclass(frozen=True)
 class _Arrays(Format):
     indexed = True
+    container = "zip"
     field: str
     columns: str | Sequence[str] | None
 
@@ -147,9 +157,11 @@ class _Arrays(Format):
         """The file's arrays, which have the same length. An .npy file's is under the empty name."""
         with contextlib.ExitStack() as cleanup:
             try:
-                with file.open() as stream:
+                with file.open(container="zip") as stream:
                     magic, plain = stream.read(6), stream.plain
-                stored: Any = cleanup.enter_context(file.open_stored() if plain else file.open())
+                stored: Any = cleanup.enter_context(
+                    file.open_stored() if plain else file.open(container="zip")
+                )
                 if magic.startswith(b"PK") and plain:
                     members = self._archive(cleanup.enter_context(zipfile.ZipFile(stored)), stored, cleanup)
                 elif magic == b"\x93NUMPY":
@@ -186,7 +198,7 @@ class _Arrays(Format):
             members[name] = _member(cleanup.enter_context(archive.open(entry)), name, offset, entry.file_size)
         return members
 
-    def _fields(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    def fields(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         if "" not in arrays:
             return dict(arrays)
         array = arrays[""]
@@ -196,30 +208,23 @@ class _Arrays(Format):
             else {self.field: array}
         )
 
-    def mapped(self, file: DataFile) -> dict[str, Any] | None:
-        """The file's fields as views of it, or `None` if it cannot be mapped."""
-        if file.filesystem is not None:
-            return None
-        with contextlib.suppress(DataError), self.members(file) as members, open(file.path, "rb") as handle:
-            if all(member.offset is not None for member in members.values()):
-                memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-                return self._fields(
-                    {name: member.over(memory, member.offset or 0) for name, member in members.items()}
-                )
+    def table(self, file: DataFile) -> _Table | None:
+        """The file's rows for random access, or `None` unless it is local and uncompressed."""
+        if file.filesystem is None:
+            with contextlib.suppress(DataError), self.members(file) as members:
+                if all(member.offset is not None for member in members.values()):
+                    return _Table(self, file, members)
         return None
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         with self.members(file) as members:
             step, row = _step(members, size), start.row
-            mapped = self.mapped(file) if any(member.fortran for member in members.values()) else None
-            if mapped:
-                length = len(next(iter(mapped.values())))
-                tables = (
-                    {name: a[at : at + step] for name, a in mapped.items()} for at in range(row, length, step)
-                )
+            if any(member.fortran for member in members.values()) and (whole := self.table(file)):
+                stretches = (range(at, min(at + step, whole.length)) for at in range(row, whole.length, step))
+                tables: Iterator[dict[str, Any]] = map(whole.gather, stretches)
             else:
                 blocks = zip(*[member.blocks(row, step) for member in members.values()], strict=True)
-                tables = (self._fields(dict(zip(members, block, strict=True))) for block in blocks)
+                tables = (self.fields(dict(zip(members, block, strict=True))) for block in blocks)
             for table in tables:
                 rows = range(row, row := row + len(next(iter(table.values()))))
                 yield Piece(
@@ -246,35 +251,84 @@ def _step(members: Mapping[str, _Member], size: int) -> int:
     return max(1, size // max(1, sum([member.row_bytes for member in members.values()])))
 
 
-class _MappedReader(IndexedReader):
-    def __init__(self, context: Context, files: Sequence[DataFile], tables: list[dict[str, Any]]) -> None:
-        lengths = [len(next(iter(table.values()))) for table in tables]
+class _Table:
+    """The rows of an uncompressed local file."""
+
+    def __init__(self, format: _Arrays, file: DataFile, members: Mapping[str, _Member]) -> None:
+        self.file = file
+        self.length = next(iter(members.values())).shape[0]
+        self.nbytes = sum(member.nbytes for member in members.values())
+        self._format = format
+        self._members = members
+
+    def form(self) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+        """The dtype and shape of each field of a row."""
+        empty = self._format.fields({name: member.over(b"", 0) for name, member in self._members.items()})
+        return {name: (array.dtype, array.shape[1:]) for name, array in empty.items()}
+
+    def gather(self, index: Index) -> dict[str, Any]:
+        """The fields of some rows, read from the file."""
+        arrays = {name: member.gather(self._mapped, index) for name, member in self._members.items()}
+        return self._format.fields(arrays)
+
+    def take(self, index: Index) -> dict[str, Any]:
+        """As `gather`, but from a copy of all the rows in memory."""
+        fields: dict[str, Any] = self._loaded.take(index).tree
+        return fields
+
+    @functools.cached_property
+    def _mapped(self) -> MappedFile:
+        return MappedFile(self.file)
+
+    @functools.cached_property
+    def _loaded(self) -> Columns:
+        arrays = {}
+        with self.file.open_stored() as stored:
+            for name, member in self._members.items():
+                stored.seek(member.offset or 0)
+                arrays[name] = member.over(stored.read(member.nbytes), self.length)
+        return Columns(self._format.fields(arrays), self.length)
+
+
+class _ShuffledReader(IndexedReader):
+    """A full shuffle, in the same order whether or not the rows fit `shuffle_bytes`."""
+
+    def __init__(self, source: Numpy, context: Context, tables: list[_Table]) -> None:
+        lengths = [table.length for table in tables]
         super().__init__(context, sum(lengths))
-        self._files = files
+        self._source = source
+        self._files = [table.file for table in tables]
         self._tables = tables
+        self._form = tables[0].form()
+        self._fits = sum(table.nbytes for table in tables) <= source.shuffle_bytes
+        self._watch = Watch(self._files, context)
         self._starts = np.cumsum([0, *lengths])
-        self._origins = [(file.name, i, range(lengths[i]), None) for i, file in enumerate(files)]
+        self._origins = [(file.name, i, range(lengths[i]), None) for i, file in enumerate(self._files)]
 
     def identity(self) -> dict[str, Any]:
-        return describe_files(self._files)
+        return self._source.describe(self._files, self.context)
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        yield from super().read(epoch, state)
+        self._watch.check()
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
-        index = as_array(index)
+        index, rows = as_array(index), _Table.take if self._fits else _Table.gather
         if len(self._tables) == 1:
-            fields = Columns(self._tables[0], self.total).take(index).tree
+            fields = rows(self._tables[0], index)
             keys: Keys = RowKeys(self.context.name, index, epoch, self._files[0].name)
         else:
             fields = {
-                name: np.empty((len(index), *a.shape[1:]), a.dtype) for name, a in self._tables[0].items()
+                name: np.empty((len(index), *shape), dtype) for name, (dtype, shape) in self._form.items()
             }
             owners = self._starts.searchsorted(index, "right") - 1
             for owner in np.unique(owners).tolist():
                 places = np.flatnonzero(owners == owner)
-                for name, array in self._tables[owner].items():
-                    fields[name][places] = array[index[places] - self._starts[owner]]
+                for name, array in rows(self._tables[owner], index[places] - self._starts[owner]).items():
+                    fields[name][places] = array
             keys = PoolKeys(self.context.name, epoch, self._origins, self._starts, index)
         ready = {
-            name: a if a.dtype.kind in "biufc" and a.dtype.isnative else _native(a)
+            name: a if a.dtype.kind in "biufc" and a.dtype.isnative and a.flags.c_contiguous else _native(a)
             for name, a in fields.items()
         }
         return Columns(ready, len(index)), keys

@@ -32,7 +32,7 @@ import functools
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pipeline.definition.chunk import Block
 from pipeline.definition.context import Context
@@ -43,14 +43,18 @@ from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
 from pipeline.sources.reading.blocks import report
 from pipeline.sources.reading.elsewhere import Delegable, Loader, Workers, visible
+from pipeline.sources.reading.file_set import describe_files
 from pipeline.sources.reading.format import Cursor, Format
 from pipeline.sources.reading.gaps import settled
-from pipeline.sources.reading.locations import NotFound, describe_files, find_files, suffix_of
+from pipeline.sources.reading.listing import BadLocation
+from pipeline.sources.reading.locations import Finder
+from pipeline.sources.reading.names import is_bookkeeping, suffix_of, unpacked_name
 from pipeline.sources.reading.parts import Part, deal, split, whole
 from pipeline.sources.reading.pool import Pool, PoolReader
 from pipeline.sources.reading.scanning import RecordLoader, Scanned
 from pipeline.sources.reading.streaming import LANES, Streaming
 from pipeline.sources.reading.streams import DataFile, without_secrets
+from pipeline.sources.reading.watch import Watch
 from runners import size_of
 
 PIECE_BYTES = 1 << 20
@@ -64,7 +68,10 @@ _COUNTED_BYTES = 4 << 20
 
 
 class Located(Source):
-    """A source whose first option says where its files are."""
+    """A source whose first option says where its files are.
+
+    The files of a folder or glob are sorted by path. With `sort="number"`, `2.png` comes before `10.png`.
+    """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
     """The suffixes, in lower case and without a compression's, of the files that are read from a folder."""
@@ -72,7 +79,8 @@ class Located(Source):
     path: Paths
     _: KW_ONLY
     storage_options: Annotated[Mapping[str, Any] | None, Role.TUNING] = None
-    retries: Annotated[Count, Role.TUNING] = 4
+    retries: Annotated[Count, Role.TUNING] = 5
+    sort: Literal["name", "number"] | None = None
 
     def __repr__(self) -> str:
         # The storage options, like a URL's query, may hold credentials.
@@ -81,12 +89,21 @@ class Located(Source):
 
     def find(self, context: Context) -> list[DataFile]:
         """At least one file. Raises `DefinitionError` otherwise."""
-        paths = [self.path] if isinstance(self.path, str | os.PathLike) else self.path
-        options = self.storage_options or {}
+        finder = Finder(
+            self.suffixes, self.storage_options or {}, self.retries, self.sort == "number", context
+        )
         try:
-            return find_files(list(map(str, paths)), self.suffixes, options, self.retries, context)
-        except NotFound as error:
+            return finder.find(self._locations())
+        except BadLocation as error:
             raise self.refuse(str(error), "path") from None
+
+    def describe(self, files: Sequence[DataFile], context: Context) -> dict[str, Any]:
+        """The identity of a reader of `files`."""
+        ordered = self.sort is not None or len(self._locations()) == len(files)
+        return describe_files(files, context, ordered)
+
+    def _locations(self) -> list[str]:
+        return list(map(str, [self.path] if isinstance(self.path, str | os.PathLike) else self.path))
 
 
 class FileSource(Located):
@@ -122,9 +139,9 @@ def source_for(path: str) -> FileSource | None:
     if not os.path.isdir(path):
         # In a folder, such files are more often notes about the data than data.
         by_suffix |= {".json": by_suffix[".jsonl"], ".log": by_suffix[".txt"]}
-    inside = (name for _, _, names in os.walk(path) for name in sorted(names) if name[0] not in "._")
+    inside = (name for _, _, names in os.walk(path) for name in sorted(names) if not is_bookkeeping(name))
     for name in inside if os.path.isdir(path) else [without_secrets(path)]:
-        if kind := by_suffix.get(suffix_of(name)):
+        if kind := by_suffix.get(suffix_of(unpacked_name(name))) or by_suffix.get(suffix_of(name)):
             return kind(path)
     return None
 
@@ -140,6 +157,7 @@ class FileReader(Reader, Delegable):
         self._bytes = sum([file.size or 0 for file in files])
         self._size = min(LANE_BYTES if context.shuffle else PIECE_BYTES, 1 + source.shuffle_bytes // LANES)
         self._loaded: PoolReader | None = None
+        self._watch = Watch(files, context)
         self._workers: Workers | None = None
         self._may_fit = context.shuffle and not self.live
         # A pipe may stay silent for long, and opening a run must not wait for it.
@@ -150,7 +168,10 @@ class FileReader(Reader, Delegable):
         return self._found or self._source.format(self._files, self._context)
 
     def identity(self) -> Mapping[str, Any]:
-        return {**describe_files(self._files), **({} if self.live else self._format.identity())}
+        return {
+            **self._source.describe(self._files, self._context),
+            **({} if self.live else self._format.identity()),
+        }
 
     def schema(self) -> Schema:
         return Schema() if self.live else self._format.schema(self._files)
@@ -180,6 +201,7 @@ class FileReader(Reader, Delegable):
             )
         if self._loaded is not None:
             yield from self._loaded.read(epoch, state)
+            self._watch.check()
         elif self._context.shuffle:
             self._may_fit = False
             yield from self._streaming.mixed(epoch, state)

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import dataclasses
 import io
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from pipeline.definition.context import Context
 from pipeline.errors import DataError, describe_exception, did_you_mean
 from pipeline.formats.msgpack_records import unpack_record
+from pipeline.formats.npy import read_header
 from pipeline.formats.tar import BLOCK, TarReader
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.format import Cursor, Format, RecordFormat
 from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.tar_samples import Review, sample_members
 
 KEY_FIELD = "__key__"
 MAX_SAMPLE = 2 << 30
 MAX_FIELDS = 1 << 16
-_SURVEY_BYTES = 1 << 20
 
 
 @register
@@ -35,66 +34,43 @@ class WebDataset(FileSource, kind="webdataset"):
 
     The rest of a member's name is its field, and `__key__` the shared part. With `decode`, labels, text,
     JSON, msgpack and .npy become values; everything else, images included, stays bytes.
-    `fields` keeps only some fields.
+    `fields` keeps only some fields. `key_ends` is `"first_dot"` or `"last_dot"`, for names such as
+    `22.05.png`, which are refused until it says where the shared part ends.
     """
 
     suffixes = (".tar", ".tgz")
     _: KW_ONLY
     fields: Sequence[str] | None = None
     decode: bool = True
+    key_ends: Literal["first_dot", "last_dot"] | None = None
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        samples = _Samples(self.fields, self.decode)
-        if self.fields is None and not files[0].pipe and (key := _stray(samples, files[0])):
-            context.warn(
-                f'{files[0].name}: the members of sample "{key}" do not seem to be next to each other, so '
-                "items lack fields; pack with tar --sort=name, or set fields="
-            )
-        return samples
-
-
-def _stray(samples: _Samples, file: DataFile) -> str | None:
-    """An early sample that comes twice, or is a label alone while another is content alone."""
-    records: Any = []
-    # Reading meets a fault again, in its place among the records.
-    with (
-        contextlib.suppress(DataError),
-        contextlib.closing(samples.read(file, Cursor(), _SURVEY_BYTES)) as pieces,
-    ):
-        records = next((piece.data for piece in pieces), [])
-    keys = collections.Counter(record[KEY_FIELD] for record in records)
-    labels, unlabelled = [], False
-    for record in records:
-        decoded = [field.rpartition(".")[2] in _DECODERS for field in record.keys() - {KEY_FIELD}]
-        labels += [record[KEY_FIELD]] if all(decoded) else []
-        unlabelled |= not any(decoded)
-    strays: list[str] = [key for key, count in keys.items() if count > 1] + (labels if unlabelled else [])
-    return next(iter(strays), None)
+        # With `fields`, a sample that was grouped wrongly lacks one. A stored run keeps its samples.
+        settled = self.fields is not None or getattr(context, "version", 2) == 1
+        review = None if settled else Review.survey(files[0], self.key_ends)
+        return _Samples(self.fields, self.decode, self.key_ends == "last_dot", review)
 
 
 @dataclasses.dataclass
 class _Samples(RecordFormat):
+    container = "tar"
     fields: Sequence[str] | None
     decoding: bool
+    last_dot: bool
+    review: Review | None
 
     def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
-        reader = TarReader(stream, start.offset)
+        reader, file = TarReader(stream, start.offset), stream.stored.file
         sample: dict[str, Any] = {}
         problem, size = "", 0
-        for member in reader:
-            folder, slash, name = member.name.rpartition("/")
-            stem, _, field = name.partition(".")
-            # Folders, hidden files, files without a suffix and archives' own notes belong to no sample.
-            if member.kind == b"5" or not stem or not field or _is_note(member.name):
-                continue
-            key, field = folder + slash + stem, field.lower()
+        for key, field, member in sample_members(reader, self.last_dot):
             if key != sample.get(KEY_FIELD):
                 if sample:
-                    yield self._checked(sample, problem), member.start
+                    yield self._checked(sample, problem, file), member.start
                 sample, problem, size = {KEY_FIELD: key}, "", 0
             wanted = self.fields is None or field in self.fields
             size += member.size * wanted
-            if wanted and member.kind not in b"0\x007":
+            if wanted and not member.is_file:
                 problem = (
                     f"{member.name} is a link or a special file; pack with tar's -h and --hard-dereference"
                 )
@@ -105,14 +81,18 @@ class _Samples(RecordFormat):
                     f'sample "{key}" is over the limit of {MAX_SAMPLE:,} bytes or {MAX_FIELDS:,} members'
                 )
             else:
-                sample[field] = reader.body(member.size) if wanted else None
+                sample[field] = reader.content(member) if wanted else None
+                if member.regions is not None:
+                    stream.holes += member.size * wanted
         if sample:
             # A reader that starts here must still find an end mark.
-            yield self._checked(sample, problem), (reader.offset // BLOCK - 1) * BLOCK
+            yield self._checked(sample, problem, file), (reader.offset // BLOCK - 1) * BLOCK
 
-    def _checked(self, sample: dict[str, Any], problem: str) -> Any:
+    def _checked(self, sample: dict[str, Any], problem: str, file: DataFile) -> Any:
         if problem:
             return DataError(problem)
+        if self.review and (fields := sample.keys() - {KEY_FIELD}) != self.review.usual:
+            self.review.check(file, sample[KEY_FIELD], fields)
         for name in self.fields or ():
             if name not in sample:
                 return DataError(
@@ -126,7 +106,8 @@ class _Samples(RecordFormat):
             if decoder := _DECODERS.get(field.rpartition(".")[2]):
                 try:
                     item[field] = decoder(data)
-                # NumPy's parser of headers raises many kinds.
+                except MemoryError:
+                    raise
                 except Exception as error:
                     raise DataError(
                         f"{record.get(KEY_FIELD, '*')}.{field} cannot be decoded "
@@ -135,17 +116,8 @@ class _Samples(RecordFormat):
         return item
 
 
-def _is_note(path: str) -> bool:
-    top = path.removeprefix("./").partition("/")[0]
-    return top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
-
-
 def _array(data: bytes) -> Any:
-    npy, file = np.lib.format, io.BytesIO(data)
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran, dtype = read_header(file)
-    if dtype.hasobject:
-        raise ValueError("it holds pickled objects")
+    shape, fortran, dtype = read_header(file := io.BytesIO(data))
     if math.prod(shape) * dtype.itemsize != len(data) - file.tell():
         raise ValueError(f"it is not the size of a {dtype} array of shape {shape}")
     return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if fortran else "C").copy()

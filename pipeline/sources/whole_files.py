@@ -29,8 +29,8 @@ from pipeline.sources.reading.elsewhere import (
     require_folder,
     visible,
 )
-from pipeline.sources.reading.locations import describe_files
 from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.reading.versions import FileChanged
 
 MAX_FILE = 2 << 30
 _FETCH_SECONDS = 0.02
@@ -54,8 +54,8 @@ class Files(Located, kind="files"):
                 f"{files[0].name} is a stream, not a file; read it with text, csv or jsonl", "path"
             )
         if any(file.filesystem for file in files):
-            return _RemoteFilesReader(context, files, self.requests)
-        return _FilesReader(context, files)
+            return _RemoteFilesReader(self, context, files)
+        return _FilesReader(self, context, files)
 
 
 class _FileKeys(Keys):
@@ -109,14 +109,17 @@ def _load(unread: _UnreadFiles) -> list[Any]:
         try:
             items.append(_read(file))
         except DataError as error:
-            require_folder(file)
             items.append(Unreadable(error.message))
+        except FileChanged:
+            require_folder(file)
+            raise
     return items
 
 
 class _FilesReader(IndexedReader, Delegable):
-    def __init__(self, context: Context, files: Sequence[DataFile]) -> None:
+    def __init__(self, source: Files, context: Context, files: Sequence[DataFile]) -> None:
         super().__init__(context, len(files))
+        self._source = source
         self._files = files
         self._delegated = False
 
@@ -125,7 +128,7 @@ class _FilesReader(IndexedReader, Delegable):
         return _load if self._delegated else None
 
     def identity(self) -> dict[str, Any]:
-        return describe_files(self._files)
+        return self._source.describe(self._files, self.context)
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
         keys = _FileKeys(self.context.name, epoch, self._files, index)
@@ -153,13 +156,9 @@ class _FilesReader(IndexedReader, Delegable):
 
 
 class _RemoteFilesReader(_FilesReader):
-    def __init__(self, context: Context, files: Sequence[DataFile], requests: int) -> None:
-        super().__init__(context, files)
-        self._requests = requests
-
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         numbers, self._failed = self.upcoming(epoch, state or 0), dict[int, DataError]()
-        self._fetched = ahead(self.context, super()._item, numbers, self._requests, self._size)
+        self._fetched = ahead(self.context, super()._item, numbers, self._source.requests, self._size)
         with contextlib.closing(self._fetched):
             yield from super().read(epoch, state)
 

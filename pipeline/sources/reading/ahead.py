@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import contextlib
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
+from pipeline.definition.chunk import Stopped
 from pipeline.definition.context import Context
 from runners import Queue, ThreadRunner
 
@@ -17,6 +19,14 @@ REQUESTS = 32
 _AHEAD_BYTES = 128 << 20
 # More are queued than there are threads, so that one slow answer does not leave the others idle.
 _QUEUED = 4
+
+
+def each(context: Context, request: Callable[[T], R], items: Iterable[T], at_once: bool) -> list[R]:
+    """The result of `request` for each item, made one after another or, if `at_once`, by several threads."""
+    if not at_once:
+        return list(map(request, items))
+    with contextlib.closing(ahead(context, request, items)) as outcomes:
+        return [outcome.result() for outcome in outcomes]
 
 
 def ahead(
@@ -45,7 +55,7 @@ def ahead(
         def task() -> None:
             try:
                 future.set_result(request(item))
-            except Exception as error:
+            except (Exception, Stopped) as error:
                 future.set_exception(error)
 
         tasks.put_nowait(task)

@@ -3,52 +3,88 @@
 from __future__ import annotations
 
 import contextlib
-import io
+import re
+import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from pipeline.errors import DataError
+from pipeline.errors import DataError, StageError
+from pipeline.formats.framing import Readable
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_STEP = 1 << 16
 
 
 def codec_of(head: bytes, name: str) -> str | None:
     """The compression of the file `name`, whose first few hundred bytes are `head`."""
-    if head.startswith(b"\x1f\x8b\x08"):
-        # A record's length can look like gzip's magic, but what follows it does not inflate.
-        with contextlib.suppress(zlib.error):
+    # A record's length can look like the short magic of gzip or zlib, but what follows it does not inflate.
+    with contextlib.suppress(zlib.error):
+        if head.startswith(b"\x1f\x8b\x08"):
             if not name.lower().endswith(("gz", ".gzip")):
                 zlib.decompressobj(31).decompress(head)
             return "gzip"
-    if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+        if re.match(rb"x[\x01\x5e\x9c\xda]", head) and not head.isascii():
+            inflater = zlib.decompressobj()
+            inflater.decompress(head)
+            return "zlib" if inflater.eof or len(head) > 256 else None
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
         return "zstd"
     if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
         return "bzip2"
     return "xz" if head.startswith(b"\xfd7zXZ\0") else None
 
 
-def decompressor(codec: str, stored: io.RawIOBase) -> Callable[[int], bytes]:
-    """A function that reads on in the content of `stored`, and raises only `DataError`."""
-    inflate: Callable[[int], bytes]
-    if codec == "zstd":
-        import pyarrow
+def decompressed(codec: str, stored: Readable) -> Iterator[bytes]:
+    """The content of every stream in `stored`. Zeros may pad the streams; anything else is a `DataError`.
 
-        inflate = pyarrow.CompressedInputStream(stored, "zstd").read
-    else:
+    The standard library's files take a damaged later stream for the end of the data.
+    """
+    begin, data = _decompressor(codec), stored.read(_STEP)
+    with as_damage(f"the file's {codec} data is cut short or damaged"):
+        while data:
+            stream = begin()
+            while not stream.eof:
+                content = stream.decompress(data, _STEP)
+                data = getattr(stream, "unconsumed_tail", b"")
+                if content:
+                    yield content
+                elif not stream.eof and not data and not (data := stored.read(_STEP)):
+                    raise EOFError("it ends inside a stream")
+            data = stream.unused_data.lstrip(b"\0")
+            while not data and (more := stored.read(_STEP)):
+                data = more.lstrip(b"\0")
+
+
+@contextlib.contextmanager
+def as_damage(message: str) -> Iterator[None]:
+    """Turns what a decoder raises into a `DataError`, unless the fault is not the data's."""
+    try:
+        yield
+    except (StageError, MemoryError):
+        raise
+    except Exception as error:
+        if "not enough memory" in str(error):  # zstd has one exception for everything.
+            raise MemoryError(str(error)) from error
+        raise DataError(f"{message}: {error}") from error
+
+
+def _decompressor(codec: str) -> Callable[[], Any]:
+    if codec == "bzip2":
         import bz2
-        import gzip
+
+        return bz2.BZ2Decompressor
+    if codec == "xz":
         import lzma
 
-        opener: Any = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}[codec]
-        inflate = opener(stored).read1
+        return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ)
+    if codec == "zstd":
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
 
-    def read(size: int) -> bytes:
-        try:
-            return inflate(min(size, 1 << 16))
-        except DataError:
-            raise
-        except Exception as error:
-            raise DataError(f"the file's {codec} data is cut short or damaged: {error}") from error
-
-    return read
+        # By default the library refuses the long windows of `zstd --long`.
+        window = zstd.DecompressionParameter.window_log_max
+        return lambda: zstd.ZstdDecompressor(options={window: window.bounds()[1]})
+    return lambda: zlib.decompressobj(31 if codec == "gzip" else 15)

@@ -11,8 +11,9 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from pipeline.definition.columns import Columns
-from pipeline.errors import DataError, StageError
+from pipeline.errors import StageError
 from pipeline.sources.reading.format import Format
+from pipeline.sources.reading.retries import Retries
 from pipeline.sources.reading.streams import DataFile
 from runners import WorkerDied
 from runners.pickling import NotSendable
@@ -59,7 +60,7 @@ def visible(file: DataFile, workers: Workers, format: Format | None = None) -> b
     """Whether a worker finds the same file under the same path, and can be sent its `format`."""
     for _ in range(_TRIES):
         try:
-            return all(list(workers.stream(_look_for, dataclasses.replace(file, retries=0), format)))
+            return all(list(workers.stream(_look_for, dataclasses.replace(file, retries=Retries()), format)))
         except NotSendable:
             break
         except WorkerDied:
@@ -71,8 +72,8 @@ def _look_for(file: DataFile, format: Format | None) -> Iterator[bool]:
     try:
         with file.open_stored() as stored:
             stored.read(1)
-        yield file.filesystem is not None or os.path.getsize(file.path) == file.size
-    except DataError:
+        yield True
+    except StageError:
         yield False
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -61,6 +61,9 @@ class Format:
     raw = False
     """Whether pieces hold lists of undecoded records, for `decode`."""
 
+    container: ClassVar[str | None] = None
+    """`"tar"` or `"zip"`, if the files are archives of that kind. Other archives are unpacked first."""
+
     reader_bytes: int = 0
     """The memory that a `read` holds besides its piece, if large. It limits how many run at once."""
 
@@ -96,7 +99,7 @@ class Format:
 
     def seeks(self, file: DataFile) -> bool:
         """Whether starting from a cursor costs the same wherever it is."""
-        with file.open() as stream:
+        with file.open(container=self.container) as stream:
             return stream.plain
 
     def schema(self, files: Sequence[DataFile]) -> Schema:
@@ -131,7 +134,7 @@ class RecordFormat(Format):
         faults: list[Fault] = []
         offset, row, _ = start
         failure = None
-        with file.open(offset) as stream:
+        with file.open(offset, self.container) as stream:
             try:
                 for record, offset in self.records(stream, start):
                     if isinstance(record, DataError):
@@ -140,8 +143,9 @@ class RecordFormat(Format):
                         data.append(record)
                         rows.append(row)
                     row += 1
-                    if offset - start.offset >= size or row - start.row >= PIECE_RECORDS or file.pipe:
-                        start = Cursor(offset, row)
+                    held = offset - start.offset + stream.holes
+                    if held >= size or row - start.row >= PIECE_RECORDS or file.pipe:
+                        start, stream.holes = Cursor(offset, row), 0
                         yield Piece(data, np.array(rows, np.int64), start, None, faults)
                         data, rows, faults = [], [], []
             except DataError as error:

@@ -40,9 +40,8 @@ class Part(NamedTuple):
         if cursor == END:
             return
         try:
-            with contextlib.closing(
-                (format.visit if brief else format.read)(self.file, cursor, size)
-            ) as pieces:
+            read = format.visit if brief else format.read
+            with contextlib.closing(verified(self.file, read(self.file, cursor, size))) as pieces:
                 for piece in pieces:
                     cursor = piece.after
                     if self.stop is not None and cursor.row >= self.stop:
@@ -73,6 +72,22 @@ class Part(NamedTuple):
                 return
             start = held[0].after
             yield held
+
+
+def verified(file: DataFile, pieces: Generator[Piece]) -> Generator[Piece]:
+    """`pieces`, for as long as `file` has not changed. A format may read a local file by its path."""
+    with contextlib.closing(pieces):
+        if file.filesystem is not None:
+            yield from pieces
+            return
+        try:
+            for piece in pieces:
+                file.verify()
+                yield piece
+        except Exception:
+            file.verify()
+            raise
+        file.verify()
 
 
 def _before(piece: Piece, stop: int) -> Piece:

@@ -2,30 +2,82 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from pipeline.definition.chunk import Stopped
+from pipeline.errors import PipelineError
 
 T = TypeVar("T")
+
+POLL_SECONDS = 0.05
 _FIRST_PAUSE = 0.1
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, TypeError)
+_LONGEST_PAUSE = 10
+_LONGEST_RETRY_AFTER = 300
+_LASTING = (
+    *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError),
+    *(ImportError, TypeError, ValueError, MemoryError, PipelineError),
+)
 
 
-def retrying(action: Callable[[], T], retries: int) -> T:
+@dataclasses.dataclass(frozen=True)
+class Retries:
+    """How many further tries a request gets. Waiting ends as soon as `cancelled()` is true."""
+
+    count: int = 0
+    cancelled: Callable[[], bool] = bool
+
+    def __reduce__(self) -> Any:
+        # The run that can be cancelled is in this process only.
+        return Retries, (self.count,)
+
+    def check(self) -> None:
+        if self.cancelled():
+            raise Stopped
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self.check()
+            time.sleep(min(left, POLL_SECONDS))
+
+
+def retrying(action: Callable[[], T], retries: Retries) -> T:
     """The result of `action`, which is tried again after faults that may pass, with growing pauses."""
-    for attempt in range(retries):
+    pause = _FIRST_PAUSE
+    for _ in range(retries.count):
         try:
             return action()
         except Exception as error:
-            if _lasts(error):
+            if is_lasting(error):
                 raise
-        time.sleep(min(_FIRST_PAUSE * 2**attempt, 2))
+            asked = _retry_after(error)
+        retries.sleep(max(pause, min(asked, _LONGEST_RETRY_AFTER)))
+        pause = min(4 * pause, _LONGEST_PAUSE)
     return action()
 
 
-def _lasts(error: BaseException) -> bool:
-    # fsspec reports any failure to reach an HTTP server as a missing file, with the real one as its cause.
-    status = getattr(error.__cause__, "status", None) or getattr(error, "status", None)
-    if isinstance(status, int):
-        return status < 500 and status not in (408, 429)
-    return isinstance(error, _LASTING) and not isinstance(error.__cause__, ConnectionError | TimeoutError)
+def is_lasting(error: BaseException) -> bool:
+    """Whether another try would meet the same fault."""
+    if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, OSError):
+        # fsspec reports any failure to reach an HTTP server as a missing file, caused by the real one.
+        return is_lasting(error.__cause__)
+    for fault in (error.__cause__, error):
+        # aiohttp's name for it, and gcsfs's.
+        status = getattr(fault, "code" if type(fault).__name__ == "HttpError" else "status", None)
+        if isinstance(status, int) and status >= 400:
+            return status < 500 and status not in (408, 429)
+    return isinstance(error, _LASTING) or type(error).__name__ == "NoCredentialsError"
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds that an HTTP server asked for, as a number or as a date."""
+    from email.utils import parsedate_to_datetime
+
+    value = (getattr(error.__cause__ or error, "headers", None) or {}).get("Retry-After", "")
+    with contextlib.suppress(ValueError):
+        return float(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+    return 0

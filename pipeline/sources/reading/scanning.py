@@ -20,8 +20,9 @@ from pipeline.definition.keys import Index, as_array, pick
 from pipeline.errors import DataError, StageError
 from pipeline.sources.reading.elsewhere import Unread, Workers, require_folder
 from pipeline.sources.reading.format import Cursor, Format, Piece
-from pipeline.sources.reading.parts import Part
+from pipeline.sources.reading.parts import Part, verified
 from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.reading.versions import FileChanged
 from runners import Queue, QueueClosed, ThreadRunner, WorkerDied, size_of
 
 COMPRESSED_BYTES = 16 << 20
@@ -77,7 +78,7 @@ def _scan(
         return
     entries = set(format.boundaries(file, size)) if format.indexed else None
     entry = start
-    with contextlib.closing(format.read(file, start, size)) as pieces:
+    with contextlib.closing(verified(file, format.read(file, start, size))) as pieces:
         for piece in pieces:
             if seeks and (entries is None or start in entries):
                 entry = start
@@ -185,7 +186,7 @@ class RecordLoader:
         if self._pieces is None or self._stretch != (path, origin.entry) or self._at.row > origin.start.row:
             if self._pieces is not None:
                 self._pieces.close()
-            self._pieces = self._format.read(origin.file, origin.start, self._size)
+            self._pieces = verified(origin.file, self._format.read(origin.file, origin.start, self._size))
             self._stretch, self._at = (path, origin.entry), origin.start
         for piece in self._pieces:
             start, self._at = self._at, piece.after
@@ -195,4 +196,4 @@ class RecordLoader:
             if start.row > origin.start.row:
                 break
         self._stretch = None
-        raise StageError(f"{origin.file.name} has changed since the run began to read it")
+        raise FileChanged.of(origin.file.name, "has changed")

@@ -5,18 +5,29 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import functools
 import io
 import os
 import re
-from collections.abc import Callable
-from typing import Any, Self
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
-from pipeline.errors import DataError, describe_exception
-from pipeline.sources.reading.compression import codec_of, decompressor
-from pipeline.sources.reading.pipes import Interrupted, Pipe
-from pipeline.sources.reading.retries import retrying
+from pipeline.errors import DataError, StageError, describe_exception
+from pipeline.sources.reading.archives import archive_of, untarred, unzipped
+from pipeline.sources.reading.compression import codec_of, decompressed
+from pipeline.sources.reading.connections import connect
+from pipeline.sources.reading.pipes import Pipe
+from pipeline.sources.reading.retries import Retries, is_lasting, retrying
+from pipeline.sources.reading.versions import FileChanged, Version
 
+T = TypeVar("T")
+
+_HEAD = 512
+# As in a compressed tar archive of a compressed file.
+_MOST_LAYERS = 3
 _STEP = 1 << 20
+_NO_RETRIES = Retries()
 
 
 def without_secrets(text: str) -> str:
@@ -29,28 +40,42 @@ class DataFile:
     """One file of a source. Unless it is a pipe, it can be pickled and opened in another process.
 
     `name` is how messages show it, and `size` its stored length, or `None` if that is unknown. `filesystem`
-    is fsspec's, or `None` for a local file.
+    is fsspec's, or `None` for a local file. Reading raises `FileChanged` unless it still has its `version`.
     """
 
     name: str
     path: str
     size: int | None
-    retries: int = 0
+    retries: Retries = _NO_RETRIES
     filesystem: Any = None
     pipe: Pipe | None = None
+    version: Version = dataclasses.field(default=None, compare=False)
 
-    def open(self, offset: int = 0) -> Stream:
-        """Its content from byte `offset`, decompressed if it is gzip, zstd, bzip2 or xz."""
+    def open(self, offset: int = 0, container: str | None = None) -> Stream:
+        """Its content from byte `offset`: decompressed, and if it is an archive, that of the one file in it.
+
+        `container` is the kind of archive, `"zip"` or `"tar"`, that the caller reads by itself.
+        """
         stored = self.open_stored()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(stored.close)
-            codec = codec_of(stored.read(512), self.name)
-            if codec is None:
-                stored.seek(offset)
-                stream = Stream(stored.read, stored, offset, plain=True)
+            head = stored.read(_HEAD)
+            stored.seek(0)
+            stream = Stream(stored.read, stored, plain=True)
+            for _ in range(_MOST_LAYERS):
+                if codec := codec_of(head, self.name):
+                    pieces = decompressed(codec, types.SimpleNamespace(read=stream.read1))
+                elif (archive := archive_of(head)) == "tar" != container:
+                    pieces = untarred(stream, self.name)
+                elif archive == "zip" != container and stream.plain and self.pipe is None:
+                    pieces = unzipped(stored, self.name)
+                else:
+                    break
+                stream = Stream(functools.partial(_next_piece, pieces), stored)
+                head = stream.peek(_HEAD)
+            if stream.plain:
+                stream = Stream(stored.read, stored, stored.seek(offset), plain=True)
             else:
-                stored.seek(0)
-                stream = Stream(decompressor(codec, stored), stored)
                 stream.skip(offset)
             cleanup.pop_all()
         return stream
@@ -59,15 +84,26 @@ class DataFile:
         """Its bytes as they are stored, with `seek`. Close it when done."""
         return Stored(self)
 
+    def verify(self) -> None:
+        """Raise `FileChanged` if the file is seen to have changed since it was listed."""
+        if self.pipe is None:
+            # If the file system does not answer, the next read says so.
+            with contextlib.suppress(DataError), self.open_stored() as stored:
+                stored.verify()
+
+
+def _next_piece(pieces: Iterator[bytes], size: int) -> bytes:
+    return next(pieces, b"")
+
 
 class Stored(io.RawIOBase):
     """A read that fails is tried again on a new connection; one that keeps failing raises `DataError`."""
 
     def __init__(self, file: DataFile) -> None:
         self.file = file
-        self.ranges = file.size is not None
-        self._handle: Any = None
-        self._at = self._handle_at = 0
+        self._connection = connect(file, _STEP)
+        self._at = 0
+        self._size = file.size
 
     def readable(self) -> bool:
         return True
@@ -76,119 +112,79 @@ class Stored(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        offset += (0, self._at, self.file.size or 0)[whence]
+        if whence == os.SEEK_END and self._size is None:
+            self._at = 0
+            self._size = sum(map(len, iter(lambda: self.read(_STEP), b"")))
+        offset += (0, self._at, self._size or 0)[whence]
         if offset < 0:
             raise OSError(errno.EINVAL, "the file is too short")
         self._at = offset
         return offset
 
     def read(self, size: int = -1) -> bytes:
+        """`size` bytes, or fewer at the end; on a pipe, what has arrived."""
         file = self.file
         if size < 0:
             return self.readall()
+        if file.size == 0:
+            self.verify()
         if file.size is not None:
             size = min(size, file.size - self._at)
-        if size <= 0:
-            return b""
-        try:
-            data = (
-                file.pipe.read(self._at, size)
-                if file.pipe
-                else retrying(lambda: self._try(size), file.retries)
-            )
-        except Interrupted:
-            raise
-        except Exception as error:
-            cause = without_secrets(describe_exception(error))
-            raise DataError(f"the file cannot be read at byte {self._at}: {cause}") from error
-        self._at += len(data)
-        return data
+        parts = []
+        while size > 0 and (part := self._attempt(self._read_some, size)):
+            parts.append(part)
+            self._at += len(part)
+            size = 0 if file.pipe else size - len(part)
+        return b"".join(parts)
 
     def readall(self) -> bytes:
-        file = self.file
-        if file.size and not self._at and file.pipe is None:
-            # After a fault, `read` retries and names the cause.
-            with contextlib.suppress(Exception):
-                if len(data := _at_once(file, file.size)) == file.size:
-                    self._at = file.size
-                    return data
-        return b"".join(iter(lambda: self.read(self.file.size or _STEP), b""))
+        if self.file.size is not None:
+            return self.read(self.file.size)
+        return b"".join(iter(lambda: self.read(_STEP), b""))
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
+    def verify(self) -> None:
+        self._attempt(self._connection.verify)
+
     def close(self) -> None:
-        self._disconnect()
+        self._connection.close()
         super().close()
 
-    def _disconnect(self) -> None:
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            handle.close()
-
-    def _try(self, size: int) -> bytes:
-        try:
-            return self._fetch(size)
-        except ValueError as error:
-            self._disconnect()
-            if not self.ranges or "range requests" not in str(error):
-                raise
-            self.ranges = False
-            return self._try(size)
-        except BaseException:
-            self._disconnect()
-            raise
-
-    def _fetch(self, size: int) -> bytes:
-        if not self.ranges and self._handle_at > self._at:
-            self._disconnect()
-        if self._handle is None:
-            self._connect()
-        if self.ranges:
-            self._handle.seek(self._at)
-            self._handle_at = self._at
-        while self._handle_at < self._at and (
-            passed := self._handle.read(min(_STEP, self._at - self._handle_at))
-        ):
-            self._handle_at += len(passed)
-        data: bytes = self._handle.read(size)
-        while self.file.size is not None and len(data) < size:
-            more = self._handle.read(size - len(data))
-            if not more:
-                raise OSError(f"it ends after {self._at + len(data):,} of its {self.file.size:,} bytes")
-            data += more
-        self._handle_at += len(data)
+    def _read_some(self, size: int) -> bytes:
+        file = self.file
+        data = (file.pipe or self._connection).read(self._at, size)
+        if not data and file.size is not None:
+            raise OSError(f"it ends after {self._at:,} of its {file.size:,} bytes")
         return data
 
-    def _connect(self) -> None:
-        file, self._handle_at = self.file, 0
-        if file.filesystem is None:
-            self._handle = open(file.path, "rb", buffering=0)  # noqa: SIM115
-            size = os.fstat(self._handle.fileno()).st_size
-            if size != file.size:
-                raise OSError(f"it has changed from {file.size:,} to {size:,} bytes since the run began")
-        else:
-            self._handle = file.filesystem.open(file.path, "rb", block_size=_STEP if self.ranges else 0)
+    def _attempt(self, action: Callable[..., T], *args: Any) -> T:
+        def once() -> T:
+            try:
+                return action(*args)
+            except BaseException:
+                self._connection.close()
+                raise
 
-
-def _at_once(file: DataFile, size: int) -> bytes:
-    """A whole file in the fewest requests or system calls, each of which means a wait for the GIL too."""
-    if file.filesystem:
-        return bytes(file.filesystem.cat_file(file.path, start=0, end=size))
-    descriptor = os.open(file.path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, size + 1)  # The extra byte shows a file that has grown.
-    finally:
-        os.close(descriptor)
+        try:
+            return retrying(once, self.file.retries)
+        except (StageError, MemoryError):
+            raise
+        except Exception as error:
+            if isinstance(error, FileNotFoundError) and is_lasting(error):
+                raise FileChanged.of(self.file.name, "has been removed") from None
+            cause = without_secrets(describe_exception(error))
+            raise DataError(f"the file cannot be read at byte {self._at}: {cause}") from error
 
 
 class Stream:
     """A file's content, read forwards. `plain` says that opening it at any offset is cheap.
 
     A fault raises `DataError`, but only once the bytes before it have been returned. So only an empty result
-    means that the file has ended.
+    means that the file has ended. `holes` counts the bytes that a format has made up, for sparse data.
     """
 
     def __init__(
@@ -196,6 +192,7 @@ class Stream:
     ) -> None:
         self.stored = stored
         self.plain = plain
+        self.holes = 0
         self._read = read
         self._at = offset
         self._ahead = io.BytesIO()
@@ -229,7 +226,19 @@ class Stream:
                 size -= len(parts[-1])
         return b"".join(parts)
 
+    def peek(self, size: int) -> bytes:
+        """What `read` would give, or on a pipe `read1`, without moving on. A fault is kept for later."""
+        data = b""
+        with contextlib.suppress(DataError):
+            data = self.read1(size) if self.stored.file.pipe else self.read(size)
+        self._ahead = io.BytesIO(data + self._ahead.read())
+        self._at -= len(data)
+        return data
+
     def skip(self, size: int) -> None:
+        if self.plain and self.stored.file.pipe is None and self._at + size > self.stored.tell():
+            self._ahead, self._at = io.BytesIO(), self.stored.seek(self._at + size)
+            return
         while size > 0 and (passed := self.read1(min(size, _STEP))):
             size -= len(passed)
 

@@ -25,10 +25,8 @@ def archive(*names):
         (sources.csv, "a b\n1.0e+00 2.5\n3.0 4.0\n", 'delimiter=" "'),
         (sources.csv, "größe,n\nweiß,1\n".encode("cp1252"), "encoding="),
         (sources.jsonl, '[{"a": 1}, {"a": 2}]', "read as one item"),
-        (sources.webdataset, archive("1.jpg", "2.jpg", "1.png"), '"1" do not seem.*--sort=name'),
-        (sources.webdataset, archive("1.jpg", "2.cls"), '"2" do not seem.*--sort=name'),
     ],
-    ids=["no header", "spaces", "encoding", "array", "repeated sample", "lone label"],
+    ids=["no header", "spaces", "encoding", "array"],
 )
 def test_a_doubt_is_told_once(save, read, source, content, advice):
     with pytest.warns(PipelineWarning, match=advice) as told:

@@ -1,0 +1,54 @@
+"""The header of NumPy's .npy format."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.errors import StageError
+from pipeline.formats.dtypes import named_dtype
+
+_NAMELESS = (
+    "it holds one of the float8, float4 or int4 types, and the format does not say which; save the array as "
+    "bfloat16, or its view as uint8"
+)
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+
+
+def read_header(stream: Any) -> Header:
+    """Raises `ValueError` unless the values that follow in `stream` can be read as they are."""
+    npy = np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    try:
+        shape, fortran, dtype = read(stream)
+    except (StageError, MemoryError):
+        raise
+    # NumPy's parser raises many kinds.
+    except Exception as error:
+        raise ValueError(_NAMELESS if "<f1" in str(error) else f"its header is damaged: {error}") from error
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, which are never unpickled; save numbers or text instead")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its header gives the shape {shape}")
+    return Header(shape, fortran, _named(dtype))
+
+
+def _named(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy stores JAX's small types as bare bytes. Only bfloat16 has two, so `jax.numpy.load` assumes it."""
+    if dtype.names:
+        formats = [_named(dtype[name]) for name in dtype.names]
+        offsets = [(dtype.fields or {})[name][1] for name in dtype.names]
+        return np.dtype(
+            {"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+        )
+    if dtype.subdtype:
+        return np.dtype((_named(dtype.base), dtype.shape))
+    if dtype == "V1":
+        raise ValueError(_NAMELESS)
+    return named_dtype("bfloat16") if dtype == "V2" else dtype
