@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Position
-from pipeline.definition.keys import Key
+from pipeline.definition.keys import Key, Keys
 from pipeline.definition.nodes import Definition
 from pipeline.definition.schema import Schema
 from pipeline.errors import StageError
@@ -57,6 +57,7 @@ class Context(Protocol):
     seed: int
     shuffle: bool
     shard: tuple[int, int]
+    epochs: int | None
 
     batching: Batching | None
     """Whether the node's input items are batches."""
@@ -76,6 +77,10 @@ class Context(Protocol):
 
     eager: Eager | None
     """Set in an eager run, where users' functions must be called only from the thread that iterates."""
+
+    @property
+    def order_version(self) -> int:
+        """1 for a run that the first release started, which must keep the order that it had there; else 2."""
 
     @property
     def stopping(self) -> bool:
@@ -110,7 +115,17 @@ class Context(Protocol):
     def reject(self, error: StageError) -> None:
         """Set a record aside, or raise `error` if that would pass the node's `max_errors`.
 
-        A record is counted once by its `error.key`, however many epochs and resumes meet it.
+        A record is counted once by its `error.key`, however many epochs and resumes meet it. It counts
+        from the next chunk that the node yields, once that is consumed.
+        """
+
+    def set_aside(self, error: StageError) -> None:
+        """`reject`, for a record that the node's options say to leave out. It has no limit."""
+
+    def drop(self, keys: Keys, reason: str, *, held: bool = False) -> None:
+        """Count and list sound records that are left out, such as those of a part-filled batch.
+
+        Those that the stage's position still has `held` are no longer dropped if the run goes on from there.
         """
 
     def warn(self, message: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Protocol
@@ -11,10 +12,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from pipeline.definition.chunk import Stopped
-from pipeline.definition.keys import ChildKeys, Key, Keys
+from pipeline.definition.copies import IMMUTABLE, copy_item, detach
+from pipeline.definition.keys import Key, Keys
 from pipeline.definition.randomness import item_generator
+from pipeline.engine.batch_calls import BatchCall, make_calls
 from pipeline.engine.courtesy import Courtesy
-from pipeline.engine.pieces import Call, Failure, Piece, Step, backoff
+from pipeline.engine.pieces import BadRows, Call, Piece, Step, backoff, failures_of
 
 PIECE_SECONDS = 0.002
 """The work in one piece. It bounds the piece's bytes, its items' wait, and the time to cancel."""
@@ -56,10 +59,12 @@ def run_calls(
     return pieces
 
 
-def finish(call: Call, source: Piece, start: int, results: list[Any], before: int) -> tuple[Piece, Any]:
+def finish(
+    call: Call, source: Piece, start: int, results: list[Any], before: int, kept: Any = None
+) -> tuple[Piece, Any]:
     """The piece for a `map` or `filter` whose function gave `results` for the items of `source` from `start`.
 
-    A filter's result that is neither true nor false ends the piece early, and its error is returned too.
+    A filter's result that is not one truth value ends the piece early, and its error is returned too.
     """
     error: Exception | None = None
     if results and inspect.iscoroutine(results[0]):
@@ -71,14 +76,20 @@ def finish(call: Call, source: Piece, start: int, results: list[Any], before: in
         )
     parents: Any = range(start, start + len(results))
     if call.action == "filter":
-        verdicts, error = (b"", error) if error else _verdicts(results)
+        verdicts, error = (b"", error) if error else _verdicts(results, call.batching is not None)
         stop = start + len(verdicts)
         results = list(itertools.compress(source.items[start:stop], verdicts))
         parents = np.frombuffer(verdicts, np.uint8).astype(bool).nonzero()[0] + start
     else:
         stop = parents.stop
-    step = Step(parents, None, stop, 0, before)
-    return Piece(results, source.keys.take(parents), (*source.steps, step)), error
+    step = Step(parents, None, stop, 0, before, kept)
+    return Piece(results, step.keys(source.keys), (*source.steps, step)), error
+
+
+def finish_rest(call: Call, source: Piece, at: int, bad: BadRows, before: int) -> tuple[Piece, Any]:
+    """`finish` for what is left of the batch at `at`, once its bad rows have been reported."""
+    source.items[at] = bad.batch
+    return finish(call, source, at, [bad.result], before, bad.kept)
 
 
 def children_of(result: Any) -> Iterable[Any]:
@@ -93,17 +104,47 @@ def children_of(result: Any) -> Iterable[Any]:
     return result  # type: ignore[no-any-return]
 
 
-def _verdicts(results: list[Any]) -> tuple[bytes, Exception | None]:
+def _verdicts(results: list[Any], of_batches: bool) -> tuple[bytes, Exception | None]:
     try:
         return bytes(results), None
     except (TypeError, ValueError):
         verdicts = bytearray()
         try:
             for result in results:
-                verdicts.append(bool(result))
+                verdicts.append(_truth(result, of_batches))
         except Exception as error:
             return bytes(verdicts), error
         return bytes(verdicts), None
+
+
+def _truth(result: Any, of_batch: bool) -> bool:
+    """A list of values, or something not yet evaluated, would be true whatever it says."""
+    if type(result) in IMMUTABLE:
+        return bool(result)
+    if isinstance(result, list | tuple):
+        several = of_batch or any(getattr(value, "dtype", type(value)) == bool for value in result[:1])  # noqa: E721
+    else:
+        shape = tuple(getattr(result, "shape", ()))
+        several = bool(shape) and (of_batch or math.prod(shape) != 1)
+    if several:
+        advice = "to keep some of a batch's rows, filter before batch" if of_batch else "use any() or all()"
+        raise TypeError(
+            f"a filter must return one truth value, not a {type(result).__name__} of them; {advice}"
+        )
+    if isinstance(result, Iterator) or callable(result):
+        raise TypeError(
+            f"a filter must return one truth value, not a {type(result).__name__}, which is always true"
+        )
+    return bool(result)
+
+
+def attempts_on(items: list[Any], i: int, retries: int) -> Iterator[int]:
+    """Number the attempts on `items[i]`, and put it back as it was for each: one may have edited it."""
+    intact = copy_item(items[i]) if retries else None
+    yield 0
+    for attempt in range(1, retries + 1):
+        items[i] = copy_item(intact)
+        yield attempt
 
 
 class StageLoop:
@@ -113,7 +154,7 @@ class StageLoop:
         self.stage, self.call, self.skip, self.watch = stage, call, skip, watch
         self.first = self.before = 0
         self.piece_seconds = PIECE_SECONDS
-        self.direct = call.seed is None and not call.retries
+        self.direct = call.seed is None and not call.retries and call.batching is None
 
     def run(self, sources: Iterator[Piece]) -> Iterator[Piece]:
         work = self._expand if self.call.action == "flat_map" else self._apply
@@ -124,7 +165,7 @@ class StageLoop:
                 piece.seconds, earlier = (*earlier, seconds), (0.0,) * self.stage
                 self.before += len(piece.items)
                 fatal = error is not None and not self.call.tolerant
-                own = [] if error is None else [Failure(self.stage, source.keys[stop], error)]
+                own = [] if error is None else failures_of(self.stage, source.keys[stop], error)
                 piece.failures = [*own, *source.failures] if fatal or stop == len(source.items) else own
                 yield piece
                 if fatal:
@@ -134,12 +175,13 @@ class StageLoop:
         call, keys, total = self.call, source.keys, len(source.items)
         function, inputs = call.function, source.items
         if not self.direct:
-            function, inputs = (lambda i: self._attempts(source.items[i], keys, i)), range(total)  # type: ignore[assignment]
+            function, inputs = (lambda i: self._result(source.items, keys, i)), range(total)  # type: ignore[assignment]
         start, stride, limit = self.first, 1, self.piece_seconds
         courtesy = self.watch.courtesy()
+        mapping, immutable = call.action == "map", None
         while True:
             results: list[Any] = []
-            error = None
+            error: BaseException | None = None
             self.watch.begin(call, lambda start=start, results=results: keys[start + len(results)])  # type: ignore[misc]
             started = now = perf_counter()
             at = start
@@ -147,7 +189,13 @@ class StageLoop:
                 # Reading the clock costs as much as a small function, so fast ones run in strides.
                 while at < total and now - started < limit:
                     for item in inputs[at : at + stride]:
-                        results.append(function(item))
+                        results.append(result := function(item))
+                        if type(result) is not immutable:
+                            if not mapping or type(result) in IMMUTABLE:
+                                immutable = type(result)
+                            else:
+                                del result
+                                detach(results, -1, source.items[start + len(results) - 1])
                     at += stride
                     last, now = now, perf_counter()
                     stride = (
@@ -162,6 +210,9 @@ class StageLoop:
             piece, misuse = finish(call, source, start, results, self.before)
             error = misuse or error
             yield piece, perf_counter() - started, error
+            if isinstance(error, BadRows) and error.kept is not None:
+                piece, error = finish_rest(call, source, piece.steps[-1].stop, error, self.before)
+                yield piece, 0.0, error
             start = piece.steps[-1].stop + (error is not None)
             if start >= total and error is None:
                 return
@@ -174,23 +225,57 @@ class StageLoop:
             return call.function(item)
         return call.function(item, rng=item_generator(call.seed, call.name, keys[i]))
 
-    def _attempts(self, item: Any, keys: Keys, i: int) -> Any:
-        for attempt in range(self.call.retries):
+    def _result(self, items: list[Any], keys: Keys, i: int) -> Any:
+        if self.call.batching is None:
+            return self._attempts(items, i, keys, i)
+        plan = BatchCall(self.call, items[i], keys[i]).run()
+        return make_calls(plan, lambda batch: self._attempts([batch], 0, keys, i))
+
+    def _attempts(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
+        """The function's result for `items[at]`, which is input `i` or a part of it."""
+        attempts = attempts_on(items, at, self.call.retries)
+        while (attempt := next(attempts)) < self.call.retries:
             try:
-                return self._invoke(item, keys, i)
+                return self._invoke(items[at], keys, i)
             except Exception:
                 self.watch.pause(backoff(attempt))
-        return self._invoke(item, keys, i)
+        return self._invoke(items[at], keys, i)
+
+    def _outputs(self, items: list[Any], keys: Keys, i: int, done: int) -> Iterator[Any]:
+        if self.call.batching is None:
+            return self._children(items[i], keys, i, done)
+        return self._batch_children(items[i], keys, i, done)
+
+    def _batch_children(self, batch: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
+        def listed(part: Any) -> list[Any]:
+            try:
+                return [copy_item(child) for child in self._children(part, keys, i, 0)]
+            except Raised as raised:
+                error = raised.error
+            raise error
+
+        plan = BatchCall(self.call, batch, keys[i])
+        try:
+            if plan.may_call_again:
+                yield from make_calls(plan.run(), listed)[done:]
+            else:
+                try:
+                    yield from self._children(batch, keys, i, done)
+                except Raised as raised:
+                    make_calls(plan.explain(raised.error), listed)
+        except Exception as error:
+            raise Raised(error) from None
 
     def _children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
         """The item's children after the first `done`. A retry leaves out those that earlier attempts gave."""
-        for attempt in itertools.count():
+        given = [item]
+        for attempt in attempts_on(given, 0, self.call.retries):
             try:
-                for child in itertools.islice(children_of(self._invoke(item, keys, i)), done, None):
+                for child in itertools.islice(children_of(self._invoke(given[0], keys, i)), done, None):
                     done += 1
                     yield child
             except Exception as error:
-                if attempt >= self.call.retries:
+                if attempt == self.call.retries:
                     # A generator would turn the user's StopIteration into another error.
                     raise Raised(error) from None
                 self.watch.pause(backoff(attempt))
@@ -214,9 +299,9 @@ class StageLoop:
             deadline = started + PIECE_SECONDS
             try:
                 while at < total and now < deadline:
-                    children = children or self._children(source.items[at], keys, at, child)
+                    children = children or self._outputs(source.items, keys, at, child)
                     for item in children:
-                        items.append(item)
+                        items.append(item if type(item) in IMMUTABLE else copy_item(item))
                         parents.append(at)
                         numbers.append(child)
                         child += 1
@@ -231,9 +316,10 @@ class StageLoop:
             except BaseException as raised:
                 error = raised.error if isinstance(raised, Raised) else raised
             step = Step(np.array(parents, np.int64), np.array(numbers, np.int64), at, child, self.before)
-            own_keys = ChildKeys(keys.take(step.parents), np.array(numbers, np.int64))
-            yield Piece(items, own_keys, (*source.steps, step)), perf_counter() - started, error
-            if error is not None:
+            yield Piece(items, step.keys(keys), (*source.steps, step)), perf_counter() - started, error
+            if isinstance(error, BadRows) and error.kept is not None:
+                children = iter(error.result[child:])
+            elif error is not None:
                 at, child, children = at + 1, 0, None
             elif at >= total:
                 return
@@ -242,5 +328,5 @@ class StageLoop:
 class Raised(Exception):
     """Carries a user's exception out of a generator."""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: Exception) -> None:
         self.error = error

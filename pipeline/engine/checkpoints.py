@@ -13,10 +13,10 @@ from pipeline.definition.chunk import Position
 from pipeline.definition.effects import Snapshot
 from pipeline.definition.nodes import Checkpointing
 from pipeline.definition.stored import Saved
+from pipeline.definition.tally import COUNTS, losses_in, without_losses
 from pipeline.engine.identity import Identity, check_fit, for_storage
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
-from pipeline.engine.stream import COUNTS
 from pipeline.errors import CheckpointError
 from pipeline.events import EventLogError
 
@@ -50,7 +50,8 @@ class Checkpoints:
             )
         what = f"the checkpoint in {self._folder.path}"
         grew = check_fit(record["identity"], self._identity, what, f"{advice}.")
-        self.finished = record["finished"] and not grew
+        # A live source has new items, however its last reading ended.
+        self.finished = record["finished"] and not grew and not self._plan.live
         self._shared.metrics.update(record["metrics"])
         self._last_count = self._progress(record["position"])
         if (training := self._plan.training) is not None:
@@ -125,25 +126,32 @@ class Checkpoints:
             saving.result()
 
     def _record(self, position: Position, sinks: Any, finished: bool) -> dict[str, Any]:
+        self._shared.ledger.count_losses(losses_in(position))
         if self._plan.live:
             # Nothing can be read again, so no stage may skip or wait for items that it had seen.
             position = {COUNTS: position.get(COUNTS, {})}
         return {
             "identity": for_storage(self._identity, _LONGEST_VALUE, self._shared.redact),
-            "position": position,
-            "rejected": self._shared.ledger.state(),
+            "position": without_losses(position),
+            "started_with": self._shared.started_with,
+            **self._shared.ledger.for_checkpoint(),
             "sinks": sinks,
             "metrics": dict(self._shared.metrics),
             "finished": finished,
         }
 
     def _store(self, record: dict[str, Any], snapshot: Snapshot | None) -> bool:
-        self._make_durable()
+        try:
+            self._make_durable()
+        except OSError as error:
+            raise CheckpointError(
+                f"the records set aside cannot be listed in {self._folder.path}: {error}"
+            ) from error
         self._write(record, snapshot)
         return True
 
     def _make_durable(self) -> None:
-        self._shared.ledger.sync()
+        self._shared.ledger.write(durable=True)
         if (log := self._shared.log) is not None:
             # Steps before a checkpoint are never logged again, so they go to disk first.
             with contextlib.suppress(EventLogError):

@@ -13,6 +13,7 @@ from typing import Any
 from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.item_stage import ItemStage, Unset
 from pipeline.definition.nodes import Reader
+from pipeline.definition.tally import AHEAD, COUNTS
 from pipeline.engine.calls import run_calls
 from pipeline.engine.cluster_work import Equipment, errand, work
 from pipeline.engine.context import NodeContext
@@ -20,7 +21,7 @@ from pipeline.engine.dispatch import Dispatcher
 from pipeline.engine.group import Group, Upstream
 from pipeline.engine.pieces import Piece
 from pipeline.engine.redo import UNEXPLAINED_DEATHS, Redo
-from pipeline.engine.stream import Stream, count_in, with_counts
+from pipeline.engine.stream import Stream
 from pipeline.engine.supervised import Report, read_place
 from pipeline.engine.thread_crew import ThreadCrew, Work
 from pipeline.engine.tickets import Ticket
@@ -111,6 +112,7 @@ class _ClusterGroup(Group):
             context.meter.tuned = False
         self._source = job.source and job.source[1]
         self._unreadable = 0
+        self.rejecting = [*self.rejecting, *filter(None, [self._source])]
 
     def chunks(self, pieces: Iterable[Piece], upstream: Upstream) -> Iterator[Chunk]:
         for chunk in super().chunks(self._rejecting(pieces), upstream):
@@ -129,7 +131,8 @@ class _ClusterGroup(Group):
 
 def _fewer(marks: Marks, name: str, count: int, i: int) -> Position:
     position = marks(i)
-    return with_counts(position, {name: count_in(position, name) - count})
+    counted = [entry for entry in (COUNTS, AHEAD) if name in position.get(entry, ())]
+    return position | {entry: {**position[entry], name: position[entry][name] - count} for entry in counted}
 
 
 class _ClusterCrew(ThreadCrew):
@@ -199,7 +202,7 @@ class _ClusterCrew(ThreadCrew):
             if isinstance(failure.error, DefinitionError) and self.group.calls[failure.stage].keyed:
                 raise failure.error
         at = report.steps[0].stop
-        if at not in unreadable or not any(stage == 0 for stage, _ in report.failures):
+        if at not in unreadable or not any(stage == 0 for stage, *_ in report.failures):
             return piece
         fault = DataError(unreadable[at], key=redo.key((at,)))
         return _BeforeFault(piece.items, piece.keys, piece.steps, piece.seconds, piece.failures, fault=fault)

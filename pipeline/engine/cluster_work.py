@@ -31,7 +31,7 @@ def work(scope: WorkerScope, task: Task) -> Iterator[tuple[Report, dict[int, str
         task = task._replace(data=rows, fates={**task.fates, **fates})
         if unreadable:
             # Whether that ends the run is for the source's `max_errors` to say, at the driver.
-            calls = [calls[0]._replace(tolerant=True), *calls[1:]]
+            calls = [calls[0]._replace(most_errors=max(1, calls[0].most_errors)), *calls[1:]]
     for report in run_task(WorkerScope(scope.board, calls), task):
         first, *rest = report.seconds
         yield report._replace(seconds=(first + reading, *rest)), unreadable

@@ -6,9 +6,10 @@ import dataclasses
 import itertools
 import logging
 import numbers
+import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,8 +18,9 @@ from pipeline.definition.chunk import Chunk, Stopped
 from pipeline.definition.context import Branch
 from pipeline.definition.eager import PulledFeed
 from pipeline.definition.feed import Feed
-from pipeline.definition.keys import Key
+from pipeline.definition.keys import Key, Keys
 from pipeline.definition.nodes import Definition, Node
+from pipeline.definition.tally import Loss, losses_in
 from pipeline.engine.observing.devices import timed_transfers
 from pipeline.engine.observing.verdict import DEVICE_KINDS
 from pipeline.engine.shared import Shared
@@ -33,7 +35,8 @@ logger = logging.getLogger("pipeline")
 class NodeContext:
     """See `pipeline.definition.context.Context`.
 
-    `plan` makes a sub-pipeline's plan, given its prefix and whether it is read `whole`, as this one may be.
+    `plan` makes a sub-pipeline's plan, given its prefix, whether it is read `whole`, as this one may be, and
+    the node that reads it.
     """
 
     def __init__(
@@ -43,25 +46,33 @@ class NodeContext:
         node: Node,
         meter: Meter,
         batching: Batching | None,
-        plan: Callable[[Definition, str, bool], Branch],
+        plan: Callable[[Definition, str, bool, NodeContext], Branch],
         whole: bool,
     ) -> None:
         self._whole = whole
         self.shared, self.node, self.meter, self._plan = shared, node, meter, plan
         self.name = meter.name
         self.seed, self.shuffle, self.shard = definition.seed, definition.shuffle, definition.shard or (0, 1)
+        self.epochs = definition.epochs
         self.batching = batching
         self.hosts = shared.hosts if self.name == shared.leader else None
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
         self.eager = shared.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
         self._warned: set[str] = set()
+        self._losing = threading.Lock()
+        self._has_branches = False
+        self.outermost = False
         self._definition = definition
 
     @property
     def upstream(self) -> Definition:
         before = itertools.takewhile(lambda stage: stage is not self.node, self._definition.stages)
         return dataclasses.replace(self._definition, stages=tuple(before))
+
+    @property
+    def order_version(self) -> int:
+        return self.shared.started_with
 
     @property
     def stopping(self) -> bool:
@@ -111,10 +122,35 @@ class NodeContext:
         self.blame(error)
         if isinstance(error.__cause__, MemoryError):
             raise error  # The record may be sound, so `max_errors` must not set it aside.
-        if not self.shared.ledger.add(error, self.max_errors):
+        entries = self.shared.ledger.reject(error, self.max_errors)
+        if entries is None:
             if self.max_errors:
                 error.message += f" (one more than max_errors={self.max_errors} allows)"
             raise error
+        self._note_loss(entries)
+
+    def set_aside(self, error: StageError) -> None:
+        self.blame(error)
+        self._note_loss(self.shared.ledger.reject(error, "unlimited") or ())
+
+    def drop(self, keys: Keys, reason: str, *, held: bool = False) -> None:
+        # A sub-pipeline's reading never goes on after its end.
+        self._note_loss(self.shared.ledger.drop(self.name, keys, reason, held and self.outermost))
+
+    @property
+    def losses(self) -> tuple[Loss, ...]:
+        """What the position of the node's next chunk includes: everything that it has lost so far."""
+        return self.shared.losses.get(self.name, ())
+
+    def adopt_losses(self, place: Callable[[], Any]) -> None:
+        """Take on the losses at the end of a sub-pipeline's reading, which no later position refers to."""
+        if self._has_branches and self.shared.ledger.pending:
+            self._note_loss((), tuple(losses_in(place())))
+
+    def _note_loss(self, entries: Sequence[Any], earlier: tuple[Loss, ...] = ()) -> None:
+        if entries or earlier:
+            with self._losing:
+                self.shared.losses[self.name] = (Loss(entries, (*self.losses, *earlier)),)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
@@ -146,7 +182,8 @@ class NodeContext:
 
     def branch(self, definition: Definition, label: str, *, whole: bool = False) -> Branch:
         prefix = f"{self.name}/{label}/" if label else self.name[: self.name.rfind("/") + 1]
-        return self._plan(definition, prefix, whole or self._whole)
+        self._has_branches = True
+        return self._plan(definition, prefix, whole or self._whole, self)
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
         if self.meter.kind in DEVICE_KINDS:

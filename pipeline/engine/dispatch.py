@@ -11,9 +11,10 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from pipeline.definition.chunk import Chunk, Stopped, join_chunks
+from pipeline.definition.tally import with_counts
 from pipeline.engine.group import Group
 from pipeline.engine.pieces import Piece
-from pipeline.engine.stream import Stream, with_counts
+from pipeline.engine.stream import Stream
 from pipeline.engine.tickets import Crew, Ticket
 from pipeline.engine.tuning import Tuner
 from pipeline.engine.unordered import Unordered

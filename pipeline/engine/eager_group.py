@@ -8,11 +8,12 @@ from typing import Any
 
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.eager import Eager
+from pipeline.definition.tally import with_counts
 from pipeline.engine.calls import children_of, run_calls
 from pipeline.engine.dispatch import Dispatcher
 from pipeline.engine.group import Group
 from pipeline.engine.pieces import Call
-from pipeline.engine.stream import Stream, with_counts
+from pipeline.engine.stream import Stream
 from pipeline.engine.thread_crew import ThreadCrew
 
 

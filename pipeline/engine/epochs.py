@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -21,9 +22,11 @@ def read_epochs(
     while (epochs is None or epoch < first + epochs) and not context.stopping:
         context.check()
         empty = within is None
+        end = None
         with contextlib.closing(reader.read(epoch, within)) as blocks:
             for block in blocks:
                 empty = empty and not len(block.data)
+                end = functools.partial(block.state, len(block.data))
                 yield _chunk(context.name, epoch, block)
                 context.check()
                 if context.stopping and not reader.drains:
@@ -33,6 +36,8 @@ def read_epochs(
             break
         if empty and epochs is None:
             raise DataError("the source has no items, so endless epochs would never give one")
+        if end is not None:
+            context.adopt_losses(end)
         epoch, within = epoch + 1, None
         yield _chunk(context.name, epoch, Block([], NO_KEYS, lambda _: None))
     # A stop leaves part-filled batches to the resumed run. Where none will read those items, the data ends

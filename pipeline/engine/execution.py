@@ -12,6 +12,7 @@ from pipeline.definition import stored
 from pipeline.definition.chunk import Chunk, Position, Stopped
 from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Definition
+from pipeline.definition.tally import COUNTS, count_in, losses_in, totals, with_counts, without_losses
 from pipeline.engine.checkpoints import Checkpoints
 from pipeline.engine.identity import check_fit, for_storage
 from pipeline.engine.monitor import Monitor
@@ -20,13 +21,13 @@ from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import RunStats, Status, redacted
-from pipeline.engine.stream import COUNTS, count_in, with_counts
-from pipeline.errors import CheckpointError, describe_exception
+from pipeline.errors import CheckpointError, StageError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from runners import Coordinator, ThreadRunner
 from runners.sizes import expect_large_blocks
 
 _LONGEST_VALUE = 200
+_COUNTING_SECONDS = 0.05
 logger = logging.getLogger("pipeline")
 
 
@@ -47,6 +48,7 @@ class Execution:
         self.ready = self.ended = self.drained = self._concluded = False
         self.summary: RunStats | None = None
         self._folder: RunFolder | None = None
+        self._next_counting = 0.0
         self._cleanup = contextlib.ExitStack()
         self._started = time.perf_counter()
 
@@ -78,10 +80,11 @@ class Execution:
         if shared.run_dir is not None:
             self.checkpoints = self._open_checkpoints(shared.run_dir)
             record = self.checkpoints.restore()
-            rejected = shared.run_dir / "rejected.jsonl"
-            if record is None:  # The run starts over, perhaps with its functions mended.
-                rejected.unlink(missing_ok=True)
-            shared.ledger.use_file(rejected)
+            # What was listed after the checkpoint will be read again, unless nothing can or will be.
+            listed = {} if record is None else record.get("listed")
+            if record is not None and (plan.live or self.already_finished):
+                listed = None
+            shared.ledger.use_folder(shared.run_dir, listed)
         if record is None and position is not None:
             record = stored.unpack(position, "the position")
             check_fit(
@@ -89,7 +92,8 @@ class Execution:
             )
         if record is not None:
             self.start = record["position"]
-            shared.ledger.restore(record["rejected"])
+            shared.started_with = record.get("started_with", 1)
+            shared.ledger.restore(record)
         plan.restore_counts(self.start)
         if (output := plan.output) is not None:
             self._cleanup.callback(output.close, self._folder is not None)
@@ -147,6 +151,8 @@ class Execution:
         with contextlib.closing(self.plan.stream(self.start)) as stream, contextlib.suppress(Stopped):
             for chunk in stream:
                 self.reached = chunk.place(len(chunk))
+                if self.has_effects or not wanted:
+                    self.consumed_soon(self.reached)
                 if saves is not None:
                     self._save_if_due(saves, last.items)
                 # After a cancel, training still hands on its last steps, and sinks must get them.
@@ -154,6 +160,16 @@ class Execution:
                     yield Chunk(chunk.rows(), chunk.keys, chunk.marks)
             self.ended = True
         self.drained = not self.shared.coordinator.cancelled
+
+    def consumed(self, position: Position) -> None:
+        """Count the records that were set aside or dropped before `position`."""
+        self.shared.ledger.count_losses(losses_in(position))
+
+    def consumed_soon(self, place: Callable[[], Position]) -> None:
+        """`consumed`, but only now and then, since working out a position takes time."""
+        if self.shared.ledger.pending and time.perf_counter() >= self._next_counting:
+            self.consumed(place())
+            self._next_counting = time.perf_counter() + _COUNTING_SECONDS
 
     def _save_if_due(self, checkpoints: Checkpoints, items: int) -> None:
         training = self.plan.training
@@ -177,8 +193,10 @@ class Execution:
         if self.plan.live:
             raise CheckpointError("a live source, such as a Queue or standard input, has no position")
         identity = for_storage(self._identity, _LONGEST_VALUE, self.shared.redact)
+        self.consumed(position)
+        record = {"identity": identity, "position": without_losses(position)}
         return stored.pack(
-            {"identity": identity, "position": position, "rejected": self.shared.ledger.state()}
+            {**record, "started_with": self.shared.started_with, **self.shared.ledger.for_position()}
         )
 
     def stats(
@@ -188,9 +206,9 @@ class Execution:
         error: BaseException | None = None,
     ) -> RunStats:
         shared, plan = self.shared, self.plan
-        counts = {} if position is None else {c.name: count_in(position, c.name) for c in plan.contexts}
+        counts = {} if position is None else {context.name: 0 for context in plan.contexts} | totals(position)
         stages = {
-            name: meter.snapshot(counts, shared.ledger.count(name))
+            name: meter.snapshot(counts, shared.ledger.count(name), shared.ledger.count(name, "dropped"))
             for name, meter in list(shared.meters.items())
         }
         seconds = time.perf_counter() - self._started
@@ -212,6 +230,7 @@ class Execution:
             stages=stages,
             error=None if error is None else describe_exception(error),
             verdict=verdict,
+            dropped=sum(stage.dropped for stage in stages.values()),
         )
 
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
@@ -220,6 +239,7 @@ class Execution:
         with self._cleanup:
             if not self.ready:
                 return
+            self.consumed(position)
             training = self.plan.training
             if training and not self.plan.output:
                 trained = self.trained_position()
@@ -234,9 +254,21 @@ class Execution:
                 status, error = "failed", error or fault
                 raise
             finally:
+                self._list_losses(error)
                 self.summary = self.stats(status, position, error)
                 self._write_summary(self.summary)
                 self.monitor.finish(self.summary)
+
+    def _list_losses(self, error: BaseException | None) -> None:
+        """A stage that failed shows the records that it had set aside, since they may be why."""
+        ledger = self.shared.ledger
+        ledger.count_held()
+        if isinstance(error, StageError):
+            ledger.count_losses(self.shared.losses.get(error.stage or "", ()))
+        try:
+            ledger.write()
+        except OSError as fault:
+            logger.warning("the records set aside could not all be listed: %s", fault)
 
     def _commit(self, position: Position, status: Status, ended: bool) -> None:
         output = self.plan.output

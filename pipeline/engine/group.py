@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.functions import is_async, keywords
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.keys import Key
+from pipeline.definition.tally import Loss, count_in, having_read, with_counts, with_losses
 from pipeline.engine.calls import run_calls
 from pipeline.engine.context import NodeContext
 from pipeline.engine.courtesy import Courtesy
-from pipeline.engine.pieces import Call, Piece, Step
-from pipeline.engine.stats import Meter
-from pipeline.engine.stream import count_in, with_counts
+from pipeline.engine.pieces import Call, Failure, Piece, Step
+from pipeline.engine.stats import FAILED, Meter
 from pipeline.engine.tuning import Tuner
 from pipeline.errors import StageError
 
@@ -48,6 +51,13 @@ class Group:
         self.skips = {
             call.name: position[call.name] for call in self.calls if self.ordered and call.name in position
         }
+        self.rejecting = [context for context in contexts if context.max_errors]
+        self._failed = {
+            call.name + FAILED: count_in(position, call.name + FAILED)
+            for call in self.calls
+            if call.action == "filter" and call.tolerant
+        }
+        self._one_for_one = all(call.action == "map" for call in self.calls)
         self.cancelled = self.over_budget = False
         self._trained = _follows_training(contexts[0].meter)
         for context in contexts:
@@ -128,39 +138,89 @@ class Group:
     def chunks(self, pieces: Iterable[Piece], upstream: Upstream) -> Iterator[Chunk]:
         """One task's accounted pieces as chunks. A failure is set aside or raised after earlier items."""
         names, bases = [call.name for call in self.calls], list(self.counts)
+        rest = None
         for piece in pieces:
             for stage, step in enumerate(piece.steps):
                 count = bases[stage] + step.before + len(step.parents)
                 self.contexts[stage].meter.items += count - self.counts[stage]
                 self.counts[stage] = count
-            yield Chunk(piece.items, piece.keys, _marks(names, bases, piece.steps, upstream))
+            losses = tuple([loss for context in self.rejecting for loss in context.losses])
+            places = _Places(names, bases, piece.steps, upstream, losses, self._failed)
+            yield Chunk(piece.items, piece.keys, places.after)
+            end = Chunk.empty(functools.partial(places.before, len(piece.items)))
+            rest = end if piece.items and not self._one_for_one and places.passes_over_inputs() else None
+            if piece.failures and piece.items:
+                # It keeps the items on either side of a failure from being joined into one chunk.
+                yield end
             for failure in piece.failures:
-                assert isinstance(failure.error, StageError)
-                cause = failure.error.__cause__
-                if cause is not None and not isinstance(cause, Exception):
-                    raise failure.error
-                self.contexts[failure.stage].reject(failure.error)
+                self._reject(failure)
+        if rest is not None:
+            yield rest
+
+    def _reject(self, failure: Failure) -> None:
+        assert isinstance(failure.error, StageError)
+        cause = failure.error.__cause__
+        if cause is not None and not isinstance(cause, Exception):
+            raise failure.error
+        self.contexts[failure.stage].reject(failure.error)
+        if failure.member is None and (name := self.calls[failure.stage].name + FAILED) in self._failed:
+            self._failed = {**self._failed, name: self._failed[name] + 1}
 
 
 def _follows_training(meter: Meter | None) -> bool:
     return meter is not None and (meter.kind == "train" or _follows_training(meter.upstream))
 
 
-def _marks(names: Sequence[str], bases: Sequence[int], steps: Sequence[Step], upstream: Upstream) -> Marks:
-    def marks(i: int) -> Position:
-        counts, states, children = {}, {}, 0
-        for stage in reversed(range(len(steps))):
-            counts[names[stage]] = bases[stage] + steps[stage].before + i
-            i, children = steps[stage].locate(i)
-            if children and stage:
-                states[names[stage]] = children
-        return with_counts({**upstream(i, children), **states}, counts)
+class _Places(NamedTuple):
+    """The positions among a piece's items. `bases` counts each stage's outputs before the piece's task."""
 
-    return marks
+    names: Sequence[str]
+    bases: Sequence[int]
+    steps: Sequence[Step]
+    upstream: Upstream
+    losses: tuple[Loss, ...]
+    failed: dict[str, int]
+
+    def after(self, i: int) -> Position:
+        """Straight after `i` items, so that the counts there do not depend on where pieces end."""
+        return with_losses(with_counts(self._at(len(self.steps), i, True), self.failed), self.losses)
+
+    def before(self, i: int) -> Position:
+        """Straight before item number `i`, or at the end of the piece."""
+        return with_losses(with_counts(self._at(len(self.steps), i, False), self.failed), self.losses)
+
+    def passes_over_inputs(self) -> bool:
+        """Whether the piece ends with inputs that gave no output."""
+        i = len(self.steps[-1].parents)
+        for step in reversed(self.steps):
+            if step.just_after(i) != step.locate(i):
+                return True
+            i = step.locate(i)[0]
+        return False
+
+    def _at(self, stages: int, i: int, early: bool) -> Position:
+        """The position once the first `stages` stages have put out `i` of the piece's items."""
+        if not stages:
+            return self.upstream(i, 0)
+        stage = stages - 1
+        step, name = self.steps[stage], self.names[stage]
+        done, children = step.just_after(i) if early else step.locate(i)
+        if not children:
+            position = self._at(stage, done, early)
+        else:
+            position = (
+                {**self._at(stage, done, False), name: children} if stage else self.upstream(done, children)
+            )
+            if i:
+                position = having_read(position, self._at(stage, done + 1, True))
+        return with_counts(position, {name: self.bases[stage] + step.before + i})
 
 
 def _call(stage: ItemStage, context: NodeContext) -> Call:
     function = stage.function()
     seed = context.seed if "rng" in keywords(function, 1) else None
     timeout = None if stage.timeout is None else float(stage.timeout)
-    return Call(context.name, stage.action, function, seed, stage.retries, timeout, stage.max_errors != 0)
+    most = math.inf if isinstance(stage.max_errors, str) else stage.max_errors
+    # A keyed function looks after its batch itself.
+    batching = None if stage.keyed else context.batching
+    return Call(context.name, stage.action, function, seed, stage.retries, timeout, most, batching=batching)

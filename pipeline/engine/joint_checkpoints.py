@@ -11,11 +11,11 @@ from pipeline.definition.chunk import Position
 from pipeline.definition.effects import Snapshot
 from pipeline.definition.hosts import Hosts
 from pipeline.definition.stored import Saved
+from pipeline.definition.tally import count_in
 from pipeline.engine.checkpoints import Checkpoints
 from pipeline.engine.identity import Identity
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
-from pipeline.engine.stream import count_in
 from pipeline.errors import CheckpointError
 
 logger = logging.getLogger("pipeline")

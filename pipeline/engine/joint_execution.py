@@ -27,7 +27,7 @@ from pipeline.engine.run_folder import RunFolder
 from pipeline.engine.stats import RunStats, Status
 from pipeline.errors import CheckpointError, HostError, describe_exception
 
-_SUMMED = ("read", "written", "rejected")
+_SUMMED = ("read", "written", "rejected", "dropped")
 
 
 class JointExecution(Execution):
@@ -115,6 +115,7 @@ class JointExecution(Execution):
         hosts.steps.leave(error)
         if self.ready and self.plan.training is not None and self.plan.output is None:
             # The stages after training may have got to other steps on each host, and keep nothing.
+            self.consumed(position)
             position = self.trained_position()
         if self.ready and self.shared.leader is None and (error or not (ended or self._wanted)):
             hosts.alarms.send(True, None)

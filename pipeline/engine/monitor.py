@@ -79,6 +79,8 @@ class Monitor:
                 stats = self._stats()
                 self._log_stages(stats)
                 self._write_status(stats)
+                with contextlib.suppress(OSError):  # The next checkpoint tries again, and reports it.
+                    self._shared.ledger.write()
             if self._stall is not None and (self._stall < 4 * _INTERVAL or now >= due - tick):
                 self._report_stalls(self._stall)
 

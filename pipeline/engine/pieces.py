@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeline.definition.keys import Index, Key, Keys
+from pipeline.definition.batches import Batching
+from pipeline.definition.keys import BatchKeys, ChildKeys, Index, Key, Keys
 from runners import size_of
 
 
@@ -19,16 +20,50 @@ class Call(NamedTuple):
     seed: int | None
     retries: int
     timeout: float | None
-    tolerant: bool
+    most_errors: float
     keyed: bool = False
+    batching: Batching | None = None
+
+    @property
+    def tolerant(self) -> bool:
+        return self.most_errors > 0
+
+
+class BadRows(Exception):
+    """A function fails on a batch because of the members in `errors`, by their place among its keys.
+
+    If the other members are `kept`, the function gave `result` for the `batch` of those.
+    """
+
+    def __init__(
+        self,
+        errors: Mapping[int, BaseException],
+        kept: Index | None = None,
+        result: Any = None,
+        batch: Any = None,
+    ) -> None:
+        self.errors = errors
+        self.kept = kept
+        self.result = result
+        self.batch = batch
 
 
 class Failure(NamedTuple):
-    """The last attempt of stage number `stage` of a group on the record `key` raised `error`."""
+    """The last attempt of stage number `stage` of a group on the record `key` raised `error`.
+
+    If the record is one of a batch's, `member` is its place among them.
+    """
 
     stage: int
     key: Key
     error: BaseException
+    member: int | None = None
+
+
+def failures_of(stage: int, key: Key, error: BaseException) -> list[Failure]:
+    if not isinstance(error, BadRows) or key.members is None:
+        return [Failure(stage, key, error)]
+    return [Failure(stage, key.members[i], error.errors[i], i) for i in sorted(error.errors)]
 
 
 class Step(NamedTuple):
@@ -36,7 +71,7 @@ class Step(NamedTuple):
 
     Output `i` came from input `parents[i]`, as its child number `children[i]` for `flat_map`. After the last
     output, `stop` inputs are done with and `partial` children of the next are out. `before` outputs of the
-    same task came in earlier pieces.
+    same task came in earlier pieces. If the one output is of a batch that lost members, `kept` has the rest.
     """
 
     parents: Index
@@ -44,12 +79,29 @@ class Step(NamedTuple):
     stop: int
     partial: int
     before: int
+    kept: Index | None = None
+
+    def keys(self, inputs: Keys) -> Keys:
+        """The outputs' keys."""
+        keys = inputs.take(self.parents)
+        if self.children is not None:
+            return ChildKeys(keys, self.children)
+        if self.kept is None or not len(keys) or (members := keys[0].members) is None:
+            return keys
+        return BatchKeys(members.take(self.kept), range(1), range(len(self.kept), len(self.kept) + 1))
 
     def locate(self, i: int) -> tuple[int, int]:
         """The inputs done with, and the children of the next that are out, once `i` outputs are consumed."""
         if i >= len(self.parents):
             return self.stop, self.partial
         return int(self.parents[i]), 0 if self.children is None else int(self.children[i])
+
+    def just_after(self, i: int) -> tuple[int, int]:
+        """Like `locate`, but before any inputs that have given no output since output `i - 1`."""
+        if not 0 < i <= len(self.parents):
+            return self.locate(i)
+        parent = int(self.parents[i - 1])
+        return (parent + 1, 0) if self.children is None else (parent, int(self.children[i - 1]) + 1)
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)

@@ -16,6 +16,7 @@ from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
 from pipeline.definition.references import reachable
 from pipeline.definition.schema import Schema
+from pipeline.definition.tally import count_in, losses_in
 from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
 from pipeline.engine.epochs import read_epochs
@@ -23,7 +24,7 @@ from pipeline.engine.group import Group, fuses
 from pipeline.engine.identity import LIMIT, Identity, describe_options, plain
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import Meter
-from pipeline.engine.stream import Stream, count_in
+from pipeline.engine.stream import Stream
 from pipeline.errors import DefinitionError
 from pipeline.sources.python_source import as_source
 
@@ -45,8 +46,8 @@ class Fused:
 class Plan:
     """Implements `Branch`. Making one does blocking work.
 
-    A sub-pipeline has a `prefix` for its nodes' names, shares the main one's `connection`, and ignores a
-    stop if it is read `whole`.
+    A sub-pipeline has a `prefix` for its nodes' names, is read by the node `owner`, shares the main
+    one's `connection`, and ignores a stop if it is read `whole`.
     """
 
     def __init__(
@@ -55,9 +56,11 @@ class Plan:
         definition: Definition,
         prefix: str | None = None,
         whole: bool = False,
+        owner: NodeContext | None = None,
         connection: Connection | None = None,
     ) -> None:
         self._whole = whole
+        self._owner = owner
         self._connection = connection or Connection(definition.cluster)
         self._delegated: list[Operator] = []
         if not isinstance(definition.source, Source):
@@ -102,6 +105,7 @@ class Plan:
         plan = functools.partial(Plan, self.shared, connection=self._connection)
         context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan, self._whole)
         context.schema = self.schema
+        context.outermost = self._owner is None
         self.contexts.append(context)
         context.working_on(None)
         try:
@@ -142,8 +146,19 @@ class Plan:
                 part.job = ClusterJob(cluster, part.stages, part.contexts, source)
 
     def open(self, position: Position | None = None, first_epoch: int = 0) -> Generator[Chunk]:
-        with contextlib.closing(self.stream(position or {}, first_epoch)) as stream:
-            yield from stream
+        end: Callable[[], Position] = dict
+        try:
+            with contextlib.closing(self.stream(position or {}, first_epoch)) as stream:
+                for chunk in stream:
+                    end = chunk.place(len(chunk))
+                    yield chunk
+        finally:
+            for context in self.contexts:
+                self.shared.losses.pop(context.name, None)
+        if self._whole and self.shared.ledger.pending:
+            self.shared.ledger.count_losses(losses_in(end()))
+        elif self._owner is not None:
+            self._owner.adopt_losses(end)
 
     def restore_counts(self, position: Position) -> None:
         for context in self.contexts:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.definition.columns import rows_of
-from pipeline.definition.keys import ChildKeys, Key, RowKeys
+from pipeline.definition.keys import Key, RowKeys
 from pipeline.engine.pieces import Call, Failure, Piece, Step, backoff
 from pipeline.engine.supervised import Fate, Path, Place, Report, Task, paths_of
 from pipeline.engine.tickets import Ticket
@@ -42,26 +42,30 @@ class Redo:
         self.careful = False
 
     def task(self) -> Task:
-        # A worker needs keys only to make random numbers, or for a function that takes them.
-        wanted = any(call.seed is not None or call.keyed for call in self._calls)
+        # A worker needs keys only to make random numbers, for a function that takes them, or for batches.
+        wanted = any(call.seed is not None or call.keyed or call.batching for call in self._calls)
         keys = self._keys.compact() if wanted else RowKeys("", range(len(self._keys)))
         return Task(self._data, keys, *self._progress(), self._fates, self.careful)
 
     def accept(self, report: Report) -> Piece:
-        keys, self._steps = self._keys, report.steps
+        self._steps = report.steps
+        keys = [self._keys]
         for step in report.steps:
-            keys = keys.take(step.parents)
-            if step.children is not None:
-                keys = ChildKeys(keys, step.children)
+            keys.append(step.keys(keys[-1]))
         failures = []
-        for stage, error in report.failures:
-            [path] = paths_of(report.steps[:stage], np.array([report.steps[stage].stop]))
-            error = self._errors.pop((stage, path), error)
-            # The progress so far ends just before this record, which must not get a second chance.
-            self._fates[stage, path] = Fate(last_child=0)
+        for stage, error, member in report.failures:
+            at = report.steps[stage].stop
+            key = keys[stage][at]
+            if member is not None and key.members is not None:
+                key = key.members[member]
+            else:
+                [path] = paths_of(report.steps[:stage], np.array([at]))
+                error = self._errors.pop((stage, path), error)
+                # The progress so far ends just before this record, which must not get a second chance.
+                self._fates[stage, path] = Fate(last_child=0)
             if error is not None:
-                failures.append(Failure(stage, self.key(path), error))
-        return Piece(report.items, keys, report.steps, report.seconds, failures)
+                failures.append(Failure(stage, key, error, member))
+        return Piece(report.items, keys[-1], report.steps, report.seconds, failures)
 
     def key(self, path: Path) -> Key:
         key = self._keys[path[0]]

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from pipeline.definition.nodes import Definition
 from pipeline.definition.stored import Damaged, Saved, load_checkpoint, numbered
+from pipeline.definition.tally import count_in
 from pipeline.engine.identity import check_fit
 from pipeline.engine.plan import Plan
 from pipeline.engine.shared import Shared
-from pipeline.engine.stream import count_in
 from pipeline.errors import CheckpointError, PipelineWarning
 from pipeline.tracing.errors import NumericsError
 from runners import Coordinator
@@ -57,7 +57,7 @@ def _roll_forward(plan: Plan, run_dir: Path) -> None:
     if (saved := _newest(run_dir)) is not None:
         record, position = saved.record, saved.record["position"]
         check_fit(record["identity"], plan.identity(), f"the checkpoint in {run_dir}", "Undo the change.")
-        plan.shared.ledger.restore(record["rejected"])
+        plan.shared.ledger.restore(record)
         training.step = count_in(position, training.context.name)
         training.restore(saved.folder / "model", record["model"], training.step)
     training.replay(run_dir)

@@ -272,6 +272,8 @@ class Run:
         if self._demand is not None and not self._asked and not self._demand.closed:
             self._asked = True
             self._demand.put_nowait(None)
+        if not execution.has_effects:
+            execution.consumed_soon(lambda: self._consumed(self._at))
         saves = execution.checkpoints
         if (
             saves
@@ -326,6 +328,8 @@ class _Asking:
             if run._coordinator.cancelled and run._coordinator.error is not None:
                 raise run._coordinator.error
             run._saw_end = not run._coordinator.cancelled
+            if run._saw_end and run._execution.shared.ledger.pending:
+                run._execution.consumed(run._execution.reached())
             raise self._end from None
         if isinstance(error, Exception):
             run._failure = error

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.definition.eager import Eager
 from pipeline.definition.nodes import Reader
+from pipeline.definition.tally import Loss
 from pipeline.engine.lanes import Lanes
 from pipeline.engine.ledger import Ledger
 from pipeline.engine.observing.gil import GilProbe
@@ -23,6 +24,9 @@ from runners import Coordinator
 if TYPE_CHECKING:
     from pipeline.definition.hosts import Hosts
 
+ORDER_VERSION = 2
+"""Raised when a release changes the order of items, so that a stored run can keep its own."""
+
 _FAILURES_KEPT = 100
 
 
@@ -30,7 +34,7 @@ class Shared:
     """`failures` are the errors that stages have raised, whether or not the consumer has reached them.
 
     `redact` hides the environment's values in free text, and `redact_long` in names and tags. `leader` is the
-    stage that keeps several `hosts` in step.
+    stage that keeps several `hosts` in step. `losses` has each node's newest, consumed or not.
     """
 
     def __init__(
@@ -47,11 +51,13 @@ class Shared:
         self.consumer, self.gil = Consumer(), GilProbe()
         self.redact, self.redact_long = Redaction(variables, words=True), Redaction(variables, words=False)
         self.ledger = Ledger(self.redact)
+        self.losses: dict[str, tuple[Loss, ...]] = {}
         self.meters: dict[str, Meter] = {}
         self.metrics: dict[str, float] = {}
         self.readers: list[Reader] = []
         self.failures: list[StageError] = []
         self.stopping = False
+        self.started_with = ORDER_VERSION
         self._on_stop: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 

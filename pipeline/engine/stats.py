@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 Status = Literal["running", "finished", "stopped", "failed"]
 SUMMARY_FORMAT = 1
+FAILED = "#failed"
+"""After a filter's name, a position's count of the items that it failed on, which were not filtered."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +20,8 @@ class StageStats:
 
     `busy_seconds` is summed over the workers. `input_wait_seconds` went to waiting for the stages before it,
     and `output_wait_seconds` to waiting for those after it. `queued` items wait in the queue that it fills.
+    `filtered` counts the items that a `filter` or `split` removed, `rejected` the records that were set
+    aside, and `dropped` those that `last="drop"` left out.
     """
 
     kind: str
@@ -32,6 +36,7 @@ class StageStats:
     queued: int
     queued_bytes: int
     notes: Mapping[str, str]
+    dropped: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +82,7 @@ class RunStats:
     stages: Mapping[str, StageStats]
     error: str | None
     verdict: Verdict | None = None
+    dropped: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
@@ -154,12 +160,13 @@ class Meter:
         held = [queue() for queue in self.queues]
         return sum(items for items, _ in held), sum(size for _, size in held)
 
-    def snapshot(self, counts: Mapping[str, int], rejected: int) -> StageStats:
+    def snapshot(self, counts: Mapping[str, int], rejected: int, dropped: int) -> StageStats:
         """`counts` replaces the live counts, which include read-ahead, for the nodes that it names."""
         items_out = counts.get(self.name, self.items)
         upstream = self.upstream
         items_in = counts.get(upstream.name, upstream.items) if upstream else items_out + rejected
-        filtered = max(0, items_in - items_out - rejected) if self.kind == "filter" else 0
+        failed = counts.get(self.name + FAILED, rejected)
+        filtered = max(0, items_in - items_out - failed) if self.kind in ("filter", "split") else 0
         times = self.busy + self.transfer, self.input_wait, self.output_wait
         return StageStats(
             self.kind,
@@ -171,4 +178,5 @@ class Meter:
             *times,
             *self.held(),
             dict(self.notes),
+            dropped,
         )

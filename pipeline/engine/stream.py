@@ -6,20 +6,10 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Self
 
-from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
+from pipeline.definition.chunk import Chunk, Marks, Stopped
+from pipeline.definition.tally import COUNTS, Loss, with_counts, with_losses
 from pipeline.engine.context import NodeContext
 from pipeline.errors import StageError
-
-COUNTS = "#"
-"""The entry of a position that has the number of items that each node had put out."""
-
-
-def count_in(position: Position, name: str) -> int:
-    return int(position.get(COUNTS, {}).get(name, 0))
-
-
-def with_counts(position: Position, counts: dict[str, int]) -> Position:
-    return {**position, COUNTS: {**position.get(COUNTS, {}), **counts}}
 
 
 class Stream:
@@ -87,7 +77,9 @@ class Stream:
                 context.meter.busy += elapsed - waited
             self._handed_over = lane.since
         if self._count is not None:
-            chunk = Chunk(chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count))
+            chunk = Chunk(
+                chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count, context.losses)
+            )
             self._count += len(chunk)
             context.meter.items += len(chunk)
         if (timeline := context.shared.timeline) is not None:
@@ -119,5 +111,5 @@ class Stream:
             self._upstream.close()
 
 
-def _counting(marks: Marks, name: str, before: int) -> Marks:
-    return lambda i: with_counts(marks(i), {name: before + i})
+def _counting(marks: Marks, name: str, before: int, losses: tuple[Loss, ...]) -> Marks:
+    return lambda i: with_losses(with_counts(marks(i), {name: before + i}), losses)

@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.definition.columns import Data, rows_of
 from pipeline.definition.keys import Key, Keys, as_array
-from pipeline.engine.calls import Raised, StageLoop, children_of
+from pipeline.engine.calls import Raised, StageLoop, attempts_on, children_of
 from pipeline.engine.courtesy import Courtesy
 from pipeline.engine.pieces import Call, Piece, Step, backoff
 from runners.pickling import NotSendable, round_trip
@@ -58,12 +58,15 @@ class Task(NamedTuple):
 
 
 class Report(NamedTuple):
-    """A piece without its keys. A failure is a stage and its error, which is `None` for a record given up."""
+    """A piece without its keys.
+
+    A failure is a stage, its error or `None` for a record given up, and `Failure.member`.
+    """
 
     items: list[Any]
     steps: tuple[Step, ...]
     seconds: tuple[float, ...]
-    failures: list[tuple[int, BaseException | None]]
+    failures: list[tuple[int, BaseException | None, int | None]]
 
 
 class Place(NamedTuple):
@@ -112,14 +115,14 @@ def run_task(scope: WorkerScope, task: Task) -> Iterator[Report]:
         pieces = _SupervisedLoop(stage, call, task, scope.board, checked).run(pieces)
     for piece in pieces:
         failures = [
-            (stage, None if isinstance(error, _GivenUp) else portable_error(error))
-            for stage, _, error in piece.failures
+            (stage, None if isinstance(error, _GivenUp) else portable_error(error), member)
+            for stage, _, error, member in piece.failures
         ]
         yield Report(piece.items, piece.steps, piece.seconds, failures)
 
 
-class _GivenUp(Exception):
-    pass
+class _GivenUp(BaseException):
+    """No further call is to be made for the record, not even on some of a batch's rows."""
 
 
 class _Unwatched:
@@ -162,15 +165,16 @@ class _SupervisedLoop(StageLoop):
         self._board[0] = True
         return now + allowed
 
-    def _attempts(self, item: Any, keys: Keys, i: int) -> Any:
+    def _attempts(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
         path = self._paths[i]
-        attempt, last_child = self._fates.get(path, _UNTRIED)
+        first, last_child = self._fates.get(path, _UNTRIED)
         if not last_child:
             raise _GivenUp
-        while True:
+        for tried in attempts_on(items, at, self.call.retries - first):
+            attempt = first + tried
             deadline = self._post(path, attempt, 0, self._timeout)
             try:
-                result = self._invoke(item, keys, i)
+                result = self._invoke(items[at], keys, i)
                 if monotonic() > deadline:
                     raise timed_out(self.call)
                 break
@@ -180,15 +184,16 @@ class _SupervisedLoop(StageLoop):
             finally:
                 self._board[0] = False
             self.watch.pause(backoff(attempt))
-            attempt += 1
         if self._checked and (self.call.action == "map" or result):
-            _check(result if self.call.action == "map" else item)
+            _check(result if self.call.action == "map" else items[at])
         return result
 
     def _children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
         path = self._paths[i]
         first, last_child = self._fates.get(path, _UNTRIED)
-        for attempt in itertools.count(first):
+        given = [item]
+        for tried in attempts_on(given, 0, self.call.retries - first):
+            attempt = first + tried
             children, allowed = None, self._timeout
             for number in itertools.count():
                 if done >= last_child:
@@ -197,7 +202,7 @@ class _SupervisedLoop(StageLoop):
                 deadline = self._post(path, attempt, number, allowed)
                 try:
                     if children is None:
-                        children = iter(children_of(self._invoke(item, keys, i)))
+                        children = iter(children_of(self._invoke(given[0], keys, i)))
                     child = next(children, _END)
                     if (allowed := deadline - monotonic()) < 0:
                         raise timed_out(self.call)

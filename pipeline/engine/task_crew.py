@@ -16,11 +16,13 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
+from pipeline.definition.copies import IMMUTABLE, copy_item, detach
 from pipeline.definition.keys import ChildKeys
 from pipeline.definition.randomness import item_generator
-from pipeline.engine.calls import PIECE_SECONDS, children_of, finish
+from pipeline.engine.batch_calls import BatchCall, await_calls
+from pipeline.engine.calls import PIECE_SECONDS, attempts_on, children_of, finish, finish_rest
 from pipeline.engine.group import Group
-from pipeline.engine.pieces import Failure, Piece, Step, backoff
+from pipeline.engine.pieces import BadRows, Piece, Step, backoff, failures_of
 from pipeline.engine.tickets import Ticket
 from runners import Queue, QueueClosed, TaskRunner
 from runners.task import consume
@@ -147,10 +149,14 @@ class TaskCrew:
                     timeline.span(lane.track, call.name, "calls", started, perf_counter())
                 continue
             try:
-                if call.retries or call.timeout or call.seed is not None:
+                if call.batching is not None:
+                    job.results[i] = await self._on_batch(job, i)
+                elif call.retries or call.timeout or call.seed is not None:
                     job.results[i] = await self._attempts(job, i, self._await)
                 else:
                     job.results[i] = await call.function(job.source.items[i])
+                if type(job.results[i]) not in IMMUTABLE:
+                    detach(job.results, i, job.source.items[i])
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
@@ -176,10 +182,20 @@ class TaskCrew:
     async def _await(self, result: Any) -> Any:
         return await result
 
-    async def _attempts(self, job: _Job, i: int, use: Callable[[Any], Awaitable[Any]]) -> Any:
-        call, item = self._call, job.source.items[i]
-        attempt = 0
+    async def _on_batch(self, job: _Job, i: int) -> Any:
+        plan = BatchCall(self._call, job.source.items[i], job.source.keys[i]).run()
+        return await await_calls(plan, lambda batch: self._attempts(job, i, self._await, [batch]))
+
+    async def _attempts(
+        self, job: _Job, i: int, use: Callable[[Any], Awaitable[Any]], part: list[Any] | None = None
+    ) -> Any:
+        """Call the function on input `i`, or in its place on the one item in `part`."""
+        call = self._call
+        items, at = (job.source.items, i) if part is None else (part, 0)
+        attempts = attempts_on(items, at, call.retries)
         while True:
+            attempt = next(attempts)
+            item = items[at]
             extra = (
                 {} if call.seed is None else {"rng": item_generator(call.seed, call.name, job.source.keys[i])}
             )
@@ -193,7 +209,6 @@ class TaskCrew:
                 if attempt >= call.retries or self._closed:
                     raise
             await anyio.sleep(backoff(attempt))
-            attempt += 1
 
     async def _send(self, runner: TaskRunner) -> None:
         while True:
@@ -218,7 +233,13 @@ class TaskCrew:
             stop = piece.steps[0].stop
             piece.seconds, job.seconds = (job.seconds,), 0.0
             if error is not None:
-                piece.failures = [Failure(0, job.source.keys[stop], error)]
+                piece.failures = failures_of(0, job.source.keys[stop], error)
+            if isinstance(error, BadRows) and error.kept is not None:
+                job.outputs += len(piece.items)
+                ticket.pieces.put_nowait(ticket.made(piece), force=True)
+                piece, error = finish_rest(self._call, job.source, stop, error, job.outputs)
+                stop, piece.seconds = piece.steps[0].stop, (0.0,)
+                piece.failures = [] if error is None else failures_of(0, job.source.keys[stop], error)
             job.sent, job.outputs = stop + (error is not None), job.outputs + len(piece.items)
             # The results are in memory already, so waiting for room would save nothing.
             ticket.pieces.put_nowait(ticket.made(piece), force=True)
@@ -242,21 +263,29 @@ class TaskCrew:
         async def use(result: Any) -> None:
             nonlocal seen
             seen = 0
-            if inspect.isawaitable(result):
-                result = await result
-            if isinstance(result, AsyncIterable):
-                await consume(result, lambda child: hand_on([child]))
-            else:
-                children = iter(children_of(result))
-                while some := list(itertools.islice(children, _CHILDREN)):
-                    await hand_on(some)
+            await _each_run(result, hand_on)
 
+        async def listed(part: Any) -> list[Any]:
+            return await self._attempts(job, 0, _all_children, [part])  # type: ignore[no-any-return]
+
+        call, key = self._call, job.source.keys[0]
+        plan = None if call.batching is None else BatchCall(call, job.source.items[0], key)
         try:
-            await self._attempts(job, 0, use)
+            if plan is not None and plan.may_call_again:
+                await use(await await_calls(plan.run(), listed))
+            else:
+                try:
+                    await self._attempts(job, 0, use)
+                except Exception as error:
+                    if plan is None or self._closed:
+                        raise
+                    await await_calls(plan.explain(error), listed)
         except BaseException as error:
             if self._closed or self._group.shared.coordinator.cancelled:
                 return
             await self._hand_on_children(job, [], sent, 0, error)
+            if isinstance(error, BadRows) and error.kept is not None:
+                await use(error.result)
         job.seconds += perf_counter() - lane.since
         await self._hand_on_children(job, [], 0, 1)
         job.ticket.pieces.close()
@@ -266,12 +295,34 @@ class TaskCrew:
     ) -> None:
         parents, numbers = np.zeros(len(children), np.int64), range(first, first + len(children))
         step = Step(parents, numbers, done, numbers.stop, job.outputs)
-        failures = [] if error is None else [Failure(0, job.source.keys[0], error)]
+        failures = [] if error is None else failures_of(0, job.source.keys[0], error)
         piece = Piece(
             children, ChildKeys(job.source.keys.take(parents), numbers), (step,), (job.seconds,), failures
         )
         job.outputs, job.seconds = job.outputs + len(children), 0.0
         await job.ticket.pieces.put(job.ticket.made(piece))
+
+
+async def _each_run(result: Any, take: Callable[[list[Any]], Awaitable[None]]) -> None:
+    """Give `take` copies of the children in what a `flat_map`'s function returned, some at a time."""
+    if inspect.isawaitable(result):
+        result = await result
+    if isinstance(result, AsyncIterable):
+        await consume(result, lambda child: take([copy_item(child)]))
+    else:
+        children = map(copy_item, children_of(result))
+        while some := list(itertools.islice(children, _CHILDREN)):
+            await take(some)
+
+
+async def _all_children(result: Any) -> list[Any]:
+    children: list[Any] = []
+
+    async def take(some: list[Any]) -> None:
+        children.extend(some)
+
+    await _each_run(result, take)
+    return children
 
 
 @contextlib.contextmanager

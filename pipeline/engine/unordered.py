@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pipeline.definition.chunk import Chunk, Marks, Position
 from pipeline.definition.journal import Journal
+from pipeline.definition.tally import having_read
 from pipeline.engine.group import Upstream
 
 
@@ -30,6 +31,7 @@ class Unordered:
         self._journal = Journal()
         self._waiting: dict[int, _Span] = {}
         self._frontier: _Span | None = None
+        self._furthest: _Span | None = None
         self._lock = threading.Lock()
 
     def read(self, chunk: Chunk, start: int) -> None:
@@ -67,12 +69,15 @@ class Unordered:
         with self._lock:
             span = self._waiting.pop(start)
             entry = self._journal.record(span)
+            later = self._furthest if self._furthest and self._furthest.start > start else None
+            self._furthest = later or span
 
         def upstream(done: int, children: int) -> Position:
             rest = _Span(span.start + done, span.size - done, lambda i: span.marks(done + i))
             with self._lock:
                 spans = [rest, *self._journal.since(entry), *self._waiting.values()]
-                return self._position([each for each in spans if each.size], children)
+                position = self._position([each for each in spans if each.size], children)
+            return having_read(position, later.marks(later.size)) if later else position
 
         return upstream
 

@@ -18,6 +18,7 @@ from pipeline.definition.journal import Entry, Journal
 from pipeline.definition.keys import BatchKeys, Keys, join_keys
 from pipeline.definition.nodes import Stage
 from pipeline.definition.options import Duration, Size
+from pipeline.definition.tally import having_read
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.stages.batch_rows import batch_rows
@@ -75,8 +76,11 @@ class Batch(Stage, kind="batch"):
                 held.append(chunk)
             count = total % self.size
         # What a stop leaves over is not dropped, so a resumed run gets it.
-        if held and end is not None and not (self.last == "drop" and context.stopping):
-            yield Chunk.empty(end) if self.last == "drop" else self._one_batch(held, end, nullable)
+        if held and end is not None and self.last != "drop":
+            yield self._one_batch(held, end, nullable)
+        elif held and end is not None and not context.stopping:
+            context.drop(join_keys([each.keys for each in held]), 'the last batch was short, and last="drop"')
+            yield Chunk.empty(end)
 
     def _full_batches(
         self, held: Sequence[Chunk], count: int, chunk: Chunk, nullable: Any
@@ -188,4 +192,6 @@ class Unbatch(Stage, kind="unbatch"):
 
 
 def _row_marks(name: str, marks: Marks, batch: int, rows: int) -> Marks:
-    return lambda i: {**marks(batch), name: i} if i < rows else marks(batch + 1)
+    return lambda i: (
+        having_read({**marks(batch), name: i}, marks(batch + 1)) if i < rows else marks(batch + 1)
+    )

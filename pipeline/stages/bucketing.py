@@ -17,7 +17,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.options import Size
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.stages.sequences import Array, Gatherer, Output, SequenceStage, Snapshot
+from pipeline.stages.sequences import Array, Dropped, Gatherer, Output, SequenceStage, Snapshot, TooLong
 from pipeline.stages.window import Holding, Window
 
 _WINDOW_IN_BATCHES = 64
@@ -101,18 +101,21 @@ class _Buckets(Gatherer):
         for number, item in items:
             self._place(number, item)
 
-    def add(self, number: int, item: Any) -> Iterator[Output]:
+    def add(self, number: int, item: Any) -> Iterator[Output | Dropped]:
         index = self._place(number, item)
-        if index is not None and len(self._waiting[index].numbers) >= self._sizes[index]:
+        if len(self._waiting[index].numbers) >= self._sizes[index]:
             yield self._batch(index)
         yield from self.settle()
 
-    def drain(self) -> Iterator[Output]:
-        # What is dropped stays held, so a run that resumes with more epochs still gets it.
+    def drain(self) -> Iterator[Output | Dropped]:
         if self._stage.last != "drop":
             yield from map(self._batch, list(self._waiting))
+        elif not self.context.stopping:
+            # What is dropped stays held, so a run that resumes with more epochs still gets it.
+            for bucket in self._waiting.values():
+                yield Dropped(bucket.numbers, 'the last batch was short, and last="drop"', held=True)
 
-    def settle(self) -> Iterator[Output]:
+    def settle(self) -> Iterator[Output | Dropped]:
         while self._waiting:
             index = next(iter(self._waiting))
             if self.read - self._waiting[index].numbers[0] < self._patience:
@@ -120,25 +123,27 @@ class _Buckets(Gatherer):
             if self._stage.last != "drop":
                 yield self._batch(index)
                 continue
-            del self._waiting[index]
-            self.context.warn(
+            reason = (
                 f"items for length {self._stage.lengths[index]} are too rare to fill a batch within "
-                f'window={self._patience} inputs, and last="drop" drops them; raise window, or use last="pad"'
+                f'window={self._patience} inputs, and last="drop" drops them'
             )
+            self.context.warn(f'{reason}; raise window, or use last="pad"')
+            yield Dropped(self._waiting.pop(index).numbers, reason)
 
-    def _place(self, number: int, item: Any) -> int | None:
+    def _place(self, number: int, item: Any) -> int:
         stage = self._stage
         sequences, item = stage.sequences(item)
         index = bisect.bisect_left(stage.lengths, max(map(len, sequences.values())))
         if index == len(stage.lengths):
             index, longest = index - 1, stage.lengths[-1]
+            name = max(sequences, key=lambda name: len(sequences[name]))
+            fault = f'field "{name}" is {len(sequences[name])} long, but the longest bucket is {longest}'
             if stage.too_long == "drop":
-                return None
+                raise TooLong(fault)
             if stage.too_long == "error":
-                name = max(sequences, key=lambda name: len(sequences[name]))
                 raise DataError(
-                    f'field "{name}" is {len(sequences[name])} long, but the longest bucket is {longest}; '
-                    'add a length, set too_long to "truncate" or "drop", or name the sequences in fields'
+                    f'{fault}; add a length, set too_long to "truncate" or "drop", '
+                    "or name the sequences in fields"
                 )
             sequences = {name: array[:longest].copy() for name, array in sequences.items()}
             item = {**item, **sequences}
@@ -173,7 +178,7 @@ class _Buckets(Gatherer):
             batch.update(batches.stack(others, self.window.keys(np.array(numbers)), self._nullable))
         for name in names:
             arrays = [found[name] for found in sequences]
-            batch[name] = padded = self.blank(name, arrays, numbers, (count, stage.lengths[index]))
+            batch[name] = padded = self.blank(name, sequences, numbers, (count, stage.lengths[index]))
             lengths = list(map(len, arrays))
             for row, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
                 if length:

@@ -40,9 +40,18 @@ class Map(_FunctionStage, kind="map"):
 
 @register
 class Filter(_FunctionStage, kind="filter"):
-    """Keep the items for which `fn(item)` is true."""
+    """Keep the items for which `fn(item)` is true. It must be one truth value, also for a batch."""
 
     action = "filter"
+
+    def validate(self) -> None:
+        fn = self.fn
+        if isinstance(fn, type) and not (hasattr(fn, "__bool__") or hasattr(fn, "__len__")):
+            message = (
+                f"{fn.__name__} is a class, and its instances are always true; give one, {fn.__name__}(...)"
+            )
+            raise self.refuse(message, "fn")
+        super().validate()
 
 
 @register

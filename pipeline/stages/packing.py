@@ -15,7 +15,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.options import Size
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.stages.sequences import Array, Gatherer, Output, SequenceStage, Snapshot
+from pipeline.stages.sequences import Array, Gatherer, Output, SequenceStage, Snapshot, TooLong
 from pipeline.stages.window import Holding, Window
 
 _SMALLEST_WINDOW = 10_000
@@ -155,13 +155,11 @@ class _Rows(Gatherer):
         elif sequences.keys() != self._names:
             raise DataError(f"its fields are {list(sequences)}, but earlier items had {list(self._names)}")
         if length > stage.row_length and not stage.contiguous:
+            fault = f'field "{next(iter(sequences))}" is {length} long, but a row is {stage.row_length}'
             if stage.too_long == "error":
-                raise DataError(
-                    f'field "{next(iter(sequences))}" is {length} long, but a row is {stage.row_length}; '
-                    'set too_long to "split", "truncate" or "drop"'
-                )
+                raise DataError(f'{fault}; set too_long to "split", "truncate" or "drop"')
             if stage.too_long == "drop":
-                return
+                raise TooLong(fault)
             if stage.too_long == "truncate":
                 sequences = {name: array[: stage.row_length] for name, array in sequences.items()}
         if length:
@@ -187,7 +185,7 @@ class _Rows(Gatherer):
         packed = {}
         for name in row.pieces[0]:
             arrays = [piece[name] for piece in row.pieces]
-            packed[name] = self.blank(name, arrays, row.numbers, (size,))
+            packed[name] = self.blank(name, row.pieces, row.numbers, (size,))
             np.concatenate(arrays, out=packed[name][:used], casting="unsafe")
         lengths = np.array([*map(_length, row.pieces)])
         segments, positions = np.zeros(size, np.int32), np.zeros(size, np.int32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ BARE_FIELD = "tokens"
 _CHUNK_BYTES = 4 << 20
 # After this many inputs without an output, an empty chunk moves the position on and lets the window shrink.
 _QUIET_INPUTS = 1024
+_NOT_TOKENS = re.compile("mask|weight|position|segment|type_id", re.IGNORECASE)
+_TOKENS = re.compile("(token|(^|_)id|input|label|target|source|src|tgt)s?$", re.IGNORECASE)
 
 
 class SequenceStage(Stage):
@@ -93,6 +96,18 @@ class Output(NamedTuple):
     offsets: list[int] | None = None
 
 
+class Dropped(NamedTuple):
+    """The numbers of inputs that go into no output, and why. They may be `held` for a run that grows."""
+
+    members: list[int]
+    reason: str
+    held: bool = False
+
+
+class TooLong(DataError):
+    """The input that is being added fits nowhere, and is to be set aside."""
+
+
 class Snapshot(NamedTuple):
     """What a `Gatherer` held at one moment. `holding` is called only if a position is asked for."""
 
@@ -117,15 +132,15 @@ class Gatherer:
         """Take back the numbered items that were held at the position being resumed."""
         raise NotImplementedError
 
-    def settle(self) -> Iterator[Output]:
+    def settle(self) -> Iterator[Output | Dropped]:
         """What must leave before the next input."""
         raise NotImplementedError
 
-    def add(self, number: int, item: Any) -> Iterator[Output]:
+    def add(self, number: int, item: Any) -> Iterator[Output | Dropped]:
         """Take one input. A `DataError` without a key is about this one."""
         raise NotImplementedError
 
-    def drain(self) -> Iterator[Output]:
+    def drain(self) -> Iterator[Output | Dropped]:
         raise NotImplementedError
 
     def snapshot(self) -> Snapshot:
@@ -145,9 +160,10 @@ class Gatherer:
         yield from window.finish(self.snapshot().holding())
 
     def blank(
-        self, name: str, arrays: Sequence[Array], members: Sequence[int], shape: tuple[int, ...]
+        self, name: str, items: Sequence[Mapping[str, Array]], members: Sequence[int], shape: tuple[int, ...]
     ) -> Array:
-        """Padding that `arrays` can be written into; `shape` takes the place of their first axis."""
+        """Padding that field `name` of `items` can be written into; `shape` replaces its first axis."""
+        arrays = [item[name] for item in items]
         filled = [(array, number) for array, number in zip(arrays, members, strict=True) if len(array)]
         first, first_number = filled[0] if filled else (arrays[0], members[0])
         dtype = exact.common_dtype([array for array, _ in filled] or [first])
@@ -166,7 +182,7 @@ class Gatherer:
                     f"{self.window.key(first_number)}; only the first axis may differ",
                     key=key,
                 )
-        fill = self._pad_value.get(name, 0) if isinstance(self._pad_value, Mapping) else self._pad_value
+        fill = self._fill(name, items, first_number)
         if (name, dtype) not in self._checked_fills:
             if not _fits(fill, dtype):
                 message = f'pad_value {fill} does not fit field "{name}", which is {dtype}'
@@ -180,25 +196,52 @@ class Gatherer:
             )
         return padding
 
+    def _fill(self, name: str, items: Sequence[Mapping[str, Array]], number: int) -> float:
+        """One `pad_value` is for the tokens. In a mask or a weight beside them it would count as data."""
+        value = self._pad_value
+        if isinstance(value, Mapping):
+            return value.get(name, 0)
+        if not value or len(items[0]) == 1:
+            return value
+        fields = [field for field in items[0] if not _NOT_TOKENS.search(str(field))]
+        kinds = {field: max((item[field] for item in items), key=len).dtype.kind for field in fields}
+        whole = [field for field in fields if kinds[field] in "iu"]
+        if value > 0 and len(whole) > 1 and not all(_TOKENS.search(str(field)) for field in whole):
+            raise DataError(
+                f"pad_value {value} may be a token id, and any of the fields {whole} may be a mask or a "
+                f'weight; name the fields that it is for, as in pad_value={{"{whole[0]}": {value}}}',
+                key=self.window.key(number),
+            )
+        return value if name in (whole or [field for field in fields if kinds[field] != "b"]) else 0
+
     def check_pad_names(self, sequences: Mapping[str, Array]) -> None:
         if isinstance(self._pad_value, Mapping):
             for name in self._pad_value.keys() - sequences.keys():
                 hint = did_you_mean(name, map(str, sequences))
                 raise DataError(f'pad_value names "{name}", which is not a sequence of this item; {hint}')
 
-    def _add_all(self, items: list[Any]) -> Iterator[Output]:
+    def _add_all(self, items: list[Any]) -> Iterator[Output | Dropped | TooLong]:
         for number, item in enumerate(items, self.read):
             self.read = number + 1
             try:
                 yield from self.add(number, item)
             except DataError as error:
                 error.key = error.key or self.window.key(number)
-                raise
+                if not isinstance(error, TooLong):
+                    raise
+                yield error
+                yield from self.settle()
 
-    def _collect(self, outputs: Iterator[Output]) -> Iterator[Chunk]:
+    def _collect(self, outputs: Iterator[Output | Dropped | TooLong]) -> Iterator[Chunk]:
         room = _CHUNK_BYTES
         try:
             for output in outputs:
+                if not isinstance(output, Output):
+                    # A loss counts from the next chunk on, so the outputs before it go first.
+                    if self._outputs:
+                        yield self._chunk()
+                    self._lose(output)
+                    continue
                 self._outputs.append(output)
                 self._snapshots.append(self.snapshot())
                 room -= size_of(output.item)
@@ -214,6 +257,12 @@ class Gatherer:
         elif self.read - self._snapshots[0].read >= _QUIET_INPUTS:
             self._snapshots = [self.snapshot()]
             yield self._chunk()
+
+    def _lose(self, loss: Dropped | TooLong) -> None:
+        if isinstance(loss, TooLong):
+            self.context.set_aside(loss)
+        else:
+            self.context.drop(self.window.keys(np.array(loss.members)), loss.reason, held=loss.held)
 
     def _chunk(self) -> Chunk:
         outputs, snapshots = self._outputs, self._snapshots

@@ -21,6 +21,7 @@ from pipeline.definition.chunk import Chunk, Marks, Position
 from pipeline.definition.columns import Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import NO_KEYS, Key, Keys, join_keys
+from pipeline.definition.tally import having_read
 from pipeline.errors import CheckpointError
 
 Numbers = np.ndarray[Any, Any]
@@ -121,7 +122,10 @@ class Window:
     def finish(self, holding: Holding) -> Iterator[Chunk]:
         """The empty chunk that carries the position at the end of the input."""
         if self._end is not None:
-            yield Chunk([], NO_KEYS, self.marks(lambda _: holding))
+            spans = list(self._spans) if len(holding.held) else []
+            place = functools.partial(_position, self._context.name, spans, self._end, lambda _: holding, 0)
+            end = self._end
+            yield Chunk.empty(lambda: having_read(place(), end()))
 
 
 def _checksum(key: Key) -> int:
@@ -143,7 +147,11 @@ def _position(
     if read > start:
         newest = span_of(read - 1)
         state["last"] = _checksum(newest.keys[read - 1 - newest.start])
-    if not spans or start == spans[-1].stop:
+    if not spans:
         return {**end(), name: state}
+    newest = span_of(max(read - 1, spans[0].start))
+    furthest = newest.marks(read - newest.start)
+    if start == read:
+        return {**furthest, name: state}
     oldest = span_of(start)
-    return {**oldest.marks(start - oldest.start), name: state}
+    return having_read({**oldest.marks(start - oldest.start), name: state}, furthest)
