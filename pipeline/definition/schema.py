@@ -19,6 +19,13 @@ class Schema(NamedTuple):
     nullable: Any = None
     zones: Any = None
 
+    def zone(self, path: Sequence[Any]) -> str | None:
+        """The time zone of the field that these names lead to."""
+        found = self.zones
+        for name in path:
+            found = found.get(name) if isinstance(found, Mapping) else None
+        return found if isinstance(found, str) else None
+
     def map(self, function: Callable[[Mapping[Any, Any]], Any]) -> Schema:
         """The schema for items whose fields `function` has picked or renamed."""
         return Schema(*((function(tree) or None) if isinstance(tree, Mapping) else None for tree in self))

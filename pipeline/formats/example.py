@@ -41,6 +41,10 @@ _PYTHON_DTYPES = frozenset({np.dtype(np.int64), np.dtype(bool)})
 _SHIFTS = np.arange(10, dtype=np.uint64) * np.uint64(7)
 
 
+class UnexpectedList(DataError):
+    """A feature that is read as one value has several."""
+
+
 def encode_example(row: Mapping[str, Any], simpler: Callable[[Any], Any]) -> bytes:
     """Raises `TypeError`, `ValueError` or `OverflowError`. `simpler` gives stand-ins for other types."""
     entries: list[bytes] = []
@@ -169,23 +173,37 @@ def _unpack_integers(data: bytes) -> np.ndarray[Any, Any]:
     return values.view(np.int64)
 
 
-def decode_example(data: bytes, lists: Container[str] = ()) -> dict[str, Any]:
-    """The features of an Example or a SequenceExample. Raises only `DataError`.
+def decode_example(
+    data: bytes, lists: Container[str] = (), names: Container[str] | None = None, strict: bool = False
+) -> dict[str, Any]:
+    """The features of an Example or a SequenceExample, or only those in `names`. Raises only `DataError`.
 
     Without a note of its shape, a feature of one value is that value unless it is in `lists`; any other is an
-    array, or a list of bytes.
+    array, or a list of bytes. If `strict`, only those in `lists` ever are: the others are `None` without a
+    value, and raise `UnexpectedList` with several.
     """
     features, notes = read_features(data)
     row = {}
     for name, values in features.items():
+        if names is not None and name not in names:
+            continue
         if notes is not None and name in notes:
             row[name] = _restore(name, values, notes[name])
         elif type(values) is tuple:
             row[name] = list(values)
-        elif values is not None and len(values) == 1 and (notes is not None or name not in lists):
-            row[name] = _lone(values)
-        else:
+        elif values is None or (notes is None and name in lists):
             row[name] = values
+        elif len(values) == 1:
+            row[name] = _lone(values)
+        elif not strict or notes is not None:
+            row[name] = values
+        elif len(values):
+            raise UnexpectedList(
+                f'feature "{name}" has {len(values)} values here, but no more than one in the first records; '
+                f'give lists=["{name}"] to read it as a list in every record'
+            )
+        else:
+            row[name] = None
     return row
 
 

@@ -77,7 +77,9 @@ def _without_objects(array: Any, what: str, key: Key | None) -> Any:
     if numbers.dtype.kind == "O":
         sizes = [abs(int(cell)) if isinstance(cell, int | np.integer) else 0 for cell in cells]
         largest = (np.array(sizes, object) == max(sizes)).reshape(array.shape)
-        problem = "no dtype holds together with the other values; keep the field on the host as text"
+        problem = (
+            "would wrap or be rounded on the device; keep the field on the host as text, or leave it out"
+        )
         raise _refusal(array, largest, what, problem, key)
     return numbers.reshape(array.shape)
 

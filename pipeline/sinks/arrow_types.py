@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,18 @@ def storable(kind: Any) -> Any:
         fields = [(name, storable(member)) for name, member in members(kind).items()]
         return pa.struct(fields) if fields else pa.null()
     return pa.list_(storable(kind.value_type), getattr(kind, "list_size", -1)) if is_list(kind) else kind
+
+
+def with_zones(
+    kind: Any, zone_of: Callable[[tuple[str, ...]], str | None], path: tuple[str, ...] = ()
+) -> Any:
+    """`kind`, with the zones that `zone_of` knows, by path, for the timestamps that have none."""
+    if is_struct(kind):
+        return pa.struct(
+            (name, with_zones(member, zone_of, (*path, name))) for name, member in members(kind).items()
+        )
+    naive = pa.types.is_timestamp(kind) and kind.tz is None
+    return pa.timestamp(kind.unit, zone_of(path)) if naive else kind
 
 
 def struct_array(length: int, fields: dict[str, Any], mask: Any = None) -> Any:

@@ -20,7 +20,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.keys import Keys
 from pipeline.errors import DataError
 from pipeline.sinks.arrow_rows import to_arrow
-from pipeline.sinks.arrow_types import Unfit, conform, members, storable, weights, widen
+from pipeline.sinks.arrow_types import Unfit, conform, members, storable, weights, widen, with_zones
 from pipeline.sinks.encoder import Encoder
 from pipeline.sinks.rows import VALUE_FIELD
 from pipeline.sinks.spool import Extent, Spool
@@ -104,6 +104,7 @@ class ParquetEncoder(Encoder):
             )
         # Rows are counted by their columns, so rows without fields need one.
         kind = storable(kind) if len(kind) else pa.struct([(VALUE_FIELD, pa.null())])
+        kind = with_zones(kind, lambda path: self._context.schema().zone(path))
         arrays = (conform(array, kind) for array in _segments(spool))
         with (
             target.open("wb") as file,

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.definition.context import Context
+from pipeline.definition.schema import Schema
 from pipeline.formats.msgpack_records import split_records, unpack_record
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.format import Cursor, Format, RecordFormat
+from pipeline.sources.reading.sampling import sampled_schema
 from pipeline.sources.reading.streams import DataFile, Stream
 
 
@@ -29,6 +31,9 @@ class _Values(RecordFormat):
         for record in split_records(stream.read1, offset):
             offset += len(record)
             yield record, offset
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        return sampled_schema(self, files)
 
     def decode(self, record: bytes) -> Any:
         return unpack_record(record)

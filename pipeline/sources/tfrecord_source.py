@@ -10,15 +10,17 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from pipeline.definition.context import Context
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError, did_you_mean
-from pipeline.formats.example import decode_example, read_features
+from pipeline.formats.example import UnexpectedList, decode_example, read_features
 from pipeline.formats.framing import FramingError, RecordReader
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.format import Cursor, Format, RecordFormat
+from pipeline.sources.reading.sampling import sampled_files, sampled_schema
 from pipeline.sources.reading.streams import DataFile, Stream
 
-_SURVEY_RECORDS = 100
+_SURVEY_RECORDS = 2048
 _SURVEY_BYTES = 1 << 20
 
 
@@ -26,9 +28,10 @@ _SURVEY_BYTES = 1 << 20
 class TFRecord(FileSource, kind="tfrecord"):
     """Read `tf.train.Example` or `SequenceExample` records, with their checksums verified.
 
-    A feature of one value is that value, and any other an array, or a list of bytes. The features in `lists`
-    stay arrays even with one value; by default, those that have several in one of the first hundred records.
-    `fields` keeps only some features. With `raw`, an item is `{"data": bytes}`, whatever the records hold.
+    A feature is either one value in every record, or an array or a list of bytes in every record. It is the
+    latter if it is in `lists`, or has several values in one of the files' first records; several values in
+    any other feature are an error. `fields` keeps only some features. With `raw`, an item is
+    `{"data": bytes}`, whatever the records hold.
     """
 
     suffixes = (".tfrecord", ".tfrecords", ".tfrec")
@@ -45,7 +48,10 @@ class TFRecord(FileSource, kind="tfrecord"):
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         if self.raw:
             return _Records()
-        return _Examples(self.fields, _lists_in(files[0]) if self.lists is None else frozenset(self.lists))
+        longest = _longest(files)
+        # A feature that has only been seen empty is no single value either.
+        lists = {*(self.lists or ()), *(name for name, length in longest.items() if length not in (1, None))}
+        return _Examples(self.fields, frozenset(lists), frozenset(longest))
 
 
 class _Records(RecordFormat):
@@ -69,32 +75,50 @@ class _Records(RecordFormat):
 
 @dataclasses.dataclass
 class _Examples(_Records):
+    """`known` are the features that the first records have."""
+
     fields: Sequence[str] | None
     lists: frozenset[str]
+    known: frozenset[str]
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        return sampled_schema(self, files, _SURVEY_RECORDS)
 
     def decode(self, record: bytes) -> Any:
         try:
-            row = decode_example(record, self.lists)
+            row = decode_example(record, self.lists, self.fields, strict=True)
+        except UnexpectedList:
+            raise
         except DataError as error:
             raise DataError(f"not a valid tf.train.Example ({error}); raw=True gives its bytes") from None
         if self.fields is None:
             return row
         for name in self.fields:
-            if name not in row:
-                raise DataError(f'there is no feature "{name}"; {did_you_mean(name, row)}')
-        return {name: row[name] for name in self.fields}
+            if name not in row and name not in self.known:
+                raise DataError(f'there is no feature "{name}"; {did_you_mean(name, self.known)}')
+        return {name: row.get(name) for name in self.fields}
 
 
-def _lists_in(file: DataFile) -> frozenset[str]:
-    names: set[str] = set()
+def _longest(files: Sequence[DataFile]) -> dict[str, int | None]:
+    """The most values of each feature in the first records of a few files; `None` if it has no list."""
+    longest: dict[str, int | None] = {}
+    chosen = sampled_files(files)
+    for file in chosen:
+        share = 1 if file is chosen[0] else len(chosen)
+        for features in _first_features(file, _SURVEY_RECORDS // share, _SURVEY_BYTES // share):
+            for name, values in features.items():
+                longest[name] = (
+                    longest.get(name) if values is None else max(len(values), longest.get(name) or 0)
+                )
+    return longest
+
+
+def _first_features(file: DataFile, records: int, size: int) -> Iterator[dict[str, Any]]:
     # A bad record is reported when it is read in its turn.
     with contextlib.suppress(DataError), file.open() as stream:
         for count, (record, offset) in enumerate(_Records().records(stream, Cursor()), 1):
             with contextlib.suppress(DataError):
-                features = {} if isinstance(record, DataError) else read_features(record)[0]
-                names.update(
-                    name for name, values in features.items() if values is not None and len(values) > 1
-                )
-            if count == _SURVEY_RECORDS or offset > _SURVEY_BYTES or file.pipe:
+                if not isinstance(record, DataError):
+                    yield read_features(record)[0]
+            if count == records or offset > size or file.pipe:
                 break
-    return frozenset(names)

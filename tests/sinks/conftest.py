@@ -3,6 +3,7 @@ import types
 import pytest
 
 from pipeline.definition.keys import RowKeys
+from pipeline.definition.schema import Schema
 
 
 class Session:
@@ -10,7 +11,9 @@ class Session:
 
     def __init__(self, sink, state=None, *, shard=(0, 1), run_dir=None):
         self.warnings = []
-        context = types.SimpleNamespace(shard=shard, run_dir=run_dir, warn=self.warnings.append)
+        context = types.SimpleNamespace(
+            shard=shard, run_dir=run_dir, warn=self.warnings.append, schema=Schema
+        )
         self.writer = sink.open(state, context)
         self.resumable = run_dir is not None
         self.count = 0

@@ -158,6 +158,25 @@ def test_tfrecord_options(tmp_path):
         read(sources.tfrecord(path))
 
 
+def test_a_tfrecord_feature_is_a_list_in_every_record_or_in_none(tmp_path):
+    def write(name, *lists):
+        (tmp_path / name).write_bytes(frame([example(id=[0], labels=labels) for labels in lists]))
+        return tmp_path / name
+
+    def labels(path, **options):
+        return [np.array(row["labels"]).tolist() for row in read(sources.tfrecord(path, **options))]
+
+    assert labels(write("a.tfrecord", [1], [], [2])) == [1, None, 2]
+    write("b.tfrecord", [3, 4])
+    assert labels(tmp_path) == [[1], [], [2], [3, 4]]
+    assert labels(write("soon", *[[1]] * 300, [1, 2], [3]))[-3:] == [[1], [1, 2], [3]]
+    late = write("late", *[[1]] * 3000, [1, 2], [3])
+    with pytest.raises(DataError, match=r'row 3000: feature "labels" has 2 values.*lists=\["labels"\]'):
+        labels(late)
+    assert labels(late, lists=["labels"])[-3:] == [[1], [1, 2], [3]]
+    assert len(read(sources.tfrecord(late, fields=["id"]))) == 3002
+
+
 def test_a_bad_msgpack_record_can_be_set_aside(tmp_path):
     path = tmp_path / "a.msgpack"
     path.write_bytes(b"\x01\xa1\xff\x02")

@@ -55,7 +55,9 @@ class Streaming:
                     marks = functools.partial(_state, [place, list(start), before], mine)
                     block = Block(columns.take(piece.data, mine), keys.take(mine), marks)
                     yield from self._around_faults(block, part, piece, mine, epoch)
-                    start, before, passed = piece.after, before + len(piece.data), 0
+                    start, before = piece.after, before + len(piece.data)
+                    # A position may come from a run that read larger pieces.
+                    passed = max(0, passed - len(piece.data))
 
     def _around_faults(
         self, block: Block, part: Part, piece: Piece, mine: range, epoch: int

@@ -1,0 +1,61 @@
+"""Finding the fields that some records lack, in formats whose records each have their own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import columns, exact
+from pipeline.definition.schema import Schema
+from pipeline.errors import DataError
+from pipeline.sources.reading.format import Cursor, Format
+from pipeline.sources.reading.streams import DataFile
+
+_LOCAL_FILES = 64
+_REMOTE_FILES = 16
+_SAMPLED_BYTES = 1 << 20
+# Deeper than this, a batch of the values is of no use, and looking would pass Python's limit on recursion.
+_DEEPEST = 16
+
+
+def sampled_files(files: Sequence[DataFile]) -> Sequence[DataFile]:
+    """A few evenly spaced files, which begin with the first."""
+    return files[:: -(-len(files) // (_REMOTE_FILES if files[0].filesystem else _LOCAL_FILES))]
+
+
+def sampled_schema(format: Format, files: Sequence[DataFile], records: int = 10_000) -> Schema:
+    """Names the fields that some, but not all, of the first records of a few files have a value in."""
+    chosen, items = sampled_files(files), []
+    for file in chosen:
+        pieces = format.read(file, Cursor(), _SAMPLED_BYTES // len(chosen))
+        # Reading meets a fault again, in its place among the records.
+        with contextlib.suppress(DataError, StopIteration), contextlib.closing(pieces):
+            for record in columns.rows_of(next(pieces).data)[: records // len(chosen)]:
+                with contextlib.suppress(DataError):
+                    items.append(format.decode(record))
+    dicts = [item for item in items if type(item) is dict]
+    return Schema(nullable=_nullable(dicts, len(dicts), 0) if dicts else None)
+
+
+def _nullable(values: list[Any], records: int, depth: int) -> Any:
+    """`values` are those that one field has in some of so many `records`."""
+    if depth < _DEEPEST and all(type(value) is dict for value in values):
+        fields: dict[Any, list[Any]] = {}
+        for value in values:
+            for name, field in value.items():
+                if field is not None:
+                    fields.setdefault(name, []).append(field)
+        found = {name: _nullable(present, records, depth + 1) for name, present in fields.items()}
+        return {name: dtype for name, dtype in found.items() if dtype is not None} or None
+    if len(values) == records:
+        return None
+    with contextlib.suppress(ValueError):
+        if (
+            not isinstance(values[0], str | bytes)
+            and (array := exact.as_array(values)).dtype.kind not in "OUS"
+        ):
+            return np.dtype((array.dtype, array.shape[1:]))
+    return np.dtype(object)
