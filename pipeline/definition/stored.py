@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,6 +51,17 @@ def numbered(checkpoints: Path) -> list[Path]:
     """The checkpoints in a folder, oldest first."""
     found = [path for path in checkpoints.iterdir() if path.name.isdigit()] if checkpoints.is_dir() else []
     return sorted(found, key=lambda path: int(path.name))
+
+
+def started_with(run_dir: Path | None, position: bytes | None) -> int | None:
+    """The order version of the run that is being resumed, or `None` for a new one.
+
+    Sources need it as they open, which is before a checkpoint can be checked and restored.
+    """
+    for folder in reversed(numbered(run_dir / "checkpoints")) if run_dir else ():
+        with contextlib.suppress(CheckpointError, OSError):
+            return int(unpack((folder / "checkpoint.msgpack").read_bytes(), "it").get("started_with", 1))
+    return None if position is None else int(unpack(position, "the position").get("started_with", 1))
 
 
 def load_checkpoint(folder: Path) -> Saved:

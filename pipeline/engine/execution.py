@@ -72,6 +72,7 @@ class Execution:
         shared = self.shared
         expect_large_blocks()
         self._cleanup.callback(self._close_readers)
+        shared.started_with = stored.started_with(self._checkpoints_home(), position) or shared.started_with
         plan = self.plan = Plan(shared, self.definition)
         self._identity, record = plan.identity(), None
         plan.contexts[0].check()
@@ -92,7 +93,6 @@ class Execution:
             )
         if record is not None:
             self.start = record["position"]
-            shared.started_with = record.get("started_with", 1)
             shared.ledger.restore(record)
         plan.restore_counts(self.start)
         if (output := plan.output) is not None:
@@ -110,6 +110,9 @@ class Execution:
         self.monitor = Monitor(plan, self.stats, self._step, stall)
         self._cleanup.enter_context(self.monitor.observing())
         shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
+
+    def _checkpoints_home(self) -> Path | None:
+        return self.shared.run_dir
 
     def _open_checkpoints(self, run_dir: Path) -> Checkpoints:
         self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(run_dir)))

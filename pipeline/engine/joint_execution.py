@@ -60,6 +60,9 @@ class JointExecution(Execution):
             self._watcher = threading.Thread(target=self._watch, name="pipectl hosts", daemon=True)
             self._watcher.start()
 
+    def _checkpoints_home(self) -> Path | None:
+        return self._root if self._hosts else self.shared.run_dir
+
     def _open_checkpoints(self, run_dir: Path) -> Checkpoints:
         hosts, root = self._hosts, self._root if self._hosts else None
         if hosts is None or root is None:

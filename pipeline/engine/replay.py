@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.definition.nodes import Definition
-from pipeline.definition.stored import Damaged, Saved, load_checkpoint, numbered
+from pipeline.definition.stored import Damaged, Saved, load_checkpoint, numbered, started_with
 from pipeline.definition.tally import count_in
 from pipeline.engine.identity import check_fit
 from pipeline.engine.plan import Plan
@@ -30,6 +30,7 @@ def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
         raise CheckpointError(f"the run folder {run_dir} does not exist")
     coordinator = Coordinator(grace=grace)
     shared = Shared(coordinator, run_dir, definition.variables or {}, timeline=False)
+    shared.started_with = started_with(run_dir, None) or shared.started_with
     try:
         with coordinator:
             try:

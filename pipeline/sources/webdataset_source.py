@@ -46,7 +46,7 @@ class WebDataset(FileSource, kind="webdataset"):
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         # With `fields`, a sample that was grouped wrongly lacks one. A stored run keeps its samples.
-        settled = self.fields is not None or getattr(context, "version", 2) == 1
+        settled = self.fields is not None or context.order_version == 1
         review = None if settled else Review.survey(files[0], self.key_ends)
         return _Samples(self.fields, self.decode, self.key_ends == "last_dot", review)
 

@@ -89,7 +89,7 @@ class Finder:
     def _at(self, location: str) -> list[DataFile]:
         self._context.check()
         shown = without_secrets(location)
-        began_with_1 = getattr(self._context, "version", 2) == 1
+        began_with_1 = self._context.order_version == 1
         store: Store
         try:
             if _URL.match(location):
