@@ -1,4 +1,4 @@
-"""Finds a function that fills the same buffer for one item after another."""
+"""Finds a function that fills the same buffer for one item after another, which workers must not share."""
 
 from __future__ import annotations
 

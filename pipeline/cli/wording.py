@@ -58,6 +58,7 @@ def standing(status: Status) -> str:
     parts = [done + (f" of {stats.total:,}" if stats.total else ""), f"{counted(stats.read, 'record')} read"]
     parts += [f"{counted(stats.written, 'row')} written"] * bool(stats.written)
     parts += [f"{stats.rejected:,} set aside"] * bool(stats.rejected)
+    parts += [f"{stats.dropped:,} dropped"] * bool(stats.dropped)
     return f"{opening} {duration(stats.seconds)}; {', '.join(parts)}"
 
 

@@ -14,8 +14,8 @@ from pipeline.config.forms import Form, first_option, forms
 from pipeline.config.imports import import_object
 from pipeline.config.kinds import identify
 from pipeline.config.scalars import Variables, meaning
-from pipeline.config.tree import Entry, Items, Origin, Scalar, Table, Tree, Where, is_blank, is_null, shown
-from pipeline.definition.declaration import Declaration
+from pipeline.config.tree import Entry, Items, Origin, Scalar, Table, Tree, is_blank, is_null, shown
+from pipeline.definition.declaration import Declaration, Where
 from pipeline.definition.nodes import Definition, Node
 from pipeline.definition.options import Role
 from pipeline.errors import did_you_mean

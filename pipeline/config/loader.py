@@ -12,6 +12,7 @@ from pipeline.config.imports import import_module
 from pipeline.config.overrides import overridden
 from pipeline.config.parsing import parse_file
 from pipeline.config.tree import Entry, Items, Scalar, Table, Tree, is_null, pinpoint, shown
+from pipeline.definition.declaration import Where
 from pipeline.definition.nodes import Sink
 from pipeline.errors import DefinitionError
 from pipeline.stages.write import Write
@@ -70,7 +71,7 @@ def _pipeline(builder: Builder, table: Table) -> Pipeline:
     sinks = [builder.value(sink, Sink) for sink in _listed(entries.get("sink"))]
     stages = arguments.get("stages", [])
     if sinks and isinstance(stages, list):
-        arguments["stages"] = [*stages, Write(sinks, where=entries["sink"].key.origin.where)]
+        arguments["stages"] = [*stages, Write(sinks, where=Where(entries["sink"].key.origin.where))]
     for name, (field, declaration) in SECTIONS.items():
         if name in entries and not is_null(entries[name].value):
             arguments[field] = builder.section(declaration, entries[name].value, entries[name].key.origin)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from pipeline.definition.declaration import Where
 from pipeline.errors import DefinitionError
 
 
@@ -61,15 +62,6 @@ def shown(tree: Tree) -> str:
     if isinstance(tree, Scalar):
         return "nothing" if is_blank(tree) else f'"{tree.text:.60}"'
     return "a list" if isinstance(tree, Items) else "a mapping"
-
-
-class Where(str):
-    """A declaration's file and line, which also knows those of its options."""
-
-    options: Mapping[str, str]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
 
 
 def pinpoint(error: DefinitionError) -> None:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import sys
+import types
 import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
@@ -25,7 +26,16 @@ class Option(NamedTuple):
     positional: bool
 
 
-def caller() -> str:
+class Where(str):
+    """A declaration's file and line. One from YAML also knows those of its `options`."""
+
+    options: Mapping[str, str] = types.MappingProxyType({})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Where, (str(self),)
+
+
+def caller() -> Where:
     """The file and line of the nearest caller outside this package."""
     frame = sys._getframe(1)
     while frame.f_back and (
@@ -33,7 +43,7 @@ def caller() -> str:
         or frame.f_globals.get("__name__") == "dataclasses"
     ):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+    return Where(f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}")
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
@@ -66,6 +76,9 @@ class Declaration(_Frozen):
     where: str = dataclasses.field(default="", kw_only=True)
 
     def __new__(cls, *positional: Any, **named: Any) -> Self:
+        if not isinstance(where := named.get("where", ""), Where) and (type(where) is not str or where):
+            message = f'{cls.kind} has no option "where"; to choose items, add a filter stage'
+            raise DefinitionError(message, where=caller(), option="where")
         options = cls.options()
         for name in named.keys() - options.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise DefinitionError(

@@ -53,6 +53,18 @@ def as_array(index: Index) -> np.ndarray[Any, Any]:
     return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
 
 
+def hash_with(hashes: Any, numbers: Index) -> np.ndarray[Any, Any]:
+    """Fold a number into each hash, by SplitMix64. `split` relies on the result never changing."""
+    mixed = (as_array(numbers).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) ^ hashes
+    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(mixed ^ (mixed >> 31))
+
+
+def hash_rows(parts: Index, rows: Index) -> np.ndarray[Any, Any]:
+    return hash_with(hash_with(np.uint64(0), parts), rows)
+
+
 def pick(values: Index, index: Index) -> Index:
     """`values[index]`, which stays a range where it can."""
     if isinstance(index, range):
@@ -78,6 +90,15 @@ class Keys(abc.ABC):
     def compact(self) -> Keys:
         """Equal keys that refer to nothing they do not need. Call it on keys that are kept or sent."""
         return self
+
+    def hashes(self) -> np.ndarray[Any, Any]:
+        """A uint64 for each record, from its part, row and child numbers. The source's name has no say."""
+        keys = list(self)
+        hashes = hash_rows(np.array([key.part for key in keys]), np.array([key.row for key in keys]))
+        for depth in range(max((len(key.child) for key in keys), default=0)):
+            deep = [i for i, key in enumerate(keys) if len(key.child) > depth]
+            hashes[deep] = hash_with(hashes[deep], np.array([keys[i].child[depth] for i in deep]))
+        return hashes
 
     def __iter__(self) -> Iterator[Key]:
         return map(self.__getitem__, range(len(self)))
@@ -105,6 +126,9 @@ class RowKeys(Keys):
         lines = None if self.lines is None else pick(self.lines, index)
         return RowKeys(self.source, pick(self.rows, index), self.epoch, self.file, self.part, lines)
 
+    def hashes(self) -> np.ndarray[Any, Any]:
+        return hash_rows(np.array([self.part]), self.rows)
+
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class ChildKeys(Keys):
@@ -125,6 +149,9 @@ class ChildKeys(Keys):
 
     def compact(self) -> Keys:
         return ChildKeys(self.parents.compact(), self.children)
+
+    def hashes(self) -> np.ndarray[Any, Any]:
+        return hash_with(self.parents.hashes(), self.children)
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
@@ -191,6 +218,15 @@ class _JoinedKeys(Keys):
             total += sum(map(len, nested.parts))
             done = stop
         return join_keys(leaves).take(places)
+
+    def hashes(self) -> np.ndarray[Any, Any]:
+        index = as_array(self.index)
+        owners = np.searchsorted(self.starts, index, "right") - 1
+        hashes = np.empty(len(index), np.uint64)
+        for part in np.unique(owners).tolist():
+            mine = owners == part
+            hashes[mine] = self.parts[part].take(index[mine] - self.starts[part]).hashes()
+        return hashes
 
 
 NO_KEYS: Keys = RowKeys("", range(0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -14,7 +14,7 @@ from pipeline.definition.declaration import Declaration, Section
 from pipeline.definition.keys import Keys
 from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
 from pipeline.definition.schema import Schema
-from pipeline.errors import DefinitionError
+from pipeline.errors import DataError, DefinitionError
 from pipeline.tracing.options import TraceOptions
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ class Node(Declaration):
 
     def default_name(self) -> str:
         return self.kind
+
+
+class NoItems(DataError):
+    """An endless source has no items in its shard."""
 
 
 class Reader:
@@ -62,6 +66,13 @@ class Reader:
         """The number of items in an epoch of this shard, if it is known without reading them."""
         return None
 
+    def next_epoch(self) -> Callable[[], Any] | None:
+        """At an epoch's end: what gives the state that starts the next, if that depends on this one."""
+        return None
+
+    def end_reading(self) -> None:
+        """Close what was kept from one epoch to the next. The thread that called `read` calls it."""
+
     def close(self) -> None:
         """Release what the reader holds."""
 
@@ -76,6 +87,10 @@ class Source(Node):
     def open(self, context: Context) -> Reader:
         """Find the data, once a run and in a worker thread. Raise `self.refuse(...)` if it is not there."""
         raise NotImplementedError
+
+    def reorders_itself(self) -> bool:
+        """Whether a row's number may stand for another record in another epoch or run."""
+        return False
 
     def inputs(self) -> Sequence[Definition]:
         """The pipelines that this source reads, if it is made of others."""
@@ -151,7 +166,7 @@ class Stage(Node):
 
 
 class Writer:
-    """One run's output to a sink. Every method is called from a worker thread, one call at a time."""
+    """One run's output to a sink. `Sink.open` and every method here are called from the same thread."""
 
     def write(self, data: Data, keys: Keys) -> None:
         """Take some rows. They must stay out of readers' sight until they are committed."""

@@ -8,16 +8,23 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from pipeline.definition.chunk import Block, Chunk, Stopped
-from pipeline.definition.keys import NO_KEYS
-from pipeline.definition.nodes import Reader
+from pipeline.definition.nodes import NoItems, Reader
 from pipeline.engine.context import NodeContext
-from pipeline.errors import DataError
 
 
 def read_epochs(
     reader: Reader, context: NodeContext, first: int, epochs: int | None, state: Any
 ) -> Generator[Chunk]:
     """The source's state in a position is its epoch, and its reader's state within the epoch."""
+    try:
+        yield from _epochs(reader, context, first, epochs, state)
+    finally:
+        reader.end_reading()
+
+
+def _epochs(
+    reader: Reader, context: NodeContext, first: int, epochs: int | None, state: Any
+) -> Generator[Chunk]:
     epoch, within = state or (first, None)
     while (epochs is None or epoch < first + epochs) and not context.stopping:
         context.check()
@@ -35,15 +42,21 @@ def read_epochs(
         if reader.live or context.stopping:
             break
         if empty and epochs is None:
-            raise DataError("the source has no items, so endless epochs would never give one")
+            index, count = context.shard
+            share = f" in shard {index} of {count}" if count > 1 else ""
+            raise NoItems(f"the source has no items{share}, so endless epochs would never give one")
         if end is not None:
             context.adopt_losses(end)
         epoch, within = epoch + 1, None
-        yield _chunk(context.name, epoch, Block([], NO_KEYS, lambda _: None))
+        yield _between_epochs(context.name, epoch, reader.next_epoch())
     # A stop leaves part-filled batches to the resumed run. Where none will read those items, the data ends
     # instead.
     if context.stopping and not reader.live and not (reader.drains and context.run_dir is None):
         raise Stopped
+
+
+def _between_epochs(name: str, epoch: int, state: Callable[[], Any] | None) -> Chunk:
+    return Chunk.empty(lambda: {name: [epoch, state and state()]})
 
 
 def _chunk(name: str, epoch: int, block: Block) -> Chunk:

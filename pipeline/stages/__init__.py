@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pipeline.stages.packing import Pack as pack
     from pipeline.stages.selection import Select as select
     from pipeline.stages.shuffling import ShuffleBuffer as shuffle_buffer
+    from pipeline.stages.splitting import Split as split
 
 __all__ = [
     "batch",
@@ -33,6 +34,7 @@ __all__ = [
     "select",
     "shuffle_buffer",
     "skip",
+    "split",
     "take",
     "unbatch",
 ]
@@ -53,6 +55,7 @@ provide(
         "select": "selection:Select",
         "shuffle_buffer": "shuffling:ShuffleBuffer",
         "skip": "flow:Skip",
+        "split": "splitting:Split",
         "take": "flow:Take",
         "unbatch": "batching:Unbatch",
     },

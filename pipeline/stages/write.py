@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, TypeVar
 
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk
@@ -15,6 +17,9 @@ from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Sink, Stage, Writer
 from pipeline.errors import StageError, describe_exception
 from pipeline.stages.batch_rows import batch_rows, is_one_row
+from runners.dedicated import DedicatedThread
+
+T = TypeVar("T")
 
 
 class Write(Stage, kind="write"):
@@ -35,46 +40,61 @@ class Write(Stage, kind="write"):
 
 
 class _Writing(Output):
+    """Every call to a sink is in one thread, since a connection may be tied to the one that opened it."""
+
     stage: Write
 
     def __init__(self, stage: Write, context: Context) -> None:
         super().__init__(stage, context)
         self._writers: list[tuple[Sink, Writer]] = []
+        self._thread: DedicatedThread | None = None
+
+    def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
+        self._thread = self._thread or DedicatedThread(f"pipectl {self.context.name} sinks")
+        return self._thread.call(functools.partial(function, *args))
+
+    def _to_each(self, call: Callable[[Writer], T]) -> list[T]:
+        results = []
+        for sink, writer in self._writers:
+            with self._blaming(sink):
+                results.append(call(writer))
+        return results
 
     def open(self, state: Any) -> None:
         self.written, states = state or (0, [None] * len(self.stage.sinks))
         for sink, own in zip(self.stage.sinks, states, strict=True):
             with self._blaming(sink):
-                self._writers.append((sink, sink.open(own, self.context)))
+                self._writers.append((sink, self._in_thread(sink.open, own, self.context)))
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
         for chunk in chunks:
-            self.sound = False
-            for data, keys in _rows(chunk, self.context.batching):
-                for sink, writer in self._writers:
-                    with self._blaming(sink):
-                        writer.write(data, keys)
-                self.written += len(data)
-            self.sound = True
+            if len(chunk):
+                self.sound = False
+                self.context.working_on(None, self._thread and self._thread.stack)
+                self._in_thread(self._write, chunk)
+                self.sound = True
             yield chunk
 
+    def _write(self, chunk: Chunk) -> None:
+        for data, keys in _rows(chunk, self.context.batching):
+            self._to_each(operator.methodcaller("write", data, keys))
+            self.written += len(data)
+
     def prepare(self, final: bool) -> Any:
-        states, self.sound = [], False
-        for sink, writer in self._writers:
-            with self._blaming(sink):
-                states.append(writer.prepare(final))
+        self.sound = False
+        states = self._in_thread(self._to_each, operator.methodcaller("prepare", final))
         self.sound = True
         return [self.written, states]
 
     def commit(self) -> None:
-        for sink, writer in self._writers:
-            with self._blaming(sink):
-                writer.commit()
+        self._in_thread(self._to_each, operator.methodcaller("commit"))
 
     def close(self, resumable: bool) -> None:
-        with contextlib.ExitStack() as closing:
-            for _, writer in self._writers:
-                closing.callback(writer.close, resumable)
+        closing = contextlib.ExitStack()
+        for _, writer in self._writers:
+            closing.callback(writer.close, resumable)
+        if self._thread is not None:
+            self._thread.close(closing.close)
 
     @contextlib.contextmanager
     def _blaming(self, sink: Sink) -> Iterator[None]:
@@ -89,8 +109,7 @@ class _Writing(Output):
 
 def _rows(chunk: Chunk, batching: Batching | None) -> Iterator[tuple[Data, Keys]]:
     if batching is None:
-        if len(chunk):
-            yield chunk.data, chunk.keys
+        yield chunk.data, chunk.keys
         return
     for i, item in enumerate(chunk.rows()):
         if is_one_row(item):

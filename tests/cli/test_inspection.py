@@ -91,16 +91,17 @@ def in_place(item):
 @pytest.mark.parametrize(
     ("stages", "found"),
     [
-        ("map: b:one_array", 'field "x"'),
-        ("{map: b:one_array, runner: process, workers: 2}", 'field "x"'),
+        ("map: b:one_array", None),
+        ("{map: b:one_array, runner: process, workers: 2}", None),
+        ("{map: b:one_array, workers: 2}", 'field "x"'),
         ("{map: b:two_arrays, workers: 4}", 'field "x"'),
-        ("map: b:one_dict", "the item"),
-        ("flat_map: b:children", 'field "x"'),
-        ("map: b:copied", None),
-        ("map: b:constant, map: b:in_place", None),
+        ("{map: b:one_dict, workers: 2}", "the item"),
+        ("{flat_map: b:children, workers: 2}", 'field "x"'),
+        ("{map: b:copied, workers: 2}", None),
+        ("{map: b:constant, workers: 2}, {map: b:in_place, workers: 2}", None),
     ],
 )
-def test_check_finds_a_reused_buffer(pipectl, write, stages, found):
+def test_check_finds_a_buffer_that_workers_share(pipectl, write, stages, found):
     write("b.py", BUFFERS)
     write("p.yaml", f"{ROWS}stages: [{stages}, batch: 2]")
     status, out, err = pipectl("check", "p.yaml")

@@ -77,8 +77,8 @@ def _fault(node: Node, message: str) -> StageError:
 def _reuse(stage: Stage, field: str) -> StageError:
     return _fault(
         stage,
-        f"{field} is one buffer that each call fills again, so items still under way get overwritten; "
-        "return a new one, or a copy",
+        f"{field} is one buffer that each call fills again, so workers overwrite one another's items; "
+        "return a new one",
     )
 
 
@@ -151,7 +151,8 @@ def _watched(stage: Stage, watches: list[tuple[Stage, ReuseWatch]]) -> Stage:
     function = stage.function()
     if stage.runner == "process":
         _check_sending(stage, function)
-    if stage.action == "filter":
+    # The engine copies a result that is shared, which is too late only if calls overlap in one process.
+    if stage.action == "filter" or stage.runner != "thread" or stage.workers == 1:
         return stage
     watch = ReuseWatch()
     watches.append((stage, watch))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Block, Chunk, Position, Stopped
 from pipeline.definition.context import Branch, Context
 from pipeline.definition.declaration import caller
-from pipeline.definition.nodes import Definition, Node, Reader, Source, Stage
+from pipeline.definition.nodes import Definition, Node, NoItems, Reader, Source, Stage
 from pipeline.definition.options import Count, Size
 from pipeline.definition.schema import Schema
 from pipeline.sources.python_source import as_source
@@ -19,6 +20,7 @@ from pipeline.sources.python_source import as_source
 # An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.
 _ENDLESS_EPOCHS = 1_000_000
 _BY_PLACE = ("take", "skip")
+_WHOLE = "#unsharded"
 
 
 class Combination(Source):
@@ -51,10 +53,15 @@ class Combination(Source):
         return [pipeline.name or str(i) for i, pipeline in enumerate(self.pipelines)]
 
     def branches(self, context: Context) -> list[Branch]:
-        return [
-            context.branch(self._adapt(pipeline, label, context), label)
-            for pipeline, label in zip(self.pipelines, self.labels(), strict=True)
-        ]
+        return [self.branch(index, context) for index in range(len(self.pipelines))]
+
+    def branch(self, index: int, context: Context, *, sharded: bool = True) -> Branch:
+        label = self.labels()[index]
+        return context.branch(self._adapt(self.pipelines[index], label, context, sharded), label)
+
+    def leaves_rest_unread(self) -> bool:
+        """Whether each reading from the start ends before the same records."""
+        return any(map(_leaves_rest_unread, self.pipelines))
 
     def seed_for(self, pipeline: Definition, label: str, context: Context) -> int:
         if not context.seed and not context.shuffle:
@@ -66,7 +73,7 @@ class Combination(Source):
         counting = [i for i, stage in enumerate(pipeline.stages) if stage.kind in _BY_PLACE]
         return counting[-1] + 1 if counting else None
 
-    def _adapt(self, pipeline: Definition, label: str, context: Context) -> Definition:
+    def _adapt(self, pipeline: Definition, label: str, context: Context, sharded: bool) -> Definition:
         changes: dict[str, Any] = {"seed": self.seed_for(pipeline, label, context)}
         counting = None
         for stage in pipeline.stages:
@@ -81,7 +88,17 @@ class Combination(Source):
                     f"pipeline with cache, or use shuffle_buffer after the {self.kind}"
                 )
             changes["shuffle"] = True
-        if context.shard[1] > 1:
+        if (
+            not context.shuffle
+            and context.epochs != 1
+            and context.order_version > 1
+            and _leaves_rest_unread(pipeline)
+        ):
+            raise self.refuse(
+                f'every epoch starts the mix in pipeline "{label}" anew, so the same records would never be '
+                'read; set shuffle=True, or give that mix until="all"'
+            )
+        if sharded and context.shard[1] > 1:
             if pipeline.shard is not None and pipeline.shard[1] > 1:
                 raise self.refuse(f'shard is set both on pipeline "{label}" and around it; keep one of them')
             at = self.share_at(pipeline)
@@ -93,6 +110,12 @@ class Combination(Source):
         if self.max_errors and not pipeline.source.max_errors:
             changes["source"] = dataclasses.replace(pipeline.source, max_errors=self.max_errors)
         return dataclasses.replace(pipeline, **changes)
+
+
+def _leaves_rest_unread(pipeline: Definition) -> bool:
+    source = pipeline.source
+    repeats = not pipeline.shuffle and pipeline.epochs == 1
+    return repeats and isinstance(source, Combination) and source.leaves_rest_unread()
 
 
 def follows_timing(node: Node) -> bool:
@@ -116,13 +139,14 @@ class _Share(Stage, kind="shard"):
         for chunk in chunks:
             yield self._pick(chunk, seen, context.name)
             seen += len(chunk)
+            yield self._pick(chunk.slice(len(chunk), len(chunk)), seen, context.name)
 
     def _pick(self, chunk: Chunk, seen: int, name: str) -> Chunk:
         marks, total = chunk.marks, len(chunk)
         mine = range((self.index - seen) % self.count, total, self.count)
 
         def position(i: int) -> Position:
-            passed = mine[i] if i < len(mine) else total
+            passed = mine[i - 1] + 1 if i else min(mine.start, total)
             return {**marks(passed), name: seen + passed}
 
         return Chunk(columns.take(chunk.data, mine), chunk.keys.take(mine), position)
@@ -142,6 +166,8 @@ class BranchReader(Reader):
 
     def __init__(self, source: Combination, context: Context) -> None:
         self.context = context
+        self._combination = source
+        self._unsharded: dict[int, Branch] = {}
         self.labels = source.labels()
         self.branches = source.branches(context)
         self.pipelines = source.pipelines
@@ -185,7 +211,20 @@ class BranchReader(Reader):
 
     def open_branch(self, index: int, epoch: int, position: Position | None) -> Generator[Chunk]:
         first_epoch = epoch * (self.pipelines[index].epochs or _ENDLESS_EPOCHS)
-        yield from self.branches[index].open(position, first_epoch)
+        whole = position is not None and _WHOLE in position
+        if not whole:
+            try:
+                yield from self.branches[index].open(position, first_epoch)
+            except NoItems:
+                if self.context.shard[1] == 1:
+                    raise
+                whole = True
+        if whole:
+            # It has fewer records than there are shards. It repeats for ever, so any shard may have them.
+            if index not in self._unsharded:
+                self._unsharded[index] = self._combination.branch(index, self.context, sharded=False)
+            with contextlib.closing(self._unsharded[index].open(position, first_epoch)) as chunks:
+                yield from (chunk.with_state(_WHOLE, lambda _: True) for chunk in chunks)
         # A source that is asked to stop may end early, and that must not pass for the end of its data.
         if self.context.stopping:
             raise Stopped

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Keys, join_keys
 from pipeline.sources.combining.branches import BranchReader, Combination
-from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
+from pipeline.sources.combining.cursor import Cursor
 from pipeline.sources.combining.openings import Openings
+from pipeline.sources.combining.rotation import Rotation
 from pipeline.sources.reading.gaps import stray
 
 Picks = np.ndarray[Any, Any]
@@ -30,7 +32,7 @@ class Interleaver(BranchReader):
 
     def __init__(self, source: Combination, context: Context) -> None:
         super().__init__(source, context)
-        self._openings = Openings(self)
+        self.openings = Openings(self)
 
     def schedule(self, epoch: int, round: int, taken: Sequence[int], ended: Sequence[bool]) -> Picks | None:
         """The branch of each item in a round, or `None` at the end, given how things stood at its start.
@@ -39,14 +41,27 @@ class Interleaver(BranchReader):
         """
         raise NotImplementedError
 
+    def cursor(self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack) -> Cursor | Rotation:
+        """The place in a branch for one epoch, at whose end `cleanup` runs."""
+        opener = functools.partial(self.openings.open, epoch, index)
+        return cleanup.enter_context(contextlib.closing(Cursor(opener, state)))
+
+    def first_open_epoch(self, epoch: int) -> int:
+        """The earliest epoch in which a branch may still be opened."""
+        return epoch
+
+    def start_state(self) -> dict[str, Any]:
+        count = len(self.branches)
+        return {"round": 0, "taken": [0] * count, "ended": [False] * count, "done": 0, "at": [None] * count}
+
     def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         count = len(self.branches)
-        fresh = {"round": 0, "taken": [0] * count, "ended": [False] * count, "done": 0, "at": [None] * count}
         if state:
-            self._openings.restore(state["opened"])
-        state = state or fresh
+            self.openings.restore(state["opened"])
+        state = state or self.start_state()
         round, taken, ended, done = (state[name] for name in ("round", "taken", "ended", "done"))
-        with open_cursors(functools.partial(self._openings.open, epoch), state["at"]) as cursors:
+        with contextlib.ExitStack() as cleanup:
+            cursors = [self.cursor(epoch, index, at, cleanup) for index, at in enumerate(state["at"])]
             while (picks := self.schedule(epoch, round, taken, ended)) is not None:
                 start = {"round": round, "taken": taken, "ended": ended}
                 if not (yield from self._play(epoch, picks, done, cursors, start)):
@@ -56,7 +71,7 @@ class Interleaver(BranchReader):
                 ended = [cursor.ended for cursor in cursors]
 
     def _play(
-        self, epoch: int, picks: Picks, done: int, cursors: Sequence[Cursor], start: dict[str, Any]
+        self, epoch: int, picks: Picks, done: int, cursors: Sequence[Cursor | Rotation], start: dict[str, Any]
     ) -> Generator[Block, None, bool]:
         """Yield the round's items from pick number `done`, and return whether the epoch goes on."""
         turns = [np.flatnonzero(picks == index) for index in range(len(cursors))]
@@ -67,7 +82,7 @@ class Interleaver(BranchReader):
                 if self.stops_at_first_end:
                     return False
             elif fresh:
-                self._openings.note(epoch, index, cursors[index].ready.marks)
+                self.openings.note(epoch, index, cursors[index].ready.marks)
             stop = len(picks)
             for mine, cursor in zip(turns, cursors, strict=True):
                 if self.stops_at_first_end or not cursor.ended:
@@ -76,14 +91,15 @@ class Interleaver(BranchReader):
             places = np.arange(done, stop)
             if any(cursor.ended for cursor in cursors):
                 places = places[np.array([not cursor.ended for cursor in cursors])[picks[done:stop]]]
-            marks, opened = marks_of(cursors), self._openings.from_now(epoch)
+            marks = [cursor.ready.marks for cursor in cursors]
+            opened = self.openings.from_now(self.first_open_epoch(epoch))
             state = functools.partial(_state, start, picks[places], np.append(places, stop), marks, opened)
             yield Block(*_gather(picks[places], cursors), state)
             done = stop
         return True
 
 
-def _gather(picks: Picks, cursors: Sequence[Cursor]) -> tuple[Data, Keys]:
+def _gather(picks: Picks, cursors: Sequence[Cursor | Rotation]) -> tuple[Data, Keys]:
     counts = np.bincount(picks, minlength=len(cursors)).tolist()
     parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from pipeline.definition.nodes import Reader
 from pipeline.definition.options import AtLeast
 from pipeline.registry import register
 from pipeline.sources.combining.branches import Combination
+from pipeline.sources.combining.cursor import Cursor
 from pipeline.sources.combining.interleaving import ROUND_ITEMS, Interleaver, Picks
+from pipeline.sources.combining.rotation import Rotation
 
 
 @register
@@ -23,7 +26,8 @@ class Mix(Combination, kind="mix"):
     """Each item comes from a pipeline drawn by `weights` (equal by default), in an order that the seed sets.
 
     With `until="first"` an epoch ends when a pipeline is drawn that has run out, so the proportions hold
-    throughout. With `until="all"` the rest go on, so every item is read.
+    throughout, and the next epoch reads on where each pipeline that is not shuffled was left.
+    With `until="all"` the rest go on, so every item is read.
     A pipeline of weight 0 is never read.
     """
 
@@ -42,6 +46,12 @@ class Mix(Combination, kind="mix"):
         if not 0 < sum(self.weights) < math.inf:
             raise self.refuse("weights must be finite, and at least one above 0", "weights")
 
+    def leaves_rest_unread(self) -> bool:
+        in_order = [each for each in self.pipelines if not each.shuffle and each.epochs is not None]
+        return (
+            self.until == "first" and len(self.pipelines) > 1 and bool(in_order)
+        ) or super().leaves_rest_unread()
+
     def open(self, context: Context) -> Reader:
         return _MixReader(self, context)
 
@@ -51,6 +61,37 @@ class _MixReader(Interleaver):
         super().__init__(source, context)
         self._weights = np.array(source.weights or [1.0] * len(source.pipelines))
         self.stops_at_first_end = source.until == "first"
+        self._rotations: dict[int, Rotation] = {}
+
+    def cursor(self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack) -> Cursor | Rotation:
+        shuffled = self.context.shuffle or self.pipelines[index].shuffle
+        if shuffled or self.live or not self.stops_at_first_end or self.context.order_version == 1:
+            return super().cursor(epoch, index, state, cleanup)
+        if index not in self._rotations:
+            self._rotations[index] = Rotation(self.openings, index, epoch, state)
+        return self._rotations[index]
+
+    def first_open_epoch(self, epoch: int) -> int:
+        return 0 if self._rotations else epoch
+
+    def next_epoch(self) -> Callable[[], Any] | None:
+        if not self._rotations:
+            return None
+        for rotation in self._rotations.values():
+            rotation.begin_epoch()
+        places = {index: rotation.ready.place(0) for index, rotation in self._rotations.items()}
+        start, opened = self.start_state(), self.openings.from_now(0)
+
+        def state() -> Any:
+            at = [places[index]() if index in places else None for index in range(len(self.branches))]
+            return {**start, "at": at, "opened": opened()}
+
+        return state
+
+    def end_reading(self) -> None:
+        with contextlib.ExitStack() as closing:
+            while self._rotations:
+                closing.callback(self._rotations.popitem()[1].close)
 
     def length(self) -> int | None:
         return None if self.stops_at_first_end or not self._weights.all() else self.total_length()
@@ -59,6 +100,8 @@ class _MixReader(Interleaver):
         weights = np.where(ended, 0, self._weights)
         if not weights.any():
             return None
-        # Every shard makes the same draws, so that shards of equal size end together.
-        draws = randomness.stable(self.context.seed, self.context.name, epoch, round)
+        context = self.context
+        # With the same draws, the shards' batches at one step would all come from the same pipelines.
+        shard = context.shard if context.shard[1] > 1 and context.order_version > 1 else ()
+        draws = randomness.stable(context.seed, context.name, epoch, round, *shard)
         return draws.choice(len(weights), ROUND_ITEMS, p=weights / weights.sum())

@@ -13,7 +13,7 @@ from pipeline.definition import columns, trees
 from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Index, Key, Keys, as_array, pick
+from pipeline.definition.keys import Index, Key, Keys, as_array, hash_rows, pick
 from pipeline.sources.indexed import IndexedReader
 from pipeline.sources.reading.blocks import decoded
 from pipeline.sources.reading.format import Format, Piece
@@ -46,6 +46,15 @@ class PoolKeys(Keys):
 
     def take(self, index: Index) -> Keys:
         return PoolKeys(self.source, self.epoch, self.origins, self.starts, pick(self.index, index))
+
+    def hashes(self) -> np.ndarray[Any, Any]:
+        index = as_array(self.index)
+        pieces = self.starts.searchsorted(index, "right") - 1
+        origins = [self.origins[piece] for piece in pieces.tolist()]
+        rows = [
+            origin[2][at] for origin, at in zip(origins, (index - self.starts[pieces]).tolist(), strict=True)
+        ]
+        return hash_rows(np.array([origin[1] for origin in origins]), np.array(rows))
 
     def compact(self) -> Keys:
         index = as_array(self.index)

@@ -1,0 +1,74 @@
+"""`split`: a fixed share of the records, for training, validation and test sets that never overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.definition import columns
+from pipeline.definition.batches import Batching
+from pipeline.definition.chunk import Chunk
+from pipeline.definition.context import Context
+from pipeline.definition.nodes import Operator, Source, Stage
+from pipeline.registry import register
+
+
+@register
+class Split(Stage, kind="split"):
+    """Keep the records whose key hashes to a number from `start` up to `stop`, on a scale from 0 to 1.
+
+    The same records are kept in every epoch and shard, with any shuffle and seed. So `split(0, 0.8)` keeps
+    about 80% of them, and `split(0.8, 1)` keeps exactly the others. In YAML that is `split: [0, 0.8]`.
+    """
+
+    keeps_fields = True
+    start: float | tuple[float, float]
+    stop: float | None = None
+
+    def bounds(self) -> tuple[float, float]:
+        if isinstance(self.start, tuple) and self.stop is None:
+            return self.start
+        if isinstance(self.start, tuple) or self.stop is None:
+            raise self.refuse("needs a start and a stop: split(0, 0.8), or in YAML split: [0, 0.8]", "start")
+        return self.start, self.stop
+
+    def validate(self) -> None:
+        start, stop = self.bounds()
+        if not 0 <= start < stop <= 1:
+            raise self.refuse(f"needs 0 <= start < stop <= 1, not {start} and {stop}", "start")
+
+    def batching(self, upstream: Batching | None) -> None:
+        if upstream is not None:
+            raise self.refuse("its input is in batches, whose records change with the order; put split first")
+
+    def prepare(self, context: Context) -> Operator:
+        for node in context.upstream.nodes():
+            if isinstance(node, Stage) and node.token_padding() is not None:
+                raise self.refuse(f"each row after {node.kind} holds several records; put split before it")
+            if isinstance(node, Source) and node.reorders_itself():
+                raise self.refuse(
+                    "the source chooses its own order, so a row's number does not say which record it is; "
+                    "let the pipeline shuffle, or use filter on a field that identifies the record"
+                )
+        return super().prepare(context)
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        start, stop = self.bounds()
+        for chunk in chunks:
+            places = (chunk.keys.hashes() >> np.uint64(11)) / 2.0**53
+            kept = np.flatnonzero((start <= places) & (places < stop))
+            if len(kept):
+                yield _only(chunk, kept)
+            if not len(kept) or kept[-1] + 1 < len(chunk):
+                yield Chunk.empty(chunk.place(len(chunk)))
+
+
+def _only(chunk: Chunk, kept: np.ndarray[Any, Any]) -> Chunk:
+    marks = chunk.marks
+    return Chunk(
+        columns.take(chunk.data, kept),
+        chunk.keys.take(kept),
+        lambda i: marks(int(kept[i - 1]) + 1 if i else int(kept[0])),
+    )
