@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import warnings
@@ -39,15 +38,17 @@ def parse_file(path: str | os.PathLike[str]) -> Tree:
     """The document in a file. Raises `DefinitionError`."""
     name = os.path.expanduser(path)
     data = _read(name)
-    # YAML tells UTF-8, 16 and 32 apart by the same rule as JSON.
-    encoding = json.detect_encoding(data)
-    try:
-        text, lossy = data.decode(encoding), False
-    except UnicodeDecodeError:
-        # An accent in a comment does no harm, so only one in a value is refused.
-        text, lossy = data.decode(encoding, "replace"), True
     folder = os.path.dirname(os.path.abspath(name))
-    return parse(text.removesuffix("\x1a"), lambda line: Origin(f"{name}:{line}", folder), lossy)
+
+    def origin(line: int) -> Origin:
+        return Origin(f"{name}:{line}", folder)
+
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise origin(line).refuse("this line is not UTF-8 text; save the file as UTF-8") from None
+    return parse(text.removesuffix("\x1a"), origin)
 
 
 def _read(name: str) -> bytes:
@@ -67,17 +68,18 @@ def _read(name: str) -> bytes:
     return data
 
 
-def parse(text: str, origin: Callable[[int], Origin], lossy: bool = False) -> Tree:
+def parse(text: str, origin: Callable[[int], Origin]) -> Tree:
     """The document in `text`. `origin` is given a line's number."""
     text = re.sub(r"\r\n?", "\n", text)
     try:
         documents = _compose(text)
-        trees = [_Converter(text, origin, lossy).convert(document) for document in documents]
+        trees = [_Converter(text, origin).convert(document) for document in documents]
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, origin) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise origin(line).refuse(f"YAML cannot hold the character U+{error.character:04X}") from None
+        message = f"YAML cannot hold the character U+{error.character:04X}; save the file as UTF-8 text"
+        raise origin(line).refuse(message) from None
     except RecursionError:
         raise origin(1).refuse("the values are nested too deeply") from None
     trees = [tree for tree in trees if not isinstance(tree, Scalar) or tree.text or not tree.plain]
@@ -120,8 +122,9 @@ def _syntax_error(error: MarkedYAMLError, text: str, origin: Callable[[int], Ori
 
 
 class _Converter:
-    def __init__(self, text: str, origin: Callable[[int], Origin], lossy: bool) -> None:
-        self._text, self._origin, self._lossy = text, origin, lossy
+    def __init__(self, text: str, origin: Callable[[int], Origin]) -> None:
+        self._text = text
+        self._origin = origin
         self._open: set[int] = set()
         self._done: dict[int, tuple[Tree, int]] = {}
         self._count = 0
@@ -152,8 +155,6 @@ class _Converter:
             return self._table(node, origin)
         if not isinstance(node, ScalarNode):
             return Items(tuple(map(self.convert, node.value)), origin)
-        if self._lossy and "\ufffd" in node.value:
-            raise origin.refuse("this line is not UTF-8 text; save the file as UTF-8")
         plain = not node.style if tag is None else tag != "str"
         if plain and node.value.startswith(_OPENING) and node.value[1:].endswith(_CLOSING):
             raise origin.refuse(f'{node.value} has typographic quotes; type straight ones, as in "text"')

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import decimal
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -13,14 +14,12 @@ from pipeline.definition.columns import Columns, Data, rows_of, take
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Keys
 from pipeline.errors import DataError
+from pipeline.formats import csv_text
 from pipeline.registry import register
 from pipeline.sinks.encoder import Encoder, RecordEncoder
 from pipeline.sinks.file_sink import RecordSink
 from pipeline.sinks.json_text import json_value, json_writer
 from pipeline.sinks.rows import fields_of, is_plain
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"[+-](\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 @register
@@ -29,7 +28,8 @@ class Csv(RecordSink, kind="csv"):
 
     The columns are `fields`, or else the first row's; a row may lack some, but may not have others.
     `None` and NaN are empty cells, and arrays and nested values are JSON. With `escape_formulas`, text that a
-    spreadsheet would run gets an apostrophe in front.
+    spreadsheet would run gets an apostrophe in front, which the CSV source takes away again. Text that looks
+    like a number or a missing cell is quoted, so that it reads back as text.
     """
 
     _: KW_ONLY
@@ -59,8 +59,7 @@ class _Table(RecordEncoder):
         self._delimiter = delimiter
         self._escape = sink.escape_formulas
         self._names = dict.fromkeys(sink.fields or ())
-        # Quoting every usual delimiter keeps readers that guess it from splitting a cell.
-        self._needs_quotes = re.compile(rf'["\r\n,;\t|{re.escape(delimiter)}]|\A[\s\ufeff]|\s\Z|\A\Z').search
+        self._number: Callable[[Any], str] = _unlike_thousands if delimiter == ";" else str
         self._json = json_writer(allow_nan=True)
 
     def state(self) -> list[str]:
@@ -70,7 +69,18 @@ class _Table(RecordEncoder):
         self._names = dict.fromkeys(state)
 
     def header(self) -> bytes:
-        return self._line(map(self._cell, self._names)) if self._names else b""
+        names = list(self._names)
+        if not csv_text.is_count(names):
+            names = list(map(self._name, names))
+        return f"{self._delimiter.join(names)}\n".encode() if names else b""
+
+    def _name(self, name: str) -> str:
+        name = csv_text.escape(name) if self._escape else name
+        return (
+            _quoted(name)
+            if csv_text.name_needs_quotes(name, self._delimiter, len(self._names) == 1)
+            else name
+        )
 
     def records(self, data: Data, keys: Keys) -> list[bytes]:
         if not self._names:
@@ -101,25 +111,53 @@ class _Table(RecordEncoder):
 
     def _line(self, cells: Iterable[str]) -> bytes:
         line = self._delimiter.join(cells)
+        if '"' in line:
+            return f"{line}\r\n".encode() if self._needs_mark(line) else f"{line}\n".encode()
         # Readers skip a line that is blank or only separators, which would lose a row of missing cells.
         return (f"{line}\n" if line.lstrip(self._delimiter) else f'""{line}\n').encode()
 
+    def _needs_mark(self, line: str) -> bool:
+        """Whether quotes alone would not bring `line` back as it is."""
+        if line.rstrip(self._delimiter) == '""':
+            return True
+        if self._delimiter == "\t" and csv_text.could_be_rows(line.encode(), len(self._names)):
+            return True
+        return any(
+            self._delimiter in cell and csv_text.is_number_like(cell.strip())
+            for cell in line.split('"')[1::2]
+        )
+
     def _cells(self, column: Any) -> Iterable[str]:
         if is_plain(column, "iuf") and not np.isnan(column).any():
-            return map(str, column.tolist())
+            return map(self._number, column.tolist())
         return map(self._cell, Columns(column, len(column)).rows())
 
     def _text(self, text: str) -> str:
-        if self._escape and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-            text = "'" + text
-        return '"' + text.replace('"', '""') + '"' if self._needs_quotes(text) else text
+        if self._escape:
+            text = csv_text.escape(text)
+        # Without quotes, a column's name among its cells would cast doubt on the header.
+        return _quoted(text) if csv_text.needs_quotes(text, self._delimiter) or text in self._names else text
 
     def _cell(self, value: Any) -> str:
         kind = type(value)
         if kind is int or kind is float:
-            return str(value) if value == value else ""
+            return self._number(value) if value == value else ""
         if kind is str:
             return self._text(value)
         if value is None:
             return ""
-        return self._cell(self._json(value) if kind in (bool, list, dict) else json_value(value))
+        if kind is bool:
+            return "true" if value else "false"
+        if kind is decimal.Decimal and value.is_finite():
+            return str(value)
+        return self._cell(self._json(value) if kind in (list, dict) else json_value(value))
+
+
+def _unlike_thousands(number: float) -> str:
+    """Where cells are set apart by semicolons, 1.234 is often a thousand and more. 1.2340 is not."""
+    text = str(number)
+    return f"{text}0" if text[-4:-3] == "." and "e" not in text else text
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'

@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from pipeline.sources.combining.mix import Mix as mix
     from pipeline.sources.combining.zip import Zip as zip
     from pipeline.sources.csv_source import Csv as csv
-    from pipeline.sources.line_sources import Jsonl as jsonl
-    from pipeline.sources.line_sources import Text as text
+    from pipeline.sources.json_sources import Json as json
+    from pipeline.sources.json_sources import Jsonl as jsonl
     from pipeline.sources.msgpack_source import Msgpack as msgpack
     from pipeline.sources.parquet_source import Parquet as parquet
     from pipeline.sources.python_source import Python as python
+    from pipeline.sources.text_source import Text as text
     from pipeline.sources.tfrecord_source import TFRecord as tfrecord
     from pipeline.sources.webdataset_source import WebDataset as webdataset
     from pipeline.sources.whole_files import Files as files
@@ -24,6 +25,7 @@ __all__ = [
     "concat",
     "csv",
     "files",
+    "json",
     "jsonl",
     "merge",
     "mix",
@@ -44,14 +46,15 @@ provide(
         "concat": "combining.concat:Concat",
         "csv": "csv_source:Csv",
         "files": "whole_files:Files",
-        "jsonl": "line_sources:Jsonl",
+        "json": "json_sources:Json",
+        "jsonl": "json_sources:Jsonl",
         "merge": "combining.merge:Merge",
         "mix": "combining.mix:Mix",
         "msgpack": "msgpack_source:Msgpack",
         "numpy": "array_source:Numpy",
         "parquet": "parquet_source:Parquet",
         "python": "python_source:Python",
-        "text": "line_sources:Text",
+        "text": "text_source:Text",
         "tfrecord": "tfrecord_source:TFRecord",
         "webdataset": "webdataset_source:WebDataset",
         "zip": "combining.zip:Zip",

@@ -10,16 +10,17 @@ from pipeline.definition.context import Context
 from pipeline.definition.options import Size
 from pipeline.errors import did_you_mean
 from pipeline.registry import register
-from pipeline.sources.reading.coding import check_encoding
+from pipeline.sources.reading.coding import Encoding, check_encoding
 from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.table_source import Table
-from pipeline.sources.tables.fields import Fields, NoSuchColumn
+from pipeline.sources.tables.fields import Fields, NeedsOption
 
+_DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "\\s+": " "}
 _TYPES = {
     "int": "int64",
     "float": "float64",
-    **{name: name for name in ("str", "bool", "date", "datetime", "float16", "float32", "float64")},
+    **{name: name for name in ("str", "json", "bool", "date", "datetime", "float16", "float32", "float64")},
     **{f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 
@@ -28,10 +29,12 @@ _TYPES = {
 class Csv(Table, kind="csv"):
     """Rows of delimited text, as dicts. A missing cell is `None` in a row and NaN in a numeric batch.
 
-    `delimiter`, `decimal`, `encoding`, `header` and `types` are worked out from the data unless they are
-    given, with a warning where the guess could be wrong. `header` is `True`, the header's line number, or for
-    a file without one, `False` or the names. `types` is one type for all columns, or types by name or
-    pattern. `missing` lists the cells that stand for no value.
+    `delimiter`, `decimal`, `header` and `types` are worked out from the data unless they are given; a file
+    that can be read in two ways is refused, with the option that settles it. `header` is `True`, the header's
+    line number, or for a file without one, `False` or the names. `types` is one type for all columns, or
+    types by name or pattern. `missing` lists the cells that stand for no value. The files are UTF-8 unless
+    `encoding` names another. With `escape_formulas`, the apostrophe that the CSV sink puts before a formula
+    is taken away again.
     """
 
     suffixes = (".csv", ".tsv", ".tab", ".psv")
@@ -43,14 +46,17 @@ class Csv(Table, kind="csv"):
     header: bool | Size | Sequence[str] | None = None
     types: str | Mapping[str, str] | None = None
     missing: Sequence[str] | None = None
+    escape_formulas: bool = True
 
     def validate(self) -> None:
         super().validate()
         check_encoding(self, self.encoding)
         for option, mark in (("delimiter", self._delimiter), ("quote", self.quote)):
-            if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in "\r\n\0"):
-                raise self.refuse(f"{option} must be one ASCII character, not {mark!r}", option)
-        if self.quote is not None and self.delimiter == self.quote:
+            if mark is not None and (not mark or not mark.isascii() or set(mark) & set("\r\n\0")):
+                raise self.refuse(f"{option} must be ASCII, without a line break, not {mark!r}", option)
+        if self.quote is not None and len(self.quote) != 1:
+            raise self.refuse(f"quote must be one character, not {self.quote!r}", "quote")
+        if self.quote is not None and self.quote in (self._delimiter or ""):
             raise self.refuse("delimiter and quote must differ", "delimiter")
         if isinstance(self.header, Sequence) and not self.header:
             raise self.refuse("header lists no names", "header")
@@ -60,7 +66,7 @@ class Csv(Table, kind="csv"):
 
     @property
     def _delimiter(self) -> str | None:
-        return "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
+        return _DELIMITER_NAMES.get(self.delimiter or "", self.delimiter)
 
     @property
     def _types(self) -> dict[str, str]:
@@ -69,14 +75,28 @@ class Csv(Table, kind="csv"):
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         from pipeline.sources.tables.delimited import Delimited
-        from pipeline.sources.tables.layout import Dialect
+        from pipeline.sources.tables.head import Dialect
 
-        dialect = Dialect(self._delimiter, self.quote, self.decimal, self.header, self.types == "str")
+        dialect = Dialect(
+            self._delimiter,
+            self.quote,
+            self.decimal,
+            self.header,
+            verbatim=self.types == "str",
+            escape_formulas=self.escape_formulas,
+            version_1=context.order_version == 1,
+        )
         fields = Fields(self.columns, self.stack)
-        format = Delimited(self.encoding, context.shuffle, dialect, fields, self._types, self.missing)
+        encoding = Encoding(self.encoding, files)
+        format = Delimited(encoding, context.shuffle, dialect, fields, self._types, self.missing)
         try:
-            for note in format.survey(files):
-                context.warn(note)
-        except NoSuchColumn as error:
+            format.survey(files)
+        except NeedsOption as error:
             raise self.refuse(error.message, error.option) from None
+        for name, column in format.columns.items():
+            if column.amount is not None:
+                context.warn(
+                    f'column "{name}" is text, as typed, because of the unit in {column.amount!r:.60}; '
+                    'make it "str" in types= to say that this is meant'
+                )
         return format

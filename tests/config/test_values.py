@@ -80,8 +80,6 @@ def test_merges_load_and_own_keys_win(project):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode(),
-        lambda text: text.encode("utf-16"),
-        lambda text: f"# caf\xe9\n{text}".encode("cp1252"),
         lambda text: f"%YAML 1.1\n---\n{text}...\n---\n".encode(),
         lambda text: text.replace("\n", "\t\n\t# note\n").replace(": ", ":\t").encode(),
     ],

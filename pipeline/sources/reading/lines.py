@@ -5,13 +5,13 @@ from __future__ import annotations
 import codecs
 import dataclasses
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pipeline.errors import DataError
-from pipeline.sources.reading.coding import Coding, mostly_utf8
+from pipeline.sources.reading.coding import Coding, Encoding
 from pipeline.sources.reading.format import Cursor, Fault, Format
 from pipeline.sources.reading.streams import DataFile
 
@@ -37,7 +37,10 @@ def line_ends(buffer: bytes, final: bool) -> Ends:
 
 
 class Run(NamedTuple):
-    """Record `i` ends at `stops[i]`, after its line break. The buffer holds nothing else."""
+    """Record `i` ends at `stops[i]`, after its line break. The buffer holds nothing else.
+
+    `last` says that the file ends with this run, and `unterminated` that it does so without a line break.
+    """
 
     buffer: bytes
     stops: Array
@@ -46,39 +49,38 @@ class Run(NamedTuple):
     after: Cursor
     regular: bool = True
     faults: tuple[Fault, ...] = ()
-    notes: tuple[str, ...] = ()
+    last: bool = False
+    unterminated: bool = False
 
     def records(self) -> list[bytes]:
         stops = self.stops.tolist()
         return list(map(self.buffer.__getitem__, map(slice, [0, *stops], stops)))
 
-    def as_utf8(self, coding: Coding, name: str) -> Run:
-        """This run in valid UTF-8: read as Windows-1252 if it seems so, else without its bad records."""
-        if self.buffer.isascii() or _is_utf8(self.buffer):
+    def as_utf8(self, coding: Coding) -> Run:
+        """This run in valid UTF-8, with a fault in the place of each record that cannot be decoded."""
+        codec = coding.opened_as
+        if self.buffer.isascii() or (codec == "utf-8" and is_utf8(self.buffer)):
             return self
-        records = self.records()
-        if not coding.certain and not mostly_utf8(self.buffer):
-            records = [record.decode("cp1252", "replace").encode() for record in records]
-            note = f"{name}: it is not UTF-8, so it is read as Windows-1252; set encoding= to settle it"
-            run = self._replace(notes=(note,))
-        else:
-            run = self
-        good = np.array(
-            [_is_utf8(record) if run is self else "\ufffd".encode() not in record for record in records]
-        )
-        message = "the text is not valid UTF-8; if the file has another encoding, set encoding="
-        faults = tuple(Fault(int(self.rows[i]), message, int(self.lines[i])) for i in np.flatnonzero(~good))
-        records = [record for record, kept in zip(records, good, strict=True) if kept]
-        return run._replace(
+        records, faults = self.records(), []
+        for i, record in enumerate(records):
+            try:
+                records[i] = record.decode(codec).encode()
+            except UnicodeDecodeError as error:
+                line = int(self.lines[i]) + record.count(b"\n", 0, error.start)
+                faults.append(Fault(int(self.rows[i]), coding.complaint(), line))
+                records[i] = b""
+        good = np.array(list(map(bool, records)))
+        return self._replace(
             buffer=b"".join(records),
-            stops=np.cumsum(list(map(len, records)), dtype=np.int64),
+            stops=np.cumsum(list(map(len, records)), dtype=np.int64)[good],
             rows=np.asarray(self.rows)[good],
             lines=np.asarray(self.lines)[good],
-            faults=faults,
+            faults=tuple(faults),
+            unterminated=self.unterminated and good[-1],
         )
 
 
-def _is_utf8(data: bytes) -> bool:
+def is_utf8(data: bytes) -> bool:
     try:
         data.decode()
     except UnicodeDecodeError:
@@ -94,11 +96,13 @@ def read_runs(
     *,
     ends: Callable[[bytes, bool], Ends] = line_ends,
     blank: bytes = b"",
+    ignored: Sequence[bytes] = (),
     patience: float | None = 0,
 ) -> Generator[Run]:
     """The records from `start`, about `size` bytes at a time, without those made only of `blank` bytes.
 
-    On a pipe, a run waits at most `patience` seconds for more bytes.
+    Lines that are among `ignored` are left out too. On a pipe, a run waits at most `patience` seconds for
+    more bytes.
     """
     pending, ended, failure = b"", False, None
     with coding.open(file, start.offset) as stream:
@@ -121,18 +125,25 @@ def read_runs(
             buffer, final = pending[:window], ended and len(pending) <= window
             if coding.carriage_returns:
                 buffer = buffer.replace(b"\r", b"\n")
+            unterminated = final and not buffer.removesuffix(b"\x1a").endswith((b"\n", b"\r"))
             if final and not buffer.endswith(b"\n"):
                 # DOS ends a file with Ctrl-Z.
                 buffer = buffer.removesuffix(b"\x1a")
                 buffer += b"\n" if buffer else b""
             found = ends(buffer, final)
             if len(found.stops):
-                used = len(pending) if final else int(found.stops[-1])
-                run = _number(buffer, found, start, used, blank)
+                last = final and found.stops[-1] == len(buffer)
+                used = len(pending) if last else int(found.stops[-1])
+                run = _number(buffer, found, start, used, blank, ignored)
+                if last and len(run.stops):
+                    run = run._replace(
+                        last=True, unterminated=unterminated and run.lines[-1] == run.after.line
+                    )
                 pending, start, window = pending[used:], run.after, size
                 # Joining a remainder to the next read would copy every byte once more.
                 if pending and stream.unread(len(pending)):
                     pending = b""
+                    ended = False
                 yield run
             elif final:
                 return
@@ -146,7 +157,9 @@ def read_runs(
                 raise failure
 
 
-def _number(buffer: bytes, found: Ends, start: Cursor, used: int, blank: bytes) -> Run:
+def _number(
+    buffer: bytes, found: Ends, start: Cursor, used: int, blank: bytes, ignored: Sequence[bytes]
+) -> Run:
     stops, first = found.stops, start.line + 1
     buffer = buffer[: stops[-1]]
     lines: range | Array = range(first, first + len(stops))
@@ -158,7 +171,9 @@ def _number(buffer: bytes, found: Ends, start: Cursor, used: int, blank: bytes) 
         is_blank = np.zeros(256, bool)
         is_blank[list(blank)] = True
         suspects = np.flatnonzero(is_blank[octets[starts]]).tolist()
-        if dropped := [i for i in suspects if not buffer[starts[i] : stops[i]].strip(blank)]:
+        dropped = [i for i in suspects if not buffer[starts[i] : stops[i]].strip(blank)]
+        dropped += [i for line in ignored for i in _places(line, buffer, starts, stops)]
+        if dropped:
             kept = np.ones(len(stops), bool)
             kept[dropped] = False
             buffer = octets[np.repeat(kept, stops - starts)].tobytes()
@@ -167,12 +182,30 @@ def _number(buffer: bytes, found: Ends, start: Cursor, used: int, blank: bytes) 
     return Run(buffer, stops, rows, lines, Cursor(start.offset + used, rows.stop, last_line), found.regular)
 
 
+def _places(line: bytes, buffer: bytes, starts: Array, stops: Array) -> Iterator[int]:
+    """The records that are `line`. Files that were joined end to end keep each one's byte-order mark."""
+    at = 0
+    while (at := buffer.find(line, at)) >= 0:
+        i = int(stops.searchsorted(at, "right"))
+        if buffer[starts[i] : stops[i]].removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") == line:
+            yield i
+        at = int(stops[i])
+
+
 @dataclasses.dataclass(frozen=True)
 class LineFormat(Format):
     """A format of text. With `shuffled`, runs are the same however the bytes of a pipe arrive."""
 
-    encoding: str | None
+    encoding: Encoding
     shuffled: bool
+
+    @property
+    def patience(self) -> float | None:
+        """How long a run waits for more bytes on a pipe."""
+        return None if self.shuffled else 0
+
+    def identity(self) -> Mapping[str, Any]:
+        return {} if self.encoding.name is None else {"encoding": self.encoding}
 
     def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[Run]]:
         raise NotImplementedError
@@ -181,4 +214,4 @@ class LineFormat(Format):
         return (run.after for run in self.runs(file, Cursor(), size)[1])
 
     def seeks(self, file: DataFile) -> bool:
-        return super().seeks(file) and Coding.of(file, self.encoding).codec is None
+        return super().seeks(file) and self.encoding.of(file).stored_offsets

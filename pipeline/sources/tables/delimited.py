@@ -1,278 +1,329 @@
-"""Parsing CSV: by Arrow where a run of rows is regular, and cell by cell where it is not."""
+"""Reading CSV files as one table."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Generator, Mapping, Sequence
+import fnmatch
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
+from pipeline.definition import exact
 from pipeline.definition.columns import Columns
 from pipeline.definition.keys import pick
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
+from pipeline.formats.csv_text import TOTALS
 from pipeline.sources.reading.coding import Coding
 from pipeline.sources.reading.format import Cursor, Fault, Piece
-from pipeline.sources.reading.gaps import stray
 from pipeline.sources.reading.lines import LineFormat, Run, read_runs
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.arrays import to_numpy
-from pipeline.sources.tables.cells import Cells, Column
-from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, matching, needed, refuse_stacking
-from pipeline.sources.tables.layout import Dialect, Layout, find_layout
+from pipeline.sources.tables.cells import Column, Converted, convert, missing_numbers
+from pipeline.sources.tables.fields import (
+    Fields,
+    NeedsOption,
+    NoSuchColumn,
+    assemble,
+    matching,
+    needed,
+    refuse_stacking,
+)
+from pipeline.sources.tables.grid import Grid
+from pipeline.sources.tables.head import Dialect
+from pipeline.sources.tables.inference import Inference, Sample
+from pipeline.sources.tables.layout import Layout, find_layout
+from pipeline.sources.tables.notation import is_number
 
-_SURVEY_BYTES = 8 << 20
+_SURVEY_BYTES = 32 << 20
 _SURVEY_FILES = 16
+_SEARCHED_FILES = 1024
 _SAMPLE_BYTES = 1 << 20
-_BLOCK_BYTES = 1 << 19
 _KEPT_LAYOUTS = 64
+_NARROW_COLUMNS = 512
 _ARROW_NUMBERS = {"float64", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
 
 
 @dataclasses.dataclass(frozen=True)
 class Delimited(LineFormat):
-    """`survey` must be called once before reading, to fix the columns' types."""
+    """`survey` must be called once before reading.
+
+    It fills in `names`, the columns of the files that it has seen, each with whether it is pandas' index;
+    `plan`, the fields that are made of them; and `columns`, the types of those that are read.
+    """
 
     dialect: Dialect
     fields: Fields
     types: Mapping[str, str]
     missing: Sequence[str] | None
+    names: dict[str, bool] = dataclasses.field(default_factory=dict)
+    plan: dict[str, str | list[str]] = dataclasses.field(default_factory=dict)
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
-    _layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
+    _layouts: dict[tuple[str, bool], Layout] = dataclasses.field(default_factory=dict)
 
-    def survey(self, files: Sequence[DataFile]) -> list[str]:
-        """Settle each column's type from all the data if it is small, else from samples. Returns warnings.
+    def survey(self, files: Sequence[DataFile]) -> None:
+        """Settle each column's type from all the data if it is small, else from samples.
 
-        Raises `NoSuchColumn` if the options do not fit the first file.
+        Raises `NeedsOption` if the options do not fit the files, or leave one of them unclear.
         """
         small = sum([file.size or _SURVEY_BYTES for file in files if file.size != 0]) < _SURVEY_BYTES
-        if not small or len(files) > _KEPT_LAYOUTS or files[0].filesystem:
-            files = files[:: -(-len(files) // _SURVEY_FILES)]
-        samples: dict[str, list[Any]] = {}
-        first = None
+        every = small and len(files) <= _KEPT_LAYOUTS and not files[0].filesystem
+        chosen = dict(self._tables(files if every else files[:: -(-len(files) // _SURVEY_FILES)]))
+        if not chosen:
+            return
+        declared = self._choose_columns(chosen, self._tables(files[:_SEARCHED_FILES]))
+        samples: dict[str, list[Sample]] = {name: [] for name in needed(self.plan)}
+        unread = {}
+        for file, layout in chosen.items():
+            with self._grids(file, layout, list(samples), _SAMPLE_BYTES // len(chosen)) as grids:
+                if grid := next(grids, None):
+                    for name in grid.names:
+                        samples[name].append(Sample.of(file.name, grid, name))
+                    if small and not grid.run.last:
+                        unread[file] = layout._replace(start=grid.run.after)
+        common = set.intersection(*[set(layout.names) for layout in chosen.values()])
+        gaps = samples.keys() - common
+        if unread:
+            gaps |= self._sample_the_rest(unread, samples, declared)
+        inference = Inference(self.missing, self.dialect.decimal)
+        for name, found in samples.items():
+            column = inference.column(name, found, declared.get(name))
+            self.columns[name] = column._replace(nullable=True) if name in gaps else column
+        others = [name for name, column in self.columns.items() if column.dtype.kind not in "biuf"]
+        refuse_stacking(self.plan, others)
+
+    def _tables(self, files: Sequence[DataFile]) -> Iterator[tuple[DataFile, Layout]]:
         for file in files:
             try:
                 layout = self._layout(file)
-                if not layout.names:
-                    continue
-                names = needed(self.fields.plan(layout.names))
-                first = first or layout
-                for name in names:
-                    samples.setdefault(name, [])
-                size = (4 * _SURVEY_BYTES if small else _SAMPLE_BYTES) // len(files)
-                with contextlib.closing(self._runs(file, layout, layout.start, size, 0.05)) as runs:
-                    if run := next(runs, None):
-                        for name, cells in _text(run.as_utf8(layout.coding, ""), layout, names)[0].items():
-                            samples[name].append((layout.decimal, cells))
-            except NoSuchColumn:
-                if first is None:
-                    raise
+            except NeedsOption as error:
+                raise NeedsOption(f"in {file.name}, {error.message}", error.option) from None
             except DataError:
                 # Reading meets the fault again, in its place among the records.
                 continue
-        if first is None:
-            return []
-        declared: dict[str, str] = {}
-        for pattern, kind in sorted(self.types.items(), key=lambda entry: entry[0] not in first.names):
-            declared = dict.fromkeys(matching(pattern, first.names, "types"), kind) | declared
-        notes = []
-        for name, found in samples.items():
-            self.columns[name], odd = self._settle(found, declared.get(name, self.types.get("*")))
-            if odd is not None:
-                notes.append(
-                    f'column "{name}" is read as text, because {odd!r:.60} is not a number; '
-                    "list that in missing= if it stands for no value, or set types="
-                )
-        text = [name for name, column in self.columns.items() if column.kind == "str"]
-        refuse_stacking(self.fields.plan(first.names), text)
-        return notes
+            if layout.names:
+                yield file, layout
 
-    def _settle(self, samples: list[Any], declared: str | None) -> tuple[Column, str | None]:
-        if declared == "str":
-            return Column("str", True), None
-        guesses = [
-            Cells(mark, self.missing).infer(
-                pa.concat_arrays([cells for own, cells in samples if own == mark])
-            )
-            for mark in sorted({mark for mark, _ in samples})
-        ]
-        nullable = any(column.nullable for column, _ in guesses)
-        if declared:
-            return Column(declared, True, nullable), None
-        kinds = {column.kind for column, _ in guesses} - {None}
-        if len(kinds) > 1:
-            kinds = {"float64" if kinds == {"int64", "float64"} else "str"}
-        kind = next(iter(kinds), None)
-        return Column(kind, False, nullable), next((odd for _, odd in guesses if odd is not None), None)
+    def _choose_columns(
+        self, chosen: dict[DataFile, Layout], others: Iterator[tuple[DataFile, Layout]]
+    ) -> dict[str, str]:
+        """Make the plan, and return the declared types. `others` join `chosen` while a column lacks."""
+        for layout in chosen.values():
+            self._add_names(layout)
+        while True:
+            try:
+                self.plan.update(self.fields.plan(self.names, self._indexes))
+                declared: dict[str, str] = {}
+                for pattern in sorted(self.types, key=lambda pattern: pattern not in self.names):
+                    for name in (
+                        [pattern] if pattern in self.names else matching(pattern, self.names, "types")
+                    ):
+                        declared.setdefault(name, self.types[pattern])
+                break
+            except NoSuchColumn:
+                found = next(
+                    (entry for entry in others if not self.names.keys() >= set(entry[1].names)), None
+                )
+                if found is None:
+                    raise
+                chosen[found[0]] = found[1]
+                self._add_names(found[1])
+        for layout in chosen.values():
+            self.fields.check_file(self.plan, layout.names, self._indexes)
+        return declared
+
+    def _add_names(self, layout: Layout) -> None:
+        for name in layout.names:
+            self.names.setdefault(name, False)
+        self.names[layout.names[0]] |= layout.indexed
+
+    @property
+    def _indexes(self) -> set[str]:
+        return {name for name, index in self.names.items() if index}
+
+    def _sample_the_rest(
+        self, unread: Mapping[DataFile, Layout], samples: dict[str, list[Sample]], declared: Mapping[str, str]
+    ) -> set[str]:
+        """Add the cells that the first samples' types do not hold. Returns the columns that have gaps."""
+        inference, columns, gaps = Inference(self.missing, self.dialect.decimal), {}, set()
+        for name, found in samples.items():
+            try:
+                columns[name] = inference.column(name, found, declared.get(name))
+            except NeedsOption:
+                columns[name] = Column()
+        columns = {name: column for name, column in columns.items() if column.dtype.kind != "O"}
+        # Compressed files may hold far more than their size.
+        room = 2 * _SURVEY_BYTES if columns else 0
+        for file, layout in unread.items():
+            with self._grids(file, layout, list(columns), _SAMPLE_BYTES) as grids:
+                while room > 0 and (grid := next(grids, None)):
+                    room -= len(grid.run.buffer)
+                    for name, (values, misfits) in self._convert(grid, columns).items():
+                        absent = np.ma.getmaskarray(values)
+                        if absent.any():
+                            gaps.add(name)
+                        if not absent.all() and (
+                            misfits or values.dtype.kind == "O" or not columns[name].kind
+                        ):
+                            samples[name].append(Sample.of(file.name, grid, name))
+        return gaps
+
+    @contextlib.contextmanager
+    def _grids(self, file: DataFile, layout: Layout, names: list[str], size: int) -> Iterator[Iterator[Grid]]:
+        """The rows for a survey, which passes over faults: reading meets them again."""
+        runs = self._runs(file, layout, layout.start, _scaled(size, layout), 0.05)
+        with contextlib.closing(runs), contextlib.suppress(DataError):
+            yield (Grid(self._cleaned(run, layout), layout, names) for run in runs)
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        single = {
+            field: self.columns[source] for field, source in self.plan.items() if isinstance(source, str)
+        }
+        return Schema({field: column.dtype for field, column in single.items() if column.nullable} or None)
 
     def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[Run]]:
         layout = self._layout(file)
-        start = start if start.offset else layout.start
-        return layout.coding, self._runs(file, layout, start, size, None if self.shuffled else 0)
+        return layout.coding, self._runs(
+            file, layout, start if start.offset else layout.start, size, self.patience
+        )
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
-        layout = self._layout(file)
+        layout, plan = self._layout(file), self.plan
         if not layout.names:
             return
-        # Files may hold their columns in any order; items do not.
-        known = [name for name in self.columns if name in layout.names] if self.fields.stack is None else []
-        plan = self.fields.plan(list(dict.fromkeys(known + layout.names)))
-        with contextlib.closing(self.runs(file, start, size)[1]) as runs:
+        hidden = self._indexes | set(layout.names[: layout.indexed])
+        if plan:
+            self.fields.check_file(plan, layout.names, hidden)
+        if not self.names.keys() >= set(layout.names):
+            plan = self.fields.plan(self.names | dict.fromkeys(layout.names, False), hidden)
+        columns = {name: self.columns.get(name) or self._unseen(name) for name in needed(plan)}
+        # The pieces of a shuffle decide its order, so they keep their size.
+        with contextlib.closing(
+            self.runs(file, start, size if self.shuffled else _scaled(size, layout))[1]
+        ) as runs:
             for run in runs:
-                yield self._parse(run.as_utf8(layout.coding, file.name), layout, plan)
+                yield self._parse(Grid(self._cleaned(run, layout), layout, list(columns)), columns, plan)
 
     def least_memory(self, files: Sequence[DataFile]) -> int:
         # A float written in full takes three times its eight bytes.
         return super().least_memory(files) // 3 if self.fields.columns is None else 0
 
+    def _unseen(self, name: str) -> Column:
+        kind = self._declared(name)
+        return Column(kind, declared=kind is not None)
+
+    def _declared(self, name: str) -> str | None:
+        patterns = (kind for pattern, kind in self.types.items() if fnmatch.fnmatchcase(name, pattern))
+        return self.types.get(name) or next(patterns, None)
+
     def _layout(self, file: DataFile) -> Layout:
-        if (layout := self._layouts.get(file.path)) is None:
+        key = file.path, self.encoding.stored_offsets
+        if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _KEPT_LAYOUTS:
                 self._layouts.clear()
-            layout = self._layouts[file.path] = find_layout(file, self.encoding, self.dialect)
+            layout = self._layouts[key] = find_layout(file, self.encoding, self.dialect)
         return layout
 
     def _runs(
         self, file: DataFile, layout: Layout, start: Cursor, size: int, patience: float | None
     ) -> Generator[Run]:
-        quoting = layout.quoting
+        ends, blank = layout.quoting.ends, layout.quoting.blank
         return read_runs(
-            file, layout.coding, start, size, ends=quoting.ends, blank=quoting.blank, patience=patience
+            file,
+            layout.coding,
+            start,
+            size,
+            ends=ends,
+            blank=blank,
+            ignored=layout.ignored,
+            patience=patience,
         )
 
-    def _parse(self, run: Run, layout: Layout, plan: Mapping[str, str | list[str]]) -> Piece:
-        unseen = Column(self.types.get("*"), "*" in self.types)
-        columns = {name: self.columns.get(name, unseen) for name in needed(plan)}
-        stacked = {name for source in plan.values() if isinstance(source, list) for name in source}
-        reader, notes = Cells(layout.decimal, self.missing), [*layout.notes, *run.notes]
-        numbers = {name: column.kind for name, column in columns.items() if column.kind in _ARROW_NUMBERS}
-        cells, problems = None, dict[int, str]()
-        if numbers and not _has_codes(run.buffer, layout):
-            cells = _by_arrow(run, layout, list(columns), numbers, reader)
-        if cells is None:
-            cells, problems = _text(run, layout, list(columns))
-        leaves = {}
+    def _cleaned(self, run: Run, layout: Layout) -> Run:
+        """`run` in UTF-8, and with a fault in the place of a last row that adds up the others."""
+        run = run.as_utf8(layout.coding)
+        if not run.last or not len(run.rows) or run.rows[-1] < 2:
+            return run
+        begin = run.stops[-2] if len(run.stops) > 1 else 0
+        row = layout.quoting.cells(run.buffer[begin:].decode()) or []
+        name, label = next(
+            ((name, cell) for name, cell in zip(layout.names, row, strict=False) if cell), ("", "")
+        )
+        alone = (
+            type(label) is str and re.fullmatch(TOTALS, label) and run.buffer.find(label.encode()) >= begin
+        )
+        if not alone or self._declared(name) or not any(map(is_number, row)):
+            return run
+        message = (
+            f'the row "{label}" seems to add up the others; delete it, or set it aside by max_errors; '
+            f'if it is data, make column "{name}" "str" in types='
+        )
+        return run._replace(
+            buffer=run.buffer[:begin],
+            stops=run.stops[:-1],
+            rows=run.rows[:-1],
+            lines=run.lines[:-1],
+            faults=(*run.faults, Fault(int(run.rows[-1]), message, int(run.lines[-1]))),
+            unterminated=False,
+        )
+
+    def _convert(self, grid: Grid, columns: Mapping[str, Column]) -> dict[str, Converted]:
+        marks = {name: columns[name].notation(grid.layout).decimal for name in grid.names}
+        floats = [name for name in grid.names if columns[name].kind == "float64"]
+        decimal = marks[floats[0]] if floats else "."
+        types = {name: kind for name in grid.names if (kind := columns[name].kind or "") in _ARROW_NUMBERS}
+        for name in floats:
+            if marks[name] != decimal:
+                del types[name]
+        parsed = grid.numbers(types, missing_numbers(self.missing), decimal) if types else None
+        result = {}
+        for name, cells in (parsed or grid.text).items():
+            if cells.type != pa.string():
+                values = to_numpy(cells)
+                # Arrow rounds long whole numbers, and makes 1e999 infinite.
+                if values.dtype.kind != "f" or exact.is_exact(np.asarray(values)):
+                    result[name] = Converted(values)
+                    continue
+                cells = grid.text[name]
+            result[name] = convert(grid, name, cells, columns[name], self.missing)
+        return result
+
+    def _parse(self, grid: Grid, columns: Mapping[str, Column], plan: Mapping[str, str | list[str]]) -> Piece:
+        run, converted = grid.run, self._convert(grid, columns)
+        leaves: dict[str, Any] = {}
         for name, column in columns.items():
-            if cells[name].type != pa.string():
-                leaves[name] = to_numpy(cells[name], column.nullable)
-                continue
-            leaves[name], misfits = reader.convert(cells[name], column)
-            if misfits and name in stacked and not column.declared:
-                column = Column("float64", True)
-                leaves[name], misfits = reader.convert(cells[name], column)
-            if misfits and not column.declared:
-                notes.append(
-                    f'column "{name}" is read as {column.kind}, but has later cells that are not, and '
-                    "those stay text; set types= or missing= to settle it"
-                )
-            for i in misfits if column.declared else ():
-                problems.setdefault(
-                    i, f'column "{name}" holds {cells[name][i].as_py()!r:.60}, which is not {column.kind}'
-                )
-        leaves |= {name: stray(leaves[name]) for name, column in columns.items() if not column.nullable}
-        data = Columns(assemble(plan, leaves), len(run.rows))
-        if not problems:
-            return Piece(data, run.rows, run.after, run.lines, run.faults, notes)
-        faults = [Fault(int(run.rows[i]), message, int(run.lines[i])) for i, message in problems.items()]
-        good = np.delete(np.arange(len(data)), list(problems))
+            leaves[name], misfits = converted.get(name) or Converted(_lacking(column, len(run.rows)))
+            for i in misfits:
+                grid.problems.setdefault(i, _misfit(name, grid.text[name][i].as_py(), column))
+        nullable = {name for name, column in columns.items() if column.nullable}
+        data = Columns(assemble(plan, leaves, nullable), len(run.rows))
+        if not grid.problems:
+            return Piece(data, run.rows, run.after, run.lines, run.faults)
+        faults = [Fault(int(run.rows[i]), message, int(run.lines[i])) for i, message in grid.problems.items()]
+        good = np.delete(np.arange(len(data)), list(grid.problems))
         faults = sorted([*run.faults, *faults])
-        return Piece(data.take(good), pick(run.rows, good), run.after, pick(run.lines, good), faults, notes)
+        return Piece(data.take(good), pick(run.rows, good), run.after, pick(run.lines, good), faults)
 
 
-def _has_codes(buffer: bytes, layout: Layout) -> bool:
-    """Whether a cell may start like 08123 or 0x1F, which Arrow would read as a number."""
-    octets = np.frombuffer(buffer, np.uint8)
-    if buffer[:1] == b"0" and buffer[1:2].isalnum():
-        return True
-    delimiter = ord(layout.quoting.delimiter)
-    # In slices that stay in the processor's cache. Line breaks and spaces sort before the quotes.
-    for at in range(0, len(octets), 1 << 17):
-        some = octets[at : at + (1 << 17) + 2]
-        before, after = some[:-2], some[2:]
-        found = before == delimiter
-        found |= before <= ord("'")
-        found &= some[1:-1] == ord("0")
-        found &= after >= ord("0")
-        if found.any() and (after[found] != delimiter).any():
-            return True
-    return False
+def _scaled(size: int, layout: Layout) -> int:
+    """Each column of a piece has a cost, so a wide table gets larger pieces, and its time stays linear."""
+    return size * min(32, 1 + layout.width // _NARROW_COLUMNS)
 
 
-def _by_arrow(
-    run: Run, layout: Layout, names: list[str], numbers: Mapping[str, Any], reader: Cells | None = None
-) -> dict[str, Any] | None:
-    """The columns `names`, as text unless `numbers` has their type; `None` if Arrow might misread them."""
-    if not run.regular or not len(run.rows) or run.buffer.startswith(b"\xef\xbb\xbf"):
-        return None
-    spare = [f"\0{i}" for i in range(len(layout.names), layout.width)]
-    quoted = layout.quoting.quote is not None and layout.quoting.quote.encode() in run.buffer
-    longest = int(np.diff(run.stops, prepend=0).max())
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(_owned(run.buffer)),
-            pyarrow.csv.ReadOptions(
-                column_names=layout.names + spare,
-                block_size=max(_BLOCK_BYTES, 64 * min(longest, 1 << 20), longest + 1),
-                use_threads=len(run.buffer) > _BLOCK_BYTES,
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout.quoting.delimiter,
-                quote_char=layout.quoting.quote or False,
-                newlines_in_values=quoted,
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types={name: numbers.get(name, "string") for name in names + spare},
-                include_columns=names + spare,
-                null_values=reader.missing_numbers if reader else [],
-                decimal_point=layout.decimal,
-                check_utf8=False,
-            ),
-        )
-    except pa.ArrowInvalid:
-        return None
-    if len(table) != len(run.rows) or any(pc.max(pc.binary_length(table[name])).as_py() for name in spare):
-        return None
-    cells = dict(zip(names, table.columns, strict=False))
-    return {
-        name: cells[name] if name in numbers else _tidy(cells[name].combine_chunks(), layout)
-        for name in names
-    }
+def _lacking(column: Column, length: int) -> Any:
+    return np.full(length, None, object) if column.dtype.kind == "O" else exact.missing(length, column.dtype)
 
 
-def _owned(data: bytes) -> Any:
-    # Arrow's threads may let go of a buffer late, and one of Python's would need the interpreter at exit.
-    buffer = pa.allocate_buffer(len(data))
-    np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(data, np.uint8)
-    return buffer
-
-
-def _tidy(cells: Any, layout: Layout) -> Any:
-    return pc.utf8_trim(cells, " ") if layout.padded else cells
-
-
-def _text(run: Run, layout: Layout, names: list[str]) -> tuple[dict[str, Any], dict[int, str]]:
-    """The columns `names` as text, and what is wrong with the rows that are left empty, by their place."""
-    if (cells := _by_arrow(run, layout, names, {})) is not None:
-        return cells, {}
-    width, rows, problems = len(layout.names), [], {}
-    for i, record in enumerate(run.records()):
-        row = layout.quoting.cells(record.decode())
-        if row is None:
-            problems[i] = (
-                "a quoted cell is not closed, or text follows its closing quote; "
-                "if quotes are just text in this file, set quote=None"
-            )
-        elif any(map(str.strip, row[width:])):
-            problems[i] = (
-                f"the row has {len(row)} cells, but there are {width} columns; "
-                "a cell that holds the delimiter needs quotes"
-            )
-        row = [] if row is None or i in problems else row
-        rows.append(row + [""] * (width - len(row)))
-    places = {name: i for i, name in enumerate(layout.names)}
-    columns = {name: pa.array([row[places[name]] for row in rows], pa.string()) for name in names}
-    return {name: _tidy(column, layout) for name, column in columns.items()}, problems
+def _misfit(name: str, cell: str, column: Column) -> str:
+    message = f'column "{name}" holds {cell!r:.60}, which is not {column.kind}'
+    if column.declared:
+        return message
+    marks = "set decimal= if it is a number, " if is_number(cell.strip()) and re.search("[.,]", cell) else ""
+    return (
+        f"{message} like its other cells; {marks}list it in missing= if it stands for no value, "
+        'or make the column "str" in types='
+    )

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import DefinitionError, Pipeline, PipelineWarning, sinks, sources
+from pipeline import DefinitionError, PipelineError, PipelineWarning, sources
 from pipeline.sources.tables import delimited
 
 CLEAN = "name,zip,price,day,count\nZoë,08123,1.5,2024-01-31,3\nAl,10115,1234.25,01/02/2024,\nBo,99999,-2,,\n"
@@ -28,13 +28,10 @@ SAVED = {
     "titles of two cells": "Sales,,,,\nOwner,Al,,,\n" + CLEAN,
     "separator hint": "sep=;\r\n" + GERMAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "doubled cr": CLEAN.replace("\n", "\r\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "cr, and a last lf": CLEAN.rstrip().replace("\n", "\r") + "\n",
-    "cr, and a last crlf, in utf-16": (CLEAN.replace("\n", "\r") + "\n").encode("utf-16"),
     "no last line break": CLEAN.rstrip(),
     "title": "Sales report\n\n" + CLEAN,
     "padded titles": "Sales, by day;;;;\nExported;2024-02-01;;;\n;;;;\n" + GERMAN,
@@ -47,6 +44,16 @@ SAVED = {
     "short rows": CLEAN.replace(",,\n", "\n").replace(",\n", "\n"),
     "spaces around names": CLEAN.replace("name,zip", " name , zip "),
     "spaces after delimiters": CLEAN.replace(",", ", ").replace("08123", '"08123"'),
+    "two colons": CLEAN.replace(",", "::"),
+    "padded with commas": GERMAN.replace("\n", ";;,,\n").replace("3;;,,", "3;;") + ";;;;,,,\n",
+    "padded with semicolons": CLEAN.replace("\n", ";;\n"),
+    "keys and values above": '"Origin","Shop",\n\n"Edited","2024-02-01",\n\n' + CLEAN,
+    "joined by cat": CLEAN.replace("\nAl", "\n\ufeffname,zip,price,day,count\r\nAl"),
+    "markdown": f"```csv\n{CLEAN}```\n",
+    "spreadsheet errors": CLEAN.replace("2024,\n", "2024,#DIV/0!\n").replace(",,\n", ",,#REF!\n"),
+    "pandas' index": "".join(
+        f"{n},{line}" for n, line in zip(["", 0, 1, 2], CLEAN.splitlines(True), strict=True)
+    ),
     "NA": CLEAN.replace(",,\n", ",NA,NA\n"),
     "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
 }
@@ -59,32 +66,123 @@ def test_files_as_people_save_them_give_the_same_rows(save, read, way, limit):
 
 
 @pytest.mark.parametrize(
-    ("content", "option", "guess", "settled", "rows"),
+    ("content", "option", "value", "rows"),
     [
-        (CLEAN.encode("cp1252"), "encoding", ROWS, "cp1252", ROWS),
-        ("a;b\nx;1,234\n", "decimal", [{"a": "x", "b": 1.234}], ".", [{"a": "x", "b": 1234}]),
-        ("a;b\nx;1.234\n", "decimal", [{"a": "x", "b": 1.234}], ",", [{"a": "x", "b": 1234}]),
-        ("a,b;c\nx,y;z\n", "delimiter", [{"a,b": "x,y", "c": "z"}], ",", [{"a": "x", "b;c": "y;z"}]),
-        ("7\n8\n", "header", [{"column_0": 7}, {"column_0": 8}], True, [{"7": 8}]),
-        ("a\n$1.50\n", "types", [{"a": "$1.50"}], "str", [{"a": "$1.50"}]),
-        ('a,b\nx,"1,2"\n', "decimal", [{"a": "x", "b": 1.2}], ".", [{"a": "x", "b": "1,2"}]),
-        ("Title\na,b\nx,y\n", "header", [{"a": "x", "b": "y"}], 2, [{"a": "x", "b": "y"}]),
-        ('a\tb\n"x" y\t1\n', "quote", [{"a": '"x" y', "b": 1}], None, [{"a": '"x" y', "b": 1}]),
+        ("a;b\nx;1,234\n", "decimal", ".", [{"a": "x", "b": 1234}]),
+        ("a;b\nx;1,234\n", "decimal", ",", [{"a": "x", "b": 1.234}]),
+        ("a;b\n1,5;1.234\n", "decimal", ",", [{"a": 1.5, "b": 1234}]),
+        ("a;b\n1,5;2.5\n", "decimal", ",", [{"a": 1.5, "b": "2.5"}]),
+        ('a,b\nx,"1,2"\n', "decimal", ",", [{"a": "x", "b": 1.2}]),
+        ('a,b\nx,"1,2"\n', "types", "str", [{"a": "x", "b": "1,2"}]),
         (
-            "a\n1\n2\n3\n?\n",
-            "missing",
-            [{"a": c} for c in "123?"],
-            ["?"],
-            [{"a": n} for n in (1, 2, 3, None)],
+            "a\tb\n" + "1\t2\n" * 150 + "1,500\t2\n",
+            "decimal",
+            ".",
+            [{"a": a, "b": 2} for a in [1] * 150 + [1500]],
         ),
+        ("a,b;c\nx,y;z\n", "delimiter", ",", [{"a": "x", "b;c": "y;z"}]),
+        ("token ids\n101 205\n", "delimiter", ",", [{"token ids": "101 205"}]),
+        ("Title\na,b\nx,y\n", "header", 2, [{"a": "x", "b": "y"}]),
+        ("text\nYes, sir\nNo, madam\n", "header", 1, [{"text": "Yes, sir"}, {"text": "No, madam"}]),
+        ("ham\tHi\nham\tOk\n", "header", ["y", "x"], [{"y": "ham", "x": "Hi"}, {"y": "ham", "x": "Ok"}]),
+        ("400,410\n.5,.1\n.2,.3\n", "header", True, [{"400": 0.5, "410": 0.1}, {"400": 0.2, "410": 0.3}]),
+        ("a\n1\n2\n3\n?\n", "missing", ["?"], [{"a": n} for n in (1, 2, 3, None)]),
+        ("a\n1.5\n(2.5)\n", "types", "str", [{"a": "1.5"}, {"a": "(2.5)"}]),
+        ("a\nkg\n1\n2\n", "types", "str", [{"a": "kg"}, {"a": "1"}, {"a": "2"}]),
+        ("a,n\nx,1\ny,2\nTotal,3\n", "max_errors", 1, [{"a": "x", "n": 1}, {"a": "y", "n": 2}]),
+    ],
+    ids=lambda value: f"{value!s:.20}",
+)
+def test_an_unclear_file_is_refused_with_the_option_that_settles_it(save, read, content, option, value, rows):
+    path = save("a.csv", content)
+    with pytest.raises(PipelineError, match=option):
+        read(sources.csv(path))
+    assert repr(read(sources.csv(path, **{option: value}))) == repr(rows)
+
+
+def test_amounts_stay_as_typed_and_the_user_is_told(save, read):
+    with pytest.warns(PipelineWarning, match=r"'\$1.50'.*types="):
+        assert read(sources.csv(save("a.csv", "a\n$1.50\n"))) == [{"a": "$1.50"}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["NA", "NO", "FR", ""], ["NA", "NO", "FR", None]),
+        (["NA", "EMEA", "APAC"], ["NA", "EMEA", "APAC"]),
+        (["NA", "MALE", "FEMALE"], [None, "MALE", "FEMALE"]),
+        (['"NA"', "NA", "north"], ["NA", None, "north"]),
+        (['"NA"', "2"], [None, 2]),
+        (["101 205", "300 310 422", "7"], ["101 205", "300 310 422", "7"]),
+        (["192.168.100.200", "10.100.200.250"], ["192.168.100.200", "10.100.200.250"]),
+        (["555.123.456", "212.555.100"], ["555.123.456", "212.555.100"]),
+        (["1 234,5", "2 000"], [1234.5, 2000.0]),
+        (["1\u00a0234", "7"], [1234, 7]),
+        (["1.250.000", "1.200"], [1250000, 1200]),
+        (["1", "2", "3", "4", "5", "X", "MT"], ["1", "2", "3", "4", "5", "X", "MT"]),
+        (["0", "1", "2", "3+"], ["0", "1", "2", "3+"]),
+        (["1234567890123456789", "1,0", ""], [1234567890123456789, 1, None]),
+        (["1234567890123456789", "2,5"], [1234567890123456789, 2.5]),
+        (["18446744073709551615", "", "1"], [2**64 - 1, None, 1]),
+        (["18446744073709551615", "-1"], ["18446744073709551615", "-1"]),
+    ],
+    ids=str,
+)
+def test_a_column_is_judged_by_its_own_cells(save, read, cells, values):
+    path = save("a.csv", "a;price\n" + "".join(f"{cell};1,5\n" for cell in cells))
+    found = [row["a"] for row in read(sources.csv(path))]
+    assert repr([value.item() if isinstance(value, np.uint64) else value for value in found]) == repr(values)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"opens here', "middle", 'closes here"'],
+        ['"opens here', 'closes here"'],
+        ['"Hello" she said', '"Yes, sir"'],
+        ['"Hello"', '5" disk'],
+        ['"Hello"'],
+        ['"never closed'],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("before", [1, 20_000])
+def test_stray_quotes_in_a_tsv_are_text(save, read, texts, before):
+    texts = ["some plain words"] * before + texts + ["last"]
+    if before > 1 and '"Yes, sir"' in texts:
+        texts.remove('"Yes, sir"')
+    path = save("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))
+    assert [row["text"] for row in read(sources.csv(path))] == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (" 1.5  18.0  2\n 2.5   0.0  3\n", {}),
+        ("# x y z\n1.5 18 2\n2.5 0.0 3 \n", {}),
+        ("x     y  z\n1.5  18.0\t2\n2.5   0.0\t3\n", {}),
+        (" 1.5  18.0  2\n 2.5   0.0  3\n", {"delimiter": " ", "header": False}),
+        ("1.5::18.0::2\n2.5::0::3\n", {"delimiter": "::", "header": False}),
+        ("# made by a script\n1.5,18.0,2\n2.5,0,3\n", {}),
     ],
 )
-def test_an_unsure_guess_names_the_option_that_settles_it(save, read, content, option, guess, settled, rows):
-    path = save("a.csv", content)
-    with pytest.warns(PipelineWarning, match=f"{option}=") as caught:
-        assert read(sources.csv(path)) == guess
-    assert len(caught) == 1
-    assert read(sources.csv(path, **{option: settled})) == rows
+def test_tables_of_numbers(save, read, content, options):
+    rows = read(sources.csv(save("a.data", content), **options))
+    assert [list(row.values()) for row in rows] == [[1.5, 18, 2], [2.5, 0, 3]]
+
+
+def test_a_gap_among_spaces_is_placed_or_refused(save, read, read_until_error):
+    path = save("a.txt", 'a b c\n1  "x y"\n')
+    assert read(sources.csv(path, delimiter=" ")) == [{"a": 1, "b": None, "c": "x y"}]
+    path = save("a.txt", "a   b   c\n1   2   3\n4       6\n")
+    assert "which are missing" in read_until_error(sources.csv(path, delimiter=" "))[1].message
+
+
+@pytest.mark.parametrize("cut", ["7,8", "7", '7,8,"te', '7,8,"two\nli'])
+def test_a_file_that_is_cut_in_its_last_row_is_an_error(save, read_until_error, cut):
+    items, error = read_until_error(sources.csv(save("a.csv", f"a,b,c\n1,2,x\n4,5,y\n{cut}")))
+    assert (len(items), error.key.line) == (2, 4)
+    assert "cut short" in error.message or "not closed" in error.message
 
 
 @pytest.mark.parametrize(
@@ -99,6 +197,18 @@ def test_an_unsure_guess_names_the_option_that_settles_it(save, read, content, o
         (",a,a\n0,1,2\n", [{"column_0": 0, "a": 1, "a_2": 2}]),
         ('a,b\r1,"x\ny\nz"\r2,w\r', [{"a": 1, "b": "x\ny\nz"}, {"a": 2, "b": "w"}]),
         ('"a\rb",c\n1,x\ry\n', [{"a\rb": 1, "c": "x\ry"}]),
+        ("7\n8\n", [{"column_0": 7}, {"column_0": 8}]),
+        ("1.5,2\n", [{"column_0": 1.5, "column_1": 2}]),
+        ("land,2020,2019\nx,5,6\n", [{"land": "x", "2020": 5, "2019": 6}]),
+        ("land,2020\nx,5\n", [{"land": "x", "2020": 5}]),
+        ("Al,1990\nBo,1985\n", [{"column_0": "Al", "column_1": 1990}, {"column_0": "Bo", "column_1": 1985}]),
+        ("Made,2021-05-04,\n\ntown,2001,2002\nx,5,6\n", [{"town": "x", "2001": 5, "2002": 6}]),
+        ("Staff list\nname,town\nAl,Oslo\n", [{"name": "Al", "town": "Oslo"}]),
+        ("a,b\nx,y\na,b\nz,w\n", [{"a": "x", "b": "y"}, {"a": "z", "b": "w"}]),
+        ("a,b\n1\n2,3\n4", [{"a": 1, "b": None}, {"a": 2, "b": 3}, {"a": 4, "b": None}]),
+        ('a\tb\n1\t"x\ny"\n2\t"""z"""\n', [{"a": 1, "b": "x\ny"}, {"a": 2, "b": '"z"'}]),
+        ('a\tb\n"x\ty"\n', [{"a": '"x', "b": 'y"'}]),
+        ("a\n'@al hi'\n", [{"a": "'@al hi'"}]),
         ("0,1\n5,6\n", [{"0": 5, "1": 6}]),
         ("land,2019,2021\nx,5,6\n", [{"land": "x", "2019": 5, "2021": 6}]),
         ('size,n\n5" disk,1\n8" disk,2\n', [{"size": '5" disk', "n": 1}, {"size": '8" disk', "n": 2}]),
@@ -127,18 +237,93 @@ def test_a_column_has_one_dtype_in_all_batches_and_files(tmp_path, save, read):
         assert all(leaf.flags.writeable for batch in batches for leaf in batch.values())
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_a_type_that_changes_after_the_sample_loses_nothing(save, read, monkeypatch, shuffle):
+@pytest.fixture
+def late(save, monkeypatch):
+    """A file whose last row, `line`, lies beyond the sample."""
     monkeypatch.setattr(delimited, "_SURVEY_BYTES", 100)
     monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 100)
-    early = "".join(f"{n},1,1,1,\n" for n in range(200))
-    for late, cells in [("2.5,1,1,", (2.5, 1, 1, None)), (",1,1,x", (None, 1, 1, "x"))]:
-        rows = read(sources.csv(save("a.csv", f"n,a,b,c,d\n{early}200,{late}\n")), shuffle=shuffle)
-        assert max(tuple(row.values()) for row in rows) == (200, *cells)
-    for late in ("08123", "0x1F", "unknown", "99999999999999999999"):
-        with pytest.warns(PipelineWarning, match='column "b" is read as int64.*types='):
-            rows = read(sources.csv(save("a.csv", f"n,a,b,c,d\n{early}200,1,{late},1,\n")), shuffle=shuffle)
-        assert [row["b"] for row in sorted(rows, key=lambda row: row["n"])] == [1] * 200 + [late]
+    return lambda line: save("a.csv", "whole,real,empty\n" + "1,0.5,\n" * 200 + f"{line}\n")
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("line", "cells"),
+    [
+        ("2.5,1,x", (2.5, 1.0, "x")),
+        (",,7", (None, None, 7)),
+        ("2.0,1234567890123456789,0.5", (2, 1234567890123456789, 0.5)),
+        ("99999999999999999999,inf,", (99999999999999999999, np.inf, None)),
+    ],
+)
+def test_a_late_cell_keeps_its_value_and_changes_no_other(late, read, shuffle, line, cells):
+    rows = [repr(tuple(row.values())) for row in read(sources.csv(late(line)), shuffle=shuffle)]
+    assert sorted(rows) == sorted([repr((1, 0.5, None))] * 200 + [repr(cells)])
+
+
+@pytest.mark.parametrize("line", ["08123,1,", "0x1F,1,", "1,unknown,", "1,1e999,", '"1,500",1,'])
+def test_late_text_among_numbers_is_a_bad_record(late, read_until_error, line):
+    items, error = read_until_error(sources.csv(late(line)))
+    assert (len(items), error.key.line) == (200, 202)
+    assert "types=" in error.message
+
+
+@pytest.mark.parametrize("stack", [None, {"whole": ["whole"]}])
+@pytest.mark.parametrize("line", ["2.5,1,", ",1,"])
+def test_the_size_of_pieces_does_not_decide_a_dtype(late, read, line, stack):
+    for limit in (500, 1 << 30):
+        batches = read(sources.csv(late(line), stack=stack, shuffle_bytes=limit), batch=50)
+        assert [batch["whole"].dtype.name for batch in batches] == ["int64"] * 4 + ["float64"]
+
+
+def test_a_small_file_is_surveyed_beyond_its_first_sample(save, read, monkeypatch):
+    monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 100)
+    path = save("a.csv", "a,b,c,d\n" + "1,1,1,\n" * 200 + "2.5,,08123,x\n")
+    assert read(sources.csv(path))[0] == {"a": 1.0, "b": 1, "c": "1", "d": None}
+    kinds = {
+        "".join(leaf.dtype.kind for leaf in batch.values()) for batch in read(sources.csv(path), batch=50)
+    }
+    assert kinds == {"ffOO"}
+
+
+def test_files_are_one_table(tmp_path, save, read):
+    save("a.csv", "x_a,x_b\n1,10\n")
+    save("b.csv", "note,x_b,x_a\nhi,20,2\n")
+    assert read(sources.csv(tmp_path)) == [
+        {"x_a": 1, "x_b": 10, "note": None},
+        {"x_a": 2, "x_b": 20, "note": "hi"},
+    ]
+    assert read(sources.csv(tmp_path, columns=["note"])) == [{"note": None}, {"note": "hi"}]
+    assert read(sources.csv(tmp_path, stack={"x": "x_*"}), batch=2)[0]["x"].tolist() == [[1, 10], [2, 20]]
+    save("c.csv", "x_a,x_c\n3,300\n")
+    with pytest.raises(DefinitionError, match="only some of the files"):
+        read(sources.csv(tmp_path, stack={"x": "x_*"}))
+    [batch] = read(sources.csv(tmp_path, stack={"x": ["x_a", "x_b"]}), batch=3)
+    np.testing.assert_array_equal(batch["x"], [[1, 10], [2, 20], [3, np.nan]])
+
+
+def test_a_column_may_be_only_in_a_file_that_the_survey_passes_over(tmp_path, save, read):
+    for n in range(70):
+        save(f"{n:02}.csv", "a,b\n1,2\n" if n == 3 else "a,c\n1,3\n")
+    assert [row["b"] for row in read(sources.csv(tmp_path, columns=["b"]))] == [None] * 3 + [2] + [None] * 66
+
+
+def test_the_index_of_pandas_is_read_only_by_name(save, read):
+    path = save("a.csv", ",a,b\n4,1,2\n0,3,4\n")
+    assert read(sources.csv(path, stack={"x": "*"}), batch=2)[0]["x"].tolist() == [[1, 2], [3, 4]]
+    assert read(sources.csv(path, columns=["column_0"])) == [{"column_0": 4}, {"column_0": 0}]
+
+
+def test_stacking_rounds_no_id(save, read):
+    [row] = read(sources.csv(save("a.csv", "id,x\n1234567890123456789,0.5\n"), stack={"v": "*"}))
+    assert row["v"].tolist() == [1234567890123456789, 0.5]
+
+
+@pytest.mark.parametrize("before", ["", "a,b\n1,2\n3,4\n"])
+@pytest.mark.parametrize("cells", [100_001, 5_000_000])
+def test_a_row_over_the_limit_on_columns_is_refused(save, read_until_error, before, cells):
+    items, error = read_until_error(sources.csv(save("a.csv", before + "1," * cells + "\n")))
+    assert len(items) == (2 if before else 0)
+    assert "limit of 100,000 columns" in error.message
 
 
 def test_types_columns_and_stack(save, read):
@@ -160,7 +345,7 @@ def test_types_columns_and_stack(save, read):
         ({"types": {"prise": "int"}}, 'did you mean "price"'),
         ({"types": "flaot"}, 'did you mean "float"'),
         ({"stack": {"x": ["name", "price"]}}, '"name" cannot be stacked'),
-        ({"delimiter": "::"}, "one ASCII character"),
+        ({"delimiter": "§"}, "must be ASCII"),
         ({"encoding": "klingon"}, "not one that Python knows"),
     ],
 )
@@ -195,7 +380,7 @@ def test_a_header_past_the_end_is_not_an_empty_table(save, read, read_until_erro
 
 
 def test_a_workbook_is_not_read_as_text(save, read_until_error):
-    assert "Excel" in read_until_error(sources.csv(save("a.csv", b"PK\x03\x04\x14\0")))[1].message
+    assert "Excel" in read_until_error(sources.csv(save("a.csv", b"\xd0\xcf\x11\xe0\xa1")))[1].message
 
 
 @settings(max_examples=40)
@@ -209,12 +394,6 @@ def test_what_python_writes_is_read_back(save, read, rows, delimiter, limit):
     csv.writer(text, delimiter=delimiter).writerows([("i", "f", "s"), *rows])
     source = sources.csv(save("a.csv", text.getvalue()), types={"s": "str"}, decimal=".", shuffle_bytes=limit)
     assert [tuple(item.values()) for item in read(source)] == rows
-
-
-def test_a_written_row_of_missing_cells_is_read_back(tmp_path, read):
-    rows = [{"a": 1, "b": "x"}, {"a": None, "b": None}, {"a": 3, "b": "y"}]
-    Pipeline(rows).write(sinks.csv(tmp_path / "a.csv")).run_sync()
-    assert read(sources.csv(tmp_path / "a.csv")) == rows
 
 
 def test_csv_spectrum(samples, read):

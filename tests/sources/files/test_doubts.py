@@ -1,11 +1,9 @@
-"""Files that can be read, but perhaps not as their maker meant, say so."""
+"""Files that look doubtful, but are not."""
 
 import io
 import tarfile
 
-import pytest
-
-from pipeline import PipelineWarning, sources
+from pipeline import sources
 
 
 def archive(*names):
@@ -16,22 +14,6 @@ def archive(*names):
             member.size = 1
             tar.addfile(member, io.BytesIO(b"1"))
     return file.getvalue()
-
-
-@pytest.mark.parametrize(
-    ("source", "content", "advice"),
-    [
-        (sources.csv, "ham\tSee you\nspam\tFree entry\nham\tOk\n", "'ham' is also a cell.*header="),
-        (sources.csv, "a b\n1.0e+00 2.5\n3.0 4.0\n", 'delimiter=" "'),
-        (sources.csv, "größe,n\nweiß,1\n".encode("cp1252"), "encoding="),
-        (sources.jsonl, '[{"a": 1}, {"a": 2}]', "read as one item"),
-    ],
-    ids=["no header", "spaces", "encoding", "array"],
-)
-def test_a_doubt_is_told_once(save, read, source, content, advice):
-    with pytest.warns(PipelineWarning, match=advice) as told:
-        read(source(save("data", content)))
-    assert len(told) == 1
 
 
 def test_images_of_several_kinds_are_no_cause_for_doubt(save, read):

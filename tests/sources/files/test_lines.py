@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import PipelineWarning, sources
+from pipeline import sources
 from pipeline.sources.reading import lines
 
 RECORDS = '{"a": "é\u2028"}\n{"a": null}\n'
@@ -20,8 +20,6 @@ VALUES = st.recursive(
     [
         RECORDS.rstrip(),
         RECORDS.encode("utf-8-sig"),
-        RECORDS.encode("utf-16"),
-        RECORDS.encode("utf-32"),
         RECORDS.replace("\n", "\r\n"),
         RECORDS.replace("\n", "\r"),
         "\n" + RECORDS.replace("\n", "  \n\t\n  "),
@@ -47,8 +45,9 @@ def test_json_values_round_trip(save, read, values, limit):
         ("[" * 300 + "]" * 300, "limit of 200"),
         ("[" * 100_000, "limit of 200"),
         ("9" * 5000, "cannot be read"),
+        ('{"a": -1.5E+999}', "too large for a float"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_line_is_named_and_can_be_set_aside(save, read, read_until_error, bad, message):
     path = save("a.jsonl", f"1\n\n{bad}\n2\n")
@@ -62,19 +61,13 @@ def test_a_bad_line_is_named_and_can_be_set_aside(save, read, read_until_error, 
 def test_a_json_array_is_not_taken_for_one_record(save, read_until_error, indent):
     items, error = read_until_error(sources.jsonl(save("a.json", json.dumps([{"a": 1}] * 2, indent=indent))))
     assert not items
-    assert "one JSON array" in error.message
+    assert "json source" in error.message
 
 
 def test_text_keeps_everything_but_the_line_break(save, read):
     path = save("a.txt", "\ufeff one \r\n\ntwo\x0c\u2028\rthree")
     assert [item["text"] for item in read(sources.text(path))] == [" one ", "", "two\x0c\u2028\rthree"]
     assert len(read(sources.text(path, skip_blank=True))) == 2
-
-
-def test_other_encodings_are_guessed_aloud_or_given(save, read):
-    with pytest.warns(PipelineWarning, match="Windows-1252; set encoding="):
-        assert read(sources.text(save("a.txt", "5 €".encode("cp1252")))) == [{"text": "5 €"}]
-    assert read(sources.text(save("a.txt", "日本".encode("cp932")), encoding="cp932")) == [{"text": "日本"}]
 
 
 def test_a_line_over_the_limit_is_refused(save, read_until_error, monkeypatch):

@@ -1,0 +1,85 @@
+"""What the CSV sink and the CSV source agree on, so that a written cell reads back as it was.
+
+CSV has no types. The sink quotes a cell only for a reason that is given here, so in a file without any other
+quotes, the source can take a quoted number, `"NA"` or `""` for text. In the few rows where quotes do not say
+enough, the sink ends the line with CRLF, unlike the header. Other readers see no difference.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+MISSING_TEXT = ("", "NA", "N/A", "#N/A")
+_SPREADSHEET_ERRORS = (
+    "#DIV/0!",
+    "#VALUE!",
+    "#REF!",
+    "#NAME?",
+    "#NUM!",
+    "#NULL!",
+    "#SPILL!",
+    "#CALC!",
+    "#ERROR!",
+)
+MISSING_NUMBER = (
+    *MISSING_TEXT,
+    *("n/a", "na", "NaN", "nan", "NAN", "null", "NULL", "None", "<NA>", "\\N"),
+    *_SPREADSHEET_ERRORS,
+)
+GROUPING_SPACES = " \u00a0\u202f'\u2019"
+TOTALS = r"(?i:(?:grand )?totals?):?"
+
+_NUMBER_LIKE = rf"[+\u2212-]?(?:[.,]?[0-9][0-9.,{GROUPING_SPACES}]*(?:[eE][+-]?[0-9]+)?|(?i:inf|infinity))"
+_OTHER_VALUE = "|".join([_NUMBER_LIKE, "(?i:true|false)", TOTALS, *map(re.escape, MISSING_NUMBER)])
+# Quoting every usual delimiter keeps readers that guess it from splitting a cell.
+_SPECIAL = re.compile(r'["\r\n,;\t|\x1a\x1f]')
+_WHOLE_CELL = re.compile(rf"{_OTHER_VALUE}|[\s\ufeff].*|.*\s|'.*'", re.DOTALL)
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SIGNED_NUMBER = re.compile(r"[+-](\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+is_number_like = re.compile(_NUMBER_LIKE).fullmatch
+has_special_character = _SPECIAL.search
+
+
+def needs_quotes(text: str, delimiter: str) -> bool:
+    """Whether `text` would be split, trimmed, or taken for something other than text, without quotes."""
+    return bool(_SPECIAL.search(text) or _WHOLE_CELL.fullmatch(text)) or delimiter in text
+
+
+def is_wordless(text: str) -> bool:
+    """Whether `text` is digits and punctuation, like a number, a date or a time."""
+    return any(map(str.isdigit, text)) and not any(map(str.isalpha, text))
+
+
+def name_needs_quotes(name: str, delimiter: str, alone: bool) -> bool:
+    """As `needs_quotes`, for a column's name, which must not pass for data, a title or several names."""
+    odd = is_wordless(name) or name.startswith(("#", "```")) or name.endswith(":") or "::" in name
+    return odd or (alone and " " in name) or needs_quotes(name, delimiter)
+
+
+def is_count(names: Sequence[str]) -> bool:
+    """Whether `names` are 0, 1, 2 and so on, which is a header even without quotes."""
+    return len(names) > 1 and all(name == str(i) for i, name in enumerate(names))
+
+
+def could_be_rows(record: bytes, width: int) -> bool:
+    """Whether a quoted cell of several lines in a TSV might as well be whole rows with stray quotes."""
+    lines = record.removesuffix(b"\n").split(b"\n")
+    first, last = lines[0], lines[-1]
+    full = first.count(b"\t") == last.count(b"\t") == width - 1
+    return len(lines) > 1 and width > 1 and full and first.endswith(b"\r") == last.endswith(b"\r")
+
+
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run `text`."""
+    return bool(_FORMULA.match(text)) and not _SIGNED_NUMBER.fullmatch(text)
+
+
+def escape(text: str) -> str:
+    """`text` with an apostrophe before a formula, and one more before what looks like an escaped formula."""
+    return "'" + text if is_formula(text.lstrip("'")) else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and is_formula(text.lstrip("'")) else text

@@ -1,0 +1,233 @@
+"""The first rows of a CSV file, and the delimiter and quoting that they show."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from pipeline.errors import DataError
+from pipeline.formats.csv_text import could_be_rows
+from pipeline.sources.reading.coding import Coding, Encoding
+from pipeline.sources.reading.format import Cursor
+from pipeline.sources.reading.lines import Ends, line_ends, read_runs
+from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.tables.fields import NeedsOption
+from pipeline.sources.tables.header import Row, below, count_titles, is_comment, is_header
+from pipeline.sources.tables.notation import NUMBER, is_number
+from pipeline.sources.tables.quoting import NO_DELIMITER, Quoted, Quoting
+
+# Cells seldom hold the first two, so those win a tie.
+_DELIMITERS = ("\t", "::", ";", "|", ",")
+_HEAD_BYTES = 1 << 17
+_HEAD_ROWS = 100
+_QUOTED_ROWS = 2000
+_ROW_WITH_RETURN = re.compile(rb'(?:[^"\r\n]++|"[^"]*+")*+\r++[^\n]')
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """What the user has said about the files. `None` is to be worked out; `verbatim` cells stay as typed.
+
+    A run that began with `version_1` counted repeated headers as rows and pandas' index as a column.
+    """
+
+    delimiter: str | None
+    quote: str | None
+    decimal: str | None
+    header: bool | int | Sequence[str] | None
+    verbatim: bool
+    escape_formulas: bool
+    version_1: bool
+
+
+class Head:
+    """A file's first whole lines, which begin at `start`."""
+
+    def __init__(self, file: DataFile, encoding: Encoding, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._delimiter = dialect.delimiter
+        self.coding, self.start = _opening(file, encoding)
+        self.text, self._final = self._read(file)
+        if hint := re.match(rb'"?sep=([^\r\n\x80-\xff])"?[,;\t]*\r?\n', self.text):
+            self.text = self.text[hint.end() :]
+            self.start = Cursor(self.start.offset + hint.end(), 0, 1)
+            self._delimiter = self._delimiter or hint[1].decode()
+
+    def _read(self, file: DataFile) -> tuple[bytes, bool]:
+        """The lines, and whether they are all that there is."""
+        text, filled, header = b"", 0, self._dialect.header
+        # A pipe's first row is not kept waiting for the next.
+        enough = 1 if header is False or isinstance(header, Sequence) else 2
+        above = header - 1 if type(header) is int else 0
+        runs = read_runs(file, self.coding, self.start, _HEAD_BYTES, ends=self._line_ends, patience=0.05)
+        with contextlib.closing(runs):
+            try:
+                for run in runs:
+                    text += run.buffer
+                    records = run.records()[max(0, above - run.rows[0]) :][: 2 * _HEAD_ROWS]
+                    filled += sum([bool(record.strip()) for record in records])
+                    wide = filled > 2 and len(text) > 8 * _HEAD_BYTES
+                    if wide or filled >= (enough if file.pipe else _HEAD_ROWS):
+                        return text, run.last
+            except DataError:
+                if not filled:
+                    raise
+        return text, True
+
+    def _line_ends(self, buffer: bytes, final: bool) -> Ends:
+        for mark in [self._delimiter] if self._delimiter else _DELIMITERS:
+            Quoting(mark, self._dialect.quote).refuse_long_row(buffer)
+        return line_ends(buffer, final)
+
+    def rows(self, quoting: Quoting, most: int = _HEAD_ROWS) -> list[Row]:
+        """The first rows that are not blank, from the header's line if the user gave that."""
+        rows: list[Row] = []
+        at, line, header = 0, self.start.line + 1, self._dialect.header
+        try:
+            stops = quoting.ends(self.text, self._final).stops.tolist()
+        except DataError:
+            stops = line_ends(self.text, self._final).stops.tolist()
+        for stop in stops:
+            record, at = self.text[at:stop], stop
+            following = line + record.count(b"\n")
+            if record.strip(quoting.blank) and not (type(header) is int and line < header):
+                text = record.decode(self.coding.opened_as, "replace").lstrip("\ufeff")
+                raw = quoting.cells(text) or []
+                cells = [cell.strip() for cell in raw]
+                while cells and not cells[-1]:
+                    cells.pop()
+                rows.append(Row(record, raw, cells, line, Cursor(self.start.offset + stop, 0, following - 1)))
+            if len(rows) >= most:
+                break
+            line = following
+        return rows
+
+    def quoting(self) -> Quoting:
+        """Raises `NeedsOption` if the delimiter is unclear."""
+        if self._delimiter:
+            return self._with(self._delimiter)
+        tried = [self._with(mark) for mark in _DELIMITERS if mark.encode() in self.text]
+        scores = {quoting: self._score(self.rows(quoting)) for quoting in tried}
+        best = [quoting for quoting in tried if scores[quoting] == max(scores.values()) > 0]
+        if len(best) > 1 and best[0].delimiter not in _DELIMITERS[:2]:
+            shares = {quoting: _numeric_share(self.rows(quoting)) for quoting in best}
+            best = [quoting for quoting in best if shares[quoting] == max(shares.values())]
+            if len(best) > 1:
+                one, other = best[0].delimiter, best[1].delimiter
+                raise NeedsOption(f'the delimiter could be "{one}" or "{other}"; set delimiter=', "delimiter")
+        spaces = Quoting(" ", self._dialect.quote)
+        # Columns of numbers may be aligned by a mixture of spaces and tabs.
+        if (not best or best[0].delimiter == "\t") and self._is_aligned(spaces, best[0] if best else None):
+            return spaces
+        return best[0] if best else Quoting(NO_DELIMITER, self._dialect.quote)
+
+    def _with(self, delimiter: str) -> Quoting:
+        """The quoting that goes with `delimiter`."""
+        quoting = Quoting(delimiter, self._dialect.quote)
+        if delimiter == "\t" and quoting.quote:
+            quoting = self._for_tabs(quoting)
+        # A spreadsheet that took whole rows for one cell has filled them up with its own separator.
+        top = next((row.record.rstrip(b"\r\n") for row in self.rows(quoting, 30) if len(row.raw) != 1), b"")
+        padding = top[-1:].decode("latin-1")
+        if (
+            padding in (",", ";")
+            and padding not in delimiter
+            and padding.encode() not in top.rstrip(top[-1:])
+        ):
+            return dataclasses.replace(quoting, padding=padding)
+        return quoting
+
+    def _for_tabs(self, quoting: Quoting) -> Quoting:
+        """Many programs write TSV without any quoting, so its quotes are text unless it shows otherwise."""
+        assert quoting.quote is not None
+        rows = self.rows(quoting, _QUOTED_ROWS if quoting.quote.encode() in self.text else _HEAD_ROWS)
+        top = next((row.raw for row in rows if len(row.raw) > 1), [])
+        quoting = dataclasses.replace(quoting, header=tuple(top))
+        words = {
+            i
+            for row in rows[1:]
+            for i, cell in enumerate(row.raw)
+            if type(cell) is str and not quoting.has_reason(cell)
+        }
+        stray = quoted = False
+        for row in rows:
+            record = row.record.decode(errors="replace").rstrip("\r\n")
+            if quoting.quote not in record:
+                continue
+            cells = {i: cell for i, cell in enumerate(row.raw) if type(cell) is Quoted}
+            needless = {i for i, cell in cells.items() if not quoting.has_reason(cell)}
+            if (
+                not cells
+                or could_be_rows(row.record, len(top))
+                or len(row.raw) < len(top)
+                or needless & words
+            ):
+                stray = True
+            elif needless or any(
+                mark in cell for cell in cells.values() for mark in (quoting.quote, "\t", "\n")
+            ):
+                quoted = True
+        if quoted:
+            return quoting
+        return Quoting("\t", None) if stray else dataclasses.replace(quoting, stray_quotes=True)
+
+    def _score(self, rows: Sequence[Row]) -> float:
+        """How well a delimiter makes a table of `rows`; 0 if it does not."""
+        if not rows:
+            return 0
+        first = count_titles(rows) if self._dialect.header is None else 0
+        top, body = rows[first], rows[first + 1 :]
+        if len(top.raw) < 2:
+            return 0
+        fitting = sum(
+            [1 if len(row.raw) == len(top.raw) else 0.6 * (len(row.cells) <= len(top.raw)) for row in body]
+        )
+        split = sum([len(row.raw) > 1 for row in body])
+        # What looks like a title may be the name of a single column, of lists or of decimal commas.
+        titled = first and not all(map(is_comment, rows[:first]))
+        if titled and (is_header(top, below(rows, first)) is False or 2 * split <= len(body)):
+            return 0
+        fit = (1 + fitting + split) / (1 + 2 * len(body))
+        return max(
+            0.01, fit - 0.01 * min(first, 10) - 0.2 * (not all(top.cells[1:])) - 0.5 * (len(top.cells) < 2)
+        )
+
+    def _is_aligned(self, spaces: Quoting, tabs: Quoting | None) -> bool:
+        """Whether the rows are numbers with spaces between them. Raises `NeedsOption` if that is unclear."""
+        rows = [row for row in self.rows(spaces) if not is_comment(row)]
+        if not rows or len(rows[0].cells) < 2 or any(len(row.cells) != len(rows[0].cells) for row in rows):
+            return False
+        body = rows[1:] or rows
+        numbers = [cell for row in body for cell in row.cells if NUMBER["."].match(cell)]
+        if 2 * len(numbers) < len(body) * len(rows[0].cells):
+            return False
+        aligned = any(b"  " in row.record for row in rows)
+        if tabs is not None:
+            return aligned and len(self.rows(tabs)[-1].raw) < len(rows[0].cells)
+        if aligned or any("." in cell for cell in numbers) or all(map(is_number, rows[0].cells)):
+            return True
+        if len(numbers) < len(body) * len(rows[0].cells):
+            return False
+        raise NeedsOption(
+            f'line {body[0].line} could be one cell or several; set delimiter=" " to split it, or else ","',
+            "delimiter",
+        )
+
+
+def _opening(file: DataFile, encoding: Encoding) -> tuple[Coding, Cursor]:
+    """How the text is stored, and where it begins."""
+    coding = encoding.of(file)
+    with coding.open(file, 0) as stream:
+        first = stream.read1(_HEAD_BYTES)
+    # Rows that end in carriage returns may still have line feeds in their cells, or after the last one.
+    if _ROW_WITH_RETURN.match(first):
+        coding = dataclasses.replace(coding, carriage_returns=True)
+    return coding, Cursor(3 if first.startswith(codecs.BOM_UTF8) else 0)
+
+
+def _numeric_share(rows: Sequence[Row]) -> float:
+    cells = [cell for row in rows for cell in row.cells]
+    return sum(map(is_number, cells)) / len(cells)

@@ -1,0 +1,195 @@
+"""Choosing the type of a CSV column from samples of its cells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.definition.exact import FLOAT64_WHOLE
+from pipeline.formats.csv_text import GROUPING_SPACES, MISSING_TEXT
+from pipeline.sources.reading.lines import Array
+from pipeline.sources.tables.cells import IDENTIFIER, TRUTH, Column, among, cast_whole, missing_numbers
+from pipeline.sources.tables.fields import NeedsOption
+from pipeline.sources.tables.grid import Grid
+from pipeline.sources.tables.notation import Notation, matches, shows_grouping
+
+_AMOUNT = f"^-?(?:[$€£¥][ -]?[0-9][0-9.,]*|[0-9][0-9.,{GROUPING_SPACES}]*[$€£¥%])$"
+# A mark for no value, or a number as accountants, laboratories or other countries write it.
+_SURELY_NO_TEXT = (
+    "^(?:[?.*_\u2013\u2014-]+|[(][0-9.,]+[)]|[0-9.,]+-|[<>~] ?[0-9.,]+|[\uff0c-\uff19]+|-?[0-9]+[.,][0-9]+)$"
+)
+# Such as a chromosome, a house number, 3+, a version, or a list of numbers.
+_CODE = (
+    "^(?:[A-Z]{1,2}|[A-Za-z]+[0-9][0-9.]*|[0-9]+[A-Za-z+]|[0-9]+(?:[.,][0-9]+){2,}|[0-9]+(?:[ /;|-][0-9]+)+)$"
+)
+
+
+class Sample(NamedTuple):
+    """Cells of a column, with which of them are `quoted`, and which are thereby `marked` as text."""
+
+    file: str
+    lines: range | Array
+    delimiter: str
+    decimal: str | None
+    cells: Any
+    quoted: Array
+    marked: Array
+
+    @classmethod
+    def of(cls, file: str, grid: Grid, name: str) -> Sample:
+        layout = grid.layout
+        cells, quoted, marked = grid.text[name], grid.quoted(name), grid.marked(name)
+        if grid.problems:
+            good = np.ones(len(cells), bool)
+            good[list(grid.problems)] = False
+            lines = np.asarray(grid.run.lines)[good]
+            cells, quoted, marked = cells.filter(good), quoted[good], marked[good]
+        else:
+            lines = np.asarray(grid.run.lines)
+        return cls(file, lines, layout.quoting.delimiter, layout.decimal, cells, quoted, marked)
+
+
+class Inference(NamedTuple):
+    """`missing` and `decimal` are the user's options."""
+
+    missing: Sequence[str] | None
+    decimal: str | None
+
+    def column(self, name: str, samples: Sequence[Sample], declared: str | None) -> Column:
+        """The column that holds all of `samples`. Raises `NeedsOption` if its decimal mark is unclear."""
+        dialects: dict[Any, list[Sample]] = {}
+        for sample in samples:
+            dialects.setdefault((sample.delimiter, sample.decimal), []).append(sample)
+        if declared is not None and not declared.startswith(("int", "uint", "float")):
+            gaps = any(among(sample.cells, missing_numbers(self.missing)).any() for sample in samples)
+            return Column(declared, declared=True, nullable=gaps)
+        guesses = [self._guess(name, alike, declared is not None) for alike in dialects.values()]
+        kinds = {guess.kind for guess in guesses} - {None}
+        if len(kinds) > 1:
+            numbers = kinds <= {"int64", "uint64", "float64"}
+            kinds = {"float64" if "float64" in kinds else "uint64"} if numbers else {"str"}
+        return Column(
+            declared or next(iter(kinds), None),
+            declared=declared is not None,
+            nullable=any(guess.nullable for guess in guesses),
+            decimal=next((guess.decimal for guess in guesses if guess.decimal), None),
+            grouped=any(guess.grouped for guess in guesses),
+            codes=any(guess.codes for guess in guesses),
+            amount=next((guess.amount for guess in guesses if guess.amount), None),
+        )
+
+    def _guess(self, name: str, samples: Sequence[Sample], numeric: bool) -> Column:
+        cells = pc.utf8_trim_whitespace(pa.concat_arrays([sample.cells for sample in samples]))
+        distinct = cells.unique()
+        absent = among(distinct, missing_numbers(self.missing))
+        present = distinct.filter(~absent)
+        column = Column(nullable=bool(absent.any()))
+        if not numeric and _is_quoted_text(cells, samples, bool(len(present))):
+            return _text(column, present)
+        if not len(present):
+            return (
+                column
+                if self.missing or among(distinct, MISSING_TEXT).all()
+                else column._replace(kind="float64")
+            )
+        if not numeric and matches(present, IDENTIFIER).any():
+            return _text(column, present)
+        column = self._numbers(name, samples, cells, present, column, numeric)
+        if column.kind == "str" and among(pc.utf8_lower(present), list(TRUTH)).all():
+            return column._replace(kind="bool", codes=False)
+        return column
+
+    def _numbers(
+        self, name: str, samples: Sequence[Sample], cells: Any, present: Any, column: Column, declared: bool
+    ) -> Column:
+        if matches(present, Notation().integer).all():
+            return column._replace(kind=_number_kind(present, Notation()))
+        decimal, doubt = self._decimal(present, samples[0])
+        fitting = present.filter(matches(present, Notation(decimal, grouped=True).number))
+        notation = Notation(decimal, declared or shows_grouping(fitting, decimal, stated=bool(self.decimal)))
+        good = matches(present, notation.number)
+        if not (declared or good.all() or (good.any() and _are_strays(present.filter(~good), cells))):
+            amounts = present.filter(~good)
+            amount = amounts[0].as_py() if matches(amounts, _AMOUNT).all() else None
+            return _text(column, present)._replace(amount=amount)
+        if doubt is not None:
+            raise _unclear(name, doubt, samples)
+        kind = _number_kind(present.filter(good), notation)
+        shown = decimal if matches(fitting, "[.,]").any() else None
+        return column._replace(kind=kind, decimal=shown, grouped=notation.grouped)
+
+    def _decimal(self, present: Any, sample: Sample) -> tuple[str, str | None]:
+        """The decimal mark of a column, and if that is only a guess, a cell that shows the doubt."""
+        if self.decimal:
+            return self.decimal, None
+        marked = present.filter(matches(present, "[.,]"))
+        point, comma = (matches(marked, Notation(mark, grouped=True).number) for mark in ".,")
+        if (point != comma).any():
+            own = "." if point.sum() >= comma.sum() else ","
+            fractions = marked.filter((point != comma) & matches(marked, f"^[^{own}]*[{own}][0-9eE+-]*$"))
+            # Among commas, or in a file whose other numbers have points, 1,5 may as well be a list.
+            return own, fractions[0].as_py() if len(fractions) and sample.decimal not in (None, own) else None
+        if not point.any():
+            return sample.decimal or ".", None
+        both = marked.filter(point)
+        expected = sample.decimal or (None if sample.delimiter == ";" else ".")
+        unclear = both.filter(matches(both, {None: "[.,]", ".": ",", ",": "[.]"}[expected]))
+        if len(unclear):
+            return ("," if "," in unclear[0].as_py() else "."), unclear[0].as_py()
+        return expected or ".", None
+
+
+def _is_quoted_text(cells: Any, samples: Sequence[Sample], has_values: bool) -> bool:
+    quoted = np.concatenate([sample.quoted for sample in samples])
+    if not quoted.any():
+        return False
+    if any(sample.marked.any() for sample in samples):
+        bare = cells.filter(~quoted).unique()
+        return not (matches(bare, Notation().number).any() or among(bare, list(TRUTH)).any())
+    return not has_values and bool(among(cells.filter(quoted), MISSING_TEXT[1:]).any())
+
+
+def _text(column: Column, present: Any) -> Column:
+    words = present.filter(~among(present, ["YES", "TRUE", "FALSE", "MALE"]))
+    codes = 2 * matches(words, "^[A-Z]{2,5}$").sum() > len(present)
+    return column._replace(kind="str", codes=bool(codes))
+
+
+def _are_strays(odd: Any, cells: Any) -> bool:
+    """Whether `odd`, which are not numbers, are mistakes among the numbers of `cells` and not its text."""
+    if matches(odd, _SURELY_NO_TEXT).all():
+        return True
+    if len(odd) > 3:
+        return False
+    places = among(cells, odd.to_pylist())
+    # A lone code right under the header is more likely a unit.
+    return bool(places.mean() < 0.4 and not (matches(odd, _CODE).all() and places[1:].any()))
+
+
+def _number_kind(numbers: Any, notation: Notation) -> str:
+    if not matches(numbers, notation.whole).all():
+        return "float64"
+    integers = matches(numbers, notation.integer).all()
+    for kind in ("int64", "uint64"):
+        values, outside = cast_whole(notation.standard(numbers), kind)
+        if not outside.any():
+            # Beside 1.0, whole numbers are floats only if that rounds none of them.
+            small = (
+                int(values.min(initial=0)) >= -FLOAT64_WHOLE and int(values.max(initial=0)) <= FLOAT64_WHOLE
+            )
+            return "float64" if small and not integers else kind
+    return "str" if integers else "float64"
+
+
+def _unclear(name: str, cell: str, samples: Sequence[Sample]) -> NeedsOption:
+    found = ((sample, pc.index(pc.utf8_trim_whitespace(sample.cells), cell).as_py()) for sample in samples)
+    sample, place = next((sample, place) for sample, place in found if place >= 0)
+    return NeedsOption(
+        f'column "{name}" holds {cell!r:.60} on line {sample.lines[place]} of {sample.file}, which can be '
+        'read in two ways; set decimal="." or decimal=",", or make the column "str" in types=',
+        "decimal",
+    )
