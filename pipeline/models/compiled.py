@@ -23,7 +23,7 @@ from pipeline.models.calling import explain, kind_of
 from pipeline.models.placement import ways
 from pipeline.models.requests import Form
 from pipeline.models.served import Serve
-from pipeline.models.state import Model
+from pipeline.models.state import Model, dotted
 from pipeline.models.transfer import Placer
 
 
@@ -45,7 +45,8 @@ class Compiled:
             row = self.form.read(declared.example, [])
             if not row:
                 raise DataError("it holds no numbers")
-            self._executables = self._compile_all(row)
+            with self.model.context():
+                self._executables = self._compile_all(row)
         except DataError as error:
             raise declared.refuse(f"example cannot be used: {error.message}", "example") from None
         if self._calls_back:
@@ -150,9 +151,15 @@ class Compiled:
     def weights(self, state: Any, restore: Path | None) -> list[Any]:
         """A new state on the devices. Raises `DefinitionError` unless the executables can take it."""
         model = self.model
-        if restore is not None:
-            wanted = dict(zip(model.layout.paths, model.arrays, strict=True))
-            state = model.layout.build(storage.load(*storage.newest(restore), wanted))
+        with model.context():
+            if restore is None:
+                arrays = model.adopt(self._fitted(state))
+            else:
+                arrays = model.read(*storage.newest(restore), [array.dtype for array in model.arrays])
+            return jax.block_until_ready(arrays)  # type: ignore[no-any-return]
+
+    def _fitted(self, state: Any) -> Any:
+        model = self.model
         # By path, since two calls of one `init` may give unequal structures: Flax's hold closures.
         served, given = _by_path(model.layout.build(model.arrays)), _by_path(state)
         for verb, these, those in (("lacks", served, given), ("adds", given, served)):
@@ -171,8 +178,7 @@ class Compiled:
                 raise self._unfit(
                     f'has "{path}" as {new!r:.60} in place of {old!r:.60}, which is compiled in'
                 )
-        state = model.layout.build([given[path] for path in model.layout.paths])
-        return jax.block_until_ready(model.adopt(state))  # type: ignore[no-any-return]
+        return model.layout.build([given[path] for path in model.layout.paths])
 
     def _unfit(self, difference: str) -> DefinitionError:
         return self._declared.refuse(f"update needs a state like the one being served, but this {difference}")
@@ -180,7 +186,7 @@ class Compiled:
 
 def _by_path(state: Any) -> dict[str, Any]:
     found = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in found}
+    return {dotted(path): leaf for path, leaf in found}
 
 
 def _refilled(tree: Any, arrays: Sequence[Any]) -> Any:

@@ -17,6 +17,7 @@ from pipeline.definition.options import Args
 from pipeline.models.calling import call_model
 from pipeline.models.forward import Forward
 from pipeline.models.lockstep import Lockstep
+from pipeline.models.sequences import token_padding
 from pipeline.models.stages import Evaluate
 from pipeline.models.state import Model
 
@@ -26,13 +27,20 @@ _Totals = list[tuple[str, float, int]]
 
 def _sum(values: np.ndarray[Any, Any]) -> float:
     with np.errstate(invalid="ignore"):  # Infinities of both signs get a warning that names their record.
-        return float(values.astype(np.float64).sum())
+        return float(np.ma.filled(values, 0).astype(np.float64).sum())
 
 
 class Evaluation:
     """`last` is the latest step that has been evaluated."""
 
-    def __init__(self, declared: Evaluate, args: Args, model: Model, context: Context) -> None:
+    def __init__(
+        self,
+        declared: Evaluate,
+        args: Args,
+        model: Model,
+        context: Context,
+        compiler_options: dict[str, Any] | None,
+    ) -> None:
         self._declared, self._context = declared, context
         data = declared.source
         if not isinstance(data, Definition):
@@ -53,7 +61,14 @@ class Evaluation:
             raise declared.refuse("its source is live, so it could be read only once", "source")
         function = bind(declared.fn, 2, args)
         self._forward = Forward(
-            declared, function, self._local, context, self._branch.batching, averaged=True
+            declared,
+            function,
+            self._local,
+            context,
+            self._branch.batching,
+            averaged=True,
+            padding=token_padding(data.nodes()),
+            compiler_options=compiler_options,
         )
         self.last: int | None = None
 
@@ -88,7 +103,7 @@ class Evaluation:
 
     def _totals(self) -> _Totals:
         return [
-            (path, _sum(values), values.size)
+            (path, _sum(values), int(np.ma.count(values)))
             for _, outputs, _ in self._forward.run(self._branch.open())
             for path, values in trees.leaves(outputs)
         ]

@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeline.definition import batches, trees
-from pipeline.definition.batches import Batching
+from pipeline.definition.batches import Batching, TokenPadding
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
 from pipeline.definition.keys import Key
+from pipeline.errors import DefinitionError
 from pipeline.models.calling import call_model, describe, kind_of
 from pipeline.models.outputs import NonFinite, crossed
+from pipeline.models.real_tokens import RealTokens
 from pipeline.models.state import Model
 from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
 from runners import DeviceWorker
@@ -28,7 +30,8 @@ from runners import DeviceWorker
 class Forward:
     """`owner` declared `function`, whose every output must have one row for each row of the batch.
 
-    Its computations are announced to `worker`, if that is set. `averaged` says that the outputs will be.
+    Its computations are announced to `worker`, if that is set. `averaged` says that the outputs will be, and
+    the tokens that `padding` added are then masked in them.
     """
 
     worker: DeviceWorker | None = None
@@ -43,14 +46,32 @@ class Forward:
         passed_through: Collection[str] = (),
         *,
         averaged: bool = False,
+        padding: TokenPadding | None = None,
+        compiler_options: dict[str, Any] | None = None,
     ) -> None:
         self._owner, self._function, self._model, self._context = owner, function, model, context
         self._placer = Placer(model.placement, batching)
         self._placer.passed_through = passed_through
         self._watch = ShapeWatch(context, function_name(function), batching)
-        self._jitted = jax.jit(self._checked)
+        self._jitted = jax.jit(self._checked, compiler_options=compiler_options)
         self._checks_axes = averaged
+        self._tokens = (
+            RealTokens(padding, batching or Batching(), self._output_shapes, self._cannot_average)
+            if averaged
+            else None
+        )
         self.non_finite = NonFinite(context, function_name(function))
+
+    def _output_shapes(self, batch: Any) -> dict[str, tuple[int, ...]]:
+        with self._model.placement.context():
+            outputs = jax.eval_shape(self._checked, self._model.arrays, batch)
+        return {path: leaf.shape for path, leaf in trees.leaves(outputs)}
+
+    def _cannot_average(self, reason: str) -> DefinitionError:
+        return self._owner.refuse(
+            f"{function_name(self._function)}'s output {reason}, so its padding cannot be left out of the "
+            "average. Mask the padding in the function, and return one value for each row"
+        )
 
     def _checked(self, arrays: list[Any], batch: Any) -> Any:
         function = functools.partial(self._function, self._model.layout.build(arrays))
@@ -77,7 +98,8 @@ class Forward:
     def check(self, batch: Any, key: Key) -> str:
         arrays = self._placer.pack_padded(batch, key).send().arrays
         trace = functools.partial(jax.eval_shape, self._checked, self._model.arrays, arrays)
-        return describe(call_model(trace, None, batch, self._model.stateless))
+        with self._model.context():
+            return describe(call_model(trace, None, batch, self._model.stateless))
 
     def run(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
         """Each input chunk of one batch, with the outputs and the inputs of its real rows, on the host.
@@ -109,7 +131,8 @@ class Forward:
         self._context.working_on(lambda: batch.key)
         self._watch.see(batch.shapes)
         launch = functools.partial(self._jitted, self._model.arrays, batch.arrays)
-        outputs = call_model(launch, batch.key, batch.host.tree, self._model.stateless)
+        with self._model.placement.context():
+            outputs = call_model(launch, batch.key, batch.host.tree, self._model.stateless)
         if self.worker is not None:
             self.worker.announce(outputs)
         for leaf in jax.tree.leaves(outputs):
@@ -123,9 +146,12 @@ class Forward:
         fetched = call_model(
             lambda: trees.map_leaves(lambda leaf: np.asarray(leaf)[rows], outputs), batch.key
         )
+        inputs = batch.host if len(rows) == len(batch.host) else batch.host.take(rows)
+        if self._tokens is not None:
+            fetched = self._tokens.masked(fetched, batch, inputs.tree)
         self.non_finite.see(
             fetched,
             len(rows),
             lambda i: batches.unstack(batch.host.tree, batch.key, self._placer.batching)[1][i],
         )
-        return chunk, fetched, batch.host if len(rows) == len(batch.host) else batch.host.take(rows)
+        return chunk, fetched, inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,6 +12,7 @@ import jax
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Key
 from pipeline.events.jaxpr import jaxpr_nodes
+from pipeline.models.culprits import records_at_fault
 from pipeline.models.state import Model
 from pipeline.models.step import Step
 
@@ -26,7 +27,7 @@ class Inspector:
     def __init__(self, model: Model, step: Step, context: Context) -> None:
         self._model, self._step, self._context = model, step, context
         options = self._options = context.tracing
-        self.checks_numerics = options is not None and options.check_numerics
+        self.checks_numerics = bool(options and options.check_numerics)
         self._every = options.every if options and options.mode else None
         self._drawn = False
         self._tracer: StepTracer | None = None
@@ -52,26 +53,26 @@ class Inspector:
                 self._opened().before_step(number, *self._arguments(number, self._model.arrays, batch))
 
     def explain(
-        self, number: int, arrays: list[Any], batch: Any, key: Key, deliberate: Collection[str]
+        self,
+        number: int,
+        arrays: list[Any],
+        batch: Any,
+        key: Key,
+        deliberate: Collection[str],
+        fails: Callable[[Any], bool],
     ) -> Blame | None:
-        """How step `number` turns `arrays` non-finite. With a run folder, it is saved in `failure/`."""
-        from pipeline.tracing.rows import batch_size
+        """How step `number` turns `arrays` non-finite. With a run folder, it is saved in `failure/`.
 
-        rows, batching = batch_size(jax.tree.leaves(batch)), self._context.batching
-        members = key.members
-
-        def record(row: int) -> str:
-            if members is None:
-                return f"row {row} of the item at {key}"
-            # A stage after the batching may have added or dropped rows, and then they cannot be matched.
-            padded = batching is not None and batching.mask_field is not None and rows == batching.size
-            if row < len(members) and (rows == len(members) or padded):
-                return str(members[row])
-            return f"one of {key}"
-
+        `fails` says whether that step does so with another batch.
+        """
+        records = functools.partial(
+            records_at_fault, batch=batch, key=key, context=self._context, fails=fails
+        )
         with jax.disable_jit(False):
             arguments = self._arguments(number, arrays, batch)
-            return self._opened().explain(number, *arguments, record=record, ignore=map(_slashed, deliberate))
+            return self._opened().explain(
+                number, *arguments, records=records, ignore=map(_slashed, deliberate)
+            )
 
     def flush(self) -> None:
         """Waits until every trace is stored and logged."""

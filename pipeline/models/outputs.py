@@ -34,12 +34,12 @@ class NonFinite:
         self._found, self._rows = {}, 0
 
     def see(self, outputs: Any, rows: int, key_of: Callable[[int], Key]) -> None:
-        """`outputs` are on the host, and without padding."""
+        """`outputs` are on the host, without padded rows, and with padded tokens masked."""
         self._rows += rows
         for path, values in trees.leaves(outputs):
             if path in self._warned or not jnp.issubdtype(values.dtype, jnp.inexact):
                 continue
-            if not (finite := np.isfinite(values)).all():
+            if not (finite := np.isfinite(np.ma.filled(values, 0))).all():
                 bad = np.flatnonzero(~finite.reshape(rows, -1).all(axis=1))
                 if path not in self._found:
                     self._found[path] = _Found(key_of(int(bad[0])))

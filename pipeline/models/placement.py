@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +17,9 @@ from pipeline.definition import trees
 from pipeline.errors import did_you_mean
 from pipeline.models.stages import Placed
 from runners import DeviceWorker
+from runners.jax_settings import current_mesh
+
+T = TypeVar("T")
 
 
 class Placement:
@@ -43,18 +47,44 @@ class Placement:
         elif len({each.process_index for each in self.mesh.devices.flat}) < jax.process_count():
             message = f"mesh {dict(self.mesh.shape)} leaves a host without a device, of {self.worker}"
             raise declared.refuse(f"{message}; make one of its sizes -1", "mesh")
-        self._lone = make_single_device_sharding(self.mesh.devices.flat[0]) if self.mesh.size == 1 else None
+        self._sets_mesh = declared.mesh is not None or current_mesh() is not None
+        alone = self.mesh.size == 1 and not self._sets_mesh
+        self._lone = make_single_device_sharding(self.mesh.devices.flat[0]) if alone else None
         self.replicated: Sharding = self._lone or NamedSharding(self.mesh, PartitionSpec())
         self._batch_shardings: dict[tuple[str, int], Sharding] = {}
         self._by_rows = PartitionSpec(self.mesh.axis_names)
+
+    def context(self) -> contextlib.AbstractContextManager[object]:
+        """Makes the mesh JAX's current one, if the declaration or its caller has named a mesh."""
+        return jax.set_mesh(self.mesh) if self._sets_mesh else contextlib.nullcontext()
+
+    def within(self, work: Generator[T]) -> Generator[T]:
+        """`work`, run in `context`. Its consumer shares the thread, and stays outside."""
+        if not self._sets_mesh:
+            yield from work
+            return
+        try:
+            while True:
+                with self.context():
+                    value = next(work, None)
+                if value is None:
+                    return
+                yield value
+        finally:
+            with self.context():
+                work.close()
 
     def _mesh(self, mesh: Any) -> Mesh:
         devices = np.array(self.worker.devices)
         if isinstance(mesh, Mesh):
             return mesh
         if mesh is None:
-            given = self._declared.sharding
-            return given.mesh if isinstance(given, NamedSharding) else Mesh(devices, ("data",))  # type: ignore[return-value]
+            if isinstance(given := self._declared.sharding, NamedSharding):
+                return given.mesh  # type: ignore[return-value]
+            callers: Mesh | None = current_mesh()
+            if callers is not None and (self._declared.device is None or devices[0] in callers.local_devices):
+                return callers
+            return Mesh(devices, ("data",))
         sizes = list(mesh.values()) if isinstance(mesh, Mapping) else []
         if not sizes or not all(type(size) is int and (size > 0 or size == -1) for size in sizes):
             raise self._declared.refuse(
@@ -81,8 +111,11 @@ class Placement:
                 hint = did_you_mean(pattern, paths)
                 raise self._declared.refuse(f"{message}; {hint:.400}", "state_sharding")
 
-    def for_state(self, layouts: Any, path: str, shape: tuple[int, ...]) -> Sharding:
-        layout = _matching(layouts, path)
+    def for_state(self, layouts: Any, path: str, leaf: Any) -> Sharding:
+        """A leaf that `layouts` does not name stays as it is, if it is already laid out on this mesh."""
+        layout, shape, own = _matching(layouts, path), np.shape(leaf), getattr(leaf, "sharding", None)
+        if layout is None and isinstance(own, NamedSharding) and any(own.spec):
+            layout = own.spec if own.mesh.abstract_mesh == self.mesh.abstract_mesh else None
         sharding = self.replicated if layout is None else self._sharding(layout, len(shape), "state_sharding")
         if (fault := uneven(sharding, shape)) is not None:
             message = f'state_sharding splits "{path}", of shape {shape}, over {fault[1]} devices'

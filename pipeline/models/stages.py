@@ -92,7 +92,8 @@ class Train(Stage, Modelled, kind="train"):
     """Jit `step(state, batch, key) -> (state, metrics)`, run it on each batch, and yield each step's metrics.
 
     The state is any pytree, and is donated. `steps` is the total across resumes. A state that turns
-    non-finite fails the run, unless `check_finite` is false.
+    non-finite fails the run, unless `check_finite` is false. With `deterministic`, a GPU uses only kernels
+    that give the same bits in every run, which is slower.
     """
 
     step: Function
@@ -100,6 +101,7 @@ class Train(Stage, Modelled, kind="train"):
     steps: Annotated[Count | None, Role.LIMIT] = None
     evaluate: Annotated[Evaluate | None, Role.TUNING] = None
     check_finite: Annotated[bool, Role.TUNING] = True
+    deterministic: Annotated[bool, Role.TUNING] = False
 
     def validate(self) -> None:
         if self.init is None and self.state is None and self.restore is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from pipeline.models import storage
 from pipeline.models.numbers import narrowed
 from pipeline.models.placement import Placement, put, whole
 from pipeline.models.stages import Modelled
+from runners.jax_settings import JaxSettings
 
 
 def key_of(seed: int, purpose: str) -> Any:
@@ -42,7 +44,7 @@ class Layout:
         moving = _moving(state)
         self._fixed = [None if moves else leaf for (_, leaf), moves in zip(found, moving, strict=True)]
         self._places = [i for i, moves in enumerate(moving) if moves]
-        self._all_paths = [_dotted(path) for path, _ in found]
+        self._all_paths = [dotted(path) for path, _ in found]
         self.paths = [self._all_paths[i] for i in self._places]
 
     def build(self, arrays: Sequence[Any]) -> Any:
@@ -55,7 +57,7 @@ class Layout:
         """Raises `ValueError`, with the end of a sentence, if `state` has another structure."""
         found, tree = jax.tree.flatten_with_path(state)
         if tree != self._tree:  # type: ignore[operator]
-            paths = [_dotted(path) for path, _ in found]
+            paths = [dotted(path) for path, _ in found]
             lost = [path for path in self._all_paths if path not in paths]
             gained = [path for path in paths if path not in self._all_paths]
             parts = [
@@ -67,19 +69,25 @@ class Layout:
         return [found[i][1] for i in self._places]
 
 
-def _dotted(path: Any) -> str:
+def dotted(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _moving(state: Any) -> list[bool]:
     """Python numbers count as arrays, except in an Equinox module, where they are settings."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
-    arrays = jax.Array | np.ndarray | np.generic
+    arrays = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic
     return [
         isinstance(leaf, arrays) or (leaf is node and isinstance(leaf, bool | int | float | complex))
         for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, module))
         for leaf in jax.tree.leaves(node)
     ]
+
+
+def dtype_asked(leaf: Any) -> Any:
+    """The dtype that a state's leaf asks of a checkpoint. A Python `0` asks for none: any sum starts so."""
+    typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return None if typed.weak_type and jnp.issubdtype(typed.dtype, jnp.integer) else typed.dtype
 
 
 class Model:
@@ -88,6 +96,12 @@ class Model:
     def __init__(self, declared: Modelled, seed: int, hosts: Hosts | None = None) -> None:
         self._declared = declared
         self.placement = Placement(declared, hosts is not None)
+        self._settings = JaxSettings.current()
+        with self.placement.context():
+            self._start(seed, hosts)
+
+    def _start(self, seed: int, hosts: Hosts | None) -> None:
+        declared = self._declared
         state, saved = declared.state, None
         if declared.restore is not None:
             try:
@@ -104,21 +118,30 @@ class Model:
         self.stateless = state is None
         self.layout = Layout(state)
         self.placement.require_matches(declared.state_sharding, self.layout.paths)
+        leaves = self.layout.arrays(state)
+        self.shardings = [
+            self.placement.for_state(declared.state_sharding, path, leaf)
+            for path, leaf in zip(self.layout.paths, leaves, strict=True)
+        ]
+        self._shapes = [np.shape(leaf) for leaf in leaves]
         if hosts is not None:
-            self._compare(hosts, self.layout.arrays(state) if saved is None else [])
-        self.arrays = self.adopt(state)
-        self.shardings = [array.sharding for array in self.arrays]
-        if saved is not None:
-            self.load(*saved)
+            self._compare(hosts, leaves if saved is None else [])
+        if saved is None:
+            self.arrays = self.adopt(state)
+        else:
+            dtypes = list(map(dtype_asked, leaves))
+            del state, leaves  # Frees the devices' memory before it is needed again.
+            self.arrays = self.read(*saved, dtypes)
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """JAX's settings as they were when the model was made, for work in a thread that is not the run's."""
+        with self._settings.applied(), self.placement.context():
+            yield
 
     def _compare(self, hosts: Hosts, leaves: list[Any]) -> None:
         """Copies that start apart would stay apart, and nothing else would notice."""
-        sums = [
-            zlib.crc32(np.asarray(storage.raw(leaf) if isinstance(leaf, jax.Array) else leaf).tobytes())
-            if getattr(leaf, "is_fully_addressable", True)
-            else None
-            for leaf in leaves
-        ]
+        sums = list(map(_checksum, leaves))
         first, *others = hosts.steps.exchange(dict(zip(self.layout.paths, sums, strict=False)))
         for index, other in enumerate(others, 1):
             for path in {**first, **other}:
@@ -133,7 +156,7 @@ class Model:
         local = copy.copy(self)
         local.placement, local.arrays = Placement(self._declared, mesh=self.placement.mesh), []
         local.shardings = [
-            local.placement.for_state(self._declared.state_sharding, path, array.shape)
+            local.placement.for_state(self._declared.state_sharding, path, array)
             for path, array in zip(self.layout.paths, self.arrays, strict=True)
         ]
         return local
@@ -145,21 +168,45 @@ class Model:
 
     def adopt(self, state: Any) -> list[Any]:
         """A copy of the arrays of `state`, each on its devices."""
-        arrays, shardings = [], []
+        arrays = []
         for path, leaf in zip(self.layout.paths, self.layout.arrays(state), strict=True):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise self._declared.refuse(
+                    f'the state\'s "{path}" is only a shape and a dtype; give restore to fill it with values'
+                )
             strong = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
             arrays.append(leaf if strong else narrowed(np.asarray(leaf), f'the state\'s "{path}"'))
-            shardings.append(self.placement.for_state(self._declared.state_sharding, path, arrays[-1].shape))
         if self.placement.spans_hosts:
-            return copied(list(map(put, arrays, shardings)))  # type: ignore[no-any-return]
-        return copied(jax.device_put(arrays, shardings))  # type: ignore[no-any-return]
+            return copied(list(map(put, arrays, self.shardings)))  # type: ignore[no-any-return]
+        return copied(jax.device_put(arrays, self.shardings))  # type: ignore[no-any-return]
 
-    def load(self, folder: Path, description: Any) -> None:
-        wanted = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in self.arrays]
+    def read(self, folder: Path, description: Any, dtypes: Sequence[Any]) -> list[Any]:
+        """The arrays of a checkpoint on this model's devices, each in its dtype, or for `None`, as saved."""
+        wanted = map(storage.Wanted, self._shapes, dtypes, self.shardings)
+        return storage.load(folder, description, dict(zip(self.layout.paths, wanted, strict=True)))
+
+    def resume(self, folder: Path, description: Any) -> None:
+        """Go on from this run's own checkpoint. Its dtypes stand, since a step may change `init`'s."""
+        for leaf in description["leaves"]:
+            if jax.dtypes.canonicalize_dtype(dtype := jnp.dtype(leaf["dtype"])) != dtype:
+                raise CheckpointError(
+                    f'the state\'s "{leaf["path"]}" is {dtype} in the checkpoint {folder.parent}, but JAX '
+                    "now has 32 bits; set JAX_ENABLE_X64=1, as that run did"
+                )
         self.arrays = []  # Frees the devices' memory before it is needed again.
-        self.arrays = storage.load(folder, description, dict(zip(self.layout.paths, wanted, strict=True)))
+        self.arrays = self.read(folder, description, [None] * len(self._shapes))
 
     def fingerprint(self) -> list[Any]:
         """A few values of each array, which tell one set of weights from another."""
         sample = jax.jit(lambda arrays: [storage.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
-        return [values.tobytes() for values in jax.device_get(sample(self.arrays))]
+        with self.placement.context():
+            return [values.tobytes() for values in jax.device_get(sample(self.arrays))]
+
+
+def _checksum(leaf: Any) -> int | None:
+    """`None` for an array that is split among the hosts, and so has no copies."""
+    if isinstance(leaf, jax.Array):
+        if not leaf.is_fully_addressable and not leaf.is_fully_replicated:
+            return None
+        leaf = storage.raw(leaf)
+    return zlib.crc32(np.asarray(leaf).tobytes())

@@ -30,7 +30,13 @@ class Step:
         # Fixing the state's placement keeps the compiler from choosing another, and then compiling again.
         whole = model.placement.replicated
         metrics = whole if model.placement.spans_hosts else None
-        self.jitted = jax.jit(self.traced, donate_argnums=0, out_shardings=(model.shardings, metrics, whole))
+        self.compiler_options = {"xla_gpu_deterministic_ops": True} if stage.deterministic else None
+        self.jitted = jax.jit(
+            self.traced,
+            donate_argnums=0,
+            out_shardings=(model.shardings, metrics, whole),
+            compiler_options=self.compiler_options,
+        )
 
     @property
     def eager(self) -> bool:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import glob
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +18,18 @@ import numpy as np
 
 from pipeline.definition.stored import Damaged, load_checkpoint, numbered
 from pipeline.errors import CheckpointError, PipelineWarning
+from pipeline.models.placement import put
 from pipeline.storage.paths import local_path
 
 logger = logging.getLogger("pipeline")
+
+
+class Wanted(NamedTuple):
+    """How to restore an array. Without `dtype` it keeps its own, and without `sharding` it is NumPy's."""
+
+    shape: tuple[int, ...]
+    dtype: Any = None
+    sharding: Any = None
 
 
 def _is_key(array: Any) -> bool:
@@ -30,7 +41,35 @@ def raw(array: Any) -> Any:
 
 
 def to_memory(array: Any) -> Any:
-    return jax.block_until_ready(jax.device_put(array, jax.local_devices(backend="cpu")[0]))
+    """NumPy holds it, since JAX may have no CPU back end. A PRNG key is small, and stays where it is."""
+    return array if _is_key(array) else np.asarray(array)
+
+
+@contextlib.contextmanager
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """Orbax reads a path as a glob pattern, and a backslash as a slash, so it gets a link to such a path."""
+    folder = folder.absolute()
+    if not glob.has_magic(str(folder)) and "\\" not in str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        (link := Path(temporary, "checkpoint")).symlink_to(folder.parent)
+        yield link / folder.name
+
+
+@contextlib.contextmanager
+def _readable(folder: Path) -> Iterator[Path]:
+    """Where Orbax can read `folder`. One that it saved under a glob pattern lacks the index of its arrays,
+    but the index of its only writer serves as well.
+    """
+    if (folder / "manifest.ocdbt").exists():
+        with _plain_path(folder) as path:
+            yield path
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        for entry in (*folder.iterdir(), *folder.glob("ocdbt.process_*/*")):
+            Path(temporary, entry.name).symlink_to(entry.absolute())
+        yield Path(temporary)
 
 
 @contextlib.contextmanager
@@ -55,15 +94,15 @@ def _orbax() -> Iterator[tuple[Any, Any]]:
 def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) -> dict[str, Any]:
     """Write `arrays`, the leaves of `state` at `paths`, and return their description."""
     leaves, stored = [], {}
-    for number, (path, array) in enumerate(zip(paths, arrays, strict=True)):
+    for number, (name, array) in enumerate(zip(paths, arrays, strict=True)):
         data = raw(array)
         impl = str(jax.random.key_impl(array)) if _is_key(array) else None
-        leaves.append({"path": path, "shape": data.shape, "dtype": data.dtype.name, "key": impl})
+        leaves.append({"path": name, "shape": data.shape, "dtype": data.dtype.name, "key": impl})
         if data.size:  # Orbax refuses an empty array.
             stored[str(number)] = data if jax.process_count() == 1 else np.asarray(data)
     if stored:
-        with _orbax() as (ocp, checkpointer):
-            checkpointer.save(folder.absolute(), args=ocp.args.StandardSave(stored))
+        with _plain_path(folder) as path, _orbax() as (ocp, checkpointer):
+            checkpointer.save(path, args=ocp.args.StandardSave(stored))
         # Orbax's marker names the folder, which is about to be renamed.
         for marker in folder.glob("commit_success.txt"):
             marker.write_bytes(b"")
@@ -74,36 +113,79 @@ def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) 
     return {"leaves": leaves, "outline": outline}
 
 
-def load(folder: Path, description: Any, wanted: Mapping[str, Any] | None = None) -> list[Any]:
-    """The arrays at the paths in `wanted`, with its shapes and on its devices, or else all, on the CPU."""
-    leaves = description["leaves"]
-    numbers = {leaf["path"]: number for number, leaf in enumerate(leaves)}
-    for path, like in (wanted or {}).items():
-        if path not in numbers:
-            raise CheckpointError(f'the state has "{path}", which the checkpoint {folder.parent} lacks')
-        leaf = leaves[numbers[path]]
-        shape = tuple(leaf["shape"][: -1 if leaf["key"] else None])
-        if shape != like.shape:
-            raise CheckpointError(
-                f'the state\'s "{path}" has shape {like.shape}, but {shape} in the checkpoint {folder.parent}'
-            )
-    host = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
-    targets = {}
-    for number, leaf in enumerate(leaves):
-        sharding = getattr((wanted or {}).get(leaf["path"]), "sharding", None) or host
-        targets[str(number)] = jax.ShapeDtypeStruct(
-            tuple(leaf["shape"]), jnp.dtype(leaf["dtype"]), sharding=sharding
-        )
-    found: dict[str, Any] = {name: like for name, like in targets.items() if like.size}
-    if found:
-        with _orbax() as (ocp, checkpointer):
-            found = checkpointer.restore(folder.absolute(), args=ocp.args.StandardRestore(found))
+def load(folder: Path, description: Any, wanted: Mapping[str, Wanted]) -> list[Any]:
+    """The arrays at the paths in `wanted`. Raises `CheckpointError` if one cannot be had as it is wanted."""
+    leaves = {
+        leaf["path"]: {**leaf, "name": str(number)} for number, leaf in enumerate(description["leaves"])
+    }
+    for path, like in wanted.items():
+        _require_fit(path, like, leaves.get(path), folder)
+    found = {leaf["name"]: _target(leaf, wanted.get(path)) for path, leaf in leaves.items()}
+    if stored := {name: target for name, target in found.items() if target.size}:
+        with _readable(folder) as readable, _orbax() as (ocp, checkpointer):
+            found.update(checkpointer.restore(readable, args=ocp.args.StandardRestore(stored)))
     arrays = []
-    for number in range(len(leaves)) if wanted is None else map(numbers.__getitem__, wanted):
-        like, impl = targets[str(number)], leaves[number]["key"]
-        array = found[str(number)] if like.size else jnp.zeros(like.shape, like.dtype, device=like.sharding)
+    for path, like in wanted.items():
+        array, impl = found.pop(leaves[path]["name"]), leaves[path]["key"]
+        if isinstance(array, np.ndarray):
+            dtype = array.dtype if impl or like.dtype is None else like.dtype
+            what = f'the state\'s "{path}" in the checkpoint {folder.parent}'
+            array = _converted(array, jax.dtypes.canonicalize_dtype(dtype), what)
+            array = array if like.sharding is None else put(array, like.sharding)
         arrays.append(jax.random.wrap_key_data(array, impl=impl) if impl else array)
     return arrays
+
+
+def _shape(leaf: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(leaf["shape"][: -1 if leaf["key"] else None])
+
+
+def _require_fit(path: str, like: Wanted, leaf: Mapping[str, Any] | None, folder: Path) -> None:
+    if leaf is None:
+        raise CheckpointError(f'the state has "{path}", which the checkpoint {folder.parent} lacks')
+    if _shape(leaf) != like.shape:
+        raise CheckpointError(
+            f'the state\'s "{path}" has shape {like.shape}, but {_shape(leaf)} in the checkpoint '
+            f"{folder.parent}"
+        )
+    if like.dtype is not None and (leaf["key"] or _is_key(like)):
+        saved = jax.random.key_dtype(leaf["key"]) if leaf["key"] else jnp.dtype(leaf["dtype"])
+        if str(saved) != str(like.dtype):
+            raise CheckpointError(
+                f'the state\'s "{path}" is {like.dtype}, but {saved} in the checkpoint {folder.parent}'
+            )
+
+
+def _target(leaf: Mapping[str, Any], like: Wanted | None) -> Any:
+    """What Orbax is to fill: an array on the devices if it can go there as it is, and else one in memory."""
+    shape, dtype = tuple(leaf["shape"]), jnp.dtype(leaf["dtype"])
+    if like is not None and like.sharding is not None and all(shape):
+        asked = dtype if leaf["key"] or like.dtype is None else like.dtype
+        if jax.dtypes.canonicalize_dtype(asked) == dtype:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=like.sharding)
+    return np.empty(shape, dtype)
+
+
+def _converted(array: Any, dtype: Any, what: str) -> Any:
+    """Floats may be rounded. Any other value that `dtype` cannot hold raises `CheckpointError`."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        real = array if jnp.issubdtype(dtype, jnp.complexfloating) else array.real
+        converted = real.astype(dtype)
+        if jnp.issubdtype(array.dtype, jnp.inexact) and jnp.issubdtype(dtype, jnp.inexact):
+            changed = (np.isfinite(array) & ~np.isfinite(converted)) | ((real != array) & ~np.isnan(array))
+        else:
+            changed = (converted.real.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
+    if changed.any():
+        wider = (
+            " or set JAX_ENABLE_X64=1" if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype else ""
+        )
+        raise CheckpointError(
+            f"{what} is {array.dtype} and holds {array[changed][0]}, which {dtype} cannot hold; "
+            f"ask for a dtype that can{wider}"
+        )
+    return np.asarray(converted)
 
 
 def load_whole(folder: Path, description: Any) -> Any:
@@ -113,7 +195,8 @@ def load_whole(folder: Path, description: Any) -> Any:
             f"the state in {folder.parent} holds objects of your own classes, so it needs a state of the "
             "same structure to fill: give init as well"
         )
-    return _filled(description["outline"], iter(load(folder, description)))
+    everything = {leaf["path"]: Wanted(_shape(leaf)) for leaf in description["leaves"]}
+    return _filled(description["outline"], iter(load(folder, description, everything)))
 
 
 def newest(run_dir: Path) -> tuple[Path, Any]:
@@ -143,7 +226,7 @@ def _step(record: Mapping[str, Any]) -> int:
 
 def _outline(node: Any) -> Any:
     """A state's containers as [kind, names, children], or "array". Other objects raise `TypeError`."""
-    if isinstance(node, jax.Array):
+    if isinstance(node, jax.Array | np.ndarray):
         return "array"
     if node is None or type(node) is str:
         return ["value", node, []]

@@ -29,6 +29,7 @@ from pipeline.models.calling import call_model, describe
 from pipeline.models.evaluation import Evaluation
 from pipeline.models.inspection import Inspector
 from pipeline.models.lockstep import After, Lockstep
+from pipeline.models.padding import PaddingGuard
 from pipeline.models.placement import whole
 from pipeline.models.stages import Train
 from pipeline.models.state import Layout, Model, copied
@@ -73,8 +74,11 @@ class Trainer(Training):
         context.note("device", str(self.worker))
         self._step = Step(stage, model, context.seed)
         self._placer = Placer(model.placement, context.batching, context.shard[1])
-        self._watch = ShapeWatch(context, function_name(stage.step), context.batching, trains=True)
-        self._evaluation = stage.evaluate and Evaluation(stage.evaluate, stage.args, model, context)
+        self._watch = ShapeWatch(context, function_name(stage.step), context.batching)
+        self._padding = PaddingGuard(stage, model, self._step, context)
+        self._evaluation = stage.evaluate and Evaluation(
+            stage.evaluate, stage.args, model, context, self._step.compiler_options
+        )
         self._inspector = Inspector(model, self._step, context)
         self._finite = FiniteWatch(stage, model, self._step, self._inspector, context)
         self._last_step = stage.steps
@@ -87,13 +91,16 @@ class Trainer(Training):
         placed = self._placer.pack(batch, Key(self.context.name, 0)).send()
         self._watch.see(placed.shapes)
         arguments = self._model.arrays, placed.arrays, np.uint32(1)
-        _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None, batch)
+        with self._model.context():
+            _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None, batch)
+            self._padding.see(placed)
+            self._finite.start(self.step)
         size = sum(array.size for array in self._model.arrays)
         text = f"a state of {size:,} values; metrics {describe(metrics)}"
         return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
 
     def state(self) -> Any:
-        with self._lock:
+        with self._lock, self._model.context():
             return self._model.layout.build(copied(self._model.arrays))
 
     @property
@@ -105,8 +112,9 @@ class Trainer(Training):
     def final_snapshot(self) -> _Snapshot | None:
         if not self.intact:
             return None
-        self._finite.check()
-        return self._snapshot(self._model.arrays)
+        with self._model.context():
+            self._finite.check()
+            return self._snapshot(self._model.arrays)
 
     def replay(self, run_dir: Path) -> None:
         alarm = Alarm.load(run_dir)
@@ -121,8 +129,9 @@ class Trainer(Training):
         self._finite.replay(alarm)
 
     def restore(self, folder: Path, description: Any, step: int) -> None:
-        self._finite.excuse()
-        self._model.load(folder, description)
+        with self._model.context():
+            self._finite.allow_infinities()
+            self._model.resume(folder, description)
         self._restored = True
         if self._evaluation:
             self._evaluation.last = description["evaluated"]
@@ -141,7 +150,7 @@ class Trainer(Training):
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
         with self._lockstep.taking_part() if self._lockstep else contextlib.nullcontext():
-            yield from self._run(chunks)
+            yield from self._model.placement.within(self._run(chunks))
 
     def _meet(self) -> None:
         if self._lockstep is not None:
@@ -225,9 +234,11 @@ class Trainer(Training):
             if self.gate is not None:
                 self.gate()
             self.context.check()
+        batch = None if chunk is None else chunk.rows()[0]
+        if batch is not None and batch.arrays is not None:
+            self._padding.see(batch)
         if self._lockstep is None:
             return None
-        batch = None if chunk is None else chunk.rows()[0]
         return self._lockstep.agree(batch, feed, self.step + 1, self._fetch_is_due())
 
     def _take_step(self, chunk: Chunk) -> _Taken:

@@ -203,16 +203,10 @@ def ahead(
 
 
 class ShapeWatch:
-    """Warns when a batch will make a jitted function compile again, and says which shape changed.
+    """Warns when a batch will make a jitted function compile again, and says which shape changed."""
 
-    For a function that `trains`, it also warns of padded batches that have lost their mask.
-    """
-
-    def __init__(
-        self, context: Context, what: str, batching: Batching | None, *, trains: bool = False
-    ) -> None:
+    def __init__(self, context: Context, what: str, batching: Batching | None) -> None:
         self._context, self._what = context, what
-        self._mask = batching.mask_field if batching and trains else None
         self._expected = batching.shapes if batching else 1
         self._seen: dict[Shapes, None] = {}
 
@@ -220,11 +214,6 @@ class ShapeWatch:
         if shapes in self._seen or len(self._seen) >= self._expected + _WARNINGS:
             return
         self._seen[shapes] = None
-        if self._mask and not any(f".{path}".endswith(f".{self._mask}") for path, _, _ in shapes):
-            self._context.warn(
-                f'the batches are padded, but come without their mask "{self._mask}", so {self._what} trains '
-                'on the padding too; keep that field and weight the loss by it, or use last="drop"'
-            )
         if len(self._seen) > self._expected:
             old, new = ({path: rest for path, *rest in each} for each in (next(iter(self._seen)), shapes))
             path = next((path for path in {**old, **new} if old.get(path) != new.get(path)), None)

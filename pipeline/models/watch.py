@@ -7,11 +7,14 @@ last check and the batches since are kept, and a failed check runs those steps a
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pipeline.definition.context import Context
@@ -47,7 +50,7 @@ class FiniteWatch:
     ) -> None:
         self._stage, self._model, self._step = stage, model, step
         self._inspector, self._context = inspector, context
-        self._deliberate: set[str] = set()
+        self._infinities: dict[str, tuple[int, int]] = {}
         self._replayed: Alarm | None = None
         self._before: list[Any] | None = None
         self._past: list[_Past] = []
@@ -69,13 +72,21 @@ class FiniteWatch:
         """Check each of the steps that `alarm` names, and explain a fault."""
         self._replayed = alarm
 
-    def excuse(self) -> None:
-        """Take the leaves that are not finite now to be so on purpose."""
-        if self._on:
-            self._deliberate.update(self._broken(self._model.arrays))
+    def allow_infinities(self) -> None:
+        """Take the infinities that the state has now to be there on purpose. A leaf may keep as many."""
+        for path, (_, above, below) in self._counts(self._model.arrays).items() if self._on else ():
+            before = self._infinities.get(path, (0, 0))
+            self._infinities[path] = max(before[0], above), max(before[1], below)
 
     def start(self, step: int) -> None:
-        self.excuse()
+        self.allow_infinities()
+        for path in self._broken(self._model.arrays) if self._on else ():
+            self.failed = True
+            what = f'"{path}" in the state' if path else "the state"
+            raise self._stage.refuse(
+                f"{what} holds a NaN from the start. For a value that is not known yet, use an "
+                "infinity, or set check_finite to false"
+            )
         self._latest = step
         if self._on:
             self._mark()
@@ -123,9 +134,17 @@ class FiniteWatch:
             raise error
         self._mark()
 
+    def _counts(self, arrays: list[Any]) -> dict[str, list[int]]:
+        """The NaNs, and the infinities above and below, of each leaf that has any."""
+        leaves = dict(zip(self._model.layout.paths, arrays, strict=True))
+        return {path: _count(leaves[path]).tolist() for path in non_finite(leaves)}
+
     def _broken(self, arrays: list[Any]) -> list[str]:
-        names = non_finite(dict(zip(self._model.layout.paths, arrays, strict=True)))
-        return [name for name in names if name not in self._deliberate]
+        return [
+            path
+            for path, (nans, *infinities) in self._counts(arrays).items()
+            if nans or any(map(operator.gt, infinities, self._infinities.get(path, (0, 0))))
+        ]
 
     def _mark(self) -> None:
         self.healthy, self._before, self._past, self._held = self._latest, None, [], 0
@@ -150,9 +169,9 @@ class FiniteWatch:
             lost = "it did not when the step was run again to find the cause"
             try:
                 if found is not None:
-                    blame = self._inspector.explain(
-                        past.number, arrays, past.batch, past.key, self._deliberate
-                    )
+                    fails = functools.partial(self._fails, past.number, arrays)
+                    sound = self._infinities.keys() - leaves
+                    blame = self._inspector.explain(past.number, arrays, past.batch, past.key, sound, fails)
             except Exception as fault:  # The search takes more memory than the step, and a step that traces.
                 lost = f"the search for the cause failed with {describe_exception(fault)}"
             message += f"\n{blame}" if blame else f"; {lost}"
@@ -162,6 +181,9 @@ class FiniteWatch:
             replay = "" if context.run_dir is None else "pipe.replay(run_dir), or "
             error.add_note(f"{replay}a run with .trace(check_numerics=True) finds the cause")
         return error
+
+    def _fails(self, number: int, arrays: list[Any], batch: Any) -> bool:
+        return bool(self._broken(self._step.jitted(copied(arrays), batch, self._step.number(number))[0]))
 
     def _rewind(self, leaves: list[str]) -> tuple[list[Any], _Past, list[str], bool] | None:
         """The state before the bad step, that step, the leaves it breaks, and whether the steps up to it gave
@@ -179,6 +201,12 @@ class FiniteWatch:
                 return arrays, past, broken, faithful
             arrays = after
         return None
+
+
+@jax.jit
+def _count(array: Any) -> Any:
+    infinite, negative = jnp.isinf(array), jnp.real(array) < 0
+    return jnp.stack([kind.sum() for kind in (jnp.isnan(array), infinite & ~negative, infinite & negative)])
 
 
 def _bits(metrics: Any) -> list[bytes]:

@@ -31,7 +31,8 @@ _WORDS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "
 class TraceOptions:
     """The tracer's settings. A value that is not valid raises `DefinitionError` here, not during the run.
 
-    `mode` defaults to "norm". With `check_numerics` alone it stays None, and no statistics are taken.
+    `mode` defaults to "norm". With `check_numerics` alone, true or false, it stays None, and no statistics
+    are taken.
     """
 
     mode: Mode | None = None
@@ -47,7 +48,7 @@ class TraceOptions:
     scalars: bool = True
     tracepoints: bool = True
     per_device: bool = False
-    check_numerics: bool = False
+    check_numerics: bool | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:
@@ -57,7 +58,8 @@ class TraceOptions:
             self._require(name, texts, "a string or a list of strings")
             object.__setattr__(self, name, tuple(dict.fromkeys(items)))
         for name in _SWITCHES:
-            self._require(name, isinstance(getattr(self, name), bool), "true or false")
+            unset = name == "check_numerics" and self.check_numerics is None
+            self._require(name, unset or isinstance(getattr(self, name), bool), "true or false")
         self._require("every", type(self.every) is int and self.every >= 1, "a number of steps, 1 or more")
         self._require("level", type(self.level) is int and 0 <= self.level <= 7, "a whole number from 0 to 7")
         positive = type(self.threshold) in (int, float) and self.threshold > 0
@@ -76,7 +78,11 @@ class TraceOptions:
         return DefinitionError(f"trace {message}", option=option)
 
     def _settle_mode(self) -> None:
-        if self.mode is None and (self.statistics or not self.check_numerics):
+        fields = [field for field in dataclasses.fields(TraceOptions) if field.name != "check_numerics"]
+        asked = self.check_numerics is None or any(
+            getattr(self, each.name) != each.default for each in fields
+        )
+        if self.mode is None and (self.statistics or (asked and not self.check_numerics)):
             object.__setattr__(self, "mode", "summary" if self.statistics else "norm")
         if self.mode not in (None, *_MODES):
             raise DefinitionError(f'unknown trace mode "{self.mode}"; {did_you_mean(self.mode, _MODES)}')
@@ -109,10 +115,13 @@ class TraceOptions:
         if not text:
             return declared
         if text.lower() in _WORDS:
-            return (declared or cls()) if _WORDS[text.lower()] else None
+            on = declared if declared and (declared.mode or declared.check_numerics) else cls()
+            return on if _WORDS[text.lower()] else None
         try:
             given = dict(map(_parse_setting, re.split(r"[\s,]+(?=\w+=)|(?<!,)\s+", text)))
             kept = {f.name: getattr(declared, f.name) for f in dataclasses.fields(cls)} if declared else {}
+            if given == {"check_numerics": False} and not kept.get("mode"):
+                return None
             if "mode" in given and given["mode"] != "summary":
                 kept.pop("statistics", None)
             elif "statistics" in given:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from pipeline.storage.paths import local_path
 from pipeline.tracing.archive import write_json
@@ -55,26 +59,36 @@ class StepTracer:
         batch: Any,
         key: Any,
         *,
-        record: Callable[[int], str] | None = None,
+        records: Callable[[Sequence[int]], Iterable[str]] | None = None,
         ignore: Iterable[str] = (),
     ) -> Blame | None:
         """Says how this step turns `state` non-finite, or returns None if it does not.
 
-        Metrics do not count, nor do leaves of the state that were not finite before the step or that `ignore`
-        names. `record(row)` says where a row of the batch came from.
+        Metrics do not count, nor do values of the state that were not finite before the step, or the leaves
+        that `ignore` names. `records(rows)` says which records are at fault, given the rows that are.
         """
-        before = {*non_finite(state), *ignore}
+        ignored = set(ignore)
+        mixed = set(non_finite(state)) - ignored
+
+        @functools.wraps(self._step)
+        def step(state: Any, batch: Any, key: Any) -> Any:
+            after, metrics = self._step(state, batch, key)
+            before = dict(named_leaves(state))
+            leaves = [
+                _changes(before[name], new) if name in mixed else new for name, new in named_leaves(after)
+            ]
+            return jax.tree.unflatten(jax.tree.structure(after), leaves), metrics
 
         def watch(result: Any) -> list[Any]:
-            return [leaf for name, leaf in named_leaves(result[0]) if name not in before]
+            return [leaf for name, leaf in named_leaves(result[0]) if name not in ignored]
 
         if self._run_dir is not None:
             arguments = named_leaves({"state": state, "batch": batch, "key": key})
             save_leaves(self._run_dir / "failure" / "inputs.npz", arguments)
-        blame = explain(self._step, state, batch, key, batch_argnum=1, watch=watch)
+        blame = explain(step, state, batch, key, batch_argnum=1, watch=watch)
         if blame is not None:
-            records = tuple(dict.fromkeys(map(record, blame.rows))) if record else ()
-            blame = dataclasses.replace(blame, step=number, records=records)
+            named = tuple(dict.fromkeys(records(blame.rows))) if records else ()
+            blame = dataclasses.replace(blame, step=number, records=named)
         if self._run_dir is not None:
             stored = blame and stored_form(blame) | {"records": [*map(self._redact, blame.records)]}
             account = {"step": number, "blame": stored}
@@ -84,3 +98,9 @@ class StepTracer:
     def close(self) -> None:
         """Waits until every trace is stored. Close the event log after this."""
         self._writer.close()
+
+
+def _changes(before: Any, after: Any) -> Any:
+    """`after`, with 0 wherever it is not finite as `before` was not."""
+    known = jnp.isnan(before) | (jnp.isinf(before) & ~jnp.isnan(after))
+    return jnp.where(known, 0, after)

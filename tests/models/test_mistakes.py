@@ -91,13 +91,6 @@ def test_an_argument_in_a_place_that_is_filled_is_refused():
         serve(fn, example={"x": 1.0}, **options)
 
 
-def test_training_on_padding_without_its_mask_is_warned_of_once():
-    padded = Pipeline(X).batch(4, last="pad")
-    message = only_warning(padded.map(lambda batch: {"x": batch["x"]}).train(idle, state=STATE))
-    assert 'without their mask "valid"' in message
-    padded.map(lambda batch: {"inputs": batch}).train(idle, state=STATE).run_sync()
-
-
 def plan_of(state, batch, key=None):
     return {"y": batch["plan"]}
 

@@ -155,7 +155,11 @@ def test_padded_batches_compile_once_and_evaluation_is_exact(linear):
         assert summary.metrics["eval/error"] == pytest.approx(exact, rel=1e-6)
         assert linear.traces == [256]
     linear.traces.clear()
-    assert Pipeline(linear.data).batch(256, last="pad").train(linear.step, state=state).run_sync().steps == 4
+
+    def step(state, batch, key):
+        return linear.step(state, {**batch, "y": jnp.where(batch["valid"], batch["y"], 0)}, key)
+
+    assert Pipeline(linear.data).batch(256, last="pad").train(step, state=state).run_sync().steps == 4
     assert linear.traces == [256]
 
 

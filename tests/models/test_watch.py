@@ -129,3 +129,36 @@ def test_a_bad_option_is_refused_where_it_is_given():
         Pipeline([1]).trace(evry=2)
     with pytest.raises(DefinitionError, match=r'test_watch.py:\d+: trace option "level" must be'):
         Pipeline([1]).trace(level=9)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_replay_names_the_document_in_a_packed_row(size, contiguous, tmp_path):
+    def step(state, batch, key):
+        return state + jnp.where(batch["segment_ids"] > 0, jnp.log(batch["tokens"]), 0).sum(), {}
+
+    documents = [np.float32([1, 1, 1, -1 if i == 7 else 1, 1]) for i in range(16)]
+    rows = Pipeline(documents).pack(16, contiguous=contiguous)
+    pipe = rows.batch(size, last="drop").train(step, state=0.0, mesh={"data": 1})
+    with pytest.raises(NumericsError):
+        pipe.run_sync(run_dir=tmp_path)
+    assert pipe.replay(tmp_path).records == ("source row 7 (child 0)",)
+
+
+def test_replay_lists_a_rows_documents_when_it_cannot_tell_them_apart(tmp_path):
+    documents = [{"x": np.float32([-1 if i == 3 else 1])} for i in range(4)]
+    pipe = Pipeline(documents).pack(2, contiguous=True).select("x").batch(2)
+    pipe = pipe.train(add_logs, state=START, mesh={"data": 1})
+    with pytest.raises(NumericsError):
+        pipe.run_sync(run_dir=tmp_path)
+    assert pipe.replay(tmp_path).records == ("one of source row 2 (child 0), source row 3 (child 0)",)
+
+
+@pytest.mark.parametrize(
+    ("declared", "variable"), [(False, ""), (True, "check_numerics=0"), (None, "check_numerics=no")]
+)
+def test_check_numerics_false_turns_nothing_on(declared, variable, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPECTL_TRACE", variable)
+    pipe = counting(0, rows=8)
+    (pipe if declared is None else pipe.trace(check_numerics=declared)).run_sync(run_dir=tmp_path)
+    assert not (tmp_path / "trace").exists()

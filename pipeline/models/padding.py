@@ -1,0 +1,190 @@
+"""Refusing a step that would train on padding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pipeline.definition import batches, trees
+from pipeline.definition.batches import Batching, TokenPadding
+from pipeline.definition.context import Context
+from pipeline.definition.functions import function_name
+from pipeline.models.calling import call_model
+from pipeline.models.dataflow import Flow, Loss, follow, joined
+from pipeline.models.sequences import (
+    Array,
+    Fields,
+    arrays_of,
+    find_sequences,
+    marker_name,
+    named,
+    token_padding,
+)
+from pipeline.models.stages import Train
+from pipeline.models.state import Model, dotted
+from pipeline.models.step import Step
+from pipeline.models.transfer import Batch, Shapes
+
+
+class _Use(NamedTuple):
+    """How a step uses its batch. `outputs` are the state's, or if that ignores the batch, the metrics'."""
+
+    outputs: list[Flow]
+    whole: Flow
+    loss: Loss
+
+    def is_masked_by(self, masks: Sequence[str]) -> bool:
+        """A mask that only a metric or a count of rows reads protects nothing."""
+        masked = [flow for flow in self.outputs if not flow.reads.isdisjoint(masks)]
+        return any(flow.reads.difference(masks) for flow in masked) or (
+            bool(masked) and self.whole.reads.issubset(masks)
+        )
+
+
+class PaddingGuard:
+    """Looks at each shape of batch until the step is known to keep its padding out.
+
+    A function after the batching may have put the mask into another field, such as a weight. Only a batch
+    that holds padding shows that, so the verdict then waits for one.
+    """
+
+    def __init__(self, stage: Train, model: Model, step: Step, context: Context) -> None:
+        self._stage = stage
+        self._model = model
+        self._step = step
+        self._batching = context.batching or Batching()
+        masks = filter(None, (self._batching.mask_field, self._batching.inner_mask))
+        self._checks = [functools.partial(self._keeps_rows_out, mask=mask) for mask in masks]
+        if (tokens := token_padding(context.upstream.nodes())) is not None:
+            self._checks.append(functools.partial(self._keeps_tokens_out, padding=tokens))
+        self._uses: dict[Shapes, _Use | None] = {}
+        self._passed: set[tuple[Shapes, object]] = set()
+
+    def see(self, batch: Batch) -> None:
+        """Raises `DefinitionError` if the step would take this batch's padding for data."""
+        for check in self._checks:
+            if (batch.shapes, check) not in self._passed and check(batch):
+                self._passed.add((batch.shapes, check))
+
+    def _keeps_rows_out(self, batch: Batch, mask: str) -> bool:
+        """False if this batch cannot tell."""
+        fields = arrays_of(batch.host)
+        paths = named(fields, mask)
+        real = np.asarray(fields[paths[0]], bool) if paths else self._real_rows(batch, fields, mask)
+        padded = real is None or not real.all()
+        if (use := self._use(batch, padded)) is None:
+            return False
+        if use.is_masked_by(paths):
+            return True
+        if padded:
+            if real is not None and use.is_masked_by([p for p in fields if _marks(fields[p], real)]):
+                return True
+        elif self._batching.edited or any(fields[p].dtype == bool for p in use.whole.reads & fields.keys()):
+            return False
+        name = function_name(self._stage.step)
+        fault = f'{name} does not use their mask "{mask}"' if paths else f'they have lost their mask "{mask}"'
+        raise self._stage.refuse(
+            f"the batches are padded with copies of their last row, but {fault}, so the copies would be "
+            f'trained on. Weight the loss by the mask, as in jnp.where(batch["{mask}"], losses, 0).sum() / '
+            f'batch["{mask}"].sum(), or batch with last="keep" or "drop"',
+            "step",
+        )
+
+    def _real_rows(self, batch: Batch, fields: Fields, mask: str) -> Array | None:
+        if mask != self._batching.mask_field:
+            return None
+        rows = next((len(leaf) for leaf in fields.values() if leaf.ndim), 0)
+        return batches.real_rows(batch.host, rows, batch.key, self._batching)
+
+    def _keeps_tokens_out(self, batch: Batch, padding: TokenPadding) -> bool:
+        """False if this batch cannot tell."""
+        fields = arrays_of(batch.host)
+        groups = find_sequences(fields, padding, self._batching.edited)
+        padded = not all(group.real.all() for group in groups) if groups else not padding.last_row_only
+        if (use := self._use(batch, padded)) is None:
+            return False
+        flow = use.whole
+        read = {path: np.asarray(fields[path]) for path in flow.reads & fields.keys()}
+        sequences = {path for path, leaf in read.items() if leaf.ndim > 1}
+        if groups:
+            sequences &= {path for group in groups for path in group.fields}
+        markers = {path for group in groups for path in group.markers}
+        masks = flow.masks | use.loss.weights | {path for path in read if read[path].dtype == bool}
+        if flow.reads & markers or masks & sequences:
+            return True
+        if not padded:
+            return False
+        # A length under another name, or labels such as -100, which match no class.
+        lengths = [group.real.sum(axis=-1) for group in groups]
+        if any(np.array_equal(leaf, each) for leaf in read.values() for each in lengths):
+            return True
+        if any(read[path].dtype.kind == "i" and read[path].min(initial=0) < 0 for path in sequences):
+            return True
+        if padding.segments is None:
+            # A row that is padded as a whole still is one example. It goes wrong where each token is scored.
+            wrong = use.loss.targets & sequences
+        else:
+            filled = [p for g in groups for p in sequences & {*g.fields} if _ends(read[p], g.real).any()]
+            wrong = sequences & flow.counted.union(filled)
+        if not wrong:
+            return True
+        name, marker = function_name(self._stage.step), marker_name(padding)
+        marker = f'"{min(markers)}"' if markers else marker
+        fault = f"{name} does not use {marker}" if markers else f"the batches have lost {marker}"
+        real = (
+            f"batch[{marker}] > 0" if padding.segments else f"jnp.arange(length) < batch[{marker}][:, None]"
+        )
+        raise self._stage.refuse(
+            f"{trees.field_name(min(wrong))} is padded, but {fault}, so the padding would be trained on. "
+            f"Weight each token's loss by {real}",
+            "step",
+        )
+
+    def _use(self, batch: Batch, padded: bool) -> _Use | None:
+        """`None` in an eager run until it matters, since tracing repeats prints and breakpoints."""
+        if batch.shapes not in self._uses and (padded or not self._step.eager):
+            self._uses[batch.shapes] = self._trace(batch)
+        return self._uses.get(batch.shapes)
+
+    def _trace(self, batch: Batch) -> _Use | None:
+        arrays, eager = self._model.arrays, self._step.eager
+        arguments = arrays, batch.arrays, self._step.number(1)
+        try:
+            with jax.disable_jit(False):
+                # The step's first call finds this trace in JAX's cache.
+                traced = call_model(lambda: self._step.jitted.trace(*arguments), batch.key, batch.host)
+        except Exception:
+            if eager:  # It may branch on values, as only an eager step can.
+                return None
+            raise
+        fields = [Flow.of_field(dotted(path)) for path, _ in jax.tree.leaves_with_path(batch.arrays)]
+        loss = Loss(set(), set())
+        outputs = follow(traced.jaxpr, [*[Flow(learned=True)] * len(arrays), *fields, Flow()], loss)
+        state = outputs[: len(arrays)]
+        deciding = state if joined(state).reads else outputs
+        return _Use(deciding, joined(deciding), loss)
+
+
+def _marks(leaf: Any, real: Array) -> bool:
+    """Whether `leaf` tells padded rows from real ones, as a weight of 0 or a label of -100 does.
+
+    Padding starts as copies of a real row, so it can differ from that row only through the mask.
+    """
+    leaf = np.asarray(leaf)
+    if leaf.shape[: real.ndim] != real.shape:
+        return bool(leaf.shape == () and leaf == real.sum())
+    padding = leaf[~real]
+    if not padding.size or not real.any():
+        return bool(padding.size)
+    value = padding.flat[0]
+    blank = leaf.dtype == bool or value == 0 or (leaf.dtype.kind == "i" and value < 0)
+    return bool(blank and (padding == value).all() and (leaf[real][-1] != value).any())
+
+
+def _ends(leaf: Array, real: Array) -> Array:
+    """The last token of each padded row of `leaf`."""
+    return leaf.take(-1, axis=real.ndim - 1)[~real[..., -1]]  # type: ignore[no-any-return]
