@@ -156,9 +156,7 @@ def listed(path):
     writes=st.booleans(),
     tasks=st.booleans(),
 )
-def test_each_record_meets_the_fate_that_a_plain_reference_gives_it(
-    length, stages, attempts, nested, writes, tasks
-):
+def test_each_record_has_the_fate_of_a_plain_reference(length, stages, attempts, nested, writes, tasks):
     kinds = [kind for kind, _ in stages]
     if "shuffle" in kinds:  # The reference reads all of a buffer's input, so nothing may end before that.
         stages = [(kind, n) for kind, n in stages if kind != "take"]

@@ -131,3 +131,18 @@ def test_more_epochs_after_a_position_in_the_drain_lose_and_repeat_nothing(stop)
         before, position = list(itertools.islice(run, stop)), run.position()
     after = read(Pipeline(data, epochs=2).pack(4), position)
     assert sorted(segments(before + after)) == sorted(2 * data)
+
+
+@pytest.mark.parametrize("stage", ["pack", "bucket"])
+def test_one_pad_value_fills_only_the_tokens(stage, items):
+    item = {"input_ids": [5], "labels": [6], "loss_mask": [1], "w": [0.5], "keep": [True], "type_ids": [1]}
+    pipe = Pipeline([item])
+    [row] = items(pipe.pack(2, pad_value=9) if stage == "pack" else pipe.bucket([2], 1, pad_value=9))
+    assert [row[name].ravel()[1] for name in item] == [9, 9, 0, 0, False, 0]
+
+
+def test_one_pad_value_for_fields_that_may_be_weights_is_refused(items):
+    pipe = Pipeline([{"text": [5], "counts": [1]}])
+    with pytest.raises(DataError, match=r'pad_value=\{"text": 9\}'):
+        items(pipe.pack(2, pad_value=9))
+    assert items(pipe.pack(2, pad_value={"text": 9}))[0]["counts"].tolist() == [1, 0]
