@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS ?= .venv-peers
+LOWEST ?= .venv-lowest
 
-.PHONY: reference demo test test-gpu lint bench bench-peers bench-growth soak
+.PHONY: reference demo test test-lowest test-gpu lint bench bench-peers bench-growth soak
 
 demo: $(VENV)/.has-examples
 	$(BIN)/pipectl run examples/digits/pipeline.yaml
@@ -12,6 +13,9 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-test
 	@$(BIN)/python -m compileall -q pipeline runners
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-lowest: $(LOWEST)/.has-lowest
+	$(LOWEST)/bin/pytest tests/formats tests/sinks tests/sources tests/stages/test_images.py $(ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda
 	$(BIN)/python -c "import jax; print(jax.devices('cuda'))"
@@ -46,6 +50,12 @@ $(BIN)/python:
 $(PEERS)/.has-peers: pyproject.toml benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet --editable ".[images]" --requirement benchmarks/peers/requirements.txt
+	@touch $@
+
+$(LOWEST)/.has-lowest: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --editable . --requirement $(LOWEST)/requirements.txt
 	@touch $@
 
 .PRECIOUS: $(VENV)/.has-%
