@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from typing import Any
 
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, Security
 
 from runners import dask_tasks
 from runners.dask_local import LocalProcesses
@@ -74,11 +74,15 @@ class DaskCluster:
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._serial = itertools.count()
         with contextlib.ExitStack() as cleanup:
-            least = 0
             if target == "local":
-                local = cleanup.enter_context(contextlib.closing(LocalProcesses()))
-                target, least = local.start(check), local.size
-            self.address, security = _address_of(target)
+                # Whoever reaches a Dask port can run code as this user, so the run makes a key of its own.
+                security = Security.temporary()
+                local = cleanup.enter_context(contextlib.closing(LocalProcesses(security=security)))
+                self.address, least = local.start(check), local.size
+                self.description = f"{self.address.replace('tls:', 'tcp:')} over TLS, open to this run only"
+            else:
+                self.address, security = _address_of(target)
+                self.description, least = self.address, 0
             try:
                 self._client: Any = Client(
                     self.address, timeout=CONNECT_SECONDS, security=security, set_as_default=False

@@ -8,26 +8,41 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runners.cores import cores
 from runners.process import ProcessWorker, WorkerDied
 from runners.process_server import WorkerScope
 
-_HOST = "127.0.0.1"
-# Left to itself, Dask listens on every interface, and probes an outside address to name this machine.
-_LOOPBACK: dict[str, Any] = {"host": _HOST, "protocol": "tcp://", "dashboard_address": f"{_HOST}:0"}
+if TYPE_CHECKING:
+    from distributed import Security
+
+
+class _WithoutHttp:
+    """Dask always serves logs, task names and metrics over HTTP, which no certificate protects."""
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
 class LocalProcesses:
     """A scheduler, and `size` workers, by default one a core. A worker that dies is replaced.
 
     Dask's own way of starting workers would run this program's script again, and change its environment.
+    With `security`, only a client that has its certificate is admitted; without, any user of this machine is.
     """
 
-    def __init__(self, size: int | None = None, threads: int = 1) -> None:
+    def __init__(self, size: int | None = None, threads: int = 1, security: Security | None = None) -> None:
         self.size = size or cores()
         self._threads = threads
+        # Left to itself, Dask listens on every interface, and probes an outside address to name this machine.
+        self._options: dict[str, Any] = {
+            "host": "127.0.0.1",
+            "port": 0,
+            "protocol": "tls" if security else "tcp",
+            "security": security,
+            "dashboard": False,
+        }
         self._known = threading.Event()
         self._folder = tempfile.mkdtemp(prefix="pipectl-cluster-")
         self._processes: list[ProcessWorker] = []
@@ -45,7 +60,7 @@ class LocalProcesses:
                 keeper.daemon = True
                 keeper.start()
                 self._keepers.append(keeper)
-            address += scheduler.stream(_schedule, self._folder, waiting=check)
+            address += scheduler.stream(_schedule, self._folder, self._options, waiting=check)
         finally:
             self._known.set()
         return address[0]
@@ -74,7 +89,7 @@ class LocalProcesses:
             while address:
                 joined = False
                 with contextlib.suppress(WorkerDied):
-                    for _ in worker.stream(_work, address[0], self._threads, interval=1):
+                    for _ in worker.stream(_work, address[0], self._threads, self._options, interval=1):
                         joined = True
                 worker.close()
                 if not joined:
@@ -90,26 +105,30 @@ def _prepare(scope: WorkerScope) -> tuple[()]:
     return ()
 
 
-def _schedule(scope: WorkerScope, folder: str) -> Iterator[str]:
-    from distributed import LocalCluster
+def _schedule(scope: WorkerScope, folder: str, options: dict[str, Any]) -> Iterator[str]:
+    from distributed import Scheduler, SpecCluster
+
+    class LocalScheduler(_WithoutHttp, Scheduler):
+        pass
 
     _prepare(scope)
-    scope.state = LocalCluster(
-        n_workers=0,
-        silence_logs=logging.CRITICAL,
-        scheduler_kwargs={"dashboard": False, "local_directory": folder},
-        **_LOOPBACK,
+    scheduler = {"cls": LocalScheduler, "options": {**options, "local_directory": folder}}
+    scope.state = SpecCluster(
+        scheduler=scheduler, security=options["security"], silence_logs=logging.CRITICAL
     )
     yield scope.state.scheduler_address
 
 
-def _work(scope: WorkerScope, address: str, threads: int) -> Iterator[None]:
+def _work(scope: WorkerScope, address: str, threads: int, options: dict[str, Any]) -> Iterator[None]:
     import asyncio
 
     from distributed import Worker
 
+    class LocalWorker(_WithoutHttp, Worker):
+        pass
+
     async def join() -> Worker:
-        return await Worker(address, nthreads=threads, memory_limit=0, dashboard=False, **_LOOPBACK)  # type: ignore[no-any-return]
+        return await LocalWorker(address, nthreads=threads, memory_limit=0, **options)  # type: ignore[no-any-return]
 
     _prepare(scope)
     with asyncio.Runner() as loop:

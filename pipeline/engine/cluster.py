@@ -27,8 +27,9 @@ class Connection:
         self._lock = threading.Lock()
 
     def get(self, stage: Node, context: NodeContext) -> DaskCluster:
-        if importlib.util.find_spec("distributed") is None:
-            raise stage.refuse('runner "dask" needs the extra "dask": pip install distributed', "runner")
+        needed = ["distributed", "cryptography"] if self.target == "local" else ["distributed"]
+        if missing := " ".join(name for name in needed if importlib.util.find_spec(name) is None):
+            raise stage.refuse(f'runner "dask" needs the extra "dask": pip install {missing}', "runner")
         if self.target is None:
             raise stage.refuse(
                 'runner "dask" needs a cluster: give --cluster ADDRESS or --cluster local, '
@@ -37,7 +38,7 @@ class Connection:
             )
         with self._lock, context.waiting():
             self.cluster = self.cluster or self._connect(context)
-        context.note("cluster", f"{self.cluster.address}, running {self.cluster.threads} calls at a time")
+        context.note("cluster", f"{self.cluster.description}, running {self.cluster.threads} calls at a time")
         return self.cluster
 
     def _connect(self, context: NodeContext) -> DaskCluster:

@@ -185,7 +185,7 @@ def test_only_the_record_that_keeps_killing_workers_fails(cluster):
 
 def test_a_local_cluster_listens_on_loopback_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("dask.system.CPU_COUNT", 1)
+    monkeypatch.setattr("runners.dask_local.cores", lambda: 1)
     before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
     threads = set(threading.enumerate())
     with Pipeline(range(5)).map(where, runner="dask").open(cluster="local") as run:
@@ -201,7 +201,7 @@ def test_a_local_cluster_listens_on_loopback_and_leaves_nothing(tmp_path, monkey
 
 
 def test_the_loss_of_the_scheduler_fails_the_run(monkeypatch):
-    monkeypatch.setattr("dask.system.CPU_COUNT", 1)
+    monkeypatch.setattr("runners.dask_local.cores", lambda: 1)
     before = set(psutil.Process().children())
     with Pipeline(range(9), epochs=None).map(where, runner="dask").open(cluster="local") as run:
         worker, _ = next(run)
