@@ -20,6 +20,7 @@ from pipeline.definition.stored import Damaged, load_checkpoint, numbered
 from pipeline.errors import CheckpointError, PipelineWarning
 from pipeline.models.placement import put
 from pipeline.storage.paths import local_path
+from pipeline.storage.scratch import has_locks_and_sync, through_scratch
 
 logger = logging.getLogger("pipeline")
 
@@ -101,7 +102,9 @@ def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) 
         if data.size:  # Orbax refuses an empty array.
             stored[str(number)] = data if jax.process_count() == 1 else np.asarray(data)
     if stored:
-        with _plain_path(folder) as path, _orbax() as (ocp, checkpointer):
+        # TensorStore, which writes for Orbax, locks each file and syncs each folder.
+        place = _plain_path if has_locks_and_sync(folder.parent) else through_scratch
+        with place(folder) as path, _orbax() as (ocp, checkpointer):
             checkpointer.save(path, args=ocp.args.StandardSave(stored))
         # Orbax's marker names the folder, which is about to be renamed.
         for marker in folder.glob("commit_success.txt"):

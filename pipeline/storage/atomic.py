@@ -14,16 +14,18 @@ UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP
 """The errors with which network and FUSE file systems say that they lack a feature."""
 
 
-def sync(path: Path) -> None:
-    """Make a file's bytes durable, or a folder's names if the file system can sync a folder."""
+def sync(path: Path) -> bool:
+    """Make a file's bytes or a folder's names durable. Returns false where folders cannot be synced."""
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
     except OSError as error:
         if error.errno not in (*UNSUPPORTED, errno.EBADF) or not path.is_dir():
             raise
+        return False
     finally:
         os.close(handle)
+    return True
 
 
 def commit(draft: Path, path: Path) -> None:

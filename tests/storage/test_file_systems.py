@@ -6,9 +6,10 @@ import os
 import stat
 import sys
 
+import numpy as np
 import pytest
 
-from pipeline import CheckpointError, DefinitionError, Pipeline, StageError, sinks
+from pipeline import CheckpointError, DefinitionError, Pipeline, StageError, load_state, sinks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be locked")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the holder is found through /proc")
@@ -33,6 +34,17 @@ def test_a_run_resumes_with_a_cache_and_writes_each_row_once(tmp_path):
         cached.write(sinks.jsonl(tmp_path / "out.jsonl")).run_sync(run_dir=tmp_path / "run")
     assert [*map(json.loads, (tmp_path / "out.jsonl").read_text().split())] == 2 * list(range(10))
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".cache"]
+
+
+@pytest.mark.device
+def test_training_resumes(tmp_path):
+    def step(state, batch, key):
+        return {"sum": state["sum"] + batch.sum()}, {}
+
+    for steps in (1, 3):
+        pipe = Pipeline(np.arange(16.0)).batch(4).train(step, state={"sum": np.float32(0)}, steps=steps)
+        pipe.run_sync(run_dir=tmp_path)
+    assert load_state(tmp_path) == {"sum": 66}
 
 
 @on_linux
