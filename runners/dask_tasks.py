@@ -16,6 +16,7 @@ from runners.jax_settings import JaxSettings
 from runners.pickling import Codec, NotSendable
 from runners.process_server import WorkerScope
 from runners.remote_errors import portable_error
+from runners.reseeding import Reseeder
 from runners.shared_memory import BOARD_BYTES
 from runners.shipping import Modules, Mount
 
@@ -52,7 +53,7 @@ class _Visit:
 
     mount: Mount
     keys: list[Any] = dataclasses.field(default_factory=list)
-    states: dict[int, tuple[Codec, Any, JaxSettings]] = dataclasses.field(default_factory=dict)
+    states: dict[int, tuple[Codec, Any, JaxSettings, Reseeder]] = dataclasses.field(default_factory=dict)
     streams: dict[str, tuple[Codec, Iterator[Any]]] = dataclasses.field(default_factory=dict)
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
 
@@ -86,7 +87,7 @@ def install(connection: str, modules: Parcel, number: int, state: Parcel, jax_va
         visit.keys.append(worker.get_current_task())
         try:
             with settings.applied():
-                visit.states[number] = codec, state.open(codec), settings
+                visit.states[number] = codec, state.open(codec), settings, Reseeder(visit.mount.in_driver)
         except NotSendable as error:
             return Turn(error=Parcel(Codec(), portable_error(error)))
     return Turn()
@@ -120,13 +121,14 @@ def advance(connection: str, number: int, stream: str, request: Parcel | None, p
         return Turn(lost=True)
     turn = Turn()
     try:
-        codec, state, settings = visit.states[number]
+        codec, state, settings, reseeder = visit.states[number]
         with settings.applied():
             if request is not None:
                 board: Any = _PublicBoard([connection, stream]) if public else bytearray(BOARD_BYTES)
                 codec = codec.copy()
                 function: Callable[..., Any]
                 function, args = request.open(codec)
+                reseeder.refresh(state)
                 visit.streams[stream] = codec, iter(function(WorkerScope(board, state), *args))
             codec, values = visit.streams[stream]
             room, deadline = _TURN_BYTES, time.monotonic() + _TURN_SECONDS

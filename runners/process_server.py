@@ -11,6 +11,7 @@ from typing import Any
 
 from runners.pickling import Encoded, NotSendable
 from runners.remote_errors import portable_error
+from runners.reseeding import Reseeder
 from runners.shared_memory import BOARD_BYTES, SLOTS, SharedMemory
 from runners.wire import Kind, Wire
 
@@ -31,13 +32,14 @@ def serve(connection: int, memory: int) -> None:
         link.setblocking(True)
         wire = Wire(link, SharedMemory(memory))
         scope = WorkerScope(memoryview(wire.memory.map)[:BOARD_BYTES])
+        reseeder = Reseeder()
         while True:
-            _answer(wire, scope)
+            _answer(wire, scope, reseeder)
 
 
-def _answer(wire: Wire, scope: WorkerScope) -> None:
+def _answer(wire: Wire, scope: WorkerScope, reseeder: Reseeder) -> None:
     sent = 0
-    for kind, message in _replies(wire, scope):
+    for kind, message in _replies(wire, scope, reseeder):
         if sent >= _REPLY_SLOTS:
             wire.read(1)
         wire.send(kind, message, 1 + sent % _REPLY_SLOTS)
@@ -46,13 +48,14 @@ def _answer(wire: Wire, scope: WorkerScope) -> None:
     wire.read(min(sent, _REPLY_SLOTS))
 
 
-def _replies(wire: Wire, scope: WorkerScope) -> Iterator[tuple[Kind, Encoded]]:
+def _replies(wire: Wire, scope: WorkerScope, reseeder: Reseeder) -> Iterator[tuple[Kind, Encoded]]:
     try:
         _, (function, args) = wire.receive()
     except NotSendable as error:
         yield Kind.ERROR, wire.codec.encode(portable_error(error))
         return
     try:
+        reseeder.refresh(scope.state)
         for reply in function(scope, *args):
             _flush()
             yield Kind.REPLY, wire.codec.encode(reply)

@@ -79,7 +79,8 @@ class Mount:
     _open: ClassVar[list[Mount]] = []
 
     def __init__(self, modules: Modules) -> None:
-        if modules.process == _PROCESS:
+        self.in_driver = modules.process == _PROCESS
+        if self.in_driver:
             modules = Modules({}, {}, [], _PROCESS)
         self._root = ""
         if not all(_holds(file, source) for file, source in modules.files.items()):
