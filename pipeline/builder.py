@@ -138,6 +138,7 @@ class Pipeline(Definition):
         timeline: bool = False,
         eager: bool = False,
         cluster: Any = None,
+        accept_changes: bool = False,
     ) -> Run:
         """A run, to enter with `async with` or `with`.
 
@@ -146,10 +147,20 @@ class Pipeline(Definition):
         `grace` seconds after the run ends is abandoned, and one that takes `stall` seconds over a record is
         reported. `timeline` leaves a `timeline.json` for Perfetto in `run_dir`.
 
+        A resume is refused if the code or `args` of a stage have changed, unless `accept_changes` is true.
+
         `eager` is for debugging: no jit, no workers, no timeouts, and your functions all in one thread.
         `cluster` runs the stages with `runner="dask"`: a scheduler's address, `"local"` or a Dask `Client`.
         """
-        return run_class(eager)(self._on(cluster), run_dir, position, grace, stall, timeline=timeline)
+        return run_class(eager)(
+            self._on(cluster),
+            run_dir,
+            position,
+            grace,
+            stall,
+            timeline=timeline,
+            accept_changes=accept_changes,
+        )
 
     async def run(
         self,
@@ -160,10 +171,18 @@ class Pipeline(Definition):
         timeline: bool = False,
         eager: bool = False,
         cluster: Any = None,
+        accept_changes: bool = False,
     ) -> RunStats:
         """Run to the end, and return the summary. See `open`."""
         async with run_class(eager)(
-            self._on(cluster), run_dir, None, grace, stall, iterated=False, timeline=timeline
+            self._on(cluster),
+            run_dir,
+            None,
+            grace,
+            stall,
+            iterated=False,
+            timeline=timeline,
+            accept_changes=accept_changes,
         ) as run:
             await anext(run, None)
         return run.stats()
@@ -177,10 +196,18 @@ class Pipeline(Definition):
         timeline: bool = False,
         eager: bool = False,
         cluster: Any = None,
+        accept_changes: bool = False,
     ) -> RunStats:
         """`run`, for a program that is not async."""
         with run_class(eager)(
-            self._on(cluster), run_dir, None, grace, stall, iterated=False, timeline=timeline
+            self._on(cluster),
+            run_dir,
+            None,
+            grace,
+            stall,
+            iterated=False,
+            timeline=timeline,
+            accept_changes=accept_changes,
         ) as run:
             next(run, None)
         return run.stats()

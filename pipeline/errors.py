@@ -34,6 +34,14 @@ class CheckpointError(PipelineError):
     """A position, checkpoint or run folder cannot be used by this pipeline."""
 
 
+class ChangedError(CheckpointError):
+    """The pipeline differs from the one that was saved. `acceptable` is whether a run may accept that."""
+
+    def __init__(self, message: str, *, acceptable: bool = False) -> None:
+        super().__init__(message)
+        self.acceptable = acceptable
+
+
 class StageError(PipelineError):
     """A stage failed. The user's exception, if there was one, is `__cause__`.
 

@@ -34,7 +34,7 @@ def check_resume(
         end = run.position()
     other = resume_with or pipe
     for done in range(len(positions)) if at is None else at:
-        with other.open(position=positions[done]) as run:
+        with other.open(position=positions[done], accept_changes=resume_with is not None) as run:
             again, tail = run.position(), []
             for item in run:
                 tail.append(item)

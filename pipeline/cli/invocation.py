@@ -1,4 +1,4 @@
-"""A run folder's memory of the command that ran in it. Of environment variables it holds only the names."""
+"""A run folder's memory of the command that ran in it. It holds no secrets, nor variables' values."""
 
 from __future__ import annotations
 
@@ -10,24 +10,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.cli.failures import UsageError
+from pipeline.definition.nodes import Definition
+from pipeline.definition.secrets import secrets_in
+from pipeline.engine.redaction import Redaction, secrets_of
 from pipeline.storage.atomic import replacing
 
 FORMAT = 1
 _FILE = "command.json"
 _SHORTEST_SECRET = 8
+_FLOW_ENTRY = re.compile(r"""([\w-]+)["']?: *["']?([^\s,{}"']+)""")
 
 _Pieces = list[str | dict[str, str]]
 
 
 class Invocation(NamedTuple):
-    """`file` and the paths in `overrides` are relative to `directory`. The shard is one of the overrides."""
+    """`file` and the paths in `overrides` are relative to `directory`. The shard is one of the overrides.
+
+    `withheld` are the keys of the overrides that were not stored, because their values may be secret.
+    """
 
     directory: str
     file: str
     overrides: Sequence[str]
+    withheld: Sequence[str] = ()
 
-    def save(self, run_dir: Path, variables: Mapping[str, str]) -> None:
-        """`variables` are those that the YAML used."""
+    def save(self, run_dir: Path, pipe: Definition) -> None:
+        variables = pipe.variables or {}
         used = {value: name for name, value in variables.items() if value}
         # The shell may have filled in others, as in `args.token=$TOKEN`.
         others = {
@@ -35,11 +43,20 @@ class Invocation(NamedTuple):
             for name, value in os.environ.items()
             if len(value) >= _SHORTEST_SECRET and not os.path.isabs(value)
         }
+        redact = Redaction({}, secrets_of(pipe), words=True)
+        overrides, withheld = [], []
+        for override in self.overrides:
+            pieces = _split(override, others | used)
+            if _has_secret("\n".join(piece for piece in pieces if isinstance(piece, str)), redact):
+                withheld.append(override.partition("=")[0].strip())
+            else:
+                overrides.append(pieces)
         record = {
             "format": FORMAT,
             "directory": _split(self.directory, used),
             "file": _split(self.file, used),
-            "overrides": [_split(override, others | used) for override in self.overrides],
+            "overrides": overrides,
+            "withheld": withheld,
             "variables": sorted(variables),
         }
         with replacing(run_dir / _FILE, durable=True) as file:
@@ -54,11 +71,21 @@ class Invocation(NamedTuple):
                 raise ValueError(f"it has format {record['format']}, and this pipectl reads format {FORMAT}")
             for name in record["variables"]:
                 _variable(name)
-            return cls(_join(record["directory"]), _join(record["file"]), [*map(_join, record["overrides"])])
+            overrides = [*map(_join, record["overrides"])]
+            return cls(
+                _join(record["directory"]), _join(record["file"]), overrides, record.get("withheld", ())
+            )
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} cannot be read: {error}") from None
+
+
+def _has_secret(override: str, redact: Redaction) -> bool:
+    """The pipeline lacks a value that a later override replaced, so the text is examined too."""
+    key, _, value = override.partition("=")
+    named = [(key.rpartition(".")[2], value.strip()), *_FLOW_ENTRY.findall(value)]
+    return redact(value) != value or any(any(secrets_in(text, name)) for name, text in named)
 
 
 def _split(text: str, names: Mapping[str, str]) -> _Pieces:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Position
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from pipeline.definition.hosts import Hosts
     from pipeline.events import EventLog
     from pipeline.tracing.options import TraceOptions
+
+
+class LeftOut(NamedTuple):
+    """A record that was given to a context's `reject`, `set_aside` or `drop`. `error` says which, and why."""
+
+    fate: Literal["rejected", "set aside", "dropped"]
+    error: StageError
 
 
 class Branch(Protocol):
@@ -42,7 +49,7 @@ class Branch(Protocol):
         """
 
     def identity(self) -> Mapping[str, Any]:
-        """Everything that decides its output, as flat names and values that msgpack can hold."""
+        """Everything that decides its output, as flat names and values."""
 
     def length(self) -> int | None:
         """The number of items in one reading, if it is known beforehand."""
@@ -95,7 +102,7 @@ class Context(Protocol):
         """The pipeline's trace options, with those of the environment laid over them."""
 
     def redact(self, text: str) -> str:
-        """`text` made fit to store: without the values of the environment variables that the YAML used."""
+        """`text` made fit to store: without secrets, and the environment variables that the YAML used."""
 
     def redact_name(self, name: str) -> str:
         """`redact` for a name, which keeps the short values that it may hold by chance."""
@@ -127,6 +134,12 @@ class Context(Protocol):
 
         Those that the stage's position still has `held` are no longer dropped if the run goes on from there.
         """
+
+    def watch_left_out(self, callback: Callable[[LeftOut], None]) -> None:
+        """Call `callback`, from any thread, with each record that the node's sub-pipelines leave out."""
+
+    def repeat(self, records: Sequence[LeftOut]) -> bool:
+        """Count what the sub-pipelines left out in an earlier run, unless `max_errors` now forbids it."""
 
     def warn(self, message: str) -> None:
         """Tell the user something about this node, once."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.errors import CheckpointError
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Damaged(CheckpointError):

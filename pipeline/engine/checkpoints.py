@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from pipeline.definition.effects import Snapshot
 from pipeline.definition.nodes import Checkpointing
 from pipeline.definition.stored import Saved
 from pipeline.definition.tally import COUNTS, losses_in, without_losses
-from pipeline.engine.identity import Identity, check_fit, for_storage
+from pipeline.engine.changes import Resumption
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.errors import CheckpointError
@@ -28,11 +29,11 @@ class Checkpoints:
     """Sinks make their rows durable, then the checkpoint appears, then the sinks publish."""
 
     def __init__(
-        self, folder: RunFolder, plan: Plan, identity: Identity, progress: Callable[[Position], int]
+        self, folder: RunFolder, plan: Plan, resumption: Resumption, progress: Callable[[Position], int]
     ) -> None:
         self._folder, self._plan, self._shared, self._progress = folder, plan, plan.shared, progress
         self._options = plan.definition.checkpointing or Checkpointing()
-        self._identity = identity
+        self._resumption = resumption
         self._saver = ThreadPoolExecutor(1, thread_name_prefix="pipectl checkpoint")
         self._saving: Future[None] | None = None
         self._last_time, self._last_count = time.monotonic(), 0
@@ -49,7 +50,7 @@ class Checkpoints:
                 f"; there, the train stage's option restore={self._folder.path} starts from these weights"
             )
         what = f"the checkpoint in {self._folder.path}"
-        grew = check_fit(record["identity"], self._identity, what, f"{advice}.")
+        grew = self._resumption.check(record, what, self._failed_stage(), f"{advice}.")
         # A live source has new items, however its last reading ended.
         self.finished = record["finished"] and not grew and not self._plan.live
         self._shared.metrics.update(record["metrics"])
@@ -57,6 +58,13 @@ class Checkpoints:
         if (training := self._plan.training) is not None:
             training.restore(saved.folder / "model", record["model"], self._last_count)
         return record
+
+    def _failed_stage(self) -> Any:
+        """A failure need not save a checkpoint, so only the summary tells of it."""
+        try:
+            return json.loads(self._folder.summary.read_bytes()).get("failed_stage")
+        except (OSError, ValueError):
+            return None
 
     def _latest(self) -> Saved | None:
         saved = self._folder.latest()
@@ -131,7 +139,7 @@ class Checkpoints:
             # Nothing can be read again, so no stage may skip or wait for items that it had seen.
             position = {COUNTS: position.get(COUNTS, {})}
         return {
-            "identity": for_storage(self._identity, _LONGEST_VALUE, self._shared.redact),
+            **self._resumption.stored(_LONGEST_VALUE),
             "position": without_losses(position),
             "started_with": self._shared.started_with,
             **self._shared.ledger.for_checkpoint(),

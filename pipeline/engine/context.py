@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import logging
@@ -15,7 +16,7 @@ from typing import Any
 
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk, Stopped
-from pipeline.definition.context import Branch
+from pipeline.definition.context import Branch, LeftOut
 from pipeline.definition.eager import PulledFeed
 from pipeline.definition.feed import Feed
 from pipeline.definition.keys import Key, Keys
@@ -59,10 +60,12 @@ class NodeContext:
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
         self.eager = shared.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
+        shared.error_limits[self.name] = self.max_errors
         self._warned: set[str] = set()
         self._losing = threading.Lock()
         self._has_branches = False
-        self.outermost = False
+        self._watchers: list[Callable[[LeftOut], None]] = []
+        self.owner: NodeContext | None = None
         self._definition = definition
 
     @property
@@ -128,14 +131,45 @@ class NodeContext:
                 error.message += f" (one more than max_errors={self.max_errors} allows)"
             raise error
         self._note_loss(entries)
+        self._tell_owners(LeftOut("rejected", error))
 
     def set_aside(self, error: StageError) -> None:
         self.blame(error)
         self._note_loss(self.shared.ledger.reject(error, "unlimited") or ())
+        self._tell_owners(LeftOut("set aside", error))
 
     def drop(self, keys: Keys, reason: str, *, held: bool = False) -> None:
         # A sub-pipeline's reading never goes on after its end.
-        self._note_loss(self.shared.ledger.drop(self.name, keys, reason, held and self.outermost))
+        self._note_loss(self.shared.ledger.drop(self.name, keys, reason, held and self.owner is None))
+        for key in keys if self.owner else ():
+            self._tell_owners(LeftOut("dropped", StageError(reason, stage=self.name, key=key)))
+
+    def watch_left_out(self, callback: Callable[[LeftOut], None]) -> None:
+        self._watchers.append(callback)
+
+    def _tell_owners(self, record: LeftOut) -> None:
+        if (owner := self.owner) is not None:
+            for callback in owner._watchers:
+                callback(record)
+            owner._tell_owners(record)
+
+    def repeat(self, records: Sequence[LeftOut]) -> bool:
+        ledger, limits = self.shared.ledger, self.shared.error_limits
+        failures: dict[str, set[Any]] = collections.defaultdict(set)
+        for fate, error in records:
+            if fate == "rejected":
+                keys = (error.key.members or [error.key]) if error.key else []
+                failures[error.stage or ""].update([key.record for key in keys] or [error.message])
+        if any(isinstance(limit := limits[name], int) and len(failures[name]) > limit for name in failures):
+            return False
+        for record in records:
+            error = record.error
+            if record.fate == "dropped":
+                self._note_loss(ledger.drop(error.stage or "", [error.key], error.message, False))
+            else:
+                self._note_loss(ledger.reject(error, "unlimited") or ())
+            self._tell_owners(record)
+        return True
 
     @property
     def losses(self) -> tuple[Loss, ...]:

@@ -13,8 +13,9 @@ from pipeline.definition.chunk import Chunk, Position, Stopped
 from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Definition
 from pipeline.definition.tally import COUNTS, count_in, losses_in, totals, with_counts, without_losses
+from pipeline.engine.changes import Resumption, failed_stage
 from pipeline.engine.checkpoints import Checkpoints
-from pipeline.engine.identity import check_fit, for_storage
+from pipeline.engine.identity import Identity
 from pipeline.engine.monitor import Monitor
 from pipeline.engine.observing.verdict import judge
 from pipeline.engine.plan import Plan
@@ -38,10 +39,16 @@ class Execution:
     monitor: Monitor
 
     def __init__(
-        self, definition: Definition, coordinator: Coordinator, run_dir: Path | None, timeline: bool
+        self,
+        definition: Definition,
+        coordinator: Coordinator,
+        run_dir: Path | None,
+        timeline: bool,
+        accept_changes: bool,
     ) -> None:
         self.definition = definition
-        self.shared = Shared(coordinator, run_dir, definition.variables or {}, timeline)
+        self.shared = Shared(coordinator, run_dir, definition, timeline)
+        self._accept_changes = accept_changes
         self.checkpoints: Checkpoints | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
@@ -74,7 +81,9 @@ class Execution:
         self._cleanup.callback(self._close_readers)
         shared.started_with = stored.started_with(self._checkpoints_home(), position) or shared.started_with
         plan = self.plan = Plan(shared, self.definition)
-        self._identity, record = plan.identity(), None
+        identity, record = Identity(plan.identity(), shared.redact), None
+        self._cleanup.callback(identity.close)
+        self._resumption = Resumption(identity, plan.contexts[0].name, self.progress, self._accept_changes)
         plan.contexts[0].check()
         if plan.live:
             shared.ledger.never_repeats()
@@ -88,9 +97,10 @@ class Execution:
             shared.ledger.use_folder(shared.run_dir, listed)
         if record is None and position is not None:
             record = stored.unpack(position, "the position")
-            check_fit(
-                record["identity"], self._identity, "the position", "Open it with the one that saved it."
-            )
+            advice = "Open it with the pipeline that saved it."
+            self._resumption.check(record, "the position", record.get("failed_stage"), advice)
+        if self.checkpoints is not None and not self.already_finished:
+            identity.prepare()
         if record is not None:
             self.start = record["position"]
             shared.ledger.restore(record)
@@ -116,7 +126,7 @@ class Execution:
 
     def _open_checkpoints(self, run_dir: Path) -> Checkpoints:
         self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(run_dir)))
-        return Checkpoints(self._folder, self.plan, self._identity, self.progress)
+        return Checkpoints(self._folder, self.plan, self._resumption, self.progress)
 
     def _agree_to_start(self) -> None:
         """Everything has been opened and restored. One host has nobody to wait for."""
@@ -192,12 +202,13 @@ class Execution:
         step, position = training.reached
         return with_counts(position(), {training.context.name: step})
 
-    def encode(self, position: Position) -> bytes:
+    def encode(self, position: Position, error: BaseException | None) -> bytes:
         if self.plan.live:
             raise CheckpointError("a live source, such as a Queue or standard input, has no position")
-        identity = for_storage(self._identity, _LONGEST_VALUE, self.shared.redact)
         self.consumed(position)
-        record = {"identity": identity, "position": without_losses(position)}
+        record = {**self._resumption.stored(_LONGEST_VALUE), "position": without_losses(position)}
+        if stage := failed_stage(error):
+            record["failed_stage"] = stage
         return stored.pack(
             {**record, "started_with": self.shared.started_with, **self.shared.ledger.for_position()}
         )
@@ -234,6 +245,8 @@ class Execution:
             error=None if error is None else describe_exception(error),
             verdict=verdict,
             dropped=sum(stage.dropped for stage in stages.values()),
+            failed_stage=failed_stage(error),
+            changes=tuple(self._resumption.changes),
         )
 
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:

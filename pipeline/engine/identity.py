@@ -1,145 +1,170 @@
-"""What decides a pipeline's output, as flat names and values, and how two such descriptions differ."""
+"""A pipeline's identity: the facts that a position stores, and how they differ from those of a stored one."""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-import functools
-import hashlib
-import math
-import os
-import types
-import warnings
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgpack
-import numpy as np
+from pipeline.definition.contents import Contents
+from pipeline.definition.fingerprint.code import Code
+from pipeline.definition.fingerprint.walker import SECRET
+from pipeline.definition.secrets import is_secret, without_credentials
+from pipeline.engine.facts import DIGEST, LIMIT, Facts, digest, fact_name, plain
+from pipeline.engine.stage_code import StageCode, is_digest
 
-from pipeline.definition.declaration import Declaration
-from pipeline.definition.functions import function_name
-from pipeline.definition.options import Role, roles
-from pipeline.definition.references import innermost, reachable
-from pipeline.errors import CheckpointError, PipelineWarning
-
-Identity = dict[str, Any]
-CODE, VALUE, SAMPLE, LIMIT = ".code", ".#value", ".#sample", ".limit"
-"""Endings of names: of facts whose change is only warned of, and of those that may grow."""
-
-_WARNED = {CODE: "code", VALUE: "value", SAMPLE: "data"}
-_DIGEST = "digest "
-_TUPLE_DEPTH = 3
+_VERSION = "#version"
+_RESTORE = ".#restore"
+_DATA_FACT = re.compile(r"\.(number of files|size of .*|digest of the files.*|length|contents|#sample)$")
 
 
-def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[tuple[str, Any]]:
-    """The options that change the output. Defaults are left out, so that a later release can add options."""
-    for option, (annotation, default, _) in node.options().items():
-        value, marked = getattr(node, option), roles(annotation)
-        if option == "init" and value is not None:
-            yield from _describe_code(f"{name}.{option}", value)
-        if option == "name" or marked & {Role.TUNING, Role.PATH, Role.SOURCE}:
-            continue
-        if Role.LIMIT in marked:
-            yield f"{_fact(name, option)}{LIMIT if may_grow else ''}", value
-        elif option == "sinks":
-            yield f"{name}.sinks", plain(value)
-            for number, sink in enumerate(value, 1):
-                yield from describe_options(sink, f"{name}.{number}", may_grow)
-        elif option == "args":
-            yield from ((_fact(f"{name}.args", key), plain(item)) for key, item in (value or {}).items())
-        elif value is not default and plain(value) != plain(default):
-            yield _fact(name, option), plain(value)
-            if callable(value):
-                yield from _describe_code(f"{name}.{option}", value)
+class Kind(enum.Enum):
+    """What has changed, which decides whether a run can go on."""
+
+    GROWTH = "a limit, which may always grow"
+    CODE = "a stage's code, or something that it refers to"
+    ACCEPTABLE = "args, a cache's version, or data that may be only a copy"
+    DATA = "the data, which can change only between epochs"
+    RESTORE = "the weights that training starts from"
+    NEWER_RESTORE = "the weights in the same restore folder, as when the run there has gone on"
+    FIXED = "something that positions depend on"
 
 
-def _fact(owner: str, name: str) -> str:
-    """An option or argument that is named like one of the endings must not pass for it."""
-    return f'{owner}."{name}"' if f".{name}" in (CODE, LIMIT) else f"{owner}.{name}"
+class Difference(NamedTuple):
+    kind: Kind
+    text: str
+    stage: str | None = None
 
 
-def plain(value: Any) -> Any:
-    """`value` in msgpack's types. An object that they cannot hold is known by its type alone."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        return str(value)
-    if isinstance(value, float) and math.isnan(value):
-        return "nan"
-    if value is None or isinstance(value, bool | int | float | str | bytes):
-        return value
-    if isinstance(value, Declaration):
-        return value.kind
-    if isinstance(value, Mapping):
-        return {str(key): plain(value[key]) for key in sorted(value, key=str)}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted((plain(item) for item in value), key=repr)
-    if isinstance(value, np.ndarray):
-        sample = plain(value.flat[:: value.size // 1024 + 1].tolist())
-        return f"{value.dtype}{list(value.shape)} {digest(sample)}"
-    if isinstance(value, functools.partial):
-        return [function_name(value), plain(value.args), plain(value.keywords)]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return function_name(value) if callable(value) else type(value).__name__
+class Identity:
+    """Making one fingerprints the code. `redact` hides secrets in text."""
 
+    def __init__(self, facts: Facts, redact: Callable[[str], str]) -> None:
+        self._redact = redact
+        self._code = {name: StageCode(value) for name, value in facts.items() if isinstance(value, Code)}
+        self._contents = {name: value for name, value in facts.items() if isinstance(value, Contents)}
+        self._plain = {name: value for name, value in facts.items() if not isinstance(value, Code | Contents)}
 
-def digest(value: Any) -> str:
-    if isinstance(value, str) and value.startswith(_DIGEST):
-        return value
-    return (
-        _DIGEST
-        + hashlib.blake2b(msgpack.packb(value, unicode_errors="surrogateescape"), digest_size=8).hexdigest()
-    )
+    def prepare(self) -> None:
+        """The run will save itself."""
+        for contents in self._contents.values():
+            contents.prepare()
 
+    def close(self) -> None:
+        for code in self._code.values():
+            code.note_own_changes()
 
-def for_storage(identity: Identity, longest: int, redact: Callable[[str], str]) -> Identity:
-    """`identity` with a digest in place of each value that is long, or that came from the environment."""
-    shown = {name: repr(value) for name, value in identity.items()}
-    return {
-        name: value
-        if name.endswith(LIMIT) or (len(shown[name]) <= longest and redact(shown[name]) == shown[name])
-        else digest(value)
-        for name, value in identity.items()
-    }
+    def stored(self, longest: int) -> Facts:
+        """With a digest in place of each value that is over `longest` characters, or may hold a secret."""
+        stored: Facts = {_VERSION: 2}
+        for name, value in self._comparable().items():
+            shown = repr(value)
+            is_kept = len(shown) <= longest and self._redact(shown) == shown
+            stored[name] = value if is_kept or name.endswith((LIMIT, _RESTORE)) else digest(value)
+        return stored | {name: each.stored() for name, each in (self._code | self._contents).items()}
 
+    def _comparable(self) -> Facts:
+        facts = {name: _without_secret(name, value) for name, value in self._plain.items()}
+        for name, code in self._code.items():
+            facts |= {_argument(name, key): value for key, value in code.args.items()}
+        return facts
 
-def check_fit(stored: Identity, current: Identity, what: str, advice: str) -> bool:
-    """Refuse what another pipeline stored, and warn of edited code or data. Returns whether a limit grew."""
-    refused, grew = [], False
-    changed: dict[str, list[str]] = {ending: [] for ending in _WARNED}
-    for name in {**stored, **current}:
-        old, new = stored.get(name), current.get(name)
-        if digest(old) == digest(new):
-            continue
-        if name.endswith(tuple(_WARNED)):
-            subject, _, ending = name.rpartition(".")
-            changed[f".{ending}"] += [subject] if old and new else []
-        elif name.endswith(LIMIT) and old is not None and (new is None or new > old):
-            grew = True
+    def differences(self, stored: Mapping[str, Any]) -> list[Difference]:
+        """How this pipeline differs from the one that gave `stored`. Call it before any reading."""
+        found = [*self._restore_differences(stored)]
+        if _VERSION in stored:
+            current = self._comparable()
+            for name, code in self._code.items():
+                changes = code.changes_since(stored[name], _owner(name)) if name in stored else ()
+                found += [Difference(Kind.CODE, change, code.code.stage) for change in changes]
         else:
-            refused.append(_difference(name.removesuffix(LIMIT), old, new))
-    if refused:
-        # Other stages bring other options, which need no listing.
-        lines = [line for line in refused if line.startswith("stages ")] or refused
-        raise CheckpointError(f"{what} belongs to a different pipeline: {'; '.join(lines)}. {advice}")
-    for ending, noun in _WARNED.items():
-        if names := ", ".join(changed[ending]):
-            message = f"the {noun} of {names} has changed since {what} was saved"
-            warnings.warn(f"{message}; going on with the new {noun}", PipelineWarning, stacklevel=1)
-    return grew
+            current = dict(self._plain)
+            found += self._version_1_differences(stored, current)
+        arguments = tuple(f"{_owner(name)}.args." for name in self._code)
+        given = {_argument(n, k): v for n, code in self._code.items() for k, v in code.code.args.items()}
+        for name in {**stored, **current}:
+            old, new = stored.get(name), current.get(name)
+            is_optional = name.rpartition(".")[2].startswith("#") or name.endswith(".code")
+            if name in self._contents or name.endswith(_RESTORE) or digest(old) == digest(new):
+                continue
+            if is_optional and (name not in stored or name not in current):
+                continue
+            if name.endswith(LIMIT) and old is not None and (new is None or new > old):
+                kind = Kind.GROWTH
+            else:
+                is_setting = name.startswith(arguments) or name.endswith(".version")
+                is_data = _DATA_FACT.search(name)
+                kind = Kind.ACCEPTABLE if is_setting else Kind.DATA if is_data else Kind.FIXED
+            shown = given[name] if is_digest(new) and type(given.get(name)) is str else new
+            found.append(Difference(kind, self._redact(_in_words(name.removesuffix(LIMIT), old, shown))))
+        return [*found, *self._contents_differences(stored, found)]
+
+    def _contents_differences(
+        self, stored: Mapping[str, Any], found: Sequence[Difference]
+    ) -> Iterator[Difference]:
+        for name, contents in self._contents.items():
+            owner, _, fact = name.rpartition(".")
+            # Reading the data to compare it is pointless once its names or sizes differ.
+            known = any(each.kind is Kind.DATA and each.text.startswith(f"{owner}.") for each in found)
+            if fact.startswith("#") and (known or name not in stored):
+                continue
+            if change := contents.change_since(stored.get(name)):
+                kind = Kind.DATA if change.certain else Kind.ACCEPTABLE
+                yield Difference(kind, f"{owner}.{fact.removeprefix('#')}: {change.message}")
+
+    def _restore_differences(self, stored: Mapping[str, Any]) -> Iterator[Difference]:
+        """The fact has digests of the folder's path and of its weights. The first run's is kept."""
+        for name, old in stored.items():
+            if name.endswith(_RESTORE) and name in self._plain:
+                new, self._plain[name] = self._plain[name], old
+                if new is not None and (old is None or old[1] != new[1]):
+                    kind = Kind.NEWER_RESTORE if old and old[0] == new[0] else Kind.RESTORE
+                    yield Difference(
+                        kind, f"{_owner(name)}.restore has other weights than the run began with"
+                    )
+
+    def _version_1_differences(self, stored: Mapping[str, Any], current: Facts) -> Iterator[Difference]:
+        """Of the code. The other facts of format 1 are added to `current`."""
+        from pipeline.engine.facts_version_1 import CODE, VALUE, code_facts
+
+        digests: dict[str, tuple[Any, str]] = {}
+        for name, code in self._code.items():
+            current |= {_argument(name, key): plain(value) for key, value in code.code.args.items()}
+            for fact, value in code_facts(_owner(name), code.code):
+                if fact.endswith((CODE, VALUE)):
+                    digests[fact] = value, code.code.stage
+                else:
+                    current[fact] = value
+        for fact, (value, stage) in digests.items():
+            if stored.get(fact, value) != value:
+                subject, _, noun = fact.rpartition(".")
+                yield Difference(Kind.CODE, f"the {noun.lstrip('#')} of {subject} has changed", stage)
 
 
-def _difference(name: str, old: Any, new: Any) -> str:
+def _owner(name: str) -> str:
+    return name.rpartition(".#")[0].removesuffix(".init")
+
+
+def _argument(name: str, key: str) -> str:
+    return fact_name(f"{_owner(name)}.args", key)
+
+
+def _without_secret(name: str, value: Any) -> Any:
+    """Credentials may be replaced between two runs."""
+    if isinstance(value, dict):
+        return {key: _without_secret(key, item) for key, item in value.items()}
+    if is_secret(name.rpartition(".")[2], value):
+        return SECRET
+    return without_credentials(value) if isinstance(value, str) else value
+
+
+def _in_words(name: str, old: Any, new: Any) -> str:
+    name = name.replace(".#", ".")
     binary = isinstance(new, list) and any(isinstance(item, bytes) for item in new)
-    if binary or (isinstance(old, str) and old.startswith(_DIGEST)):
-        return f"{name} has changed"
+    if binary or is_digest(old) or is_digest(new) or is_secret(name.rpartition(".")[2], old):
+        is_shown = type(new) in (str, int, float) and not str(new).startswith(DIGEST)
+        return f"{name} has changed" + f" to {_shown(new)}" * is_shown
     if isinstance(old, dict) and isinstance(new, dict):
         old, new = list(old.items()), list(new.items())
     if isinstance(old, list) and isinstance(new, list) and len(repr([old, new])) > 160:
@@ -164,40 +189,3 @@ def _some(items: Sequence[Any]) -> str:
 
 def _shown(value: Any) -> str:
     return "not set" if value is None else f"{value!r:.200}"
-
-
-def _describe_code(name: str, function: Any) -> Iterator[tuple[str, str]]:
-    if code := _code_digest(function):
-        yield f"{name}{CODE}", code
-    functions, values = reachable(function)
-    if functions:
-        yield f"what {name} uses{CODE}", digest([_code_facts(each.__code__) for each in functions])
-    for label, value in values.items():
-        if (glimpse := _glimpse(value, _TUPLE_DEPTH)) is not None:
-            yield f"{label}{VALUE}", digest(glimpse)
-
-
-def _glimpse(value: Any, depth: int) -> Any:
-    """Enough of a number, a text or a tuple of them to see that it has changed. Other things give `None`."""
-    kind = type(value)
-    if issubclass(kind, int | float):
-        return hex(value) if issubclass(kind, int) else float.hex(value)
-    if not issubclass(kind, str | bytes | tuple) or not depth:
-        return None
-    if issubclass(kind, tuple):
-        return [len(value), *(_glimpse(item, depth - 1) for item in value[:: len(value) // 32 + 1])]
-    return [len(value), ascii(value[:: len(value) // 65536 + 1])]
-
-
-def _code_digest(function: Any) -> str | None:
-    function = innermost(function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    defaults = [getattr(function, name, None) for name in ("__defaults__", "__kwdefaults__")]
-    return code and digest([_code_facts(code), plain(defaults)])
-
-
-def _code_facts(code: types.CodeType) -> list[Any]:
-    constants = [
-        _code_facts(each) if isinstance(each, types.CodeType) else plain(each) for each in code.co_consts
-    ]
-    return [code.co_code, code.co_names, constants]

@@ -12,8 +12,8 @@ from pipeline.definition.effects import Snapshot
 from pipeline.definition.hosts import Hosts
 from pipeline.definition.stored import Saved
 from pipeline.definition.tally import count_in
+from pipeline.engine.changes import Resumption
 from pipeline.engine.checkpoints import Checkpoints
-from pipeline.engine.identity import Identity
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
 from pipeline.errors import CheckpointError
@@ -32,12 +32,12 @@ class JointCheckpoints(Checkpoints):
         self,
         folder: RunFolder,
         plan: Plan,
-        identity: Identity,
+        resumption: Resumption,
         progress: Callable[[Position], int],
         hosts: Hosts,
         leader: str | None,
     ) -> None:
-        super().__init__(folder, plan, identity, progress)
+        super().__init__(folder, plan, resumption, progress)
         self._hosts, self._leader = hosts, leader
         self._stored: dict[str, Any] | None = None
         self._start: Position = {}

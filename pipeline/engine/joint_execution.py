@@ -20,7 +20,7 @@ from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Checkpointing, Definition, Sink, Writer
 from pipeline.engine.checkpoints import Checkpoints
 from pipeline.engine.execution import Execution
-from pipeline.engine.identity import plain
+from pipeline.engine.facts import plain
 from pipeline.engine.joint_checkpoints import JointCheckpoints
 from pipeline.engine.meeting import meet
 from pipeline.engine.run_folder import RunFolder
@@ -75,7 +75,9 @@ class JointExecution(Execution):
             )
         run_dir.mkdir(parents=True, exist_ok=True)
         leader = self.shared.leader
-        self._joint = JointCheckpoints(self._folder, self.plan, self._identity, self.progress, hosts, leader)
+        self._joint = JointCheckpoints(
+            self._folder, self.plan, self._resumption, self.progress, hosts, leader
+        )
         return self._joint
 
     def _agree_to_start(self) -> None:
@@ -167,7 +169,7 @@ class JointExecution(Execution):
         if (hosts := self._hosts) is None:
             super()._write_summary(summary)
             return
-        own = {name: getattr(summary, name) for name in (*_SUMMED, "status", "error")}
+        own = {name: getattr(summary, name) for name in (*_SUMMED, "status", "error", "failed_stage")}
         if hosts.index and self.plan.training is not None:
             own["written"] = 0
         try:
@@ -182,6 +184,7 @@ class JointExecution(Execution):
         if summary.error is None and failed:
             self._fault = self._fault or HostError(failed[0])
         changes: dict[str, Any] = {name: sum(host[name] for host in every) for name in _SUMMED}
+        changes["failed_stage"] = next(filter(None, (host["failed_stage"] for host in every)), None)
         if self._fault is not None and (summary.error is None or self._lost):
             changes.update(status="failed", error=describe_exception(self._fault))
         elif summary.status == "finished" and any(host["status"] != "finished" for host in every):

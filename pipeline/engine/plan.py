@@ -20,8 +20,8 @@ from pipeline.definition.tally import count_in, losses_in
 from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
 from pipeline.engine.epochs import read_epochs
+from pipeline.engine.facts import LIMIT, Facts, as_fact, describe_options
 from pipeline.engine.group import Group, fuses
-from pipeline.engine.identity import LIMIT, Identity, describe_options, plain
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import Meter
 from pipeline.engine.stream import Stream
@@ -105,7 +105,7 @@ class Plan:
         plan = functools.partial(Plan, self.shared, connection=self._connection)
         context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan, self._whole)
         context.schema = self.schema
-        context.outermost = self._owner is None
+        context.owner = self._owner
         self.contexts.append(context)
         context.working_on(None)
         try:
@@ -185,9 +185,9 @@ class Plan:
                 trained = trained or isinstance(part, Training)
         return stream
 
-    def identity(self) -> Identity:
+    def identity(self) -> Facts:
         definition, top = self.definition, self._prefix is None
-        facts: Identity = {
+        facts: Facts = {
             "stages": [f"{context.name} ({context.node.kind})" for context in self.contexts],
             "seed": definition.seed,
             "shuffle": definition.shuffle,
@@ -203,7 +203,7 @@ class Plan:
         ]
         for name, own in [(self.contexts[0].name, self.reader.identity()), *operators]:
             facts.update({f"{name}.{fact}": value for fact, value in own.items()})
-        return {name: plain(value) for name, value in facts.items()}
+        return {name: as_fact(value) for name, value in facts.items()}
 
     def length(self, *, at_most: bool = False) -> int | None:
         length: int | None = self.reader.length()

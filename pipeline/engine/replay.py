@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from pipeline.definition.nodes import Definition
 from pipeline.definition.stored import Damaged, Saved, load_checkpoint, numbered, started_with
 from pipeline.definition.tally import count_in
-from pipeline.engine.identity import check_fit
+from pipeline.engine.changes import Resumption
+from pipeline.engine.identity import Identity
 from pipeline.engine.plan import Plan
 from pipeline.engine.shared import Shared
 from pipeline.errors import CheckpointError, PipelineWarning
@@ -29,7 +30,7 @@ def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
     if not run_dir.is_dir():
         raise CheckpointError(f"the run folder {run_dir} does not exist")
     coordinator = Coordinator(grace=grace)
-    shared = Shared(coordinator, run_dir, definition.variables or {}, timeline=False)
+    shared = Shared(coordinator, run_dir, definition, timeline=False)
     shared.started_with = started_with(run_dir, None) or shared.started_with
     try:
         with coordinator:
@@ -57,9 +58,12 @@ def _roll_forward(plan: Plan, run_dir: Path) -> None:
         )
     if (saved := _newest(run_dir)) is not None:
         record, position = saved.record, saved.record["position"]
-        check_fit(record["identity"], plan.identity(), f"the checkpoint in {run_dir}", "Undo the change.")
-        plan.shared.ledger.restore(record)
         training.step = count_in(position, training.context.name)
+        # Nothing of a replay is kept, so it may try edited code.
+        identity = Identity(plan.identity(), plan.shared.redact)
+        resumption = Resumption(identity, plan.contexts[0].name, lambda _: training.step, accept_changes=True)
+        resumption.check(record, f"the checkpoint in {run_dir}", None, "Undo the change.")
+        plan.shared.ledger.restore(record)
         training.restore(saved.folder / "model", record["model"], training.step)
     training.replay(run_dir)
     logger.info("replaying from %s", f"the checkpoint after step {training.step}" if saved else "the start")

@@ -50,12 +50,13 @@ class Run:
         *,
         iterated: bool = True,
         timeline: bool = False,
+        accept_changes: bool = False,
     ) -> None:
         if timeline and run_dir is None:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
         self._coordinator = Coordinator(grace=_seconds("grace", grace))
         folder = None if run_dir is None else local_path(run_dir, "a run folder")
-        self._execution = _execution_type()(definition, self._coordinator, folder, timeline)
+        self._execution = _execution_type()(definition, self._coordinator, folder, timeline, accept_changes)
         self._settings, self._iterated = (position, _seconds("stall", stall) if stall else None), iterated
         self._chunks: Queue[Chunk] | None = None
         self._demand: Queue[None] | None = None
@@ -219,7 +220,8 @@ class Run:
         """
         execution = self._prepared()
         return execution.encode(
-            execution.trained_position() if execution.plan.training else self._consumed(self._at)
+            execution.trained_position() if execution.plan.training else self._consumed(self._at),
+            self._error or self._failure,
         )
 
     def stats(self) -> RunStats:

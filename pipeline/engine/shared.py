@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.definition.eager import Eager
-from pipeline.definition.nodes import Reader
+from pipeline.definition.nodes import Definition, Reader
 from pipeline.definition.tally import Loss
 from pipeline.engine.lanes import Lanes
 from pipeline.engine.ledger import Ledger
 from pipeline.engine.observing.gil import GilProbe
 from pipeline.engine.observing.timeline import Timeline
-from pipeline.engine.redaction import Redaction
+from pipeline.engine.redaction import Redaction, secrets_of, secrets_of_environment
 from pipeline.engine.stats import Consumer, Meter
 from pipeline.errors import StageError
 from pipeline.events import EventLog
@@ -33,12 +33,13 @@ _FAILURES_KEPT = 100
 class Shared:
     """`failures` are the errors that stages have raised, whether or not the consumer has reached them.
 
-    `redact` hides the environment's values in free text, and `redact_long` in names and tags. `leader` is the
-    stage that keeps several `hosts` in step. `losses` has each node's newest, consumed or not.
+    `redact` hides secrets and variables in free text, and `redact_long` variables in names and tags.
+    `leader` is the stage that keeps several `hosts` in step. `losses` has each node's newest, consumed or
+    not.
     """
 
     def __init__(
-        self, coordinator: Coordinator, run_dir: Path | None, variables: Mapping[str, str], timeline: bool
+        self, coordinator: Coordinator, run_dir: Path | None, definition: Definition, timeline: bool
     ) -> None:
         self.coordinator = coordinator
         self.run_dir = run_dir
@@ -49,9 +50,12 @@ class Shared:
         self.timeline = Timeline() if timeline else None
         self.lanes = Lanes(self.timeline)
         self.consumer, self.gil = Consumer(), GilProbe()
-        self.redact, self.redact_long = Redaction(variables, words=True), Redaction(variables, words=False)
+        variables = definition.variables or {}
+        self.redact = Redaction(variables, [*secrets_of(definition), *secrets_of_environment()], words=True)
+        self.redact_long = Redaction(variables, words=False)
         self.ledger = Ledger(self.redact)
         self.losses: dict[str, tuple[Loss, ...]] = {}
+        self.error_limits: dict[str, int | str] = {}
         self.meters: dict[str, Meter] = {}
         self.metrics: dict[str, float] = {}
         self.readers: list[Reader] = []

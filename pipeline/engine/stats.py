@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 Status = Literal["running", "finished", "stopped", "failed"]
@@ -65,7 +65,8 @@ class RunStats:
 
     `read` counts source records, `written` rows, and `items` what came out of the last stage, of `total`
     where that is known. `metrics` has the last value of each tag. `bottleneck` names the slowest stage, and
-    `verdict` says whether it or the consumer limits the run, and what to change.
+    `verdict` says whether it or the consumer limits the run, and what to change. `changes` lists each
+    `change` that a resume went on with, and the `step` or item after which it took effect.
     """
 
     name: str | None
@@ -83,12 +84,19 @@ class RunStats:
     error: str | None
     verdict: Verdict | None = None
     dropped: int = 0
+    failed_stage: str | None = None
+    changes: Sequence[Mapping[str, Any]] = ()
 
     def as_dict(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
         stages = {name: {**vars(stage), "notes": dict(stage.notes)} for name, stage in self.stages.items()}
         verdict = self.verdict and dataclasses.asdict(self.verdict)
-        nested = {"metrics": dict(self.metrics), "stages": stages, "verdict": verdict}
+        nested = {
+            "metrics": dict(self.metrics),
+            "stages": stages,
+            "verdict": verdict,
+            "changes": list(self.changes),
+        }
         return {"format": SUMMARY_FORMAT, **vars(self), **nested}
 
 

@@ -79,7 +79,7 @@ class Items(Source, kind="source"):
         object.__setattr__(self, "_readings", [])
 
     def open(self, context: Context) -> Reader:
-        reader = _read(self.items, context, self._once)
+        reader = _read(self.items, context, self._once, self.items)
         assert reader is not None
         return reader
 
@@ -106,11 +106,12 @@ def as_source(value: Any, where: str = "") -> Source:
     return Items(value, where=where)
 
 
-def _read(value: Any, context: Context, make: Callable[[int], Any]) -> Reader | None:
+def _read(value: Any, context: Context, make: Callable[[int], Any], given: Any = None) -> Reader | None:
+    """`given` is the value if the user gave it as it is, and not a function that makes it."""
     if isinstance(value, Queue):
         return QueueReader(context, value)
     if is_sequence(value):
         return read_sequence(value, context)
     if isinstance(value, Iterable | AsyncIterable) and not isinstance(value, str | bytes):
-        return IteratedReader(context, make, not isinstance(value, Iterable))
+        return IteratedReader(context, make, not isinstance(value, Iterable), given)
     return None

@@ -15,6 +15,8 @@ from pipeline.definition.chunk import Block
 from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.copies import IMMUTABLE, copy_item, derives, detach
+from pipeline.definition.fingerprint.code import Code
+from pipeline.definition.fingerprint.data import InMemory
 from pipeline.definition.keys import Index, Keys, RowKeys, as_array, pick
 from pipeline.definition.schema import Schema
 from pipeline.errors import DefinitionError, StageError, describe_exception
@@ -67,9 +69,12 @@ class _SequenceReader(IndexedReader):
         raise NotImplementedError
 
     def identity(self) -> dict[str, Any]:
-        """A few evenly spaced items stand for the contents."""
-        sample = self._take(np.linspace(0, self.total - 1, min(self.total, _SAMPLED)).astype(int), 0)
-        return {**super().identity(), "contents": columns.rows_of(sample)}
+        data = self.items.tree if isinstance(self.items, Columns) else self.items
+        facts = {**super().identity(), "#contents": InMemory(data)}
+        if self.context.order_version == 1:  # Format 1 stored a few evenly spaced items.
+            sample = self._take(np.linspace(0, self.total - 1, min(self.total, _SAMPLED)).astype(int), 0)
+            facts["contents"] = columns.rows_of(sample)
+        return facts
 
 
 class _RangeReader(_SequenceReader):
@@ -136,7 +141,8 @@ class _DataSetReader(_SequenceReader):
         self._failed: tuple[int, int, Exception] | None = None
 
     def identity(self) -> dict[str, Any]:
-        return {"length": self.total, "type": type(self.items).__name__}
+        code = Code(self.context.name, {"items": self.items})
+        return {"length": self.total, "type": type(self.items).__name__, "#data set": code}
 
     def _take(self, index: Index, epoch: int) -> Data:
         rows: list[Any] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -39,6 +39,8 @@ class DecodeImage(ItemStage, kind="decode_image"):
     into: str | None = None
     max_pixels: Annotated[Size, Role.TUNING] = MAX_PIXELS
     workers: Annotated[Size | Literal["auto"], Role.TUNING] = "auto"
+    on_read: tuple[Callable[[str], None], ...] = dataclasses.field(default=(), metadata={"option": False})
+    """Called with the path of each file that it reads. A disk cache later in the pipeline sets them."""
 
     def validate(self) -> None:
         if not all(map(importlib.util.find_spec, ("PIL", "cykooz_resizer", "simplejpeg"))):
@@ -56,7 +58,7 @@ class DecodeImage(ItemStage, kind="decode_image"):
         background = (color, color, color) if isinstance(color, int) else color
         antialias = self.antialias is not False
         return _Decoder(
-            self.field, self.into, size, self.fit, antialias, background, self.max_pixels
+            self.field, self.into, size, self.fit, antialias, background, self.max_pixels, self.on_read
         ).decode_image
 
 
@@ -69,6 +71,7 @@ class _Decoder:
     antialias: bool
     background: tuple[int, int, int]
     max_pixels: int
+    on_read: tuple[Callable[[str], None], ...]
 
     def decode_image(self, item: Any) -> Any:
         field = self.field
@@ -94,20 +97,24 @@ class _Decoder:
                 pixels = decoding.convert(value, self.max_pixels, self.background)
             else:
                 least_side = self.size and max(self.size)
-                pixels = decoding.decode(_content(value), self.max_pixels, self.background, least_side)
+                pixels = decoding.decode(
+                    _content(value, self.on_read), self.max_pixels, self.background, least_side
+                )
         except DataError as error:
             named = f" ({value!s:.200})" if isinstance(value, str | os.PathLike) else ""
             raise DataError(f"{place}{named} cannot be decoded: {error.message}") from None
         return pixels if self.size is None else resizing.resize(pixels, self.size, self.fit, self.antialias)
 
 
-def _content(value: Any) -> bytes:
+def _content(value: Any, on_read: Iterable[Callable[[str], None]]) -> bytes:
     if type(value) is bytes:
         return value
     if isinstance(value, Mapping) and "bytes" in value:
         # Hugging Face data sets store an image as {"bytes": ..., "path": ...}.
-        return _content(value["bytes"] or value.get("path"))
+        return _content(value["bytes"] or value.get("path"), on_read)
     if isinstance(value, str | os.PathLike):
+        for tell in on_read:
+            tell(os.fspath(value))
         try:
             return Path(value).read_bytes()
         except (OSError, ValueError) as error:

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from pipeline import CheckpointError, Pipeline, PipelineWarning, sources
+from pipeline import CheckpointError, Pipeline, sources
 from pipeline.testing import check_resume
 
 
@@ -112,10 +112,12 @@ def test_epochs_may_grow_but_not_shrink(items):
         items(Pipeline(range(3)), position=position)
 
 
-def test_edited_code_gives_a_warning(items):
+def test_edited_code_is_refused_unless_accepted(items):
     position = position_after(Pipeline(range(3)).map(lambda x: x + 1), 1)
-    with pytest.warns(PipelineWarning, match=r"the code of lambda\.fn has changed"):
-        assert items(Pipeline(range(3)).map(lambda x: x + 2), position=position) == [3, 4]
+    edited = Pipeline(range(3)).map(lambda x: x + 2)
+    with pytest.raises(CheckpointError, match=r"the code of lambda has changed.*accept_changes=True"):
+        items(edited, position=position)
+    assert items(edited, position=position, accept_changes=True) == [3, 4]
 
 
 MODULE = """
@@ -154,16 +156,18 @@ def declared(source):
 @pytest.mark.parametrize(
     ("old", "new", "subject"),
     [
-        ("SCALE = 2", "SCALE = 2.5", "value of SCALE"),
-        ("(4)", "(40)", "value of CONFIG"),
-        *((f"x + {n}", f"x - {n}", r"code of what stage\.fn uses") for n in (1, 3, 5)),
+        ("SCALE = 2", "SCALE = 2.5", "SCALE was 2 and is now 2.5"),
+        ("(4)", "(40)", "CONFIG"),
+        ("x + 1", "x - 1", "helper"),
+        ("x + 3", "x - 3", "cached"),
+        ("x + 5", "x - 5", "Base.__call__"),
     ],
 )
-def test_an_edit_to_what_a_function_uses_gives_a_warning(old, new, subject, items):
+def test_an_edit_to_what_a_function_uses_is_refused(old, new, subject, items):
     position = position_after(pipe := declared(MODULE), 1)
     for same in (pipe, declared(MODULE.replace("x + 7", "x + 70"))):
         assert len(items(same, position=position)) == 2
-    with pytest.warns(PipelineWarning, match=f"the {subject} has changed"):
+    with pytest.raises(CheckpointError, match=rf"the code of stage has changed \({subject}\)"):
         items(declared(MODULE.replace(old, new)), position=position)
 
 
@@ -190,15 +194,12 @@ def test_an_argument_of_any_name_may_not_change(name, items):
 
 
 @pytest.mark.parametrize("rows", [2, 2_000_000])
-def test_a_file_that_changed_but_kept_its_size_gives_a_warning(rows, tmp_path):
+def test_a_file_that_changed_but_kept_its_size_is_refused(rows, tmp_path):
     (path := tmp_path / "a.csv").write_text("label\n" + "0\n" * rows)
     position = position_after(pipe := Pipeline(sources.csv(path)), 1)
     path.write_text("label\n0\n" + "1\n" * (rows - 1))
-    with (
-        pytest.warns(PipelineWarning, match="the data of csv has changed"),
-        pipe.open(position=position) as run,
-    ):
-        assert next(run) == {"label": 1}
+    with pytest.raises(CheckpointError, match="csv"), pipe.open(position=position, accept_changes=True):
+        pass
 
 
 def test_damaged_bytes_are_refused(items):

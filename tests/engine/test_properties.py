@@ -122,7 +122,6 @@ def test_a_random_pipeline_equals_the_reference(backend, source, length, epochs,
     assert run.stats().items == len(expected)
 
 
-@pytest.mark.filterwarnings("ignore:the code of")
 @settings(max_examples=60)
 @given(SOURCES, st.integers(0, 9), st.booleans(), SHARDS, stages_of([*REFERENCE, *RANDOM], 5))
 def test_a_random_pipeline_resumes_at_every_position_with_other_workers(
@@ -134,7 +133,6 @@ def test_a_random_pipeline_resumes_at_every_position_with_other_workers(
     check_resume(pipe, resume_with=other)
 
 
-@pytest.mark.filterwarnings("ignore:the code of")
 @settings(max_examples=15)
 @given(stages_of([*FUNCTIONS, "tolerant", "pad", "timed", "prefetch", "shuffle_buffer"], 4))
 def test_unordered_stages_lose_and_repeat_nothing_at_any_position(stages):

@@ -11,7 +11,6 @@ from pipeline import (
     DataError,
     DefinitionError,
     Pipeline,
-    PipelineWarning,
     StageError,
     load_state,
 )
@@ -187,11 +186,12 @@ def test_a_batch_that_cannot_be_sent_fails_after_all_those_before_it(bad):
     assert len(arrived) == 30
 
 
-def test_an_edit_inside_a_jitted_helper_gives_a_warning_on_a_resume(items):
+def test_an_edit_inside_a_jitted_helper_is_refused_on_a_resume(items):
     def build(helper):
         return Pipeline(range(3)).map(lambda x: int(helper(x)))
 
     with build(jax.jit(lambda x: x + 1)).open() as run:
         position = run.position()
-    with pytest.warns(PipelineWarning, match=r"the code of what lambda\.fn uses"):
-        assert items(build(jax.jit(lambda x: x + 2)), position=position) == [2, 3, 4]
+    with pytest.raises(CheckpointError, match="the code of lambda has changed"):
+        items(build(jax.jit(lambda x: x + 2)), position=position)
+    assert items(build(jax.jit(lambda x: x + 1)), position=position) == [1, 2, 3]

@@ -13,6 +13,7 @@ import pytest
 from pipeline import Pipeline, load_state, sources
 
 STORED = Path(__file__).with_name("version_1")
+OTHER_PYTHON = sys.version_info[:2] != (3, 11)  # Its bytecode is not that which was stored.
 
 
 def numbers():
@@ -47,11 +48,11 @@ def as_json(items):
     return json.loads(json.dumps(items, default=lambda array: array.tolist()))
 
 
-@pytest.mark.filterwarnings("ignore:the code of")  # Bytecode differs between Pythons.
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_position_of_version_1_resumes(name, items):
     stored = json.loads((STORED / "positions.json").read_text())[name]
-    found = as_json(items(PIPELINES[name], position=bytes.fromhex(stored["position"])))
+    position = bytes.fromhex(stored["position"])
+    found = as_json(items(PIPELINES[name], position=position, accept_changes=OTHER_PYTHON))
     assert (sorted(found) == sorted(stored["rest"])) if name == "unordered" else found == stored["rest"]
 
 
@@ -62,6 +63,7 @@ def test_a_run_folder_of_version_1_resumes(job, tmp_path):
         if stopped:
             shutil.copytree(STORED / f"stopped-{job}", folder, dirs_exist_ok=True)
         command = [sys.executable, "-m", "pipeline", "run", f"{job}.yaml", "--run-dir", "run"]
+        command += ["--accept-changes"] * OTHER_PYTHON
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert ("resuming after" in done.stderr) == stopped

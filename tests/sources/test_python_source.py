@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from pipeline import DataError, DefinitionError, Pipeline, PipelineWarning, StageError, sources
+from pipeline import DataError, DefinitionError, Pipeline, StageError, sources
 from pipeline.testing import check_resume
 
 
@@ -193,10 +193,10 @@ def test_an_iterator_that_starts_again_in_iter_is_started_once(eager, items):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_a_function_whose_iterator_is_used_up_is_warned_of(shuffle, items):
+def test_a_function_whose_iterator_is_used_up_is_an_error(shuffle, items):
     shared = iter(range(5))
-    with pytest.warns(PipelineWarning, match="no items when it was read again"):
-        assert sorted(items(Pipeline(lambda: shared, epochs=2, shuffle=shuffle))) == list(range(5))
+    with pytest.raises(StageError, match="no items when it was read again"):
+        items(Pipeline(lambda: shared, epochs=2, shuffle=shuffle))
 
 
 def test_iterating_a_pipeline_says_to_open_it():

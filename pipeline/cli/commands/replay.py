@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import shlex
 from pathlib import Path
 
 from pipeline.cli.arguments import load_pipeline
@@ -36,6 +37,12 @@ def execute(arguments: argparse.Namespace) -> int:
     if alarm is None:
         raise UsageError(f"there is nothing to replay: no state turned non-finite in {given}")
     invocation = _invocation(folder, arguments.file)
+    repeated = {override.partition("=")[0].strip() for override in arguments.overrides}
+    if missing := [f"{key}=..." for key in invocation.withheld if key not in repeated]:
+        raise UsageError(
+            "the run was given overrides that may be secret, so it did not store them; give them again: "
+            + shlex.join(["pipectl", "replay", str(given), *missing])
+        )
     say(f"in the run, {alarm}")
     with contextlib.chdir(invocation.directory):
         named = argparse.Namespace(file=invocation.file, overrides=invocation.overrides)
@@ -55,12 +62,12 @@ def execute(arguments: argparse.Namespace) -> int:
 def _invocation(folder: Path, file: str | None) -> Invocation:
     invocation = Invocation.load(folder)
     if file is not None:
-        return Invocation(os.getcwd(), file, invocation.overrides if invocation else [])
+        return (invocation or Invocation("", "", []))._replace(directory=os.getcwd(), file=file)
     if invocation is None:
         raise UsageError(
             f'"pipectl run" did not make {folder}: give --file, or call pipe.replay(run_dir) in Python'
         )
-    directory, file, _ = invocation
+    directory, file = invocation.directory, invocation.file
     if not os.path.isdir(directory) or not os.path.isfile(os.path.join(directory, file)):
         raise UsageError(f"the run was of {file} in {directory}, which is gone; give --file")
     return invocation

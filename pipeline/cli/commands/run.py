@@ -27,7 +27,7 @@ from pipeline.cli.progress import reporting
 from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
 from pipeline.engine.stats import RunStats
-from pipeline.errors import CheckpointError, PipelineError
+from pipeline.errors import ChangedError, CheckpointError, PipelineError
 from pipeline.storage.paths import local_path
 from pipeline.tracing.errors import NumericsError
 
@@ -40,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for the log, checkpoints and summary (default: a new runs/NAME/TIME)",
     )
+    add("--accept-changes", action="store_true", help="resume although the code or args have changed")
     add("--shard", metavar="INDEX/COUNT", type=_shard, help="read one of COUNT disjoint parts, from 0")
     add(
         "--grace", metavar="TIME", type=_time, default=GRACE, help="how long a stop waits for a function (5s)"
@@ -81,6 +82,7 @@ def _run(arguments: argparse.Namespace) -> int:
         arguments.stall or None,
         iterated=False,
         timeline=arguments.timeline,
+        accept_changes=arguments.accept_changes,
     )
     trains = any(stage.kind == "train" for stage in pipe.stages)
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
@@ -93,7 +95,7 @@ def _run(arguments: argparse.Namespace) -> int:
             if not repeated:
                 say(f"running {pipe.name or arguments.file} in {folder}")
             if trains and not int(arguments.host_index or 0):
-                invocation.save(folder, pipe.variables or {})
+                invocation.save(folder, pipe)
             unit = "step" if trains else "item"
             progress = reporting(run.stats, unit, prints=prints, verbose=arguments.verbose)
             with contextlib.nullcontext() if arguments.eager else progress:
@@ -104,6 +106,9 @@ def _run(arguments: argparse.Namespace) -> int:
         else:
             status = report(error)
             status = USAGE if isinstance(error, CheckpointError) and not started else status
+            if isinstance(error, ChangedError) and error.acceptable:
+                command = shlex.join(["pipectl", *arguments.words, "--accept-changes"])
+                say(f"to go on with the changes: {command}")
             faults = [error, *getattr(error, "others", ())]
             unexplained = any(isinstance(fault, NumericsError) and not fault.blame for fault in faults)
             narrower = narrowing(error, pipe, arguments.file, invocation.overrides)

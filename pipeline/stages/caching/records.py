@@ -33,7 +33,7 @@ class Encoder:
         self._tagged = False
         try:
             plain = self._plain(item)
-            return self._pack([_pack_key(key), self._tagged, plain])
+            return self._pack([pack_key(key), self._tagged, plain])
         except (TypeError, ValueError, OverflowError) as error:
             raise DataError(
                 f"a disk cache cannot hold a value of this item: {error}. It holds numbers, text, bytes and "
@@ -83,8 +83,8 @@ def _untag(value: Any) -> Any:
     return objects(_untag(value[2])).reshape(value[1])
 
 
-def _pack_key(key: Key) -> bytes:
-    members = key.members and [*map(_pack_key, key.members)]
+def pack_key(key: Key) -> bytes:
+    members = key.members and [*map(pack_key, key.members)]
     fields = [key.source, key.row, key.epoch, key.file, key.part, key.child, key.line, members]
     return msgpack.packb(fields, unicode_errors=_FILE_NAMES, buf_size=256)  # type: ignore[no-any-return]
 

@@ -6,24 +6,24 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
 from pipeline.definition.chunk import Block, Marks, Position, Stopped
 from pipeline.definition.context import Context
 from pipeline.definition.functions import keywords
-from pipeline.definition.item_stage import ItemStage
+from pipeline.definition.item_stage import ItemStage, on_cluster
 from pipeline.definition.keys import Index, Key, Keys
 from pipeline.definition.nodes import Definition, Reader, Source, Stage
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.definition.randomness import Permutation
 from pipeline.definition.schema import Schema
+from pipeline.errors import CheckpointError, StageError
 from pipeline.registry import register
 from pipeline.stages.batching import Batch
-from pipeline.stages.caching.disk import DiskStore
-from pipeline.stages.caching.fingerprint import fingerprint
 from pipeline.stages.caching.memory import MemoryStore
+from pipeline.stages.caching.stored import StoredCache
 from runners import size_of
 
 _BLOCK_ITEMS = 8192
@@ -41,7 +41,8 @@ class Cache(Stage, kind="cache"):
     which keep their keys. So a function with `rng` before a cache draws once a record, not once an epoch.
 
     A memory cache fails once it would pass `max_bytes`. A disk cache is rebuilt when the data, the stages,
-    their functions' code or `version` changes, and is never read unless it is complete.
+    their code, anything that it refers to or `version` changes. If some of that cannot be fingerprinted, such
+    as a database connection, the cache is refused until it has a `version`.
     """
 
     path: Annotated[OnePath | None, Role.TUNING] = None
@@ -93,6 +94,7 @@ class _Cached(Source, kind="cache"):
     folder: Annotated[OnePath | None, Role.TUNING]
     version: str | int | None
     max_bytes: Annotated[Size, Role.TUNING]
+    on_read: tuple[Callable[[str], None], ...] = dataclasses.field(default=(), metadata={"option": False})
 
     def open(self, context: Context) -> Reader:
         return _CacheReader(self, context)
@@ -107,7 +109,9 @@ class _CacheReader(Reader):
     def __init__(self, source: _Cached, context: Context) -> None:
         self._source = source
         self._context = context
-        self._branch = context.branch(source.upstream, "")
+        self._disk = None if source.folder is None else StoredCache(source, source.folder, context)
+        listeners = (*source.on_read, *([self._disk.journal.note_file] if self._disk else []))
+        self._branch = context.branch(self._reporting_files(source.upstream, listeners), "")
         if self._branch.live:
             raise source.refuse("a live source can be read only once, so there is nothing to cache it for")
         self.batching = self._branch.batching
@@ -115,13 +119,30 @@ class _CacheReader(Reader):
             context.warn(
                 "shuffle reorders the cached batches but not the rows in them; put cache before batch"
             )
-        self._store: MemoryStore | DiskStore
-        if source.folder is None:
-            self._store = MemoryStore(source.max_bytes)
-        else:
-            contents = fingerprint(source.upstream, context)
-            facts = {**self._branch.identity(), "#version": source.version, "#contents": contents}
-            self._store = DiskStore(source.folder, facts)
+        self._store = MemoryStore(source.max_bytes) if self._disk is None else self._disk
+        if self._disk is not None:
+            self._disk.find(source.upstream, self._branch.identity(), source.version)
+
+    def _reporting_files(
+        self, pipeline: Definition, listeners: tuple[Callable[[str], None], ...]
+    ) -> Definition:
+        """`pipeline`, in which the nodes that open files named by their items tell `listeners` of them."""
+
+        def reporting(node: Any) -> Any:
+            if hasattr(node, "pipelines"):
+                inner = [self._reporting_files(each, listeners) for each in node.pipelines]
+                return dataclasses.replace(node, pipelines=inner)
+            if not (listeners and hasattr(node, "on_read")):
+                return node
+            if on_cluster(node):
+                # Workers on other machines cannot add to the journal, nor can their files be checked here.
+                unchecked = (_refuse_file,) if self._source.version is None else ()
+                return dataclasses.replace(node, on_read=unchecked)
+            return dataclasses.replace(node, on_read=listeners)
+
+        return dataclasses.replace(
+            pipeline, source=reporting(pipeline.source), stages=[*map(reporting, pipeline.stages)]
+        )
 
     def identity(self) -> Mapping[str, Any]:
         return self._branch.identity()
@@ -130,7 +151,8 @@ class _CacheReader(Reader):
         return self._branch.schema()
 
     def length(self) -> int | None:
-        return self._branch.length() if self._store.length is None else self._store.length
+        known = self._store.length is not None and not (self._disk and self._disk.is_provisional)
+        return self._store.length if known else self._branch.length()
 
     def close(self) -> None:
         self._store.close()
@@ -139,17 +161,25 @@ class _CacheReader(Reader):
         if epoch:
             self._warn_of_frozen_draws()
         done, mark = state or (0, None)
+        if done and not isinstance(mark, int):
+            # Another filling may have set other records aside, so only this position says what comes next.
+            yield from self._compute(epoch, done, mark)
+            return
+        if self._disk is not None:
+            self._disk.take_up(mark if done else None, self._source.on_read)
         if self._store.length is None:
-            if not self._context.shuffle and not isinstance(mark, int):
-                yield from self._compute(epoch, done, mark if done else None)
+            if not self._context.shuffle and not done:
+                yield from self._compute(epoch, 0, None)
                 return
             for _ in self._compute(epoch, 0, None):
                 self._context.check()
         total = self._store.length or 0
-        if isinstance(mark, int) and mark != total:
-            self._context.warn(
-                f"the cache had {mark} items before the resume and has {total} now, so some items of this "
-                "epoch may be lost or repeated"
+        if done and mark != total:
+            raise CheckpointError(
+                f'the cache "{self._context.name}" had {mark} items when the position was saved and has '
+                f"{total} now, so items would be lost or repeated. The stages before it must give the same "
+                "items each time; a cache with a path keeps them. Start over, in another run folder if it "
+                "has one."
             )
         yield from self._serve(epoch, done, total)
 
@@ -159,7 +189,7 @@ class _CacheReader(Reader):
             add = None if done else cleanup.enter_context(self._store.filling())
             for chunk in cleanup.enter_context(contextlib.closing(self._branch.open(position))):
                 # A disk cache gives rows back, and columns with missing cells may batch to other dtypes.
-                data = chunk.rows() if isinstance(self._store, DiskStore) else chunk.data
+                data = chunk.rows() if self._disk else chunk.data
                 if add is not None and len(data):
                     add(data, chunk.keys)
                 yield Block(
@@ -190,6 +220,13 @@ class _CacheReader(Reader):
                 f'"{stage.name or stage.default_name()}" takes rng but comes before the cache, so every '
                 "epoch gets the same draws; move it after the cache for new ones"
             )
+
+
+def _refuse_file(path: str) -> None:
+    raise StageError(
+        f"the cache after this stage cannot tell when {path} changes, because a cluster's worker reads it; "
+        "give the cache a version, and change that when the files change"
+    )
 
 
 def _filling(done: int, marks: Marks, i: int) -> list[Any]:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import DefinitionError, Pipeline, PipelineWarning, sources
+from pipeline import DefinitionError, Pipeline, sources
 
 
 def plain(value):
@@ -95,14 +95,16 @@ def test_only_the_columns_asked_for_are_read(tmp_path, read):
         read(sources.parquet(tmp_path, columns=["cc2"]))
 
 
-def test_resuming_does_not_read_earlier_row_groups(tmp_path):
+def test_resuming_does_not_read_earlier_row_groups(tmp_path, monkeypatch):
+    # The damage that shows what is read would otherwise be refused as a change of the data.
+    monkeypatch.setattr("pipeline.sources.file_source.describe_files", lambda *_: {})
     pq.write_table(pa.table({"n": range(100)}), tmp_path / "a.parquet", row_group_size=10)
     pipe = Pipeline(sources.parquet(tmp_path))
     with pipe.open() as run:
         position = next(run.position() for item in run if item["n"] == 74)
     for group in range(7):
         damage(tmp_path / "a.parquet", group, 0)
-    with pytest.warns(PipelineWarning, match="data of parquet"), pipe.open(position=position) as run:
+    with pipe.open(position=position) as run:
         assert [item["n"] for item in run] == list(range(75, 100))
 
 

@@ -1,0 +1,66 @@
+"""A node's functions and `args`, and their fingerprint."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import types
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.definition.fingerprint.project import Project
+from pipeline.definition.fingerprint.state import MISSING, Slot, changed_slots, functions_of
+from pipeline.definition.fingerprint.walker import Part, Policy, Walker
+
+_REMEMBERED = 1024
+_first_seen: dict[tuple[int, Any], tuple[Any, bytes]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A fact of an identity: the functions or other objects of `stage` by option, and their `args`."""
+
+    stage: str
+    options: Mapping[str, Any]
+    args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Fingerprint:
+    """`parts` are the options of `code` and all that they refer to, by name. `args` are its arguments."""
+
+    def __init__(self, code: Code, policy: Policy) -> None:
+        self._code, self._policy = code, policy
+        given = [value for value in code.options.values() if type(value) is types.FunctionType]
+        self._project = Project([list(functions_of(function))[-1] for function in given])
+        self._state = self._walk({})
+        if self._state:
+            self._state = self._walk(self._state)
+
+    def _walk(self, changing: Mapping[tuple[int, Any], Slot]) -> dict[tuple[int, Any], Slot]:
+        walker = Walker(self._policy, self._project, changing)
+        options = {name: walker.add(value, name) for name, value in self._code.options.items()}
+        self.args: dict[str, Part] = {
+            name: walker.add(value, name, every_text=self._policy is Policy.CACHE)
+            for name, value in self._code.args.items()
+        }
+        for value in self._code.options.values():
+            walker.bind(value, self._code.args)
+        self.parts: dict[str, Part] = {f"<{name}>": part for name, part in options.items()} | walker.parts
+        return changed_slots(walker.uses, self._project)
+
+    def initial_state(self) -> list[bytes]:
+        """Digests of what the code changes as it runs, as they were when this process first met it."""
+        return sorted(map(self._first_digest, self._state.values()))
+
+    def _first_digest(self, slot: Slot) -> bytes:
+        if slot.id not in _first_seen:
+            value, owner = slot.value(), slot.owner
+            # The owner is kept, or watched, so that its id cannot come to mean another object.
+            with contextlib.suppress(TypeError):
+                owner = weakref.ref(owner, lambda _, key=slot.id: _first_seen.pop(key, None))  # type: ignore[misc]
+            if len(_first_seen) >= _REMEMBERED:
+                del _first_seen[next(iter(_first_seen))]
+            part = Walker(self._policy, self._project).add(None if value is MISSING else value)
+            _first_seen[slot.id] = owner, part.digest()
+        return _first_seen[slot.id][1]

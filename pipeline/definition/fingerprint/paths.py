@@ -1,0 +1,42 @@
+"""The files that a function's arguments and variables name."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+
+_LONGEST_PATH = 1024
+_READ_BYTES = 64 << 20
+_STRETCHES = 64
+
+
+def possible_paths(texts: Iterable[str]) -> Iterator[str]:
+    """Those of `texts` that could be paths, once each and with `~` expanded."""
+    for text in dict.fromkeys(texts):
+        if 0 < len(text) < _LONGEST_PATH and text.isprintable():
+            yield os.path.expanduser(text)
+
+
+def file_stamp(path: str) -> tuple[int, ...] | None:
+    """What changes whenever a regular file is written or replaced, or `None` if `path` is not one."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    is_file = stat.S_ISREG(status.st_mode)
+    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns) if is_file else None
+
+
+def file_digest(path: str) -> bytes | None:
+    """A digest that a copy shares: of all of a file up to 64 MiB, else of that much, evenly spaced."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size, stretch = os.fstat(file.fileno()).st_size, _READ_BYTES // _STRETCHES
+            digest = hashlib.sha256(str(size).encode())
+            for start in range(0, size, max(stretch, size // _STRETCHES)):
+                digest.update(os.pread(file.fileno(), stretch, start))
+    except OSError:
+        return None
+    return digest.digest()[:8]

@@ -1,0 +1,110 @@
+"""Which code is the user's own, and so is fingerprinted, and which belongs to a library."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline.definition.declaration import PACKAGE_FOLDER
+from pipeline.definition.fingerprint.bytecode import Import, summarize
+
+_OURS = (PACKAGE_FOLDER, os.path.join(os.path.dirname(PACKAGE_FOLDER[:-1]), "runners", ""))
+_STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
+_NEVER_THE_USERS = ("jax", "numpy")
+
+
+def namespace(module: types.ModuleType) -> dict[str, Any]:
+    """A module's variables. Asking in the usual way would load a lazy one."""
+    return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+
+
+class Project:
+    """All code outside Python, pipectl and the installed packages. A package that holds one of the stage's
+    `functions` belongs to it too, since a project may be installed.
+    """
+
+    def __init__(self, functions: list[types.FunctionType]) -> None:
+        files = [function.__code__.co_filename for function in functions]
+        self._packages = {found[1] for file in files if (found := _INSTALLED.match(file))}
+        self._packages.difference_update(_NEVER_THE_USERS)
+        own = [file for file in files if self.has_file(file) and os.path.isfile(file)]
+        self._folder = _top_folder(os.path.dirname(os.path.abspath(own[0]))) if own else os.getcwd()
+
+    def has_file(self, file: str) -> bool:
+        if file.startswith(_OURS):
+            return False
+        found = _INSTALLED.match(file)
+        return found[1] in self._packages if found else not file.startswith(_STANDARD)
+
+    def has_module(self, module: types.ModuleType) -> bool:
+        variables = namespace(module)
+        name = variables.get("__name__", "")
+        file = variables.get("__file__") or next(iter(variables.get("__path__", ())), None)
+        if file is not None:
+            return self.has_file(file) and not file.endswith((".so", ".pyd"))
+        # A notebook has no file, and nor has a module that native code made.
+        top = name.partition(".")[0]
+        return top not in sys.stdlib_module_names and (top == name or top not in sys.modules)
+
+    def has_class(self, kind: type) -> bool:
+        module = sys.modules.get(kind.__module__)
+        if module is not None and kind.__module__ != "builtins":
+            return self.has_module(module)
+        # It was made by `exec` or by native code.
+        functions = [member for member in vars(kind).values() if type(member) is types.FunctionType]
+        return any(self.has_file(function.__code__.co_filename) for function in functions)
+
+    def relative(self, path: str) -> str:
+        """`path` in a form that stays the same when the project's folder is moved."""
+        inside = path.startswith(self._folder) and path[len(self._folder) :][:1] in ("", os.sep)
+        return f"<project>{path[len(self._folder) :]}" if inside else path
+
+    def imported(self, imports: tuple[Import, ...], importer: str) -> dict[str, bytes]:
+        """A digest of each of the project's files that `imports` lead to, whether or not it is loaded yet."""
+        digests: dict[str, bytes] = {}
+        seen = {importer}
+        pending = [(each, importer) for each in imports]
+        while pending:
+            for file in self._files(*pending.pop()):
+                if str(file) not in seen:
+                    seen.add(str(file))
+                    summary = summarize(
+                        compile(file.read_bytes(), file, "exec", dont_inherit=True, optimize=2)
+                    )
+                    digests[file.name] = digests.get(file.name, b"") + summary.digest
+                    pending += [(each, str(file)) for each in summary.imports]
+        return digests
+
+    def _files(self, statement: Import, importer: str) -> Iterator[Path]:
+        beside = Path(importer).absolute().parents
+        parts = statement.module.split(".") if statement.module else []
+        if statement.level:
+            folders = [beside[statement.level - 1]]
+        else:
+            folders = [
+                Path(entry) for entry in [*sys.path, beside[0]] if self.has_file(f"{entry}/{parts[0]}")
+            ]
+        modules = [parts[:length] for length in range(1, len(parts) + 1)]
+        for folder in folders:
+            bases = [folder.joinpath(*each) for each in [*modules, *([*parts, n] for n in statement.names)]]
+            files = [file for base in bases for file in (Path(f"{base}.py"), base / "__init__.py")]
+            if found := [file for file in files if file.is_file()]:
+                yield from found
+                return
+
+
+@functools.cache
+def _top_folder(folder: str) -> str:
+    for each in (Path(folder), *Path(folder).parents[:-1]):
+        if (each / "pyproject.toml").exists() or (each / ".git").exists():
+            return str(each)
+    while os.path.exists(os.path.join(folder, "__init__.py")):
+        folder = os.path.dirname(folder)
+    return folder
