@@ -88,9 +88,10 @@ class Forward:
         if self._checks_axes:
             self._checks_axes = False
             for path, shape in crossed(function, batch, outputs):
-                self._context.warn(
+                raise self._owner.refuse(
                     f'{name}\'s output "{path}" has shape {shape}, a value for each pair of rows, so its '
-                    f"average is probably wrong; look for a ({rows}, 1) array that meets a ({rows},) one"
+                    f"average would depend on the batches; look for a ({rows}, 1) array that meets a "
+                    f"({rows},) one, or return one value for each row"
                 )
         # JAX would sort a plain dict's keys, and with them the columns of the output.
         return collections.OrderedDict(outputs)

@@ -66,12 +66,15 @@ class Lockstep:
         return None
 
     def _end(self, batch: Batch | None, feed: Feed) -> None:
-        left, ended = ([], True) if batch is None else _rest(batch, feed)
+        rest, ended = ([], True) if batch is None else _rest(batch, feed)
+        left = list(map(_rows, rest))
         shapes = {path: f"{dtype} {shape}" for path, dtype, shape in batch.shapes} if batch else {}
         hosts = self.exchange({"left": left, "ended": ended, "shapes": shapes})
         if not any(host["ended"] and len(host["left"]) <= 1 for host in hosts):
             assert batch is not None
             raise DataError(_difference([host["shapes"] for host in hosts]), key=batch.key)
+        for keys in filter(None, (each.key.members for each in rest)):
+            self._context.drop(keys, "not every host had another full batch", held=True)
         if not (rows := sum(sum(host["left"]) for host in hosts)):
             return
         amount = f"{'' if all(host['ended'] for host in hosts) else 'at least '}{rows} row{'s' * (rows > 1)}"
@@ -88,14 +91,14 @@ def _digest(shapes: Shapes) -> bytes:
     return hashlib.blake2b(repr(sorted(shapes)).encode(errors="replace"), digest_size=8).digest()
 
 
-def _rest(first: Batch, feed: Feed) -> tuple[list[int], bool]:
-    """The rows of each batch that is left, and whether that is all: the data may be endless, or slow."""
-    left = [_rows(first)]
+def _rest(first: Batch, feed: Feed) -> tuple[list[Batch], bool]:
+    """The batches that are left, and whether that is all: the data may be endless, or slow."""
+    left = [first]
     with contextlib.suppress(TimeoutError, PipelineError):
         while len(left) < _COUNTED:
             if (chunk := feed.get(_PATIENCE)) is None:
                 return left, True
-            left += map(_rows, chunk.rows())
+            left += chunk.rows()
     return left, False
 
 

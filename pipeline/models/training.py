@@ -158,8 +158,9 @@ class Trainer(Training):
 
     def _run(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
         if self.step and not self._restored:
-            self.context.warn(
-                f"the position is after step {self.step}, but the model starts from init; give state"
+            raise CheckpointError(
+                f"the position is after step {self.step}, but the model would start again from init; "
+                "give train the state that goes with it, which is run.state, or use a run folder"
             )
         try:
             self._meet()

@@ -41,6 +41,14 @@ def split_state():
     return [outcome(pipe(steps), "split") for steps in (6, 12, 12)]
 
 
+def padded_tokens():
+    documents = Pipeline([[n] * n for n in range(1, 8)])
+    evaluate = {"fn": lambda state, batch: {"token": batch["tokens"]}, "source": documents.pack(8).batch(2)}
+    pipe = Pipeline(data(23)).batch(4).train(step, init=init, mesh={"data": -1}, evaluate=evaluate)
+    summary = pipe.run_sync(run_dir="padded")
+    return [summary.metrics["eval/token"], summary.dropped]
+
+
 def uneven():
     def taken(count, **options):
         with Pipeline(data(count)).batch(4, **options).train(step, init=init).open() as run:

@@ -27,7 +27,7 @@ REFUSALS = {
 }
 CASES = (
     "trains split_state uneven timed data_failure after_failure non_finite one_breaks own_loop predicts alone"
-    " stop_in_evaluation"
+    " stop_in_evaluation padded_tokens"
 )
 YAML = """
 source: {python: "host_model:rows"}
@@ -113,6 +113,10 @@ def test_there_is_one_checkpoint_summary_lock_and_set_of_curves(pair, folder):
 
 def test_a_split_state_resumes_and_steps_may_grow(pair):
     assert [run["steps"] for run in agreed(pair["split_state"])] == [6, 12, 12]
+
+
+def test_hosts_in_a_mesh_context_average_real_tokens_and_count_what_they_drop(pair):
+    assert agreed(pair["padded_tokens"]) == [5, 7]
 
 
 def test_data_that_runs_out_unevenly_is_dropped_and_reported(pair):

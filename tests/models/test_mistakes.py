@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pipeline import DefinitionError, Pipeline, PipelineWarning, StageError, serve
+from pipeline import CheckpointError, DefinitionError, Pipeline, PipelineWarning, StageError, serve
 
 pytestmark = pytest.mark.device
 STATE = {"w": np.float32(1)}
@@ -50,9 +50,18 @@ def test_a_non_finite_prediction_is_warned_of_once(dtype):
     assert '"log" is not finite in 1 of the 8 rows so far' in message and message.endswith("row 5")
 
 
-def test_an_evaluation_that_broadcasts_is_warned_of():
-    message = only_warning(evaluated(lambda state, batch: {"error": batch["x"][:, None] - batch["x"]}, X))
-    assert '"error" has shape (4, 4), a value for each pair of rows' in message
+def test_an_evaluation_that_broadcasts_is_refused():
+    with pytest.raises(DefinitionError, match=r'"error" has shape \(4, 4\), a value for each pair of rows'):
+        evaluated(lambda state, batch: {"error": batch["x"][:, None] - batch["x"]}, X).run_sync()
+
+
+def test_a_position_without_its_state_is_refused():
+    pipe = Pipeline(X).batch(4, last="drop").train(idle, init=lambda key: STATE)
+    with pipe.open() as run:
+        next(run)
+        position = run.position()
+    with pipe.open(position=position) as run, pytest.raises(CheckpointError, match="start again from init"):
+        next(run)
 
 
 @pytest.mark.parametrize("reshape", [lambda x: x, lambda x: x.reshape(4, 4)])
