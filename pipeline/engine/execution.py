@@ -264,6 +264,11 @@ class Execution:
                 logger.warning("training took no step, because no batch reached it")
             stopping = self.shared.stopping and not self.already_finished
             status: Status = "failed" if error else "finished" if ended and not stopping else "stopped"
+            if status == "finished" and training and training.step < (steps := training.stage.bound() or 0):
+                status = "incomplete"
+                logger.warning(
+                    "the data ended after step %d of %d; give more epochs to go on", training.step, steps
+                )
             try:
                 self._commit(position, status, ended)
             except Exception as fault:

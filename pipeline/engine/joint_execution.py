@@ -187,7 +187,9 @@ class JointExecution(Execution):
         changes["failed_stage"] = next(filter(None, (host["failed_stage"] for host in every)), None)
         if self._fault is not None and (summary.error is None or self._lost):
             changes.update(status="failed", error=describe_exception(self._fault))
-        elif summary.status == "finished" and any(host["status"] != "finished" for host in every):
+        elif summary.status in ("finished", "incomplete") and any(
+            h["status"] != summary.status for h in every
+        ):
             changes.update(status="stopped")
         self.summary = dataclasses.replace(summary, **changes)
         if hosts.index == 0:

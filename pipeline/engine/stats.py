@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-Status = Literal["running", "finished", "stopped", "failed"]
+Status = Literal["running", "finished", "incomplete", "stopped", "failed"]
 SUMMARY_FORMAT = 1
 FAILED = "#failed"
 """After a filter's name, a position's count of the items that it failed on, which were not filtered."""

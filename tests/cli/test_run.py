@@ -198,3 +198,16 @@ def test_a_step_of_the_wrong_structure_is_one_message(pipectl, write, command):
     write("p.yaml", f"{ROWS}stages:\n  - batch: 4\n  - train: wrong:step\n    init: wrong:init")
     status, _, err = pipectl(command, "p.yaml")
     assert status == 2 and "error: p.yaml:4: train: " in err and "File " not in err
+
+
+@pytest.mark.device
+def test_data_that_ends_before_steps_exits_with_1(pipectl, write):
+    write("short.py", "def init(key):\n    return 0\ndef step(state, batch, key):\n    return state + 1, {}")
+    write(
+        "p.yaml",
+        f"{ROWS}stages: [{{batch: 4, last: drop}}, {{train: short:step, init: short:init, steps: 4}}]",
+    )
+    status, _, err = pipectl("run", "p.yaml", "--run-dir", "r")
+    assert status == 1 and "the data ended after step 2 of 4" in err and "incomplete after" in err
+    assert pipectl("top", "r").status == 1
+    assert pipectl("run", "p.yaml", "--run-dir", "r", "epochs=2").status == 0

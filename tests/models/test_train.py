@@ -321,3 +321,15 @@ def test_a_run_that_failed_at_its_first_step_can_be_mended_in_the_same_folder(li
     with pytest.raises(DefinitionError):
         batches(linear).train(lambda state, batch, key: state, init=linear.init).run_sync(run_dir=tmp_path)
     assert batches(linear).train(linear.step, init=linear.init).run_sync(run_dir=tmp_path).steps == 30
+
+
+def test_data_that_ends_before_steps_is_incomplete_and_goes_on_with_more_epochs(tmp_path, caplog):
+    def run(epochs):
+        data = Pipeline(np.arange(8), epochs=epochs).batch(4)
+        pipe = data.train(lambda s, b, key: (s + 1, {"step": s}), state=0, steps=4)
+        summary = pipe.write(sinks.jsonl(tmp_path / "steps.jsonl")).run_sync(run_dir=tmp_path / "run")
+        return summary.status, summary.steps, (tmp_path / "steps.jsonl").read_text().count("\n")
+
+    assert run(1) == run(1) == ("incomplete", 2, 2)
+    assert "the data ended after step 2 of 4; give more epochs to go on" in caplog.messages
+    assert run(2) == ("finished", 4, 4)

@@ -122,6 +122,8 @@ def _run(arguments: argparse.Namespace) -> int:
     _summarize(stats, folder, trains, bool(sinks), arguments.verbose, repeated)
     if stats.status == "finished":
         return status
+    if stats.status == "incomplete":
+        return status or FAILED
     if narrower and not run.live:
         say(f"to find the record, with batches of one: {narrower}")
     if unexplained and not run.live and int(arguments.hosts or 1) == 1:

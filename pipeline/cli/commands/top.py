@@ -32,7 +32,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f'no run has started in "{folder}"')
     for line in _lines(status):
         show(line)
-    return FAILED if status.state in ("failed", "killed") else 0
+    return FAILED if status.state in ("failed", "incomplete", "killed") else 0
 
 
 def _follow(folder: Path, status: Status | None) -> Status | None:
