@@ -138,24 +138,24 @@ def _finish(tree: Any, path: str, keys: Keys) -> Any:
         return trees.rebuild(tree, list(fields), values)
     if tree.ndim == 1 and tree.dtype.kind == "O":
         return _stack(exact.cells(tree), path, keys)
-    return _without_mask(tree)
+    return _without_mask(exact.restored(tree) if tree.ndim == 1 else tree)
 
 
 def _without_mask(array: Any) -> Any:
     if type(array) is np.ndarray or not np.ma.isMaskedArray(array):
         return array
-    if not array.mask.any() and (type(array) is not np.ma.MaskedArray or array.ndim > 1):
+    if not array.mask.any():
         return array.data
     # Rows would not show the dtype of cells that are all missing, and the batch must be the same as theirs.
-    return _all_missing(len(array)) if array.ndim == 1 and array.mask.all() else exact.filled(array)
-
-
-def _all_missing(length: int) -> Any:
-    return exact.NanFilled.of(np.full(length, np.nan), object)
+    if (array.ndim == 1 or array.dtype.kind == "O") and array.mask.all():
+        return exact.unknown(array.shape)
+    return exact.filled(array)
 
 
 def _as_nullable(batch: Any, nullable: Any, length: int) -> Any:
-    unknown = batch is None or (type(batch) is exact.NanFilled and batch.original.kind == "O")
+    unknown = batch is None or (
+        type(batch) is exact.NanFilled and batch.original.kind == "O" and batch.ndim == 1
+    )
     if isinstance(nullable, Mapping):
         node = {} if unknown else batch
         fields = trees.children(node)
@@ -236,7 +236,7 @@ def _stack_fields(values: Sequence[Any], first: int, path: str, keys: Keys) -> A
 def _stack_slowly(values: Sequence[Any], path: str, keys: Keys) -> Any:
     first = next((i for i, value in enumerate(values) if value is not None), None)
     if first is None:
-        return _all_missing(len(values))
+        return exact.unknown(len(values))
     if trees.children(values[first]) is not None:
         return _stack_fields(values, first, path, keys)
     shape = _shape(values[first])

@@ -78,6 +78,11 @@ def missing(shape: int | tuple[int, ...], dtype: Any = object) -> Any:
     return np.ma.MaskedArray(np.zeros(shape, dtype), True)
 
 
+def unknown(shape: int | tuple[int, ...]) -> NanFilled:
+    """Missing cells of a type that nothing shows, as a batch holds them."""
+    return NanFilled.of(np.full(shape, np.nan), object)
+
+
 def filled(array: Any) -> Any:
     """`array` as a batch holds it. If it has a mask, the missing cells become NaN, NaT or `None`."""
     if type(array) is np.ndarray or not np.ma.isMaskedArray(array):

@@ -21,6 +21,7 @@ from pipeline.definition.eager import PulledFeed
 from pipeline.definition.feed import Feed
 from pipeline.definition.keys import Key, Keys
 from pipeline.definition.nodes import Definition, Node
+from pipeline.definition.schema import Schema
 from pipeline.definition.tally import Loss, losses_in
 from pipeline.engine.observing.devices import timed_transfers
 from pipeline.engine.observing.verdict import DEVICE_KINDS
@@ -56,6 +57,7 @@ class NodeContext:
         self.seed, self.shuffle, self.shard = definition.seed, definition.shuffle, definition.shard or (0, 1)
         self.epochs = definition.epochs
         self.batching = batching
+        self.schema: Callable[[], Schema] = Schema
         self.hosts = shared.hosts if self.name == shared.leader else None
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
         self.eager = shared.eager

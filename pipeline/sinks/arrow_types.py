@@ -46,7 +46,7 @@ def widen(old: Any, new: Any, path: str = "") -> Any:
         sizes = {kind.list_size if is_fixed_size_list(kind) else -1 for kind in (old, new)}
         return pa.list_(widen(old.value_type, new.value_type, path), sizes.pop() if len(sizes) == 1 else -1)
     if is_integer(old) and is_integer(new):
-        common = np.promote_types(old.to_pandas_dtype(), new.to_pandas_dtype())
+        common = np.promote_types(str(old), str(new))
         return pa.uint64() if common.kind == "f" else pa.from_numpy_dtype(common)
     if is_floating(old) and is_floating(new):
         return max(old, new, key=lambda kind: kind.bit_width)

@@ -6,6 +6,7 @@ from pipeline.registry import provide
 
 if TYPE_CHECKING:
     from pipeline.sources.array_source import Numpy as numpy
+    from pipeline.sources.arrow_source import Arrow as arrow
     from pipeline.sources.combining.concat import Concat as concat
     from pipeline.sources.combining.merge import Merge as merge
     from pipeline.sources.combining.mix import Mix as mix
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from pipeline.sources.whole_files import Files as files
 
 __all__ = [
+    "arrow",
     "concat",
     "csv",
     "files",
@@ -43,6 +45,7 @@ provide(
     "source",
     __name__,
     {
+        "arrow": "arrow_source:Arrow",
         "concat": "combining.concat:Concat",
         "csv": "csv_source:Csv",
         "files": "whole_files:Files",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fnmatch
 import functools
 import io
 import math
@@ -22,6 +23,7 @@ from pipeline.definition.columns import Columns, Data
 from pipeline.definition.context import Context
 from pipeline.definition.keys import Index, Keys, RowKeys, as_array
 from pipeline.definition.nodes import Reader
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.formats.npy import read_header
 from pipeline.registry import register
@@ -29,10 +31,13 @@ from pipeline.sources.file_source import FileReader, FileSource
 from pipeline.sources.indexed import IndexedReader
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.mapped import MappedFile
+from pipeline.sources.reading.names import suffix_of
 from pipeline.sources.reading.pool import PoolKeys
+from pipeline.sources.reading.sampling import look_into
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.reading.watch import Watch
-from pipeline.sources.tables.fields import NoSuchColumn, matching
+from pipeline.sources.tables.array_tables import Form, JoinedArrays
+from pipeline.sources.tables.fields import NeedsOption, matching
 
 # Each mapped file holds a descriptor.
 _MAPPED_FILES = 128
@@ -55,20 +60,26 @@ class Numpy(FileSource, kind="numpy"):
     def format(self, files: Sequence[DataFile], context: Context) -> _Arrays:
         if files[0].pipe:
             raise self.refuse(f"arrays are read from files, not from {files[0].name}", "path")
-        format = _Arrays(self.field, self.columns)
+        format, names = _Arrays(self.field, self.columns), dict[str, None]()
+        # Named arrays are joined by name, so each file that may have some is looked at.
+        surveyed = [files[0], *(file for file in files[1:] if self.columns or suffix_of(file.name) == ".npz")]
+        forms: dict[Any, tuple[str, Form]] = {}
+        found = look_into(surveyed, lambda file: (file.name, format.form(file, names)), {}, context)
         try:
-            with format.members(files[0]):
-                pass
-        except NoSuchColumn as error:
-            raise self.refuse(error.message, "columns") from None
-        except DataError:
-            # Reading meets the fault again, and gives it a key.
-            pass
-        return format
+            with contextlib.closing(found):
+                for name, form in found:
+                    forms.setdefault(frozenset(form.items()), (name, form))
+            if forms and self.columns is not None:
+                matching(self.columns, names, "columns")
+            joined = JoinedArrays.of(dict(forms.values())) if len(forms) > 1 else None
+        except NeedsOption as error:
+            raise self.refuse(error.message, error.option) from None
+        return dataclasses.replace(format, joined=joined)
 
     def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
         if context.shuffle and len(files) <= _MAPPED_FILES:
-            tables = list(filter(None, map(self.format(files, context).table, files)))
+            format = self.format(files, context)
+            tables = [] if format.joined else list(filter(None, map(format.table, files)))
             forms = [table.form() for table in tables]
             if forms and forms.count(forms[0]) == len(files):
                 return _ShuffledReader(self, context, tables)
@@ -151,9 +162,23 @@ class _Arrays(Format):
     container = "zip"
     field: str
     columns: str | Sequence[str] | None
+    joined: JoinedArrays | None = None
+
+    def form(self, file: DataFile, names: dict[str, None]) -> Form:
+        """The fields that are read from the file. The names of all that it has are added to `names`."""
+        with self.members(file, names) as members:
+            empty = self.fields({name: member.over(b"", 0) for name, member in members.items()})
+        kept = {name: empty[name] for name in self._chosen(list(empty))}
+        return {
+            name: np.dtype((object if a.dtype.kind in "US" else a.dtype.newbyteorder("="), a.shape[1:]))
+            for name, a in kept.items()
+        }
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        return Schema() if self.joined is None else self.joined.schema()
 
     @contextlib.contextmanager
-    def members(self, file: DataFile) -> Iterator[dict[str, _Member]]:
+    def members(self, file: DataFile, names: dict[str, None] | None = None) -> Iterator[dict[str, _Member]]:
         """The file's arrays, which have the same length. An .npy file's is under the empty name."""
         with contextlib.ExitStack() as cleanup:
             try:
@@ -163,12 +188,16 @@ class _Arrays(Format):
                     file.open_stored() if plain else file.open(container="zip")
                 )
                 if magic.startswith(b"PK") and plain:
-                    members = self._archive(cleanup.enter_context(zipfile.ZipFile(stored)), stored, cleanup)
+                    archive = cleanup.enter_context(zipfile.ZipFile(stored))
+                    own = [name.removesuffix(".npy") for name in archive.namelist()]
+                    members = self._archive(archive, stored, cleanup)
                 elif magic == b"\x93NUMPY":
                     members = {"": _member(stored, file.name, *((0, file.size) if plain else (None, None)))}
-                    self._chosen(members[""].dtype.names or [self.field])
+                    own = list(members[""].dtype.names or [self.field])
                 else:
                     raise DataError("this is not an .npy or .npz file")
+                if names is not None:
+                    names.update(dict.fromkeys(own))
                 lengths = {name or self.field: member.shape[:1] for name, member in members.items()}
                 if len(set(lengths.values())) != 1 or () in lengths.values():
                     shapes = ", ".join(
@@ -183,14 +212,19 @@ class _Arrays(Format):
                 raise DataError(f"the file cannot be read as NumPy data: {error}") from error
 
     def _chosen(self, names: Sequence[str]) -> Sequence[str]:
-        return names if self.columns is None else matching(self.columns, names, "columns")
+        if self.columns is None:
+            return names
+        patterns = [self.columns] if isinstance(self.columns, str) else self.columns
+        present = [pattern for pattern in patterns if pattern in names or fnmatch.filter(names, pattern)]
+        return matching(present, names, "columns")
 
     def _archive(
         self, archive: zipfile.ZipFile, stored: Any, cleanup: contextlib.ExitStack
     ) -> dict[str, _Member]:
         entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
         members = {}
-        for name in self._chosen(list(entries)):
+        # A file that lacks all the chosen arrays still has rows, which another array counts.
+        for name in self._chosen(list(entries)) or list(entries)[:1]:
             entry, offset = entries[name], None
             if entry.compress_type == zipfile.ZIP_STORED:
                 stored.seek(entry.header_offset + 26)
@@ -203,7 +237,7 @@ class _Arrays(Format):
             return dict(arrays)
         array = arrays[""]
         return (
-            {name: array[name] for name in self._chosen(array.dtype.names)}
+            {name: array[name] for name in self._chosen(array.dtype.names) or array.dtype.names[:1]}
             if array.dtype.names
             else {self.field: array}
         )
@@ -227,9 +261,8 @@ class _Arrays(Format):
                 tables = (self.fields(dict(zip(members, block, strict=True))) for block in blocks)
             for table in tables:
                 rows = range(row, row := row + len(next(iter(table.values()))))
-                yield Piece(
-                    Columns({name: _native(a) for name, a in table.items()}, len(rows)), rows, Cursor(0, row)
-                )
+                data = Columns({name: _native(a) for name, a in table.items()}, len(rows))
+                yield Piece(data if self.joined is None else self.joined.columns(data), rows, Cursor(0, row))
 
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:
         with self.members(file) as members:

@@ -45,7 +45,6 @@ from pipeline.sources.reading.blocks import report
 from pipeline.sources.reading.elsewhere import Delegable, Loader, Workers, visible
 from pipeline.sources.reading.file_set import describe_files
 from pipeline.sources.reading.format import Cursor, Format
-from pipeline.sources.reading.gaps import settled
 from pipeline.sources.reading.listing import BadLocation
 from pipeline.sources.reading.locations import Finder
 from pipeline.sources.reading.names import is_bookkeeping, suffix_of, unpacked_name
@@ -136,9 +135,11 @@ def source_for(path: str) -> FileSource | None:
     """The source that reads a file, glob or local folder, going by its suffix; `None` if there is none."""
     readers = [kind for kind in kinds("source", plugins=True).values() if issubclass(kind, FileSource)]
     by_suffix = {suffix: kind for kind in readers for suffix in kind.suffixes}
-    if not os.path.isdir(path):
-        # In a folder, such files are more often notes about the data than data.
-        by_suffix |= {".json": by_suffix[".jsonl"], ".log": by_suffix[".txt"]}
+    # In a folder, such files are more often notes about the data than data.
+    if os.path.isdir(path):
+        del by_suffix[".json"]
+    else:
+        by_suffix[".log"] = by_suffix[".txt"]
     inside = (name for _, _, names in os.walk(path) for name in sorted(names) if not is_bookkeeping(name))
     for name in inside if os.path.isdir(path) else [without_secrets(path)]:
         if kind := by_suffix.get(suffix_of(unpacked_name(name))) or by_suffix.get(suffix_of(name)):
@@ -162,6 +163,8 @@ class FileReader(Reader, Delegable):
         self._may_fit = context.shuffle and not self.live
         # A pipe may stay silent for long, and opening a run must not wait for it.
         self._found = None if self.live else source.format(files, context)
+        if self._found is not None and not context.shuffle:
+            self._size = max(self._size, min(self._found.piece_bytes, source.shuffle_bytes // LANES))
 
     @functools.cached_property
     def _format(self) -> Format:
@@ -235,14 +238,16 @@ class FileReader(Reader, Delegable):
             return None
         held = []
         for part in whole(self._files):
-            with contextlib.closing(part.read(self._format, LANE_BYTES)) as pieces:
+            with contextlib.closing(
+                part.read(self._format, max(LANE_BYTES, self._format.piece_bytes))
+            ) as pieces:
                 for piece in pieces:
                     context.check()
                     room -= size_of(piece.data)
                     if room < 0:
                         return None
                     report(context, part, piece, epoch)
-                    held.append((part, piece._replace(data=settled(piece.data))))
+                    held.append((part, piece))
         return PoolReader(context, self._format, Pool(held))
 
     @functools.cached_property

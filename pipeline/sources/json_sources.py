@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from pipeline.definition.context import Context
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.reading.coding import Coding, Encoding
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.json_arrays import element_ends
 from pipeline.sources.reading.lines import Run, read_runs
+from pipeline.sources.reading.sampling import sampled_schema
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.text_source import Encoded, Lines, split_lines
 
@@ -65,6 +67,9 @@ class _JsonLines(Lines):
             raise DataError(
                 "the file holds one JSON array, not a value on each line; read it with the json source"
             )
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        return sampled_schema(self, files)
 
     def decode(self, record: str) -> Any:
         # Files that were joined end to end keep each one's byte-order mark.

@@ -9,7 +9,7 @@ from pipeline.registry import register
 from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.table_source import Table
-from pipeline.sources.tables.fields import Fields, NoSuchColumn
+from pipeline.sources.tables.fields import Fields, NeedsOption
 
 
 @register
@@ -24,11 +24,11 @@ class Parquet(Table, kind="parquet"):
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         from pipeline.sources.tables.row_groups import RowGroups
 
-        if files[0].size is None:
+        if files[0].pipe:
             raise self.refuse(
                 f"a Parquet file is read from its end, which {files[0].name} does not allow", "path"
             )
         try:
-            return RowGroups.survey(files, Fields(self.columns, self.stack), self.path)
-        except NoSuchColumn as error:
+            return RowGroups.survey(files, Fields(self.columns, self.stack), self.path, context)
+        except NeedsOption as error:
             raise self.refuse(error.message, error.option) from None

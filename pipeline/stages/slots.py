@@ -77,7 +77,7 @@ class Slots:
 def _masked_like(leaf: Array, store: Array) -> Array:
     """`store`, able to hold the missing cells of `leaf`."""
     masked = isinstance(leaf, np.ma.MaskedArray) and not isinstance(store, np.ma.MaskedArray)
-    return store.view(type(leaf)) if masked else store
+    return store.view(np.ma.MaskedArray) if masked else store
 
 
 def _layout(data: Data) -> list[Any] | None:

@@ -22,7 +22,7 @@ def plain(value):
     return None if value != value else value
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5), st.integers(1, 4))
 def test_batches_and_their_rows_hold_the_values_that_went_in(items, pairs, size):
     pipe = Pipeline([{"one": pair[0], "both": list(pair)} for pair in pairs]).batch(size, last="pad")

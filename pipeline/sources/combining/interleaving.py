@@ -18,7 +18,6 @@ from pipeline.sources.combining.branches import BranchReader, Combination
 from pipeline.sources.combining.cursor import Cursor
 from pipeline.sources.combining.openings import Openings
 from pipeline.sources.combining.rotation import Rotation
-from pipeline.sources.reading.gaps import stray
 
 Picks = np.ndarray[Any, Any]
 
@@ -105,7 +104,7 @@ def _gather(picks: Picks, cursors: Sequence[Cursor | Rotation]) -> tuple[Data, K
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])
     if isinstance(data, Columns):
         # Which branches meet in a block depends on timing, so text takes the form that it has in rows.
-        data = Columns(trees.map_leaves(_text_as_objects, stray(data.tree)), len(data))
+        data = Columns(trees.map_leaves(_text_as_objects, data.tree), len(data))
     if len(parts) < 2:
         return data, keys
     order = np.empty(len(picks), np.int64)

@@ -67,6 +67,9 @@ class Format:
     reader_bytes: int = 0
     """The memory that a `read` holds besides its piece, if large. It limits how many run at once."""
 
+    piece_bytes: int = 0
+    """The least size of a piece that is worth reading, if large. It is used unless a shuffle streams."""
+
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         """The records from `start` to the end of the file, in pieces of about `size` bytes.
 

@@ -1,24 +1,56 @@
-"""Finding the fields that some records lack, in formats whose records each have their own."""
+"""A source's first look at its files: all their headers, or the first records of a few."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pipeline.definition import columns, exact
+from pipeline.definition.context import Context
 from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
+from pipeline.sources.reading.ahead import ahead
 from pipeline.sources.reading.format import Cursor, Format
 from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.tables.fields import NeedsOption
+
+T = TypeVar("T")
 
 _LOCAL_FILES = 64
 _REMOTE_FILES = 16
 _SAMPLED_BYTES = 1 << 20
 # Deeper than this, a batch of the values is of no use, and looking would pass Python's limit on recursion.
 _DEEPEST = 16
+
+
+def look_into(
+    files: Sequence[DataFile], look: Callable[[DataFile], T], unread: dict[str, str], context: Context
+) -> Generator[T]:
+    """What `look` finds in each file. One that it cannot read is put in `unread` instead, with the reason.
+
+    Reading reports that in its place among the records, so that `max_errors` can set the file aside.
+    """
+
+    def attempt(file: DataFile) -> list[T]:
+        context.check()
+        try:
+            return [look(file)]
+        except NeedsOption:
+            raise
+        except DataError as error:
+            unread[file.path] = error.message
+            return []
+
+    if len(files) == 1 or all(file.filesystem is None for file in files):
+        for file in files:
+            yield from attempt(file)
+        return
+    with contextlib.closing(ahead(context, attempt, files)) as outcomes:
+        for outcome in outcomes:
+            yield from outcome.result()
 
 
 def sampled_files(files: Sequence[DataFile]) -> Sequence[DataFile]:

@@ -2,59 +2,127 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.definition.columns import objects
+from pipeline.definition import exact
+from pipeline.definition.columns import Columns, objects
 
 _types = pa.types
+# What Python's own text or bytes object takes besides its content.
+OBJECT_BYTES = 56
 
 
-def to_numpy(column: Any, nullable: bool = False) -> Any:
-    """A writable leaf of `Columns`, or a dict of them for a struct.
+def to_numpy(column: Any, kind: Any = None) -> Any:
+    """A writable leaf of `Columns`, or a dict of them for a struct, with the values of `column`.
 
-    Numbers are masked if some are missing, or if `nullable` says that others of the column are. Lists of
-    numbers become arrays: one with a further axis if they have the same length.
+    Numbers and times are masked if some are missing. Lists of numbers become arrays: one with a further axis
+    if they have the same length. `kind` is a wider type to convert to, as `plain_type` writes it; a value
+    that it cannot hold keeps its own type.
     """
     if isinstance(column, pa.ChunkedArray):
-        if _is_number(column.type) and not column.null_count and not nullable and column.num_chunks:
+        if kind is None and is_number(column.type) and not column.null_count and column.num_chunks:
             return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks])
         column = column.combine_chunks()
-    kind = column.type
-    if isinstance(kind, pa.FixedShapeTensorType) and not column.null_count and len(column):
-        return np.array(column.to_numpy_ndarray())
-    if isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.UuidType):
-        return to_numpy(column.storage, nullable)
-    if _types.is_dictionary(kind):
-        return to_numpy(column.dictionary_decode(), nullable)
-    if _is_number(kind):
-        return _numbers(column, nullable)
-    if _types.is_timestamp(kind) or _types.is_date(kind) or _types.is_duration(kind):
-        values = np.array(column.to_numpy(zero_copy_only=False))
-        return np.ma.MaskedArray(values, np.isnat(values)) if column.null_count else values
-    if _types.is_struct(kind) and kind.num_fields and not column.null_count:
-        return {field.name: to_numpy(child) for field, child in zip(kind, column.flatten(), strict=True)}
-    if _is_list(kind) and (lists := _lists(column)) is not None:
+    own = column.type
+    if _is_scalar(own) and (kind is None or own == kind):
+        return _scalars(column)
+    if kind is not None and column.null_count == len(column):
+        return exact.missing(len(column), dtype_of(kind)) if _is_scalar(kind) else np.full(len(column), None)
+    if _is_scalar(own):
+        return exact.converted(_scalars(column), dtype_of(kind))
+    if isinstance(own, pa.FixedShapeTensorType):
+        return _tensors(column)
+    if isinstance(own, pa.BaseExtensionType) and not isinstance(own, pa.UuidType):
+        return to_numpy(column.storage, kind)
+    if _types.is_dictionary(own):
+        return to_numpy(column.dictionary_decode(), kind)
+    if _types.is_struct(own) and (own if kind is None else kind).num_fields:
+        return _structs(column, kind)
+    if is_list(own) and (lists := _lists(column, kind)) is not None:
         return lists
-    if _types.is_string(kind) or _types.is_large_string(kind) or _types.is_binary(kind):
+    if _types.is_string(own) or _types.is_large_string(own) or _types.is_binary(own):
         return np.array(column.to_numpy(zero_copy_only=False))
     return objects(column.to_pylist())
 
 
-def _is_number(kind: Any) -> bool:
+def plain_type(kind: Any) -> Any:
+    """`kind` without what makes no difference to its values, such as dictionary encoding."""
+    if isinstance(kind, pa.BaseExtensionType):
+        special = isinstance(kind, pa.FixedShapeTensorType | pa.UuidType)
+        return kind if special else plain_type(kind.storage_type)
+    if _types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if _types.is_struct(kind):
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
+    if is_list(kind):
+        return pa.list_(plain_type(kind.value_type), getattr(kind, "list_size", -1))
+    if _types.is_map(kind):
+        return pa.map_(plain_type(kind.key_type), plain_type(kind.item_type))
+    if _types.is_large_string(kind) or _types.is_string_view(kind):
+        return pa.string()
+    binary = _types.is_large_binary(kind) or _types.is_binary_view(kind) or _types.is_fixed_size_binary(kind)
+    return pa.binary() if binary else kind
+
+
+def dtype_of(kind: Any) -> np.dtype[Any]:
+    """The dtype of a plain type's values; for an array of a fixed shape, with that shape."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return np.dtype((dtype_of(kind.value_type), tuple(kind.shape)))
+    if _types.is_fixed_size_list(kind):
+        inner = dtype_of(kind.value_type)
+        return np.dtype((inner.base, (kind.list_size, *inner.shape)))
+    return _scalar_dtype(kind) if _is_scalar(kind) else np.dtype(object)
+
+
+def row_bytes(column: Any) -> Any:
+    """The memory that each row takes once it is decoded, or one number if it is the same for all."""
+    kind = column.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return row_bytes(column.storage)
+    if _types.is_dictionary(kind) and column.null_count < len(column):
+        sizes = row_bytes(column.dictionary)
+        return sizes[np.asarray(column.indices.fill_null(0))] if np.ndim(sizes) else sizes
+    if _types.is_struct(kind):
+        return sum(map(row_bytes, column.flatten()))
+    if is_list(kind):
+        sizes, lengths = row_bytes(column.flatten()), _lengths(column)
+        if not np.ndim(sizes):
+            return lengths * sizes
+        return np.diff(np.concatenate([[0], np.cumsum(sizes)])[np.cumsum(lengths)], prepend=0)
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        import pyarrow.compute as pc
+
+        return np.asarray(pc.binary_length(column).fill_null(0), np.int64) + OBJECT_BYTES
+    return max(1, kind.bit_width // 8 if _is_scalar(kind) else column.nbytes // max(1, len(column)))
+
+
+def is_number(kind: Any) -> bool:
     return bool(_types.is_integer(kind) or _types.is_floating(kind) or _types.is_boolean(kind))
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     return bool(_types.is_list(kind) or _types.is_large_list(kind) or _types.is_fixed_size_list(kind))
 
 
-def _numbers(column: Any, nullable: bool) -> Any:
+def _is_scalar(kind: Any) -> bool:
+    return bool(
+        is_number(kind) or _types.is_timestamp(kind) or _types.is_date(kind) or _types.is_duration(kind)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _scalar_dtype(kind: Any) -> np.dtype[Any]:
+    return pa.array([], kind).to_numpy(zero_copy_only=False).dtype  # type: ignore[no-any-return]
+
+
+def _scalars(column: Any) -> Any:
     if not column.null_count:
-        values = np.array(column.to_numpy(zero_copy_only=False))
-        return np.ma.MaskedArray(values, False) if nullable and values.dtype.kind != "f" else values
+        return np.array(column.to_numpy(zero_copy_only=False))
     missing = column.is_null().to_numpy(zero_copy_only=False)
     present = column.drop_null().to_numpy(zero_copy_only=False)
     values = np.zeros(len(column), present.dtype)
@@ -62,18 +130,56 @@ def _numbers(column: Any, nullable: bool) -> Any:
     return np.ma.MaskedArray(values, missing)
 
 
-def _lists(column: Any) -> Any:
-    """Lists of numbers, at any depth, as arrays; `None` if they hold anything else or have gaps."""
-    inner = column.flatten()
-    if inner.null_count or not (_is_number(inner.type) or _is_list(inner.type)):
-        return None
-    values = _numbers(inner, False) if _is_number(inner.type) else _lists(inner)
-    if values is None or values.dtype.kind == "O":
-        return None
-    lengths = column.value_lengths().fill_null(0).to_numpy()
-    if len(column) and not column.null_count and (lengths == lengths[0]).all():
-        return values.reshape(len(column), int(lengths[0]), *values.shape[1:])
-    stops = np.cumsum(lengths, dtype=np.int64).tolist()
-    cells = objects([values[start:stop].copy() for start, stop in zip([0, *stops], stops, strict=False)])
-    cells[column.is_null().to_numpy(zero_copy_only=False)] = None
+def _tensors(column: Any) -> Any:
+    if len(column) and not column.null_count:
+        return np.array(column.to_numpy_ndarray())
+    cells = np.full(len(column), None)
+    if column.null_count < len(column):
+        cells[column.is_valid().to_numpy(zero_copy_only=False)] = objects(_tensors(column.drop_null()))
     return cells
+
+
+def _structs(column: Any, kind: Any) -> Any:
+    given = dict(zip([field.name for field in column.type], column.flatten(), strict=True))
+    kinds = dict.fromkeys(given) if kind is None else {field.name: field.type for field in kind}
+    fields = {name: to_numpy(given.get(name, pa.nulls(len(column))), kinds[name]) for name in kinds}
+    return _with_nulls(Columns(fields, len(column)).rows(), column) if column.null_count else fields
+
+
+def _lists(column: Any, kind: Any) -> Any:
+    """Lists of numbers as arrays, or as lists where they have gaps; `None` for any others, or ragged ones."""
+    inner, inner_kind = column.flatten(), None if kind is None else kind.value_type
+    if is_number(inner.type if kind is None else inner_kind):
+        values = to_numpy(inner, inner_kind)
+    elif is_list(inner.type) and not inner.null_count:
+        values = _lists(inner, inner_kind)
+        if values is None or values.dtype.kind == "O":
+            return None
+    else:
+        return None
+    lengths = _lengths(column)
+    plain = type(values) is np.ndarray and values.dtype.kind != "O"
+    if plain and len(column) and not column.null_count and (lengths == lengths[0]).all():
+        return values.reshape(len(column), int(lengths[0]), *values.shape[1:])
+    spans = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
+    if plain:
+        return _with_nulls([values[start:stop].copy() for start, stop in spans], column)
+    return _with_nulls([_irregular(values[start:stop]) for start, stop in spans], column)
+
+
+def _irregular(values: Any) -> Any:
+    """One list, from among some that have gaps or values of another type, as it would be without those."""
+    if values.dtype.kind == "O" and len(values):
+        values = exact.from_cells(exact.cells(values))
+    odd = np.ma.is_masked(values) or (values.dtype.kind == "O" and len(values))
+    return exact.cells(values) if odd else np.array(values, None if values.dtype.kind != "O" else np.int64)
+
+
+def _lengths(column: Any) -> np.ndarray[Any, Any]:
+    return np.asarray(column.value_lengths().fill_null(0), np.int64)
+
+
+def _with_nulls(cells: list[Any], column: Any) -> Any:
+    leaf = objects(cells)
+    leaf[column.is_null().to_numpy(zero_copy_only=False)] = None
+    return leaf

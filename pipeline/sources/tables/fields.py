@@ -151,4 +151,6 @@ def _stacked(leaves: list[Any], nullable: bool) -> Any:
 
 
 def _with_nan(values: Any, nullable: bool) -> Any:
+    if values.dtype.kind == "O" and np.ma.getmaskarray(values).all():
+        return exact.unknown(values.shape)
     return exact.nan_filled(values) if nullable and values.dtype.kind in "biu" else exact.filled(values)

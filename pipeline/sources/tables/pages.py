@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import bisect
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
 _DICTIONARY_ENCODINGS = (2, 8)
@@ -35,8 +34,14 @@ class Pages:
         self._offsets = [self.start]
         self._coded: list[bool] = []
 
-    def holding(self, file: Any, rows: range) -> tuple[bytes, int]:
-        """The stored pages that hold `rows`, after the dictionary if they use it, and their first row."""
+    def first_row(self, file: Any, row: int) -> int:
+        """The first row of the page that holds `row`."""
+        while self._rows[-1] <= row:
+            self._find_next(file)
+        return self._rows[bisect.bisect_right(self._rows, row) - 1]
+
+    def holding(self, file: Any, rows: range) -> bytes:
+        """The stored pages that hold `rows`, after the dictionary if they use it."""
         while self._rows[-1] < rows.stop:
             self._find_next(file)
         first = bisect.bisect_right(self._rows, rows.start) - 1
@@ -44,7 +49,7 @@ class Pages:
         data = file.read_at(self._offsets[stop] - self._offsets[first], self._offsets[first])
         if any(self._coded[first:stop]):
             data = file.read_at(self._offsets[0] - self.start, self.start) + data
-        return data, self._rows[first]
+        return data
 
     def _find_next(self, file: Any) -> None:
         at = self._offsets[-1]
@@ -65,19 +70,29 @@ class Pages:
         self._coded.append(encoding in _DICTIONARY_ENCODINGS)
 
 
-def read_rows(file: Any, footer: Any, group: int, columns: Mapping[str, Pages], rows: range) -> Any:
-    """`rows` of a row group as a record batch. Only one column's decoder is in memory at a time."""
+def read_rows(
+    file: Any, reopen: Callable[[Any], Any], group: int, columns: Mapping[str, Pages], rows: range, most: int
+) -> Any:
+    """`rows` of a row group as a record batch. `reopen` gives a Parquet reader of a stand-in for `file`.
+
+    Only one column's decoder is in memory at a time, and it decodes at `most` so many rows at once.
+    """
     excerpt, arrays = _Excerpt(file.size()), []
-    with pq.ParquetFile(
-        excerpt, metadata=footer, buffer_size=1 << 14, pre_buffer=False, page_checksum_verification=True
-    ) as parquet:
+    with reopen(excerpt) as parquet:
+        total = parquet.metadata.row_group(group).num_rows
         for name, pages in columns.items():
-            data, first = pages.holding(file, rows)
-            excerpt.show(pages.start, data)
-            batch = next(parquet.iter_batches(rows.stop - first, [group], [name], use_threads=False), None)
-            if batch is None or len(batch) != rows.stop - first or batch.schema.names != [name]:
-                raise Unreachable
-            arrays.append(batch.column(0).slice(rows.start - first))
+            first = pages.first_row(file, rows.start)
+            size = min(most, rows.stop - first)
+            starts = range(first, rows.stop, size)
+            excerpt.show(pages.start, pages.holding(file, range(first, min(total, starts[-1] + size))))
+            batches, kept = parquet.iter_batches(size, [group], [name], use_threads=False), []
+            for start in starts:
+                batch = next(batches, None)
+                if batch is None or len(batch) != min(size, total - start) or batch.schema.names != [name]:
+                    raise Unreachable
+                if start + size > rows.start:
+                    kept.append(batch.column(0)[max(0, rows.start - start) : rows.stop - start])
+            arrays.append(kept[0] if len(kept) == 1 else pa.concat_arrays(kept))
     return pa.record_batch(arrays, list(columns))
 
 

@@ -4,155 +4,115 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-import re
-import urllib.parse
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from pipeline.definition.columns import Columns
+from pipeline.definition.context import Context
+from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
-from pipeline.sources.reading.gaps import stray
-from pipeline.sources.reading.retries import retrying
-from pipeline.sources.reading.streams import DataFile, Stream
-from pipeline.sources.tables.arrays import to_numpy
-from pipeline.sources.tables.fields import Fields, NoSuchColumn, assemble, needed
+from pipeline.sources.reading.sampling import look_into
+from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.tables.arrow_files import BLOCK_BYTES, Damaged, decoding
+from pipeline.sources.tables.expansion import safe_rows, stored_memory
+from pipeline.sources.tables.fields import Fields, needed
+from pipeline.sources.tables.footers import ParquetFile, open_parquet
+from pipeline.sources.tables.joining import JoinedTable, Plan, may_need
 from pipeline.sources.tables.pages import Pages, Unreachable, read_rows
+from pipeline.sources.tables.partitions import Partitions
 
-_SURVEY_FILES = 16
-_KEPT_FOOTERS = 32
+_SIZED_FILES = 16
 _KEPT_GROUPS = 64
-# With more columns, a piece is so small a part of each page that decoding the page anew costs too much.
-_PAGED_COLUMNS = 64
-_DAMAGE = (pa.ArrowException, OSError, UnicodeError, OverflowError)
-_BUFFER_BYTES = 1 << 18
 # A dictionary and a page, each stored and decoded.
 _COLUMN_BYTES = 4 << 20
-_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_PAGE_BUFFER_BYTES = 1 << 14
+
+
+class _Walk(NamedTuple):
+    """A way through a row group: after its first `done` rows, in batches that end at multiples of `step`.
+
+    `safe` rows may be decoded at once. `by_pages` says that it is worth skipping the pages before `done`.
+    """
+
+    group: int
+    done: int
+    step: int
+    safe: int
+    by_pages: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class RowGroups(Format):
-    """`partitions` are the fields that folders' names give, each with whether it is a number.
+    """`unread` says why the footers of some files could not be read, by path.
 
-    `nullable` are the columns known to have missing cells, and `expansion` the memory for each stored byte.
+    `expansion` is the memory for each stored byte. `first_order` says that this is a shuffle of order version
+    1, whose pieces must keep the rows and the weight that they had there.
     """
 
     indexed = True
-    fields: Fields
-    partitions: dict[str, bool]
-    nullable: frozenset[str] = frozenset()
+    table: JoinedTable
+    partitions: Partitions
+    first_order: bool
+    unread: dict[str, str]
+    _footers: dict[str, Any]
+    piece_bytes: int = 0
     expansion: float = 0
     reader_bytes: int = 0
-    _footers: dict[str, Any] = dataclasses.field(default_factory=dict)
-    _pages: dict[tuple[str, int], dict[str, Pages]] = dataclasses.field(default_factory=dict)
+    _pages: dict[tuple[str, int, str], dict[str, Pages]] = dataclasses.field(default_factory=dict)
+    _safe: dict[tuple[str, int, int], int] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def survey(cls, files: Sequence[DataFile], fields: Fields, given: object) -> RowGroups:
-        """Raises `NoSuchColumn` if the options do not fit the first file."""
-        partitions: dict[str, bool] = {}
-        for name, value in {entry: None for file in files for entry in _partition(file).items()}:
-            numeric = value is None or re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", value) is not None
-            partitions[name] = partitions.get(name, True) and numeric
-        if isinstance(given, str):
-            partitions = {
-                name: numeric
-                for name, numeric in partitions.items()
-                if not re.search(f"{re.escape(name)}=[^*?[/]*(/|$)", given)
-            }
-        format = cls(fields, partitions)
-        nullable: set[str] = set()
+    def survey(cls, files: Sequence[DataFile], fields: Fields, given: object, context: Context) -> RowGroups:
+        """Reads every file's footer. Raises `NeedsOption` if the options or the files' types do not fit."""
+        partitions, wanted = Partitions.of(files, given), may_need(fields)
+        footers: dict[str, Any] = {}
+        unread: dict[str, str] = {}
+
+        def header(file: DataFile) -> Any:
+            with open_parquet(file, footers) as parquet:
+                return parquet.header(file.name, wanted)
+
+        with contextlib.closing(look_into(files, header, unread, context)) as headers:
+            table = JoinedTable.of(headers, fields, *partitions)
+        first_order = context.shuffle and context.order_version == 1
+        format = cls(table, partitions, first_order, unread, footers, table.piece_bytes())
+        return format._with_sizes(files[:: -(-len(files) // _SIZED_FILES)]) if context.shuffle else format
+
+    def _with_sizes(self, files: Sequence[DataFile]) -> RowGroups:
         stored = memory = reader = 0
-        for file in files[:: -(-len(files) // _SURVEY_FILES)]:
-            try:
-                with format._open(file) as (parquet, source):
-                    names = _stored(parquet, format._plan(parquet, file))
-                    for chunk in _chunks(parquet.metadata, range(parquet.num_row_groups), names):
-                        memory += _memory(chunk)
-                        if chunk.is_stats_set and chunk.statistics.null_count:
-                            nullable.add(chunk.path_in_schema)
-                    stored += file.size or 0
-                    first = _chunks(parquet.metadata, range(min(1, parquet.num_row_groups)), names)
-                    held = [min(2 * chunk.total_uncompressed_size, _COLUMN_BYTES) for chunk in first]
-                    if not _flat(parquet, source, names):
+        for file in files:
+            with contextlib.suppress(DataError), self._open(file) as parquet:
+                names, _ = self._chosen(parquet)
+                places = parquet.places(names)
+                for group in range(parquet.footer.num_row_groups):
+                    chunks = parquet.chunks(group, places).values()
+                    memory += sum(map(stored_memory, chunks))
+                    if not group and not parquet.flat(names):
+                        held = [min(2 * chunk.total_uncompressed_size, _COLUMN_BYTES) for chunk in chunks]
                         reader = max(reader, sum(held))
-            except NoSuchColumn:
-                if file is files[0]:
-                    raise
-            except DataError:
-                # Reading meets the fault again, in its place among the records.
-                continue
-        return cls(fields, partitions, frozenset(nullable), memory / (stored or 1), reader, format._footers)
+                stored += file.size or 0
+        return dataclasses.replace(self, expansion=memory / (stored or 1), reader_bytes=reader)
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        return self.table.schema()
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         return self._read(file, start, size, brief=False)
 
     def resumable(self, file: DataFile) -> bool:
-        with self._open(file) as (parquet, source):
-            return bool(_flat(parquet, source, _stored(parquet, self._plan(parquet, file))))
+        with self._open(file) as parquet:
+            return bool(parquet.flat(self._chosen(parquet)[0]))
 
     def visit(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         return self._read(file, start, size, brief=True)
 
-    def _read(self, file: DataFile, start: Cursor, size: int, brief: bool) -> Generator[Piece]:
-        with self._open(file) as (parquet, source):
-            plan, footer = self._plan(parquet, file), parquet.metadata
-            names, stops = _stored(parquet, plan), _stops(footer)
-            for group in range(start.offset, len(stops)):
-                count, stop = footer.row_group(group).num_rows, stops[group]
-                memory = sum(map(_memory, _chunks(footer, [group], names)))
-                step = max(1, min(count, size * count // max(memory, 8 * count, 1)))
-                row = max(stop - count, start.row)
-                done = row - (stop - count)
-                # Arrow's threads must not call into Python, which they would to read a remote file.
-                batches = _from_top(parquet, group, names, step, done, threads=file.filesystem is None)
-                if step < count and (brief or done >= step) and (flat := _flat(parquet, source, names)):
-                    batches = self._by_pages(file, parquet, source, group, flat, step, done)
-                try:
-                    with contextlib.closing(batches):
-                        for batch in batches:
-                            data, first, row = self._columns(batch, plan, file), row, row + len(batch)
-                            yield Piece(data, range(first, row), Cursor(group + (row == stop), row))
-                except _DAMAGE as error:
-                    message = f"row group {group} is damaged, so rows {row} to {stop - 1} are lost: {error}"
-                    yield Piece([], range(0), Cursor(group + 1, stop), None, [Fault(row, message.strip())])
-
-    def _by_pages(
-        self,
-        file: DataFile,
-        parquet: Any,
-        source: Any,
-        group: int,
-        flat: dict[str, int],
-        step: int,
-        done: int,
-    ) -> Generator[Any]:
-        """The batches that `_from_top` would give, without decoding the pages before them."""
-        entry = parquet.metadata.row_group(group)
-        # Taken out while in use, so that no two threads walk the same pages.
-        columns = self._pages.pop((file.path, group), None) or {
-            name: Pages(entry.column(i)) for name, i in flat.items()
-        }
-        try:
-            while done < entry.num_rows:
-                rows = range(done, min(entry.num_rows, done - done % step + step))
-                yield read_rows(source, parquet.metadata, group, columns, rows)
-                done = rows.stop
-        except (Unreachable, *_DAMAGE):
-            yield from _from_top(parquet, group, list(flat), step, done, threads=True)
-        finally:
-            if len(self._pages) >= _KEPT_GROUPS:
-                self._pages.clear()
-            self._pages[file.path, group] = columns
-
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:
-        with self._open(file) as (parquet, _):
-            return itertools.starmap(Cursor, enumerate(_stops(parquet.metadata), 1))
+        with self._open(file) as parquet:
+            return itertools.starmap(Cursor, enumerate(parquet.stops(), 1))
 
     def seeks(self, file: DataFile) -> bool:
         return True
@@ -160,115 +120,122 @@ class RowGroups(Format):
     def least_memory(self, files: Sequence[DataFile]) -> int:
         return int(super().least_memory(files) * self.expansion * 0.8)
 
-    @contextlib.contextmanager
-    def _open(self, file: DataFile) -> Iterator[tuple[Any, Any]]:
-        with contextlib.ExitStack() as cleanup:
+    def _open(self, file: DataFile) -> contextlib.AbstractContextManager[ParquetFile]:
+        if file.path in self.unread:
+            raise DataError(self.unread[file.path])
+        return open_parquet(file, self._footers)
+
+    def _chosen(self, parquet: ParquetFile) -> tuple[list[str], Plan | None]:
+        """The columns to read, and the plan that their rows are weighed by, if not by their own."""
+        names = self.table.stored(parquet.schema)
+        if not self.first_order:
+            return names, None
+        plan, present = self.table.own_plan(parquet.schema), set(parquet.schema.names)
+        return [name for name in dict.fromkeys([*names, *needed(plan)]) if name in present], plan
+
+    def _read(self, file: DataFile, start: Cursor, size: int, brief: bool) -> Generator[Piece]:
+        with self._open(file) as parquet:
+            names, own_plan = self._chosen(parquet)
+            places, stops = parquet.places(names), parquet.stops()
+            constants = self.partitions.values(file)
+            for group in range(start.offset, len(stops)):
+                first, stop = stops[group - 1] if group else 0, stops[group]
+                row, chunks = max(first, start.row), parquet.chunks(group, places)
+                if row >= stop:
+                    continue
+                try:
+                    with decoding():
+                        step, safe = self._steps(file, parquet, group, chunks, size)
+                        by_pages = step < stop - first and (brief or row - first >= step)
+                        walk = _Walk(group, row - first, step, safe, by_pages)
+                        with contextlib.closing(self._batches(file, parquet, walk, names, places)) as batches:
+                            for batch in batches:
+                                data = (
+                                    self.table.columns(batch, constants)
+                                    if own_plan is None
+                                    else self.table.weighed(batch, constants, own_plan)
+                                )
+                                rows = range(row, row := row + len(batch))
+                                yield Piece(data, rows, Cursor(group + (row == stop), row))
+                except Damaged as error:
+                    message = f"row group {group} is damaged, so rows {row} to {stop - 1} are lost"
+                    fault = Fault(row, f"{message}: {error.message}")
+                    yield Piece([], range(0), Cursor(group + 1, stop), None, [fault])
+
+    def _steps(
+        self, file: DataFile, parquet: ParquetFile, group: int, chunks: dict[int, Any], size: int
+    ) -> tuple[int, int]:
+        """The rows in a piece of about `size` bytes, and the most that may be decoded at once."""
+        count = parquet.footer.row_group(group).num_rows
+        memory = sum(map(stored_memory, chunks.values()))
+        step = max(1, min(count, size * count // max(memory, 8 * count, 1)))
+        if self.first_order:
+            return step, count
+        if (safe := self._safe.get((file.path, group, step))) is None:
+            if len(self._safe) >= _KEPT_GROUPS:
+                self._safe.clear()
+            safe = step
+            # Damage is met again when the rows are read, after the good ones before it.
+            with contextlib.suppress(Damaged), decoding():
+                safe = safe_rows(parquet.reopen, parquet.footer, group, chunks, step)
+            self._safe[file.path, group, step] = safe
+        return (step if step <= safe else max(1, safe * min(size, BLOCK_BYTES) // BLOCK_BYTES)), safe
+
+    def _batches(
+        self, file: DataFile, parquet: ParquetFile, walk: _Walk, names: list[str], places: dict[int, str]
+    ) -> Generator[Any]:
+        with contextlib.closing(self._decoded(file, parquet, walk, names, "us")) as batches:
+            if not (int96 := parquet.int96(places)):
+                yield from batches
+                return
+            with contextlib.closing(self._decoded(file, parquet, walk, int96, "ns")) as finer:
+                yield from map(_with_nanoseconds, batches, finer)
+
+    def _decoded(
+        self, file: DataFile, parquet: ParquetFile, walk: _Walk, names: list[str], unit: str
+    ) -> Generator[Any]:
+        """The batches of the columns `names`, with INT96 timestamps in `unit`."""
+        reopen = functools.partial(parquet.reopen, coerce_int96_timestamp_unit=unit)
+        entry, done = parquet.footer.row_group(walk.group), walk.done
+        if walk.by_pages and (flat := parquet.flat(names)):
+            # Taken out while in use, so that no two threads walk the same pages.
+            columns = self._pages.pop((file.path, walk.group, unit), None) or {
+                name: Pages(entry.column(i)) for name, i in flat.items()
+            }
+            excerpt = functools.partial(reopen, buffer_size=_PAGE_BUFFER_BYTES)
             try:
-                with file.open() as stream:
-                    source: Any = None if stream.plain else _in_memory(stream)
-                if source is None and file.filesystem is None:
-                    source = retrying(lambda: pa.OSFile(file.path), file.retries)
-                source = cleanup.enter_context(source or file.open_stored())
-                parquet = pq.ParquetFile(
-                    source,
-                    metadata=self._footers.get(file.path),
-                    buffer_size=_BUFFER_BYTES if file.filesystem is None else 4 * _BUFFER_BYTES,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-            except (pa.ArrowException, OSError) as error:
-                raise DataError(f"this is not a whole Parquet file: {error}") from error
-            if len(self._footers) >= _KEPT_FOOTERS:
-                self._footers.clear()
-            self._footers[file.path] = parquet.metadata
-            yield parquet, source
-
-    def _plan(self, parquet: Any, file: DataFile) -> dict[str, str | list[str]]:
-        names = parquet.schema_arrow.names
-        plan = self.fields.plan(list(dict.fromkeys([*names, *self.partitions])))
-        for name in needed(plan) if len(set(names)) < len(names) else ():
-            if names.count(name) > 1:
-                raise DataError(f'several columns are named "{name}"; leave them out with columns=')
-        return plan
-
-    def _columns(self, batch: Any, plan: dict[str, str | list[str]], file: DataFile) -> Columns:
-        leaves = {
-            name: to_numpy(column, nullable=True) if name in self.nullable else stray(to_numpy(column))
-            for name, column in zip(batch.schema.names, batch.columns, strict=True)
-        }
-        values = _partition(file) if self.partitions else {}
-        for name in self.partitions.keys() - leaves.keys():
-            value = values.get(name)
-            numeric = value is not None and self.partitions[name]
-            leaves[name] = np.full(
-                len(batch), int(value or 0) if numeric else value, np.int64 if numeric else object
-            )
-        return Columns(assemble(plan, leaves), len(batch))
-
-
-def _stored(parquet: Any, plan: dict[str, str | list[str]]) -> list[str]:
-    """The columns of `plan` that come from the file, and not from its folders' names."""
-    present = set(parquet.schema_arrow.names)
-    return [name for name in needed(plan) if name in present]
-
-
-def _from_top(
-    parquet: Any, group: int, names: list[str], step: int, done: int, threads: bool
-) -> Generator[Any]:
-    """A row group after its first `done` rows, in batches that end at multiples of `step`."""
-    if done < parquet.metadata.row_group(group).num_rows:
-        for batch in parquet.iter_batches(step, [group], names, use_threads=threads):
+                with contextlib.suppress(Unreachable, Damaged), decoding():
+                    while done < entry.num_rows:
+                        rows = range(done, min(entry.num_rows, done - done % walk.step + walk.step))
+                        yield read_rows(parquet.source, excerpt, walk.group, columns, rows, walk.safe)
+                        done = rows.stop
+                    return
+            finally:
+                if len(self._pages) >= _KEPT_GROUPS:
+                    self._pages.clear()
+                self._pages[file.path, walk.group, unit] = columns
+        reader = parquet.reader if unit == "us" else reopen()
+        # Arrow's threads must not call into Python, which they would to read a remote file.
+        for batch in reader.iter_batches(walk.step, [walk.group], names, use_threads=file.filesystem is None):
             if done < len(batch):
-                yield batch.slice(done)
+                yield batch.slice(done) if done else batch
             done = max(0, done - len(batch))
 
 
-def _flat(parquet: Any, source: Any, names: list[str]) -> dict[str, int]:
-    """Each column's place in a row group, if all of them can be read by pages; else nothing.
+def _with_nanoseconds(batch: Any, finer: Any) -> Any:
+    """`batch`, with those of the columns of `finer` in which microseconds would drop a part of a time.
 
-    A page of lists does not say how many rows it holds, and a remote page's header would cost a request.
+    Arrow reads INT96 either in microseconds, or in nanoseconds that wrap outside the years 1677 to 2262.
     """
-    if not isinstance(source, pa.OSFile) or len(names) > _PAGED_COLUMNS:
-        return {}
-    leaves = list(map(parquet.metadata.schema.column, range(parquet.metadata.num_columns)))
-    places = {leaf.path: i for i, leaf in enumerate(leaves) if leaf.path == leaf.name}
-    if all(name in places and not leaves[places[name]].max_repetition_level for name in names):
-        return {name: places[name] for name in names}
-    return {}
-
-
-def _in_memory(stream: Stream) -> Any:
-    buffer = pa.BufferOutputStream()
-    while data := stream.read1(_BUFFER_BYTES):
-        buffer.write(data)
-    return pa.BufferReader(buffer.getvalue())
-
-
-def _partition(file: DataFile) -> dict[str, str | None]:
-    """The values that the folders just above a file give it."""
-    folders = list(itertools.takewhile(lambda folder: "=" in folder, file.name.split("/")[-2::-1]))
-    pairs = [map(urllib.parse.unquote, folder.split("=", 1)) for folder in reversed(folders)]
-    return {name: None if value == _NO_VALUE else value for name, value in pairs}
-
-
-def _stops(footer: Any) -> list[int]:
-    return list(itertools.accumulate(footer.row_group(i).num_rows for i in range(footer.num_row_groups)))
-
-
-def _chunks(footer: Any, groups: Sequence[int], names: Sequence[str]) -> Iterator[Any]:
-    """The footer's entries for the columns `names`, and those nested in them."""
-    wanted = set(names)
-    paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
-    places = [i for i, path in enumerate(paths) if path in wanted or path.partition(".")[0] in wanted]
-    kinds = {i: footer.schema.column(i).physical_type for i in places}
-    for group in map(footer.row_group, groups):
-        for i, kind in kinds.items():
-            # Arrow ends the process if it is asked for the statistics of such an entry.
-            if group.num_columns != len(paths) or (chunk := group.column(i)).physical_type != kind:
-                raise DataError("the file's footer is damaged: a row group does not match the schema")
-            yield chunk
-
-
-def _memory(chunk: Any) -> int:
-    width = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 56}.get(chunk.physical_type, 8)
-    return int(width * chunk.num_values + (chunk.total_uncompressed_size if width > 8 else 0))
+    for name, column in zip(finer.schema.names, finer.columns, strict=True):
+        coarse = batch.column(name)
+        if not coarse.cast(column.type, safe=False).equals(column):
+            try:
+                coarse.cast(column.type)
+            except pa.ArrowInvalid:
+                raise DataError(
+                    f'column "{name}" has both nanoseconds and dates outside the years 1677 to 2262, and no '
+                    "type holds both; leave it out with columns="
+                ) from None
+            batch = batch.set_column(batch.schema.get_field_index(name), name, column)
+    return batch

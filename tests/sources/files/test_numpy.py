@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from pipeline import sources
+from pipeline import DefinitionError, sources
 
 
 def npy(array):
@@ -70,3 +70,17 @@ def test_arrays_of_different_lengths_are_named(tmp_path, read_until_error):
     np.savez(tmp_path / "a.npz", train=np.zeros((6, 2)), test=np.zeros((3, 2)))
     message = read_until_error(sources.numpy(tmp_path))[1].message
     assert "train is (6, 2), test is (3, 2); pick some with columns=" in message
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_npz_files_are_one_table(tmp_path, read, shuffle):
+    np.savez(tmp_path / "a.npz", n=np.int8([0]), id=np.uint64([2**63 + 1]))
+    np.savez(tmp_path / "b.npz", extra=np.ones((1, 2), "f4"), id=np.int64([-1]), n=np.int32([1]))
+    batches = sorted(read(sources.numpy(tmp_path), batch=1, shuffle=shuffle), key=lambda batch: batch["n"][0])
+    assert [(batch["n"].dtype, batch["extra"].dtype) for batch in batches] == [("i4", "f4")] * 2
+    np.testing.assert_equal([batch["extra"].tolist() for batch in batches], [[[np.nan] * 2], [[1, 1]]])
+    assert set(read(sources.numpy(tmp_path), batch=2, shuffle=shuffle)[0]["id"].tolist()) == {2**63 + 1, -1}
+    assert read(sources.numpy(tmp_path, columns=["extra"]))[0] == {"extra": None}
+    np.savez(tmp_path / "c.npz", n=["text"])
+    with pytest.raises(DefinitionError, match=r'"n" is int8 in .*a\.npz but object in .*c\.npz'):
+        read(sources.numpy(tmp_path))

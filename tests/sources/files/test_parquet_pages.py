@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import Pipeline, PipelineWarning, sources
+from pipeline import Pipeline, sources
 from pipeline.sources.tables import row_groups
 
 ROWS = 1200
@@ -33,7 +33,8 @@ def write(path, **options):
 def test_a_streamed_shuffle_gives_whole_rows(tmp_path, read, monkeypatch, writer):
     write(tmp_path / "a.parquet", **WRITERS[writer])
     expected = read(sources.parquet(tmp_path))
-    monkeypatch.setattr(row_groups, "_from_top", lambda *arguments, **options: None)
+    # A page that cannot be reached would make it read from the top.
+    monkeypatch.setattr(row_groups, "Unreachable", KeyboardInterrupt)
     shuffled = read(sources.parquet(tmp_path, shuffle_bytes=130_000), shuffle=True)
     assert shuffled != expected
     assert sorted(shuffled, key=lambda row: row["n"]) == expected
@@ -45,14 +46,16 @@ def spoil(path, at):
         file.write(b"\xff" * 4)
 
 
-def test_resuming_decodes_no_earlier_page(tmp_path):
+def test_resuming_decodes_no_earlier_page(tmp_path, monkeypatch):
+    # The damage that shows what is read would otherwise be refused as a change of the data.
+    monkeypatch.setattr("pipeline.sources.file_source.describe_files", lambda *_: {})
     write(path := tmp_path / "a.parquet", use_dictionary=False, write_page_checksum=True, compression="none")
     pipe = Pipeline(sources.parquet(path, shuffle_bytes=130_000))
     with pipe.open() as run:
         position = next(run.position() for row in run if row["n"] == 600)
         rest = list(run)
     spoil(path, path.read_bytes().index(np.arange(3, 6).tobytes()))
-    with pytest.warns(PipelineWarning, match="data of parquet"), pipe.open(position=position) as run:
+    with pipe.open(position=position) as run:
         assert list(run) == rest
 
 
