@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import random
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 from runners.process import module_locations
 
 _ATOMS = frozenset({bool, bytes, float, int, str, type(None), types.CodeType, types.FrameType})
+_CONTAINERS = frozenset({dict, list, set, tuple})
 # Their objects lead to the worker itself, and from there to the data of other tasks.
 _MACHINERY = frozenset({"asyncio", "dask", "distributed", "logging", "runners"})
 
@@ -28,25 +30,42 @@ class Reseeder:
 
     def __init__(self, in_driver: bool = False) -> None:
         self._in_driver = in_driver
-        self._seeded: tuple[int, int] | None = None
+        self._state: int | None = None
+        self._packages: set[str] = set()
+        self._searched: set[str] = set()
+        self._module_count = 0
+        self._lock = threading.Lock()
 
     def refresh(self, state: Any) -> None:
         """Call before each task. `state` holds the functions that the task will call."""
-        now = id(state), len(sys.modules)
-        if state is None or now == self._seeded:
-            return
-        modules = {
-            name: object.__getattribute__(module, "__dict__")  # Plain access would wake a lazy module.
-            for name, module in sys.modules.copy().items()
-            if issubclass(type(module), types.ModuleType)
-        }
-        seen = set(map(id, modules.values()))
-        found = list(_reachable([state], seen, self._in_driver))
-        if not self._in_driver:
-            found += _reachable(_users_globals(modules, found), seen, False)
-            _seed_globals()
-        _seed(found)
-        self._seeded = now
+        with self._lock:
+            if state is None or (id(state) == self._state and len(sys.modules) == self._module_count):
+                return
+            self._module_count = len(sys.modules)
+            namespaces = {
+                name: object.__getattribute__(module, "__dict__")  # Plain access would wake a lazy module.
+                for name, module in sys.modules.copy().items()
+                if issubclass(type(module), types.ModuleType)
+            }
+            seen = set(map(id, namespaces.values()))
+            if id(state) != self._state:
+                self._state = id(state)
+                _seed(sent := list(_reachable([state], seen, self._in_driver)))
+                self._packages = set(map(_package, sent)) - sys.stdlib_module_names - {"__main__", "numpy"}
+            if not self._in_driver:
+                _seed(_reachable(self._new_globals(namespaces), seen, False))
+                _seed_globals()
+
+    def _new_globals(self, namespaces: dict[str, dict[str, Any]]) -> list[Any]:
+        """The globals of new modules that are not installed, or are in a package that the state came from."""
+        own = module_locations([])
+        values: list[Any] = []
+        for name in namespaces.keys() - self._searched:
+            package = name.partition(".")[0]
+            if (name in own or package in self._packages) and package not in _MACHINERY:
+                self._searched.add(name)
+                values += namespaces[name].values()
+        return values
 
 
 def _package(value: Any) -> str:
@@ -54,26 +73,22 @@ def _package(value: Any) -> str:
     return str(getattr(owner, "__module__", "")).partition(".")[0]
 
 
-def _users_globals(modules: dict[str, dict[str, Any]], sent: list[Any]) -> Iterator[Any]:
-    """The globals of the modules that are not installed, and of the packages of what was `sent`."""
-    own = module_locations([])
-    packages = set(map(_package, sent)) - sys.stdlib_module_names - {"__main__", "numpy"}
-    for name, namespace in modules.items():
-        package = name.partition(".")[0]
-        if (name in own or package in packages) and package not in _MACHINERY:
-            yield from list(namespace.values())
-
-
-def _reachable(roots: Iterable[Any], seen: set[int], in_driver: bool) -> Iterator[Any]:
+def _reachable(roots: list[Any], seen: set[int], in_driver: bool) -> Iterator[Any]:
     """The objects that `roots` hold, at any depth, short of other modules. No code of theirs is run."""
     while roots:
         level = []
         for value in roots:
-            if type(value) not in _ATOMS and id(value) not in seen:
+            kind = type(value)
+            if kind in _ATOMS or id(value) in seen:
+                continue
+            # A container that the collector does not track is in no cycle, and a table may have millions.
+            if kind not in _CONTAINERS or gc.is_tracked(value):
                 seen.add(id(value))
-                if not (_package(value) in _MACHINERY or (in_driver and _is_imported(value))):
-                    level.append(value)
-        yield from level
+            if kind in _CONTAINERS:
+                level.append(value)
+            elif _package(value) not in _MACHINERY and not (in_driver and _is_imported(value)):
+                level.append(value)
+                yield value
         roots = gc.get_referents(*level)
 
 

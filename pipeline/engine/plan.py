@@ -14,7 +14,6 @@ from pipeline.definition.chunk import Chunk, Position
 from pipeline.definition.effects import Output, Training
 from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on_cluster
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
-from pipeline.definition.references import reachable
 from pipeline.definition.schema import Schema
 from pipeline.definition.tally import count_in, losses_in
 from pipeline.engine.cluster import Connection
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from pipeline.engine.cluster_crew import ClusterJob
     from pipeline.engine.tickets import Crew
 
-_GENERATORS = ("numpy.Generator", "numpy.RandomState", "random.Random")
 logger = logging.getLogger("pipeline")
 
 
@@ -132,8 +130,6 @@ class Plan:
                 return
             self._delegated.append(operator)
             stage = operator.delegate
-        if stage.runner != "thread":
-            _warn_of_copied_generators(stage, context)
         if isinstance(last, Fused) and fuses(last.stages[-1], stage):
             last.stages.append(stage)
             last.contexts.append(context)
@@ -215,15 +211,6 @@ class Plan:
             elif at_most:
                 length = stage.bound()
         return length
-
-
-def _warn_of_copied_generators(stage: ItemStage, context: NodeContext) -> None:
-    for name, value in reachable(stage.function())[1].items():
-        if f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}" in _GENERATORS:
-            context.warn(
-                f'each worker gets a copy of the random generator "{name}", so their draws may repeat; '
-                "give the function a parameter named rng, and draw from that"
-            )
 
 
 def _schema_after(stage: Stage, upstream: Callable[[], Schema]) -> Schema:

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from pipeline import DataError, Pipeline, PipelineWarning, StageError, sources
+from pipeline import DataError, Pipeline, StageError, sources
 from pipeline.config import load
 from pipeline.testing import check_resume
 
@@ -312,9 +312,3 @@ def test_a_sub_pipeline_keeps_its_workers_between_epochs():
     inner = Pipeline(range(3)).map(lambda x: os.getpid(), runner="process")
     pids = collect(Pipeline(sources.concat([inner]), epochs=4))
     assert len(pids) == 12 and len(set(pids)) == 1
-
-
-def test_a_random_generator_that_workers_would_copy_is_warned_of(items):
-    shared = np.random.default_rng(0)
-    with pytest.warns(PipelineWarning, match='a copy of the random generator "shared"'):
-        items(Pipeline(range(2)).map(lambda x: shared.random(), runner="process"))

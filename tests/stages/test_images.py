@@ -111,6 +111,16 @@ def test_a_colour_profile_is_applied(format, mode):
     assert_close(decode(saved(image, format, icc_profile=RED_AS_BLUE, quality=95)), swapped)
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_grey_profile_is_applied(format):
+    # The sRGB curve becomes a plain power of 2.4, under which 128 is as bright as sRGB's 121.
+    curve = b"para" + bytes(5)
+    profile = (
+        SRGB.replace(b"RGB ", b"GRAY", 1).replace(b"rTRC", b"kTRC").replace(curve + b"\3", curve + b"\0")
+    )
+    assert decode(saved(Image.new("L", (1, 1), 128), format, icc_profile=profile)).tolist() == [[[121] * 3]]
+
+
 @pytest.mark.parametrize("profile", [SRGB, SRGB[:200], b"?", RED_AS_BLUE.replace(b"RGB ", b"CMYK", 1)])
 def test_an_srgb_or_unusable_profile_changes_nothing(profile):
     assert (decode(saved(picture(), "PNG", icc_profile=profile)) == np.asarray(picture())).all()
