@@ -35,6 +35,8 @@ def copy_item(item: Any, objects: bool = True) -> Any:
     With `objects`, so are instances of users' classes. One that many refer to, such as a tokenizer or a
     client in every item, stays shared.
     """
+    if type(item) is dict and IMMUTABLE.issuperset(map(type, item.values())):
+        return item.copy()
     return _copy(item, _FEW_HOLDERS if objects else 0)
 
 
@@ -46,6 +48,8 @@ def detach(holder: Any, name: Any, given: Any = None) -> None:
     """
     if sys.getrefcount(holder[name]) > _SOLE and _is_shared(holder, name, given):
         holder[name] = copy_item(holder[name])
+    elif type(holder[name]) is dict:
+        _detach_each(holder[name], given)
     else:
         _detach_parts(holder, name, given)
 
@@ -90,20 +94,15 @@ def _detach_parts(holder: Any, name: Any, given: Any) -> None:
 
 
 def _detach_each(parts: Any, given: Any) -> None:
-    if type(parts) is list:
-        names: Any = range(len(parts))
-    elif IMMUTABLE.issuperset(map(type, parts.values())):
-        return
-    else:
-        names = parts
-    for name in names:
+    for name in range(len(parts)) if type(parts) is list else parts:
         kind: type = type(parts[name])
         if kind in IMMUTABLE:
             continue
-        if sys.getrefcount(parts[name]) == _SOLE or not _is_shared(parts, name, given):
+        if sys.getrefcount(parts[name]) > _SOLE and _is_shared(parts, name, given):
+            if _copier(kind) is not _copy_object:
+                parts[name] = copy_item(parts[name])
+        elif kind is not np.ndarray or parts[name].base is not None:
             _detach_parts(parts, name, given)
-        elif _copier(kind) is not _copy_object:
-            parts[name] = copy_item(parts[name])
 
 
 def _is_fresh(parts: tuple[Any, ...], i: int, given: Any) -> bool:

@@ -69,6 +69,16 @@ async def await_calls(plan: Calls[Outcome], attempt: Callable[[Any], Awaitable[A
     return outcome.result
 
 
+def is_plain(call: Call) -> bool:
+    """Whether a batch needs a `BatchCall` only once the function has failed, given its `fields_of`."""
+    return call.batching is not None and call.batching.mask_field is None and not call.tolerant
+
+
+def fields_of(batch: Any) -> Any:
+    """What is kept of a batch only to name a bad record: a function may remove or replace its fields."""
+    return batch.copy() if type(batch) is dict else batch
+
+
 class BatchCall:
     """One stage's work on one batch. Make it before the function is called, which may edit the batch."""
 
@@ -80,9 +90,7 @@ class BatchCall:
         self._length = _length(batch, call.batching.edited)
         self._real = self._real_rows()
         self._padded = call.action != "filter" and 0 < len(self._real) < self._length
-        # Only a result needs the values as they were. To name a record, the fields will do.
-        exact = self._padded or call.tolerant
-        self._intact = copy_item(batch) if exact else trees.map_leaves(lambda leaf: leaf, batch)
+        self._intact = copy_item(batch) if self.may_call_again else fields_of(batch)
 
     @property
     def may_call_again(self) -> bool:

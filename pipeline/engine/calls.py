@@ -15,7 +15,7 @@ from pipeline.definition.chunk import Stopped
 from pipeline.definition.copies import IMMUTABLE, copy_item, detach
 from pipeline.definition.keys import Key, Keys
 from pipeline.definition.randomness import item_generator
-from pipeline.engine.batch_calls import BatchCall, make_calls
+from pipeline.engine.batch_calls import BatchCall, fields_of, is_plain, make_calls
 from pipeline.engine.courtesy import Courtesy
 from pipeline.engine.pieces import BadRows, Call, Piece, Step, backoff, failures_of
 
@@ -155,6 +155,7 @@ class StageLoop:
         self.first = self.before = 0
         self.piece_seconds = PIECE_SECONDS
         self.direct = call.seed is None and not call.retries and call.batching is None
+        self._plain_batches = is_plain(call)
 
     def run(self, sources: Iterator[Piece]) -> Iterator[Piece]:
         work = self._expand if self.call.action == "flat_map" else self._apply
@@ -188,14 +189,19 @@ class StageLoop:
             try:
                 # Reading the clock costs as much as a small function, so fast ones run in strides.
                 while at < total and now - started < limit:
-                    for item in inputs[at : at + stride]:
-                        results.append(result := function(item))
-                        if type(result) is not immutable:
-                            if not mapping or type(result) in IMMUTABLE:
+                    if mapping:
+                        for item in inputs[at : at + stride]:
+                            results.append(result := function(item))
+                            if type(result) is immutable:
+                                continue
+                            if type(result) in IMMUTABLE:
                                 immutable = type(result)
                             else:
                                 del result
                                 detach(results, -1, source.items[start + len(results) - 1])
+                    else:
+                        for item in inputs[at : at + stride]:
+                            results.append(function(item))
                     at += stride
                     last, now = now, perf_counter()
                     stride = (
@@ -228,13 +234,20 @@ class StageLoop:
     def _result(self, items: list[Any], keys: Keys, i: int) -> Any:
         if self.call.batching is None:
             return self._attempts(items, i, keys, i)
-        plan = BatchCall(self.call, items[i], keys[i]).run()
+        if self._plain_batches:
+            intact = fields_of(items[i])
+            try:
+                return self._attempts(items, i, keys, i)
+            except Exception as error:
+                plan = BatchCall(self.call, intact, keys[i]).explain(error)
+        else:
+            plan = BatchCall(self.call, items[i], keys[i]).run()
         return make_calls(plan, lambda batch: self._attempts([batch], 0, keys, i))
 
     def _attempts(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
         """The function's result for `items[at]`, which is input `i` or a part of it."""
         attempts = attempts_on(items, at, self.call.retries)
-        while (attempt := next(attempts)) < self.call.retries:
+        while self.call.retries and (attempt := next(attempts)) < self.call.retries:
             try:
                 return self._invoke(items[at], keys, i)
             except Exception:
