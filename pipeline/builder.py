@@ -101,6 +101,7 @@ class Pipeline(Definition):
     unbatch = _method(lambda: stages.unbatch)
     take = _method(lambda: stages.take)
     skip = _method(lambda: stages.skip)
+    split = _method(lambda: stages.split)
     prefetch = _method(lambda: stages.prefetch)
     shuffle_buffer = _method(lambda: stages.shuffle_buffer)
     cache = _method(lambda: stages.cache)

@@ -34,6 +34,9 @@ class Branch(Protocol):
     """A sub-pipeline whose data has been found, and that can be read any number of times."""
 
     @property
+    def definition(self) -> Definition: ...
+
+    @property
     def batching(self) -> Batching | None: ...
 
     @property

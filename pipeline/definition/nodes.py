@@ -246,6 +246,18 @@ class Definition(Declaration, kind="pipeline"):
             yield from inner.nodes()
         yield from self.stages
 
+    def absorbed(self) -> Definition:
+        """The pipeline as it runs: a stage that acts as a source takes the place of all before it."""
+        if all(type(stage).absorb is Stage.absorb for stage in self.stages):
+            return self
+        # Names are fixed first, since splitting the pipeline would change which of them are repeats.
+        nodes = zip([self.source, *self.stages], self.names(), strict=True)
+        source, *stages = [dataclasses.replace(node, name=name) for node, name in nodes]
+        result = dataclasses.replace(self, source=source, stages=())
+        for stage in stages:
+            result = stage.absorb(result) or dataclasses.replace(result, stages=(*result.stages, stage))
+        return result
+
     def names(self) -> list[str]:
         """The name of the source, then of each stage. A default name that is taken gets `_2`, `_3`, ..."""
         nodes: list[Node] = [self.source, *self.stages]

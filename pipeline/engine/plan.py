@@ -65,7 +65,7 @@ class Plan:
             definition = dataclasses.replace(
                 definition, source=as_source(definition.source, definition.where)
             )
-        self.shared, self.definition, self._prefix = shared, _absorbed(definition), prefix
+        self.shared, self.definition, self._prefix = shared, definition.absorbed(), prefix
         self.contexts: list[NodeContext] = []
         self.parts: list[Operator | Fused] = []
         self.batching: Batching | None = None
@@ -215,18 +215,6 @@ class Plan:
 
 def _schema_after(stage: Stage, upstream: Callable[[], Schema]) -> Schema:
     return stage.schema(upstream())
-
-
-def _absorbed(definition: Definition) -> Definition:
-    if all(type(stage).absorb is Stage.absorb for stage in definition.stages):
-        return definition
-    # Names are fixed first, since splitting the pipeline would change which of them are repeats.
-    nodes = zip([definition.source, *definition.stages], definition.names(), strict=True)
-    source, *stages = [dataclasses.replace(node, name=name) for node, name in nodes]
-    result = dataclasses.replace(definition, source=source, stages=())
-    for stage in stages:
-        result = stage.absorb(result) or dataclasses.replace(result, stages=(*result.stages, stage))
-    return result
 
 
 def _operate(

@@ -16,6 +16,7 @@ from pipeline.definition.nodes import Definition
 from pipeline.definition.options import Args
 from pipeline.models.calling import call_model
 from pipeline.models.forward import Forward
+from pipeline.models.held_out import find_leak
 from pipeline.models.lockstep import Lockstep
 from pipeline.models.sequences import token_padding
 from pipeline.models.stages import Evaluate
@@ -59,6 +60,12 @@ class Evaluation:
         self._branch = context.branch(data, "eval", whole=True)
         if self._branch.live:
             raise declared.refuse("its source is live, so it could be read only once", "source")
+        if reason := find_leak(context.upstream, self._branch.definition):
+            raise declared.refuse(
+                f"take and skip do not keep its records out of training, because {reason}; "
+                "train on split(0, 0.8) and evaluate on split(0.8, 1)",
+                "source",
+            )
         function = bind(declared.fn, 2, args)
         self._forward = Forward(
             declared,
