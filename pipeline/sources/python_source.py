@@ -17,6 +17,7 @@ from pipeline.definition.randomness import generator
 from pipeline.errors import DefinitionError
 from pipeline.registry import register
 from pipeline.sources.iterated import IteratedReader, QueueReader
+from pipeline.sources.own_order import has_own_order, set_epoch
 from pipeline.sources.sequence import is_sequence, read_sequence
 from runners import Queue
 
@@ -37,6 +38,9 @@ class Python(Source, kind="python"):
         check_calls(self, [("fn", self.fn, [])], self.args, supplied=["rng"])
         if is_async(self.fn) and not is_async_generator(self.fn):
             raise self.refuse("an async function must yield its items", "fn")
+
+    def reorders_itself(self) -> bool:
+        return "rng" in keywords(bind(self.fn, 0, self.args), 0)
 
     def open(self, context: Context) -> Reader:
         function = bind(self.fn, 0, self.args)
@@ -78,6 +82,9 @@ class Items(Source, kind="source"):
             )
         object.__setattr__(self, "_readings", [])
 
+    def reorders_itself(self) -> bool:
+        return not is_sequence(self.items) and has_own_order(self.items)
+
     def open(self, context: Context) -> Reader:
         reader = _read(self.items, context, self._once, self.items)
         assert reader is not None
@@ -110,8 +117,14 @@ def _read(value: Any, context: Context, make: Callable[[int], Any], given: Any =
     """`given` is the value if the user gave it as it is, and not a function that makes it."""
     if isinstance(value, Queue):
         return QueueReader(context, value)
+    set_epoch(value, 0, context)
     if is_sequence(value):
         return read_sequence(value, context)
     if isinstance(value, Iterable | AsyncIterable) and not isinstance(value, str | bytes):
-        return IteratedReader(context, make, not isinstance(value, Iterable), given)
+        return IteratedReader(
+            context,
+            lambda epoch: set_epoch(make(epoch), epoch, context),
+            not isinstance(value, Iterable),
+            given,
+        )
     return None

@@ -21,6 +21,7 @@ from pipeline.definition.keys import Index, Keys, RowKeys, as_array, pick
 from pipeline.definition.schema import Schema
 from pipeline.errors import DefinitionError, StageError, describe_exception
 from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader
+from pipeline.sources.own_order import set_epoch
 from pipeline.sources.tables.frames import without_table
 
 _SAMPLED = 8
@@ -143,6 +144,10 @@ class _DataSetReader(_SequenceReader):
     def identity(self) -> dict[str, Any]:
         code = Code(self.context.name, {"items": self.items})
         return {"length": self.total, "type": type(self.items).__name__, "#data set": code}
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        set_epoch(self.items, epoch, self.context)
+        return super().read(epoch, state)
 
     def _take(self, index: Index, epoch: int) -> Data:
         rows: list[Any] = []

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from pipeline import DefinitionError, Pipeline, sources
+from pipeline.testing import check_resume
 
 
 class Tensor:
@@ -136,3 +137,29 @@ def test_grain_data_sets(items):
     assert items(Pipeline(grain.MapDataset.range(2).repeat()).take(3)) == [0, 1, 0]
     for source in (kept, kept.to_iter_dataset()):
         assert_resumes(Pipeline(source, epochs=2), items, [1, 1500, 2001])
+
+
+class Rolling:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(np.roll(range(3), self.epoch).tolist())
+
+
+class Indexed(Rolling):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, i):
+        return list(self)[i]
+
+
+@pytest.mark.parametrize("kind", [Rolling, Indexed])
+def test_a_data_set_is_told_its_epoch(kind, items):
+    data = kind()
+    assert check_resume(Pipeline(data, epochs=3)) == [0, 1, 2, 2, 0, 1, 1, 2, 0]
+    data.set_epoch(1)
+    assert items(Pipeline(data)) == [2, 0, 1]

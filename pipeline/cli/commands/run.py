@@ -164,6 +164,8 @@ def _summarize(
         say(wording.metrics(stats))
     if stats.rejected:
         say(f"{wording.counted(stats.rejected, 'record')} set aside, listed in {folder / 'rejected.jsonl'}")
+    if stats.dropped:
+        say(f"{wording.counted(stats.dropped, 'record')} dropped, listed in {folder / 'dropped.jsonl'}")
     if repeated:
         return
     if verbose:
