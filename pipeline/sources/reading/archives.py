@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipeline.errors import DataError
+from pipeline.errors import DataError, StageError
 from pipeline.formats.framing import Readable
 from pipeline.formats.tar import TarReader, is_header
 from pipeline.sources.reading.compression import as_damage
@@ -51,10 +51,11 @@ def _is_data(path: str) -> bool:
     return not any(map(is_bookkeeping, steps)) and not _NOTES.fullmatch(steps[-1])
 
 
-def _not_one(kind: str, name: str, members: Sequence[str]) -> DataError:
+def _not_one(kind: str, name: str, members: Sequence[str]) -> StageError:
     if not members:
         return DataError(f"this {kind} archive holds no data file")
-    return DataError(
-        f'this {kind} archive holds several files, such as "{members[0]}" and "{members[1]}"; say which to '
+    # No record is at fault, so it is not for `max_errors` to set aside.
+    return StageError(
+        f'"{name}" holds several files, such as "{members[0]}" and "{members[1]}"; say which to '
         f'read, with a name or a glob: "{kind}://{members[0]}::{name}"'
     )

@@ -11,11 +11,12 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import os
 import time
 import zlib
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.definition.chunk import Stopped
@@ -141,16 +142,16 @@ def _hash(values: Iterable[bytes | str]) -> bytes:
 
 class FileSet(Contents):
     def __init__(self, files: Sequence[DataFile], context: Context, ordered: bool) -> None:
-        self._files = files
+        self.files = files
         self._context = context
-        self._ordered = ordered
+        self.ordered = ordered
         self._started = False
         self._patient = True
 
     @functools.cached_property
     def _groups(self) -> list[_Group]:
-        step = -(-len(self._files) // _GROUPS)
-        return [_Group(self._files[at : at + step]) for at in range(0, len(self._files), step)]
+        step = -(-len(self.files) // _GROUPS)
+        return [_Group(self.files[at : at + step]) for at in range(0, len(self.files), step)]
 
     def _is_quick(self) -> bool:
         return sum(group.cost(_QUICK_BYTES) for group in self._groups) <= _QUICK_BYTES
@@ -228,9 +229,20 @@ class FileSet(Contents):
             group.signatures[0] if group.signatures else group.progress.digest for group in self._groups
         ).hex()
 
-    def misnumbered(self) -> tuple[str, str] | None:
-        """Two files that sorting by name has put out of the order of their numbers, unless that was asked."""
-        return None if self._ordered else out_of_numeric_order(file.name for file in self._files)
 
-    def numeric_order(self) -> list[int]:
-        return sorted(range(len(self._files)), key=lambda i: by_number(self._files[i].name))
+def doubtful_order(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
+    """Two files that sorting by name has put out of the order of their numbers, for pipelines read in step.
+
+    There is no doubt if the user has settled the order, or all the pipelines' files are misplaced alike.
+    """
+    sets = [[fact for fact in identity.values() if isinstance(fact, FileSet)] for identity in identities]
+    unsettled = (each.files for some in sets for each in some if not each.ordered)
+    pair = next(
+        filter(None, (out_of_numeric_order(file.name for file in files) for files in unsettled)), None
+    )
+    orders = ([_numeric_order(each.files) for each in some] for some in sets)
+    return pair if pair and any(a != b for a, b in itertools.pairwise(orders)) else None
+
+
+def _numeric_order(files: Sequence[DataFile]) -> list[int]:
+    return sorted(range(len(files)), key=lambda i: by_number(files[i].name))

@@ -13,7 +13,7 @@ from pipeline.errors import describe_exception
 from pipeline.sources.reading import braces
 from pipeline.sources.reading.ahead import each
 from pipeline.sources.reading.listing import BadLocation, Listing, ListingOfFormat1, NotFound
-from pipeline.sources.reading.names import by_number, suffix_of  # noqa: F401
+from pipeline.sources.reading.names import by_number
 from pipeline.sources.reading.pipes import Pipe
 from pipeline.sources.reading.retries import Retries, is_lasting
 from pipeline.sources.reading.stores import LocalStore, Store, open_url
@@ -89,7 +89,7 @@ class Finder:
     def _at(self, location: str) -> list[DataFile]:
         self._context.check()
         shown = without_secrets(location)
-        began_with_1 = self._context.order_version == 1
+        began_with_1 = getattr(self._context, "order_version", None) == 1
         store: Store
         try:
             if _URL.match(location):

@@ -107,25 +107,13 @@ def test_a_lasting_fault_is_an_error_not_an_end(web, read, read_until_error):
 
 
 @pytest.fixture(scope="module")
-def s3():
+def s3(s3_options):
     """The storage options of a server whose bucket `data` holds the files twice."""
     import s3fs
-    from moto.server import ThreadedMotoServer
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {
-        "endpoint_url": url,
-        "key": "test",
-        "secret": "test",
-        "client_kwargs": {"region_name": "eu-west-1"},
-    }
-    filesystem = s3fs.S3FileSystem(**options)
-    filesystem.mkdir("data")
+    filesystem = s3fs.S3FileSystem(**s3_options)
     filesystem.pipe({f"data/{folder}/{name}": data for name, data in FILES.items() for folder in "xy"})
-    yield options
-    server.stop()
+    return s3_options
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -1,0 +1,144 @@
+"""Which files a folder, a glob or braces stand for, and in which order."""
+
+import gzip
+import io
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import DefinitionError, sources
+
+everywhere = pytest.mark.parametrize("store", ["local", "memory"], indirect=True)
+
+
+@pytest.fixture
+def texts(store, read):
+    """Saves files that each hold their own name, and reads them back through `path`."""
+
+    def texts(names, path="", **options):
+        for name in names:
+            store.put(name, name.encode())
+        return [item["text"] for item in read(sources.text(f"{store.url}/{path}", **options))]
+
+    return texts
+
+
+@everywhere
+@pytest.mark.parametrize("path", ["", "**/*.txt"])
+def test_names_with_an_underscore_are_data_unless_they_are_bookkeeping(texts, path):
+    data = ["_background_/b.txt", "_x9.txt", "a.txt"]
+    other = ["_temporary/0/c.txt", "__MACOSX/a.txt", "._a.txt", ".ipynb_checkpoints/a.txt", "_SUCCESS"]
+    assert texts(data + other, path) == data
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("path", "found"),
+    [
+        ("[raw] data/*.txt", ["[raw] data/a.txt"]),
+        ("[rw] data/*.txt", ["r data/a.txt"]),
+        ("{val,train}.txt", ["val.txt", "train.txt"]),
+        ("{r data,[raw] data}/{a,a}.*", ["r data/a.txt"] * 2 + ["[raw] data/a.txt"] * 2),
+        ("{x,y}-{08..09}.txt", ["x-08.txt", "x-09.txt", "y-08.txt", "y-09.txt"]),
+        ("{x,val}.txt", ["{x,val}.txt"]),
+    ],
+)
+def test_brackets_and_braces(texts, path, found):
+    names = ["[raw] data/a.txt", "r data/a.txt", "train.txt", "val.txt", "{x,val}.txt"]
+    assert texts(names + [f"{x}-{n}.txt" for x in "xy" for n in ("08", "09")], path) == found
+
+
+@pytest.mark.parametrize("braces", ["{0..99999999999999999999999}", "{0..1000}/{0..1000}", "{a,b}" * 2000])
+def test_too_many_names_are_refused_before_any_is_made(read, braces):
+    with pytest.raises(DefinitionError, match="limit of 1,000,000 names"):
+        read(sources.text(f"shard-{braces}.txt"))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["test-00000-of-00001-8c1f3a9b.txt", "train-00000-of-00002-77aa01de.txt"],
+        ["README.txt", "en/Dev.txt", "en/Train.txt"],
+        ["mnist_test.txt", "mnist_train.txt"],
+        ["train2017/a.txt", "val2017/b.txt"],
+        ["test_unlabelled.txt", "train_labelled.txt"],
+    ],
+)
+def test_a_folder_of_several_splits_is_refused_but_a_glob_reads_it(texts, names):
+    with pytest.raises(DefinitionError, match=r"several splits.*\*\*/\*\.txt"):
+        texts(names)
+    assert texts(names, "**/*.txt") == names
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train-0.txt", "train-1.txt"],
+        ["split=test/a.txt", "split=train/a.txt"],
+        ["bus/a.txt", "test_tube/a.txt", "train/a.txt"],
+        ["contest.txt", "training.txt", "valley.txt"],
+        ["train/dev_notes.txt", "train/other.txt"],
+    ],
+)
+def test_other_uses_of_those_words_are_no_splits(texts, names):
+    assert texts(names) == names
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        ("_delta_log/00000000000000000000.json", "Delta"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        ("_spark_metadata/0", "Spark"),
+    ],
+)
+def test_a_table_with_a_log_is_read_only_as_a_list_of_files(store, read, log, kind):
+    pq.write_table(pa.table({"n": [1]}), file := io.BytesIO())
+    folder = "t/data/day=1" if kind == "Iceberg" else "t/day=1"
+    store.put(f"{folder}/a.parquet", file.getvalue())
+    store.put(f"t/{log}", b"{}")
+    for path in ("", "t", "t/**/*.parquet", folder, f"{folder}/*"):
+        with pytest.raises(DefinitionError, match=f"{kind}.*list of its current files"):
+            read(sources.parquet(f"{store.url}/{path}"))
+    assert read(sources.parquet([f"{store.url}/{folder}/a.parquet"])) == [{"n": 1, "day": 1}]
+
+
+def test_no_record_comes_twice_from_a_packed_copy(tmp_path, save, read):
+    for name in "ab":
+        with zipfile.ZipFile(tmp_path / f"{name}.txt.zip", "w") as archive:
+            archive.writestr(f"{name}.txt", name)
+    save("a.txt", "a")
+    assert read(sources.text(tmp_path)) == [{"text": "a"}, {"text": "b"}]
+    save("a.txt.gz", gzip.compress(b"a"))
+    with pytest.raises(DefinitionError, match="both compressed and not"):
+        read(sources.text(tmp_path))
+
+
+@everywhere
+def test_files_are_sorted_by_name_or_by_number(texts):
+    assert texts(["9.txt", "10.txt"]) == ["10.txt", "9.txt"]
+    assert texts([], sort="number") == ["9.txt", "10.txt"]
+
+
+def test_numbered_files_are_zipped_only_in_an_order_that_is_settled(tmp_path, save, read):
+    numbers = range(1, 13)
+    for n in numbers:
+        for name in (f"images/{n}.png", f"masks/m{n}.png", f"edges/{n}_edge.png"):
+            save(name, str(n))
+
+    def pairs(other, path="images", **options):
+        items = read(sources.zip([sources.files(tmp_path / path, **options), other]))
+        return [(int(a["data"]), b if type(b) is int else int(b["data"])) for a, b in items]
+
+    for other in (numbers, sources.files(tmp_path / "edges")):
+        with pytest.raises(DefinitionError, match=r'12\.png" comes before ".*2\.png".*sort="number"'):
+            pairs(other)
+    in_step, by_name = [(n, n) for n in numbers], sorted(numbers, key=str)
+    assert pairs(numbers, sort="number") == pairs(numbers, "images/{1..12}.png") == in_step
+    assert sorted(pairs(by_name, sort="name")) == sorted(pairs(sources.files(tmp_path / "masks"))) == in_step
