@@ -84,8 +84,7 @@ class _FileKeys(Keys):
 def _read(file: DataFile) -> dict[str, Any]:
     if (file.size or 0) > MAX_FILE:
         raise DataError(f"the file has {file.size:,} bytes, over the limit of {MAX_FILE >> 30} GB")
-    with file.open_stored() as stored:
-        return {"path": file.name, "data": stored.readall()}
+    return {"path": file.name, "data": file.read_stored()}
 
 
 class _UnreadFiles(Unread):

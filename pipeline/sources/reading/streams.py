@@ -16,7 +16,7 @@ from typing import Any, Self, TypeVar
 from pipeline.errors import DataError, StageError, describe_exception
 from pipeline.sources.reading.archives import archive_of, untarred, unzipped
 from pipeline.sources.reading.compression import codec_of, decompressed
-from pipeline.sources.reading.connections import connect
+from pipeline.sources.reading.connections import LocalConnection, connect
 from pipeline.sources.reading.pipes import Pipe
 from pipeline.sources.reading.retries import Retries, is_lasting, retrying
 from pipeline.sources.reading.versions import FileChanged, Version
@@ -83,6 +83,21 @@ class DataFile:
     def open_stored(self) -> Stored:
         """Its bytes as they are stored, with `seek`. Close it when done."""
         return Stored(self)
+
+    def read_stored(self) -> bytes:
+        """All of its bytes as they are stored."""
+        if self.filesystem is None and self.size:
+            # Small files are read by the million, so the first try is a bare one. The next names any fault.
+            connection = LocalConnection(self)
+            try:
+                if len(data := connection.read(0, self.size)) == self.size:
+                    return data
+            except OSError:
+                pass
+            finally:
+                connection.close()
+        with self.open_stored() as stored:
+            return stored.readall()
 
     def verify(self) -> None:
         """Raise `FileChanged` if the file is seen to have changed since it was listed."""
