@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import itertools
 import json
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import DataError, Pipeline, sinks, sources
+from pipeline import DataError, Pipeline, StageError, sinks, sources
 from pipeline.definition import stored
 from runners.dask_tasks import Parcel
 
@@ -125,3 +126,18 @@ def test_the_driver_reads_what_is_shuffled_or_out_of_the_workers_sight(cluster, 
             assert run.stats().stages["jsonl"].notes["reader"] == "the driver"
     finally:
         memory.rm("/only-here", recursive=True)
+
+
+@pytest.mark.parametrize("kind", ["files", "jsonl", "parquet"])
+def test_workers_refuse_a_file_that_has_changed(cluster, tmp_path, kind):
+    source = dataclasses.replace(write(kind, tmp_path), max_errors="unlimited")
+    pipe = Pipeline(source, epochs=None).map(digest, runner="dask")
+    with (
+        pipe.open(cluster=cluster) as run,
+        pytest.raises(StageError, match="has changed since the run began"),
+    ):
+        next(run)
+        with min(tmp_path.glob("[!.]*")).open("r+b") as file:
+            file.seek(1000)
+            file.write(b"0123")
+        assert sum(1 for _ in itertools.islice(run, 100 * ROWS)) < 100 * ROWS

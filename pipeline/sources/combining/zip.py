@@ -21,6 +21,8 @@ from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing
 from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
+from pipeline.sources.file_source import Located
+from pipeline.sources.reading.file_set import doubtful_order
 
 
 @register
@@ -74,6 +76,8 @@ class _ZipReader(BranchReader):
         self._source = source
         if self.batching is not None and self.batching.mask_field is not None:
             raise source.refuse("cannot join padded batches; put batch after the zip")
+        if context.order_version > 1:
+            self._refuse_doubtful_order()
         self._lengths = [branch.length() for branch in self.branches]
         known = {label: n for label, n in zip(self.labels, self._lengths, strict=True) if n is not None}
         # A pipeline that shuffles itself is not meant to line up with the others.
@@ -85,6 +89,18 @@ class _ZipReader(BranchReader):
             where = " in this shard" if context.shard[1] > 1 else ""
             raise source.refuse(
                 f"its pipelines differ in length{where}: {lengths}; set strict=False to stop at the shortest"
+            )
+
+    def _refuse_doubtful_order(self) -> None:
+        identities = [
+            branch.identity() if any(isinstance(node, Located) for node in pipeline.nodes()) else {}
+            for pipeline, branch in zip(self.pipelines, self.branches, strict=True)
+            if not pipeline.shuffle
+        ]
+        if pair := doubtful_order(identities):
+            raise self._source.refuse(
+                f'files are sorted by name, so "{pair[0]}" comes before "{pair[1]}", and may be joined with '
+                'the wrong item; give their source sort="number", or sort="name" if that order is meant'
             )
 
     def length(self) -> int | None:

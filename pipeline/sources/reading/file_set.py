@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 from pipeline.definition.chunk import Stopped
 from pipeline.definition.contents import Change, Contents
 from pipeline.definition.context import Context
-from pipeline.errors import StageError
+from pipeline.errors import DataError, StageError
 from pipeline.sources.reading.names import by_number, out_of_numeric_order
-from pipeline.sources.reading.retries import Retries
-from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.reading.retries import Retries, is_lasting
+from pipeline.sources.reading.streams import DataFile, Stored
 from pipeline.sources.reading.versions import kept_by_a_move
 from runners import ThreadRunner
 
@@ -35,6 +35,7 @@ _BLOCK_BYTES = 4 << 20
 # A save finishes the digests itself if what is left costs no more than reading this much from a local disk.
 _QUICK_BYTES = 1 << 30
 _QUICK_SECONDS = 10
+_FILE_BYTES = 16 << 10
 logger = logging.getLogger("pipeline")
 
 
@@ -54,8 +55,9 @@ def describe_files(files: Sequence[DataFile], context: Context, ordered: bool) -
         digest.update(f"{separator}{path[root:]}\0{file.size}".encode(errors="surrogateescape"))
         separator = "\0"
     facts["digest of the files' names and sizes"] = digest.hexdigest()
-    facts["#sample"] = _sample(files)
-    if not files[0].pipe and False:
+    if context.order_version == 1:
+        facts["#sample"] = _sample(files)
+    if not files[0].pipe:
         facts["#files"] = FileSet(files, context, ordered)
     return facts
 
@@ -96,7 +98,9 @@ class _Group:
         versions = [file.version for file in self.files if isinstance(file.version, bytes | str)]
         if len(versions) < len(self.files):
             return None
-        return _hash(versions), _hash(map(kept_by_a_move, versions))
+        # A server's versions may be only times, which other files share. A local one holds an inode.
+        urls = [file.name for file in self.files if file.filesystem]
+        return _hash([*versions, *urls]), _hash(map(kept_by_a_move, versions))
 
     def cost(self, limit: int) -> int:
         """Of finishing the digest, in bytes read from a local disk. Counting ends beyond `limit`."""
@@ -104,7 +108,7 @@ class _Group:
         for place in range(self.progress.files, len(self.files)):
             file = self.files[place]
             size = file.size or 0
-            total += 16 * size + (4 << 20) if file.filesystem else size + (16 << 10)
+            total += 16 * size + (4 << 20) if file.filesystem else size + _FILE_BYTES
             if total > limit:
                 break
         return total
@@ -119,7 +123,7 @@ class _Group:
                 stored.seek(offset)
                 while True:
                     retries.check()
-                    block = stored.read(_BLOCK_BYTES)
+                    block = _next_block(stored)
                     digest = hashlib.sha256(digest + hashlib.sha256(block).digest()).digest()[:12]
                     ended = len(block) < _BLOCK_BYTES
                     done, offset = (done + 1, 0) if ended else (done, offset + len(block))
@@ -131,6 +135,16 @@ class _Group:
     def name(self) -> str:
         first, last = self.files[0].name, self.files[-1].name
         return f'the file "{first}"' if len(self.files) == 1 else f'a file from "{first}" to "{last}"'
+
+
+def _next_block(stored: Stored) -> bytes:
+    """A file that may not be read ends here, for the digest as for a run that sets it aside."""
+    try:
+        return stored.read(_BLOCK_BYTES)
+    except DataError as error:
+        if error.__cause__ and is_lasting(error.__cause__):
+            return b""
+        raise
 
 
 def _hash(values: Iterable[bytes | str]) -> bytes:
@@ -154,7 +168,13 @@ class FileSet(Contents):
         return [_Group(self.files[at : at + step]) for at in range(0, len(self.files), step)]
 
     def _is_quick(self) -> bool:
-        return sum(group.cost(_QUICK_BYTES) for group in self._groups) <= _QUICK_BYTES
+        if (
+            sum(len(group.files) - group.progress.files for group in self._groups) * _FILE_BYTES
+            > _QUICK_BYTES
+        ):
+            return False
+        costs = itertools.accumulate(group.cost(_QUICK_BYTES) for group in self._groups)
+        return all(cost <= _QUICK_BYTES for cost in costs)
 
     def prepare(self) -> None:
         coordinator = self._context.coordinator
