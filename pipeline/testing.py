@@ -33,18 +33,20 @@ def check_resume(
             positions.append(run.position())
         end = run.position()
     other = resume_with or pipe
+    # It may have async functions in place of plain ones.
+    differs = resume_with is not None
     for done in range(len(positions)) if at is None else at:
-        with other.open(position=positions[done], accept_changes=resume_with is not None) as run:
+        with other.open(position=positions[done], accept_changes=differs) as run:
             again, tail = run.position(), []
             for item in run:
                 tail.append(item)
                 again = run.position() if len(tail) == 1 and done % 2 else again
         _compare(tail, items[done:], ordered, f"resuming after {done} items")
-        with pipe.open(position=again) as run:
+        with pipe.open(position=again, accept_changes=differs) as run:
             _compare(
                 list(run), tail[done % 2 :], ordered, f"resuming again from a run resumed after {done} items"
             )
-    with other.open(position=end) as run:
+    with other.open(position=end, accept_changes=differs) as run:
         _compare(list(run), [], ordered, "resuming at the end")
     return items
 

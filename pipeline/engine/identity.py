@@ -50,6 +50,8 @@ class Identity:
         """The run will save itself."""
         for contents in self._contents.values():
             contents.prepare()
+        for code in self._code.values():
+            code.prepare()
 
     def close(self) -> None:
         for code in self._code.values():

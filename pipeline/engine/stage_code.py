@@ -20,8 +20,8 @@ _NAMED_PARTS = 100
 _FILES = 1000
 _SHORT_TEXT = 7
 _REMEMBERED = 1024
-_before_runs: dict[tuple[int, bytes], Any] = {}
-"""What an object held before a run changed it, by its id and the digest of what that run left in it."""
+_before_runs: dict[tuple[int, bytes], bytes] = {}
+"""An object's digest from before a run changed it, by its id and by what that run left in it."""
 
 
 class StageCode:
@@ -31,25 +31,29 @@ class StageCode:
         self.code = code
         self._fingerprint = Fingerprint(code, Policy.RESUME)
         for part in _every_part(self._fingerprint):
-            part.described = _before_runs.get(_contents_key(part), part.described)
+            part.known_digest = _before_runs.get(_contents_key(part))
         texts = itertools.chain.from_iterable(part.texts for part in _every_part(self._fingerprint))
         paths = (path for path in possible_paths(texts) if "." in path or os.sep in path)
         stamps = {path: file_stamp(path) for path in itertools.islice(paths, _FILES)}
         self._stamps = {path: stamp for path, stamp in stamps.items() if stamp}
 
+    def prepare(self) -> None:
+        """Take the digests of large values now, before the run can change them."""
+        for part in _every_part(self._fingerprint):
+            part.digest()
+
     def note_own_changes(self) -> None:
         """After a run: what it changed, such as a tokenizer's cache, must not count against the next."""
         after = Fingerprint(self.code, Policy.RESUME)
-        for before, now in ((self._fingerprint.parts, after.parts), (self._fingerprint.args, after.args)):
-            for label, part in now.items():
-                if (
-                    label in before
-                    and before[label].value is part.value
-                    and before[label].described != part.described
-                ):
-                    if len(_before_runs) >= _REMEMBERED:
-                        _before_runs.clear()
-                    _before_runs[_contents_key(part)] = before[label].described
+        pairs = [(self._fingerprint.parts.get(label), part) for label, part in after.parts.items()]
+        pairs += [(self._fingerprint.args[name], part) for name, part in after.args.items()]
+        for before, now in pairs:
+            if before is None or before.value is not now.value or before.described == now.described:
+                continue
+            if before.known_digest or not before.deferred:
+                if len(_before_runs) >= _REMEMBERED:
+                    _before_runs.clear()
+                _before_runs[_contents_key(now)] = before.digest()
 
     @functools.cached_property
     def args(self) -> dict[str, Any]:

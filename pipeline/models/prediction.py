@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.context import Context
+from pipeline.definition.fingerprint.data import InMemory
 from pipeline.definition.functions import bind
 from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Operator
@@ -30,7 +31,7 @@ class Predictor(Operator):
         context.note("device", str(self.worker))
 
     def identity(self) -> Mapping[str, Any]:
-        return {"weights": self._model.fingerprint()}
+        return {"weights": self._model.fingerprint(), "#all weights": InMemory(self._model.arrays)}
 
     def check(self, batch: Any) -> str:
         self._passthrough(batch, {})

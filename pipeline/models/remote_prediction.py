@@ -14,6 +14,7 @@ import numpy as np
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.context import Context
+from pipeline.definition.fingerprint.data import InMemory
 from pipeline.definition.functions import bind
 from pipeline.definition.item_stage import UNSET, Delegated, ItemStage
 from pipeline.definition.keys import Key, Keys
@@ -28,11 +29,12 @@ class RemotePredictor(Delegated):
         # The devices and their layout are the workers', and the driver may have none like them.
         anywhere = dataclasses.replace(stage, device=None, mesh=None, sharding=None, state_sharding=None)
         model = Model(anywhere, context.seed)
-        self._weights = model.fingerprint()
+        arrays = list(map(_on_host, model.arrays))
+        self._weights = {"weights": model.fingerprint(), "#all weights": InMemory(arrays)}
         loaded = dataclasses.replace(
             stage,
             fn=bind(stage.fn, 2, stage.args),
-            state=model.layout.build(list(map(_on_host, model.arrays))),
+            state=model.layout.build(arrays),
             init=None,
             restore=None,
             args=None,
@@ -45,7 +47,7 @@ class RemotePredictor(Delegated):
         )
 
     def identity(self) -> Mapping[str, Any]:
-        return {"weights": self._weights}
+        return self._weights
 
 
 def _on_host(array: Any) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 from pipeline.definition.functions import bind
 from pipeline.definition.hosts import Hosts
 from pipeline.definition.randomness import stable
+from pipeline.definition.stored import unpack
 from pipeline.errors import CheckpointError
 from pipeline.models import storage
 from pipeline.models.numbers import narrowed
@@ -108,6 +109,7 @@ class Model:
                 saved = storage.newest(Path(declared.restore))
             except CheckpointError as error:
                 raise declared.refuse(str(error), "restore") from None
+        self.origin = saved and _origin(Path(declared.restore or ""), saved[0].parent)
         if declared.init is not None:
             with jax.default_device(self.placement.mesh.local_devices[0]):
                 state = bind(declared.init, 1, declared.args)(key_of(seed, "init"))
@@ -201,6 +203,12 @@ class Model:
         sample = jax.jit(lambda arrays: [storage.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
         with self.placement.context():
             return [values.tobytes() for values in jax.device_get(sample(self.arrays))]
+
+
+def _origin(restore: Path, checkpoint: Path) -> list[int]:
+    """Checksums of the path that a state was restored from, and of the files of its weights."""
+    files = unpack((checkpoint / "checkpoint.msgpack").read_bytes(), f"the checkpoint {checkpoint}")["files"]
+    return [zlib.crc32(bytes(restore.resolve())), zlib.crc32(repr(sorted(files.items())).encode())]
 
 
 def _checksum(leaf: Any) -> int | None:

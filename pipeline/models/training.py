@@ -87,6 +87,9 @@ class Trainer(Training):
         self._fetched_at = 0.0
         self._restored = stage.state is not None or stage.restore is not None
 
+    def identity(self) -> dict[str, Any]:
+        return {"#restore": self._model.origin}
+
     def check(self, batch: Any) -> str:
         placed = self._placer.pack(batch, Key(self.context.name, 0)).send()
         self._watch.see(placed.shapes)

@@ -19,7 +19,7 @@ _KEPT_BYTES = 64
 
 
 class InMemory(Contents):
-    """All of `data`. It is read when a position is first saved or checked, so other runs pay nothing."""
+    """All of `data`. It is read only for a run that has a folder, or is asked for its position."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -28,13 +28,14 @@ class InMemory(Contents):
     def _digest(self) -> bytes:
         return Walker(Policy.ITEMS, Project([])).add(self.data).digest()
 
+    def prepare(self) -> None:
+        self.stored()
+
     def stored(self) -> bytes:
         return self._digest
 
     def change_since(self, stored: Any) -> Change | None:
-        return (
-            None if stored == self._digest else Change("the items are other ones, or in another order", True)
-        )
+        return None if stored == self._digest else Change("it has other values, or another order", True)
 
 
 class RunningChecksum:

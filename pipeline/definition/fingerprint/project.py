@@ -17,6 +17,7 @@ from pipeline.definition.fingerprint.bytecode import Import, summarize
 _OURS = (PACKAGE_FOLDER, os.path.join(os.path.dirname(PACKAGE_FOLDER[:-1]), "runners", ""))
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
+_HEAP_TYPE = 1 << 9
 _NEVER_THE_USERS = ("jax", "numpy")
 
 
@@ -34,6 +35,7 @@ class Project:
         files = [function.__code__.co_filename for function in functions]
         self._packages = {found[1] for file in files if (found := _INSTALLED.match(file))}
         self._packages.difference_update(_NEVER_THE_USERS)
+        self._classes: dict[type, bool] = {}
         own = [file for file in files if self.has_file(file) and os.path.isfile(file)]
         self._folder = _top_folder(os.path.dirname(os.path.abspath(own[0]))) if own else os.getcwd()
 
@@ -54,12 +56,18 @@ class Project:
         return top not in sys.stdlib_module_names and (top == name or top not in sys.modules)
 
     def has_class(self, kind: type) -> bool:
+        if kind not in self._classes:
+            self._classes[kind] = self._defines(kind)
+        return self._classes[kind]
+
+    def _defines(self, kind: type) -> bool:
         module = sys.modules.get(kind.__module__)
         if module is not None and kind.__module__ != "builtins":
             return self.has_module(module)
-        # It was made by `exec` or by native code.
-        functions = [member for member in vars(kind).values() if type(member) is types.FunctionType]
-        return any(self.has_file(function.__code__.co_filename) for function in functions)
+        # It was made by `exec`, or by native code.
+        package = kind.__module__.partition(".")[0]
+        is_native = not kind.__flags__ & _HEAP_TYPE or type(vars(kind).get("__new__")) is type(len)
+        return not is_native and (package == "builtins" or package not in sys.modules)
 
     def relative(self, path: str) -> str:
         """`path` in a form that stays the same when the project's folder is moved."""

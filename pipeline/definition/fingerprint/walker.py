@@ -13,7 +13,7 @@ import os
 import random
 import sys
 import types
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgpack
@@ -44,16 +44,19 @@ class Policy(enum.Enum):
 
 @dataclasses.dataclass
 class Part:
-    """A named piece of a fingerprint. The digests of its large `tensors` are left until they are needed."""
+    """A named piece of a fingerprint. Large tensors and containers are `deferred` until `digest`."""
 
     value: Any
     described: Any = None
-    tensors: list[Any] = dataclasses.field(default_factory=list)
+    deferred: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
     texts: list[str] = dataclasses.field(default_factory=list)
     unknown: list[str] = dataclasses.field(default_factory=list)
+    known_digest: bytes | None = None
 
     def digest(self) -> bytes:
-        return digest([self.described, *map(_tensor_digest, self.tensors)])
+        if self.known_digest is None:
+            self.known_digest = digest([self.described, *(compute() for compute in self.deferred)])
+        return self.known_digest
 
 
 class _Unknown(Exception):
@@ -147,6 +150,8 @@ class Walker:
         if kind is dict or kind is types.MappingProxyType:
             return self._fields(value, value)
         if issubclass(kind, set | frozenset):
+            if len(value) > _MANY and self._policy is Policy.RESUME:
+                return self._deferred(set(value), ())
             if set(map(type, value)) in ({str}, {int}):
                 return ["set", self._each(sorted(value))]
             return ["set", sorted(digest(self._value(member)) for member in list(value))]
@@ -174,15 +179,29 @@ class Walker:
         values = list(values)
         if len(values) <= _MANY:
             return [self._value(value) for value in values]
+        if self._policy is Policy.RESUME:
+            return self._deferred(values, values)
         if self._every_text:
             self._part.texts += _texts_in(values)
-        options = {"default": self._value, "strict_types": True, "unicode_errors": "surrogatepass"}
+        options = {
+            "default": self._value,
+            "strict_types": self._policy is Policy.CACHE,
+            "unicode_errors": "surrogatepass",
+        }
         packed = (msgpack.packb(values[at : at + _MANY], **options) for at in range(0, len(values), _MANY))
         return [hashlib.sha256(piece).digest() for piece in packed]
+
+    def _deferred(self, copy: Any, values: Iterable[Any]) -> list[Any]:
+        """Many values are data, which most runs never need a digest of."""
+        self._part.deferred.append(lambda: Walker(Policy.ITEMS, self._project).add(copy).digest())
+        kinds = sorted(set(map(type, values)), key=lambda kind: kind.__name__)
+        return [len(copy), *map(self._class, kinds)]
 
     def _fields(self, owner: Any, fields: Mapping[Any, Any]) -> list[Any]:
         """Only a cache goes by the order of the keys, since that of a dict made from a set is random."""
         fields = dict(fields)
+        if len(fields) > _MANY and self._policy is Policy.RESUME:
+            return self._deferred(fields, fields.values())
         keys = list(fields)
         if self._policy is not Policy.CACHE and set(map(type, keys)) in ({str}, {int}):
             keys.sort()
@@ -205,7 +224,7 @@ class Walker:
                 described.append(os.stat(file).st_mtime_ns)
             if tensor.nbytes < _LARGE_BYTES:
                 return [described, libraries.tensor_digest(tensor)]
-        self._part.tensors.append(tensor)
+        self._part.deferred.append(functools.partial(_tensor_digest, tensor))
         return described
 
     def _library_name(self, module: object, name: str) -> list[Any]:
@@ -230,19 +249,21 @@ class Walker:
 
     def _members(self, kind: type) -> list[Any]:
         """All methods count, since a library's base class may call any of them."""
-        # A metaclass or base class of a library keeps its own records in the class.
+        members = dict(vars(kind))
+        methods = [each for member in members.values() for each in functions_of(member)]
+        methods = [each for each in methods if self._project.has_file(each.__code__.co_filename)]
+        self.uses.methods += methods
+        # A library's base class keeps its own records in the class, under private names.
         managed = not all(map(self._project.has_class, kind.__mro__[:-1]))
-        methods, constants = [], {}
-        for name, member in list(vars(kind).items()):
-            functions = list(functions_of(member))
-            if functions:
-                own = [each for each in functions if self._project.has_file(each.__code__.co_filename)]
-                self.uses.methods += own
-                methods += map(self._own_function, own)
-            elif not name.startswith("_" if managed else "__") and not hasattr(type(member), "__set__"):
-                constants[name] = member
+        used = set().union(*(summarize(each.__code__).names for each in methods))
+        constants = {
+            name: member
+            for name, member in members.items()
+            if not name.startswith("_" if managed and name not in used else "__")
+            and not (any(functions_of(member)) or hasattr(type(member), "__set__"))
+        }
         bases = [self._class(base) for base in kind.__bases__]
-        return [bases, sorted(methods), self._fields(kind, constants)]
+        return [bases, sorted(map(self._own_function, methods)), self._fields(kind, constants)]
 
     def _function(self, function: types.FunctionType) -> Any:
         if self._policy is Policy.ITEMS:
@@ -323,7 +344,7 @@ class Walker:
             dataclasses.is_dataclass(kind) or kind.__name__.endswith("Namespace") or (own and _is_plain(kind))
         ):
             return self._library_object(value)
-        if own:
+        if own and self._policy is not Policy.ITEMS:
             self.uses.instances.append(value)
         # Flax numbers its modules in a private attribute.
         managed = dataclasses.is_dataclass(kind) and not all(map(self._project.has_class, kind.__mro__[:-1]))
