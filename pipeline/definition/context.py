@@ -51,6 +51,9 @@ class Branch(Protocol):
         Its epochs are numbered from `first_epoch`. `position` is what one of its chunks' marks returned.
         """
 
+    def restart(self, position: Position) -> Position:
+        """What a later run can keep of `position`. No stage may wait for live items to come again."""
+
     def identity(self) -> Mapping[str, Any]:
         """Everything that decides its output, as flat names and values."""
 

@@ -66,6 +66,10 @@ class Reader:
         """The number of items in an epoch of this shard, if it is known without reading them."""
         return None
 
+    def restart(self, state: Any) -> Any:
+        """For a live reader: what a later run, whose live data is new, can keep of `state`."""
+        return None
+
     def next_epoch(self) -> Callable[[], Any] | None:
         """At an epoch's end: what gives the state that starts the next, if that depends on this one."""
         return None

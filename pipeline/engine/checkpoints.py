@@ -14,7 +14,7 @@ from pipeline.definition.chunk import Position
 from pipeline.definition.effects import Snapshot
 from pipeline.definition.nodes import Checkpointing
 from pipeline.definition.stored import Saved
-from pipeline.definition.tally import COUNTS, losses_in, without_losses
+from pipeline.definition.tally import losses_in, without_losses
 from pipeline.engine.changes import Resumption
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_folder import RunFolder
@@ -135,12 +135,9 @@ class Checkpoints:
 
     def _record(self, position: Position, sinks: Any, finished: bool) -> dict[str, Any]:
         self._shared.ledger.count_losses(losses_in(position))
-        if self._plan.live:
-            # Nothing can be read again, so no stage may skip or wait for items that it had seen.
-            position = {COUNTS: position.get(COUNTS, {})}
         return {
             **self._resumption.stored(_LONGEST_VALUE),
-            "position": without_losses(position),
+            "position": without_losses(self._plan.restart(position)),
             "started_with": self._shared.started_with,
             **self._shared.ledger.for_checkpoint(),
             "sinks": sinks,

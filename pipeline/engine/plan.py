@@ -15,7 +15,7 @@ from pipeline.definition.effects import Output, Training
 from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on_cluster
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
 from pipeline.definition.schema import Schema
-from pipeline.definition.tally import count_in, losses_in
+from pipeline.definition.tally import COUNTS, count_in, losses_in
 from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
 from pipeline.engine.epochs import read_epochs
@@ -155,6 +155,15 @@ class Plan:
             self.shared.ledger.count_losses(losses_in(end()))
         elif self._owner is not None:
             self._owner.adopt_losses(end)
+
+    def restart(self, position: Position) -> Position:
+        if not self.live:
+            return position
+        name = self.contexts[0].name
+        kept = {COUNTS: position.get(COUNTS, {})}
+        epoch, state = position.get(name) or (0, None)
+        state = state and self.reader.restart(state)
+        return {**kept, name: [epoch, state]} if state else kept
 
     def restore_counts(self, position: Position) -> None:
         for context in self.contexts:

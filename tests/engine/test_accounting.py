@@ -289,3 +289,14 @@ def test_a_restarted_service_reads_its_queue(tmp_path):
     ]
     assert [row["id"] for row in rows] == [10 * day + i for day in range(3) for i in range(4)]
     assert (stats.status, stats.written) == ("finished", 12)
+
+
+@pytest.mark.parametrize("combine", [sources.merge, sources.concat])
+def test_a_restarted_service_does_not_read_its_backlog_again(combine, tmp_path, items):
+    found = []
+    for day in (1, 2):
+        queue = Queue()
+        queue.put_nowait(100 * day)
+        queue.close()
+        found += items(Pipeline(combine([range(5), queue])).map(abs), run_dir=tmp_path)
+    assert sorted(found) == [0, 1, 2, 3, 4, 100, 200]

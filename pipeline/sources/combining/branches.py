@@ -205,6 +205,13 @@ class BranchReader(Reader):
         """As `read`, but it may leave `Stopped` to pass."""
         raise NotImplementedError
 
+    def restart(self, state: Any) -> Any:
+        """For a list of the branches' places. Those that are not live go on from theirs."""
+        return [
+            at if not branch.live else branch.restart(at) if isinstance(at, dict) else None
+            for branch, at in zip(self.branches, state, strict=True)
+        ]
+
     def total_length(self) -> int | None:
         lengths = [branch.length() for branch in self.branches]
         return None if None in lengths else sum(filter(None, lengths))

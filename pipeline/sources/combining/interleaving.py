@@ -53,6 +53,9 @@ class Interleaver(BranchReader):
         count = len(self.branches)
         return {"round": 0, "taken": [0] * count, "ended": [False] * count, "done": 0, "at": [None] * count}
 
+    def restart(self, state: Any) -> Any:
+        return {**self.start_state(), "at": super().restart(state["at"]), "opened": []}
+
     def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         count = len(self.branches)
         if state:

@@ -54,6 +54,9 @@ class _MergeReader(BranchReader):
     def length(self) -> int | None:
         return self.total_length()
 
+    def restart(self, state: Any) -> Any:
+        return {"at": super().restart(state["at"]), "order": [], "opened": []}
+
     def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         if state:
             self._journal = Journal(state["order"])
