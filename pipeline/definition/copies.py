@@ -71,7 +71,7 @@ def _is_shared(holder: Any, name: Any, given: Any) -> bool:
 
 def _detach_parts(holder: Any, name: Any, given: Any) -> None:
     value = holder[name]
-    kind = type(value)
+    kind: type = type(value)
     if kind is dict or (kind is list and not _is_flat(value)):
         _detach_each(value, given)
     elif isinstance(value, np.ndarray):
@@ -115,7 +115,7 @@ def _is_fresh(parts: tuple[Any, ...], i: int, given: Any) -> bool:
 
 
 def _shares_memory(view: np.ndarray[Any, Any]) -> bool:
-    if type(view.base) is bytes:
+    if isinstance(view.base, bytes):
         return False
     if not isinstance(view.base, np.ndarray) or sys.getrefcount(view.base) > _SOLE:
         return True
@@ -131,7 +131,7 @@ def _is_flat(values: list[Any]) -> bool:
 
 def _copy(item: Any, holders: int) -> Any:
     """An object inside `item` is copied if at most `holders` refer to it."""
-    kind = type(item)
+    kind: type = type(item)
     if kind in IMMUTABLE:
         return item
     if kind is dict:

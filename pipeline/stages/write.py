@@ -70,7 +70,7 @@ class _Writing(Output):
         for chunk in chunks:
             if len(chunk):
                 self.sound = False
-                self.context.working_on(None, self._thread and self._thread.stack)
+                self.context.working_on(None, self._thread.stack if self._thread else None)
                 self._in_thread(self._write, chunk)
                 self.sound = True
             yield chunk

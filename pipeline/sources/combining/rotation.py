@@ -22,7 +22,9 @@ class Rotation:
     def __init__(self, openings: Openings, index: int, first_lap: int, state: Any) -> None:
         self._openings = openings
         self._index = index
-        self._lap, self._done, start, position = state or (first_lap, 0, (first_lap, 0), None)
+        lap, done, start, position = state or (first_lap, 0, (first_lap, 0), None)
+        self._lap: int = lap
+        self._done: int = done
         self._start = tuple(start)
         self._cursor = self._open(position)
         self.ended = False
