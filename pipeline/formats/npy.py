@@ -41,9 +41,9 @@ def read_header(stream: Any) -> Header:
 
 def _named(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """NumPy stores JAX's small types as bare bytes. Only bfloat16 has two, so `jax.numpy.load` assumes it."""
-    if dtype.names:
+    if dtype.names and dtype.fields:
         formats = [_named(dtype[name]) for name in dtype.names]
-        offsets = [(dtype.fields or {})[name][1] for name in dtype.names]
+        offsets = [dtype.fields[name][1] for name in dtype.names]
         return np.dtype(
             {"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
         )

@@ -1,5 +1,7 @@
 """A resume is refused if any file's data changed, and goes on if the files were only moved or copied."""
 
+import contextlib
+import itertools
 import os
 import shutil
 import threading
@@ -101,3 +103,27 @@ def test_large_data_is_digested_in_the_background(folder, tmp_path, monkeypatch)
         second_line(shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile), position)
         == "0b"
     )
+
+
+def test_a_digest_that_was_cut_off_covers_what_it_had_reached(tmp_path, monkeypatch):
+    def three_blocks(self):
+        with contextlib.closing(self._groups[0].steps(bool)) as steps:
+            list(itertools.islice(steps, 3))
+        done.set()
+
+    done = threading.Event()
+    monkeypatch.setattr(file_set, "_QUICK_BYTES", 1000)
+    monkeypatch.setattr(file_set, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(file_set.FileSet, "_digest_slowly", three_blocks)
+    (path := tmp_path / "a.txt").write_bytes(b"line\n" * 2000)
+    with Pipeline(sources.text(path)).open() as run:
+        next(run)
+        run.position()
+        assert done.wait(60)
+        position = run.position()
+    path.write_bytes(path.read_bytes())
+    with pytest.raises(CheckpointError, match="written or copied"):
+        second_line(path, position)
+    edit(path, 2999)
+    with pytest.raises(CheckpointError, match="have changed"):
+        second_line(path, position, accept_changes=True)

@@ -17,6 +17,7 @@ PIPELINES = {
     "remote glob": Pipeline(sources.text("memory://version-1/*.txt")),
     "remote brackets": Pipeline(sources.text("memory://version-1/a[1].txt"), epochs=3),
     "zip": Pipeline(sources.zip([sources.text("texts/[0-9]*.txt"), range(3)])),
+    "tar as text": Pipeline(sources.text("b.tar")).take(4),
     "tar": Pipeline(sources.webdataset("a.tar")),
 }
 
@@ -31,6 +32,10 @@ def write_data():
             member = tarfile.TarInfo(name)
             member.size = 1
             archive.addfile(member, io.BytesIO(b"1"))
+    with tarfile.open("b.tar", "w") as archive:
+        member = tarfile.TarInfo("b.txt")
+        member.size = 10
+        archive.addfile(member, io.BytesIO(b"a\nb\nc\nd\ne\n"))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pipeline.sources.reading.compression import COMPRESSION_SUFFIXES
 from pipeline.sources.reading.names import has_suffix, is_bookkeeping, suffix_of, two_splits, unpacked_name
 from pipeline.sources.reading.stores import Entry, Store, join
-from pipeline.sources.reading.streams import DataFile
+from pipeline.sources.reading.streams import DataFile, Stream
 
 # Tables whose log says which of their Parquet files count.
 _TABLE_LOGS = {
@@ -135,7 +135,7 @@ class Listing:
                 return
             inside = [
                 entry.path
-                for entry in self._readable(folder, deep=True)
+                for entry in self.store.entries(folder, deep=True)
                 if entry.is_folder and not self.is_hidden(entry.name, in_glob=True)
             ]
             yield from self._matches(folder, rest)
@@ -149,21 +149,17 @@ class Listing:
                 yield from self._matches(entry.path, rest)
 
     def _named(self, folder: str, step: str, last: bool) -> Iterator[Entry]:
-        """What one step of a glob matches in `folder`. A hidden name must be asked for by its start."""
+        """What one step of a glob matches in `folder`. A hidden name must be spelled out, or its dot."""
         may_be_name = step in (".", "..") or ("[" in step and "*" not in step)
         if may_be_name and (named := self.exact(join(folder, step))):
             yield named
             return
         step = self.store.spelled(step)
         matches = re.compile(fnmatch.translate(_any_case(step) if last else step)).match
-        for entry in self._readable(folder):
-            if matches(entry.name) and (step[0] == entry.name[:1] or not self.is_hidden(entry.name, True)):
+        asks_for_hidden = step.startswith(".") or not self.store.is_pattern(step)
+        for entry in self.store.entries(folder):
+            if matches(entry.name) and (asks_for_hidden or not self.is_hidden(entry.name, in_glob=True)):
                 yield entry
-
-    def _readable(self, folder: str, deep: bool = False) -> Iterator[Entry]:
-        # Every mounted disk has a lost+found that only its administrator may enter.
-        if not folder.endswith("lost+found"):
-            yield from self.store.entries(folder, deep)
 
     def reviewed(self, root: str, files: list[DataFile], whole_folder: bool) -> list[DataFile]:
         """`files`, found below `root`, unless reading them as one data set would give the wrong records."""
@@ -229,8 +225,21 @@ class Listing:
         return None
 
 
+class _NeverUntarred(DataFile):
+    """Format 1 read a tar archive as it is stored, and its positions count those bytes."""
+
+    __slots__ = ()
+
+    def open(self, offset: int = 0, container: str | None = None) -> Stream:
+        return super().open(offset, container or "tar")
+
+
 class ListingOfFormat1(Listing):
     """The rules under which a run that began with stored format 1 found its files, and still must."""
+
+    def find(self, path: str) -> list[DataFile]:
+        fields = [field.name for field in dataclasses.fields(DataFile)]
+        return [_NeverUntarred(*(getattr(file, name) for name in fields)) for file in super().find(path)]
 
     def exact(self, path: str) -> Entry | None:
         was_pattern = self.store.is_remote and self.store.is_pattern(path)
@@ -238,7 +247,7 @@ class ListingOfFormat1(Listing):
 
     def is_hidden(self, name: str, in_glob: bool) -> bool:
         remote = self.store.is_remote
-        if name == "_SUCCESS" and (in_glob or remote):
+        if (name == "_SUCCESS" and (in_glob or remote)) or name == "lost+found":
             return True
         if in_glob:
             return name.startswith(".") and not remote

@@ -13,6 +13,7 @@ _ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.(gz|zst|bz2|xz))?|zlib|zz)$", re.IGNORE
 # Hidden files, and what operating systems, Hadoop, Spark, Hive and Delta Lake leave beside data.
 _BOOKKEEPING = re.compile(
     r"\.|~\$|(__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|_SUCCESS|_(common_)?metadata|_temporary|_logs"
+    r"|lost\+found"
     r"|_delta_log|_change_data|_spark_metadata|_symlink_format_manifest|_impala_insert_staging)$"
     r"|_(started|committed)_(vacuum)?\d|_(task_)?tmp\.|_scratch\d"
 )

@@ -48,15 +48,17 @@ def size_and_version(filesystem: Any, details: Mapping[str, Any]) -> tuple[int |
     """What `details`, from `info` or a listing, say of a file."""
     # Google's store unpacks such an object as it sends it, so neither its size nor a range applies.
     size = None if details.get("contentEncoding") == "gzip" else details.get("size")
-    version = remote_version(details)
-    # A member's details come from an index in memory, which does not see the archive being rewritten.
-    archive = getattr(filesystem, "fo", None)
+    lines = [remote_version(details), _archive_version(getattr(filesystem, "fo", None))]
+    return size, "\n".join(filter(None, lines)) or None
+
+
+def _archive_version(archive: Any) -> str | None:
+    """A member's details come from an index in memory, which does not see the archive being rewritten."""
     if hasattr(archive, "details"):
-        version = f"{version or 'member='}\narchive={remote_version(archive.details)!r}"  # type: ignore[union-attr]
-    elif hasattr(archive, "fileno"):
-        with contextlib.suppress(OSError, AttributeError):
-            version = f"{version or 'member='}\narchive={os.fstat(archive.fileno()).st_mtime_ns}"  # type: ignore[union-attr]
-    return size, version
+        return f"archive={remote_version(archive.details)!r}"
+    with contextlib.suppress(OSError, AttributeError):
+        return f"archive={os.fstat(archive.fileno()).st_mtime_ns}"
+    return None
 
 
 class BufferedConnection(Connection):

@@ -189,6 +189,8 @@ class Stored(io.RawIOBase):
         except (StageError, MemoryError):
             raise
         except Exception as error:
+            if getattr(error, "errno", None) == errno.ENOMEM:
+                raise MemoryError(str(error)) from error
             if isinstance(error, FileNotFoundError) and is_lasting(error):
                 raise FileChanged.of(self.file.name, "has been removed") from None
             cause = without_secrets(describe_exception(error))
