@@ -104,7 +104,7 @@ def _read() -> dict[str, Any]:
 
 
 def _global(name: str) -> Any:
-    setting = getattr(sys.modules["jax"], name, None)
+    setting: Any = getattr(sys.modules["jax"], name, None)
     return _plain(setting.get_global()) if hasattr(setting, "get_global") else _DEFAULTS[name]
 
 

@@ -45,7 +45,8 @@ class Compiled:
             row = self.form.read(declared.example, [])
             if not row:
                 raise DataError("it holds no numbers")
-            with self.model.context():
+            # An executable cannot be made or run without jit, whatever the caller has set.
+            with self.model.context(), jax.disable_jit(False):
                 self._executables = self._compile_all(row)
         except DataError as error:
             raise declared.refuse(f"example cannot be used: {error.message}", "example") from None
@@ -136,7 +137,8 @@ class Compiled:
         # Padding with zeros could trip a check in the function that no real row would.
         padded = rows + rows[-1:] * (size - count)
         stacked = [np.array(column) for column in zip(*padded, strict=True)]
-        checks, results = self._executables[size](weights, stacked)
+        with jax.disable_jit(False):
+            checks, results = self._executables[size](weights, stacked)
         if checks is not None:
             checks.throw()
         for result in results[1:]:

@@ -25,18 +25,21 @@ class Flow(NamedTuple):
 
     It depends on the fields in `reads`, and on the state if it is `learned`. Of those fields, `plain` have
     only been moved, scaled or summed, so that their zeros count for nothing, and `counted` have been through
-    an operation in which they do count. `masks` have selected among other values.
+    an operation in which they do count. `masks` have selected among other values. `placed` leaves out those
+    that have only been added up on their own, which says how many rows are real, but not which.
     """
 
     reads: Fields = frozenset()
     plain: Fields = frozenset()
     counted: Fields = frozenset()
     masks: Fields = frozenset()
+    placed: Fields = frozenset()
     learned: bool = False
 
     @classmethod
     def of_field(cls, path: str) -> Flow:
-        return cls(reads=frozenset([path]), plain=frozenset([path]))
+        field = frozenset([path])
+        return cls(reads=field, plain=field, placed=field)
 
 
 class Loss(NamedTuple):
@@ -54,7 +57,7 @@ def joined(flows: Sequence[Flow]) -> Flow:
 
 
 def _join(one: Flow, other: Flow) -> Flow:
-    return one if one == other else Flow(*(a | b for a, b in zip(one, other, strict=True)))  # type: ignore[operator,arg-type]
+    return one if one == other else Flow(*(a | b for a, b in zip(one, other, strict=True)))  # type: ignore[operator]
 
 
 def follow(jaxpr: Any, inputs: Sequence[Flow], loss: Loss) -> list[Flow]:
@@ -111,6 +114,10 @@ def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
     if _masks(eqn, inputs):
         users = inputs[:1] if name == "select_n" else [each for each in inputs if not each.learned]
         flow = flow._replace(masks=flow.masks | joined(users).plain)
+    if name == "reduce_sum" and len(flow.reads) == 1 and not flow.learned and not eqn.outvars[0].aval.ndim:
+        flow = flow._replace(placed=frozenset())
+    elif name in _COMPARING and len(flow.reads) == 1:
+        flow = flow._replace(placed=flow.reads)
     averages = name == "div" and isinstance(eqn.invars[1], Literal) and eqn.invars[0].aval.ndim < 2
     if name in _KEEPING_ZERO and not averages:
         return flow

@@ -38,11 +38,10 @@ class _Use(NamedTuple):
     loss: Loss
 
     def is_masked_by(self, masks: Sequence[str]) -> bool:
-        """A mask that only a metric or a count of rows reads protects nothing."""
-        masked = [flow for flow in self.outputs if not flow.reads.isdisjoint(masks)]
-        return any(flow.reads.difference(masks) for flow in masked) or (
-            bool(masked) and self.whole.reads.issubset(masks)
-        )
+        """A mask that reaches only a metric, a counter or a divisor protects nothing."""
+        if self.whole.reads.issubset(masks):
+            return bool(self.whole.reads)
+        return any(flow.placed.intersection(masks) and flow.reads.difference(masks) for flow in self.outputs)
 
 
 class PaddingGuard:
@@ -110,17 +109,17 @@ class PaddingGuard:
         flow = use.whole
         read = {path: np.asarray(fields[path]) for path in flow.reads & fields.keys()}
         sequences = {path for path, leaf in read.items() if leaf.ndim > 1}
-        if groups:
-            sequences &= {path for group in groups for path in group.fields}
         markers = {path for group in groups for path in group.markers}
+        if groups:
+            sequences &= {path for group in groups for path in group.fields} - markers
         masks = flow.masks | use.loss.weights | {path for path in read if read[path].dtype == bool}
-        if flow.reads & markers or masks & sequences:
+        if flow.placed & markers or masks & sequences:
             return True
         if not padded:
             return False
         # A length under another name, or labels such as -100, which match no class.
         lengths = [group.real.sum(axis=-1) for group in groups]
-        if any(np.array_equal(leaf, each) for leaf in read.values() for each in lengths):
+        if any(np.array_equal(read[path], each) for path in flow.placed & read.keys() for each in lengths):
             return True
         if any(read[path].dtype.kind == "i" and read[path].min(initial=0) < 0 for path in sequences):
             return True

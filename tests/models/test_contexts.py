@@ -86,7 +86,7 @@ def test_the_mesh_of_a_stage_is_not_that_of_its_neighbours(items):
 async def test_a_server_has_them_too():
     model = Model()
     server = serve(model.score, init=model.init, mesh={"rows": 2}, example={"x": 1.0}, buckets=[2])
-    with jax.default_matmul_precision("highest"), jax.enable_x64(True):
+    with jax.default_matmul_precision("highest"), jax.enable_x64(True), jax.disable_jit():
         async with server:
             assert (await server({"x": 1 + 2**-40}))["y"] == 1 + 2**-40
     assert model.seen == dict.fromkeys(["init", "score"], ("highest", {"rows": 2}))

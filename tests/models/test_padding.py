@@ -80,6 +80,14 @@ def test_counting_the_real_rows_protects_nothing():
     assert total(PADDED, lambda batch: floats(batch["valid"]).sum()) == 10
 
 
+def test_the_count_of_real_rows_must_say_which_they_are():
+    assert total(PADDED, lambda b: b["x"] @ floats(jnp.arange(4) < b["valid"].sum())) == 55
+    with pytest.raises(DefinitionError, match="does not use their mask"):
+        total(PADDED, lambda b: plain_sum(b) / floats(b["valid"].sum()))
+    with pytest.raises(DefinitionError, match='does not use "segment_ids"'):
+        language_model(PACKED, lambda b: 1 / floats((b["segment_ids"] > 0).sum()))
+
+
 def test_an_eager_run_is_refused_too():
     assert total(PADDED, masked_sum, eager=True) == 55
     with pytest.raises(DefinitionError, match="does not use their mask"):

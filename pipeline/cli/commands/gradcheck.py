@@ -50,13 +50,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    with keeping_rules() as seen:
+    with keeping_rules() as seen, contextlib.ExitStack() as contexts:
         pipe = harmless(load_pipeline(arguments))
         train = next((stage for stage in pipe.stages if isinstance(stage, Train)), None)
         if train is None:
             raise UsageError(f"{arguments.file} has no train stage, so there is no gradient to check")
         batch = _first_batch(pipe, train, arguments.signals)
         model = call_model(lambda: Model(train, pipe.seed), None)
+        contexts.enter_context(model.placement.context())
         step = Step(train, model, pipe.seed)
         loss = _named_loss(arguments, train) if arguments.loss else _metric(step, arguments.metric)
         arrays = dict(zip(model.layout.paths, model.arrays, strict=True))
