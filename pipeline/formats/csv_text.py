@@ -29,22 +29,23 @@ MISSING_NUMBER = (
 )
 GROUPING_SPACES = " \u00a0\u202f'\u2019"
 TOTALS = r"(?i:(?:grand )?totals?):?"
+_DIGITS = f"[0-9][0-9.,{GROUPING_SPACES}]*"
+AMOUNT = f"-?(?:[$€£¥][ -]?{_DIGITS}|{_DIGITS}[$€£¥%])"
 
-_NUMBER_LIKE = rf"[+\u2212-]?(?:[.,]?[0-9][0-9.,{GROUPING_SPACES}]*(?:[eE][+-]?[0-9]+)?|(?i:inf|infinity))"
+_NUMBER_LIKE = rf"[+\u2212-]?(?:[.,]?{_DIGITS}(?:[eE][+-]?[0-9]+)?|(?i:inf|infinity))|{AMOUNT}"
 _OTHER_VALUE = "|".join([_NUMBER_LIKE, "(?i:true|false)", TOTALS, *map(re.escape, MISSING_NUMBER)])
 # Quoting every usual delimiter keeps readers that guess it from splitting a cell.
-_SPECIAL = re.compile(r'["\r\n,;\t|\x1a\x1f]')
-_WHOLE_CELL = re.compile(rf"{_OTHER_VALUE}|[\s\ufeff].*|.*\s|'.*'", re.DOTALL)
+has_special_character = re.compile(r'["\r\n,;\t|\x1a\x1f]').search
+_is_ambiguous = re.compile(rf"(?:{_OTHER_VALUE}|'.*')\Z|[\s\ufeff]", re.DOTALL).match
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"[+-](\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 is_number_like = re.compile(_NUMBER_LIKE).fullmatch
-has_special_character = _SPECIAL.search
 
 
 def needs_quotes(text: str, delimiter: str) -> bool:
     """Whether `text` would be split, trimmed, or taken for something other than text, without quotes."""
-    return bool(_SPECIAL.search(text) or _WHOLE_CELL.fullmatch(text)) or delimiter in text
+    return bool(has_special_character(text) or _is_ambiguous(text)) or text[-1].isspace() or delimiter in text
 
 
 def is_wordless(text: str) -> bool:
@@ -63,11 +64,11 @@ def is_count(names: Sequence[str]) -> bool:
     return len(names) > 1 and all(name == str(i) for i, name in enumerate(names))
 
 
-def could_be_rows(record: bytes, width: int) -> bool:
-    """Whether a quoted cell of several lines in a TSV might as well be whole rows with stray quotes."""
+def could_be_rows(record: bytes, delimiter: str, width: int) -> bool:
+    """Whether a quoted cell of several lines might as well be whole rows with stray quotes."""
     lines = record.removesuffix(b"\n").split(b"\n")
     first, last = lines[0], lines[-1]
-    full = first.count(b"\t") == last.count(b"\t") == width - 1
+    full = first.count(delimiter.encode()) == last.count(delimiter.encode()) == width - 1
     return len(lines) > 1 and width > 1 and full and first.endswith(b"\r") == last.endswith(b"\r")
 
 
@@ -78,7 +79,7 @@ def is_formula(text: str) -> bool:
 
 def escape(text: str) -> str:
     """`text` with an apostrophe before a formula, and one more before what looks like an escaped formula."""
-    return "'" + text if is_formula(text.lstrip("'")) else text
+    return "'" + text if not text[:1].isalnum() and is_formula(text.lstrip("'")) else text
 
 
 def unescape(text: str) -> str:

@@ -120,12 +120,12 @@ class _Table(RecordEncoder):
         """Whether quotes alone would not bring `line` back as it is."""
         if line.rstrip(self._delimiter) == '""':
             return True
-        if self._delimiter == "\t" and csv_text.could_be_rows(line.encode(), len(self._names)):
+        if self._delimiter == "\t" and csv_text.could_be_rows(line.encode(), "\t", len(self._names)):
             return True
-        return any(
-            self._delimiter in cell and csv_text.is_number_like(cell.strip())
-            for cell in line.split('"')[1::2]
-        )
+        for cell in line.split('"')[1::2]:
+            if self._delimiter in cell and csv_text.is_number_like(cell.strip()):
+                return True
+        return False
 
     def _cells(self, column: Any) -> Iterable[str]:
         if is_plain(column, "iuf") and not np.isnan(column).any():

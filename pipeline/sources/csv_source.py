@@ -93,10 +93,12 @@ class Csv(Table, kind="csv"):
             format.survey(files)
         except NeedsOption as error:
             raise self.refuse(error.message, error.option) from None
-        for name, column in format.columns.items():
-            if column.amount is not None:
-                context.warn(
-                    f'column "{name}" is text, as typed, because of the unit in {column.amount!r:.60}; '
-                    'make it "str" in types= to say that this is meant'
-                )
+        amounts = {name: column.amount for name, column in format.columns.items() if column.amount}
+        if amounts and not dialect.version_1:
+            name, cell = next(iter(amounts.items()))
+            raise self.refuse(
+                f'column "{name}" holds {cell!r:.60}, which is no number because of its unit; '
+                f"to read such cells as text, set types={dict.fromkeys(amounts, 'str')}",
+                "types",
+            )
         return format

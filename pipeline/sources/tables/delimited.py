@@ -45,6 +45,7 @@ _SEARCHED_FILES = 1024
 _SAMPLE_BYTES = 1 << 20
 _KEPT_LAYOUTS = 64
 _NARROW_COLUMNS = 512
+_HEADER_ROWS = 5
 _ARROW_NUMBERS = {"float64", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
 
 
@@ -85,13 +86,15 @@ class Delimited(LineFormat):
                         samples[name].append(Sample.of(file.name, grid, name))
                     if small and not grid.run.last:
                         unread[file] = layout._replace(start=grid.run.after)
-        common = set.intersection(*[set(layout.names) for layout in chosen.values()])
-        gaps = samples.keys() - common
-        if unread:
-            gaps |= self._sample_the_rest(unread, samples, declared)
         inference = Inference(self.missing, self.dialect.decimal)
         for name, found in samples.items():
-            column = inference.column(name, found, declared.get(name))
+            # The rest of the data may settle it.
+            with contextlib.suppress(NeedsOption):
+                self.columns[name] = inference.column(name, found, declared.get(name))
+        common = set.intersection(*[set(layout.names) for layout in chosen.values()])
+        gaps = (samples.keys() - common) | self._sample_the_rest(unread, samples)
+        for name, found in samples.items():
+            column = self.columns.get(name) or inference.column(name, found, declared.get(name))
             self.columns[name] = column._replace(nullable=True) if name in gaps else column
         others = [name for name, column in self.columns.items() if column.dtype.kind not in "biuf"]
         refuse_stacking(self.plan, others)
@@ -146,16 +149,15 @@ class Delimited(LineFormat):
         return {name for name, index in self.names.items() if index}
 
     def _sample_the_rest(
-        self, unread: Mapping[DataFile, Layout], samples: dict[str, list[Sample]], declared: Mapping[str, str]
+        self, unread: Mapping[DataFile, Layout], samples: dict[str, list[Sample]]
     ) -> set[str]:
-        """Add the cells that the first samples' types do not hold. Returns the columns that have gaps."""
-        inference, columns, gaps = Inference(self.missing, self.dialect.decimal), {}, set()
-        for name, found in samples.items():
-            try:
-                columns[name] = inference.column(name, found, declared.get(name))
-            except NeedsOption:
-                columns[name] = Column()
-        columns = {name: column for name, column in columns.items() if column.dtype.kind != "O"}
+        """Sample the cells that `columns` do not hold, and forget those columns. Returns those with gaps."""
+        columns = {name: self.columns.get(name, Column()) for name in samples}
+        gaps = set()
+        # Floats take most of the time, and only text could change their type.
+        quick = sum([file.size or 0 for file in unread]) < _SURVEY_BYTES // 4
+        settled = ("str", "json") if quick else ("str", "json", "float64")
+        columns = {name: column for name, column in columns.items() if column.kind not in settled}
         # Compressed files may hold far more than their size.
         room = 2 * _SURVEY_BYTES if columns else 0
         for file, layout in unread.items():
@@ -170,6 +172,7 @@ class Delimited(LineFormat):
                             misfits or values.dtype.kind == "O" or not columns[name].kind
                         ):
                             samples[name].append(Sample.of(file.name, grid, name))
+                            self.columns.pop(name, None)
         return gaps
 
     @contextlib.contextmanager
@@ -298,7 +301,7 @@ class Delimited(LineFormat):
         for name, column in columns.items():
             leaves[name], misfits = converted.get(name) or Converted(_lacking(column, len(run.rows)))
             for i in misfits:
-                grid.problems.setdefault(i, _misfit(name, grid.text[name][i].as_py(), column))
+                grid.problems.setdefault(i, _misfit(grid, name, i, column))
         nullable = {name for name, column in columns.items() if column.nullable}
         data = Columns(assemble(plan, leaves, nullable), len(run.rows))
         if not grid.problems:
@@ -318,12 +321,17 @@ def _lacking(column: Column, length: int) -> Any:
     return np.full(length, None, object) if column.dtype.kind == "O" else exact.missing(length, column.dtype)
 
 
-def _misfit(name: str, cell: str, column: Column) -> str:
+def _misfit(grid: Grid, name: str, place: int, column: Column) -> str:
+    cell = grid.text[name][place].as_py()
     message = f'column "{name}" holds {cell!r:.60}, which is not {column.kind}'
     if column.declared:
         return message
-    marks = "set decimal= if it is a number, " if is_number(cell.strip()) and re.search("[.,]", cell) else ""
+    advice = ""
+    if is_number(cell.strip()) and re.search("[.,]", cell):
+        advice = "set decimal= if it is a number, "
+    elif grid.run.rows[place] < _HEADER_ROWS and cell[0].isalpha():
+        advice = f"set header={grid.run.lines[place]} if this line has the names, "
     return (
-        f"{message} like its other cells; {marks}list it in missing= if it stands for no value, "
+        f"{message} like its other cells; {advice}list it in missing= if it stands for no value, "
         'or make the column "str" in types='
     )

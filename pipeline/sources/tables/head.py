@@ -5,8 +5,9 @@ from __future__ import annotations
 import codecs
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pipeline.errors import DataError
 from pipeline.formats.csv_text import could_be_rows
@@ -15,12 +16,21 @@ from pipeline.sources.reading.format import Cursor
 from pipeline.sources.reading.lines import Ends, line_ends, read_runs
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.fields import NeedsOption
-from pipeline.sources.tables.header import Row, below, count_titles, is_comment, is_header
+from pipeline.sources.tables.header import (
+    TITLE_ROWS,
+    Row,
+    below,
+    count_titles,
+    is_comment,
+    is_header,
+    numeric_columns,
+)
 from pipeline.sources.tables.notation import NUMBER, is_number
 from pipeline.sources.tables.quoting import NO_DELIMITER, Quoted, Quoting
 
-# Cells seldom hold the first two, so those win a tie.
-_DELIMITERS = ("\t", "::", ";", "|", ",")
+_SELDOM_IN_CELLS = ("\t", "::")
+# In the order that settles a tie.
+_DELIMITERS = (*_SELDOM_IN_CELLS, ";", "|", ",")
 _HEAD_BYTES = 1 << 17
 _HEAD_ROWS = 100
 _QUOTED_ROWS = 2000
@@ -49,6 +59,7 @@ class Head:
     def __init__(self, file: DataFile, encoding: Encoding, dialect: Dialect) -> None:
         self._dialect = dialect
         self._delimiter = dialect.delimiter
+        self._first_rows: dict[Quoting, list[Row]] = {}
         self.coding, self.start = _opening(file, encoding)
         self.text, self._final = self._read(file)
         if hint := re.match(rb'"?sep=([^\r\n\x80-\xff])"?[,;\t]*\r?\n', self.text):
@@ -82,9 +93,13 @@ class Head:
             Quoting(mark, self._dialect.quote).refuse_long_row(buffer)
         return line_ends(buffer, final)
 
-    def rows(self, quoting: Quoting, most: int = _HEAD_ROWS) -> list[Row]:
+    def rows(self, quoting: Quoting) -> list[Row]:
         """The first rows that are not blank, from the header's line if the user gave that."""
-        rows: list[Row] = []
+        if quoting not in self._first_rows:
+            self._first_rows[quoting] = list(itertools.islice(self._rows(quoting), _HEAD_ROWS))
+        return self._first_rows[quoting]
+
+    def _rows(self, quoting: Quoting) -> Iterator[Row]:
         at, line, header = 0, self.start.line + 1, self._dialect.header
         try:
             stops = quoting.ends(self.text, self._final).stops.tolist()
@@ -99,11 +114,8 @@ class Head:
                 cells = [cell.strip() for cell in raw]
                 while cells and not cells[-1]:
                     cells.pop()
-                rows.append(Row(record, raw, cells, line, Cursor(self.start.offset + stop, 0, following - 1)))
-            if len(rows) >= most:
-                break
+                yield Row(record, raw, cells, line, Cursor(self.start.offset + stop, 0, following - 1))
             line = following
-        return rows
 
     def quoting(self) -> Quoting:
         """Raises `NeedsOption` if the delimiter is unclear."""
@@ -112,7 +124,7 @@ class Head:
         tried = [self._with(mark) for mark in _DELIMITERS if mark.encode() in self.text]
         scores = {quoting: self._score(self.rows(quoting)) for quoting in tried}
         best = [quoting for quoting in tried if scores[quoting] == max(scores.values()) > 0]
-        if len(best) > 1 and best[0].delimiter not in _DELIMITERS[:2]:
+        if len(best) > 1 and best[0].delimiter not in _SELDOM_IN_CELLS:
             shares = {quoting: _numeric_share(self.rows(quoting)) for quoting in best}
             best = [quoting for quoting in best if shares[quoting] == max(shares.values())]
             if len(best) > 1:
@@ -127,24 +139,32 @@ class Head:
     def _with(self, delimiter: str) -> Quoting:
         """The quoting that goes with `delimiter`."""
         quoting = Quoting(delimiter, self._dialect.quote)
-        if delimiter == "\t" and quoting.quote:
-            quoting = self._for_tabs(quoting)
-        # A spreadsheet that took whole rows for one cell has filled them up with its own separator.
-        top = next((row.record.rstrip(b"\r\n") for row in self.rows(quoting, 30) if len(row.raw) != 1), b"")
-        padding = top[-1:].decode("latin-1")
-        if (
-            padding in (",", ";")
-            and padding not in delimiter
-            and padding.encode() not in top.rstrip(top[-1:])
-        ):
-            return dataclasses.replace(quoting, padding=padding)
-        return quoting
+        if delimiter in _SELDOM_IN_CELLS and quoting.quote:
+            quoting = self._with_stray_quotes(quoting, quoting.quote)
+        return dataclasses.replace(quoting, padding=self._padding(quoting))
 
-    def _for_tabs(self, quoting: Quoting) -> Quoting:
+    def _padding(self, quoting: Quoting) -> str:
+        """The separator of a spreadsheet that took whole rows for one cell, and filled them up."""
+        rows = [row for row in self.rows(quoting) if len(row.raw) != 1]
+        lines = [row.record.rstrip(b"\r\n").decode(errors="replace") for row in rows]
+        for mark in ",;\t" if rows and quoting.delimiter != " " else "":
+            if mark in quoting.delimiter:
+                continue
+            if lines[0].endswith(mark) and mark not in lines[0].rstrip(mark):
+                return mark
+            # Below a header without any, it might be the end of a text.
+            ends = [line.rpartition(quoting.delimiter)[2] for line in lines[1:]]
+            padded = [end.rstrip(mark) for end in ends if end.endswith(mark)]
+            if 2 * len(padded) > len(ends) and any(padded) and all(map(is_number, filter(None, padded))):
+                return mark
+        return ""
+
+    def _with_stray_quotes(self, quoting: Quoting, quote: str) -> Quoting:
         """Many programs write TSV without any quoting, so its quotes are text unless it shows otherwise."""
-        assert quoting.quote is not None
-        rows = self.rows(quoting, _QUOTED_ROWS if quoting.quote.encode() in self.text else _HEAD_ROWS)
+        most = _QUOTED_ROWS if quote.encode() in self.text else 1 + TITLE_ROWS
+        rows = list(itertools.islice(self._rows(quoting), most))
         top = next((row.raw for row in rows if len(row.raw) > 1), [])
+        delimiter = quoting.delimiter
         quoting = dataclasses.replace(quoting, header=tuple(top))
         words = {
             i
@@ -152,27 +172,24 @@ class Head:
             for i, cell in enumerate(row.raw)
             if type(cell) is str and not quoting.has_reason(cell)
         }
-        stray = quoted = False
+        stray = escapes = always = False
         for row in rows:
-            record = row.record.decode(errors="replace").rstrip("\r\n")
-            if quoting.quote not in record:
+            if quote.encode() not in row.record:
                 continue
             cells = {i: cell for i, cell in enumerate(row.raw) if type(cell) is Quoted}
             needless = {i for i, cell in cells.items() if not quoting.has_reason(cell)}
-            if (
-                not cells
-                or could_be_rows(row.record, len(top))
-                or len(row.raw) < len(top)
-                or needless & words
-            ):
+            bare = any(quote in cell for cell in row.raw if type(cell) is str)
+            swallows = could_be_rows(row.record, delimiter, len(top)) or (
+                len(row.raw) < len(top) == row.record.count(delimiter.encode()) + 1
+            )
+            if not cells or bare or swallows or needless & words:
                 stray = True
-            elif needless or any(
-                mark in cell for cell in cells.values() for mark in (quoting.quote, "\t", "\n")
-            ):
-                quoted = True
-        if quoted:
+            else:
+                always |= bool(needless)
+                escapes |= any(mark in cell for cell in cells.values() for mark in (quote, delimiter, "\n"))
+        if escapes or (always and (not stray or Quoted in map(type, top))):
             return quoting
-        return Quoting("\t", None) if stray else dataclasses.replace(quoting, stray_quotes=True)
+        return Quoting(delimiter, None) if stray else dataclasses.replace(quoting, stray_quotes=True)
 
     def _score(self, rows: Sequence[Row]) -> float:
         """How well a delimiter makes a table of `rows`; 0 if it does not."""
@@ -202,9 +219,9 @@ class Head:
             return False
         body = rows[1:] or rows
         numbers = [cell for row in body for cell in row.cells if NUMBER["."].match(cell)]
-        if 2 * len(numbers) < len(body) * len(rows[0].cells):
-            return False
         aligned = any(b"  " in row.record for row in rows)
+        if 2 * len(numbers) < len(body) * len(rows[0].cells) and not (aligned and numeric_columns(body)):
+            return False
         if tabs is not None:
             return aligned and len(self.rows(tabs)[-1].raw) < len(rows[0].cells)
         if aligned or any("." in cell for cell in numbers) or all(map(is_number, rows[0].cells)):

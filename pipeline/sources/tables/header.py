@@ -8,13 +8,20 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipeline.formats.csv_text import MISSING_NUMBER, has_special_character, is_count, is_wordless
+from pipeline.formats.csv_text import (
+    MISSING_NUMBER,
+    has_special_character,
+    is_count,
+    is_wordless,
+    name_needs_quotes,
+    needs_quotes,
+)
 from pipeline.sources.reading.format import Cursor
 from pipeline.sources.tables.fields import NeedsOption
 from pipeline.sources.tables.notation import is_number
 from pipeline.sources.tables.quoting import Quoted
 
-_TITLE_ROWS = 30
+TITLE_ROWS = 30
 _NO_VALUE = frozenset([*MISSING_NUMBER, "?", "-"])
 _is_year = re.compile(r"(1[89]|20)[0-9]{2}|2100").fullmatch
 
@@ -68,13 +75,22 @@ def _could_name(row: Row) -> bool:
 def _is_marked(rows: Sequence[Row]) -> bool:
     """Whether the first row has quotes, unlike the others, to show that odd-looking cells are names."""
     top, body = rows[0].raw, [cell for row in rows[1:] for cell in row.raw]
-    quoted = [cell for cell in top if type(cell) is Quoted]
     return (
-        any(not has_special_character(cell) for cell in quoted)
+        any(type(cell) is Quoted and not has_special_character(cell) for cell in top)
         and all(len(row.raw) == len(top) for row in rows)
         and all(cell and not is_number(cell) for cell in top if type(cell) is str)
-        and not any(type(cell) is Quoted and cell.isalpha() and len(cell) > 5 for cell in top + body)
-        and not (body and all(type(cell) is Quoted for cell in body))
+        and not all(type(cell) is Quoted and (not cell or is_number(cell)) for cell in top + body)
+        and quotes_have_reasons(rows[0], rows[1:], ",")
+    )
+
+
+def quotes_have_reasons(header: Row, body: Sequence[Row], delimiter: str) -> bool:
+    """Whether the rows have quotes only where the CSV sink would put them."""
+    names = [name for name in header.raw if type(name) is Quoted]
+    cells = {cell for row in body for cell in row.raw if type(cell) is Quoted}.difference(header.raw)
+    alone = len(header.raw) == 1
+    return all(name_needs_quotes(name, delimiter, alone) for name in names) and all(
+        needs_quotes(cell, delimiter) for cell in cells
     )
 
 
@@ -84,11 +100,11 @@ def count_titles(rows: Sequence[Row]) -> int:
         return 0
     width = usual([len(row.cells) for row in rows[len(rows) // 2 :]])
     candidates = [
-        i for i, row in enumerate(rows[:_TITLE_ROWS]) if len(row.cells) >= width and _could_name(row)
+        i for i, row in enumerate(rows[:TITLE_ROWS]) if len(row.cells) >= width and _could_name(row)
     ]
-    for i, row in enumerate(rows[:_TITLE_ROWS]):
+    for i, row in enumerate(rows[:TITLE_ROWS]):
         header = next((other for other in candidates if other > i), None)
-        others = rows[i + 1 : _TITLE_ROWS]
+        others = rows[i + 1 : TITLE_ROWS]
         if len(row.cells) == 1 and any(len(other.cells) > 1 for other in others) and (width > 1 or header):
             continue
         if is_comment(row) and others and len(row.cells) != width and len(row.raw) != len(others[-1].raw):
@@ -149,7 +165,8 @@ def _are_titles(titles: Sequence[Row], header: Row) -> bool:
         return True
     # A column of sentences splits at its commas, and each part then starts with a space.
     prose = any(cell.startswith(" ") for cell in header.raw)
-    return not prose and bool(first.cells) and (" " in first.cells[0] or len(first.raw) + 1 < len(header.raw))
+    pairs = len(titles) > 1 and len(first.cells) == 2
+    return not prose and (pairs or b" " in first.record or len(first.raw) + 1 < len(header.raw))
 
 
 def is_header(top: Row, body: Sequence[Row]) -> bool | None:

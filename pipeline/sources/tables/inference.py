@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.definition.exact import FLOAT64_WHOLE
-from pipeline.formats.csv_text import GROUPING_SPACES, MISSING_TEXT
+from pipeline.formats.csv_text import AMOUNT, MISSING_TEXT
 from pipeline.sources.reading.lines import Array
 from pipeline.sources.tables.cells import IDENTIFIER, TRUTH, Column, among, cast_whole, missing_numbers
 from pipeline.sources.tables.fields import NeedsOption
 from pipeline.sources.tables.grid import Grid
 from pipeline.sources.tables.notation import Notation, matches, shows_grouping
 
-_AMOUNT = f"^-?(?:[$€£¥][ -]?[0-9][0-9.,]*|[0-9][0-9.,{GROUPING_SPACES}]*[$€£¥%])$"
+_PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?$"
 # A mark for no value, or a number as accountants, laboratories or other countries write it.
 _SURELY_NO_TEXT = (
     "^(?:[?.*_\u2013\u2014-]+|[(][0-9.,]+[)]|[0-9.,]+-|[<>~] ?[0-9.,]+|[\uff0c-\uff19]+|-?[0-9]+[.,][0-9]+)$"
@@ -96,6 +96,10 @@ class Inference(NamedTuple):
                 if self.missing or among(distinct, MISSING_TEXT).all()
                 else column._replace(kind="float64")
             )
+        # Most columns are plain numbers, which one pattern can show.
+        if samples[0].decimal == "." and matches(present, _PLAIN_NUMBER).all():
+            whole = matches(present, "^[-0-9]+$").all()
+            return column._replace(kind="int64" if whole else "float64", decimal=None if whole else ".")
         if not numeric and matches(present, IDENTIFIER).any():
             return _text(column, present)
         column = self._numbers(name, samples, cells, present, column, numeric)
@@ -106,15 +110,13 @@ class Inference(NamedTuple):
     def _numbers(
         self, name: str, samples: Sequence[Sample], cells: Any, present: Any, column: Column, declared: bool
     ) -> Column:
-        if matches(present, Notation().integer).all():
-            return column._replace(kind=_number_kind(present, Notation()))
         decimal, doubt = self._decimal(present, samples[0])
         fitting = present.filter(matches(present, Notation(decimal, grouped=True).number))
         notation = Notation(decimal, declared or shows_grouping(fitting, decimal, stated=bool(self.decimal)))
         good = matches(present, notation.number)
         if not (declared or good.all() or (good.any() and _are_strays(present.filter(~good), cells))):
             amounts = present.filter(~good)
-            amount = amounts[0].as_py() if matches(amounts, _AMOUNT).all() else None
+            amount = amounts[0].as_py() if matches(amounts, f"^(?:{AMOUNT})$").all() else None
             return _text(column, present)._replace(amount=amount)
         if doubt is not None:
             raise _unclear(name, doubt, samples)

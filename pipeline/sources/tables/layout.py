@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.errors import DataError
-from pipeline.formats.csv_text import is_formula, name_needs_quotes, unescape
+from pipeline.formats.csv_text import is_formula, unescape
 from pipeline.sources.reading.coding import Coding, Encoding
 from pipeline.sources.reading.format import Cursor
 from pipeline.sources.reading.streams import DataFile
@@ -20,6 +20,7 @@ from pipeline.sources.tables.header import (
     find_header,
     has_index,
     numeric_columns,
+    quotes_have_reasons,
     usual,
 )
 from pipeline.sources.tables.notation import NUMBER, is_number
@@ -91,7 +92,7 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
         raise DataError(f"line {top.line} {TOO_WIDE}")
     quoting = dataclasses.replace(quoting, header=tuple(top.raw if named else names))
 
-    marks_text = named and _quotes_have_reasons(quoting, top, body)
+    marks_text = named and quotes_have_reasons(top, body, quoting.delimiter)
     escaped = dialect.escape_formulas and marks_text and not _has_formulas([top, *body])
     if named:
         names = [name if marks_text and type(name) is Quoted else name.strip() for name in names]
@@ -102,11 +103,11 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
         start,
         names,
         max(usual([len(row.raw) for row in body or rows]), len(names)),
-        decimal=dialect.decimal or _decimal(body, quoting.delimiter),
+        decimal=dialect.decimal or _decimal(body, quoting.delimiter, marks_text),
         padded=not dialect.verbatim and _is_padded(top, body),
         ragged=any(0 < len(row.raw) < len(names) for row in body[:-1]),
         indexed=named and not dialect.version_1 and has_index(top, body),
-        ignored=() if dialect.version_1 else _ignored(rows[0], top if named else None, body),
+        ignored=() if dialect.version_1 else _ignored(rows[:first], top if named else None, body),
         quotes_mark_text=marks_text,
         crlf_marks_text=marks_text and not top.record.endswith(b"\r\n"),
         escaped=escaped,
@@ -122,24 +123,16 @@ def _check_encoding(head: Head, start: Cursor) -> None:
         raise DataError(f"on line {line}, {head.coding.complaint()}") from None
 
 
-def _quotes_have_reasons(quoting: Quoting, top: Row, body: Sequence[Row]) -> bool:
-    names = [name for name in top.raw if type(name) is Quoted]
-    cells = {cell for row in body for cell in row.raw if type(cell) is Quoted}
-    alone = len(top.raw) == 1
-    return all(name_needs_quotes(name, quoting.delimiter, alone) for name in names) and all(
-        map(quoting.has_reason, cells)
-    )
-
-
 def _has_formulas(rows: Sequence[Row]) -> bool:
-    return any(is_formula(cell) and not is_number(cell) for row in rows for cell in row.raw)
+    cells = {cell for row in rows for cell in row.raw if not cell[:1].isalnum()}
+    return any(is_formula(cell) and not is_number(cell) for cell in cells)
 
 
-def _ignored(first: Row, header: Row | None, body: Sequence[Row]) -> tuple[bytes, ...]:
-    """The header, which `cat` repeats, unless a row could be the same; and the end of a Markdown block."""
-    lines = [b"```"] if first.record.startswith(b"```") else []
+def _ignored(titles: Sequence[Row], header: Row | None, body: Sequence[Row]) -> tuple[bytes, ...]:
+    """What `cat` repeats, unless a row could be the same; and the end of a Markdown block."""
+    lines = [b"```"] if titles and titles[0].record.startswith(b"```") else []
     if header and not all(map(is_number, header.cells)) and (len(header.cells) > 1 or numeric_columns(body)):
-        lines.append(header.record.rstrip(b"\r\n"))
+        lines += [row.record.rstrip(b"\r\n") for row in [*titles, header]]
     return tuple(lines)
 
 
@@ -165,13 +158,14 @@ def _is_padded(top: Row, rows: Sequence[Row]) -> bool:
     return shown and 2 * len(spaced) > len(cells)
 
 
-def _decimal(rows: Sequence[Row], delimiter: str) -> str | None:
+def _decimal(rows: Sequence[Row], delimiter: str, marks_text: bool) -> str | None:
     """The mark that whole columns of numbers call for, or the usual one if they call for both."""
     if delimiter == ",":
         return "."
     proven = set()
-    for cells in columns_of(rows):
+    text = {i for row in rows if marks_text for i, cell in enumerate(row.raw) if type(cell) is Quoted}
+    for i, cells in enumerate(columns_of(rows)):
         fits = [mark for mark in ".," if all(map(NUMBER[mark].match, cells))]
-        if len(fits) == 1 and any(fits[0] in cell for cell in cells):
+        if len(fits) == 1 and i not in text and any(fits[0] in cell for cell in cells):
             proven.add(fits[0])
     return ("," if delimiter == ";" else ".") if len(proven) == 2 else next(iter(proven), None)

@@ -107,7 +107,9 @@ class Quoting:
             if not final and unfinished.match(buffer, at):
                 break
             match = record.match(buffer, at)
-            if match and not (self.stray_quotes and could_be_rows(match[0], len(self.header))):
+            if match and not (
+                self.stray_quotes and could_be_rows(match[0], self.delimiter, len(self.header))
+            ):
                 at = match.end()
             else:
                 at = buffer.index(b"\n", at) + 1
@@ -120,11 +122,11 @@ class Quoting:
         if self.delimiter == " ":
             return self._words(record)
         cells = self._split(record)
-        if self.stray_quotes and "\n" not in record and self.has_stray_quotes(record, cells):
+        if self.stray_quotes and "\n" not in record and self._has_stray_quotes(record, cells):
             return record.split(self.delimiter, MAX_COLUMNS)
         return cells
 
-    def has_stray_quotes(self, record: str, cells: list[str] | None) -> bool:
+    def _has_stray_quotes(self, record: str, cells: list[str] | None) -> bool:
         """Whether the quotes in a line are broken, take a delimiter away, or have no reason."""
         if cells is None or len(cells) < record.count(self.delimiter) + 1 == len(self.header):
             return True

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import DefinitionError, PipelineError, PipelineWarning, sources
+from pipeline import DefinitionError, PipelineError, sources
 from pipeline.sources.tables import delimited
 
 CLEAN = "name,zip,price,day,count\nZoë,08123,1.5,2024-01-31,3\nAl,10115,1234.25,01/02/2024,\nBo,99999,-2,,\n"
@@ -88,6 +88,8 @@ def test_files_as_people_save_them_give_the_same_rows(save, read, way, limit):
         ("400,410\n.5,.1\n.2,.3\n", "header", True, [{"400": 0.5, "410": 0.1}, {"400": 0.2, "410": 0.3}]),
         ("a\n1\n2\n3\n?\n", "missing", ["?"], [{"a": n} for n in (1, 2, 3, None)]),
         ("a\n1.5\n(2.5)\n", "types", "str", [{"a": "1.5"}, {"a": "(2.5)"}]),
+        ("a\n$1.50\n", "types", {"a": "str"}, [{"a": "$1.50"}]),
+        ("From;Al\nname;n\nx;1\ny;2\n", "header", 2, [{"name": "x", "n": 1}, {"name": "y", "n": 2}]),
         ("a\nkg\n1\n2\n", "types", "str", [{"a": "kg"}, {"a": "1"}, {"a": "2"}]),
         ("a,n\nx,1\ny,2\nTotal,3\n", "max_errors", 1, [{"a": "x", "n": 1}, {"a": "y", "n": 2}]),
     ],
@@ -98,11 +100,6 @@ def test_an_unclear_file_is_refused_with_the_option_that_settles_it(save, read, 
     with pytest.raises(PipelineError, match=option):
         read(sources.csv(path))
     assert repr(read(sources.csv(path, **{option: value}))) == repr(rows)
-
-
-def test_amounts_stay_as_typed_and_the_user_is_told(save, read):
-    with pytest.warns(PipelineWarning, match=r"'\$1.50'.*types="):
-        assert read(sources.csv(save("a.csv", "a\n$1.50\n"))) == [{"a": "$1.50"}]
 
 
 @pytest.mark.parametrize(
@@ -204,6 +201,13 @@ def test_a_file_that_is_cut_in_its_last_row_is_an_error(save, read_until_error, 
         ("Al,1990\nBo,1985\n", [{"column_0": "Al", "column_1": 1990}, {"column_0": "Bo", "column_1": 1985}]),
         ("Made,2021-05-04,\n\ntown,2001,2002\nx,5,6\n", [{"town": "x", "2001": 5, "2002": 6}]),
         ("Staff list\nname,town\nAl,Oslo\n", [{"name": "Al", "town": "Oslo"}]),
+        ("From,Al\nTo,Bo\na,b,c\nx,y,z\n", [{"a": "x", "b": "y", "c": "z"}]),
+        ("My list\na,b\n1,2\nMy list\na,b\n3,4\n", [{"a": 1, "b": 2}, {"a": 3, "b": 4}]),
+        ("a,b\t\t\nx,y\t\t\n", [{"a": "x", "b": "y"}]),
+        ("a;b\nx;2,,\ny;3,,\n", [{"a": "x", "b": 2}, {"a": "y", "b": 3}]),
+        ("n,code\n1,go();\n", [{"n": 1, "code": "go();"}]),
+        ('n::title\n1::"Up" again\n', [{"n": 1, "title": '"Up" again'}]),
+        ("name  age  town\nAl     30  Oslo\n", [{"name": "Al", "age": 30, "town": "Oslo"}]),
         ("a,b\nx,y\na,b\nz,w\n", [{"a": "x", "b": "y"}, {"a": "z", "b": "w"}]),
         ("a,b\n1\n2,3\n4", [{"a": 1, "b": None}, {"a": 2, "b": 3}, {"a": 4, "b": None}]),
         ('a\tb\n1\t"x\ny"\n2\t"""z"""\n', [{"a": 1, "b": "x\ny"}, {"a": 2, "b": '"z"'}]),
