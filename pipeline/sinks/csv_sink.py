@@ -22,6 +22,9 @@ from pipeline.sinks.json_text import json_value, json_writer
 from pipeline.sinks.rows import fields_of, is_plain
 
 
+_may_need_mark = re.compile(r'"\W*(?:\d|\Z)|\n').search
+
+
 @register
 class Csv(RecordSink, kind="csv"):
     """Write rows as CSV in UTF-8, with a header in every file.
@@ -111,8 +114,8 @@ class _Table(RecordEncoder):
 
     def _line(self, cells: Iterable[str]) -> bytes:
         line = self._delimiter.join(cells)
-        if '"' in line:
-            return f"{line}\r\n".encode() if self._needs_mark(line) else f"{line}\n".encode()
+        if '"' in line and _may_need_mark(line) and self._needs_mark(line):
+            return f"{line}\r\n".encode()
         # Readers skip a line that is blank or only separators, which would lose a row of missing cells.
         return (f"{line}\n" if line.lstrip(self._delimiter) else f'""{line}\n').encode()
 
