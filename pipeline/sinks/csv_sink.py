@@ -21,7 +21,6 @@ from pipeline.sinks.file_sink import RecordSink
 from pipeline.sinks.json_text import json_value, json_writer
 from pipeline.sinks.rows import fields_of, is_plain
 
-
 _may_need_mark = re.compile(r'"\W*(?:\d|\Z)|\n').search
 
 

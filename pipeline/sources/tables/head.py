@@ -89,7 +89,7 @@ class Head:
         return text, True
 
     def _line_ends(self, buffer: bytes, final: bool) -> Ends:
-        for mark in [self._delimiter] if self._delimiter else _DELIMITERS:
+        for mark in [self._delimiter] if self._delimiter else [*_DELIMITERS, " "]:
             Quoting(mark, self._dialect.quote).refuse_long_row(buffer)
         return line_ends(buffer, final)
 

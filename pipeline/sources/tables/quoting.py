@@ -90,7 +90,7 @@ class Quoting:
         edge = np.zeros(256, bool)
         edge[[ord(self.delimiter[0]), ord(self.quote), 10, 13]] = True
         # Before the first byte comes the last, a line break.
-        regular = edge[octets[quotes[0::2] - 1]].all() and edge[octets[quotes[1::2] + 1]].all()
+        regular = bool(edge[octets[quotes[0::2] - 1]].all() and edge[octets[quotes[1::2] + 1]].all())
         if regular and self.stray_quotes:
             quoted = {cell.decode(errors="replace") for cell in buffer.split(self.quote.encode())[1::2]}
             regular = all("\n" not in cell and self.has_reason(cell) for cell in quoted)
