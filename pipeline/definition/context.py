@@ -147,6 +147,9 @@ class Context(Protocol):
     def repeat(self, records: Sequence[LeftOut]) -> bool:
         """Count what the sub-pipelines left out in an earlier run, unless `max_errors` now forbids it."""
 
+    def input_changed(self, evidence: str) -> None:
+        """Refuse a resume that does not replay the node's input as it was, unless changes are accepted."""
+
     def warn(self, message: str) -> None:
         """Tell the user something about this node, once."""
 

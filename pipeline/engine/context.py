@@ -27,7 +27,14 @@ from pipeline.engine.observing.devices import timed_transfers
 from pipeline.engine.observing.verdict import DEVICE_KINDS
 from pipeline.engine.shared import Shared
 from pipeline.engine.stats import Meter
-from pipeline.errors import PipelineError, PipelineWarning, StageError, describe_exception, unwrapped
+from pipeline.errors import (
+    ChangedError,
+    PipelineError,
+    PipelineWarning,
+    StageError,
+    describe_exception,
+    unwrapped,
+)
 from pipeline.events import EventLog
 from pipeline.tracing.options import TraceOptions
 
@@ -187,6 +194,16 @@ class NodeContext:
         if entries or earlier:
             with self._losing:
                 self.shared.losses[self.name] = (Loss(entries, (*self.losses, *earlier)),)
+
+    def input_changed(self, evidence: str) -> None:
+        message = f"{evidence}, so some items of this epoch may be lost or repeated"
+        if not self.shared.accept_changes:
+            raise ChangedError(
+                f'"{self.name}" cannot resume: {message}. The stages before it must give the same items each '
+                "time. To go on all the same, give accept_changes=True or --accept-changes.",
+                acceptable=True,
+            )
+        self.warn(message)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:

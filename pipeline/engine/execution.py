@@ -48,7 +48,7 @@ class Execution:
     ) -> None:
         self.definition = definition
         self.shared = Shared(coordinator, run_dir, definition, timeline)
-        self._accept_changes = accept_changes
+        self.shared.accept_changes = accept_changes
         self.checkpoints: Checkpoints | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
@@ -83,7 +83,7 @@ class Execution:
         plan = self.plan = Plan(shared, self.definition)
         identity, record = Identity(plan.identity(), shared.redact), None
         self._cleanup.callback(identity.close)
-        self._resumption = Resumption(identity, plan.contexts[0].name, self.progress, self._accept_changes)
+        self._resumption = Resumption(identity, plan.contexts[0].name, self.progress, shared.accept_changes)
         plan.contexts[0].check()
         if plan.live:
             shared.ledger.never_repeats()

@@ -58,7 +58,9 @@ class JointCheckpoints(Checkpoints):
         if found is None:
             return None
         name, record = found
-        self._stored = {key: [record, *record["hosts"]][hosts.index][key] for key in record["hosts"][0]}
+        part = [record, *record["hosts"]][hosts.index]
+        # A host that had ended keeps its part, which may be of an earlier format.
+        self._stored = {key: part[key] for key in record["hosts"][max(hosts.index - 1, 0)] if key in part}
         return Saved(self._folder.checkpoints / name, {**record, **self._stored})
 
     def _host_count(self) -> int:

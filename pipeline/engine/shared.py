@@ -61,6 +61,7 @@ class Shared:
         self.readers: list[Reader] = []
         self.failures: list[StageError] = []
         self.stopping = False
+        self.accept_changes = False
         self.started_with = ORDER_VERSION
         self._on_stop: list[Callable[[], None]] = []
         self._lock = threading.Lock()

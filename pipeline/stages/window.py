@@ -77,10 +77,7 @@ class Window:
             if len(index):
                 yield columns.take(data, index), index + first
         if stop > start and _checksum(self.key(stop - 1)) != self._state["last"]:
-            self._context.warn(
-                "its input is not what it was before the resume, so some items may be lost or repeated; "
-                "an earlier stage does not give the same items each time"
-            )
+            self._context.input_changed("its input is not what it was before the resume")
 
     def peek(self) -> Data | None:
         """Some of the inputs from number `read` on, at least one, or `None` at the end."""

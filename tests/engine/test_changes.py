@@ -1,6 +1,8 @@
 import itertools
 import json
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -216,3 +218,29 @@ def test_predict_refuses_one_changed_weight(items):
     position = begin(build(np.ones(100, np.float32)), 1)[1]
     with pytest.raises(CheckpointError, match=r"predict\.all weights"):
         items(build(np.where(np.arange(100) == 1, 2, 1).astype(np.float32)), position=position)
+
+
+def test_a_mapped_file_too_large_to_read_is_known_by_its_time_too(tmp_path):
+    def build():
+        return Pipeline(np.memmap(tmp_path / "tokens", np.uint8, "r"))
+
+    with (tmp_path / "tokens").open("wb") as file:
+        file.truncate(2 << 30)
+    position = begin(build(), 1)[1]
+    assert begin(build(), 1, position=position)[0] == [0]
+    os.utime(tmp_path / "tokens", (1, 1))
+    with pytest.raises(CheckpointError, match=r"copied or edited.*accept_changes"):
+        begin(build(), 1, position=position)
+
+
+def test_a_run_of_version_1_is_refused_edited_code(items):
+    stored = json.loads((Path(__file__).parents[1] / "resume/version_1/positions.json").read_text())["pack"]
+    position = bytes.fromhex(stored["position"])
+
+    def words(n):
+        return {"tokens": [n] * (1 + n % 5)}
+
+    edited = Pipeline(range(60)).map(words).pack(8)
+    with pytest.raises(CheckpointError, match=r"the code of words\.fn has changed"):
+        items(edited, position=position)
+    assert len(items(edited, position=position, accept_changes=True)) == len(stored["rest"])

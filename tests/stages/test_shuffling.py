@@ -1,5 +1,6 @@
 import collections
 import itertools
+import os
 import weakref
 
 import numpy as np
@@ -169,13 +170,19 @@ def test_a_position_is_small_and_resuming_reads_only_a_window():
     assert min(calls) > 16_000
 
 
-def test_input_that_changed_under_a_position_is_reported():
-    dropped = set()
-    pipe = Pipeline(range(100)).filter(lambda x: x not in dropped).shuffle_buffer(20)
+def test_input_that_changed_under_a_position_is_refused(monkeypatch):
+    monkeypatch.setenv("DROPPED", "")
+    pipe = Pipeline(range(100)).filter(lambda x: str(x) not in os.environ["DROPPED"].split())
+    pipe = pipe.shuffle_buffer(20)
     _, position = head(pipe, 10)
-    dropped.add(22)
-    with pytest.warns(PipelineWarning, match="not what it was before the resume"):
+    monkeypatch.setenv("DROPPED", "22")
+    with pytest.raises(CheckpointError, match="not what it was before the resume"):
         read(pipe, position)
-    dropped.update(range(15, 100))
+    with (
+        pytest.warns(PipelineWarning, match="lost or repeated"),
+        pipe.open(position=position, accept_changes=True) as run,
+    ):
+        assert 22 not in list(run)
+    monkeypatch.setenv("DROPPED", " ".join(map(str, range(15, 100))))
     with pytest.raises(CheckpointError, match="input now ends"):
         read(pipe, position)

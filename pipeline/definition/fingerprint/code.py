@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import types
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.definition.fingerprint.bytecode import summarize
 from pipeline.definition.fingerprint.project import Project
 from pipeline.definition.fingerprint.state import MISSING, Slot, changed_slots, functions_of
 from pipeline.definition.fingerprint.walker import Part, Policy, Walker
@@ -31,8 +33,8 @@ class Fingerprint:
 
     def __init__(self, code: Code, policy: Policy) -> None:
         self._code, self._policy = code, policy
-        given = [value for value in code.options.values() if type(value) is types.FunctionType]
-        self._project = Project([list(functions_of(function))[-1] for function in given])
+        inner = [each.func if type(each) is functools.partial else each for each in code.options.values()]
+        self._project = Project([function for each in inner for function in [*functions_of(each)][-1:]])
         self._state = self._walk({})
         if self._state:
             self._state = self._walk(self._state)
@@ -44,7 +46,11 @@ class Fingerprint:
             name: walker.add(value, name, every_text=self._policy is Policy.CACHE)
             for name, value in self._code.args.items()
         }
-        for value in self._code.options.values():
+        for name, value in self._code.options.items():
+            # A method that a stage calls counts even if its class is in an installed package.
+            entry = value.__func__ if type(value) is types.MethodType else type(value).__call__
+            if type(entry) is types.FunctionType and not self._project.has_file(entry.__code__.co_filename):
+                options[name].described = [options[name].described, summarize(entry.__code__).digest]
             walker.bind(value, self._code.args)
         self.parts: dict[str, Part] = {f"<{name}>": part for name, part in options.items()} | walker.parts
         return changed_slots(walker.uses, self._project)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from pipeline.definition import trees
 from pipeline.definition.contents import Change, Contents
+from pipeline.definition.fingerprint.libraries import is_sampled, mapped_file
 from pipeline.definition.fingerprint.project import Project
 from pipeline.definition.fingerprint.walker import Policy, Walker
 
@@ -28,14 +31,24 @@ class InMemory(Contents):
     def _digest(self) -> bytes:
         return Walker(Policy.ITEMS, Project([])).add(self.data).digest()
 
+    @functools.cached_property
+    def _times(self) -> list[float]:
+        """Of the mapped files that are too large for the digest to cover."""
+        arrays = [] if type(self.data) is list else [leaf for _, leaf in trees.leaves(self.data)]
+        return [os.path.getmtime(mapped_file(array) or "") // 1 for array in arrays if is_sampled(array)]
+
     def prepare(self) -> None:
         self.stored()
 
-    def stored(self) -> bytes:
-        return self._digest
+    def stored(self) -> list[Any]:
+        return [self._digest, *self._times]
 
     def change_since(self, stored: Any) -> Change | None:
-        return None if stored == self._digest else Change("it has other values, or another order", True)
+        if stored[0] != self._digest:
+            return Change("it has other values, or another order", certain=True)
+        if stored[1:] != self._times:
+            return Change("a large mapped file has another time, so it was copied or edited", certain=False)
+        return None
 
 
 class RunningChecksum:

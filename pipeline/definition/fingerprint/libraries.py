@@ -37,6 +37,11 @@ def is_logger(kind: type) -> bool:
     return package_of(kind) in ("logging", "loguru", "structlog") or kind.__name__ == "ABSLLogger"
 
 
+def is_generator(kind: type) -> bool:
+    """Whether it is a random generator that does not remember its seed."""
+    return derives(kind, "Random", "random") or derives(kind, "RandomState", "numpy")
+
+
 def is_tensor(kind: type) -> bool:
     jax = sys.modules.get("jax")
     return (
@@ -58,7 +63,7 @@ def tensor_digest(tensor: Any) -> bytes:
         tensor = sys.modules["jax"].random.key_data(tensor)
     rows = np.atleast_1d(np.asarray(tensor))
     digest = hashlib.sha256()
-    if mapped_file(tensor) and rows.nbytes > _LARGEST_MAPPED_BYTES:
+    if is_sampled(tensor):
         for start in np.linspace(0, rows.size - 512, _STRETCHES).astype(np.int64):
             digest.update(rows.flat[start : start + 512].tobytes())
     else:
@@ -68,10 +73,14 @@ def tensor_digest(tensor: Any) -> bytes:
     return digest.digest()
 
 
+def is_sampled(array: Any) -> bool:
+    return bool(mapped_file(array)) and array.nbytes > _LARGEST_MAPPED_BYTES
+
+
 def mapped_file(array: Any) -> str | None:
-    """The file that `array` is a view of, if it is mapped for reading."""
+    """The file that `array` is a view of, if it is mapped from one."""
     while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and array.filename and array.mode != "c":
+        if isinstance(array, np.memmap) and array.filename:
             return str(array.filename)
         array = array.base
     return None
@@ -83,7 +92,7 @@ def contents(value: Any) -> list[Any] | None:
     package = package_of(kind)
     if issubclass(kind, bytearray | memoryview | ArrayType):
         return [np.array(value)]
-    if issubclass(kind, np.random.Generator):
+    if derives(kind, "Generator", "numpy"):
         # Its state moves with each draw. Without a seed it takes 128 bits from the system.
         seed = getattr(value.bit_generator.seed_seq, "entropy", None)
         unseeded = isinstance(seed, int) and seed >= 1 << 64

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import re
 import sys
@@ -93,19 +94,26 @@ class Project:
     def _files(self, statement: Import, importer: str) -> Iterator[Path]:
         beside = Path(importer).absolute().parents
         parts = statement.module.split(".") if statement.module else []
-        if statement.level:
-            folders = [beside[statement.level - 1]]
-        else:
-            folders = [
-                Path(entry) for entry in [*sys.path, beside[0]] if self.has_file(f"{entry}/{parts[0]}")
-            ]
+        # The modules beside a YAML file import one another, whether or not their folder is on the path.
+        folders = [beside[max(statement.level - 1, 0)]]
+        if not statement.level:
+            folders += [Path(place).parent for place in _places(parts[0]) if self.has_file(place)]
         modules = [parts[:length] for length in range(1, len(parts) + 1)]
         for folder in folders:
             bases = [folder.joinpath(*each) for each in [*modules, *([*parts, n] for n in statement.names)]]
             files = [file for base in bases for file in (Path(f"{base}.py"), base / "__init__.py")]
-            if found := [file for file in files if file.is_file()]:
-                yield from found
-                return
+            yield from (file for file in files if self.has_file(str(file)) and file.is_file())
+
+
+def _places(package: str) -> list[str]:
+    """The folders or the file of a top-level module, found without importing it."""
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return []
+    if spec is None or not (spec.has_location or spec.submodule_search_locations):
+        return []
+    return [os.path.join(each, "") for each in spec.submodule_search_locations or ()] or [str(spec.origin)]
 
 
 @functools.cache

@@ -10,7 +10,6 @@ import functools
 import hashlib
 import io
 import os
-import random
 import sys
 import types
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -29,7 +28,6 @@ from pipeline.definition.secrets import is_secret, without_credentials
 SECRET = "<a secret>"
 _NUMBERS = frozenset({float, bool, type(None)})
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodWrapperType, types.MethodDescriptorType, np.ufunc)
-_GENERATORS = (random.Random, np.random.RandomState)
 _MANY = 256
 _LARGE_BYTES = 1 << 20
 
@@ -317,7 +315,7 @@ class Walker:
             self.bind(value.__func__, {}, [owner])
             return described
         # `random.random` is a method of a hidden generator, and `seen.append` gives nothing back.
-        hidden = issubclass(type(owner), _GENERATORS) or value.__name__ in ("append", "add")
+        hidden = libraries.is_generator(type(owner)) or value.__name__ in ("append", "add")
         return [value.__name__, None if hidden else self._value(owner)]
 
     def bind(self, function: Any, named: Mapping[str, Any], positional: Iterable[Any] = ()) -> None:
@@ -359,7 +357,7 @@ class Walker:
     def _library_object(self, value: Any) -> Any:
         """What pickling would store. If any of that cannot be looked into, the object is a connection."""
         kind = type(value)
-        if issubclass(kind, _GENERATORS) and self._policy is not Policy.CACHE:
+        if libraries.is_generator(kind) and self._policy is not Policy.CACHE:
             return None
         if libraries.package_of(kind) == "pipeline" and not callable(value):
             return None

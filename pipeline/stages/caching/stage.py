@@ -19,7 +19,7 @@ from pipeline.definition.nodes import Definition, Reader, Source, Stage
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.definition.randomness import Permutation
 from pipeline.definition.schema import Schema
-from pipeline.errors import CheckpointError, StageError
+from pipeline.errors import StageError
 from pipeline.registry import register
 from pipeline.stages.batching import Batch
 from pipeline.stages.caching.memory import MemoryStore
@@ -175,11 +175,8 @@ class _CacheReader(Reader):
                 self._context.check()
         total = self._store.length or 0
         if done and mark != total:
-            raise CheckpointError(
-                f'the cache "{self._context.name}" had {mark} items when the position was saved and has '
-                f"{total} now, so items would be lost or repeated. The stages before it must give the same "
-                "items each time; a cache with a path keeps them. Start over, in another run folder if it "
-                "has one."
+            self._context.input_changed(
+                f"it had {mark} items when the position was saved and has {total} now"
             )
         yield from self._serve(epoch, done, total)
 
