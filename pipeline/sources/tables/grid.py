@@ -19,6 +19,8 @@ from pipeline.sources.tables.layout import Layout
 from pipeline.sources.tables.quoting import NO_DELIMITER, TOO_WIDE, Quoted
 
 _BLOCK_BYTES = 1 << 19
+# Arrow takes many kilobytes for each column that it converts at once.
+_COLUMNS_AT_ONCE = 10_000
 
 
 class Grid:
@@ -148,33 +150,34 @@ class Grid:
             buffer, delimiter = buffer.replace(delimiter.encode(), NO_DELIMITER.encode()), NO_DELIMITER
         spare = [f"\0{i}" for i in range(len(layout.names), layout.width)]
         longest = 3 * int(np.diff(run.stops, prepend=0).max())
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(_owned(buffer)),
-                pyarrow.csv.ReadOptions(
-                    column_names=layout.names + spare,
-                    block_size=max(_BLOCK_BYTES, 64 * min(longest, 1 << 20), longest + 1),
-                    use_threads=len(buffer) > _BLOCK_BYTES,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=delimiter,
-                    quote_char=layout.quoting.quote or False,
-                    newlines_in_values=self._has_quotes,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types={name: types.get(name, "string") for name in self.names + spare},
-                    include_columns=self.names + spare,
-                    null_values=missing,
-                    decimal_point=decimal,
-                    check_utf8=False,
-                ),
+        reading = pyarrow.csv.ReadOptions(
+            column_names=layout.names + spare,
+            block_size=max(_BLOCK_BYTES, 64 * min(longest, 1 << 20), longest + 1),
+            use_threads=len(buffer) > _BLOCK_BYTES,
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=delimiter, quote_char=layout.quoting.quote or False, newlines_in_values=self._has_quotes
+        )
+        owned = _owned(buffer)
+        wanted = self.names + spare
+        columns = {}
+        for at in range(0, len(wanted), _COLUMNS_AT_ONCE):
+            names = wanted[at : at + _COLUMNS_AT_ONCE]
+            converting = pyarrow.csv.ConvertOptions(
+                column_types={name: types.get(name, "string") for name in names},
+                include_columns=names,
+                null_values=missing,
+                decimal_point=decimal,
+                check_utf8=False,
             )
-        except pa.ArrowInvalid:
-            return None
-        columns = dict(zip(table.column_names, table.columns, strict=True))
-        if len(table) != len(run.rows) or any(
-            pc.max(pc.binary_length(columns[name])).as_py() for name in spare
-        ):
+            try:
+                table = pyarrow.csv.read_csv(pa.BufferReader(owned), reading, parsing, converting)
+            except pa.ArrowInvalid:
+                return None
+            if len(table) != len(run.rows):
+                return None
+            columns.update(zip(names, table.columns, strict=True))
+        if any(pc.max(pc.binary_length(columns[name])).as_py() for name in spare):
             return None
         return {
             name: columns[name] if name in types else self._tidy(columns[name].combine_chunks())
