@@ -184,28 +184,30 @@ def _stack(values: Sequence[Any], path: str, keys: Keys) -> Any:
             whole = np.empty(len(values), np.int64)
             struct.pack_into(f"{len(values)}q", whole.data, 0, *values)
             return whole
-    kinds = set(map(type, values))
-    if kinds <= {str, bytes, type(None)} and kinds != {type(None)}:
-        return objects(values)
-    # NumPy would drop what a subclass of its array adds, such as a mask.
-    if not any(
-        kind is type(None) or (kind is not np.ndarray and issubclass(kind, np.ndarray)) for kind in kinds
-    ):
-        with contextlib.suppress(ValueError, TypeError, OverflowError):
+    if kind is not str and kind is not bytes:
+        try:
             array = np.array(values)
-            if _is_faithful(array, values, kinds):
+        except (ValueError, TypeError, OverflowError):
+            pass
+        else:
+            if _is_faithful(array, values):
                 return array
     return _stack_slowly(values, path, keys)
 
 
-def _is_faithful(array: Any, values: Sequence[Any], kinds: set[type]) -> bool:
-    """Whether NumPy cannot have changed any of `values` in making `array` of them."""
-    if array.dtype.kind in "biuV" or kinds == {float}:
+def _is_faithful(array: Any, values: Sequence[Any]) -> bool:
+    """Whether NumPy cannot have changed any of `values`, or dropped a mask, in making `array` of them."""
+    dtype = array.dtype
+    if dtype.kind in "OUST":
+        return False
+    for kind in set(map(type, values)) if array.ndim > 1 else ():
+        if kind is not np.ndarray and issubclass(kind, np.ndarray):
+            return False
+    if dtype.kind in "biuV" or dtype.itemsize < 8:
         return True
-    if kinds <= {int, float, list}:
+    if type(values[0]) in (int, float, list):
         return exact.is_exact(array)
-    dtypes = {getattr(value, "dtype", None) for value in values}
-    return array.dtype.kind not in "OUST" and len(dtypes) == 1 and len(kinds) == 1
+    return len({getattr(value, "dtype", None) for value in values}) == 1
 
 
 def _stack_fields(values: Sequence[Any], first: int, path: str, keys: Keys) -> Any:
@@ -234,6 +236,9 @@ def _stack_fields(values: Sequence[Any], first: int, path: str, keys: Keys) -> A
 
 
 def _stack_slowly(values: Sequence[Any], path: str, keys: Keys) -> Any:
+    kinds = set(map(type, values))
+    if kinds <= {str, bytes, type(None)} and kinds != {type(None)}:
+        return objects(values)
     first = next((i for i, value in enumerate(values) if value is not None), None)
     if first is None:
         return exact.unknown(len(values))

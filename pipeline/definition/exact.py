@@ -212,8 +212,8 @@ def as_array(value: Any) -> Any:
 
 def is_exact(array: Array) -> bool:
     """Whether NumPy cannot have changed a value when it made `array` of Python's numbers."""
-    if array.dtype in (np.float64, np.complex128):
-        return not (abs(array) >= FLOAT64_WHOLE).any()
+    if array.dtype.char in "dD":
+        return not np.count_nonzero(abs(array) >= float(FLOAT64_WHOLE))
     return array.dtype.kind in _NUMBER_KINDS
 
 

@@ -24,6 +24,9 @@ BLOCK_SECONDS = 0.004
 class IndexedReader(Reader):
     """A subclass gives `fetch`. Shards take turns through an epoch's order, so they are even to one item."""
 
+    block_scale: float = 1
+    """How many times the usual seconds a block may take, and up to 16 times the bytes, if each is costly."""
+
     def __init__(self, context: Context, total: int) -> None:
         self.context = context
         self.total = total
@@ -65,9 +68,9 @@ class IndexedReader(Reader):
             wanted = places[done : done + size]
             data, keys = self.fetch(wanted if order is None else order[wanted], epoch)
             count = len(data)
-            room = min(
-                BLOCK_SECONDS / (time.perf_counter() - started + 1e-9), BLOCK_BYTES / size_of(data), 16
-            )
+            seconds = time.perf_counter() - started + 1e-9
+            scale = self.block_scale
+            room = min(scale * BLOCK_SECONDS / seconds, min(scale, 16) * BLOCK_BYTES / size_of(data), 16)
             size = max(1, min(BLOCK_ITEMS, int(count * room)))
             if done + count < len(places):  # The next epoch starts at this size, and the last block is short.
                 self._block_items = size

@@ -22,6 +22,7 @@ from pipeline.sources.reading.parts import Part
 from runners import size_of
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+_COLUMNS_A_BLOCK = 128
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -78,6 +79,8 @@ class Pool:
         self._starts = np.cumsum([0, *(len(piece.data) for _, piece in pieces)])
         parts = [piece.data for _, piece in pieces]
         pieces.clear()
+        tables = (part.tree for part in parts[:1] if isinstance(part, Columns))
+        self.width = sum(1 for tree in tables for _ in trees.leaves(tree))
         self.nbytes = sum(map(size_of, parts))
         self._data = Packed.of(parts) or columns.join(parts)
 
@@ -97,6 +100,8 @@ class PoolReader(IndexedReader):
         super().__init__(context, len(pool))
         self._format = format
         self._pool = pool
+        # Each column costs a few microseconds a block, which would leave a wide table with blocks of one row.
+        self.block_scale = max(1, pool.width / _COLUMNS_A_BLOCK)
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
         data, keys = self._pool.take(index, self.context.name, epoch)
