@@ -1,6 +1,7 @@
 """A file that changes during a run is an error, and none of its new data is handed on."""
 
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -57,11 +58,11 @@ def test_a_retry_does_not_splice_two_versions(site, save, monkeypatch, rows, eta
     monkeypatch.setattr(streams, "_STEP", 4096)
     site.etags, site.ranges = etags, ranges
     save("a.bin", old := content("jsonl", 1, 20_000))
-    cut = []
+    cut, requests = [], itertools.count()
 
     def cut_once(handler):
         first = int(handler.headers.get("Range", "=0-").partition("=")[2].partition("-")[0])
-        if cut or handler.command != "GET" or (ranges and not first):
+        if cut or handler.command != "GET" or not next(requests) or (ranges and not first):
             return False
         cut.append(save("a.bin", content("jsonl", 2, rows)))
         handler.send_response(503 if ranges else 200)
