@@ -125,9 +125,9 @@ def misfits(array: Any, dtype: Any) -> Array:
     """Which values of `array` would change in `dtype`: a wider dtype, or another for integers or times."""
     dtype, values = np.dtype(dtype), np.ma.getdata(array)
     if values.dtype.kind in "mM":
-        old, new = (np.timedelta64(1, np.datetime_data(each)) for each in (values.dtype, dtype))
+        old, new = (np.ones((), each.str.replace("M8", "m8")) for each in (values.dtype, dtype))
         # Months and years have no fixed length, but a bound for the longest will do.
-        old = old.astype("m8[D]") + 1 if np.datetime_data(old.dtype)[0] in "YM" else old
+        old = old.astype("m8[D]") + 1 if np.datetime_data(old.dtype)[0] in ("Y", "M") else old
         ticks = values.astype(np.int64)
         wrong = abs(ticks) > (2**63 - 1) // (old // new) if old >= new else ticks % (new // old) != 0
         wrong &= ~np.isnat(values)

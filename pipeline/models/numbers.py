@@ -64,8 +64,8 @@ def narrowed(array: Any, what: str, key: Key | None = None) -> Any:
         whole = exact.restored(array)
         if whole.dtype.kind != "f":
             problem = (
-                f"would be rounded, since a field with missing cells is {dtype} on the device; fill those, "
-                f"leave the field out with select, {_REMEDY}"
+                f"would be rounded, since a field with missing cells is {dtype} on the device; fill those "
+                f"and make it integers, leave the field out with select, {_REMEDY}"
             )
             raise _refusal(whole, wrong, what, problem, key)
     return cast

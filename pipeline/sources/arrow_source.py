@@ -36,13 +36,14 @@ class Arrow(Table, kind="arrow"):
         for file in files:
             if posixpath.basename(file.path) not in named:
                 folders.setdefault(posixpath.dirname(file.path), []).append(file)
-        whole = not any(name.endswith(".arrow") for name in named)
+        # A glob, or a file's name, asks for just what it matches.
+        whole = not any("*" in name or name.endswith(".arrow") for name in named)
         unlisted: set[str] = set()
         unnamed_splits: dict[str, list[DataFile]] = {}
         for folder, inside in folders.items():
             if (listed := self._saved_files(folder, inside, whole)) is not None:
                 unlisted.update(file.path for file in inside if posixpath.basename(file.path) not in listed)
-                if posixpath.basename(folder) not in named:
+                if whole and posixpath.basename(folder) not in named:
                     unnamed_splits.setdefault(posixpath.dirname(folder), []).append(inside[0])
         for parent, splits in unnamed_splits.items():
             if len(splits) > 1 and self._json(splits[0], f"{parent}/dataset_dict.json") is not None:

@@ -35,7 +35,6 @@ def look_into(
     """
 
     def attempt(file: DataFile) -> list[T]:
-        context.check()
         try:
             return [look(file)]
         except NeedsOption:
@@ -45,7 +44,9 @@ def look_into(
             return []
 
     if len(files) == 1 or all(file.filesystem is None for file in files):
-        for file in files:
+        for number, file in enumerate(files):
+            if number:
+                context.check()
             yield from attempt(file)
         return
     with contextlib.closing(ahead(context, attempt, files)) as outcomes:

@@ -15,6 +15,8 @@ from pipeline.definition.columns import Columns, objects
 _types = pa.types
 # What Python's own text or bytes object takes besides its content.
 OBJECT_BYTES = 56
+_TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_VIEWS = (pa.string_view(), pa.binary_view())
 
 
 def to_numpy(column: Any, kind: Any = None) -> Any:
@@ -40,13 +42,13 @@ def to_numpy(column: Any, kind: Any = None) -> Any:
     if isinstance(own, pa.BaseExtensionType) and not isinstance(own, pa.UuidType):
         return to_numpy(column.storage, kind)
     if _types.is_dictionary(own):
-        return to_numpy(column.dictionary_decode(), kind)
+        return to_numpy(_without_views(column.dictionary).take(column.indices), kind)
     if _types.is_struct(own) and (own if kind is None else kind).num_fields:
         return _structs(column, kind)
     if is_list(own) and (lists := _lists(column, kind)) is not None:
         return lists
-    if _types.is_string(own) or _types.is_large_string(own) or _types.is_binary(own):
-        return np.array(column.to_numpy(zero_copy_only=False))
+    if own in _TEXTS or own in _VIEWS:
+        return np.array(_without_views(column).to_numpy(zero_copy_only=False))
     return objects(column.to_pylist())
 
 
@@ -94,7 +96,11 @@ def row_bytes(column: Any) -> Any:
         if not np.ndim(sizes):
             return lengths * sizes
         return np.diff(np.concatenate([[0], np.cumsum(sizes)])[np.cumsum(lengths)], prepend=0)
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+    if kind in _VIEWS and len(column):
+        # Each view is four integers, of which the first is its length.
+        views = np.frombuffer(column.buffers()[1], np.int32, 4 * len(column), 16 * column.offset)
+        return views[::4].clip(0).astype(np.int64) + OBJECT_BYTES
+    if kind in _TEXTS:
         import pyarrow.compute as pc
 
         return np.asarray(pc.binary_length(column).fill_null(0), np.int64) + OBJECT_BYTES
@@ -118,6 +124,13 @@ def _is_scalar(kind: Any) -> bool:
 @functools.lru_cache(maxsize=256)
 def _scalar_dtype(kind: Any) -> np.dtype[Any]:
     return pa.array([], kind).to_numpy(zero_copy_only=False).dtype  # type: ignore[no-any-return]
+
+
+def _without_views(column: Any) -> Any:
+    """Few of Arrow's functions take the views in which Polars stores text."""
+    if column.type not in _VIEWS:
+        return column
+    return column.cast(pa.large_string() if _types.is_string_view(column.type) else pa.large_binary())
 
 
 def _scalars(column: Any) -> Any:

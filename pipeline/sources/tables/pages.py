@@ -46,7 +46,7 @@ class Pages:
             self._find_next(file)
         first = bisect.bisect_right(self._rows, rows.start) - 1
         stop = bisect.bisect_left(self._rows, rows.stop)
-        data = file.read_at(self._offsets[stop] - self._offsets[first], self._offsets[first])
+        data: bytes = file.read_at(self._offsets[stop] - self._offsets[first], self._offsets[first])
         if any(self._coded[first:stop]):
             data = file.read_at(self._offsets[0] - self.start, self.start) + data
         return data

@@ -57,6 +57,13 @@ def test_a_file_that_is_cut_short_is_an_error(content, save, read_until_error):
         assert "cut short" in error.message or "not a whole Arrow file" in error.message
 
 
+def test_text_in_views_as_polars_writes_it(save, read):
+    texts = pa.array(["short", None, "longer than twelve bytes"], pa.string_view())
+    coded = pa.DictionaryArray.from_arrays(pa.array([2, None, 0], "uint32"), texts)
+    table = pa.table({"text": texts, "kind": coded})
+    assert read(sources.arrow(save("a.arrow", encoded(table)))) == table.to_pylist()
+
+
 def test_other_files_are_named(save, read_until_error):
     assert "not a whole Arrow file" in read_until_error(sources.arrow(save("a", "a,b\n1,2\n" * 9)))[1].message
     assert "Feather of version 1" in read_until_error(sources.arrow(save("a", "FEA1" + "\0" * 20)))[1].message
@@ -103,4 +110,5 @@ def test_the_splits_of_a_saved_data_set_are_not_mixed(save_to_disk, save, read):
     hard = save_to_disk("set/hard", [1])
     with pytest.raises(DefinitionError, match=r'splits easy, hard, .* such as ".*set/easy"'):
         read(sources.arrow(folder))
+    assert read(sources.arrow(folder / "**/*.arrow")) == [{"n": 0}, {"n": 1}]
     assert read(sources.arrow([hard, easy])) == [{"n": 1}, {"n": 0}]

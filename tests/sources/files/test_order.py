@@ -184,6 +184,7 @@ def test_memory_is_flat_at_ten_times_the_data(save, shuffle):
 def test_parts_can_be_pickled_and_read_alone(tmp_path, kind):
     class Quiet:
         shuffle = False
+        order_version = 2
 
     source, path = write(tmp_path, kind, [100])(), tmp_path / f"000.{kind}"
     file = DataFile(path.name, str(path), path.stat().st_size)
