@@ -82,7 +82,7 @@ def _is_code_of(stage: str | None, change: Difference) -> bool:
 
 
 def _listed(differences: Sequence[Difference]) -> str:
-    texts = [each.text for each in differences]
+    texts = [each.text + each.detail for each in differences]
     # Other stages bring other options, which need no listing.
     texts = [text for text in texts if text.startswith("stages ")] or texts
     return "; ".join(texts[:_SHOWN]) + f"; and {len(texts) - _SHOWN} more" * (len(texts) > _SHOWN)

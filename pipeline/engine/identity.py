@@ -11,7 +11,7 @@ from pipeline.definition.contents import Contents
 from pipeline.definition.fingerprint.code import Code
 from pipeline.definition.fingerprint.walker import SECRET
 from pipeline.definition.secrets import is_secret, without_credentials
-from pipeline.engine.facts import DIGEST, LIMIT, Facts, digest, fact_name, plain
+from pipeline.engine.facts import LIMIT, Facts, digest, fact_name, plain
 from pipeline.engine.stage_code import StageCode, is_digest
 
 _VERSION = "#version"
@@ -32,9 +32,12 @@ class Kind(enum.Enum):
 
 
 class Difference(NamedTuple):
+    """`detail` ends the `text` in a refusal, but is never stored, since it could be secret."""
+
     kind: Kind
     text: str
     stage: str | None = None
+    detail: str = ""
 
 
 class Identity:
@@ -88,6 +91,8 @@ class Identity:
         for name in {**stored, **current}:
             old, new = stored.get(name), current.get(name)
             is_optional = name.rpartition(".")[2].startswith("#") or name.endswith(".code")
+            if _VERSION not in stored and not is_digest(old):
+                old, new = _without_secret(name, old), _without_secret(name, new)
             if name in self._contents or name.endswith(_RESTORE) or digest(old) == digest(new):
                 continue
             if is_optional and (name not in stored or name not in current):
@@ -98,8 +103,12 @@ class Identity:
                 is_setting = name.startswith(arguments) or name.endswith(".version")
                 is_data = _DATA_FACT.search(name)
                 kind = Kind.ACCEPTABLE if is_setting else Kind.DATA if is_data else Kind.FIXED
-            shown = given[name] if is_digest(new) and type(given.get(name)) is str else new
-            found.append(Difference(kind, self._redact(_in_words(name.removesuffix(LIMIT), old, shown))))
+            text = self._redact(_in_words(name.removesuffix(LIMIT), old, new))
+            value = given.get(name, new)
+            is_hidden = text.endswith(" has changed") and type(value) in (str, int, float)
+            found.append(
+                Difference(kind, text, detail=self._redact(f" to {_shown(value)}") if is_hidden else "")
+            )
         return [*found, *self._contents_differences(stored, found)]
 
     def _contents_differences(
@@ -164,9 +173,8 @@ def _without_secret(name: str, value: Any) -> Any:
 def _in_words(name: str, old: Any, new: Any) -> str:
     name = name.replace(".#", ".")
     binary = isinstance(new, list) and any(isinstance(item, bytes) for item in new)
-    if binary or is_digest(old) or is_digest(new) or is_secret(name.rpartition(".")[2], old):
-        is_shown = type(new) in (str, int, float) and not str(new).startswith(DIGEST)
-        return f"{name} has changed" + f" to {_shown(new)}" * is_shown
+    if binary or is_digest(old) or is_digest(new):
+        return f"{name} has changed"
     if isinstance(old, dict) and isinstance(new, dict):
         old, new = list(old.items()), list(new.items())
     if isinstance(old, list) and isinstance(new, list) and len(repr([old, new])) > 160:

@@ -68,7 +68,8 @@ class IteratedReader(Reader):
         return {} if self._items is None else {"#iterable": Code(self._context.name, {"items": self._items})}
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
-        start, snapshot, done, expected = (*(state or (0, None, 0)), None)[:4]
+        start, snapshot, done, *rest = state or (0, None, 0)
+        expected = rest[0] if rest else None  # Format 1 had no checksum.
         context, empty = self._context, not start
         first = snapshot[0] if snapshot else 0
         with contextlib.closing(self._runs(epoch, first, snapshot and tuple(snapshot))) as every:

@@ -186,6 +186,17 @@ def test_models_and_optimizers_in_args_are_compared(items):
             items(Pipeline(range(4)).map(keep, args={"value": make(2)}), position=position)
 
 
+def test_args_that_the_function_edits_are_compared_as_they_were_given(items):
+    def build(k):
+        return Pipeline(range(4)).map(lambda x, table: x * table.setdefault(x, k), args={"table": {3: k}})
+
+    pipe = build(2)
+    position = position_after(pipe)
+    assert items(pipe, position=position) == items(build(2), position=position) == [4, 6]
+    with pytest.raises(CheckpointError, match=r"lambda\.args\.table has changed"):
+        items(build(3), position=position)
+
+
 def test_a_connection_resumes_but_a_cache_needs_a_version(tmp_path, items):
     def build(connection):
         return Pipeline(range(4)).map(keep, args={"value": connection})

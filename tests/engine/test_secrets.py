@@ -50,6 +50,8 @@ def test_longer_texts_in_args_are_stored_as_digests_whatever_their_names(tmp_pat
     assert not holding(tmp_path, "open sesame")
     with pytest.raises(CheckpointError, match=r"args\.url has changed to 'https://host/a\?lang=fr'"):
         items(build("https://host/a?lang=fr"), run_dir=tmp_path)
+    assert items(build("https://host/a?lang=fr"), run_dir=tmp_path, accept_changes=True) == [5, 6, 7, 8]
+    assert not holding(tmp_path, "lang=fr")
 
 
 def test_storage_options_and_the_environment_are_hidden_in_errors_and_in_a_cache(tmp_path, monkeypatch):

@@ -51,7 +51,8 @@ class Fingerprint:
             entry = value.__func__ if type(value) is types.MethodType else type(value).__call__
             if type(entry) is types.FunctionType and not self._project.has_file(entry.__code__.co_filename):
                 options[name].described = [options[name].described, summarize(entry.__code__).digest]
-            walker.bind(value, self._code.args)
+            # A resume compares all of `args`, even those that the function edits.
+            walker.bind(value, self._code.args if self._policy is Policy.CACHE else {})
         self.parts: dict[str, Part] = {f"<{name}>": part for name, part in options.items()} | walker.parts
         return changed_slots(walker.uses, self._project)
 

@@ -83,7 +83,7 @@ class RunningChecksum:
 
     def _described(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
-            return [value.dtype.char, value.shape, zlib.crc32(np.ascontiguousarray(value))]
+            return [value.dtype.char, value.shape, zlib.crc32(np.ascontiguousarray(value).data)]
         if issubclass(type(value), np.number):
             return value.tobytes()
         return self._walker.add(value).digest()

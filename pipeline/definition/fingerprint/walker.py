@@ -212,7 +212,7 @@ class Walker:
         ]
 
     def _tensor(self, tensor: Any) -> list[Any]:
-        described = [str(tensor.dtype), list(tensor.shape)]
+        described: list[Any] = [str(tensor.dtype), list(tensor.shape)]
         if np.ma.isMaskedArray(tensor):
             return [self._tensor(np.ma.getmaskarray(tensor)), self._tensor(np.ma.filled(tensor))]
         if isinstance(tensor, np.ndarray):
@@ -295,7 +295,7 @@ class Walker:
                     labels.append(self._value(value))
                 else:
                     labels.append(self._refer(found.slot.id, found.label, value, describe))
-        described = [code.digest, labels, self._fields(None, _defaults(function))]
+        described: list[Any] = [code.digest, labels, self._fields(None, _defaults(function))]
         if code.imports:
             described.append(self._project.imported(code.imports, function.__code__.co_filename))
         if self._policy is Policy.CACHE and code.names & {"environ", "getenv"}:
@@ -350,7 +350,7 @@ class Walker:
             name: field
             for name, field in fields.items()
             if type(getattr(kind, name, None)) is not functools.cached_property
-            and not (managed and name.startswith("_") and name not in kind.__dataclass_fields__)  # type: ignore[attr-defined]
+            and not (managed and name.startswith("_") and name not in kind.__dataclass_fields__)
         }
         return [described, self._fields(value, fields)]
 
@@ -369,7 +369,8 @@ class Walker:
         try:
             if (contents := libraries.contents(value)) is not None:
                 return self._each(contents)
-            reduced = copyreg.dispatch_table.get(kind, lambda each: kind.__reduce_ex__(each, 4))(value)  # type: ignore[attr-defined]
+            reduce: Any = copyreg.dispatch_table.get(kind)
+            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
             if isinstance(reduced, str):
                 return reduced
             return [
