@@ -80,10 +80,7 @@ def _outputs(eqn: Any, inputs: list[Flow], loss: Loss) -> list[Flow]:
         return [joined([inputs[0], *each]) for each in zip(*branches, strict=True)]
     if name == "scan":
         return _scanned(eqn, bodies[0], inputs, loss)
-    if len(bodies) == 1 and (len(bodies[0].invars), len(bodies[0].outvars)) == (
-        len(inputs),
-        len(eqn.outvars),
-    ):
+    if [(len(body.invars), len(body.outvars)) for body in bodies] == [(len(inputs), len(eqn.outvars))]:
         return follow(bodies[0], inputs, loss)
     flow = joined(inputs)
     if bodies and not name.startswith("scatter"):  # Nothing is known of it, so it may mask with anything.

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.definition import trees
 from pipeline.definition.batches import TokenPadding
 from pipeline.definition.nodes import Node, Stage
+from pipeline.models.numbers import as_numbers
 
 Array = np.ndarray[Any, Any]
 Fields = Mapping[str, Any]
@@ -40,8 +41,7 @@ def marker_name(padding: TokenPadding) -> str:
 
 def arrays_of(batch: Any) -> dict[str, Any]:
     """The batch's arrays of numbers, by path."""
-    found = trees.leaves(batch)
-    return {path: leaf for path, leaf in found if hasattr(leaf, "dtype") and leaf.dtype.kind not in "OUST"}
+    return {path: array for path, leaf in trees.leaves(batch) if (array := as_numbers(leaf)) is not None}
 
 
 def named(fields: Fields, name: str) -> list[str]:
