@@ -20,13 +20,14 @@ def main() -> None:
     # The accelerators' extras need hardware, and only add to a dependency that has a bound.
     installed = [each for extra in extras.keys() - FOR_DEVELOPERS - {"cuda", "tpu"} for each in extras[extra]]
     wanted = [*project["dependencies"], *sorted(installed)]
-    bounded = {name(each) for each in wanted if ">=" in each}
-    if unbounded := {*map(name, wanted)} - bounded:
+    bounds = {name(each): each.partition(">=")[2] for each in wanted if ">=" in each}
+    if unbounded := {*map(name, wanted)} - bounds.keys():
         sys.exit(f"pyproject.toml gives no lower bound for {', '.join(sorted(unbounded))}")
-    print(*(each.replace(">=", "==") for each in wanted), sep="\n")
+    for each in wanted:
+        print(f"{each.partition('>=')[0]}=={bounds[name(each)]}")
     # Without this, pip tries hundreds of releases of boto3 to find the one that an old s3fs allows.
     print("aiobotocore[boto3]<3")
-    print(*(each for each in extras["test"] if name(each) not in LEFT_OUT | bounded), sep="\n")
+    print(*(each for each in extras["test"] if name(each) not in {*LEFT_OUT, *bounds}), sep="\n")
 
 
 if __name__ == "__main__":
