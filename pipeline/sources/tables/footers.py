@@ -96,7 +96,9 @@ class ParquetFile(NamedTuple):
             {self.leaves[i].path: count for i, count in nulls.items() if count},
         )
         empty = [name for name in self.schema.names if paths.get(name, 0) == rows]
-        return Header(name, self.schema, paths.keys(), dict.fromkeys(empty), set(self.int96(places)))
+        return Header(
+            name, self.schema, paths.keys(), dict.fromkeys(empty), set(self.int96(places)), rows > 0
+        )
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ class Header(NamedTuple):
     nulls: Collection[str] = ()
     empty: Collection[str] = ()
     instants: Collection[str] = ()
+    has_rows: bool = True
 
 
 def too_many_columns(name: str) -> NeedsOption:
@@ -89,7 +90,11 @@ class JoinedTable:
         nulls = set(nulls)
         for header in headers:
             nulls.update(header.nulls)
-            form = (header.schema.remove_metadata().serialize().to_pybytes(), tuple(header.empty))
+            form = (
+                header.schema.remove_metadata().serialize().to_pybytes(),
+                tuple(header.empty),
+                header.has_rows,
+            )
             distinct.setdefault(form, header._replace(nulls=()))
         if not distinct:
             return cls(fields, {}, {}, frozenset(), ())
@@ -97,9 +102,11 @@ class JoinedTable:
         names = dict.fromkeys(itertools.chain(*(file.schema.names for file in files), constants))
         if len(names) > MAX_COLUMNS:
             raise too_many_columns("the table that these files make")
-        plan = _plan(fields, names, files, constants)
+        # A file without rows, which jobs often write, lacks no value.
+        filled = [file for file in files if file.has_rows]
+        plan = _plan(fields, names, filled, constants)
         kinds = _kinds(needed(plan), files, constants)
-        for file in files:
+        for file in filled:
             nulls.update(_lacking({**constants, **_members(file.schema)}, kinds, ""))
         refuse_stacking(plan, [n for n, kind in kinds.items() if not is_number(kind) and kind != pa.null()])
         return cls(fields, plan, kinds, frozenset(nulls), tuple(constants))

@@ -108,6 +108,12 @@ def test_a_column_without_values_takes_the_type_that_other_files_give_it(tmp_pat
     assert read(sources.parquet(tmp_path)) == [{"note": None}, {"note": "text"}]
 
 
+def test_a_file_without_rows_makes_no_gaps(tmp_path, read):
+    pq.write_table(pa.table({"n": []}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"n": [1], "m": [2]}), tmp_path / "b.parquet")
+    assert [leaf.dtype for leaf in read(sources.parquet(tmp_path), batch=1)[0].values()] == ["i8", "i8"]
+
+
 def test_the_type_of_a_list_or_struct_does_not_depend_on_its_neighbours_gaps(files, read):
     kind = pa.struct({"x": pa.float32(), "at": pa.timestamp("ms", "UTC")})
     table = {
