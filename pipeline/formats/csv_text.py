@@ -28,6 +28,7 @@ MISSING_NUMBER = (
     *_SPREADSHEET_ERRORS,
 )
 GROUPING_SPACES = " \u00a0\u202f'\u2019"
+PANDAS_INDEX = "Unnamed: 0"
 TOTALS = r"(?i:(?:grand )?totals?):?"
 _DIGITS = f"[0-9][0-9.,{GROUPING_SPACES}]*"
 AMOUNT = f"-?(?:[$€£¥][ -]?{_DIGITS}|{_DIGITS}[$€£¥%])"
@@ -36,11 +37,24 @@ _NUMBER_LIKE = rf"[+\u2212-]?(?:[.,]?{_DIGITS}(?:[eE][+-]?[0-9]+)?|(?i:inf|infin
 _OTHER_VALUE = "|".join([_NUMBER_LIKE, "(?i:true|false)", TOTALS, *map(re.escape, MISSING_NUMBER)])
 # Quoting every usual delimiter keeps readers that guess it from splitting a cell.
 has_special_character = re.compile(r'["\r\n,;\t|\x1a\x1f]').search
-_is_ambiguous = re.compile(rf"(?:{_OTHER_VALUE}|'.*')\Z|[\s\ufeff]", re.DOTALL).match
+_is_ambiguous = re.compile(rf"(?:{_OTHER_VALUE})\Z|'.*'|[\s\ufeff]", re.DOTALL).match
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"[+-](\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 is_number_like = re.compile(_NUMBER_LIKE).fullmatch
+# What cells often are, and names seldom.
+_LOOKS = {
+    "number": is_number_like,
+    "truth": re.compile("(?i)true|false").fullmatch,
+    "file": re.compile(r"(?i)://|\.(?:jpe?g|png|tiff?|bmp|webp|dcm|wav|flac|mp[34]|txt|np[yz]|gz)\Z").search,
+    "sentence": re.compile(r"[.!?\u3002]\Z|\S\s+\S+\s+\S+\s+\S").search,
+    "id": re.compile(r"[0-9]{3}").search,
+}
+
+
+def look_of(text: str) -> str | None:
+    """The kind of cell that `text` seems to be, by its end."""
+    return next((look for look, fits in _LOOKS.items() if fits(text[-200:])), None)
 
 
 def needs_quotes(text: str, delimiter: str) -> bool:
@@ -56,7 +70,7 @@ def is_wordless(text: str) -> bool:
 def name_needs_quotes(name: str, delimiter: str, alone: bool) -> bool:
     """As `needs_quotes`, for a column's name, which must not pass for data, a title or several names."""
     odd = is_wordless(name) or name.startswith(("#", "```")) or name.endswith(":") or "::" in name
-    return odd or (alone and " " in name) or needs_quotes(name, delimiter)
+    return odd or name == PANDAS_INDEX or (alone and " " in name) or needs_quotes(name, delimiter)
 
 
 def is_count(names: Sequence[str]) -> bool:

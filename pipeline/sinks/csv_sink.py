@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import decimal
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY
@@ -101,13 +102,24 @@ class _Table(RecordEncoder):
             for name in fields:
                 if name not in self._names:
                     raise ValueError(f'its field "{name}" is not in the header; list every column in fields=')
-        return self._line(map(self._cell, map(fields.get, self._names)))
+        line = self._line(map(self._cell, map(fields.get, self._names)))
+        for name, look in self._looks.items():
+            if isinstance(cell := fields.get(name), str) and csv_text.look_of(cell) == look:
+                return line.rstrip(b"\r\n") + b"\r\n"
+        return line
+
+    @functools.cached_property
+    def _looks(self) -> dict[str, str]:
+        """The names that could pass for cells. A row with text like them is marked, to show the header."""
+        return {name: look for name in self._names if (look := csv_text.look_of(name))}
 
     def probe(self, fields: dict[Any, Any]) -> object:
         return self._line(map(self._cell, fields.values()))
 
     def column_records(self, columns: dict[str, Any]) -> list[bytes] | None:
         if columns.keys() != self._names.keys():
+            return None
+        if not all(is_plain(columns[name], "biuf") for name in self._looks):
             return None
         return list(map(self._line, zip(*[self._cells(columns[name]) for name in self._names], strict=True)))
 

@@ -84,6 +84,8 @@ class _JsonLines(Lines):
                 place = f"line {error.lineno} of the record, column {error.colno}"
             spread = text in ("[", "{") or text.endswith(("},", "[{"))
             hint = "; JSON Lines has one whole value on each line, with no commas between" if spread else ""
+            if found := text[error.pos : error.pos + 20]:
+                place += f", which has {found!r}"
             raise DataError(f"this is not JSON: {error.msg.removesuffix(' at')} at {place}{hint}") from None
         except ValueError as error:
             raise DataError(f"this JSON cannot be read: {error}") from None
@@ -131,7 +133,7 @@ class _JsonArray(_JsonLines):
         # One object is more often a wrapper, such as {"data": [...]}, than a record.
         if not line.endswith("}") or (alone and re.search(r'":\s*(\[\s*[{\[]|\{)', line)):
             raise DataError(
-                "the file holds one JSON object, not an array of records; "
+                "the file starts with one JSON object, not an array of records or a record on each line; "
                 "load it with json.load, and give its records to Pipeline"
             )
 

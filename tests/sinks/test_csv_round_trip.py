@@ -79,6 +79,23 @@ def test_a_row_of_missing_cells_differs_from_one_of_empty_text(tmp_path):
     assert trip(tmp_path / "a.csv", rows) == rows
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"1": "007"},
+        {"0": "1", "1": "2"},
+        {"Unnamed: 0": 5, "a": "x"},
+        {"What did you like?": "All of it."},
+        {"a.jpg": "b.jpg", "a": "x"},
+        {"a": "@al's"},
+    ],
+    ids=str,
+)
+def test_names_and_cells_that_look_alike_read_back(tmp_path, row):
+    assert trip(tmp_path / "a.csv", [row] * 3) == [row] * 3
+    assert trip(tmp_path / "b.tsv", [row] * 3) == [row] * 3
+
+
 def test_lists_and_dicts_read_back_as_json(tmp_path, items):
     rows = [{"a": [1, 2]}, {"a": {"b": None}}, {"a": None}]
     Pipeline(rows).write(sinks.csv(tmp_path / "a.csv")).run_sync()

@@ -115,7 +115,7 @@ def _text(grid: Grid, name: str, cells: Any, column: Column, missing: Sequence[s
     if grid.layout.escaped:
         for i in np.flatnonzero(pc.starts_with(cells, "'")):
             # Without double quotes, this is text in single ones.
-            if not values[i].endswith("'") or grid.quoted(name)[i]:
+            if "'" not in values[i].lstrip("'") or grid.quoted(name)[i]:
                 values[i] = unescape(values[i])
     if missing is not None:
         values[among(cells, missing)] = None

@@ -46,6 +46,7 @@ _SAMPLE_BYTES = 1 << 20
 _KEPT_LAYOUTS = 64
 _NARROW_COLUMNS = 512
 _HEADER_ROWS = 5
+_FOOTER_ROWS = 20
 _ARROW_NUMBERS = {"float64", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
 
 
@@ -115,7 +116,8 @@ class Delimited(LineFormat):
         self, chosen: dict[DataFile, Layout], others: Iterator[tuple[DataFile, Layout]]
     ) -> dict[str, str]:
         """Make the plan, and return the declared types. `others` join `chosen` while a column lacks."""
-        for layout in chosen.values():
+        for file, layout in chosen.items():
+            self._check_related(file, layout)
             self._add_names(layout)
         while True:
             try:
@@ -138,6 +140,15 @@ class Delimited(LineFormat):
         for layout in chosen.values():
             self.fields.check_file(self.plan, layout.names, self._indexes)
         return declared
+
+    def _check_related(self, file: DataFile, layout: Layout) -> None:
+        """Only the first of the pieces that `split` makes has a header."""
+        if self.names and self.names.keys().isdisjoint(layout.names) and not self.dialect.version_1:
+            raise NeedsOption(
+                f"{file.name} shares no column with the other files; if it has no header, "
+                "give all the names in header=, and if it is another table, leave it out",
+                "header",
+            )
 
     def _add_names(self, layout: Layout) -> None:
         for name in layout.names:
@@ -202,6 +213,7 @@ class Delimited(LineFormat):
         if plan:
             self.fields.check_file(plan, layout.names, hidden)
         if not self.names.keys() >= set(layout.names):
+            self._check_related(file, layout)
             plan = self.fields.plan(self.names | dict.fromkeys(layout.names, False), hidden)
         columns = {name: self.columns.get(name) or self._unseen(name) for name in needed(plan)}
         # The pieces of a shuffle decide its order, so they keep their size.
@@ -247,30 +259,41 @@ class Delimited(LineFormat):
         )
 
     def _cleaned(self, run: Run, layout: Layout) -> Run:
-        """`run` in UTF-8, and with a fault in the place of a last row that adds up the others."""
+        """`run` in UTF-8, and with faults in the place of last rows that are notes or add up the others."""
         run = run.as_utf8(layout.coding)
         if not run.last or not len(run.rows) or run.rows[-1] < 2:
             return run
-        begin = run.stops[-2] if len(run.stops) > 1 else 0
-        row = layout.quoting.cells(run.buffer[begin:].decode()) or []
+        starts = [0, *run.stops[-_FOOTER_ROWS - 1 : -1].tolist()][-_FOOTER_ROWS:]
+        records = [run.buffer[a:b] for a, b in zip(starts, run.stops[-len(starts) :], strict=True)]
+        rows = [layout.quoting.cells(record.decode()) or [] for record in records]
         name, label = next(
-            ((name, cell) for name, cell in zip(layout.names, row, strict=False) if cell), ("", "")
+            ((name, cell) for name, cell in zip(layout.names, rows[-1], strict=False) if cell), ("", "")
         )
-        alone = (
-            type(label) is str and re.fullmatch(TOTALS, label) and run.buffer.find(label.encode()) >= begin
+        if self._declared(name):
+            return run
+        total = (
+            type(label) is str
+            and re.fullmatch(TOTALS, label)
+            and run.buffer.find(label.encode()) >= starts[-1]
         )
-        if not alone or self._declared(name) or not any(map(is_number, row)):
+        if total and any(map(is_number, rows[-1])):
+            count, what = 1, f'the row "{label}" seems to add up the others'
+        else:
+            count = 0 if self.dialect.version_1 else _count_notes(records, rows, run, layout)
+            what = "the row seems to be a note below the table"
+        if not count:
             return run
         message = (
-            f'the row "{label}" seems to add up the others; delete it, or set it aside by max_errors; '
+            f"{what}; delete it, or set it aside by max_errors; "
             f'if it is data, make column "{name}" "str" in types='
         )
+        faults = [Fault(int(run.rows[i]), message, int(run.lines[i])) for i in range(-count, 0)]
         return run._replace(
-            buffer=run.buffer[:begin],
-            stops=run.stops[:-1],
-            rows=run.rows[:-1],
-            lines=run.lines[:-1],
-            faults=(*run.faults, Fault(int(run.rows[-1]), message, int(run.lines[-1]))),
+            buffer=run.buffer[: starts[-count]],
+            stops=run.stops[:-count],
+            rows=run.rows[:-count],
+            lines=run.lines[:-count],
+            faults=tuple(sorted([*run.faults, *faults])),
             unterminated=False,
         )
 
@@ -293,6 +316,15 @@ class Delimited(LineFormat):
                     continue
                 cells = grid.text[name]
             result[name] = convert(grid, name, cells, columns[name], self.missing)
+        # -999 is also written -999.0.
+        absent = [float(cell) for cell in self.missing or () if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", cell)]
+        for name, (values, misfits) in result.items() if absent else ():
+            if values.dtype.kind == "f":
+                with np.errstate(over="ignore"):
+                    found = np.isin(values, np.array(absent, values.dtype)) & np.isfinite(values)
+                result[name] = Converted(
+                    np.ma.masked_where(found, values) if found.any() else values, misfits
+                )
         return result
 
     def _parse(self, grid: Grid, columns: Mapping[str, Column], plan: Mapping[str, str | list[str]]) -> Piece:
@@ -315,6 +347,18 @@ class Delimited(LineFormat):
 def _scaled(size: int, layout: Layout) -> int:
     """Each column of a piece has a cost, so a wide table gets larger pieces, and its time stays linear."""
     return size * min(32, 1 + layout.width // _NARROW_COLUMNS)
+
+
+def _count_notes(records: list[bytes], rows: list[list[str]], run: Run, layout: Layout) -> int:
+    """How many of the last `rows` are only words in the first cell, and are set apart or short."""
+    notes = 0
+    for i in range(-1, -len(rows), -1):
+        if len(layout.names) < 2 or not rows[i] or " " not in rows[i][0].strip() or any(rows[i][1:]):
+            break
+        apart = run.lines[i] > run.lines[i - 1] + records[i - 1].count(b"\n")
+        if apart or (len(rows[i]) == 1 and not layout.ragged and not run.unterminated):
+            notes = -i
+    return notes
 
 
 def _lacking(column: Column, length: int) -> Any:

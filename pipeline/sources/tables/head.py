@@ -31,6 +31,10 @@ from pipeline.sources.tables.quoting import NO_DELIMITER, Quoted, Quoting
 _SELDOM_IN_CELLS = ("\t", "::")
 # In the order that settles a tie.
 _DELIMITERS = (*_SELDOM_IN_CELLS, ";", "|", ",")
+_NO_TABLES = {
+    rb"(?i)\s*<(?:!doctype html|html[ >]|\?xml )": "a web page or XML, as a failed download leaves",
+    rb'\s*(?:\[\s*)?\{\s*"[^"\n]*":': "JSON, which the json and jsonl sources read",
+}
 _HEAD_BYTES = 1 << 17
 _HEAD_ROWS = 100
 _QUOTED_ROWS = 2000
@@ -62,6 +66,9 @@ class Head:
         self._first_rows: dict[Quoting, list[Row]] = {}
         self.coding, self.start = _opening(file, encoding)
         self.text, self._final = self._read(file)
+        for start, what in _NO_TABLES.items():
+            if self._delimiter is None and re.match(start, self.text):
+                raise DataError(f"this is not a table but {what}; if it is a table after all, set delimiter=")
         if hint := re.match(rb'"?sep=([^\r\n\x80-\xff])"?[,;\t]*\r?\n', self.text):
             self.text = self.text[hint.end() :]
             self.start = Cursor(self.start.offset + hint.end(), 0, 1)
@@ -205,6 +212,9 @@ class Head:
         split = sum([len(row.raw) > 1 for row in body])
         # What looks like a title may be the name of a single column, of lists or of decimal commas.
         titled = first and not all(map(is_comment, rows[:first]))
+        # A first sentence has a comma, and the others have none.
+        if body and not split and top.raw[1].startswith(" "):
+            return 0
         if titled and (is_header(top, below(rows, first)) is False or 2 * split <= len(body)):
             return 0
         fit = (1 + fitting + split) / (1 + 2 * len(body))

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from pipeline.formats.csv_text import (
     MISSING_NUMBER,
+    PANDAS_INDEX,
     has_special_character,
     is_count,
     is_wordless,
+    look_of,
     name_needs_quotes,
     needs_quotes,
 )
@@ -79,9 +81,17 @@ def _is_marked(rows: Sequence[Row]) -> bool:
         any(type(cell) is Quoted and not has_special_character(cell) for cell in top)
         and all(len(row.raw) == len(top) for row in rows)
         and all(cell and not is_number(cell) for cell in top if type(cell) is str)
-        and not all(type(cell) is Quoted and (not cell or is_number(cell)) for cell in top + body)
+        and (
+            _ends_differ(rows[0], rows[1:])
+            or not all(type(cell) is Quoted and (not cell or is_number(cell)) for cell in top + body)
+        )
         and quotes_have_reasons(rows[0], rows[1:], ",")
     )
+
+
+def _ends_differ(top: Row, body: Sequence[Row]) -> bool:
+    """Whether a row ends in CRLF unlike `top`, as the CSV sink marks one with text that looks like a name."""
+    return not top.record.endswith(b"\r\n") and any(row.record.endswith(b"\r\n") for row in body)
 
 
 def quotes_have_reasons(header: Row, body: Sequence[Row], delimiter: str) -> bool:
@@ -184,7 +194,18 @@ def is_header(top: Row, body: Sequence[Row]) -> bool | None:
     for cell, column in zip(top.cells, columns_of(body), strict=False):
         if is_wordless(cell) and not _is_year(cell) and column and all(map(is_wordless, column)):
             return False
-    return None if recurs else True
+    return None if recurs or (_looks_alike(top, body) and not _ends_differ(top, body)) else True
+
+
+def _looks_alike(top: Row, body: Sequence[Row]) -> bool:
+    """Whether `top` has file names, ids or sentences wherever the rows below do."""
+    alike = False
+    for cell, column in zip(top.cells, columns_of(body[:20]), strict=False):
+        looks, own = [look_of(other) for other in column], look_of(cell)
+        if own is None and looks and None not in looks:
+            return False
+        alike |= own not in (None, "number") and 2 * looks.count(own) > len(looks)
+    return alike
 
 
 def _are_names(top: Row, body: Sequence[Row], numeric: dict[int, list[str]]) -> bool | None:
@@ -201,7 +222,11 @@ def _are_names(top: Row, body: Sequence[Row], numeric: dict[int, list[str]]) -> 
         return False
     # Ages, hours or wavelengths may be names: whole numbers that rise, unlike the rows below.
     rising = len(cells) > 1 and all(int(a) < int(b) for a, b in itertools.pairwise(cells))
-    if rising and len(body) > 1 and not any(value.lstrip("-").isdigit() for value in values):
+    fractions = len(body) > 1 and not any(value.lstrip("-").isdigit() for value in values)
+    # pandas numbers the columns of an array, and calls a lone one 0.
+    if is_count(cells) and (fractions or len(cells) > 4):
+        return True
+    if fractions and (rising or top.cells == ["0"]):
         return None
     if worded and _step(cells) and not _step([column[0] for column in numeric.values()]):
         return None
@@ -228,9 +253,23 @@ def _recurs(top: Row, body: Sequence[Row]) -> bool:
     )
 
 
+def has_row_names(top: Row, body: Sequence[Row]) -> bool:
+    """Whether each row starts with a label that the header has no cell for, as R's `write.table` writes."""
+    labels = [row.raw[0] for row in body if len(row.raw) == len(top.raw) + 1 and row.raw[-1]]
+    if not 1 < len(set(labels)) == len(body):
+        return False
+    if all(type(cell) is Quoted for cell in top.raw + labels):
+        return True
+    return not any(map(is_number, labels)) and all(
+        cell in _NO_VALUE or is_number(cell) for row in body for cell in row.cells[1:]
+    )
+
+
 def has_index(top: Row, body: Sequence[Row]) -> bool:
     """Whether the first column has no name and numbers the rows, as pandas and R write their index."""
-    if len(top.cells) < 2 or top.cells[0] not in ("", "Unnamed: 0") or not all(top.cells[1:]):
+    if len(top.cells) < 2 or top.cells[0] not in ("", PANDAS_INDEX) or not all(top.cells[1:]):
+        return False
+    if top.cells[0] and type(top.raw[0]) is Quoted and quotes_have_reasons(top, body, ","):
         return False
     labels = [row.cells[0] for row in body if row.cells]
     numbered = len(labels) > 1 and all(map(str.isdigit, labels)) and not all(map(_is_year, labels))

@@ -15,7 +15,7 @@ from pipeline.sources.reading.lines import Array
 from pipeline.sources.tables.cells import IDENTIFIER, TRUTH, Column, among, cast_whole, missing_numbers
 from pipeline.sources.tables.fields import NeedsOption
 from pipeline.sources.tables.grid import Grid
-from pipeline.sources.tables.notation import Notation, matches, shows_grouping
+from pipeline.sources.tables.notation import Notation, could_be_lists, matches, shows_grouping
 
 _PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?$"
 # A mark for no value, or a number as accountants, laboratories or other countries write it.
@@ -110,7 +110,7 @@ class Inference(NamedTuple):
     def _numbers(
         self, name: str, samples: Sequence[Sample], cells: Any, present: Any, column: Column, declared: bool
     ) -> Column:
-        decimal, doubt = self._decimal(present, samples[0])
+        decimal, doubt = self._decimal(cells, present, samples[0])
         fitting = present.filter(matches(present, Notation(decimal, grouped=True).number))
         notation = Notation(decimal, declared or shows_grouping(fitting, decimal, stated=bool(self.decimal)))
         good = matches(present, notation.number)
@@ -124,7 +124,7 @@ class Inference(NamedTuple):
         shown = decimal if matches(fitting, "[.,]").any() else None
         return column._replace(kind=kind, decimal=shown, grouped=notation.grouped)
 
-    def _decimal(self, present: Any, sample: Sample) -> tuple[str, str | None]:
+    def _decimal(self, cells: Any, present: Any, sample: Sample) -> tuple[str, str | None]:
         """The decimal mark of a column, and if that is only a guess, a cell that shows the doubt."""
         if self.decimal:
             return self.decimal, None
@@ -134,7 +134,10 @@ class Inference(NamedTuple):
             own = "." if point.sum() >= comma.sum() else ","
             fractions = marked.filter((point != comma) & matches(marked, f"^[^{own}]*[{own}][0-9eE+-]*$"))
             # Among commas, or in a file whose other numbers have points, 1,5 may as well be a list.
-            return own, fractions[0].as_py() if len(fractions) and sample.decimal not in (None, own) else None
+            doubt = sample.decimal not in (None, own) or (
+                sample.decimal is None and sample.delimiter != ";" and could_be_lists(cells.to_pylist())
+            )
+            return own, fractions[0].as_py() if len(fractions) and doubt else None
         if not point.any():
             return sample.decimal or ".", None
         both = marked.filter(point)

@@ -19,11 +19,12 @@ from pipeline.sources.tables.header import (
     columns_of,
     find_header,
     has_index,
+    has_row_names,
     numeric_columns,
     quotes_have_reasons,
     usual,
 )
-from pipeline.sources.tables.notation import NUMBER, is_number
+from pipeline.sources.tables.notation import NUMBER, could_be_lists, is_number
 from pipeline.sources.tables.quoting import TOO_WIDE, Quoted, Quoting
 
 
@@ -66,7 +67,8 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
     head = Head(file, encoding, dialect)
     quoting = head.quoting()
     rows, header = head.rows(quoting), dialect.header
-    if not rows:
+    # pandas writes a table without columns as a pair of quotes.
+    if not rows or (header is None and len(rows) == 1 and rows[0].raw == [""]):
         if type(header) is int and head.text.strip(quoting.blank):
             raise DataError(f"header={header} names a line that is past the file's last row")
         return Layout(head.coding, quoting, head.start, [], 0)
@@ -75,7 +77,11 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
 
     first, named = find_header(rows) if header is None else (0, isinstance(header, int) and header > 0)
     top = rows[first]
+    if isinstance(header, Sequence) and not dialect.version_1:
+        named = top.cells == list(header) and not all(map(is_number, header))
     body = below(rows, first) if named else rows[first:]
+    if named and quoting.delimiter in "\t " and not isinstance(header, Sequence) and has_row_names(top, body):
+        top = top._replace(raw=["", *top.raw], cells=["", *top.cells])
     start = top.after if named else rows[first - 1].after if first else head.start
     _check_encoding(head, start)
     if named and not top.raw:
@@ -166,6 +172,8 @@ def _decimal(rows: Sequence[Row], delimiter: str, marks_text: bool) -> str | Non
     text = {i for row in rows if marks_text for i, cell in enumerate(row.raw) if type(cell) is Quoted}
     for i, cells in enumerate(columns_of(rows)):
         fits = [mark for mark in ".," if all(map(NUMBER[mark].match, cells))]
-        if len(fits) == 1 and i not in text and any(fits[0] in cell for cell in cells):
+        if i in text or (delimiter != ";" and could_be_lists(cells)):
+            continue
+        if len(fits) == 1 and any(fits[0] in cell for cell in cells):
             proven.add(fits[0])
     return ("," if delimiter == ";" else ".") if len(proven) == 2 else next(iter(proven), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,16 @@ NUMBER = {mark: re.compile(Notation(mark, grouped=True).number) for mark in ".,"
 def is_number(cell: str) -> bool:
     """Whether `cell` is a number in any notation."""
     return bool(NUMBER["."].match(cell) or NUMBER[","].match(cell))
+
+
+def could_be_lists(cells: Iterable[str]) -> bool:
+    """Whether `cells` are mostly whole numbers, and otherwise rising pairs such as the labels 8,20."""
+    lists = [cell.split(",") for cell in cells]
+    pairs = [parts for parts in lists if len(parts) > 1]
+    return 0 < 2 * len(pairs) <= len(lists) and all(
+        all(re.fullmatch("0|[1-9][0-9]{0,8}", part) for part in parts) and int(parts[0]) < int(parts[1])
+        for parts in pairs
+    )
 
 
 def shows_grouping(numbers: Any, decimal: str, stated: bool) -> bool:

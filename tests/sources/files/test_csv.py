@@ -91,6 +91,36 @@ def test_files_as_people_save_them_give_the_same_rows(save, read, way, limit):
         ("a\n$1.50\n", "types", {"a": "str"}, [{"a": "$1.50"}]),
         ("From;Al\nname;n\nx;1\ny;2\n", "header", 2, [{"name": "x", "n": 1}, {"name": "y", "n": 2}]),
         ("a\nkg\n1\n2\n", "types", "str", [{"a": "kg"}, {"a": "1"}, {"a": "2"}]),
+        (
+            "a/1.jpg,cat\na/2.jpg,dog\n",
+            "header",
+            ["p", "y"],
+            [{"p": "a/1.jpg", "y": "cat"}, {"p": "a/2.jpg", "y": "dog"}],
+        ),
+        (
+            "Go.\tVa !\nHi.\tSalut !\n",
+            "header",
+            ["a", "b"],
+            [{"a": "Go.", "b": "Va !"}, {"a": "Hi.", "b": "Salut !"}],
+        ),
+        ("Yes, it is.\nNo.\n", "header", ["a"], [{"a": "Yes, it is."}, {"a": "No."}]),
+        (
+            "AB-001|x\nAB-002|y\n",
+            "header",
+            ["a", "b"],
+            [{"a": "AB-001", "b": "x"}, {"a": "AB-002", "b": "y"}],
+        ),
+        ("0\n0.5\n0.25\n", "header", True, [{"0": 0.5}, {"0": 0.25}]),
+        ("id\ty\na\t25\nb\t8,20\n", "types", "str", [{"id": "a", "y": "25"}, {"id": "b", "y": "8,20"}]),
+        ("a,n\nx,1\n# later\ny,2\n", "max_errors", 1, [{"a": "x", "n": 1}, {"a": "y", "n": 2}]),
+        ("a,n\nx,1\ny,2\n(2 rows)\n", "max_errors", 1, [{"a": "x", "n": 1}, {"a": "y", "n": 2}]),
+        (
+            "a,n\nx,1\ny,2\n,\nFrom: us,\nAs of May,\n",
+            "max_errors",
+            2,
+            [{"a": "x", "n": 1}, {"a": "y", "n": 2}],
+        ),
+        ("<html>\n<p>\n", "delimiter", ",", [{"<html>": "<p>"}]),
         ("a,n\nx,1\ny,2\nTotal,3\n", "max_errors", 1, [{"a": "x", "n": 1}, {"a": "y", "n": 2}]),
     ],
     ids=lambda value: f"{value!s:.20}",
@@ -213,6 +243,17 @@ def test_a_file_that_is_cut_in_its_last_row_is_an_error(save, read_until_error, 
         ('a\tb\n1\t"x\ny"\n2\t"""z"""\n', [{"a": 1, "b": "x\ny"}, {"a": 2, "b": '"z"'}]),
         ('a\tb\n"x\ty"\n', [{"a": '"x', "b": 'y"'}]),
         ("a\n'@al hi'\n", [{"a": "'@al hi'"}]),
+        ("a\n'@al' he said\n", [{"a": "'@al' he said"}]),
+        ("0,1,y\n.5,.1,a\n.2,.3,b\n", [{"0": 0.5, "1": 0.1, "y": "a"}, {"0": 0.2, "1": 0.3, "y": "b"}]),
+        ('"x"\t"y"\n"1"\t5\t"a"\n"2"\t6\t"b"\n', [{"x": 5, "y": "a"}, {"x": 6, "y": "b"}]),
+        ("s\tt\ng\t1\t2\nh\t3\t4\n", [{"column_0": "g", "s": 1, "t": 2}, {"column_0": "h", "s": 3, "t": 4}]),
+        (
+            "user,Why did you come?\nu001,It is near.\n",
+            [{"user": "u001", "Why did you come?": "It is near."}],
+        ),
+        ("a\tb\n3\t2,5\n4,5\t1,25\n", [{"a": 3.0, "b": 2.5}, {"a": 4.5, "b": 1.25}]),
+        ("a,n\nx,1\ny,2\nz z,\n", [{"a": "x", "n": 1}, {"a": "y", "n": 2}, {"a": "z z", "n": None}]),
+        ('""\n', []),
         ("0,1\n5,6\n", [{"0": 5, "1": 6}]),
         ("land,2019,2021\nx,5,6\n", [{"land": "x", "2019": 5, "2021": 6}]),
         ('size,n\n5" disk,1\n8" disk,2\n', [{"size": '5" disk', "n": 1}, {"size": '8" disk', "n": 2}]),
@@ -305,6 +346,22 @@ def test_files_are_one_table(tmp_path, save, read):
     np.testing.assert_array_equal(batch["x"], [[1, 10], [2, 20], [3, np.nan]])
 
 
+@pytest.mark.parametrize("pieces", [2, 70])
+def test_pieces_without_a_header_are_refused_until_the_names_are_given(tmp_path, save, read, pieces):
+    for n in range(pieces):
+        save(f"{n:02}.csv", f"{n},x\n" if n == 1 else f"n,s\n{n},x\n")
+    with pytest.raises(PipelineError, match=r"01\.csv shares no column"):
+        read(sources.csv(tmp_path))
+    assert read(sources.csv(tmp_path, header=["n", "s"])) == [{"n": n, "s": "x"} for n in range(pieces)]
+
+
+@pytest.mark.parametrize("types", [None, "float32"])
+def test_a_missing_number_is_missing_however_it_is_written(save, read, types):
+    path = save("a.csv", "a\n-999\n-999.00\n1.5\n-99.9\n-99.90\n")
+    rows = read(sources.csv(path, missing=["-999", "-99.9"], types=types))
+    assert [row["a"] for row in rows] == [None, None, 1.5, None, None]
+
+
 def test_a_column_may_be_only_in_a_file_that_the_survey_passes_over(tmp_path, save, read):
     for n in range(70):
         save(f"{n:02}.csv", "a,b\n1,2\n" if n == 3 else "a,c\n1,3\n")
@@ -383,8 +440,17 @@ def test_a_header_past_the_end_is_not_an_empty_table(save, read, read_until_erro
     assert read(sources.csv(save("a.csv", ""), header=9)) == []
 
 
-def test_a_workbook_is_not_read_as_text(save, read_until_error):
-    assert "Excel" in read_until_error(sources.csv(save("a.csv", b"\xd0\xcf\x11\xe0\xa1")))[1].message
+@pytest.mark.parametrize(
+    ("content", "what"),
+    [
+        (b"\xd0\xcf\x11\xe0\xa1", "Excel"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n", "git lfs pull"),
+        ("<!DOCTYPE html>\n<title>Sign in</title>\n", "web page"),
+        ('{"a": 1, "b": 2}\n{"a": 3, "b": 4}\n', "jsonl"),
+    ],
+)
+def test_what_is_no_table_is_not_read_as_one(save, read_until_error, content, what):
+    assert what in read_until_error(sources.csv(save("a.csv", content)))[1].message
 
 
 @settings(max_examples=40)

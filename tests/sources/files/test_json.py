@@ -54,6 +54,7 @@ def test_shards_are_complete_and_positions_resume(save, read, shuffle, limit):
         ("[1, 2,", [1, 2], "cut short"),
         ("[", [], "cut short"),
         ("[1, 2]\n[3]\n", [1, 2], "jsonl source"),
+        ('{"a": 1}\n// note\n', [{"a": 1}], "'// note'"),
         ("[1,, 2]", [1], "not JSON"),
         ("[1, 1e999]", [1], "too large"),
         ('{"data": [{"a": 1}]}', [], "one JSON object"),
