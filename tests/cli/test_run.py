@@ -93,18 +93,11 @@ EVALUATE = "evaluate: {fn: m:score, source: {python: fn:rows}, stages: [batch: 4
         f"stages: [{{batch: 4, last: drop}}, {{{TRAIN}, {EVALUATE}}}]",
     ],
 )
-def test_a_failure_on_a_batch_gives_the_command_that_finds_the_record(pipectl, write, rest):
+def test_a_failure_on_a_batch_names_the_record(pipectl, write, rest):
     write("m.py", BATCHED)
     write("p.yaml", ROWS + rest)
     status, _, err = pipectl("run", "p.yaml", "seed=1", "--run-dir", "r")
-    assert status == 1 and re.search(r"batch of 4 that starts at \S*python row 4", err)
-    [line] = [line for line in err.splitlines() if line.startswith("to find the record")]
-    _, *words = shlex.split(line.partition(": ")[2].removesuffix("> /dev/null"))
-    assert "seed=1" in words and "--run-dir" not in words
-    status, _, err = pipectl(*words)
-    assert (
-        status == 1 and re.search(r"batch of 1 that starts at \S*python row 6", err) and "to find" not in err
-    )
+    assert status == 1 and re.search(r"failed on \S*python row 6: ValueError: six", err)
     assert not Path("out.jsonl").exists()
 
 

@@ -71,12 +71,15 @@ def test_workers_read_the_same_items_keys_and_positions(cluster, items, tmp_path
             found = [(item, run.position()) for item in run]
         return found, traffic() - before
 
-    found, here = moved(local)
+    # The first position of a run reads the files for their digest, and later ones carry it.
+    with local.open() as run:
+        start = run.position()
+    found, here = moved(local, position=start)
     expected, positions = zip(*found, strict=True)
     # Opening a source samples it and may count its rows, wherever it is read; modules travel to a cluster.
     _, fixed_here = moved(local.take(0))
     _, fixed = moved(remote, position=positions[-1])
-    found, spent = moved(remote)
+    found, spent = moved(remote, position=start)
     assert found == list(zip(expected, positions, strict=True))
     assert here - fixed_here > 5_000_000
     assert spent - fixed < 300_000

@@ -22,7 +22,6 @@ from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
 from pipeline.cli.hosts import add_hosts, join_hosts, leave_soon
 from pipeline.cli.invocation import Invocation
 from pipeline.cli.messages import say
-from pipeline.cli.narrowing import narrowing
 from pipeline.cli.progress import reporting
 from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
@@ -88,7 +87,7 @@ def _run(arguments: argparse.Namespace) -> int:
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
     prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
     signals, started, status, unexplained = arguments.signals, False, 0, False
-    repeated, narrower = False, None
+    repeated = False
     try:
         with signals.calling(functools.partial(_stop, run, arguments.grace)), run:
             started, repeated = True, run._execution.already_finished
@@ -111,7 +110,6 @@ def _run(arguments: argparse.Namespace) -> int:
                 say(f"to go on with the changes: {command}")
             faults = [error, *getattr(error, "others", ())]
             unexplained = any(isinstance(fault, NumericsError) and not fault.blame for fault in faults)
-            narrower = narrowing(error, pipe, arguments.file, invocation.overrides)
     if not started:
         if not arguments.run_dir:
             _remove(folder)
@@ -124,8 +122,6 @@ def _run(arguments: argparse.Namespace) -> int:
         return status
     if stats.status == "incomplete":
         return status or FAILED
-    if narrower and not run.live:
-        say(f"to find the record, with batches of one: {narrower}")
     if unexplained and not run.live and int(arguments.hosts or 1) == 1:
         say(f"to find the line and the record: {shlex.join(['pipectl', 'replay', str(folder)])}")
     elif any((folder / "checkpoints").glob("[0-9]*")):

@@ -2,7 +2,7 @@
 
 The files are cut into a few groups, which keeps a position small for any number of them. For each group it
 holds a signature of the files' versions, which costs nothing to make, and a digest of their contents, which
-is made only for a run that saves itself. A resume reads a group again only if its signature differs.
+is made only once a position is taken. A resume reads a group again only if its signature differs.
 """
 
 from __future__ import annotations
