@@ -24,6 +24,9 @@ MAX_RECORD = 1 << 30
 MAX_DEPTH = 1024
 _PREFIX = struct.Struct("<BH")
 _BLOCK = 1 << 18
+_MOST_HELD = 64 << 20
+# The header of any longer value ends in a length of four bytes.
+_SHORT_VALUE = 1 << 17
 
 
 def record_packer(simpler: Callable[[Any], Any]) -> Callable[[Any], bytes]:
@@ -101,14 +104,19 @@ def unpack_record(data: bytes) -> Any:
         raise DataError(f"not a valid msgpack record: {str(error) or type(error).__name__}") from None
 
 
-def split_records(read: Callable[[int], bytes], offset: int = 0) -> Iterator[bytes]:
+def split_records(
+    read: Callable[[int], bytes], offset: int = 0, reread: Callable[[int, int], bytes] | None = None
+) -> Iterator[bytes]:
     """The bytes of each value that `read` gives, from `offset` on. Nothing can be read after a `DataError`.
 
-    Nothing is built here, so memory follows the bytes that are there and not the sizes that they claim.
+    Nothing is built here, so memory follows the bytes that are there and not the sizes that they claim. With
+    `reread(offset, size)`, a huge record is not kept until it is known to be within the limit.
     """
     scanner = msgpack.Unpacker(max_buffer_size=MAX_RECORD + _BLOCK)
     earlier: list[bytes] = []
+    before = length = b""
     start = base = 0
+    too_long = f"is longer than the limit of {MAX_RECORD:,} bytes"
 
     def fault(text: str) -> DataError:
         return DataError(f"the record at byte {offset + start} {text}")
@@ -126,14 +134,29 @@ def split_records(read: Callable[[int], bytes], offset: int = 0) -> Iterator[byt
                 raise fault("is not msgpack") from None
             end = scanner.tell()
             record = block[max(start - base, 0) : end - base]
-            if earlier:
-                record, earlier = b"".join([*earlier, record]), []
+            if start < base:
+                if end - start > MAX_RECORD:
+                    raise fault(too_long)
+                record = (
+                    reread(offset + start, end - start)
+                    if reread and not earlier
+                    else b"".join([*earlier, record])
+                )
+                earlier = []
             yield record
             start = end
         if rest := block[max(start - base, 0) :]:
             earlier.append(rest)
-        base += len(block)
-        if base - start > MAX_RECORD:
-            raise fault(f"is longer than the limit of {MAX_RECORD:,} bytes")
-    if earlier:
+        # The scanner waits after the header of a value that it lacks, and would buffer all of that value.
+        waits_at = scanner.tell()
+        if waits_at > base:
+            at = waits_at - base
+            length = (before + block[max(at - 4, 0) : at])[-4:] if waits_at > start else b""
+        base, before = base + len(block), (before + block[-4:])[-4:]
+        claimed = waits_at + int.from_bytes(length) if base - waits_at > _SHORT_VALUE else 0
+        if max(base, claimed) - start > MAX_RECORD:
+            raise fault(too_long)
+        if reread and base - start > _MOST_HELD:
+            earlier.clear()
+    if start < base:
         raise fault(f"is cut short: the file ends {base - start:,} bytes into it")

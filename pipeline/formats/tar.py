@@ -82,9 +82,10 @@ class TarReader:
                 extended[b"path"] = _text(self.body(size))
             elif kind == b"x":
                 extended |= _pax(self.body(size), at)
-            if self._skip:
-                self._skip(self._end - self.offset)
-                self.offset = self._end
+            # The last block is read, to see that it is there.
+            if self._skip and (gap := self._end - BLOCK - self.offset) > 0:
+                self._skip(gap)
+                self.offset += gap
             while self.offset < self._end:
                 self.body(min(self._end - self.offset, _STEP))
         if not closed and self.offset:
@@ -95,7 +96,7 @@ class TarReader:
         data = self._stream.read(size)
         self.offset += len(data)
         if len(data) < size:
-            raise DataError(f"the tar file is cut short: it ends at byte {self.offset}, inside a member")
+            raise DataError(f"the tar file is cut short: it ends inside a member, before byte {self._end}")
         return data
 
     def content(self, member: Member) -> bytes:

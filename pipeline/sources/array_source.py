@@ -41,6 +41,8 @@ from pipeline.sources.tables.fields import NeedsOption, matching
 
 # Each mapped file holds a descriptor.
 _MAPPED_FILES = 128
+_COMPARED_FILES = 8
+_MAGIC = b"\x93NUMPY"
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
@@ -74,7 +76,21 @@ class Numpy(FileSource, kind="numpy"):
             joined = JoinedArrays.of(dict(forms.values())) if len(forms) > 1 else None
         except NeedsOption as error:
             raise self.refuse(error.message, error.option) from None
+        if len(surveyed) < len(files) <= _COMPARED_FILES and context.order_version != 1:
+            self._refuse_unlike(format, files, context)
         return dataclasses.replace(format, joined=joined)
+
+    def _refuse_unlike(self, format: _Arrays, files: Sequence[DataFile], context: Context) -> None:
+        """A few files such as `x.npy` and `y.npy` hold the fields of the same items, not further items."""
+        forms = look_into(files, lambda file: (file.name, format.form(file, {})), {}, context)
+        axes = {form[self.field].ndim: name for name, form in forms if self.field in form}
+        if len(axes) > 1:
+            (one, name), (other, other_name), *_ = axes.items()
+            raise self.refuse(
+                f"{name} has {one + 1} axes but {other_name} has {other + 1}, so their rows are not of one "
+                "kind; to pair them, zip a source for each, or save them in one .npz file",
+                "path",
+            )
 
     def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
         if context.shuffle and len(files) <= _MAPPED_FILES:
@@ -131,6 +147,7 @@ class _Member(NamedTuple):
         for at in range(first, self.shape[0], step):
             count = min(step, self.shape[0] - at)
             yield np.ndarray((count, *self.shape[1:]), self.dtype, self._read(count * self.row_bytes))
+        _check_end(self.stream)
 
     def _read(self, size: int) -> bytes:
         data: bytes = self.stream.read(size)
@@ -144,9 +161,23 @@ def _member(stream: Any, name: str, offset: int | None, size: int | None) -> _Me
         shape, fortran, dtype = read_header(stream)
     except ValueError as error:
         raise DataError(f'"{name}" cannot be read: {error}') from error
-    if size is not None and stream.tell() + math.prod(shape) * dtype.itemsize > size:
+    start = stream.tell()
+    end = start + math.prod(shape) * dtype.itemsize
+    if size is not None and end > size:
         raise EOFError(f"the array of shape {shape} is cut short at {size:,} bytes")
-    return _Member(stream, shape, fortran, dtype, None if offset is None else offset + stream.tell())
+    if size is not None and end < size and offset == 0:
+        stream.seek(end)
+        _check_end(stream)
+        stream.seek(start)
+    return _Member(stream, shape, fortran, dtype, None if offset is None else offset + start)
+
+
+def _check_end(stream: Any) -> None:
+    if stream.read(len(_MAGIC)) == _MAGIC:
+        raise DataError(
+            "another array follows the first, as when np.save is called again on an open file; "
+            "save each array to a file of its own"
+        )
 
 
 def _native(array: np.ndarray[Any, Any]) -> Any:
@@ -191,7 +222,7 @@ class _Arrays(Format):
                     archive = cleanup.enter_context(zipfile.ZipFile(stored))
                     own = [name.removesuffix(".npy") for name in archive.namelist()]
                     members = self._archive(archive, stored, cleanup)
-                elif magic == b"\x93NUMPY":
+                elif magic == _MAGIC:
                     members = {"": _member(stored, file.name, *((0, file.size) if plain else (None, None)))}
                     own = list(members[""].dtype.names or [self.field])
                 else:

@@ -96,6 +96,6 @@ class Arrow(Table, kind="arrow"):
         if files[0].pipe:
             raise self.refuse(f"Arrow data is read from files, not from {files[0].name}", "path")
         try:
-            return RecordBatches.survey(files, Fields(self.columns, self.stack), context)
+            return RecordBatches.survey(files, Fields(self.columns, self.stack), self.path, context)
         except NeedsOption as error:
             raise self.refuse(error.message, error.option) from None

@@ -28,7 +28,7 @@ class Msgpack(FileSource, kind="msgpack"):
 class _Values(RecordFormat):
     def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
         offset = start.offset
-        for record in split_records(stream.read1, offset):
+        for record in split_records(stream.read1, offset, stream.reread if stream.rereads else None):
             offset += len(record)
             yield record, offset
 

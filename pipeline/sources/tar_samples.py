@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 
 from pipeline.errors import DataError, StageError
@@ -19,15 +20,21 @@ _SURVEY_SAMPLES = 100_000
 _REMEMBERED_SAMPLES = 1_000_000
 _LABELS = frozenset({"cls", "cls2", "class", "txt", "text", "transcript", "json", "jsn", "xml"})
 _IMAGES = frozenset({"jpg", "jpeg", "png", "webp"})
+_ABOUT = re.compile(r"(README|LICEN[CS]E)\.(md|txt|rst)")
+_COMPARED_SAMPLES = 10_000
 
 Sample = tuple[str, frozenset[str]]
 """A sample's key and fields."""
 
 
-def sample_members(reader: TarReader, last_dot: bool) -> Iterator[tuple[str, str, Member]]:
+def sample_members(
+    reader: TarReader, last_dot: bool, keeps_notes: bool = False
+) -> Iterator[tuple[str, str, Member]]:
     """The members that belong to samples, each after its sample's key and its field."""
     for member in reader:
         folder, slash, name = member.name.rpartition("/")
+        if _ABOUT.fullmatch(name) and not keeps_notes:
+            continue
         stem, _, field = name.rpartition(".") if last_dot else name.partition(".")
         # Folders, hidden files, files without a suffix and archives' own notes belong to no sample.
         if member.kind != b"5" and stem and field and name[0] != "." and not _is_note(member.name):
@@ -97,6 +104,7 @@ class Review:
     parts: frozenset[str] | None
     usual: frozenset[str] = frozenset()
     _orders: dict[str, _Order | None] = dataclasses.field(default_factory=dict)
+    _halves: dict[tuple[str, bool], tuple[str, str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def survey(cls, file: DataFile, key_ends: str | None) -> Review:
@@ -111,6 +119,7 @@ class Review:
             farthest = (file.size or 0) if cheap else 8 * _SURVEY_BYTES
             for count, (key, fields) in enumerate(_samples(stream, review.last_dot), 1):
                 order.add(key, fields)
+                review._compare(file, key, fields)
                 kinds[fields] += 1
                 limit = farthest if len(fields) == 1 else _SURVEY_BYTES
                 if count >= _SURVEY_SAMPLES or (count > 2 and stream.tell() > limit):
@@ -131,6 +140,7 @@ class Review:
                 f'in {file.name}, the name "{key}.{field}" has several dots, so its sample may be "{key}" or '
                 f'"{key}.{field.rpartition(".")[0]}"; set key_ends="first_dot" or key_ends="last_dot"'
             )
+        self._compare(file, key, fields)
         if file.pipe:
             order = self._orders[file.path] = self._orders.get(file.path) or _Order(file)
             order.add(key, frozenset(fields))
@@ -140,6 +150,18 @@ class Review:
                 for sample in _samples(stream, self.last_dot):
                     order.add(*sample)
             self._orders[file.path] = None
+
+    def _compare(self, file: DataFile, key: str, fields: Collection[str]) -> None:
+        """Refuses a sample whose labels are in one archive, and whose data is in another."""
+        labels = _LABELS.issuperset(fields)
+        if labels or _LABELS.isdisjoint(fields):
+            if (other := self._halves.get((key, not labels))) and other[0] != file.name:
+                raise StageError(
+                    f'"{key}.{other[1]}" in {other[0]} and "{key}.{min(fields)}" in {file.name} would be two '
+                    "items; pack a sample's members into one archive, or read the archives apart"
+                )
+            if len(self._halves) < _COMPARED_SAMPLES:
+                self._halves[key, labels] = file.name, min(fields)
 
     def _doubtful(self, fields: Collection[str]) -> str | None:
         """A field whose start may belong to the key: it has members of its own, or it numbers lone files."""

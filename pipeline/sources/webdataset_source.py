@@ -26,6 +26,7 @@ from pipeline.sources.tar_samples import Review, sample_members
 KEY_FIELD = "__key__"
 MAX_SAMPLE = 2 << 30
 MAX_FIELDS = 1 << 16
+_MOST_HELD = 64 << 20
 
 
 @register
@@ -46,9 +47,9 @@ class WebDataset(FileSource, kind="webdataset"):
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         # With `fields`, a sample that was grouped wrongly lacks one. A stored run keeps its samples.
-        settled = self.fields is not None or context.order_version == 1
-        review = None if settled else Review.survey(files[0], self.key_ends)
-        return _Samples(self.fields, self.decode, self.key_ends == "last_dot", review)
+        began_with_1 = context.order_version == 1
+        review = None if self.fields is not None or began_with_1 else Review.survey(files[0], self.key_ends)
+        return _Samples(self.fields, self.decode, self.key_ends == "last_dot", began_with_1, review)
 
 
 @dataclasses.dataclass
@@ -57,17 +58,20 @@ class _Samples(RecordFormat):
     fields: Sequence[str] | None
     decoding: bool
     last_dot: bool
+    keeps_notes: bool
     review: Review | None
 
     def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
-        reader, file = TarReader(stream, start.offset), stream.stored.file
+        reader = TarReader(stream, start.offset, stream.skip if stream.rereads else None)
         sample: dict[str, Any] = {}
+        # The places of a huge sample's members, which are read once it is known to be within the limit.
+        later: dict[str, tuple[int, int]] = {}
         problem, size = "", 0
-        for key, field, member in sample_members(reader, self.last_dot):
+        for key, field, member in sample_members(reader, self.last_dot, self.keeps_notes):
             if key != sample.get(KEY_FIELD):
                 if sample:
-                    yield self._checked(sample, problem, file), member.start
-                sample, problem, size = {KEY_FIELD: key}, "", 0
+                    yield self._checked(sample, later, problem, stream), member.start
+                sample, later, problem, size = {KEY_FIELD: key}, {}, "", 0
             wanted = self.fields is None or field in self.fields
             size += member.size * wanted
             if wanted and not member.is_file:
@@ -80,19 +84,25 @@ class _Samples(RecordFormat):
                 problem = (
                     f'sample "{key}" is over the limit of {MAX_SAMPLE:,} bytes or {MAX_FIELDS:,} members'
                 )
+            elif size > _MOST_HELD and wanted and stream.rereads and member.regions is None:
+                sample[field], later[field] = None, (reader.offset, member.size)
             else:
                 sample[field] = reader.content(member) if wanted else None
                 if member.regions is not None:
                     stream.holes += member.size * wanted
         if sample:
             # A reader that starts here must still find an end mark.
-            yield self._checked(sample, problem, file), (reader.offset // BLOCK - 1) * BLOCK
+            yield self._checked(sample, later, problem, stream), (reader.offset // BLOCK - 1) * BLOCK
 
-    def _checked(self, sample: dict[str, Any], problem: str, file: DataFile) -> Any:
+    def _checked(
+        self, sample: dict[str, Any], later: dict[str, tuple[int, int]], problem: str, stream: Stream
+    ) -> Any:
         if problem:
             return DataError(problem)
+        for name, place in later.items():
+            sample[name] = stream.reread(*place)
         if self.review and (fields := sample.keys() - {KEY_FIELD}) != self.review.usual:
-            self.review.check(file, sample[KEY_FIELD], fields)
+            self.review.check(stream.stored.file, sample[KEY_FIELD], fields)
         for name in self.fields or ():
             if name not in sample:
                 return DataError(

@@ -9,17 +9,30 @@ from collections.abc import Iterator
 
 MAX_NAMES = 1_000_000
 _GROUP = re.compile(r"\{(\d{1,99}\.\.\d{1,99}|[^{},]*,[^{}]*)\}")
+# As in `*.{jpg,png}`. That is one glob, whose matches are sorted together and need not have every suffix.
+_SUFFIXES = re.compile(r"(?<=\*)(?:\.\{[\w.]+(?:,[\w.]+)+\}|\{\.[\w.]+(?:,\.[\w.]+)+\})$")
 
 
 def count_names(path: str) -> int:
     """How many names `path` stands for, without making them."""
     return math.prod(
         group.count(",") + 1 if "," in group else (numbers := _range(group)[0]).stop - numbers.start
-        for group in _GROUP.findall(path)
+        for group in _GROUP.findall(_SUFFIXES.sub("", path))
     )
 
 
 def expand(path: str) -> Iterator[str]:
+    """The names that `path` stands for. A glob's list of suffixes is left to `each_suffix`."""
+    start = _SUFFIXES.sub("", path)
+    return (name + path[len(start) :] for name in _names(start))
+
+
+def each_suffix(pattern: str) -> list[str]:
+    found = _SUFFIXES.search(pattern)
+    return [pattern[: found.start()] + suffix for suffix in _names(found[0])] if found else [pattern]
+
+
+def _names(path: str) -> Iterator[str]:
     parts = _GROUP.split(path)
     choices = [_choices(part) if i % 2 else [part] for i, part in enumerate(parts)]
     return map("".join, itertools.product(*choices))

@@ -10,8 +10,16 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from pipeline.sources.reading.braces import each_suffix
 from pipeline.sources.reading.compression import COMPRESSION_SUFFIXES
-from pipeline.sources.reading.names import has_suffix, is_bookkeeping, suffix_of, two_splits, unpacked_name
+from pipeline.sources.reading.names import (
+    has_suffix,
+    is_bookkeeping,
+    suffix_of,
+    two_shardings,
+    two_splits,
+    unpacked_name,
+)
 from pipeline.sources.reading.stores import Entry, Store, join
 from pipeline.sources.reading.streams import DataFile, Stream
 
@@ -155,7 +163,8 @@ class Listing:
             yield named
             return
         step = self.store.spelled(step)
-        matches = re.compile(fnmatch.translate(_any_case(step) if last else step)).match
+        patterns = map(_any_case, each_suffix(step)) if last else [step]
+        matches = re.compile("|".join(map(fnmatch.translate, patterns))).match
         asks_for_hidden = step.startswith(".") or not self.store.is_pattern(step)
         for entry in self.store.entries(folder):
             if matches(entry.name) and (asks_for_hidden or not self.is_hidden(entry.name, in_glob=True)):
@@ -169,13 +178,25 @@ class Listing:
             return files
         if self.suffixes:
             files = self._without_copies(files)
-        if splits := two_splits([file.name for file in files]):
+        names = [file.name for file in files]
+        if splits := two_splits(names):
+            suffix = suffix_of(splits[0]).partition("-")[0] + "*" if self.suffixes else ""
             raise BadLocation(
                 f'the folder "{self.shown}" holds several splits of a data set, such as "{splits[0]}" and '
                 f'"{splits[1]}"; give the folder or a glob of the one to read, or to read them all as one, '
-                f'"{join(self.shown, "**/*")}{suffix_of(splits[0]) if self.suffixes else ""}*"'
+                f'"{join(self.shown, "**/*")}{suffix}"'
+            )
+        # Hugging Face lists the current shards of a saved data set in a file, which the arrow source follows.
+        if (shards := two_shardings(names)) and not self._is_saved_set(files[names.index(shards[0])]):
+            raise BadLocation(
+                f'the folder "{self.shown}" holds two sets of shards, such as "{shards[0]}" and '
+                f'"{shards[1]}", so records may come twice; remove the older set, or give a glob'
             )
         return files
+
+    def _is_saved_set(self, shard: DataFile) -> bool:
+        state = join(shard.path.rpartition("/")[0], "state.json")
+        return ".arrow" in self.suffixes and self.exact(state) is not None
 
     def _without_copies(self, files: list[DataFile]) -> list[DataFile]:
         """An archive beside what was unpacked from it is left out. A compressed copy is refused."""

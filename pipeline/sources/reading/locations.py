@@ -39,6 +39,7 @@ class Finder:
         self._retries = Retries(retries, lambda: context.coordinator.cancelled)
         self._numeric_order = numeric_order
         self._context = context
+        self._began_with_1 = getattr(context, "order_version", None) == 1
         self._local = LocalStore(self._retries)
 
     def find(self, locations: Sequence[str]) -> list[DataFile]:
@@ -84,19 +85,21 @@ class Finder:
         except NotFound:
             if count == 1 and next(braces.expand(location)) == location:
                 raise
-        return self._in_turn(self._at, braces.expand(location), bool(_URL.match(location)))
+        files = self._in_turn(self._at, braces.expand(location), bool(_URL.match(location)))
+        # Globs may overlap, as those of `part-{1..10}*` do. In several archives, one name is several files.
+        overlaps = "*" in location and "::" not in location and not self._began_with_1
+        return list({(file.name, file.path): file for file in files}.values()) if overlaps else files
 
     def _at(self, location: str) -> list[DataFile]:
         self._context.check()
         shown = without_secrets(location)
-        began_with_1 = getattr(self._context, "order_version", None) == 1
         store: Store
         try:
             if _URL.match(location):
                 store, path = open_url(location, self._options, self._retries, self._context)
             else:
                 store, path = self._local, os.path.expanduser(location)
-            kind = ListingOfFormat1 if began_with_1 else Listing
+            kind = ListingOfFormat1 if self._began_with_1 else Listing
             files = kind(store, shown, self._suffixes, self._context.check).find(path)
         except (BadLocation, MemoryError):
             raise
@@ -109,7 +112,7 @@ class Finder:
         if self._numeric_order:
             files.sort(key=lambda file: (by_number(store.spelled(file.path)), file.path))
         else:
-            files.sort(key=lambda file: file.path if began_with_1 else store.spelled(file.path))
+            files.sort(key=lambda file: file.path if self._began_with_1 else store.spelled(file.path))
         return files
 
 

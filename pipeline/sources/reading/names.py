@@ -9,16 +9,24 @@ from typing import Any
 
 from pipeline.sources.reading.compression import COMPRESSION_SUFFIXES
 
-_ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.(gz|zst|bz2|xz))?|zlib|zz)$", re.IGNORECASE)
+# Those that cannot be unpacked count too, so that such a file is an error and is not passed over.
+_ARCHIVE = re.compile(
+    r"\.(zip|tgz|tar(\.(gz|zst|bz2|xz))?|zlib|zz|deflate|lz4|lzma|lzo|snappy|br|7z|rar)$", re.IGNORECASE
+)
 # Hidden files, and what operating systems, Hadoop, Spark, Hive and Delta Lake leave beside data.
 _BOOKKEEPING = re.compile(
     r"\.|~\$|(__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|_SUCCESS|_(common_)?metadata|_temporary|_logs"
-    r"|lost\+found"
+    r"|lost\+found|@eaDir"
     r"|_delta_log|_change_data|_spark_metadata|_symlink_format_manifest|_impala_insert_staging)$"
     r"|_(started|committed)_(vacuum)?\d|_(task_)?tmp\.|_scratch\d"
 )
-_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z=])")
-_STEMS = ("train", "test", "val", "dev")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|h[oe]ld[-_]?out)"
+    r"(?=(?:data|set)*(?![a-z=]))"
+)
+_STEMS = ("train", "test", "val", "dev", "hold", "held")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_SHARD = re.compile(r"(?<!\d)\d+-of-(\d+)(?=[^/]*$)")
 _SHARD_NUMBERS = re.compile(r"[0-9a-f]{8,}|\d+|(?<![a-z])of(?![a-z])|[-_ ]")
 
 
@@ -40,7 +48,7 @@ def has_suffix(name: str, suffixes: Sequence[str]) -> bool:
 
 
 def is_bookkeeping(name: str) -> bool:
-    return _BOOKKEEPING.match(name) is not None or name.endswith("_$folder$")
+    return _BOOKKEEPING.match(name) is not None or name.endswith(("_$folder$", ":Zone.Identifier"))
 
 
 def two_splits(paths: Sequence[str]) -> tuple[str, str] | None:
@@ -57,7 +65,7 @@ def two_splits(paths: Sequence[str]) -> tuple[str, str] | None:
     by_split: dict[str, str] = {}
     all_named = True
     for path in paths:
-        steps = path[shared:].lower()
+        steps = _CAMEL_HUMP.sub("_", path[shared:]).lower()
         named = False
         for match in _SPLIT.finditer(steps):
             before, split = steps[: match.start()], match[0][:3]
@@ -74,6 +82,17 @@ def two_splits(paths: Sequence[str]) -> tuple[str, str] | None:
         all_named &= named
     first, *others = by_split.values() or [""]
     return (first, others[0]) if all_named and others else None
+
+
+def two_shardings(paths: Iterable[str]) -> tuple[str, str] | None:
+    """Two of `paths` such as `a-0-of-2` and `a-0-of-3`, left by saving one data set twice to one folder."""
+    first: dict[str, tuple[int, str]] = {}
+    for path in paths:
+        if "-of-" in path and (shard := _SHARD.search(path)):
+            count, other = first.setdefault(path[: shard.start()], (int(shard[1]), path))
+            if count != int(shard[1]):
+                return other, path
+    return None
 
 
 def by_number(path: str) -> list[Any]:

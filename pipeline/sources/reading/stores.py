@@ -107,7 +107,10 @@ class FsspecStore(Store):
             if getattr(error.__cause__, "status", 404) != 404 or isinstance(error.__cause__, ConnectionError):
                 raise
             return None
-        return Entry(path.rpartition("/")[2], path, details["type"] == "directory", details)
+        # Some tools mark a folder with an empty object of its name.
+        may_mark = self._filesystem.async_impl and details.get("size") == 0
+        is_folder = details["type"] == "directory" or bool(may_mark and self.entries(path, deep=True))
+        return Entry(path.rpartition("/")[2], path, is_folder, details)
 
     def entries(self, folder: str, deep: bool = False) -> list[Entry]:
         if folder not in self._listed:
@@ -140,7 +143,12 @@ class FsspecStore(Store):
                 known = parent in tree
                 tree.setdefault(parent, []).append(Entry(name, path, is_folder, details))
                 path, is_folder = parent, True
-        self._listed |= tree
+        for parent, inside in tree.items():
+            self._listed[parent] = [
+                entry
+                for entry in inside
+                if entry.is_folder or entry.path not in tree or entry.details["size"]
+            ]
 
     def files(self, entries: Iterable[Entry]) -> list[DataFile]:
         from pipeline.sources.reading.remote import size_and_version

@@ -28,6 +28,14 @@ _HEAD = 512
 _MOST_LAYERS = 3
 _STEP = 1 << 20
 _NO_RETRIES = Retries()
+# Text and msgpack have no mark of their own, so these would be read as records.
+_NOT_DATA = {
+    b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data; run git lfs pull",
+    b"\x04\x22\x4d\x18": "compressed with LZ4, which is not read; unpack it first",
+    b"\xff\x06\0\0sNaPpY": "compressed with Snappy, which is not read; unpack it first",
+    b"7z\xbc\xaf\x27\x1c": "a 7z archive, which is not read; unpack it first",
+    b"Rar!\x1a\x07": "a RAR archive, which is not read; unpack it first",
+}
 
 
 def without_secrets(text: str) -> str:
@@ -73,6 +81,9 @@ class DataFile:
                     break
                 stream = Stream(functools.partial(_next_piece, pieces), stored)
                 head = stream.peek(_HEAD)
+            for start, what in _NOT_DATA.items():
+                if head.startswith(start):
+                    raise DataError(f"this file is {what}")
             if stream.plain:
                 stream = Stream(stored.read, stored, stored.seek(offset), plain=True)
             else:
@@ -261,11 +272,21 @@ class Stream:
 
     def unread(self, size: int) -> bool:
         """Step back `size` bytes if reading them again costs next to nothing, and say whether it does."""
-        file = self.stored.file
-        if not self.plain or file.filesystem or file.pipe or self._fault or self._at != self.stored.tell():
+        if not self.rereads or self._fault or self._at != self.stored.tell():
             return False
         self._at = self.stored.seek(self._at - size)
         return True
+
+    @property
+    def rereads(self) -> bool:
+        """Whether `reread` costs next to nothing, so that a huge record need not be held to be measured."""
+        return self.plain and not self.stored.file.filesystem and not self.stored.file.pipe
+
+    def reread(self, offset: int, size: int) -> bytes:
+        """Bytes of a plain file that have been passed."""
+        with self.stored.file.open_stored() as stored:
+            stored.seek(offset)
+            return stored.read(size)
 
     def idle(self, seconds: float = 0) -> bool:
         """Whether this is a pipe on which nothing more arrives within `seconds`."""

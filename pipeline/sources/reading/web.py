@@ -147,8 +147,11 @@ class WebConnection(BufferedConnection):
         if not self._ranges or (response.status != 206 and not given):
             self._ranges, self._next = False, 0
             check_size(file.name, file.size, None if _is_encoded(response) else response.content_length)
-        elif _is_encoded(response) or (given and int(given[1]) != start - overlap):
-            # A range of the compressed form is of no use.
+        elif _is_encoded(response) or (
+            given
+            and (int(given[1]) != start - overlap or int(given[2]) + 1 < min(self._stop, start + self.step))
+        ):
+            # A range of the compressed form is of no use, nor is another range, or less than a block.
             self._ranges = False
             self._request(start, stop)
         else:

@@ -81,6 +81,18 @@ class ParquetFile(NamedTuple):
         """The columns that hold timestamps in the old form that Spark, Hive and Impala write."""
         return list({name: None for i, name in places.items() if self.leaves[i].physical_type == "INT96"})
 
+    def _refuse_joined(self) -> None:
+        """In files joined end to end, the last one's footer would be used on the first one's pages."""
+        groups, end = self.footer.num_row_groups, 0
+        for chunk in self.chunks(groups - 1, range(len(self.leaves))[-1:]).values() if groups else ():
+            end = (chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size
+        # Only indexes and filters lie between the pages and the footer.
+        gap = self.source.seek(0, 2) - 8 - self.footer.serialized_size - end
+        if gap > 0 and end > 0:
+            self.source.seek(end)
+            if b"PAR1PAR1\x15" in self.source.read(min(gap, _BUFFER_BYTES)):
+                raise DataError("these are several Parquet files joined end to end; give the separate files")
+
     def header(self, name: str, wanted: Callable[[str], bool]) -> Header:
         """Only the columns that are `wanted` are looked at for missing cells."""
         places = self.places(filter(wanted, self.schema.names))
@@ -91,6 +103,7 @@ class ParquetFile(NamedTuple):
             for i, chunk in self.chunks(group, nulls).items():
                 if chunk.is_stats_set:
                     nulls[i] += chunk.statistics.null_count or 0
+        self._refuse_joined()
         rows, paths = (
             self.footer.num_rows,
             {self.leaves[i].path: count for i, count in nulls.items() if count},

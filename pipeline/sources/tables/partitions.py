@@ -28,7 +28,9 @@ class Partitions(NamedTuple):
         found = [dict(pairs) for pairs in {tuple(_folders(file).items()): None for file in files}]
         kinds = {}
         for name in {name: None for values in found for name in values}:
-            if not (isinstance(given, str) and re.search(f"{re.escape(name)}=[^*?[/]*(/|$)", given)):
+            if not (
+                isinstance(given, str) and re.search(f"{re.escape(name)}=[^*?[{{/]*(/|$)", _spelled(given))
+            ):
                 texts = (text for values in found if (text := values.get(name)) is not None)
                 kinds[name] = pa.int64() if all(map(_NUMBER.fullmatch, texts)) else pa.string()
         return cls(kinds, frozenset(name for name in kinds for values in found if values.get(name) is None))
@@ -41,7 +43,11 @@ class Partitions(NamedTuple):
         }
 
 
+def _spelled(path: str) -> str:
+    return urllib.parse.unquote(path) if path.startswith(("http://", "https://")) else path
+
+
 def _folders(file: DataFile) -> dict[str, str | None]:
-    folders = list(itertools.takewhile(lambda folder: "=" in folder, file.name.split("/")[-2::-1]))
+    folders = list(itertools.takewhile(lambda folder: "=" in folder, _spelled(file.name).split("/")[-2::-1]))
     pairs = [map(urllib.parse.unquote, folder.split("=", 1)) for folder in reversed(folders)]
     return {name: None if value == _NO_VALUE else value for name, value in pairs}

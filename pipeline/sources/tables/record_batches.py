@@ -25,6 +25,7 @@ from pipeline.sources.tables.arrays import row_bytes
 from pipeline.sources.tables.arrow_files import decoding, open_seekable
 from pipeline.sources.tables.fields import MAX_COLUMNS, Fields
 from pipeline.sources.tables.joining import Header, JoinedTable, may_need, too_many_columns
+from pipeline.sources.tables.partitions import Partitions
 
 _PIECES = 1 << 24
 _UNIT = 4
@@ -42,18 +43,21 @@ class RecordBatches(Format):
     """`unread` says why the schemas of some files could not be read, by path."""
 
     table: JoinedTable
+    partitions: Partitions
     unread: dict[str, str]
     reader_bytes: int = 0
     piece_bytes: int = 0
 
     @classmethod
-    def survey(cls, files: Sequence[DataFile], fields: Fields, context: Context) -> RecordBatches:
+    def survey(
+        cls, files: Sequence[DataFile], fields: Fields, given: object, context: Context
+    ) -> RecordBatches:
         """Reads every file's schema, and the start of a few to see which columns have missing cells.
 
         Raises `NeedsOption` if the options or the files' types do not fit.
         """
         sampled = {file.path for file in files[:: -(-len(files) // _SAMPLED_FILES)]}
-        wanted, largest = may_need(fields), [0]
+        partitions, wanted, largest = Partitions.of(files, given), may_need(fields), [0]
         unread: dict[str, str] = {}
 
         def header(file: DataFile) -> Header:
@@ -71,8 +75,8 @@ class RecordBatches(Format):
             return Header(file.name, schema, nulls)
 
         with contextlib.closing(look_into(files, header, unread, context)) as headers:
-            table = JoinedTable.of(headers, fields, {}, ())
-        return cls(table, unread, max(largest), table.piece_bytes())
+            table = JoinedTable.of(headers, fields, *partitions)
+        return cls(table, partitions, unread, max(largest), table.piece_bytes())
 
     def schema(self, files: Sequence[DataFile]) -> Schema:
         return self.table.schema()
@@ -81,12 +85,13 @@ class RecordBatches(Format):
         if file.path in self.unread:
             raise DataError(self.unread[file.path])
         (place, done), row = divmod(start.offset, _PIECES), start.row
+        constants = self.partitions.values(file)
         with _opened(file) as (source, schema):
             for after, batch in _batches(file, source, schema, self.table.stored(schema), place):
                 cuts = _cuts(batch, size)
                 for number in range(done + 1, len(cuts)):
                     with decoding(f"the record batch at row {row} is damaged: "):
-                        data = self.table.columns(batch[cuts[number - 1] : cuts[number]], {})
+                        data = self.table.columns(batch[cuts[number - 1] : cuts[number]], constants)
                     offset = place * _PIECES + number if number + 1 < len(cuts) else after * _PIECES
                     rows = range(row, row := row + len(data))
                     yield Piece(data, rows, Cursor(offset, row))
@@ -164,6 +169,8 @@ def _streamed(reader: Any, source: Any, place: int) -> Iterator[Any]:
             yield end // _UNIT, batch
     if source.tell() == end:
         raise DataError("the stream has no end mark, so it is cut short or its writer did not finish")
+    if source.read(_UNIT).strip(b"\0"):
+        raise DataError("more data follows the stream's end mark; store each stream in a file of its own")
 
 
 def _has_dictionary(kind: Any) -> bool:

@@ -11,11 +11,14 @@ import tarfile
 import zipfile
 import zlib
 
+import msgpack
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline import DataError, Pipeline, StageError, sources
+from pipeline.formats import msgpack_records
 from pipeline.formats.framing import frame
 from pipeline.sources import tar_samples, webdataset_source
 from pipeline.sources.reading import compression
@@ -191,3 +194,56 @@ def test_running_out_of_memory_is_not_set_aside_as_damage(save, read, monkeypatc
         with pytest.raises(StageError, match="MemoryError") as caught:
             read(source(save("a", data), max_errors="unlimited"))
         assert not isinstance(caught.value, DataError)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.msgpack.lz4", pa.compress(b"\2", "lz4", asbytes=True), "LZ4"),
+        ("b.msgpack", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
+    ],
+)
+def test_what_cannot_be_unpacked_is_an_error(tmp_path, save, read_until_error, name, content, message):
+    save("a.msgpack", b"\1")
+    save(name, content)
+    items, error = read_until_error(sources.msgpack(tmp_path))
+    assert items == [1]
+    assert message in error.message
+
+
+def test_parquet_files_joined_end_to_end_are_refused(save, read_until_error):
+    pq.write_table(pa.table({"n": [1, 2]}), file := io.BytesIO())
+    _, error = read_until_error(sources.parquet(save("a.parquet", file.getvalue() * 2)))
+    assert "joined end to end" in error.message
+
+
+def test_a_readme_is_no_sample(save, read):
+    path = save("a.tar", tar(["./README.md", "1.jpg", "1.cls", "LICENSE.txt"]))
+    assert read(sources.webdataset(path)) == [{"__key__": "1", "jpg": b"1", "cls": 1}]
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [(["1.jpg", "2.jpg"], ["1.cls", "2.cls"]), (["1.cls", "1.jpg", "2.cls"], ["2.jpg", "3.cls", "3.jpg"])],
+)
+def test_a_sample_in_two_archives_is_refused(save, read, shards):
+    paths = [save(f"{n}.tar", tar(names)) for n, names in enumerate(shards)]
+    with pytest.raises(StageError, match=r"in \S*0\.tar and .* in \S*1\.tar would be two items"):
+        read(sources.webdataset(paths))
+
+
+def test_huge_records_are_measured_before_they_are_held(save, read, monkeypatch):
+    monkeypatch.setattr(webdataset_source, "_MOST_HELD", 1000)
+    monkeypatch.setattr(msgpack_records, "_MOST_HELD", 1000)
+    members = {"a.x": TEXT[:10], "a.y": TEXT, "a.z": TEXT[1:], "b.x": b"", "b.y": TEXT[2:], "b.z": b"z"}
+    samples = [{"__key__": key, **{field: members[f"{key}.{field}"] for field in "xyz"}} for key in "ab"]
+    assert read(sources.webdataset(save("a.tar", tar(members)))) == samples
+    records = [1, [TEXT] * 9, TEXT * 9, 2]
+    assert read(sources.msgpack(save("a.msgpack", b"".join(map(msgpack.packb, records))))) == records
+
+
+def test_a_msgpack_value_past_the_limit_is_refused_by_its_header(save, read_until_error):
+    content = b"\1\x81\xa1a\xc6" + (1 << 30).to_bytes(4) + bytes(1 << 20)
+    items, error = read_until_error(sources.msgpack(save("a.msgpack", content)))
+    assert items == [1]
+    assert "longer than the limit" in error.message

@@ -112,3 +112,9 @@ def test_the_splits_of_a_saved_data_set_are_not_mixed(save_to_disk, save, read):
         read(sources.arrow(folder))
     assert read(sources.arrow(folder / "**/*.arrow")) == [{"n": 0}, {"n": 1}]
     assert read(sources.arrow([hard, easy])) == [{"n": 1}, {"n": 0}]
+
+
+def test_a_second_stream_is_not_lost_in_silence(save, read_until_error):
+    items, error = read_until_error(sources.arrow(save("a.arrows", encoded() * 2)))
+    assert items == TABLE.to_pylist()
+    assert "follows the stream's end mark" in error.message

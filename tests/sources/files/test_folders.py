@@ -7,6 +7,7 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from pipeline import DefinitionError, sources
 
@@ -40,7 +41,8 @@ def test_names_with_an_underscore_are_data_unless_they_are_bookkeeping(texts, pa
         ("[raw] data/*.txt", ["[raw] data/a.txt"]),
         ("[rw] data/*.txt", ["r data/a.txt"]),
         ("{val,train}.txt", ["val.txt", "train.txt"]),
-        ("{r data,[raw] data}/{a,a}.*", ["r data/a.txt"] * 2 + ["[raw] data/a.txt"] * 2),
+        ("{r data,[raw] data}/{a,a}.txt", ["r data/a.txt"] * 2 + ["[raw] data/a.txt"] * 2),
+        ("{y-09,y}*", ["y-09.txt", "y-08.txt"]),
         ("{x,y}-{08..09}.txt", ["x-08.txt", "x-09.txt", "y-08.txt", "y-09.txt"]),
         ("{x,val}.txt", ["{x,val}.txt"]),
     ],
@@ -64,6 +66,9 @@ def test_too_many_names_are_refused_before_any_is_made(read, braces):
         ["README.txt", "en/Dev.txt", "en/Train.txt"],
         ["mnist_test.txt", "mnist_train.txt"],
         ["train2017/a.txt", "val2017/b.txt"],
+        ["testset.txt", "trainset.txt"],
+        ["xTestData.txt", "xTrainData.txt"],
+        ["holdout.txt", "train.txt"],
         ["test_unlabelled.txt", "train_labelled.txt"],
     ],
 )
@@ -142,3 +147,45 @@ def test_numbered_files_are_zipped_only_in_an_order_that_is_settled(tmp_path, sa
     in_step, by_name = [(n, n) for n in numbers], sorted(numbers, key=str)
     assert pairs(numbers, sort="number") == pairs(numbers, "images/{1..12}.png") == in_step
     assert sorted(pairs(by_name, sort="name")) == sorted(pairs(sources.files(tmp_path / "masks"))) == in_step
+
+
+@everywhere
+@pytest.mark.parametrize("path", ["{a,b}/*.{png,jpg,JPG,webp}", "*/*{.png,.jpg}"])
+def test_a_list_of_suffixes_is_one_glob(texts, path):
+    names = ["a/1.jpg", "a/2.png", "a/3.JPG", "b/1.png"]
+    assert texts([*names, "a/4.txt"], path) == names
+
+
+def test_shards_of_an_earlier_save_are_refused(save, read, tmp_path):
+    for name in ("a-0-of-2.txt", "a-1-of-2.txt", "b-0-of-1.txt"):
+        save(name, name)
+    assert len(read(sources.text(tmp_path))) == 3
+    save("a-0-of-1.txt", "old")
+    with pytest.raises(DefinitionError, match="two sets of shards"):
+        read(sources.text(tmp_path))
+
+
+@everywhere
+def test_the_glob_offered_for_several_splits_takes_every_shard(texts):
+    with pytest.raises(DefinitionError, match=r'\*\*/\*\.txt\*"'):
+        texts(["test.txt-0-of-1", "train.txt-0-of-2", "train.txt-1-of-2"])
+
+
+@pytest.mark.parametrize("store", ["local", "http", "s3"], indirect=True)
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_folders_give_their_fields_everywhere(store, read, kind):
+    table, file = pa.table({"n": [1]}), io.BytesIO()
+    (pq.write_table if kind == "parquet" else feather.write_feather)(table, file)
+    for day in (1, 2):
+        store.put(f"day={day}/at=9%3A00/a.{kind}", file.getvalue())
+    for path in ("", "day={1,2}"):
+        rows = read(getattr(sources, kind)(f"{store.url}/{path}", storage_options=store.options))
+        assert rows == [{"n": 1, "day": day, "at": "9:00"} for day in (1, 2)]
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_an_empty_object_that_marks_a_folder_is_no_file(store, read):
+    for name, data in {"a": b"", "a/b": b"", "a/b/c": b"c", "a/empty": b""}.items():
+        store.put(name, data)
+    items = read(sources.files(f"{store.url}/a", storage_options=store.options))
+    assert [item["path"].removeprefix(store.url) for item in items] == ["/a/b/c", "/a/empty"]

@@ -84,3 +84,17 @@ def test_npz_files_are_one_table(tmp_path, read, shuffle):
     np.savez(tmp_path / "c.npz", n=["text"])
     with pytest.raises(DefinitionError, match=r'"n" is int8 in .*a\.npz but object in .*c\.npz'):
         read(sources.numpy(tmp_path))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_appended_array_is_not_lost_in_silence(save, read_until_error, pack, shuffle):
+    path = save("a.npy", pack(npy(np.arange(3)) * 2))
+    assert "another array follows" in read_until_error(sources.numpy(path), shuffle=shuffle)[1].message
+
+
+def test_features_beside_labels_are_not_one_list_of_rows(tmp_path, read):
+    np.save(tmp_path / "x.npy", np.zeros((4, 3)))
+    np.save(tmp_path / "y.npy", np.arange(4))
+    with pytest.raises(DefinitionError, match=r"x\.npy has 2 axes but .*y\.npy has 1.*zip"):
+        read(sources.numpy(tmp_path))

@@ -204,3 +204,14 @@ def test_leaving_a_run_does_not_wait_for_a_stalled_server(site, stalling):
     with Pipeline(sources.files(f"{site.url}/a.txt")).open():
         assert stalling.wait(30)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("pipectl")]
+
+
+def test_a_server_that_sends_only_short_ranges(site, save, read):
+    def shorten(handler):
+        if "Range" in handler.headers:
+            first = int(handler.headers["Range"].removeprefix("bytes=").partition("-")[0])
+            handler.headers.replace_header("Range", f"bytes={first}-{first + 99}")
+
+    site.intercept = shorten
+    save("a.jsonl", "".join(f"{n}\n" for n in range(1000)))
+    assert read(sources.jsonl(f"{site.url}/a.jsonl")) == list(range(1000))
