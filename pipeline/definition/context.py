@@ -72,6 +72,10 @@ class Context(Protocol):
     shard: tuple[int, int]
     epochs: int | None
 
+    @property
+    def repeats(self) -> bool:
+        """Whether the source has several epochs: its own, or those of a combination that it is in."""
+
     batching: Batching | None
     """Whether the node's input items are batches."""
 

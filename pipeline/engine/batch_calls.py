@@ -89,7 +89,7 @@ class BatchCall:
         self._rest: Any = None
         self._length = _length(batch, call.batching.edited)
         self._real = self._real_rows()
-        self._padded = call.action != "filter" and 0 < len(self._real) < self._length
+        self._padded = 0 < len(self._real) < self._length
         self._intact = copy_item(batch) if self.may_call_again else fields_of(batch)
 
     @property
@@ -182,20 +182,24 @@ class BatchCall:
         return outcome
 
     def _without_padding(self, padded: Any) -> Calls[Outcome]:
-        """`padded` is the result for the whole batch. It stands if its padding is plainly where it was."""
+        """`padded` is the result for the whole batch. It stands if the real rows alone give the same."""
         count, length, name = len(self._real), self._length, self._batching.mask_field
+        if self._call.action == "filter":
+            real, error = yield self._rows(np.arange(count))
+            return Outcome(real if error is None else padded)
         if self._call.action == "flat_map":
             if padded and all(np.ndim(_mask_in(child, name)) for child in padded):
                 return Outcome(padded)
             return (yield self._rows(np.arange(count)))
         given, mask = _mask_in(self._batch, name), _mask_in(padded, name)
-        if mask is not None and not np.array_equal(mask, np.arange(length) < count):
-            return Outcome(padded)  # The function has moved the mask along with the rows.
+        moved = mask is not None and not np.array_equal(mask, np.arange(length) < count)
         carried = mask is not None or any(leaf is given is not None for _, leaf in trees.leaves(padded))
         in_place = _repeats_last(padded, count, length, but=given if mask is None else mask)
-        if carried and in_place:
+        if carried and in_place and not moved and self._computes_nothing(padded):
             return Outcome(padded)
         real, error = yield self._rows(np.arange(count))
+        if error is None and moved:
+            return Outcome(_padded_like(real, padded, mask, name))
         if error is None:
             # Without a mask, the padding is known only as the rows that have no record.
             traceable = mask is not None or count == len(self._key.members or ())
@@ -204,6 +208,18 @@ class BatchCall:
         if carried or in_place:
             return Outcome(padded)
         return self._refusal(f"fails on the real rows alone ({type(error).__name__}: {error})")
+
+    def _computes_nothing(self, result: Any) -> bool:
+        """Whether `result` has only numbers that the batch had. What is on a device would compile again."""
+        before, after = ([leaf for _, leaf in trees.leaves(tree)] for tree in (self._intact, result))
+        if any(hasattr(leaf, "sharding") for leaf in (*before, *after)):
+            return True
+        arrays = [leaf for leaf in before if isinstance(leaf, np.ndarray)]
+        return all(
+            any(old.shape == np.shape(new) and _same(old, new) for old in arrays)
+            for new in after
+            if isinstance(new, int | float) or getattr(getattr(new, "dtype", None), "kind", "O") not in "OUST"
+        )
 
     def _all_real(self, result: Any) -> Outcome:
         """A result without a mask must not pass for a padded batch, just because it is as long as one."""
@@ -295,10 +311,26 @@ def _with_padding(real: Any, count: int, padded: Any, length: int) -> Any:
         for short, long in rows
     ):
         return None
-    if all(_same(short, long[:count]) for short, long in rows):
+    if all(_same(short, long[:count] if _length(long, True) else long) for (_, short), (_, long) in pairs):
         return padded
     joined = (_joined(short, long) if _length(long, True) else short for (_, short), (_, long) in pairs)
     return trees.map_leaves(lambda _: next(joined), real)
+
+
+def _padded_like(real: Any, padded: Any, mask: Any, name: Any) -> Any:
+    """The result for the real rows, as long as `padded`, in which the function has changed `mask`."""
+    own = _mask_in(real, name)
+    if np.ndim(mask) != 1 or np.ndim(own) != 1:
+        return padded
+    pair = [_take(each, np.flatnonzero(m), len(m), True) for each, m in ((real, own), (padded, mask))]
+    one, other = ([leaf for _, leaf in trees.leaves(each)] for each in pair)
+    if np.count_nonzero(own) == np.count_nonzero(mask) and all(map(_same, one, other)):
+        return padded
+    if not 0 < len(own) < len(mask):
+        return real
+    rows = np.arange(len(mask))
+    filled = _take(real, np.minimum(rows, len(own) - 1), len(own), True)
+    return {**filled, name: np.where(rows < len(own), filled[name], False)}
 
 
 def _joined(real: Any, padded: Any) -> Any:

@@ -83,6 +83,11 @@ class NodeContext:
         return dataclasses.replace(self._definition, stages=tuple(before))
 
     @property
+    def repeats(self) -> bool:
+        owner = self.owner
+        return self.epochs != 1 or (owner is not None and hasattr(owner.node, "pipelines") and owner.repeats)
+
+    @property
     def order_version(self) -> int:
         return self.shared.started_with
 

@@ -62,8 +62,7 @@ class Evaluation:
             raise declared.refuse("its source is live, so it could be read only once", "source")
         if reason := find_leak(context.upstream, self._branch.definition):
             raise declared.refuse(
-                f"take and skip do not keep its records out of training, because {reason}; "
-                "train on split(0, 0.8) and evaluate on split(0.8, 1)",
+                f"{reason}; train on split(0, 0.8) and evaluate on split(0.8, 1)",
                 "source",
             )
         function = bind(declared.fn, 2, args)

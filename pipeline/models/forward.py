@@ -20,10 +20,12 @@ from pipeline.definition.functions import function_name
 from pipeline.definition.keys import Key
 from pipeline.errors import DefinitionError
 from pipeline.models.calling import call_model, describe, kind_of
-from pipeline.models.outputs import NonFinite, crossed
+from pipeline.models.dataflow import Flow, flows_of
+from pipeline.models.outputs import NonFinite, agree, crossed, other_padding
+from pipeline.models.placement import put
 from pipeline.models.real_tokens import RealTokens
-from pipeline.models.state import Model
-from pipeline.models.transfer import Batch, Placer, ShapeWatch, ahead
+from pipeline.models.state import Model, dotted
+from pipeline.models.transfer import Batch, Placer, Shapes, ShapeWatch, ahead
 from runners import DeviceWorker
 
 
@@ -56,10 +58,11 @@ class Forward:
         self._jitted = jax.jit(self._checked, compiler_options=compiler_options)
         self._checks_axes = averaged
         self._tokens = (
-            RealTokens(padding, batching or Batching(), self._output_shapes, self._cannot_average)
+            RealTokens(padding, batching or Batching(), self._output_shapes, self._flows, self._bad_output)
             if averaged
             else None
         )
+        self._mixes_rows: dict[Shapes, bool] = {}
         self.non_finite = NonFinite(context, function_name(function))
 
     def _output_shapes(self, batch: Any) -> dict[str, tuple[int, ...]]:
@@ -67,11 +70,17 @@ class Forward:
             outputs = jax.eval_shape(self._checked, self._model.arrays, batch)
         return {path: leaf.shape for path, leaf in trees.leaves(outputs)}
 
-    def _cannot_average(self, reason: str) -> DefinitionError:
-        return self._owner.refuse(
-            f"{function_name(self._function)}'s output {reason}, so its padding cannot be left out of the "
-            "average. Mask the padding in the function, and return one value for each row"
-        )
+    def _flows(self, batch: Any) -> dict[str, Flow]:
+        try:
+            with self._model.placement.context(), jax.disable_jit(False):
+                traced = self._jitted.trace(self._model.arrays, batch)
+        except Exception:  # It has run, so this is an eager run in which it branches on values.
+            return {}
+        paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(traced.out_info)]
+        return dict(zip(paths, flows_of(traced.jaxpr, self._model.arrays, batch)[0], strict=True))
+
+    def _bad_output(self, fault: str) -> DefinitionError:
+        return self._owner.refuse(f"{function_name(self._function)}'s output {fault}")
 
     def _checked(self, arrays: list[Any], batch: Any) -> Any:
         function = functools.partial(self._function, self._model.layout.build(arrays))
@@ -147,6 +156,8 @@ class Forward:
         fetched = call_model(
             lambda: trees.map_leaves(lambda leaf: np.asarray(leaf)[rows], outputs), batch.key
         )
+        if 0 < len(rows) < len(jax.tree.leaves(outputs)[0]):
+            fetched = self._without_padding(fetched, batch, rows)
         inputs = batch.host if len(rows) == len(batch.host) else batch.host.take(rows)
         if self._tokens is not None:
             fetched = self._tokens.masked(fetched, batch, inputs.tree)
@@ -156,3 +167,29 @@ class Forward:
             lambda i: batches.unstack(batch.host.tree, batch.key, self._placer.batching)[1][i],
         )
         return chunk, fetched, inputs
+
+    def _without_padding(self, fetched: Any, batch: Batch, rows: np.ndarray[Any, Any]) -> Any:
+        """A function that sorts its rows, or compares or averages them, is run again on the real `rows`."""
+        if batch.shapes not in self._mixes_rows:
+            other = jax.tree.map(lambda a: put(other_padding(np.asarray(a), rows), a.sharding), batch.arrays)
+            try:
+                again = trees.map_leaves(lambda leaf: leaf[rows], self._call(other))
+            except Exception:  # It checks its input, which the other padding does not pass.
+                again = fetched
+            self._mixes_rows[batch.shapes] = not agree(fetched, again)
+        if not self._mixes_rows[batch.shapes]:
+            return fetched
+        real = jax.tree.map(
+            lambda a: put(np.asarray(a)[rows], self._model.placement.replicated), batch.arrays
+        )
+        try:
+            return self._call(real)
+        except Exception as error:
+            raise self._bad_output(
+                f"for a row depends on the other rows, and it fails on a batch of the {len(rows)} real ones, "
+                'so padding would count; use the mask of batch(last="pad"), or batch with last="drop"'
+            ) from error
+
+    def _call(self, arrays: Any) -> Any:
+        with self._model.placement.context():
+            return trees.map_leaves(np.asarray, self._jitted(self._model.arrays, arrays))

@@ -1,4 +1,4 @@
-"""Refusing `take` and `skip` where they are meant to hold records out for evaluation, and do not."""
+"""Refusing `take`, `skip` and `split` where they are meant to hold records out for evaluation, and do not."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.nodes import Definition, Source, Stage
+from pipeline.stages.splitting import Split
 
 _SELECTING = ("filter", "split")
 
@@ -39,16 +40,28 @@ class _Reading:
 
 
 def find_leak(training: Definition, evaluation: Definition) -> str | None:
-    """Why training gets records that `take` and `skip` seem to keep for the evaluation, if it does.
+    """Why training gets records that seem to be kept for the evaluation, if it does.
 
     Two pipelines that start at the same item are no split: the evaluation is then of training data by intent.
     """
     for trained in _readings(training):
         for held in _readings(evaluation):
+            if (reason := _crossing(trained, held)) and _same_data(trained.source, held.source):
+                return reason
             if trained.selections and held.selections and not _same(trained.selections, held.selections):
                 continue
             if (reason := _overlap(trained.cuts, held.cuts)) and _same_data(trained.source, held.source):
-                return reason
+                return f"take and skip do not keep its records out of training, because {reason}"
+    return None
+
+
+def _crossing(trained: _Reading, held: _Reading) -> str | None:
+    """A range that lies within the other is a sample of the training data, by intent."""
+    ranges = [[s.bounds() for s in each.selections if isinstance(s, Split)] for each in (trained, held)]
+    for pair in zip(*ranges, strict=False):
+        (start, stop), (later, end) = sorted(pair)
+        if start < later < stop < end:
+            return f"its split and that of training share the records from {later:g} to {stop:g}"
     return None
 
 

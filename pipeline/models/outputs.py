@@ -73,3 +73,23 @@ def crossed(function: Callable[[Any], Any], batch: Any, outputs: Any) -> list[tu
     except Exception:  # The function is written for one batch size, so there is no telling.
         return []
     return [(path, shape) for path, shape in suspects.items() if larger.get(path, shape)[1:] != shape[1:]]
+
+
+def other_padding(leaf: np.ndarray[Any, Any], real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """`leaf` with other values in the rows that are not `real`, unless it marks them, as a mask does."""
+    padding = np.setdiff1d(np.arange(len(leaf)), real)
+    changed = leaf.copy()
+    if agree(leaf[padding], leaf[real[-1]]):
+        changed[padding] = leaf[padding] == 0
+    return changed
+
+
+def agree(one: Any, other: Any) -> bool:
+    """Whether two trees of arrays are equal, but for the rounding that differs between calls on a GPU."""
+    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
+    return all(
+        np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)
+        if jnp.issubdtype(a.dtype, jnp.inexact)
+        else (a == b).all()
+        for a, b in pairs
+    )

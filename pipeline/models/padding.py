@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pipeline.definition import batches, trees
+from pipeline.definition import batches
 from pipeline.definition.batches import Batching, TokenPadding
 from pipeline.definition.context import Context
 from pipeline.definition.functions import function_name
 from pipeline.models.calling import call_model
-from pipeline.models.dataflow import Flow, Loss, follow, joined
+from pipeline.models.dataflow import Flow, flows_of, joined
 from pipeline.models.sequences import (
     Array,
     Fields,
     arrays_of,
     find_sequences,
-    marker_name,
     named,
     token_padding,
 )
 from pipeline.models.stages import Train
-from pipeline.models.state import Model, dotted
+from pipeline.models.state import Model
 from pipeline.models.step import Step
+from pipeline.models.token_masks import TokenUse
 from pipeline.models.transfer import Batch, Shapes
 
 
@@ -35,7 +35,6 @@ class _Use(NamedTuple):
 
     outputs: list[Flow]
     whole: Flow
-    loss: Loss
 
     def is_masked_by(self, masks: Sequence[str]) -> bool:
         """A mask that reaches only a metric, a counter or a divisor protects nothing."""
@@ -106,42 +105,10 @@ class PaddingGuard:
         padded = not all(group.real.all() for group in groups) if groups else not padding.last_row_only
         if (use := self._use(batch, padded)) is None:
             return False
-        flow = use.whole
-        read = {path: np.asarray(fields[path]) for path in flow.reads & fields.keys()}
-        sequences = {path for path, leaf in read.items() if leaf.ndim > 1}
-        markers = {path for group in groups for path in group.markers}
-        if groups:
-            sequences &= {path for group in groups for path in group.fields} - markers
-        masks = flow.masks | use.loss.weights | {path for path in read if read[path].dtype == bool}
-        if flow.placed & markers or masks & sequences:
-            return True
-        if not padded:
-            return False
-        # A length under another name, or labels such as -100, which match no class.
-        lengths = [group.real.sum(axis=-1) for group in groups]
-        if any(np.array_equal(read[path], each) for path in flow.placed & read.keys() for each in lengths):
-            return True
-        if any(read[path].dtype.kind == "i" and read[path].min(initial=0) < 0 for path in sequences):
-            return True
-        if padding.segments is None:
-            # A row that is padded as a whole still is one example. It goes wrong where each token is scored.
-            wrong = use.loss.targets & sequences
-        else:
-            filled = [p for g in groups for p in sequences & {*g.fields} if _ends(read[p], g.real).any()]
-            wrong = sequences & flow.counted.union(filled)
-        if not wrong:
-            return True
-        name, marker = function_name(self._stage.step), marker_name(padding)
-        marker = f'"{min(markers)}"' if markers else marker
-        fault = f"{name} does not use {marker}" if markers else f"the batches have lost {marker}"
-        real = (
-            f"batch[{marker}] > 0" if padding.segments else f"jnp.arange(length) < batch[{marker}][:, None]"
-        )
-        raise self._stage.refuse(
-            f"{trees.field_name(min(wrong))} is padded, but {fault}, so the padding would be trained on. "
-            f"Weight each token's loss by {real}",
-            "step",
-        )
+        tokens = TokenUse(use.whole, fields, groups, padding, self._batching.edited)
+        if fault := tokens.fault(function_name(self._stage.step)):
+            raise self._stage.refuse(f"the padding would be trained on: {fault}", "step")
+        return tokens.settled
 
     def _use(self, batch: Batch, padded: bool) -> _Use | None:
         """`None` in an eager run until it matters, since tracing repeats prints and breakpoints."""
@@ -160,12 +127,10 @@ class PaddingGuard:
             if eager:  # It may branch on values, as only an eager step can.
                 return None
             raise
-        fields = [Flow.of_field(dotted(path)) for path, _ in jax.tree.leaves_with_path(batch.arrays)]
-        loss = Loss(set(), set())
-        outputs = follow(traced.jaxpr, [*[Flow(learned=True)] * len(arrays), *fields, Flow()], loss)
+        outputs, everything = flows_of(traced.jaxpr, arrays, batch.arrays)
         state = outputs[: len(arrays)]
         deciding = state if joined(state).reads else outputs
-        return _Use(deciding, joined(deciding), loss)
+        return _Use(deciding, joined(deciding).scored_as(everything))
 
 
 def _marks(leaf: Any, real: Array) -> bool:
@@ -182,8 +147,3 @@ def _marks(leaf: Any, real: Array) -> bool:
     value = padding.flat[0]
     blank = leaf.dtype == bool or value == 0 or (leaf.dtype.kind == "i" and value < 0)
     return bool(blank and (padding == value).all() and (leaf[real][-1] != value).any())
-
-
-def _ends(leaf: Array, real: Array) -> Array:
-    """The last token of each padded row of `leaf`."""
-    return leaf.take(-1, axis=real.ndim - 1)[~real[..., -1]]  # type: ignore[no-any-return]

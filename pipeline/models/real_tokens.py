@@ -11,8 +11,10 @@ import numpy as np
 from pipeline.definition import trees
 from pipeline.definition.batches import Batching, TokenPadding
 from pipeline.errors import DefinitionError
+from pipeline.models.dataflow import Flow
 from pipeline.models.sequences import Array, Sequences, arrays_of, find_sequences, marker_name, shaped_like
 from pipeline.models.state import dotted
+from pipeline.models.token_masks import TokenUse
 from pipeline.models.transfer import Batch, Shapes
 
 _OutputShapes = Mapping[str, tuple[int, ...]]
@@ -21,7 +23,8 @@ _OutputShapes = Mapping[str, tuple[int, ...]]
 class RealTokens:
     """Finds which axes of a function's outputs run over tokens, by tracing it for shorter sequences.
 
-    `shapes_for` gives the shapes of the outputs for a batch, and `refuse` makes an error about an output.
+    `shapes_for` gives the shapes of the outputs for a batch, and `flows_for` what has gone into each.
+    `refuse` makes an error about an output.
     """
 
     def __init__(
@@ -29,6 +32,7 @@ class RealTokens:
         padding: TokenPadding | None,
         batching: Batching,
         shapes_for: Callable[[Any], _OutputShapes],
+        flows_for: Callable[[Any], Mapping[str, Flow]],
         refuse: Callable[[str], DefinitionError],
     ) -> None:
         # The padded rows of a batch within a batch lie along the second axis, just as tokens do.
@@ -36,7 +40,9 @@ class RealTokens:
         self._paddings = [each for each in (inner, padding) if each is not None]
         self._edited = batching.edited
         self._shapes_for = shapes_for
+        self._flows_for = flows_for
         self._refuse = refuse
+        self._flows: dict[Shapes, Mapping[str, Flow]] = {}
         self._shorter: dict[tuple[Shapes, tuple[str, ...], int], _OutputShapes | None] = {}
 
     def masked(self, outputs: Any, batch: Batch, inputs: Any) -> Any:
@@ -51,12 +57,26 @@ class RealTokens:
             for padding, groups in found:
                 if not groups:
                     self._refuse_if_per_token(path, values, batch, fields, padding)
-                for group, axis in self._token_axes(path, values, batch, groups):
+                if not (axes := self._token_axes(path, values, batch, groups)):
+                    if batch.shapes not in self._flows:
+                        self._flows[batch.shapes] = self._flows_for(batch.arrays)
+                    flow = self._flows[batch.shapes].get(path, Flow())
+                    if fault := TokenUse(flow, fields, groups, padding, self._edited).fault("it"):
+                        raise self._refuse(
+                            f'"{path}" counts padding: {fault}, or return a value for each token'
+                        )
+                for group, axis in axes:
                     real = real & self._along(path, values, group.real, axis)
             padded = ~np.broadcast_to(real, values.shape)
             masked.append(np.ma.masked_array(values.astype(np.float64), padded) if padded.any() else values)
         left = iter(masked)
         return trees.map_leaves(lambda _: next(left), outputs)
+
+    def _cannot_average(self, reason: str) -> DefinitionError:
+        return self._refuse(
+            f"{reason}, so its padding cannot be left out of the average. Mask the padding in the function, "
+            "and return one value for each row"
+        )
 
     def _token_axes(
         self, path: str, values: Array, batch: Batch, groups: list[Sequences]
@@ -76,7 +96,7 @@ class RealTokens:
         found += [(group, axis) for group, axis in unknown if axis not in settled]
         if len({axis for _, axis in found}) < len(found):
             markers = " or ".join(dict.fromkeys(f'"{group.markers[0]}"' for group, _ in found))
-            raise self._refuse(
+            raise self._cannot_average(
                 f'"{path}" has a value for each token, whose real ones may be those of {markers}'
             )
         return found
@@ -103,7 +123,7 @@ class RealTokens:
         rows, length = real.shape[:-1], real.shape[-1]
         size = values.shape[axis]
         if values.shape[: len(rows)] != rows or length - size not in (0, 1):
-            raise self._refuse(
+            raise self._cannot_average(
                 f'"{path}" has shape {values.shape}, which does not match the tokens\' {real.shape}'
             )
         if size < length:  # Each token is predicted from the one before.
@@ -117,6 +137,6 @@ class RealTokens:
             group = Sequences(np.ones(shape, bool), shaped_like(fields, shape), ())
             if self._token_axes(path, values, batch, [group]):
                 kept = marker_name(padding) + (" and its FIELD" if padding.segments is None else "")
-                raise self._refuse(
+                raise self._cannot_average(
                     f'"{path}" has a value for each token, but the batches need {kept} to tell the real ones'
                 )

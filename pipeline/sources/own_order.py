@@ -17,7 +17,7 @@ def _parts(data: Any) -> list[Any]:
 
 def set_epoch(data: Any, epoch: int, context: Context) -> Any:
     """Tell `data` which epoch begins, and return it. In a run of one epoch, what the user has set stands."""
-    if context.order_version > 1 and (epoch or context.epochs != 1):
+    if context.order_version > 1 and context.repeats:
         for part in _parts(data):
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)

@@ -15,10 +15,16 @@ from pipeline.definition.keys import Key, Keys
 from pipeline.errors import DataError
 from pipeline.sources.tables.frames import without_table
 
+_TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
+
 
 def is_one_row(batch: Any) -> bool:
     """Whether a function has boiled the batch down to single values, such as its mean."""
     return not any(map(_is_column, _fields(batch)))
+
+
+def is_table(kind: type) -> bool:
+    return any(derives(kind, name, library) for library, name in _TABLES)
 
 
 def batch_rows(batch: Any, key: Key, batching: Batching | None) -> tuple[Columns, Keys]:
@@ -52,8 +58,8 @@ def _fields(node: Any) -> Iterator[Any]:
 
 def _as_arrays(node: Any) -> Any:
     """`node` with arrays in the place of the tables and columns of other libraries."""
-    if type(node) is np.ndarray:
-        return node
+    if isinstance(node, np.ndarray):
+        return {name: np.asarray(node[name]) for name in node.dtype.names} if node.dtype.names else node
     if (branches := _branches(node)) is not None:
         return trees.rebuild(node, list(branches), [_as_arrays(branch) for branch in branches.values()])
     if derives(type(node), "DataFrame", "pandas"):
@@ -84,6 +90,12 @@ def _count_rows(batch: Any, key: Key, batching: Batching | None) -> int:
 
 
 def _as_columns(node: Any, path: str, rows: int, key: Key, batching: Batching | None) -> Any:
+    if type(node) is tuple and len(node) == rows > 0 and path and is_one_row(node):
+        raise DataError(
+            f"{trees.field_name(path)} is a tuple of {rows}, in a batch of {rows}, so it could be a "
+            "column or a constant; return list(value) for a column, or repeat it for each row",
+            key=key,
+        )
     branches = _branches(node)
     if isinstance(node, list):
         if _stacked_rows(node) != rows:

@@ -11,7 +11,7 @@ from pipeline.definition import columns
 from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Chunk
 from pipeline.definition.context import Context
-from pipeline.definition.nodes import Operator, Source, Stage
+from pipeline.definition.nodes import Definition, Operator, Source, Stage
 from pipeline.registry import register
 
 
@@ -44,6 +44,8 @@ class Split(Stage, kind="split"):
             raise self.refuse("its input is in batches, whose records change with the order; put split first")
 
     def prepare(self, context: Context) -> Operator:
+        self._refuse_if_rows_move(context.upstream)
+        self._refuse_if_nested(context.upstream)
         for node in context.upstream.nodes():
             if isinstance(node, Stage) and node.token_padding() is not None:
                 raise self.refuse(f"each row after {node.kind} holds several records; put split before it")
@@ -53,6 +55,33 @@ class Split(Stage, kind="split"):
                     "let the pipeline shuffle, or use filter on a field that identifies the record"
                 )
         return super().prepare(context)
+
+    def _refuse_if_rows_move(self, pipeline: Definition) -> Batching | None:
+        """Returns how `pipeline` is batched."""
+        inputs = [*map(self._refuse_if_rows_move, pipeline.source.inputs())]
+        batching = next(filter(None, inputs), None)
+        for stage in pipeline.stages:
+            if batching is not None and getattr(stage, "action", "filter") != "filter":
+                raise self.refuse(
+                    f"the {stage.kind} of batches before it may move or drop rows, which then pass for other "
+                    "records; put split before the batching"
+                )
+            batching = stage.batching(batching)
+        return batching
+
+    def _refuse_if_nested(self, pipeline: Definition) -> None:
+        for stage in reversed(pipeline.stages):
+            if getattr(stage, "action", None) == "flat_map":
+                return
+            if isinstance(stage, Split):
+                (low, high), (start, stop) = stage.bounds(), self.bounds()
+                start, stop = (low + share * (high - low) for share in (start, stop))
+                raise self.refuse(
+                    "its range would be of all the records, not of those that the earlier split keeps; "
+                    f"replace the two with split({start:g}, {stop:g})"
+                )
+        for inner in pipeline.source.inputs():
+            self._refuse_if_nested(inner)
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         start, stop = self.bounds()

@@ -16,7 +16,7 @@ from pipeline.definition.effects import Output
 from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Sink, Stage, Writer
 from pipeline.errors import StageError, describe_exception
-from pipeline.stages.batch_rows import batch_rows, is_one_row
+from pipeline.stages.batch_rows import batch_rows, is_one_row, is_table
 from runners.dedicated import DedicatedThread
 
 T = TypeVar("T")
@@ -108,11 +108,12 @@ class _Writing(Output):
 
 
 def _rows(chunk: Chunk, batching: Batching | None) -> Iterator[tuple[Data, Keys]]:
-    if batching is None:
+    kinds = set(map(type, chunk.data)) if isinstance(chunk.data, list) else ()
+    if batching is None and not any(map(is_table, kinds)):
         yield chunk.data, chunk.keys
         return
     for i, item in enumerate(chunk.rows()):
-        if is_one_row(item):
+        if is_one_row(item) if batching else not is_table(type(item)):
             yield [item], chunk.keys.take(range(i, i + 1))
             continue
         data, keys = batch_rows(item, chunk.keys[i], batching)

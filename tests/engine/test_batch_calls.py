@@ -103,6 +103,11 @@ AFTER_PADDING = {
     "drops by the mask": (lambda b: {"id": b["id"][b["valid"]]}, [0, 1, 2]),
     "explodes": (lambda b: {"id": b["id"].repeat(2)}, [0, 0, 1, 1, 2, 2]),
     "gives dicts": (lambda b: [{"id": i} for i in b["id"]], [0, 1, 2]),
+    "keeps the best": (lambda b: {name: b[name][order(b)[:4]] for name in b}, [2, 1, 0]),
+    "drops the worst": (lambda b: {name: b[name][order(b)[:2]] for name in b}, [2, 1]),
+    "masks a row": (lambda b: {**b, "valid": b["valid"] & (b["id"] != 1)}, [0, 2]),
+    "centres": (lambda b: {**b, "id": b["id"] - b["id"].mean()}, [-1, 0, 1]),
+    "adds a total": (lambda b: {**b, "id": b["id"].sum()}, [3, 3, 3]),
     "sums": (lambda b: {"id": b["id"].sum()}, [3]),
     "needs its size": (lambda b: {"id": b["id"].reshape(6) + 1}, [1, 2, 3]),
 }
@@ -117,6 +122,16 @@ def test_a_function_after_padding_loses_and_repeats_no_record(case, stage, runne
     pipe = pipe.batch(6, last="pad") if stage == "batch" else pipe.bucket([2, 4], [6, 2])
     through(pipe, "map", function, runner).write(sinks.jsonl(tmp_path / "out.jsonl")).run_sync()
     assert [json.loads(line)["id"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == expected
+
+
+def test_a_result_with_a_moved_mask_keeps_its_size(items):
+    pipe = Pipeline(ROWS[:3]).batch(8, last="pad").map(lambda b: {n: b[n][order(b)[:4]] for n in b})
+    assert [batch["valid"].tolist() for batch in items(pipe)] == [[True, True, True, False]]
+
+
+def test_a_filter_judges_the_real_rows(items):
+    pipe = Pipeline(ROWS[:3]).batch(8, last="pad").filter(lambda b: b["x"].mean() == 1)
+    assert [len(batch["x"]) for batch in items(pipe)] == [8]
 
 
 def test_a_mask_under_another_name_keeps_the_batch_at_its_size(items):

@@ -45,6 +45,7 @@ def share_trained_on(training, held_out):
         (data().skip(8), data().batch(4).take(3), "from 8 on are in both"),
         (data().skip(8), data().filter(even).take(8), "after a filter"),
         (data(shard=(1, 2)).take(16), data().skip(16), "different shards"),
+        (data().split(0, 0.9), data().split(0.8, 1), "share the records from 0.8 to 0.9"),
     ],
 )
 def test_a_split_that_overlaps_is_refused(training, held_out, reason):

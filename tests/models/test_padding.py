@@ -187,6 +187,91 @@ def test_a_loss_on_padded_tokens_is_refused(pipe, weights, message):
         language_model(pipe, weights)
 
 
+def attending(mask):
+    """Scores each token after attention. The batch, the rows and the vocabulary are all of size 10."""
+
+    def losses(table, batch):
+        x = table[batch["tokens"]]
+        x = jax.nn.softmax(jnp.where(mask(batch), x @ x.swapaxes(1, 2), -1e9)) @ x
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), batch["tokens"][..., None], axis=-1)[..., 0]
+
+    return losses
+
+
+def steps(pipe, loss):
+    return (
+        pipe.train(lambda s, b, key: (s - jax.grad(loss)(s, b), {}), state=np.eye(10), **ONE).run_sync().steps
+    )
+
+
+TEN = Pipeline([{"tokens": [1, 2, 3, 4, 5, 6], "other": [1] * (1 + i % 2)} for i in range(10)])
+ONE_BUCKET = TEN.bucket([10], 10, last="drop")
+
+
+@pytest.mark.parametrize(
+    ("pipe", "mask"),
+    [
+        (
+            TEN.pack(10, fields="tokens").batch(10),
+            lambda b: b["segment_ids"][:, None] == b["segment_ids"][..., None],
+        ),
+        (TEN.select("tokens").bucket([10], 10, last="drop"), lambda b: within_length(b)[:, None]),
+        (ONE_BUCKET, lambda b: (b["tokens"] > 0)[:, None] & jnp.tri(10, dtype=bool)),
+    ],
+)
+def test_a_mask_for_attention_does_not_mask_the_loss(pipe, mask):
+    losses = attending(mask)
+    with pytest.raises(DefinitionError, match="a mask for attention is not enough"):
+        steps(pipe, lambda s, b: losses(s, b).mean())
+    assert steps(pipe, lambda s, b: (losses(s, b) * floats(b["tokens"] > 0)).mean()) == 1
+    assert steps(pipe, lambda s, b: losses(s, b).mean(where=mask(b).any(axis=1))) == 1
+
+
+def test_a_classifier_needs_its_mask_only_for_attention():
+    def loss(table, batch):
+        x = table[batch["tokens"]]
+        return (jax.nn.softmax(x @ x.swapaxes(1, 2) * floats(within_length(batch))[:, None]) @ x)[
+            :, 0, 0
+        ].mean()
+
+    assert steps(ONE_BUCKET, loss) == 1
+
+
+def test_the_mask_must_be_that_of_the_scored_sequence():
+    def losses(table, batch):
+        context = (table[batch["other"]] * floats(batch["other"] > 0)[..., None]).sum(axis=1, keepdims=True)
+        return ((table[batch["tokens"]] + context) * jax.nn.one_hot(batch["tokens"], 10)).sum(axis=-1)
+
+    with pytest.raises(DefinitionError, match='does not use "tokens_length"'):
+        steps(ONE_BUCKET, lambda s, b: losses(s, b).mean())
+    assert steps(ONE_BUCKET, lambda s, b: (losses(s, b) * floats(within_length(b))).mean()) == 1
+
+
+@pytest.mark.parametrize(
+    ("pad_value", "weights"),
+    [
+        (0, lambda b: b["labels"] != -100),
+        (0, lambda b: b["labels"] >= 0),
+        ({"labels": 9}, lambda b: b["labels"] != 0),
+        ({"labels": -1}, lambda b: jnp.ones(())),
+    ],
+)
+def test_a_comparison_that_misses_the_pad_value_is_no_mask(pad_value, weights):
+    with pytest.raises(DefinitionError, match='field "labels" is padded'):
+        language_model(labelled(pad_value=pad_value), weights, "labels")
+
+
+def test_negative_labels_need_no_mask_where_they_match_no_class():
+    def loss(table, batch):
+        return (table[batch["tokens"]] * jax.nn.one_hot(batch["labels"], 10)).mean()
+
+    assert steps(labelled(pad_value={"labels": -100}), loss) == 1
+    assert (
+        steps(PACKED, lambda s, b: loss(s, {**b, "labels": jnp.where(b["tokens"] == 0, -1, b["tokens"])}))
+        == 1
+    )
+
+
 def test_padding_that_changes_nothing_needs_no_mask():
     assert total(PACKED, lambda b: floats(b["tokens"]).sum()) == sum(map(sum, DOCUMENTS))
     assert language_model(TOKENS.pack(7, contiguous=True).batch(2), lambda b: jnp.ones(()))[1:].any()
@@ -244,6 +329,37 @@ def test_evaluate_tells_sequences_of_different_lengths_apart():
     assert evaluated(pairs, lambda b: b["target"] * b["source"].max(axis=1, keepdims=True)) == 4
     with pytest.raises(DefinitionError, match='"source_length" or "target_length"'):
         evaluated(pairs, lambda b: b["target"] + b["source"])
+
+
+@pytest.mark.parametrize("source", [BUCKETED, PACKED])
+def test_evaluate_refuses_a_rows_mean_over_its_padding(source):
+    with pytest.raises(DefinitionError, match='"mean" counts padding'):
+        evaluated(source, lambda b: floats(b["tokens"]).mean(axis=1))
+
+
+def test_evaluate_takes_a_rows_mean_over_its_real_tokens():
+    expected = np.mean([np.mean(tokens) for tokens in DOCUMENTS])
+    assert evaluated(
+        BUCKETED, lambda b: floats(b["tokens"]).mean(1, where=within_length(b))
+    ) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("source", [ROWS.batch(4), PADDED, ROWS.batch(9)])
+def test_rows_that_depend_on_one_another_do_not_see_padding(source, items):
+    def others(batch):
+        return batch["x"].sum() - batch["x"]
+
+    expected = np.concatenate([others({"x": b["x"][b.get("valid", ...)]}) for b in items(source)])
+    found = items(source.predict(lambda _, b: {"others": others(b), "sorted": -jnp.sort(-b["x"])}))
+    assert np.concatenate([batch["others"] for batch in found]).tolist() == expected.tolist()
+    assert sorted(np.concatenate([batch["sorted"] for batch in found])) == list(range(1, 11))
+    assert evaluated(source, others) == pytest.approx(expected.mean())
+
+
+def test_rows_that_depend_on_one_another_in_a_batch_of_one_size_need_the_mask():
+    with pytest.raises(DefinitionError, match="depends on the other rows"):
+        evaluated(PADDED, lambda b: jnp.full(4, b["x"].sum()))
+    assert evaluated(PADDED, lambda b: jnp.full(4, masked_sum(b))) == pytest.approx(18.2)
 
 
 def test_evaluate_leaves_out_the_padding_of_an_inner_batch():

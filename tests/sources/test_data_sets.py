@@ -163,3 +163,4 @@ def test_a_data_set_is_told_its_epoch(kind, items):
     assert check_resume(Pipeline(data, epochs=3)) == [0, 1, 2, 2, 0, 1, 1, 2, 0]
     data.set_epoch(1)
     assert items(Pipeline(data)) == [2, 0, 1]
+    assert items(Pipeline(sources.concat([data]), epochs=2)) == [0, 1, 2, 2, 0, 1]

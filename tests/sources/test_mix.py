@@ -30,6 +30,20 @@ def test_each_epoch_reads_on_where_the_last_one_left_a_longer_pipeline(kind):
     assert len(long) > 23 and long == list(itertools.islice(itertools.cycle(range(100, 123)), len(long)))
 
 
+def test_a_generator_that_is_shuffled_in_windows_is_read_on_too(monkeypatch):
+    monkeypatch.setattr("pipeline.sources.iterated.SHUFFLE_ITEMS", 4)
+    pipe = Pipeline(sources.mix([range(5), long_one("generator")]), epochs=7, shuffle=True)
+    long = [x for x in check_resume(pipe, at=range(0, 50, 7)) if x >= 100]
+    assert sorted(long[:23]) == [*range(100, 123)] != long[:23]
+
+
+def test_a_cache_of_one_epoch_of_a_mix_is_refused(items):
+    pipe = Pipeline(sources.mix([range(5), range(100, 200)]), epochs=2)
+    with pytest.raises(DefinitionError, match="cache each pipeline of the mix"):
+        items(pipe.cache())
+    assert len(items(pipe.take(4).cache())) == 8
+
+
 def test_no_item_comes_twice_in_an_epoch_and_each_epoch_finishes_a_pipeline(items):
     done = 0
     for epochs in range(1, 9):

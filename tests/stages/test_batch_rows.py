@@ -32,6 +32,7 @@ FORMS = {
     "large numbers": (lambda b: {"id": b["id"], "v": [0.5, 2**53 + 1] * (len(b["id"]) // 2)}, None),
     "Arrow table": (lambda b: pa.table({"id": b["id"], "v": ["a"] * len(b["id"])}), lambda i: "a"),
     "Arrow column": (lambda b: {"id": b["id"], "v": pa.array(b["id"] * 2)}, lambda i: 2 * i),
+    "structured": (lambda b: np.rec.fromarrays([b["id"], -b["id"]], names="id,v"), lambda i: -i),
     "pandas table": (frame, lambda i: "a"),
 }
 
@@ -61,6 +62,11 @@ def test_the_groups_of_a_pandas_result_are_kept(tmp_path):
     assert written(pipe, tmp_path) == [{"odd": 0, "id": 20}, {"odd": 1, "id": 25}]
 
 
+def test_a_table_made_of_one_item_is_written_as_its_rows(tmp_path):
+    pipe = Pipeline(range(3)).map(lambda n: pa.table({"n": [n] * n}) if n else {"n": [0]})
+    assert written(pipe, tmp_path) == [{"n": [0]}, {"n": 1}, {"n": 2}, {"n": 2}]
+
+
 def test_a_list_of_arrays_in_each_item_comes_back_as_it_was(tmp_path):
     items = [{"v": [np.array(i), np.array(-i)]} for i in range(5)]
     assert written(Pipeline(items).batch(3), tmp_path) == [{"v": [i, -i]} for i in range(5)]
@@ -71,6 +77,7 @@ def test_a_list_of_arrays_in_each_item_comes_back_as_it_was(tmp_path):
     [
         (lambda b: {"id": b["id"], "v": b["id"][:1], "c": 1}, 'field "v" has 1 rows but field "id" has 4'),
         (lambda b: {"id": b["id"], "v": list(np.eye(4))}, "either axis could be the rows"),
+        (lambda b: {"id": b["id"], "v": tuple(b["id"])}, "could be a column or a constant"),
     ],
 )
 def test_a_result_without_clear_rows_is_refused(function, message, tmp_path):

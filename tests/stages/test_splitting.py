@@ -57,6 +57,9 @@ def shuffling(rng):
         (lambda: Pipeline([1]).split(0, 80), "0 <= start < stop <= 1"),
         (lambda: Pipeline([1]).batch(2).split(0, 0.5), "put split first"),
         (lambda: Pipeline([[1]]).pack(2).split(0, 0.5), "put split before it"),
+        (lambda: Pipeline([1]).batch(2).map(sorted).unbatch().split(0, 0.5), "may move or drop rows"),
+        (lambda: Pipeline([1]).split(0, 0.8).map(abs).split(0.9, 1), r"with split\(0.72, 0.8\)"),
+        (lambda: Pipeline([1]).split(0, 0.8).cache().split(0, 0.5), r"with split\(0, 0.4\)"),
         (lambda: Pipeline(shuffling).split(0, 0.5), "chooses its own order"),
     ],
 )

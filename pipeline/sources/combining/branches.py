@@ -61,7 +61,7 @@ class Combination(Source):
 
     def leaves_rest_unread(self) -> bool:
         """Whether each reading from the start ends before the same records."""
-        return any(map(_leaves_rest_unread, self.pipelines))
+        return any(map(leaves_rest_unread, self.pipelines))
 
     def seed_for(self, pipeline: Definition, label: str, context: Context) -> int:
         if not context.seed and not context.shuffle:
@@ -92,7 +92,7 @@ class Combination(Source):
             not context.shuffle
             and context.epochs != 1
             and context.order_version > 1
-            and _leaves_rest_unread(pipeline)
+            and leaves_rest_unread(pipeline)
         ):
             raise self.refuse(
                 f'every epoch starts the mix in pipeline "{label}" anew, so the same records would never be '
@@ -112,7 +112,7 @@ class Combination(Source):
         return dataclasses.replace(pipeline, **changes)
 
 
-def _leaves_rest_unread(pipeline: Definition) -> bool:
+def leaves_rest_unread(pipeline: Definition) -> bool:
     source = pipeline.source
     repeats = not pipeline.shuffle and pipeline.epochs == 1
     return repeats and isinstance(source, Combination) and source.leaves_rest_unread()

@@ -12,13 +12,15 @@ import numpy as np
 
 from pipeline.definition import randomness
 from pipeline.definition.context import Context
-from pipeline.definition.nodes import Reader
+from pipeline.definition.nodes import Definition, Reader
 from pipeline.definition.options import AtLeast
 from pipeline.registry import register
 from pipeline.sources.combining.branches import Combination
 from pipeline.sources.combining.cursor import Cursor
 from pipeline.sources.combining.interleaving import ROUND_ITEMS, Interleaver, Picks
 from pipeline.sources.combining.rotation import Rotation
+from pipeline.sources.python_source import Items, Python
+from pipeline.sources.sequence import is_sequence
 
 
 @register
@@ -26,7 +28,7 @@ class Mix(Combination, kind="mix"):
     """Each item comes from a pipeline drawn by `weights` (equal by default), in an order that the seed sets.
 
     With `until="first"` an epoch ends when a pipeline is drawn that has run out, so the proportions hold
-    throughout, and the next epoch reads on where each pipeline that is not shuffled was left.
+    throughout, and the next epoch reads on where each pipeline that is not shuffled in full was left.
     With `until="all"` the rest go on, so every item is read.
     A pipeline of weight 0 is never read.
     """
@@ -56,16 +58,30 @@ class Mix(Combination, kind="mix"):
         return _MixReader(self, context)
 
 
+def _may_stream(pipeline: Definition) -> bool:
+    source = pipeline.absorbed().source
+    return isinstance(source, Python) or (isinstance(source, Items) and not is_sequence(source.items))
+
+
 class _MixReader(Interleaver):
     def __init__(self, source: Mix, context: Context) -> None:
         super().__init__(source, context)
         self._weights = np.array(source.weights or [1.0] * len(source.pipelines))
         self.stops_at_first_end = source.until == "first"
+        # A stream is shuffled within windows, so a new order would start with the same records.
+        self._shuffled = [
+            (context.shuffle or pipeline.shuffle) and not (_may_stream(pipeline) and branch.length() is None)
+            for pipeline, branch in zip(self.pipelines, self.branches, strict=True)
+        ]
         self._rotations: dict[int, Rotation] = {}
 
     def cursor(self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack) -> Cursor | Rotation:
-        shuffled = self.context.shuffle or self.pipelines[index].shuffle
-        if shuffled or self.live or not self.stops_at_first_end or self.context.order_version == 1:
+        if (
+            self._shuffled[index]
+            or self.live
+            or not self.stops_at_first_end
+            or self.context.order_version == 1
+        ):
             return super().cursor(epoch, index, state, cleanup)
         if index not in self._rotations:
             self._rotations[index] = Rotation(self.openings, index, epoch, state)

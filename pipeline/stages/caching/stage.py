@@ -21,6 +21,7 @@ from pipeline.definition.randomness import Permutation
 from pipeline.definition.schema import Schema
 from pipeline.errors import StageError
 from pipeline.registry import register
+from pipeline.sources.combining.branches import leaves_rest_unread
 from pipeline.stages.batching import Batch
 from pipeline.stages.caching.memory import MemoryStore
 from pipeline.stages.caching.stored import StoredCache
@@ -114,6 +115,12 @@ class _CacheReader(Reader):
         self._branch = context.branch(self._reporting_files(source.upstream, listeners), "")
         if self._branch.live:
             raise source.refuse("a live source can be read only once, so there is nothing to cache it for")
+        whole = all(stage.bound() is None for stage in source.upstream.stages)
+        if whole and context.repeats and context.order_version > 1 and leaves_rest_unread(source.upstream):
+            raise source.refuse(
+                "it would hold one epoch of a mix, so the records that this leaves unread would never come; "
+                'cache each pipeline of the mix, or give the mix until="all"'
+            )
         self.batching = self._branch.batching
         if self.batching is not None and context.shuffle:
             context.warn(
