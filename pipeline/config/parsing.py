@@ -29,6 +29,7 @@ _ADVICE = {
     "^```": "remove this line, which is Markdown",
     r"[{\[,].*(?<![\"'])\$\{": "inside {...} or [...], put quotes around a value that has ${...}",
     r"[\s\[,]\*[*./]": "put quotes around a value that starts with *",
+    r":\s+[,?%@](\s|$)": "put quotes around a value that is a punctuation mark",
     r'"[^"]*\\': "in double quotes a backslash starts an escape; use single quotes or /",
     r"^\s*(- )?\w+(:[^\s]|\s*=)": 'a key is followed by a colon and a space, as in "key: value"',
 }

@@ -20,7 +20,7 @@ from pipeline.definition.columns import Data, rows_of
 from pipeline.definition.exact import NanFilled, restored
 from pipeline.formats.dtypes import is_narrow
 from pipeline.sinks.arrow_types import Unfit, conform, list_array, struct_array, widen
-from pipeline.sinks.rows import fields_of, flat_columns, simpler
+from pipeline.sinks.rows import fields_of, flat_columns, is_gap, simpler
 
 MAX_DEPTH = 32
 _PYTHON = {float: pa.float64(), bool: pa.bool_(), str: pa.string(), bytes: pa.binary(), type(None): pa.null()}
@@ -97,6 +97,10 @@ def _alike(values: list[Any], path: str, depth: int) -> Any:
     kind = type(first)
     if kind in _PYTHON:
         return pa.array(values, _PYTHON[kind])
+    if is_gap(first) or (
+        kind in _TIMES and np.datetime_data(first.dtype)[0] == "generic" and np.isnat(first)
+    ):
+        return pa.nulls(len(values))
     if kind is int:
         if min(values) < (0 if max(values) >= 2**63 else -(2**63)) or max(values) >= 2**64:
             raise ValueError("its integers do not fit in 64 bits")
@@ -125,6 +129,11 @@ def _alike(values: list[Any], path: str, depth: int) -> Any:
         if min(lengths) == max(lengths) > 0:
             return pa.FixedSizeListArray.from_arrays(items, lengths[0])
         return list_array(lengths, items)
+    # Arrow would cut pandas' times to microseconds.
+    if hasattr(first, "nanosecond") and any(value.nanosecond for value in values):
+        return pa.array(values, pa.timestamp("ns", pa.array([first]).type.tz))
+    if hasattr(first, "nanoseconds") and any(value.nanoseconds for value in values):
+        return pa.array(values, pa.duration("ns"))
     if isinstance(first, _INFERRED):
         return pa.array(values)
     return _list(list(map(simpler, values)), path, depth)

@@ -55,7 +55,9 @@ class Csv(Table, kind="csv"):
             if mark is not None and (not mark or not mark.isascii() or set(mark) & set("\r\n\0")):
                 raise self.refuse(f"{option} must be ASCII, without a line break, not {mark!r}", option)
         if self.quote is not None and len(self.quote) != 1:
-            raise self.refuse(f"quote must be one character, not {self.quote!r}", "quote")
+            raise self.refuse(
+                f"quote must be one character, or None (null in YAML), not {self.quote!r}", "quote"
+            )
         if self.quote is not None and self.quote in (self._delimiter or ""):
             raise self.refuse("delimiter and quote must differ", "delimiter")
         if isinstance(self.header, Sequence) and not self.header:

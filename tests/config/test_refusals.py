@@ -32,6 +32,7 @@ LAUGHS = "x-0: &a0 [1, 1]\n" + "".join(f"x-{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" 
         ("source: {csv: ${DATA}/a.csv}", 1, "put quotes around"),
         ("source:\n  csv: *.csv", 2, "starts with *"),
         ('source:\n  csv: "C:\\data\\x.csv"', 2, "use single quotes"),
+        ("source:\n  csv: a.csv\n  delimiter: ,", 3, "put quotes"),
         ("source:\n\tcsv: a.csv", 2, "spaces, not tabs"),
         ("source:\n\xa0\xa0csv: a.csv", 2, "non-breaking space"),
         ("name:\xa0a\n\n# note\nsource:\n  csv: a.csv", 1, "non-breaking space"),

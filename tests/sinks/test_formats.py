@@ -47,6 +47,22 @@ def table(path, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_every_mark_for_no_value_is_written_as_none(kind, written):
+    pandas = pytest.importorskip("pandas")
+    expected = written(kind, [{"a": None, "b": None}, {"a": 1, "b": "x"}]).read_bytes()
+    assert written(kind, [{"a": pandas.NA, "b": pandas.NaT}, {"a": 1, "b": "x"}]).read_bytes() == expected
+
+
+def test_parquet_keeps_the_nanoseconds_of_pandas(written):
+    pandas = pytest.importorskip("pandas")
+    rows = [{"at": pandas.Timestamp(n, tz="UTC"), "for": pandas.Timedelta(n)} for n in (1000, 1)]
+    gap = {"at": np.datetime64("NaT"), "for": pandas.NaT}
+    found = pq.read_table(written("parquet", rows[:1], [rows[1], gap]))
+    assert [column.cast("int64").to_pylist() for column in found.columns] == [[1000, 1, None]] * 2
+    assert found["at"].type == pa.timestamp("ns", "UTC")
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_columns_and_rows_give_the_same_file(kind, written):
     tree = {
         "100%": np.array([1, -2, 3]),

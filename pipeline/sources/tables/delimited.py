@@ -87,7 +87,7 @@ class Delimited(LineFormat):
                         samples[name].append(Sample.of(file.name, grid, name))
                     if small and not grid.run.last:
                         unread[file] = layout._replace(start=grid.run.after)
-        inference = Inference(self.missing, self.dialect.decimal)
+        inference = Inference(self.missing, self.dialect.decimal, self.dialect.version_1)
         for name, found in samples.items():
             # The rest of the data may settle it.
             with contextlib.suppress(NeedsOption):
@@ -261,7 +261,7 @@ class Delimited(LineFormat):
     def _cleaned(self, run: Run, layout: Layout) -> Run:
         """`run` in UTF-8, and with faults in the place of last rows that are notes or add up the others."""
         run = run.as_utf8(layout.coding)
-        if not run.last or not len(run.rows) or run.rows[-1] < 2:
+        if not run.last or not len(run.rows) or run.rows[-1] < 2 or self.dialect.version_1:
             return run
         starts = [0, *run.stops[-_FOOTER_ROWS - 1 : -1].tolist()][-_FOOTER_ROWS:]
         records = [run.buffer[a:b] for a, b in zip(starts, run.stops[-len(starts) :], strict=True)]
@@ -279,7 +279,7 @@ class Delimited(LineFormat):
         if total and any(map(is_number, rows[-1])):
             count, what = 1, f'the row "{label}" seems to add up the others'
         else:
-            count = 0 if self.dialect.version_1 else _count_notes(records, rows, run, layout)
+            count = _count_notes(records, rows, run, layout)
             what = "the row seems to be a note below the table"
         if not count:
             return run

@@ -124,7 +124,7 @@ class Grid:
             return f"{count}; a cell that holds the delimiter needs quotes"
         if len(row) < width and last and self.run.unterminated and not self.layout.ragged:
             return f"the file is cut short: {count}, and no line break follows"
-        if len(row) < width and record.startswith(b"# "):
+        if len(row) < width and record.startswith(b"# ") and not self.layout.ragged:
             return f"{count}, and seems to be a comment; delete it, or set it aside by max_errors"
         if len(row) < width and self.layout.quoting.delimiter == " " and b"  " in record:
             return f"{count}, and spaces do not show which are missing; write NA for those"

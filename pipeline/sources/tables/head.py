@@ -38,6 +38,7 @@ _NO_TABLES = {
 _HEAD_BYTES = 1 << 17
 _HEAD_ROWS = 100
 _QUOTED_ROWS = 2000
+_WORDS_IN_NAME = 4
 _ROW_WITH_RETURN = re.compile(rb'(?:[^"\r\n]++|"[^"]*+")*+\r++[^\n]')
 
 
@@ -45,7 +46,8 @@ _ROW_WITH_RETURN = re.compile(rb'(?:[^"\r\n]++|"[^"]*+")*+\r++[^\n]')
 class Dialect:
     """What the user has said about the files. `None` is to be worked out; `verbatim` cells stay as typed.
 
-    A run that began with `version_1` counted repeated headers as rows and pandas' index as a column.
+    A run that began with `version_1` counted repeated headers as rows and pandas' index as a column. It
+    also guessed where a file is unclear, and goes on doing so, since it cannot resume with another option.
     """
 
     delimiter: str | None
@@ -134,7 +136,7 @@ class Head:
         if len(best) > 1 and best[0].delimiter not in _SELDOM_IN_CELLS:
             shares = {quoting: _numeric_share(self.rows(quoting)) for quoting in best}
             best = [quoting for quoting in best if shares[quoting] == max(shares.values())]
-            if len(best) > 1:
+            if len(best) > 1 and not self._dialect.version_1:
                 one, other = best[0].delimiter, best[1].delimiter
                 raise NeedsOption(f'the delimiter could be "{one}" or "{other}"; set delimiter=', "delimiter")
         spaces = Quoting(" ", self._dialect.quote)
@@ -225,7 +227,11 @@ class Head:
     def _is_aligned(self, spaces: Quoting, tabs: Quoting | None) -> bool:
         """Whether the rows are numbers with spaces between them. Raises `NeedsOption` if that is unclear."""
         rows = [row for row in self.rows(spaces) if not is_comment(row)]
-        if not rows or len(rows[0].cells) < 2 or any(len(row.cells) != len(rows[0].cells) for row in rows):
+        if not rows or len(rows[0].cells) < 2:
+            return False
+        if tabs is None and all(type(cell) is Quoted for cell in rows[0].raw):
+            return True
+        if any(len(row.cells) != len(rows[0].cells) for row in rows):
             return False
         body = rows[1:] or rows
         numbers = [cell for row in body for cell in row.cells if NUMBER["."].match(cell)]
@@ -236,8 +242,10 @@ class Head:
             return aligned and len(self.rows(tabs)[-1].raw) < len(rows[0].cells)
         if aligned or any("." in cell for cell in numbers) or all(map(is_number, rows[0].cells)):
             return True
-        if len(numbers) < len(body) * len(rows[0].cells):
+        if len(numbers) < len(body) * len(rows[0].cells) or self._dialect.version_1:
             return False
+        if len(rows[0].cells) > _WORDS_IN_NAME and len(body) > 1:
+            return True
         raise NeedsOption(
             f'line {body[0].line} could be one cell or several; set delimiter=" " to split it, or else ","',
             "delimiter",

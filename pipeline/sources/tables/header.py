@@ -146,20 +146,26 @@ def _is_apart(rows: Sequence[Row]) -> bool:
     return any(b.line > a.after.line + 1 for a, b in itertools.pairwise(rows))
 
 
-def find_header(rows: Sequence[Row]) -> tuple[int, bool]:
-    """The first row below the titles, and whether it is a header. Raises `NeedsOption` if that is unclear."""
+def find_header(rows: Sequence[Row], guess: bool) -> tuple[int, bool]:
+    """The first row below the titles, and whether it is a header.
+
+    Raises `NeedsOption` if that is unclear, unless it may `guess`.
+    """
     if _is_marked(rows):
         return 0, True
     first = count_titles(rows)
     top, body = rows[first], below(rows, first)
     verdict = is_header(top, body)
+    if verdict is None and guess:
+        cells = [top.cells[i] for i in numeric_columns(body) if i < len(top.cells)]
+        verdict = not cells or is_count(cells) or (len(cells) > 1 and all(map(_is_year, cells)))
     if verdict is None:
         raise NeedsOption(
             f"line {top.line} could be the header or data; "
             f"set header={top.line if first else True}, or header=False, or give the names",
             "header",
         )
-    if first and verdict and not numeric_columns(body) and not _are_titles(rows[:first], top):
+    if first and verdict and not guess and not numeric_columns(body) and not _are_titles(rows[:first], top):
         raise NeedsOption(
             f"the header could be line {rows[0].line}, or line {top.line} below a title; "
             f"set header={rows[0].line} or header={top.line}",
@@ -253,15 +259,19 @@ def _recurs(top: Row, body: Sequence[Row]) -> bool:
     )
 
 
-def has_row_names(top: Row, body: Sequence[Row]) -> bool:
+def has_row_names(top: Row, body: Sequence[Row], delimiter: str) -> bool:
     """Whether each row starts with a label that the header has no cell for, as R's `write.table` writes."""
     labels = [row.raw[0] for row in body if len(row.raw) == len(top.raw) + 1 and row.raw[-1]]
     if not 1 < len(set(labels)) == len(body):
         return False
-    if all(type(cell) is Quoted for cell in top.raw + labels):
+    quoted = all(type(cell) is Quoted for cell in top.raw + labels)
+    if quoted and (delimiter in ("\t", " ") or labels[:2] == ["1", "2"]):
         return True
-    return not any(map(is_number, labels)) and all(
-        cell in _NO_VALUE or is_number(cell) for row in body for cell in row.cells[1:]
+    # Elsewhere, the further cell may come from a comma in the label.
+    return (
+        delimiter in ("\t", " ")
+        and not any(map(is_number, labels))
+        and all(cell in _NO_VALUE or is_number(cell) for row in body for cell in row.cells[1:])
     )
 
 

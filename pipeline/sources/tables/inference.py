@@ -15,7 +15,7 @@ from pipeline.sources.reading.lines import Array
 from pipeline.sources.tables.cells import IDENTIFIER, TRUTH, Column, among, cast_whole, missing_numbers
 from pipeline.sources.tables.fields import NeedsOption
 from pipeline.sources.tables.grid import Grid
-from pipeline.sources.tables.notation import Notation, could_be_lists, matches, shows_grouping
+from pipeline.sources.tables.notation import NUMBER, Notation, could_be_lists, matches, shows_grouping
 
 _PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?$"
 # A mark for no value, or a number as accountants, laboratories or other countries write it.
@@ -54,10 +54,11 @@ class Sample(NamedTuple):
 
 
 class Inference(NamedTuple):
-    """`missing` and `decimal` are the user's options."""
+    """`missing` and `decimal` are the user's options. `guess` is for a run that began with version 1."""
 
     missing: Sequence[str] | None
     decimal: str | None
+    guess: bool
 
     def column(self, name: str, samples: Sequence[Sample], declared: str | None) -> Column:
         """The column that holds all of `samples`. Raises `NeedsOption` if its decimal mark is unclear."""
@@ -111,10 +112,15 @@ class Inference(NamedTuple):
         self, name: str, samples: Sequence[Sample], cells: Any, present: Any, column: Column, declared: bool
     ) -> Column:
         decimal, doubt = self._decimal(cells, present, samples[0])
+        if doubt is not None and self.guess:
+            usual = samples[0].decimal or (decimal if samples[0].delimiter == ";" else ".")
+            if NUMBER[usual].match(doubt):
+                return self._replace(decimal=usual)._numbers(name, samples, cells, present, column, declared)
         fitting = present.filter(matches(present, Notation(decimal, grouped=True).number))
         notation = Notation(decimal, declared or shows_grouping(fitting, decimal, stated=bool(self.decimal)))
         good = matches(present, notation.number)
-        if not (declared or good.all() or (good.any() and _are_strays(present.filter(~good), cells))):
+        strict = not self.guess and good.any()
+        if not (declared or good.all() or (strict and _are_strays(present.filter(~good), cells))):
             amounts = present.filter(~good)
             amount = amounts[0].as_py() if matches(amounts, f"^(?:{AMOUNT})$").all() else None
             return _text(column, present)._replace(amount=amount)

@@ -20,6 +20,7 @@ from pipeline.sources.tables.header import (
     find_header,
     has_index,
     has_row_names,
+    is_comment,
     numeric_columns,
     quotes_have_reasons,
     usual,
@@ -75,12 +76,14 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
     if len(rows[0].raw) > MAX_COLUMNS:
         raise DataError(f"line {rows[0].line} {TOO_WIDE}")
 
-    first, named = find_header(rows) if header is None else (0, isinstance(header, int) and header > 0)
+    first, named = 0, isinstance(header, int) and header > 0
+    if header is None:
+        first, named = find_header(rows, guess=dialect.version_1)
     top = rows[first]
     if isinstance(header, Sequence) and not dialect.version_1:
         named = top.cells == list(header) and not all(map(is_number, header))
     body = below(rows, first) if named else rows[first:]
-    if named and quoting.delimiter in "\t " and not isinstance(header, Sequence) and has_row_names(top, body):
+    if named and not isinstance(header, Sequence) and has_row_names(top, body, quoting.delimiter):
         top = top._replace(raw=["", *top.raw], cells=["", *top.cells])
     start = top.after if named else rows[first - 1].after if first else head.start
     _check_encoding(head, start)
@@ -111,7 +114,8 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
         max(usual([len(row.raw) for row in body or rows]), len(names)),
         decimal=dialect.decimal or _decimal(body, quoting.delimiter, marks_text),
         padded=not dialect.verbatim and _is_padded(top, body),
-        ragged=any(0 < len(row.raw) < len(names) for row in body[:-1]),
+        ragged=dialect.version_1
+        or any(0 < len(row.raw) < len(names) and not is_comment(row) for row in body[:-1]),
         indexed=named and not dialect.version_1 and has_index(top, body),
         ignored=() if dialect.version_1 else _ignored(rows[:first], top if named else None, body),
         quotes_mark_text=marks_text,
