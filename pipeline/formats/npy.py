@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from pipeline.errors import StageError
 from pipeline.formats.dtypes import named_dtype
 
+# NumPy's own limit would refuse a structured array of some 400 fields.
+_MAX_HEADER = 1 << 20
 _NAMELESS = (
     "it holds one of the float8, float4 or int4 types, and the format does not say which; save the array as "
     "bfloat16, or its view as uint8"
@@ -24,9 +27,10 @@ class Header(NamedTuple):
 def read_header(stream: Any) -> Header:
     """Raises `ValueError` unless the values that follow in `stream` can be read as they are."""
     npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    version = npy.read_magic(stream)
+    read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
     try:
-        shape, fortran, dtype = read(stream)
+        shape, fortran, dtype = read(_escaped(stream) if version == (3, 0) else stream, _MAX_HEADER)
     except (StageError, MemoryError):
         raise
     # NumPy's parser raises many kinds.
@@ -37,6 +41,14 @@ def read_header(stream: Any) -> Header:
     if min(shape, default=0) < 0:
         raise ValueError(f"its header gives the shape {shape}")
     return Header(shape, fortran, _named(dtype))
+
+
+def _escaped(stream: Any) -> io.BytesIO:
+    """A header of version 3, which is UTF-8, as one of version 2: NumPy has a public reader only for that."""
+    header = (
+        stream.read(int.from_bytes(stream.read(4), "little")).decode().encode("ascii", "backslashreplace")
+    )
+    return io.BytesIO(len(header).to_bytes(4, "little") + header)
 
 
 def _named(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -172,6 +172,12 @@ def _member(stream: Any, name: str, offset: int | None, size: int | None) -> _Me
     return _Member(stream, shape, fortran, dtype, None if offset is None else offset + start)
 
 
+def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """The arrays by name, without what zipping them by hand adds."""
+    files = (entry for entry in archive.infolist() if not entry.is_dir())
+    return {e.filename.removesuffix(".npy"): e for e in files if not e.filename.startswith("__MACOSX/")}
+
+
 def _check_end(stream: Any) -> None:
     if stream.read(len(_MAGIC)) == _MAGIC:
         raise DataError(
@@ -220,7 +226,7 @@ class _Arrays(Format):
                 )
                 if magic.startswith(b"PK") and plain:
                     archive = cleanup.enter_context(zipfile.ZipFile(stored))
-                    own = [name.removesuffix(".npy") for name in archive.namelist()]
+                    own = list(_entries(archive))
                     members = self._archive(archive, stored, cleanup)
                 elif magic == _MAGIC:
                     members = {"": _member(stored, file.name, *((0, file.size) if plain else (None, None)))}
@@ -252,8 +258,7 @@ class _Arrays(Format):
     def _archive(
         self, archive: zipfile.ZipFile, stored: Any, cleanup: contextlib.ExitStack
     ) -> dict[str, _Member]:
-        entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
-        members = {}
+        entries, members = _entries(archive), {}
         # A file that lacks all the chosen arrays still has rows, which another array counts.
         for name in self._chosen(list(entries)) or list(entries)[:1]:
             entry, offset = entries[name], None

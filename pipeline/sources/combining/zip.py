@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Literal
@@ -22,7 +23,7 @@ from pipeline.registry import register
 from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing
 from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
 from pipeline.sources.file_source import Located
-from pipeline.sources.reading.file_set import doubtful_order
+from pipeline.sources.reading.file_set import doubtful_order, unpaired_namesakes
 
 
 @register
@@ -101,6 +102,13 @@ class _ZipReader(BranchReader):
             raise self._source.refuse(
                 f'files are sorted by name, so "{pair[0]}" comes before "{pair[1]}", and may be joined with '
                 'the wrong item; give their source sort="number", or sort="name" if that order is meant'
+            )
+        # Other stages than maps may drop the files that have no partner.
+        whole = [not self._source.share_at(pipeline) for pipeline in self.pipelines if not pipeline.shuffle]
+        if pair := unpaired_namesakes(list(itertools.compress(identities, whole))):
+            raise self._source.refuse(
+                f'"{pair[0]}" would not be joined with "{pair[1]}", because a file is missing or the names '
+                'sort differently; give two lists of files in step, or sort="name" if this order is meant'
             )
 
     def length(self) -> int | None:

@@ -23,7 +23,7 @@ from pipeline.definition.chunk import Stopped
 from pipeline.definition.contents import Change, Contents
 from pipeline.definition.context import Context
 from pipeline.errors import DataError, StageError
-from pipeline.sources.reading.names import by_number, out_of_numeric_order
+from pipeline.sources.reading.names import by_number, namesakes_apart, out_of_numeric_order
 from pipeline.sources.reading.retries import Retries, is_lasting
 from pipeline.sources.reading.streams import DataFile, Stored
 from pipeline.sources.reading.versions import kept_by_a_move
@@ -255,13 +255,24 @@ def doubtful_order(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] |
 
     There is no doubt if the user has settled the order, or all the pipelines' files are misplaced alike.
     """
-    sets = [[fact for fact in identity.values() if isinstance(fact, FileSet)] for identity in identities]
+    sets = list(map(_file_sets, identities))
     unsettled = (each.files for some in sets for each in some if not each.ordered)
     pair = next(
         filter(None, (out_of_numeric_order(file.name for file in files) for files in unsettled)), None
     )
     orders = ([_numeric_order(each.files) for each in some] for some in sets)
     return pair if pair and any(a != b for a, b in itertools.pairwise(orders)) else None
+
+
+def unpaired_namesakes(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
+    """Two files of one name that pipelines read in step would not join, unless the user settled the order."""
+    lone = [some[0] for some in map(_file_sets, identities) if len(some) == 1]
+    names = [[file.name for file in each.files] for each in lone if not each.ordered]
+    return next(filter(None, itertools.starmap(namesakes_apart, itertools.pairwise(names))), None)
+
+
+def _file_sets(identity: Mapping[str, Any]) -> list[FileSet]:
+    return [fact for fact in identity.values() if isinstance(fact, FileSet)]
 
 
 def _numeric_order(files: Sequence[DataFile]) -> list[int]:

@@ -110,3 +110,26 @@ def out_of_numeric_order(paths: Iterable[str]) -> tuple[str, str] | None:
             return earlier, path
         last[text] = key, path
     return None
+
+
+def namesakes_apart(these: Sequence[str], those: Sequence[str]) -> tuple[str, str] | None:
+    """A path from each list, such as `images/b.jpg` and `masks/b_mask.png`, of one name but at two places."""
+    for marks in ("/", "/_-"):
+        mine, theirs = _own_parts(these, marks), _own_parts(those, marks)
+        if mine == theirs:
+            break
+        places = {part: i for i, part in enumerate(theirs)}
+        if len(places) == len(those) and len(set(mine)) == len(these):
+            for i, part in enumerate(mine):
+                if places.get(part, i) != i:
+                    return these[i], those[places[part]]
+    return None
+
+
+def _own_parts(paths: Sequence[str], marks: str) -> list[str]:
+    """The paths without their suffixes, the words that all end with, and their shared start up to a mark."""
+    stems = [os.path.splitext(path)[0] for path in paths]
+    start = max(map(os.path.commonprefix(stems).rfind, marks)) + 1  # noqa: RUF071 - it is cut back to a mark
+    ending = os.path.commonprefix([stem[start:][::-1] for stem in stems])  # noqa: RUF071 - as above
+    cut = max(map(ending.rfind, "_-.")) + 1
+    return [stem[start : len(stem) - cut] for stem in stems]

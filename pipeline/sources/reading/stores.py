@@ -228,4 +228,7 @@ def open_url(url: str, options: Mapping[str, Any], retries: Retries, context: Co
         options = {**options, "config_kwargs": pool}
     filesystem, path = retrying(lambda: fsspec.core.url_to_fs(url, **options), retries)
     filesystem.invalidate_cache()
+    if url.startswith("tar://") and path.partition("/")[0] != "." and filesystem.isdir("."):
+        # Every name in an archive that was packed from "." starts with that.
+        path = f"./{path}".removesuffix("/")
     return WebStore(filesystem, retries, context) if is_web else FsspecStore(filesystem, retries), path

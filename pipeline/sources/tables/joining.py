@@ -32,7 +32,7 @@ from pipeline.sources.tables.fields import (
 _types = pa.types
 _COLUMN_BYTES = 4096
 _UNITS = ("s", "ms", "us", "ns")
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 Plan = dict[str, str | list[str]]
 

@@ -247,3 +247,9 @@ def test_a_msgpack_value_past_the_limit_is_refused_by_its_header(save, read_unti
     items, error = read_until_error(sources.msgpack(save("a.msgpack", content)))
     assert items == [1]
     assert "longer than the limit" in error.message
+
+
+@pytest.mark.parametrize("inner", ["", "*.txt", "**/*.txt", "a.txt", "./a.txt"])
+def test_an_archive_packed_from_the_current_folder(save, read, inner):
+    path = save("a.tar", tar({"./a.txt": b"a", "./b.bin": b"b"}))
+    assert read(sources.text(f"tar://{inner}::{path}")) == [{"text": "a"}]

@@ -189,3 +189,29 @@ def test_an_empty_object_that_marks_a_folder_is_no_file(store, read):
         store.put(name, data)
     items = read(sources.files(f"{store.url}/a", storage_options=store.options))
     assert [item["path"].removeprefix(store.url) for item in items] == ["/a/b/c", "/a/empty"]
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "apart"),
+    [
+        ("a.jpg b.jpg c.jpg", "a.png c.png d.png", True),
+        ("cat.jpg cat_2.jpg", "cat_2_mask.png cat_mask.png", True),
+        ("img_1.jpg img_2.jpg img_3.jpg", "mask_1.png mask_3.png", True),
+        ("a.jpg b.png", "a_mask.png b_mask.png", False),
+        ("1.jpg 2.jpg", "a.txt b.txt", False),
+    ],
+)
+def test_a_zip_does_not_part_files_of_one_name(tmp_path, save, read, images, labels, apart):
+    def pairs(**options):
+        branches = [sources.files(tmp_path / folder, **options) for folder in "xy"]
+        return [
+            (a["data"].decode(), b["data"].decode()) for a, b in read(sources.zip(branches, strict=False))
+        ]
+
+    for folder, names in {"x": images, "y": labels}.items():
+        for name in names.split():
+            save(f"{folder}/{name}", name)
+    if apart:
+        with pytest.raises(DefinitionError, match="would not be joined with"):
+            pairs()
+    assert pairs(sort="name" if apart else None) == list(zip(images.split(), labels.split(), strict=False))

@@ -134,6 +134,7 @@ def test_the_index_of_pandas_is_no_feature(files, read):
     assert read(files(frame))[0] == {"id": 9, "v": 3}
     assert read(files(frame, stack={"x": "*"}))[0]["x"].tolist() == [9, 3]
     assert read(files(frame, columns=["__index_level_0__"]))[0] == {"__index_level_0__": 2}
+    assert read(files(frame.rename_axis("__null_dask_index__")))[0] == {"id": 9, "v": 3}
     named = read(files(frame.set_index("id"), stack={"x": "*"}))[0]
     assert (named["id"], named["x"].tolist()) == (9, [3])
 

@@ -1,5 +1,6 @@
 import gzip
 import io
+import zipfile
 
 import numpy as np
 import pytest
@@ -98,3 +99,18 @@ def test_features_beside_labels_are_not_one_list_of_rows(tmp_path, read):
     np.save(tmp_path / "y.npy", np.arange(4))
     with pytest.raises(DefinitionError, match=r"x\.npy has 2 axes but .*y\.npy has 1.*zip"):
         read(sources.numpy(tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("names", [["größe", "温度"], [f"column_{n}" for n in range(800)]])
+def test_structured_arrays_keep_their_names(save, read, names):
+    array = np.ones(1, [(name, "f4") for name in names])
+    assert read(sources.numpy(save("a.npy", npy(array)))) == [dict.fromkeys(names, 1)]
+
+
+def test_arrays_zipped_on_a_mac(tmp_path, read):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr("x.npy", npy(np.arange(2)))
+        archive.mkdir("__MACOSX")
+        archive.writestr("__MACOSX/._x.npy", b"attributes")
+    assert read(sources.numpy(path)) == [{"x": 0}, {"x": 1}]
