@@ -109,7 +109,8 @@ def unstack(batch: Any, key: Key, batching: Batching | None) -> tuple[Columns, K
         if not real.all():
             index = np.flatnonzero(real)
             columns = columns.take(index)
-            keys = keys.take(index) if keys and (index < len(keys)).all() else None
+            if keys is not None and len(keys) != len(index):
+                keys = keys.take(index) if (index < len(keys)).all() else None
     if keys is None or len(keys) != len(columns):
         keys = ChildKeys(_repeated(key, len(columns)), range(len(columns)))
     return columns, keys

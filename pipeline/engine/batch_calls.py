@@ -169,17 +169,23 @@ class BatchCall:
         key = Key(self._key.source, self._key.row, members=self._key.members.take(kept))
         filled = np.pad(kept, (0, self._length - count), mode="edge")
         if isinstance(self._intact, Mapping) and mask in self._intact:
-            self._rest = batch = {**self._rows(filled), mask: np.arange(self._length) < count}
+            batch = {**self._rows(filled), mask: np.arange(self._length) < count}
+            self._rest = self._before_call(batch)
             again = BatchCall(self._call, batch, key)
             outcome = yield batch
             return outcome if outcome.error is not None else (yield from again._checked(outcome.result))
-        self._rest = self._rows(kept)
-        outcome = yield self._rest
+        batch = self._rows(kept)
+        self._rest = self._before_call(batch)
+        outcome = yield batch
         if outcome.error is not None and self._call.action == "map":
             full = yield self._rows(filled)
             if full.error is None and _repeats_last(full.result, count, self._length):
                 return Outcome(_take(full.result, np.arange(count), self._length, True))
         return outcome
+
+    def _before_call(self, batch: Any) -> Any:
+        """A filter passes on the batch itself, with any edits. A map's result is compared with its input."""
+        return fields_of(batch) if self._call.action == "map" else batch
 
     def _without_padding(self, padded: Any) -> Calls[Outcome]:
         """`padded` is the result for the whole batch. It stands if the real rows alone give the same."""

@@ -11,13 +11,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from pipeline.definition.batches import Batching
 from pipeline.definition.chunk import Stopped
 from pipeline.definition.copies import IMMUTABLE, copy_item, detach
-from pipeline.definition.keys import Key, Keys
+from pipeline.definition.keys import Key, Keys, as_array
 from pipeline.definition.randomness import item_generator
 from pipeline.engine.batch_calls import BatchCall, fields_of, is_plain, make_calls
 from pipeline.engine.courtesy import Courtesy
 from pipeline.engine.pieces import BadRows, Call, Piece, Step, backoff, failures_of
+from pipeline.engine.row_origins import row_origins
 
 PIECE_SECONDS = 0.002
 """The work in one piece. It bounds the piece's bytes, its items' wait, and the time to cancel."""
@@ -82,8 +84,18 @@ def finish(
         parents = np.frombuffer(verdicts, np.uint8).astype(bool).nonzero()[0] + start
     else:
         stop = parents.stop
-    step = Step(parents, None, stop, 0, before, kept)
+    step = Step(parents, None, stop, 0, before, {0: kept} if kept is not None and results else None)
+    if call.batching is not None and call.action == "map":
+        step = _following_rows(step, call.batching, source, results)
     return Piece(results, step.keys(source.keys), (*source.steps, step)), error
+
+
+def _following_rows(step: Step, batching: Batching, source: Piece, results: list[Any]) -> Step:
+    members, keys = dict(step.members or {}), step.keys(source.keys)
+    for i, result in enumerate(results):
+        if origins := row_origins(source.items[step.parents[i]], result, batching, keys, i):
+            members[i] = as_array(members[i])[origins] if i in members else np.array(origins)
+    return step._replace(members=members)
 
 
 def finish_rest(call: Call, source: Piece, at: int, bad: BadRows, before: int) -> tuple[Piece, Any]:
@@ -121,7 +133,9 @@ def _truth(result: Any, of_batch: bool) -> bool:
     """A list of values, or something not yet evaluated, would be true whatever it says."""
     if type(result) in IMMUTABLE:
         return bool(result)
-    if isinstance(result, list | tuple):
+    if isinstance(result, Mapping):
+        several = of_batch
+    elif isinstance(result, list | tuple):
         several = of_batch or any(getattr(value, "dtype", type(value)) == bool for value in result[:1])  # noqa: E721
     else:
         shape = tuple(getattr(result, "shape", ()))
@@ -234,15 +248,19 @@ class StageLoop:
     def _result(self, items: list[Any], keys: Keys, i: int) -> Any:
         if self.call.batching is None:
             return self._attempts(items, i, keys, i)
-        if self._plain_batches:
-            intact = fields_of(items[i])
-            try:
-                return self._attempts(items, i, keys, i)
-            except Exception as error:
-                plan = BatchCall(self.call, intact, keys[i]).explain(error)
-        else:
-            plan = BatchCall(self.call, items[i], keys[i]).run()
-        return make_calls(plan, lambda batch: self._attempts([batch], 0, keys, i))
+        intact = fields_of(items[i])
+        try:
+            if self._plain_batches:
+                try:
+                    return self._attempts(items, i, keys, i)
+                except Exception as error:
+                    plan = BatchCall(self.call, intact, keys[i]).explain(error)
+            else:
+                plan = BatchCall(self.call, items[i], keys[i]).run()
+            return make_calls(plan, lambda batch: self._attempts([batch], 0, keys, i))
+        finally:
+            if self.call.action == "map":  # `finish` compares the result with it.
+                items[i] = intact
 
     def _attempts(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
         """The function's result for `items[at]`, which is input `i` or a part of it."""

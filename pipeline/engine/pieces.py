@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.definition.batches import Batching
-from pipeline.definition.keys import BatchKeys, ChildKeys, Index, Key, Keys
+from pipeline.definition.keys import BatchKeys, ChildKeys, Index, Key, Keys, join_keys
 from runners import size_of
 
 
@@ -71,7 +71,8 @@ class Step(NamedTuple):
 
     Output `i` came from input `parents[i]`, as its child number `children[i]` for `flat_map`. After the last
     output, `stop` inputs are done with and `partial` children of the next are out. `before` outputs of the
-    same task came in earlier pieces. If the one output is of a batch that lost members, `kept` has the rest.
+    same task came in earlier pieces. For an output that is a batch whose rows have left their places,
+    `members` says which members of its input they are.
     """
 
     parents: Index
@@ -79,16 +80,20 @@ class Step(NamedTuple):
     stop: int
     partial: int
     before: int
-    kept: Index | None = None
+    members: Mapping[int, Index] | None = None
 
     def keys(self, inputs: Keys) -> Keys:
         """The outputs' keys."""
         keys = inputs.take(self.parents)
         if self.children is not None:
             return ChildKeys(keys, self.children)
-        if self.kept is None or not len(keys) or (members := keys[0].members) is None:
+        if not self.members:
             return keys
-        return BatchKeys(members.take(self.kept), range(1), range(len(self.kept), len(self.kept) + 1))
+        parts = [keys.take(range(i, i + 1)) for i in range(len(keys))]
+        for i, index in self.members.items():
+            if (members := keys[i].members) is not None:
+                parts[i] = BatchKeys(members.take(index), range(1), range(len(index), len(index) + 1))
+        return join_keys(parts)
 
     def locate(self, i: int) -> tuple[int, int]:
         """The inputs done with, and the children of the next that are out, once `i` outputs are consumed."""

@@ -19,7 +19,7 @@ import numpy as np
 from pipeline.definition.copies import IMMUTABLE, copy_item, detach
 from pipeline.definition.keys import ChildKeys
 from pipeline.definition.randomness import item_generator
-from pipeline.engine.batch_calls import BatchCall, await_calls
+from pipeline.engine.batch_calls import BatchCall, await_calls, fields_of
 from pipeline.engine.calls import PIECE_SECONDS, attempts_on, children_of, finish, finish_rest
 from pipeline.engine.group import Group
 from pipeline.engine.pieces import BadRows, Piece, Step, backoff, failures_of
@@ -184,6 +184,8 @@ class TaskCrew:
 
     async def _on_batch(self, job: _Job, i: int) -> Any:
         plan = BatchCall(self._call, job.source.items[i], job.source.keys[i]).run()
+        if self._call.action == "map":  # `finish` compares the result with it.
+            job.source.items[i] = fields_of(job.source.items[i])
         return await await_calls(plan, lambda batch: self._attempts(job, i, self._await, [batch]))
 
     async def _attempts(

@@ -153,3 +153,35 @@ def test_smaller_batches_with_their_masks_are_left_as_they_are(items):
 def test_a_result_whose_padding_cannot_be_found_is_refused(items):
     with pytest.raises(DataError, match='leaves out the mask "valid"'):
         items(Pipeline(ROWS[:3]).batch(4, last="pad").map(lambda b: b["id"].reshape(4)[::-1]))
+
+
+def reverse(batch):
+    for name in batch:
+        batch[name] = batch[name][::-1]
+    return batch
+
+
+def without_even(batch):
+    return {name: column[batch["id"] % 2 == 1] for name, column in batch.items()}
+
+
+def sorted_and_scaled(batch):
+    order = np.argsort(-batch["x"], kind="stable")
+    return {**{name: column[order] for name, column in batch.items()}, "x": batch["x"][order] / 7}
+
+
+def picky(item):
+    if {3, 17} & set(np.ravel(item["id"]).tolist()):
+        raise ValueError("bad value")
+    return item
+
+
+@pytest.mark.parametrize("runner", ["inline", "tasks", "process"])
+@pytest.mark.parametrize("last", ["keep", "pad"])
+@pytest.mark.parametrize("function", [reverse, without_even, sorted_and_scaled])
+def test_keys_follow_the_rows_that_a_map_moves(tmp_path, runner, last, function):
+    moved = through(Pipeline(ROWS).batch(8, last=last), "map", function, runner)
+    for name, pipe in {"rows": moved.unbatch(), "batches": moved}.items():
+        pipe.map(picky, max_errors=2).run_sync(run_dir=tmp_path / name)
+        listed = (tmp_path / name / "rejected.jsonl").read_text().splitlines()
+        assert sorted(json.loads(line)["key"]["row"] for line in listed) == [3, 17]
