@@ -3,40 +3,55 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(secret|pass(word|wd|phrase)|pwd|credentials?|auth(orization)?|cookie"
-    r"|(api|access|secret|private|account|license|app|client|subscription)_?key(_id)?)$"
+    r"(^|_)(secret|pass(word|wd|phrase)|pwd?|credential|auth(orization)?|cookie"
+    r"|(api|access|secret|private|account|license|app|client|subscription)_?key(_id)?)(s|_value)?$"
 )
+_SECRET_NUMBER_NAME = re.compile(r"(^|_)(secret|pass(word|wd)|api_?key)$")
 _TOKEN_NAME = re.compile(r"(^|_)token$")
 _WORD_OF_A_VOCABULARY = re.compile(r"(pad|bos|eos|eot|unk|sep|cls|mask|start|end|stop|special)_token$")
+_TOKEN = re.compile(r"((Bearer|Basic|Token) )?\w[!-~]{5,}", re.ASCII)
+_ACCESS_TOKEN_NAME = re.compile(r"(^|(^|_)(access|api|auth|bearer|refresh|session|hf|hub)_)token$")
+_SHORTEST_OTHER_TOKEN = 14
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=~-]{20,}")
 _MAY_BE_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=~-]{12,}|(?i:[\w-]*(secret|password)[\w-]*)")
 _URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/\s]+)@|://([^/@:\s]{16,})@")
 _URL_PARAMETER = re.compile(r"[?&;]([\w.-]+)=([^&;#\s]+)")
 _SIGNING_PARAMETER = re.compile(r"(?i)x-(amz|goog)-.*|expires|awsaccesskeyid|sig|signature|s[et]|key")
+_KEY_IN_A_PATH = re.compile(r"(?<=[/:])(?=[\w-]*[a-z])(?=[\w-]*[A-Z])[\w-]{24,}(?=/|$)")
+_CONNECTION_FIELD = re.compile(r"(?i)(?:^|[ ;])(?:password|pwd|(?:account|sharedaccess)key)=([^;\s]+)")
 _DEPTH, _WIDTH = 6, 256
 
 
 def is_secret(name: object, value: object) -> bool:
     """Whether `value` is a credential, going by its `name`. `pad_token` and `sort_key` are settings."""
-    if type(name) is not str or type(value) not in (str, bytes):
+    if type(name) is not str or type(value) not in (str, bytes, int):
         return False
+    name = _in_lower_case(name)
+    if isinstance(value, int):  # YAML reads a password of digits as a number.
+        return bool(_SECRET_NUMBER_NAME.search(name))
     assert isinstance(value, str | bytes)
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]", "_", name).lower()
+    text = os.fsdecode(value)
     if _TOKEN_NAME.search(name):
-        return len(value) >= 6 and value[:1] not in ("<", "[") and not _WORD_OF_A_VOCABULARY.search(name)
-    if name.rpartition("_")[2] == "key" and isinstance(value, str) and _RANDOM.fullmatch(value):
+        may_be = _ACCESS_TOKEN_NAME.search(name) or len(text) >= _SHORTEST_OTHER_TOKEN
+        return bool(may_be and _TOKEN.fullmatch(text) and not _WORD_OF_A_VOCABULARY.search(name))
+    if name.rpartition("_")[2] == "key" and _RANDOM.fullmatch(text):
         return True
-    return bool(value and _SECRET_NAME.search(name))
+    return bool(text and _SECRET_NAME.search(name))
+
+
+def _in_lower_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]", "_", name).lower()
 
 
 def without_credentials(text: str) -> str:
-    """`text` without the passwords and signatures of its URLs, but with the rest of their queries."""
-    for start, stop in sorted(_credentials(text), reverse=True):
+    """`text` without the passwords and signatures of its URLs and connection strings."""
+    for start, stop in sorted(set(_credentials(text)), reverse=True):
         text = text[:start] + text[stop:]
     return text
 
@@ -44,11 +59,14 @@ def without_credentials(text: str) -> str:
 def secrets_in(value: Any, name: object = None, depth: int = _DEPTH) -> Iterator[str]:
     """The texts in the value of an option that may be credentials. It errs towards too many."""
     kind = type(value)
-    if kind is bytes and is_secret(name, value):
-        yield value.decode(errors="replace")
+    if kind in (bytes, int) and is_secret(name, value):
+        yield str(value) if kind is int else value.decode(errors="replace")
     elif kind is str:
         yield from (value[start:stop] for start, stop in _credentials(value))
-        if is_secret(name, value) or (len(value) >= 8 and _MAY_BE_RANDOM.fullmatch(value)):
+        if "://" in value:  # A webhook has its key in its path.
+            yield from _KEY_IN_A_PATH.findall(value)
+        is_token = type(name) is str and _TOKEN_NAME.search(_in_lower_case(name)) and _TOKEN.fullmatch(value)
+        if is_secret(name, value) or (len(value) >= 8 and (is_token or _MAY_BE_RANDOM.fullmatch(value))):
             yield value
             if scheme := re.fullmatch(r"(?:Bearer|Basic|Token) (.+)", value):
                 yield scheme[1]
@@ -59,7 +77,8 @@ def secrets_in(value: Any, name: object = None, depth: int = _DEPTH) -> Iterator
             yield from secrets_in(item, name, depth - 1)
     elif depth and (fields := _fields(value)) and len(fields) <= _WIDTH:
         for key, item in list(fields.items()):
-            if name == "storage_options" and type(item) is str and len(item) >= 8 and "://" not in item:
+            is_long = type(item) is str and len(item) >= 8 and "://" not in item
+            if is_long and (name == "storage_options" or is_secret(name, item)):
                 yield item
             yield from secrets_in(item, key, depth - 1)
 
@@ -79,3 +98,5 @@ def _credentials(text: str) -> Iterator[tuple[int, int]]:
         for found in _URL_PARAMETER.finditer(text):
             if is_secret(found[1], found[2]) or _SIGNING_PARAMETER.fullmatch(found[1]):
                 yield found.span(2)
+    if "=" in text:
+        yield from (found.span(1) for found in _CONNECTION_FIELD.finditer(text))

@@ -27,7 +27,7 @@ def code_facts(owner: str, code: Code) -> Iterator[tuple[str, Any]]:
     # A source that reads other pipelines put their labels in front of the names of their facts.
     labels = owner.removesuffix(code.stage.rpartition("/")[2])
     for option, value in code.options.items():
-        if option not in ("init", "class", "items"):
+        if option not in ("init", "class", "items", "state"):
             yield fact_name(owner, option), plain(value)
         if callable(value) and option not in ("class", "items"):
             if own := _code_digest(value):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import os
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.definition.fingerprint.code import Code, Fingerprint
-from pipeline.definition.fingerprint.paths import file_digest, file_stamp, possible_paths
+from pipeline.definition.fingerprint.paths import file_digest, file_stamp, paths_in_folders, possible_paths
 from pipeline.definition.fingerprint.walker import SECRET, Part, Policy, digest
 from pipeline.definition.functions import function_name
 from pipeline.engine.facts import DIGEST
@@ -32,10 +33,10 @@ class StageCode:
         self._fingerprint = Fingerprint(code, Policy.RESUME)
         for part in _every_part(self._fingerprint):
             part.known_digest = _before_runs.get(_contents_key(part))
-        texts = itertools.chain.from_iterable(part.texts for part in _every_part(self._fingerprint))
-        paths = (path for path in possible_paths(texts) if "." in path or os.sep in path)
-        stamps = {path: file_stamp(path) for path in itertools.islice(paths, _FILES)}
-        self._stamps = {path: stamp for path, stamp in stamps.items() if stamp}
+        texts = self._fingerprint.texts()
+        named = (path for path in possible_paths(texts) if "." in path or os.sep in path)
+        paths = map(os.path.abspath, [*itertools.islice(named, _FILES), *paths_in_folders(texts)])
+        self._stamps = {path: stamp for path in paths if (stamp := file_stamp(path))}
 
     def prepare(self) -> None:
         """Take the digests of large values now, before the run can change them."""
@@ -76,11 +77,10 @@ class StageCode:
     def _files(self) -> dict[str, Any]:
         """A file that changes during the run is its output, such as a log, and is left out."""
         self._stamps = {path: stamp for path, stamp in self._stamps.items() if file_stamp(path) == stamp}
-        files: dict[str, bytes] = {}
+        files = collections.defaultdict(set)
         for path in self._stamps:
-            name = os.path.basename(path)
-            files[name] = files.get(name, b"") + (self._digests[path] or b"")
-        return files
+            files[os.path.basename(path)].add(self._digests[path] or b"")
+        return {name: b"".join(sorted(digests)) for name, digests in files.items()}
 
     def stored(self) -> list[Any]:
         return [_PYTHON, self._parts, self._files()]

@@ -31,7 +31,8 @@ class Predictor(Operator):
         context.note("device", str(self.worker))
 
     def identity(self) -> Mapping[str, Any]:
-        return {"weights": self._model.fingerprint(), "#all weights": InMemory(self._model.arrays)}
+        weights = {"weights": self._model.fingerprint(), "#all weights": InMemory(self._model.arrays)}
+        return weights | self._model.code(self.context.name)
 
     def check(self, batch: Any) -> str:
         self._passthrough(batch, {})

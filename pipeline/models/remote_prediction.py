@@ -31,6 +31,7 @@ class RemotePredictor(Delegated):
         model = Model(anywhere, context.seed)
         arrays = list(map(_on_host, model.arrays))
         self._weights = {"weights": model.fingerprint(), "#all weights": InMemory(arrays)}
+        self._weights |= model.code(context.name)
         loaded = dataclasses.replace(
             stage,
             fn=bind(stage.fn, 2, stage.args),

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pipeline.definition.fingerprint.code import Code
 from pipeline.definition.functions import bind
 from pipeline.definition.hosts import Hosts
 from pipeline.definition.randomness import stable
@@ -68,6 +69,17 @@ class Layout:
             ]
             raise ValueError(" and ".join(parts) or f"is {tree!s:.200} in place of {self._tree!s:.200}")
         return [found[i][1] for i in self._places]
+
+    def settings(self) -> list[Any]:
+        """All that is not an array or a plain container: classes, their static fields, and other leaves."""
+        found = [leaf for leaf in self._fixed if leaf is not None]
+        pending: list[Any] = [self._tree]
+        while pending:
+            node = pending.pop()
+            pending += node.children()
+            if (data := node.node_data()) and data[0].__module__ != "builtins":
+                found.append(data)
+        return found
 
 
 def dotted(path: Any) -> str:
@@ -134,6 +146,11 @@ class Model:
             dtypes = list(map(dtype_asked, leaves))
             del state, leaves  # Frees the devices' memory before it is needed again.
             self.arrays = self.read(*saved, dtypes)
+
+    def code(self, stage: str) -> dict[str, Code]:
+        """Facts of the identity: a state may hold a model or an optimizer that no function names."""
+        settings = [] if self._declared.state is None else self.layout.settings()
+        return {"#state": Code(stage, {"state": settings})} if settings else {}
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:

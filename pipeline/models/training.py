@@ -88,7 +88,7 @@ class Trainer(Training):
         self._restored = stage.state is not None or stage.restore is not None
 
     def identity(self) -> dict[str, Any]:
-        return {"#restore": self._model.origin}
+        return {"#restore": self._model.origin, **self._model.code(self.context.name)}
 
     def check(self, batch: Any) -> str:
         placed = self._placer.pack(batch, Key(self.context.name, 0)).send()

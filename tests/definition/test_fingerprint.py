@@ -57,6 +57,19 @@ SETTINGS = {
     "table of functions": "T = {'a': lambda x: x * K}\ndef f(x): return next(iter(T.values()))(x)",
     "property": "class C:\n @property\n def k(s): return K\nc = C()\ndef f(x): return x * c.k",
     "generator expression": "C = [K]\ndef f(x): return sum(x for _ in range(1) for _ in range(C[0]))",
+    "looked up by name": "def g(x): return x * K\ndef f(x): return globals()['g'](x)",
+    "method named like a library's": "import json\nclass C:\n def load(s, k): s.k = k\n"
+    "c = C(); c.load(K)\ndef f(x): return x * c.k if x else json.load(x)",
+    "method named like a dict's": "class C:\n def update(s, k): s.k = k\n"
+    "c = C(); c.update(K)\ndef f(x): row = {}; row.update(a=1); return x * c.k",
+    "method of a member of an enum": "import enum\nclass E(enum.Enum):\n a = 1\n def k(s): return K\n"
+    "e = E.a\ndef f(x): return x * e.k()",
+    "library's function in a class": "import statistics as s\nclass C: g = [s.mean, s.median][K - 2]\n"
+    "def f(x): return x * int(C.g([0, 3, 3]))",
+    "field of a Pydantic model": "import pydantic\nclass C(pydantic.BaseModel): k: int = K\n"
+    "def f(x): return x * C().k",
+    "Abseil flag": "from absl import flags\nF = flags.FlagValues()\n"
+    "flags.DEFINE_integer('k', K, '', flag_values=F); F(['job'])\ndef f(x): return x * F.k",
 }
 
 
@@ -84,6 +97,7 @@ STATE = {
     " M = M or sqlite3.connect(':memory:', check_same_thread=False)\ndef f(x): model(); return x",
     "attributes": "class F:\n def __init__(s): s.n = 0\n def tick(s): s.n += 1; s.last = object()\n"
     " def __call__(s, x): s.tick(); return x\nf = F()",
+    "meter": "class M:\n n = 0\n def update(s): s.n += 1\nm = M()\ndef f(x): m.update(); return x",
     "cached property": "import functools, os\nclass F:\n @functools.cached_property\n"
     " def m(s): return os.urandom(4)\n def __call__(s, x): s.m; return x\nf = F()",
     "buffer": "import numpy as np\nB = np.zeros(2, int)\ndef f(x): B[:] = x; return int(B[0])",
@@ -154,6 +168,7 @@ ARGUMENTS = {
     "default dict": lambda k: collections.defaultdict(lambda: k),
     "seeded generator": np.random.default_rng,
     "long text": lambda k: f"a longer text, number {k}",
+    "separator": lambda k: {"separator_token": f"Answer{k}:"},
     "padding token": lambda k: {"pad_token": f"<|padding {k}|>"},
 }
 
@@ -184,6 +199,41 @@ def test_models_and_optimizers_in_args_are_compared(items):
         assert items(Pipeline(range(4)).map(keep, args={"value": make(1)}), position=position) == [2, 3]
         with pytest.raises(CheckpointError, match=r"keep\.args\.value"):
             items(Pipeline(range(4)).map(keep, args={"value": make(2)}), position=position)
+
+
+MODELS = {
+    "class in the state": "import equinox\nclass M(equinox.Module):\n w: jax.Array\n"
+    " def __call__(s): return s.w * K\nstate = M(jax.numpy.ones(()))\nrun = lambda s: s()",
+    "setting in the state": "import equinox\nclass M(equinox.Module):\n w: jax.Array\n k: int\n"
+    "state = M(jax.numpy.ones(()), K)\nrun = lambda s: s.w * s.k",
+    "function in the state": "import optax\nfrom flax.training.train_state import TrainState\n"
+    "state = TrainState.create(apply_fn=lambda w: w * K, params={'w': 1.0}, tx=optax.adam(1))\n"
+    "run = lambda s: s.apply_fn(s.params['w'])",
+    "gradient rule": "g = jax.custom_vjp(lambda w: w)\ng.defvjp(lambda w: (w, None), lambda _, d: (d * K,))\n"
+    "state = 1.0\nrun = jax.grad(g)",
+    "derived class": "import flax.linen as nn\nclass M(nn.Module):\n def __call__(s, w): return w * K\n"
+    "m = nn.remat(M)()\nstate = 1.0\nrun = lambda s: m.apply({}, s)",
+}
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("source", MODELS.values(), ids=MODELS)
+def test_all_of_a_models_code_counts(source, tmp_path, items):
+    def build(k):
+        names = {"__name__": __name__}
+        exec("import jax\n" + source.replace("K", str(k)), names)
+        run, batches = names["run"], Pipeline({"x": np.ones(12)}).batch(4)
+        return (
+            batches.train(lambda state, batch, key: (state, {"y": run(state)}), state=names["state"]),
+            batches.predict(lambda state, batch: {"y": batch["x"] * run(state)}, state=names["state"]),
+        )
+
+    position = position_after(build(2)[0])
+    assert items(build(2)[0], position=position) == [{"y": 2}]
+    with pytest.raises(CheckpointError, match="the code of train has changed"):
+        items(build(3)[0], position=position)
+    assert [items(build(k)[1].cache(tmp_path))[0]["y"][0] for k in (2, 3, 2)] == [2, 3, 2]
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_args_that_the_function_edits_are_compared_as_they_were_given(items):
@@ -225,6 +275,34 @@ def test_an_edited_file_that_args_name_is_refused_but_a_log_is_not(tmp_path, ite
     factor.write_text("3")
     with pytest.raises(CheckpointError, match=r'the file "factor\.txt"'):
         items(pipe, position=position)
+
+
+BESIDE = {
+    "file": ("data/k.txt", "{}", "k = int((pathlib.Path(__file__).parent / 'data' / 'k.txt').read_text())"),
+    "module": ("plugin.py", "k = {}", "k = importlib.import_module(NAME).k; del sys.modules[NAME]"),
+}
+
+
+@pytest.mark.parametrize(("name", "text", "line"), BESIDE.values(), ids=BESIDE)
+def test_a_path_or_module_that_the_code_puts_together_counts(name, text, line, tmp_path, monkeypatch, items):
+    def build(k, comment=""):
+        source = (
+            f"import importlib, pathlib, sys\nNAME = 'plugin'\ndef f(x):\n {line}\n return x * k{comment}"
+        )
+        (tmp_path / "job.py").write_text(source)
+        (tmp_path / name).write_text(text.format(k))
+        names = {"__name__": "job", "__file__": str(tmp_path / "job.py")}
+        exec(compile(source, names["__file__"], "exec"), names)
+        return Pipeline(range(1, 5)).map(names["f"])
+
+    (tmp_path / "data").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    position = position_after(build(2))
+    assert items(build(2, "  # A comment."), position=position) == [6, 8]
+    with pytest.raises(CheckpointError, match="has changed"):
+        items(build(30), position=position)
+    assert [items(build(k).cache(tmp_path / "cache"))[0] for k in (2, 30)] == [2, 30]
 
 
 JOB = """

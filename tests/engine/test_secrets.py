@@ -12,6 +12,9 @@ GIVEN = {
     "header": lambda secret: {"headers": {"Authorization": f"Bearer {secret}"}},
     "object": lambda secret: {"config": argparse.Namespace(db_password=secret)},
     "password in a URL": lambda secret: {"url": f"postgres://me:{secret}@host/db"},
+    "connection string": lambda secret: {"dsn": f"host=db user=me password={secret} port=1"},
+    "storage account": lambda secret: {"store": f"Endpoint=https://host;AccountKey={secret};Name=a"},
+    "service's token": lambda secret: {"slack_token": secret},
     "signed URL": lambda secret: {"url": f"https://host/a?lang=de&X-Amz-Signature={secret}"},
 }
 
@@ -39,6 +42,21 @@ def test_a_secret_in_args_is_not_stored_and_may_be_replaced(args, tmp_path, item
     assert not holding(tmp_path, SECRET)
     pipe = Pipeline(range(6)).map(talkative, args=args("its-replacement"), max_errors=2)
     assert items(pipe, run_dir=tmp_path) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("secret", "args"),
+    [
+        ("73914620", {"password": 73914620}),
+        (SECRET, {"api_keys": [SECRET]}),
+        (SECRET, {"secrets": {"billing": SECRET}}),
+        ("aMadeUpKeyOfAWebhookInAPath", {"hook": "https://host/T0/aMadeUpKeyOfAWebhookInAPath"}),
+    ],
+)
+def test_secrets_of_other_shapes_are_not_stored(secret, args, tmp_path):
+    assert Pipeline(range(6)).map(talkative, args=args, max_errors=2).run_sync(run_dir=tmp_path).rejected == 2
+    assert holding(tmp_path, "denied with")
+    assert not holding(tmp_path, secret)
 
 
 def test_longer_texts_in_args_are_stored_as_digests_whatever_their_names(tmp_path, items):

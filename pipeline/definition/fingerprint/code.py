@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import re
 import types
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.definition.fingerprint.bytecode import summarize
+from pipeline.definition.fingerprint.bytecode import Import, summarize
 from pipeline.definition.fingerprint.project import Project
 from pipeline.definition.fingerprint.state import MISSING, Slot, changed_slots, functions_of
 from pipeline.definition.fingerprint.walker import Part, Policy, Walker
 
 _REMEMBERED = 1024
+_MODULE = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*)(?::[\w.]+)?")
 _first_seen: dict[tuple[int, Any], tuple[Any, bytes]] = {}
 
 
@@ -54,7 +56,16 @@ class Fingerprint:
             # A resume compares all of `args`, even those that the function edits.
             walker.bind(value, self._code.args if self._policy is Policy.CACHE else {})
         self.parts: dict[str, Part] = {f"<{name}>": part for name, part in options.items()} | walker.parts
+        for file, part in walker.importers.items():
+            found = map(_MODULE.fullmatch, self.texts())
+            imports = tuple(Import(each[1], 0, ()) for each in found if each)
+            part.deferred.append(functools.partial(self._project.imported, imports, file))
         return changed_slots(walker.uses, self._project)
+
+    def texts(self) -> list[str]:
+        """The texts among the arguments, constants and variables, once each."""
+        parts = [*self.args.values(), *self.parts.values()]
+        return list(dict.fromkeys(text for part in parts for text in part.texts))
 
     def initial_state(self) -> list[bytes]:
         """Digests of what the code changes as it runs, as they were when this process first met it."""

@@ -6,6 +6,7 @@ import hashlib
 import io
 import sys
 from array import ArrayType
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,20 @@ def holds_no_data(value: Any) -> bool:
     if issubclass(kind, io.IOBase) and package_of(kind) == "_io":
         return kind in (io.TextIOWrapper, io.BufferedWriter) and not value.closed and value.writable()
     return package_of(kind) in _WITHOUT_DATA or kind.__name__ in ("count", "_Environ", "EncodedFile")
+
+
+def flag(flags: Any, name: str) -> Any:
+    """The object whose `_value` is `flags.name`, if `flags` are Abseil's. Otherwise `None`."""
+    return vars(flags)["__flags"].get(name) if derives(type(flags), "FlagValues", "absl") else None
+
+
+def declared_fields(members: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a Pydantic model, which takes them out of the class's `members`."""
+    fields = members.get("__pydantic_fields__") or {}
+    return {
+        name: [field.annotation, field.default, field.default_factory, field.alias, field.metadata]
+        for name, field in fields.items()
+    }
 
 
 def is_logger(kind: type) -> bool:
@@ -97,6 +112,10 @@ def contents(value: Any) -> list[Any] | None:
         seed = getattr(value.bit_generator.seed_seq, "entropy", None)
         unseeded = isinstance(seed, int) and seed >= 1 << 64
         return [None if unseeded else seed, getattr(value.bit_generator.seed_seq, "spawn_key", None)]
+    if derives(kind, "FlagValues", "absl"):
+        return [value.flag_values_dict()]
+    if derives(kind, "FlagHolder", "absl"):
+        return [{value.name: value.value}]
     if package == "pandas" and hasattr(value, "to_numpy"):
         # As one array, a table would round its integers to fit its floats.
         columns = [column for _, column in value.items()] if getattr(value, "ndim", 1) == 2 else [value]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator
 _LONGEST_PATH = 1024
 _READ_BYTES = 64 << 20
 _STRETCHES = 64
+_NAMES, _FOLDERS, _DEPTH = 1000, 16, 3
 
 
 def possible_paths(texts: Iterable[str]) -> Iterator[str]:
@@ -17,6 +19,19 @@ def possible_paths(texts: Iterable[str]) -> Iterator[str]:
     for text in dict.fromkeys(texts):
         if 0 < len(text) < _LONGEST_PATH and text.isprintable():
             yield os.path.expanduser(text)
+
+
+def paths_in_folders(texts: Iterable[str]) -> list[str]:
+    """The files and folders that `texts` name together, as in `ROOT / "data" / "vocab.json"`."""
+    names = [path for path in itertools.islice(possible_paths(texts), _NAMES) if path.strip("./")]
+    found: list[str] = []
+    folders = names
+    for _ in range(_DEPTH):
+        folders = list(itertools.islice(filter(os.path.isdir, folders), _FOLDERS))
+        joined = (os.path.join(folder, name.lstrip("/")) for folder in folders for name in names)
+        folders = list(filter(os.path.exists, joined))
+        found += folders
+    return found
 
 
 def file_stamp(path: str) -> tuple[int, ...] | None:

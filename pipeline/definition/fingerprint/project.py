@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib.util
 import os
 import re
@@ -37,6 +38,7 @@ class Project:
         self._packages = {found[1] for file in files if (found := _INSTALLED.match(file))}
         self._packages.difference_update(_NEVER_THE_USERS)
         self._classes: dict[type, bool] = {}
+        self._modules: dict[Path, tuple[bytes, list[Path]]] = {}
         own = [file for file in files if self.has_file(file) and os.path.isfile(file)]
         self._folder = _top_folder(os.path.dirname(os.path.abspath(own[0]))) if own else os.getcwd()
 
@@ -58,7 +60,8 @@ class Project:
 
     def has_class(self, kind: type) -> bool:
         if kind not in self._classes:
-            self._classes[kind] = self._defines(kind)
+            # A library may derive a class from the project's, as `flax.linen.remat` does.
+            self._classes[kind] = self._defines(kind) or any(map(self.has_class, kind.__bases__))
         return self._classes[kind]
 
     def _defines(self, kind: type) -> bool:
@@ -75,21 +78,27 @@ class Project:
         inside = path.startswith(self._folder) and path[len(self._folder) :][:1] in ("", os.sep)
         return f"<project>{path[len(self._folder) :]}" if inside else path
 
-    def imported(self, imports: tuple[Import, ...], importer: str) -> dict[str, bytes]:
+    def imported(self, imports: tuple[Import, ...], importer: str) -> list[bytes]:
         """A digest of each of the project's files that `imports` lead to, whether or not it is loaded yet."""
-        digests: dict[str, bytes] = {}
-        seen = {importer}
-        pending = [(each, importer) for each in imports]
+        digests: dict[Path, bytes] = {}
+        pending = [file for each in imports for file in self._files(each, importer)]
         while pending:
-            for file in self._files(*pending.pop()):
-                if str(file) not in seen:
-                    seen.add(str(file))
-                    summary = summarize(
-                        compile(file.read_bytes(), file, "exec", dont_inherit=True, optimize=2)
-                    )
-                    digests[file.name] = digests.get(file.name, b"") + summary.digest
-                    pending += [(each, str(file)) for each in summary.imports]
-        return digests
+            if (file := pending.pop()) not in digests and str(file) != importer:
+                if file not in self._modules:
+                    self._modules[file] = self._read(file)
+                digests[file], further = self._modules[file]
+                pending += further
+        return sorted(digests.values())
+
+    def _read(self, file: Path) -> tuple[bytes, list[Path]]:
+        """A module's digest, and the files that it leads to."""
+        if installed := _INSTALLED.match(str(file)):
+            # Compiling a large package takes far longer than reading all of it.
+            top = Path(installed[0])
+            further = [*top.rglob("*.py")] if file == top / "__init__.py" else [top / "__init__.py"]
+            return hashlib.sha256(file.read_bytes()).digest(), [each for each in further if each.is_file()]
+        summary = summarize(compile(file.read_bytes(), file, "exec", dont_inherit=True, optimize=2))
+        return summary.digest, [found for each in summary.imports for found in self._files(each, str(file))]
 
     def _files(self, statement: Import, importer: str) -> Iterator[Path]:
         beside = Path(importer).absolute().parents

@@ -13,6 +13,7 @@ import types
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from pipeline.definition.fingerprint import libraries
 from pipeline.definition.fingerprint.bytecode import Access, Step, summarize
 from pipeline.definition.fingerprint.project import Project, namespace
 
@@ -126,6 +127,8 @@ def _inside(value: Any, step: Step, project: Project) -> Slot | None:
             if project.has_class(value) and not hasattr(type(member), "__get__")
             else None
         )
+    if (flag := libraries.flag(value, step.key)) is not None:
+        return Slot(flag, "_value")
     is_record = kind is types.FunctionType or kind.__name__.endswith("Namespace") or project.has_class(kind)
     return Slot(value, step.key) if is_record and not issubclass(kind, dict) else None
 
@@ -139,13 +142,14 @@ def changed_slots(uses: Uses, project: Project) -> dict[tuple[int, Any], Slot]:
     for instance in uses.instances:
         by_class[type(instance)].append(instance)
     methods = [(name, method, kind) for kind in by_class for name, method in _methods(kind, project)]
-    names = uses.called.union(_CALLED_BY_THE_ENGINE, *(summarize(f.__code__).names for f in uses.functions))
+    called = (_called_by(function, arguments, project) for function, arguments in uses.functions.items())
+    names = uses.called.union(_CALLED_BY_THE_ENGINE, *called)
     calls = [*uses.functions.items(), *((method, {}) for method in uses.methods)]
     while running := [each for each in methods if each[0] in names and each[0] not in _CONSTRUCTORS]:
         methods = [each for each in methods if each[0] not in names]
         for _, method, kind in running:
-            names |= summarize(method.__code__).names
             first = method.__code__.co_varnames[:1]
+            names |= _called_by(method, dict.fromkeys(first, by_class[kind][0]), project)
             calls += [(method, dict.fromkeys(first, instance)) for instance in by_class[kind]]
     slots = (slot for function, arguments in calls for slot in _changed_by(function, arguments, project))
     return {slot.id: slot for slot in slots}
@@ -173,6 +177,24 @@ def _methods(kind: type, project: Project) -> Iterator[tuple[str, types.Function
         for name, member in list(vars(base).items()):
             own = (each for each in functions_of(member) if project.has_file(each.__code__.co_filename))
             yield from ((name, function) for function in own)
+
+
+def _called_by(function: types.FunctionType, arguments: Mapping[str, Any], project: Project) -> set[str]:
+    """The names of the project's methods that `function` may call. `json.load` and `row.update` name none."""
+    code = summarize(function.__code__)
+    own: set[str] = set()
+    others: set[str] = set()
+    for access in code.accesses:
+        found = follow(function, access, project, arguments)
+        names = {step.key for step in (found.rest if found else access.steps) if step.is_attribute}
+        if found is None:
+            others |= names & _MUTATORS
+            own |= names - _MUTATORS
+        elif len(found.rest) == 1 and not project.has_class(type(found.slot.value())):
+            others |= names
+        else:
+            own |= names
+    return set(code.names - (others - own))
 
 
 def _changed_by(

@@ -69,7 +69,8 @@ class Walker:
     """Describes values in msgpack's types. Each function, class and variable of the project is a `Part`.
 
     Values are known by their types alone, since even `isinstance` would wake a lazy proxy. The slots in
-    `changing` are left out. `uses` gathers what `changed_slots` needs.
+    `changing` are left out. `uses` gathers what `changed_slots` needs, and `importers` the functions that
+    import modules by name, one for each file.
     """
 
     def __init__(self, policy: Policy, project: Project, changing: Container[tuple[int, Any]] = ()) -> None:
@@ -78,6 +79,7 @@ class Walker:
         self._changing = changing
         self.parts: dict[str, Part] = {}
         self.uses = Uses()
+        self.importers: dict[str, Part] = {}
         self._labels: dict[Any, str] = {}
         self._repeats: collections.Counter[str] = collections.Counter()
         self._pending: collections.deque[tuple[Part, Any]] = collections.deque()
@@ -160,7 +162,7 @@ class Walker:
         if issubclass(kind, os.PathLike):
             return ["path", self._value(os.fspath(value))]
         if issubclass(kind, enum.Enum):
-            return [kind.__name__, value.name, self._value(value.value)]
+            return [self._class(kind), value.name, self._value(value.value)]
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, types.ModuleType):
@@ -260,6 +262,13 @@ class Walker:
             if not name.startswith("_" if managed and name not in used else "__")
             and not (any(functions_of(member)) or hasattr(type(member), "__set__"))
         }
+        # A library's function is a setting too, as in `activation = jax.nn.gelu`.
+        constants |= {
+            name: [each.__code__.co_name for each in functions]
+            for name, member in members.items()
+            if name[0] != "_" and (functions := [*functions_of(member)]) and functions[-1] not in methods
+        }
+        constants |= libraries.declared_fields(members)
         bases = [self._class(base) for base in kind.__bases__]
         return [bases, sorted(map(self._own_function, methods)), self._fields(kind, constants)]
 
@@ -290,17 +299,33 @@ class Walker:
         for access in code.accesses:
             found = None if access.assigns else follow(function, access, self._project, {}, self._changing)
             if found and (value := found.slot.value()) is not MISSING and access.name != "__name__":
-                describe = functools.partial(self._named, found.slot.key or access.name)
-                if any(functions_of(value)) or issubclass(type(value), type | types.ModuleType):
+                names = [access.name, *(step.key for step in access.steps)]
+                describe = functools.partial(self._named, names[-1 - len(found.rest)])
+                if access.name == "__file__":
+                    # Code names its own file to find those beside it.
+                    labels.append(self._text(os.path.dirname(os.path.abspath(value))))
+                elif any(functions_of(value)) or issubclass(type(value), type | types.ModuleType):
                     labels.append(self._value(value))
                 else:
                     labels.append(self._refer(found.slot.id, found.label, value, describe))
         described: list[Any] = [code.digest, labels, self._fields(None, _defaults(function))]
+        if "globals" in code.names:
+            # Any function or class of the module may be looked up by a name that is only known later.
+            variables = dict(function.__globals__)
+            described.append(self._fields(None, {k: v for k, v in variables.items() if self._is_own_code(v)}))
         if code.imports:
-            described.append(self._project.imported(code.imports, function.__code__.co_filename))
+            imported = functools.partial(self._project.imported, code.imports, function.__code__.co_filename)
+            self._part.deferred.append(imported)
+        if code.names & {"import_module", "__import__"}:
+            self.importers[function.__code__.co_filename] = self._part
         if self._policy is Policy.CACHE and code.names & {"environ", "getenv"}:
             described.append([os.environ.get(text) for text in code.texts if text.isidentifier()])
         return described
+
+    def _is_own_code(self, value: Any) -> bool:
+        if issubclass(type(value), type):
+            return self._project.has_class(value)
+        return any(self._project.has_file(each.__code__.co_filename) for each in functions_of(value))
 
     def _bound(self, value: Any) -> list[Any]:
         """A method or a partial, or a function that is native code."""
@@ -332,7 +357,9 @@ class Walker:
             return None
         own, fields = self._project.has_class(kind), attributes(value)
         if not own and "__wrapped__" in fields:
-            return self._value(fields["__wrapped__"])
+            # The rules of `jax.custom_vjp` and its like are kept beside the function.
+            rules = {name: each for name, each in fields.items() if type(each) is types.FunctionType}
+            return self._fields(None, {**rules, "__wrapped__": fields["__wrapped__"]})
         described: list[Any] = []
         if issubclass(kind, dict):
             described = [self._fields(value, value), self._value(getattr(value, "default_factory", None))]

@@ -17,7 +17,7 @@ from pipeline.definition.contents import Contents
 from pipeline.definition.context import Context
 from pipeline.definition.fingerprint.code import Code, Fingerprint
 from pipeline.definition.fingerprint.data import InMemory
-from pipeline.definition.fingerprint.paths import file_digest, file_stamp, possible_paths
+from pipeline.definition.fingerprint.paths import file_digest, file_stamp, paths_in_folders, possible_paths
 from pipeline.definition.fingerprint.walker import Policy, digest
 from pipeline.definition.nodes import Definition
 from pipeline.definition.secrets import without_credentials
@@ -68,6 +68,9 @@ class CacheKey:
                     described.append(self._named_in_args(path, label, code.stage))
                 elif _FILE_NAME.search(path) or (label not in args and self._is_data_folder(path)):
                     self.inputs.append(path)
+        if not is_data:
+            joined = paths_in_folders(fingerprint.texts())
+            self.inputs += [path for path in joined if os.path.isfile(path) or self._is_data_folder(path)]
         return described
 
     def _is_data_folder(self, path: str) -> bool:
