@@ -77,8 +77,6 @@ class Encoding(Contents):
             for magic, kind in _BINARY.items():
                 if head.startswith(magic):
                     raise DataError(f"this is not a text file but {kind}")
-        if head.startswith(b"version https://git-lfs."):
-            raise DataError('this is not the data but a Git LFS pointer to it; run "git lfs pull"')
         # Zero bytes are valid UTF-8, so decoding alone would let such a file through.
         if self.codec == "utf-8" and re.match(rb"\xff\xfe|\xfe\xff|.?\0", head):
             raise DataError(
