@@ -33,7 +33,7 @@ class Ends(NamedTuple):
 
 
 def line_ends(buffer: bytes, final: bool) -> Ends:
-    return Ends(np.flatnonzero(np.frombuffer(buffer, np.uint8) == 10) + 1)
+    return Ends(np.flatnonzero(np.frombuffer(buffer, np.uint8, buffer.rfind(b"\n") + 1) == 10) + 1)
 
 
 class Run(NamedTuple):
@@ -120,6 +120,7 @@ def read_runs(
             except DataError as error:
                 failure = error
             pending = b"".join(filter(None, parts))
+            del parts
             if start.offset == 0 and pending.startswith(codecs.BOM_UTF8):
                 pending, start = pending[3:], start._replace(offset=3)
             buffer, final = pending[:window], ended and len(pending) <= window

@@ -162,7 +162,7 @@ class Grid:
         )
         owned = _owned(buffer)
         wanted = self.names + spare
-        columns = {}
+        columns: dict[str, Any] = {}
         for at in range(0, len(wanted), _COLUMNS_AT_ONCE):
             names = wanted[at : at + _COLUMNS_AT_ONCE]
             converting = pyarrow.csv.ConvertOptions(

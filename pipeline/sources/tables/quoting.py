@@ -82,6 +82,12 @@ class Quoting:
     def ends(self, buffer: bytes, final: bool) -> Ends:
         """A record whose quotes are broken ends with its first line, so it cannot swallow its neighbours."""
         self.refuse_long_row(buffer)
+        first = buffer.find(b"\n") + 1
+        if self.quote and not final and first and len(buffer) - first >= _LONG_LINE:
+            # A quote that the first line leaves open, and that nothing closes, needs no look at the rest.
+            unclosed = buffer.find(self.quote.encode(), first) < 0
+            if unclosed and not len(self.ends(buffer[:first], final).stops):
+                return Ends(np.zeros(0, np.int64))
         breaks = line_ends(buffer, final).stops
         if self.quote is None or self.quote.encode() not in buffer or not len(breaks):
             return Ends(breaks)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import struct
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ _FILE_MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff" * 4
 # No schema of `MAX_COLUMNS` is so long, and a longer one takes seconds to parse.
 _SCHEMA_BYTES = 512 * MAX_COLUMNS
+_MOST_PADDING = 128
 _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 16 << 20
 _NOT_ARROW = "this is not a whole Arrow file: "
@@ -149,6 +151,7 @@ def _batches(file: DataFile, source: Any, schema: Any, names: list[str], place: 
     with decoding("a record batch is damaged, or the file is cut short: "):
         reader = _reader(source, included_fields=numbers, use_threads=file.filesystem is None)
         if isinstance(reader, pa.ipc.RecordBatchFileReader):
+            _refuse_unindexed_bytes(source)
             found: Any = ((i + 1, reader.get_batch(i)) for i in range(place, reader.num_record_batches))
         else:
             found = _streamed(reader, source, place)
@@ -156,6 +159,26 @@ def _batches(file: DataFile, source: Any, schema: Any, names: list[str], place: 
             # Arrow trusts the offsets in a batch, and would read beyond a buffer for a damaged one.
             batch.validate(full=True)
             yield after, batch
+
+
+def _refuse_unindexed_bytes(source: Any) -> None:
+    """Of files that `cat` has joined, Arrow would read the first one's batches by the last one's index."""
+    tail = source.seek(-len(_FILE_MAGIC) - 4, 2)
+    start = source.seek(tail - (length := int.from_bytes(source.read(4), "little")))
+    footer = source.read(length)
+
+    def number(at: int, kind: str = "<i") -> int:
+        return int(struct.unpack_from(kind, footer, at)[0])
+
+    # The footer is a FlatBuffers table. Its third and fourth fields list the dictionaries and the batches.
+    table = number(0)
+    slots, ends = table - number(table), []
+    for slot in (8, 10):
+        if slot < number(slots, "<H") and (field := number(slots + slot, "<H")):
+            blocks = table + field + number(table + field)
+            ends += map(sum, struct.iter_unpack("<qi4xq", footer[blocks + 4 :][: 24 * number(blocks)]))
+    if ends and start - max(ends) > _MOST_PADDING:
+        raise DataError("the file holds more than its index lists; store each Arrow file on its own")
 
 
 def _streamed(reader: Any, source: Any, place: int) -> Iterator[Any]:

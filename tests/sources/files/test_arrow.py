@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pipeline import DefinitionError, Pipeline, sources
+from pipeline import DataError, DefinitionError, Pipeline, sources
 from pipeline.testing import check_resume
 
 ROWS = 300
@@ -118,3 +118,15 @@ def test_a_second_stream_is_not_lost_in_silence(save, read_until_error):
     items, error = read_until_error(sources.arrow(save("a.arrows", encoded() * 2)))
     assert items == TABLE.to_pylist()
     assert "follows the stream's end mark" in error.message
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_files_joined_by_cat_are_refused(tmp_path, read, rows):
+    parts = [pa.BufferOutputStream(), pa.BufferOutputStream()]
+    for part, count in zip(parts, (3, rows), strict=True):
+        table = pa.table({"n": range(count)})
+        with pa.ipc.new_file(part, table.schema) as writer:
+            writer.write(table)
+    (tmp_path / "a.arrow").write_bytes(b"".join(part.getvalue().to_pybytes() for part in parts))
+    with pytest.raises(DataError, match="more than its index lists"):
+        read(sources.arrow(tmp_path))
