@@ -7,11 +7,18 @@ import functools
 import itertools
 import os
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.definition.fingerprint.code import Code, Fingerprint
-from pipeline.definition.fingerprint.paths import file_digest, file_stamp, paths_in_folders, possible_paths
+from pipeline.definition.fingerprint.paths import (
+    file_digest,
+    file_stamp,
+    paths_in_folders,
+    possible_paths,
+    weights_in,
+)
 from pipeline.definition.fingerprint.walker import SECRET, Part, Policy, digest
 from pipeline.definition.functions import function_name
 from pipeline.engine.facts import DIGEST
@@ -35,8 +42,11 @@ class StageCode:
             part.known_digest = _before_runs.get(_contents_key(part))
         texts = self._fingerprint.texts()
         named = (path for path in possible_paths(texts) if "." in path or os.sep in path)
-        paths = map(os.path.abspath, [*itertools.islice(named, _FILES), *paths_in_folders(texts)])
+        found = [*itertools.islice(named, _FILES), *paths_in_folders(texts)]
+        folders = [path for path in itertools.islice(possible_paths(texts), _FILES) if path.strip("./")]
+        paths = map(os.path.abspath, [*found, *(file for each in folders for file in weights_in(each))])
         self._stamps = {path: stamp for path in paths if (stamp := file_stamp(path))}
+        self._tables = self._fingerprint.initial_tables()
 
     def prepare(self) -> None:
         """Take the digests of large values now, before the run can change them."""
@@ -83,11 +93,11 @@ class StageCode:
         return {name: b"".join(sorted(digests)) for name, digests in files.items()}
 
     def stored(self) -> list[Any]:
-        return [_PYTHON, self._parts, self._files()]
+        return [_PYTHON, self._parts, self._files(), self._tables]
 
     def changes_since(self, stored: list[Any], owner: str) -> Iterator[str]:
         """Each difference but those of `args`, in words."""
-        python, parts, files = stored
+        python, parts, files, tables = stored
         # What was not there when the run began, or changed under it, stays an output.
         self._stamps = {
             path: stamp for path, stamp in self._stamps.items() if os.path.basename(path) in files
@@ -96,6 +106,10 @@ class StageCode:
             if value != files[name]:
                 yield f'the file "{name}" that {owner} names has changed'
         if parts == self._parts:
+            # A memo that was saved and loaded again has grown.
+            pairs = zip(tables, self._tables, strict=False)
+            if any(entries == now.entries and value != now.digest for (entries, value), now in pairs):
+                yield f"the code of {owner} has changed (the first values of a dict that it adds to)"
             return
         if python != _PYTHON:
             yield f"Python was {python} and is now {_PYTHON}, so the code of {owner} cannot be compared"
@@ -133,4 +147,6 @@ def _every_part(fingerprint: Fingerprint) -> list[Part]:
 
 
 def _contents_key(part: Part) -> tuple[int, bytes]:
-    return id(part.value), digest(part.described)
+    # Each mention of `model.init` makes a new method of the same object.
+    owner = part.value.__self__ if type(part.value) is types.MethodType else part.value
+    return id(owner), digest(part.described)

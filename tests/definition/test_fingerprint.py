@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import decimal
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -16,6 +17,7 @@ import sys
 import textwrap
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -57,6 +59,15 @@ SETTINGS = {
     "table of functions": "T = {'a': lambda x: x * K}\ndef f(x): return next(iter(T.values()))(x)",
     "property": "class C:\n @property\n def k(s): return K\nc = C()\ndef f(x): return x * c.k",
     "generator expression": "C = [K]\ndef f(x): return sum(x for _ in range(1) for _ in range(C[0]))",
+    "dict with attributes": "class D(dict): __getattr__ = dict.__getitem__\n"
+    "C = D(k=K)\ndef f(x): return x * C.k",
+    "dict that is added to": "C = {'k': K}\ndef f(x): C.setdefault(x, 0); return x * C['k']",
+    "keys of a dict": "C = {K: 0}.keys()\ndef f(x): return x * max(C)",
+    "many functions": "T = [lambda x: x * K for _ in range(300)]\ndef f(x): return T[x](x)",
+    "registry": "class B:\n R = []\n def __init_subclass__(c): B.R.append(c)\nclass C(B): k = K\n"
+    "def f(x): return x * B.R[0].k",
+    "order of categories": "import pandas as pd\nC = pd.Series(pd.Categorical([9], [*range(K), 9]))\n"
+    "def f(x): return x * int(C.cat.codes[0])",
     "looked up by name": "def g(x): return x * K\ndef f(x): return globals()['g'](x)",
     "method named like a library's": "import json\nclass C:\n def load(s, k): s.k = k\n"
     "c = C(); c.load(K)\ndef f(x): return x * c.k if x else json.load(x)",
@@ -125,6 +136,48 @@ def test_a_change_through_another_name_does_not_stop_a_resume(items):
 def test_a_cache_goes_by_what_a_memo_held_at_first(tmp_path, items):
     source = "V = {{1: {}}}\ndef f(x): return V.setdefault(x, 0)"
     assert [items(load(source.format(k)).cache(tmp_path))[0] for k in (5, 6)] == [5, 6]
+
+
+def test_a_memo_that_was_saved_and_loaded_again_is_no_change(items):
+    source = "M = {}\ndef f(x): return M.setdefault(x, x)"
+    position = position_after(load(source.format({1: 1})))
+    assert items(load(source.format({1: 1, 2: 2})), position=position) == [3, 4]
+
+
+def test_a_memo_is_not_kept_after_its_pipeline(items):
+    def run_with(memo):
+        items(Pipeline([0]).map(lambda x: len(memo.setdefault(x, []))))
+
+    watched = weakref.ref(large := np.ones(9))
+    run_with({0: large})
+    del large
+    gc.collect()
+    run_with({})
+    assert watched() is None
+
+
+def test_a_value_set_in_a_module_that_the_function_imports_counts(tmp_path, monkeypatch, items):
+    monkeypatch.setitem(sys.modules, "job_settings", settings := types.ModuleType("job_settings"))
+    pipe = load("def f(x):\n from job_settings import k\n return x * k")
+    settings.k = 2
+    position = position_after(pipe)
+    assert (items(pipe, position=position), items(pipe.cache(tmp_path))[0]) == ([6, 8], 2)
+    settings.k = 3
+    assert items(pipe.cache(tmp_path))[0] == 3
+    with pytest.raises(CheckpointError, match="the code of f has changed"):
+        items(pipe, position=position)
+
+
+def test_other_weights_in_a_folder_that_args_name_are_refused(tmp_path, items):
+    pipe = Pipeline(range(4)).map(keep, args={"value": tmp_path})
+    (tmp_path / "model.safetensors").write_text("a")
+    (tmp_path / "notes.txt").write_text("a")
+    position = position_after(pipe)
+    (tmp_path / "notes.txt").write_text("b")
+    assert items(pipe, position=position) == [2, 3]
+    (tmp_path / "model.safetensors").write_text("b")
+    with pytest.raises(CheckpointError, match=r'the file "model\.safetensors"'):
+        items(pipe, position=position)
 
 
 def test_comments_docstrings_and_settings_that_are_not_read_do_not_count(items):

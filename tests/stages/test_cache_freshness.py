@@ -49,6 +49,9 @@ def read_elsewhere(item, where):
             for where in ("data/a.txt", Path("data"), "data/*.txt", {"inner": ["data/a.txt"] * 300})
         ),
         Pipeline([0]).map(read),
+        Pipeline([0]).map(read_elsewhere, args={"where": "data/{}.txt"}),
+        Pipeline(["txt"]).map(lambda item: read_item(f"data/a.{item}")),
+        Pipeline([0]).map(lambda item: read_item(("data/a.txt", "")[item])),
         Pipeline(["data/a.txt"]).map(read_item),
     ],
 )

@@ -78,7 +78,8 @@ def summarize(code: types.CodeType) -> Summary:
         else access
         for access in accesses
     ]
-    texts = [constant for constant in constants if type(constant) is str]
+    grouped = [each for constant in constants if type(constant) is tuple for each in constant]
+    texts = [constant for constant in (*constants, *grouped) if type(constant) is str]
     return Summary(
         hashlib.sha256(ascii(described).encode()).digest(),
         tuple(dict.fromkeys(accesses)),

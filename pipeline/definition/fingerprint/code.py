@@ -6,19 +6,27 @@ import contextlib
 import dataclasses
 import functools
 import re
+import sys
 import types
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.definition.fingerprint.bytecode import Import, summarize
 from pipeline.definition.fingerprint.project import Project
-from pipeline.definition.fingerprint.state import MISSING, Slot, changed_slots, functions_of
-from pipeline.definition.fingerprint.walker import Part, Policy, Walker
+from pipeline.definition.fingerprint.state import MISSING, WHOLE, Slot, changed_slots, functions_of
+from pipeline.definition.fingerprint.walker import Part, Policy, Walker, digest
 
 _REMEMBERED = 1024
 _MODULE = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*)(?::[\w.]+)?")
-_first_seen: dict[tuple[int, Any], tuple[Any, bytes]] = {}
+_first_seen: dict[Any, tuple[Any, Initial]] = {}
+
+
+class Initial(NamedTuple):
+    """The first value of something that the code changes. `entries` are those of a dict."""
+
+    entries: int
+    digest: bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,18 +75,35 @@ class Fingerprint:
         parts = [*self.args.values(), *self.parts.values()]
         return list(dict.fromkeys(text for part in parts for text in part.texts))
 
-    def initial_state(self) -> list[bytes]:
-        """Digests of what the code changes as it runs, as they were when this process first met it."""
-        return sorted(map(self._first_digest, self._state.values()))
+    def initial_state(self) -> list[Initial]:
+        """What the code changes as it runs, as it was when this process first met it."""
+        return [*map(self._initial, self._state.values())]
 
-    def _first_digest(self, slot: Slot) -> bytes:
-        if slot.id not in _first_seen:
+    def initial_tables(self) -> list[Initial]:
+        """Those that are dicts. They may hold settings, where a counter, a clock or a buffer holds none."""
+        _forget_unused()
+        slots = (slot for slot in self._state.values() if slot.key is WHOLE)
+        return [self._initial(slot) for slot in slots if issubclass(type(slot.owner), dict)]
+
+    def _initial(self, slot: Slot) -> Initial:
+        key = slot.id, self._policy
+        if key not in _first_seen:
             value, owner = slot.value(), slot.owner
             # The owner is kept, or watched, so that its id cannot come to mean another object.
             with contextlib.suppress(TypeError):
-                owner = weakref.ref(owner, lambda _, key=slot.id: _first_seen.pop(key, None))  # type: ignore[misc]
+                owner = weakref.ref(owner, lambda _: _first_seen.pop(key, None))
             if len(_first_seen) >= _REMEMBERED:
                 del _first_seen[next(iter(_first_seen))]
-            part = Walker(self._policy, self._project).add(None if value is MISSING else value)
-            _first_seen[slot.id] = owner, part.digest()
-        return _first_seen[slot.id][1]
+            walker = Walker(self._policy, self._project)
+            parts = [walker.add(None if value is MISSING else value), *walker.parts.values()]
+            entries = len(value) if issubclass(type(value), dict) else 0
+            _first_seen[key] = owner, Initial(entries, digest([part.digest() for part in parts])[:8])
+        return _first_seen[key][1]
+
+
+def _forget_unused() -> None:
+    """A dict cannot be watched, and a memo that nothing else refers to may be large."""
+    alone = [object()]
+    for key, entry in list(_first_seen.items()):
+        if type(entry[0]) is dict and sys.getrefcount(entry[0]) == sys.getrefcount(alone[0]):
+            _first_seen.pop(key, None)

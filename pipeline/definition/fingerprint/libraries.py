@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import io
+import struct
 import sys
 from array import ArrayType
-from collections.abc import Mapping
+from collections.abc import ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,16 @@ def contents(value: Any) -> list[Any] | None:
         seed = getattr(value.bit_generator.seed_seq, "entropy", None)
         unseeded = isinstance(seed, int) and seed >= 1 << 64
         return [None if unseeded else seed, getattr(value.bit_generator.seed_seq, "spawn_key", None)]
+    if issubclass(kind, KeysView):
+        return [set(value)]
+    if issubclass(kind, ValuesView | ItemsView):
+        return list(value)
+    if kind is struct.Struct:
+        return [value.format]
+    if package == "_hashlib" and hasattr(value, "digest"):
+        return [value.digest()]
+    if derives(kind, "NpzFile", "numpy") and value.zip.filename:
+        return [value.zip.filename]
     if derives(kind, "FlagValues", "absl"):
         return [value.flag_values_dict()]
     if derives(kind, "FlagHolder", "absl"):
@@ -119,7 +130,9 @@ def contents(value: Any) -> list[Any] | None:
     if package == "pandas" and hasattr(value, "to_numpy"):
         # As one array, a table would round its integers to fit its floats.
         columns = [column for _, column in value.items()] if getattr(value, "ndim", 1) == 2 else [value]
-        return [part.to_numpy() for part in (*getattr(value, "axes", ()), *columns)]
+        parts = [*getattr(value, "axes", ()), *columns]
+        parts += [part.dtype.categories for part in parts if str(getattr(part, "dtype", "")) == "category"]
+        return [part.to_numpy() for part in parts]
     if package == "polars" and hasattr(value, "to_arrow"):
         return [value.to_arrow()]
     if package == "datasets" and hasattr(value, "_fingerprint"):

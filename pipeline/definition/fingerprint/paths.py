@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 _LONGEST_PATH = 1024
 _READ_BYTES = 64 << 20
 _STRETCHES = 64
+_MODEL_ENTRIES = 100
+_MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf", ".model", "tokenizer.json")
 _NAMES, _FOLDERS, _DEPTH = 1000, 16, 3
 
 
@@ -22,9 +24,9 @@ def possible_paths(texts: Iterable[str]) -> Iterator[str]:
 
 
 def paths_in_folders(texts: Iterable[str]) -> list[str]:
-    """The files and folders that `texts` name together, as in `ROOT / "data" / "vocab.json"`."""
+    """The files that `texts` name, and what they name together, as in `ROOT / "data" / "vocab.json"`."""
     names = [path for path in itertools.islice(possible_paths(texts), _NAMES) if path.strip("./")]
-    found: list[str] = []
+    found = list(filter(os.path.isfile, names))
     folders = names
     for _ in range(_DEPTH):
         folders = list(itertools.islice(filter(os.path.isdir, folders), _FOLDERS))
@@ -32,6 +34,16 @@ def paths_in_folders(texts: Iterable[str]) -> list[str]:
         folders = list(filter(os.path.exists, joined))
         found += folders
     return found
+
+
+def weights_in(folder: str) -> list[str]:
+    """The files of a model in `folder`. Any others there are as likely to be a program's output."""
+    try:
+        with os.scandir(folder) as entries:
+            paths = [entry.path for entry in itertools.islice(entries, _MODEL_ENTRIES + 1)]
+    except (OSError, ValueError):
+        return []
+    return [path for path in paths if path.endswith(_MODEL_FILES)] if len(paths) <= _MODEL_ENTRIES else []
 
 
 def file_stamp(path: str) -> tuple[int, ...] | None:

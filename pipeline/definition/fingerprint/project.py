@@ -90,6 +90,15 @@ class Project:
                 pending += further
         return sorted(digests.values())
 
+    def loaded(self, imports: tuple[Import, ...], package: str | None) -> Iterator[dict[str, Any]]:
+        """The variables of those of the project's modules in `imports` that were loaded before any run."""
+        for each in imports:
+            if package or not each.level:
+                name = importlib.util.resolve_name("." * each.level + each.module, package)
+                for full in filter(_was_loaded, (name, *(f"{name}.{inner}" for inner in each.names))):
+                    if (module := sys.modules.get(full)) and self.has_module(module):
+                        yield namespace(module)
+
     def _read(self, file: Path) -> tuple[bytes, list[Path]]:
         """A module's digest, and the files that it leads to."""
         if installed := _INSTALLED.match(str(file)):
@@ -112,6 +121,12 @@ class Project:
             bases = [folder.joinpath(*each) for each in [*modules, *([*parts, n] for n in statement.names)]]
             files = [file for base in bases for file in (Path(f"{base}.py"), base / "__init__.py")]
             yield from (file for file in files if self.has_file(str(file)) and file.is_file())
+
+
+@functools.cache
+def _was_loaded(module: str) -> bool:
+    """The first answer stands, since a run that imports the module does not change its own code."""
+    return module in sys.modules
 
 
 def _places(package: str) -> list[str]:

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import sys
 import types
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -119,7 +120,8 @@ def _inside(value: Any, step: Step, project: Project) -> Slot | None:
         plain = issubclass(kind, dict) and kind.__getitem__ is dict.__getitem__
         return Slot(value, step.key) if plain and step.key is not ... else None
     if issubclass(kind, types.ModuleType):
-        return Slot(namespace(value), step.key) if project.has_module(value) else None
+        is_own = project.has_module(value) or (value is sys and step.key == "argv")
+        return Slot(namespace(value), step.key) if is_own else None
     if issubclass(kind, type):
         member = vars(value).get(step.key)
         return (
@@ -144,7 +146,9 @@ def changed_slots(uses: Uses, project: Project) -> dict[tuple[int, Any], Slot]:
     methods = [(name, method, kind) for kind in by_class for name, method in _methods(kind, project)]
     called = (_called_by(function, arguments, project) for function, arguments in uses.functions.items())
     names = uses.called.union(_CALLED_BY_THE_ENGINE, *called)
-    calls = [*uses.functions.items(), *((method, {}) for method in uses.methods)]
+    # What fills a registry as classes are defined does not run with the stage.
+    calls = [*uses.functions.items()]
+    calls += [(method, {}) for method in uses.methods if method.__name__ != "__init_subclass__"]
     while running := [each for each in methods if each[0] in names and each[0] not in _CONSTRUCTORS]:
         methods = [each for each in methods if each[0] not in names]
         for _, method, kind in running:

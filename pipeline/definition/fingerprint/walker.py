@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import inspect
 import io
 import os
 import sys
@@ -195,7 +196,8 @@ class Walker:
         """Many values are data, which most runs never need a digest of."""
         self._part.deferred.append(lambda: Walker(Policy.ITEMS, self._project).add(copy).digest())
         kinds = sorted(set(map(type, values)), key=lambda kind: kind.__name__)
-        return [len(copy), *map(self._class, kinds)]
+        functions = filter(inspect.isfunction, values) if types.FunctionType in kinds else ()
+        return [len(copy), *map(self._class, kinds), *map(self._function, functions)]
 
     def _fields(self, owner: Any, fields: Mapping[Any, Any]) -> list[Any]:
         """Only a cache goes by the order of the keys, since that of a dict made from a set is random."""
@@ -316,6 +318,14 @@ class Walker:
         if code.imports:
             imported = functools.partial(self._project.imported, code.imports, function.__code__.co_filename)
             self._part.deferred.append(imported)
+            # The program may have set other values in a module than its file has.
+            for variables in self._project.loaded(code.imports, function.__globals__.get("__package__")):
+                read = {
+                    k: v
+                    for k, v in dict(variables).items()
+                    if k in code.names and type(v) is not types.ModuleType
+                }
+                described.append(self._fields(variables, read))
         if code.names & {"import_module", "__import__"}:
             self.importers[function.__code__.co_filename] = self._part
         if self._policy is Policy.CACHE and code.names & {"environ", "getenv"}:
@@ -362,7 +372,8 @@ class Walker:
             return self._fields(None, {**rules, "__wrapped__": fields["__wrapped__"]})
         described: list[Any] = []
         if issubclass(kind, dict):
-            described = [self._fields(value, value), self._value(getattr(value, "default_factory", None))]
+            default = value.default_factory if issubclass(kind, collections.defaultdict) else None
+            described = [self._fields(value, value), self._value(default)]
         elif issubclass(kind, list | tuple | collections.deque):
             described = self._each(value)
         elif not (

@@ -59,7 +59,7 @@ class CacheKey:
         args = {
             name if is_data else f"args.{name}": fingerprint.args[name] for name in sorted(fingerprint.args)
         }
-        described: list[Any] = [fingerprint.initial_state()]
+        described: list[Any] = [sorted(fingerprint.initial_state())]
         for label, part in (fingerprint.parts | args).items():
             described.append([label, part.digest()])
             self.unknown += [f'{label.strip("<>")} of "{code.stage}" holds a {kind}' for kind in part.unknown]
@@ -69,8 +69,9 @@ class CacheKey:
                 elif _FILE_NAME.search(path) or (label not in args and self._is_data_folder(path)):
                     self.inputs.append(path)
         if not is_data:
-            joined = paths_in_folders(fingerprint.texts())
-            self.inputs += [path for path in joined if os.path.isfile(path) or self._is_data_folder(path)]
+            texts = fingerprint.texts()
+            found = [*paths_in_folders(texts), *_folders_of_patterns(texts)]
+            self.inputs += [path for path in found if os.path.isfile(path) or self._is_data_folder(path)]
         return described
 
     def _is_data_folder(self, path: str) -> bool:
@@ -106,6 +107,14 @@ class CacheKey:
             for file in (os.path.join(folder, name) for name in sorted(names)):
                 summed.update(ascii((file[len(path) :], file_stamp(file))).encode())
         return summed.digest()
+
+
+def _folders_of_patterns(texts: list[str]) -> Iterator[str]:
+    """The folder of a glob, of a template such as `images/{}.png`, or of the start of an f-string."""
+    for path in possible_paths(text for text in texts if os.sep in text):
+        start = re.split(r"[*?{%]", path)[0]
+        if (start != path or not _FILE_NAME.search(path)) and not os.path.exists(path):
+            yield os.path.dirname(start)
 
 
 def _source_paths(pipeline: Definition) -> Iterator[str]:
