@@ -15,6 +15,7 @@ from pipeline.definition.fingerprint.code import Code, Fingerprint
 from pipeline.definition.fingerprint.paths import (
     file_digest,
     file_stamp,
+    files_being_written,
     paths_in_folders,
     possible_paths,
     weights_in,
@@ -46,6 +47,10 @@ class StageCode:
         folders = [path for path in itertools.islice(possible_paths(texts), _FILES) if path.strip("./")]
         paths = map(os.path.abspath, [*found, *(file for each in folders for file in weights_in(each))])
         self._stamps = {path: stamp for path in paths if (stamp := file_stamp(path))}
+        outputs = files_being_written() if self._stamps else ()
+        self._stamps = {
+            path: at for path, at in self._stamps.items() if os.path.realpath(path) not in outputs
+        }
         self._tables = self._fingerprint.initial_tables()
 
     def prepare(self) -> None:

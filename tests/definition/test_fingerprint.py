@@ -156,6 +156,20 @@ def test_a_memo_is_not_kept_after_its_pipeline(items):
     assert watched() is None
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_a_programs_log_and_its_other_runs_are_no_inputs(tmp_path, items):
+    settings = argparse.Namespace(log=str(tmp_path / "train.log"), runs=str(tmp_path / "runs"))
+    pipe = Pipeline(range(4)).map(keep, args={"value": settings})
+    (tmp_path / "runs").mkdir()
+    with open(settings.log, "a") as log:
+        position = position_after(pipe)
+        for name in "ab":
+            print("starting", file=log, flush=True)
+            assert items(pipe.cache(tmp_path / "cache"), run_dir=tmp_path / "runs" / name) == [0, 1, 2, 3]
+        assert items(pipe, position=position) == [2, 3]
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
 def test_a_value_set_in_a_module_that_the_function_imports_counts(tmp_path, monkeypatch, items):
     monkeypatch.setitem(sys.modules, "job_settings", settings := types.ModuleType("job_settings"))
     pipe = load("def f(x):\n from job_settings import k\n return x * k")

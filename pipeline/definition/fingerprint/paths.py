@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 _LONGEST_PATH = 1024
 _READ_BYTES = 64 << 20
@@ -44,6 +46,16 @@ def weights_in(folder: str) -> list[str]:
     except (OSError, ValueError):
         return []
     return [path for path in paths if path.endswith(_MODEL_FILES)] if len(paths) <= _MODEL_ENTRIES else []
+
+
+def files_being_written() -> set[str]:
+    """The real paths of the files that this process has open for writing alone, as it has a log, on Linux."""
+    paths = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if not link.lstat().st_mode & stat.S_IRUSR:
+                paths.add(os.readlink(link))
+    return paths
 
 
 def file_stamp(path: str) -> tuple[int, ...] | None:

@@ -17,7 +17,13 @@ from pipeline.definition.contents import Contents
 from pipeline.definition.context import Context
 from pipeline.definition.fingerprint.code import Code, Fingerprint
 from pipeline.definition.fingerprint.data import InMemory
-from pipeline.definition.fingerprint.paths import file_digest, file_stamp, paths_in_folders, possible_paths
+from pipeline.definition.fingerprint.paths import (
+    file_digest,
+    file_stamp,
+    files_being_written,
+    paths_in_folders,
+    possible_paths,
+)
 from pipeline.definition.fingerprint.walker import Policy, digest
 from pipeline.definition.nodes import Definition
 from pipeline.definition.secrets import without_credentials
@@ -40,6 +46,7 @@ class CacheKey:
     ) -> None:
         self._context = context
         self._own_folders = [os.path.realpath(each) for each in (folder, context.run_dir) if each]
+        self._outputs = files_being_written()
         self.unknown: list[str] = []
         self.inputs: list[str] = []
         described = [[name, self._fact(name, facts[name])] for name in sorted(facts)]
@@ -64,6 +71,8 @@ class CacheKey:
             described.append([label, part.digest()])
             self.unknown += [f'{label.strip("<>")} of "{code.stage}" holds a {kind}' for kind in part.unknown]
             for path in possible_paths(part.texts):
+                if not is_data and self._is_output(path):
+                    continue
                 if label in args and not is_data:
                     described.append(self._named_in_args(path, label, code.stage))
                 elif _FILE_NAME.search(path) or (label not in args and self._is_data_folder(path)):
@@ -71,8 +80,12 @@ class CacheKey:
         if not is_data:
             texts = fingerprint.texts()
             found = [*paths_in_folders(texts), *_folders_of_patterns(texts)]
-            self.inputs += [path for path in found if os.path.isfile(path) or self._is_data_folder(path)]
+            found = [path for path in found if os.path.isfile(path) or self._is_data_folder(path)]
+            self.inputs += [path for path in found if not self._is_output(path)]
         return described
+
+    def _is_output(self, path: str) -> bool:
+        return os.path.isfile(path) and os.path.realpath(path) in self._outputs
 
     def _is_data_folder(self, path: str) -> bool:
         """A folder that holds the project or the cache is mentioned for other reasons than to read it all."""
@@ -99,7 +112,8 @@ class CacheKey:
         summed, seen = hashlib.sha256(), set(self._own_folders)
         for folder, folders, names in os.walk(path, followlinks=True):
             self._context.check()
-            if (real := os.path.realpath(folder)) in seen:
+            is_of_a_run = folder != path and "lock" in names and "checkpoints" in folders
+            if (real := os.path.realpath(folder)) in seen or is_of_a_run:
                 folders.clear()
                 continue
             seen.add(real)
