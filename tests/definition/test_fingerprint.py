@@ -410,3 +410,22 @@ def test_other_modules_count_but_not_the_hash_seed_or_the_projects_folder(tmp_pa
     assert run("cache")[0] == "[2, 22, 42, 62]"
     (folder / "late.py").write_text("def offset(): return 1")
     assert run("cache")[0] == "[3, 23, 43, 63]"
+
+
+def test_a_package_installed_with_target_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "vendored-1.0.dist-info").mkdir()
+    (tmp_path / "vendored-1.0.dist-info/RECORD").write_text("vendored.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def pipe(library, own):
+        for name, number in {"vendored": library, "beside_it": own}.items():
+            (tmp_path / f"{name}.py").write_text(f"def g(x): return x + {number}")
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        return load("import vendored, beside_it\ndef f(x): return vendored.g(x) + beside_it.g(x)")
+
+    position = position_after(pipe(1, 1))
+    with pipe(2, 1).open(position=position) as run:
+        assert list(run) == [9, 11]
+    with pytest.raises(CheckpointError, match="the code of f"), pipe(1, 2).open(position=position):
+        pass

@@ -28,6 +28,25 @@ def namespace(module: types.ModuleType) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
 
 
+def _installed(file: str) -> re.Match[str] | None:
+    """Matches the path of the installed package that holds `file`, with the package's name as its group."""
+    if found := _INSTALLED.match(file):
+        return found
+    for folder in sys.path:
+        if folder and file.startswith(folder + os.sep) and (names := _packages_in(folder)):
+            found = re.match(rf"{re.escape(folder + os.sep)}([^/\\.]+)", file)
+            if found and found[1] in names:
+                return found
+    return None
+
+
+@functools.cache
+def _packages_in(folder: str) -> frozenset[str]:
+    """Those that `pip install --target` has put in `folder`, where the project's own code may lie too."""
+    records = (record.read_text("utf-8") for record in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(name for text in records for name in re.findall(r"^\w+", text, re.MULTILINE))
+
+
 class Project:
     """All code outside Python, pipectl and the installed packages. A package that holds one of the stage's
     `functions` belongs to it too, since a project may be installed.
@@ -35,7 +54,7 @@ class Project:
 
     def __init__(self, functions: list[types.FunctionType]) -> None:
         files = [function.__code__.co_filename for function in functions]
-        self._packages = {found[1] for file in files if (found := _INSTALLED.match(file))}
+        self._packages = {found[1] for file in files if (found := _installed(file))}
         self._packages.difference_update(_NEVER_THE_USERS)
         self._classes: dict[type, bool] = {}
         self._modules: dict[Path, tuple[bytes, list[Path]]] = {}
@@ -45,7 +64,7 @@ class Project:
     def has_file(self, file: str) -> bool:
         if file.startswith(_OURS):
             return False
-        found = _INSTALLED.match(file)
+        found = _installed(file)
         return found[1] in self._packages if found else not file.startswith(_STANDARD)
 
     def has_module(self, module: types.ModuleType) -> bool:
@@ -101,7 +120,7 @@ class Project:
 
     def _read(self, file: Path) -> tuple[bytes, list[Path]]:
         """A module's digest, and the files that it leads to."""
-        if installed := _INSTALLED.match(str(file)):
+        if installed := _installed(str(file)):
             # Compiling a large package takes far longer than reading all of it.
             top = Path(installed[0])
             further = [*top.rglob("*.py")] if file == top / "__init__.py" else [top / "__init__.py"]

@@ -226,6 +226,9 @@ class Walker:
                 described.append(os.stat(file).st_mtime_ns)
             if tensor.nbytes < _LARGE_BYTES:
                 return [described, libraries.tensor_digest(tensor)]
+        elif self._policy is Policy.ITEMS and getattr(tensor, "nbytes", _LARGE_BYTES) < _LARGE_BYTES:
+            # The same data has the same digest on the host and on a device.
+            return [described, _tensor_digest(tensor)]
         self._part.deferred.append(functools.partial(_tensor_digest, tensor))
         return described
 
