@@ -9,7 +9,7 @@ from distributed import Client
 
 from benchmarks.harness import steady_rate
 from pipeline import Pipeline
-from runners.dask_local import LocalProcesses
+from runners.dask.local import LocalProcesses
 
 WARM, ITEMS = 500, 2000
 SECONDS_PER_ITEM = 0.005

@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from pipeline import sinks, sources, stages
     from pipeline.builder import Pipeline
     from pipeline.config import load
-    from pipeline.definition.keys import Key
+    from pipeline.data.keys import Key
+    from pipeline.device.loading import load_state
     from pipeline.engine.run import Run
-    from pipeline.engine.stats import RunStats, StageStats, Verdict
+    from pipeline.engine.stats.meters import RunStats, StageStats, Verdict
     from pipeline.errors import (
         CheckpointError,
         DataError,
@@ -21,9 +22,8 @@ if TYPE_CHECKING:
         PipelineWarning,
         StageError,
     )
-    from pipeline.models.loading import load_state
-    from pipeline.models.serving import Server, ServerStats, serve
     from pipeline.registry import register
+    from pipeline.serving.server import Server, ServerStats, serve
 
 __all__ = [
     "CheckpointError",
@@ -58,22 +58,22 @@ export_lazily(
         "DataError": "errors",
         "DefinitionError": "errors",
         "HostError": "errors",
-        "Key": "definition.keys",
+        "Key": "data.keys",
         "Overloaded": "errors",
         "Pipeline": "builder",
         "PipelineError": "errors",
         "PipelineWarning": "errors",
         "Run": "engine.run",
-        "RunStats": "engine.stats",
-        "Server": "models.serving",
-        "ServerStats": "models.serving",
+        "RunStats": "engine.stats.meters",
+        "Server": "serving.server",
+        "ServerStats": "serving.server",
         "StageError": "errors",
-        "StageStats": "engine.stats",
-        "Verdict": "engine.stats",
+        "StageStats": "engine.stats.meters",
+        "Verdict": "engine.stats.meters",
         "load": "config",
-        "load_state": "models.loading",
+        "load_state": "device.loading",
         "register": "registry",
-        "serve": "models.serving",
+        "serve": "serving.server",
         "sinks": "sinks:*",
         "sources": "sources:*",
         "stages": "stages:*",

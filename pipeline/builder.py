@@ -9,12 +9,12 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, cast
 
-from pipeline import models, stages
+from pipeline import device, stages
 from pipeline.definition.declaration import caller
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Checkpointing, Definition, Sink, Stage, Tracing
 from pipeline.engine.run import Run
-from pipeline.engine.stats import RunStats
+from pipeline.engine.stats.meters import RunStats
 from pipeline.sources.python_source import as_source
 from pipeline.stages.write import Write
 from pipeline.storage.paths import local_path
@@ -109,9 +109,9 @@ class Pipeline(Definition):
     bucket = _method(lambda: stages.bucket)
     pack = _method(lambda: stages.pack)
     decode_image = _method(lambda: stages.decode_image)
-    to_device = _method(lambda: models.to_device)
-    train = _method(lambda: models.train)
-    predict = _method(lambda: models.predict)
+    to_device = _method(lambda: device.to_device)
+    train = _method(lambda: device.train)
+    predict = _method(lambda: device.predict)
 
     def write(self, *sinks: Sink, name: str | None = None) -> Pipeline:
         """Write every item to each of `sinks`. A batch is written as its rows."""

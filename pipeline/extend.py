@@ -1,11 +1,11 @@
 """What a source, stage or sink of your own is built from. The built-in kinds use the same names."""
 
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Block, Chunk, Stopped
-from pipeline.definition.columns import Columns, rows_of
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Block, Chunk, Stopped
+from pipeline.data.columns import Columns, rows_of
+from pipeline.data.keys import Keys, RowKeys
 from pipeline.definition.context import Context
 from pipeline.definition.item_stage import ItemStage
-from pipeline.definition.keys import Keys, RowKeys
 from pipeline.definition.nodes import Reader, Sink, Source, Stage, Writer
 from pipeline.definition.options import Duration, Function, OnePath, Role
 from pipeline.sources.indexed import IndexedReader

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pipeline.engine.run import Run
-from pipeline.engine.stats import RunStats
+from pipeline.engine.stats.meters import RunStats
 from pipeline.errors import PipelineError
 
 try:

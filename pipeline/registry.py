@@ -16,7 +16,7 @@ Category = Literal["source", "stage", "sink"]
 NodeType = TypeVar("NodeType", bound=type[Node])
 
 _BASES: dict[Category, type[Node]] = {"source": Source, "stage": Stage, "sink": Sink}
-_PACKAGES = {"source": ["sources"], "stage": ["stages", "models"], "sink": ["sinks"]}
+_PACKAGES = {"source": ["sources"], "stage": ["stages", "device"], "sink": ["sinks"]}
 _kinds: dict[Category, dict[str, type[Node]]] = {category: {} for category in _BASES}
 _places: dict[tuple[Category, str], str] = {}
 _built_in: dict[Category, dict[str, str]] = {category: {} for category in _BASES}

@@ -7,10 +7,10 @@ from runners.exports import export_lazily
 if TYPE_CHECKING:
     from runners.coordinator import Coordinator, Straggler
     from runners.device import DeviceWorker
-    from runners.process import WorkerDied
+    from runners.process.remote_errors import RemoteError
+    from runners.process.worker import WorkerDied
     from runners.queue import Queue, QueueClosed, QueueStatistics
     from runners.queue_runner import QueueRunner
-    from runners.remote_errors import RemoteError
     from runners.sizes import size_of
     from runners.task import TaskRunner
     from runners.thread import ThreadRunner
@@ -39,11 +39,11 @@ export_lazily(
         "QueueClosed": "queue",
         "QueueRunner": "queue_runner",
         "QueueStatistics": "queue",
-        "RemoteError": "remote_errors",
+        "RemoteError": "process.remote_errors",
         "Straggler": "coordinator",
         "TaskRunner": "task",
         "ThreadRunner": "thread",
-        "WorkerDied": "process",
+        "WorkerDied": "process.worker",
         "size_of": "sizes",
     },
 )

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pipeline.checkpoint.redaction import Redaction, secrets_of
+from pipeline.checkpoint.secrets import secrets_in
 from pipeline.cli.failures import UsageError
 from pipeline.definition.nodes import Definition
-from pipeline.definition.secrets import secrets_in
-from pipeline.engine.redaction import Redaction, secrets_of
 from pipeline.storage.atomic import replacing
 
 FORMAT = 1

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from pipeline.cli import wording
 from pipeline.cli.messages import say
-from pipeline.engine.stats import RunStats
+from pipeline.engine.stats.meters import RunStats
 
 _TICK = 0.25
 _RATE_TICKS = 20

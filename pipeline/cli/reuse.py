@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import trees
+from pipeline.data import trees
 from pipeline.definition.functions import is_async, is_async_generator
 
 _REMEMBERED = 8

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.cli.messages import printable
-from pipeline.definition import trees
-from pipeline.engine.observing.status import Status
-from pipeline.engine.stats import RunStats
+from pipeline.data import trees
+from pipeline.engine.stats.meters import RunStats
+from pipeline.engine.stats.status import Status
 
 _FIELDS_NAMED = 48
 _METRICS_SHOWN = 8

@@ -14,7 +14,17 @@ from pipeline.config.forms import Form, first_option, forms
 from pipeline.config.imports import import_object
 from pipeline.config.kinds import identify
 from pipeline.config.scalars import Variables, meaning
-from pipeline.config.tree import Entry, Items, Origin, Scalar, Table, Tree, is_blank, is_null, shown
+from pipeline.config.tree import (
+    Origin,
+    Scalar,
+    Tree,
+    YamlEntry,
+    YamlList,
+    YamlMapping,
+    is_blank,
+    is_null,
+    shown,
+)
 from pipeline.definition.declaration import Declaration, Where
 from pipeline.definition.nodes import Definition, Node
 from pipeline.definition.options import Role
@@ -39,7 +49,7 @@ class Builder:
         entries = dict(table.entries)
         key, held = entries.pop(kind)
         given = not is_null(held)
-        if isinstance(held, Table) and not (first and _takes_mapping(declaration, first)):
+        if isinstance(held, YamlMapping) and not (first and _takes_mapping(declaration, first)):
             if held.entries.keys() & declaration.options().keys():
                 holds = f", which holds {first}" if first else ""
                 raise key.origin.refuse(
@@ -51,11 +61,11 @@ class Builder:
                 raise key.origin.refuse(f"{kind} takes no argument, but was given {shown(held)}")
             if first in entries:
                 raise entries[first].key.origin.refuse(f'{first} is already given, by the key "{kind}"')
-            entries = {first: Entry(key, held), **entries}
+            entries = {first: YamlEntry(key, held), **entries}
         return declaration(**self.options(declaration, entries, key.origin))
 
     def section(self, declaration: type[D], tree: Tree, origin: Origin) -> D:
-        if not isinstance(tree, Table):
+        if not isinstance(tree, YamlMapping):
             raise origin.refuse(
                 f"{declaration.kind} must be a mapping ({', '.join(declaration.options())}), "
                 f"not {shown(tree)}"
@@ -65,7 +75,7 @@ class Builder:
     def options(
         self,
         declaration: type[Declaration],
-        entries: Mapping[str, Entry],
+        entries: Mapping[str, YamlEntry],
         origin: Origin,
         others: Iterable[str] = (),
     ) -> dict[str, Any]:
@@ -105,11 +115,11 @@ class Builder:
                 return self.node(tree, form.category)
             if form.is_a(Definition):
                 return self._pipeline(tree)
-            if form.is_a(Declaration) and isinstance(tree, Table):
+            if form.is_a(Declaration) and isinstance(tree, YamlMapping):
                 return self.section(form.base, tree, origin)
         if isinstance(tree, Scalar):
             return self._scalar(self.variables.fill(tree), choices)
-        if isinstance(tree, Items):
+        if isinstance(tree, YamlList):
             parts = next((form.parts for form in choices if form.listed), None) or (Any,)
             fixed = len(parts) == len(tree.items) and ... not in parts
             return [self.value(item, parts[i if fixed else 0]) for i, item in enumerate(tree.items)]
@@ -120,7 +130,7 @@ class Builder:
         }
 
     def _pipeline(self, tree: Tree) -> Pipeline:
-        if isinstance(tree, Table) and tree.entries.keys() & Pipeline.options().keys() - {"name"}:
+        if isinstance(tree, YamlMapping) and tree.entries.keys() & Pipeline.options().keys() - {"name"}:
             return self.section(Pipeline, tree, tree.origin)
         source = self.node(tree, "source")
         return Pipeline(source, where=source.where)

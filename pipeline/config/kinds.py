@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pipeline.config.tree import Scalar, Table, Tree, is_null, shown
+from pipeline.config.tree import Scalar, Tree, YamlMapping, is_null, shown
 from pipeline.definition.nodes import Node
 from pipeline.errors import DefinitionError, did_you_mean
 from pipeline.registry import Category, kinds
@@ -10,11 +10,11 @@ from pipeline.registry import Category, kinds
 _EXAMPLES = {"source": "{csv: train.csv}", "stage": "{batch: 64}", "sink": "{jsonl: out.jsonl}"}
 
 
-def identify(tree: Tree, category: Category) -> tuple[type[Node], Table]:
+def identify(tree: Tree, category: Category) -> tuple[type[Node], YamlMapping]:
     """The class that `tree` names, and `tree` as a mapping, which a bare kind is not."""
     if isinstance(tree, Scalar) and not is_null(tree):
-        tree = Table({}, tree.origin).with_entry(tree.text, Scalar("", True, tree.origin), tree.origin)
-    if not isinstance(tree, Table) or not tree.entries:
+        tree = YamlMapping({}, tree.origin).with_entry(tree.text, Scalar("", True, tree.origin), tree.origin)
+    if not isinstance(tree, YamlMapping) or not tree.entries:
         raise tree.origin.refuse(f"expected a {category}, such as {_EXAMPLES[category]}, not {shown(tree)}")
     for plugins in (False, True):
         known = kinds(category, plugins=plugins)
@@ -29,7 +29,7 @@ def identify(tree: Tree, category: Category) -> tuple[type[Node], Table]:
     raise _unknown(tree, category)
 
 
-def _unknown(table: Table, category: Category) -> DefinitionError:
+def _unknown(table: YamlMapping, category: Category) -> DefinitionError:
     from pipeline.sources.file_source import source_for
 
     known = kinds(category)

@@ -11,7 +11,7 @@ from pipeline.config.forms import SECTIONS, SPARE_PREFIX
 from pipeline.config.imports import import_module
 from pipeline.config.overrides import overridden
 from pipeline.config.parsing import parse_file
-from pipeline.config.tree import Entry, Items, Scalar, Table, Tree, is_null, pinpoint, shown
+from pipeline.config.tree import Scalar, Tree, YamlEntry, YamlList, YamlMapping, is_null, pinpoint, shown
 from pipeline.definition.declaration import Where
 from pipeline.definition.nodes import Sink
 from pipeline.errors import DefinitionError
@@ -28,7 +28,7 @@ def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pipelin
 
 
 def build(tree: Tree, overrides: Sequence[str]) -> Pipeline:
-    if not isinstance(tree, Table):
+    if not isinstance(tree, YamlMapping):
         raise tree.origin.refuse(f'a pipeline is a mapping with "source" and "stages", not {shown(tree)}')
     builder = Builder(tree.origin.folder)
     try:
@@ -39,28 +39,28 @@ def build(tree: Tree, overrides: Sequence[str]) -> Pipeline:
         _import_plugins(builder, tree)
         for override in overrides:
             tree = tree if override in early else overridden(tree, override)
-        assert isinstance(tree, Table)
+        assert isinstance(tree, YamlMapping)
         return _pipeline(builder, tree)
     except DefinitionError as error:
         pinpoint(error)
         raise
 
 
-def _listed(entry: Entry | None) -> Sequence[Tree]:
+def _listed(entry: YamlEntry | None) -> Sequence[Tree]:
     if entry is None or is_null(entry.value):
         return []
-    return entry.value.items if isinstance(entry.value, Items) else [entry.value]
+    return entry.value.items if isinstance(entry.value, YamlList) else [entry.value]
 
 
 def _import_plugins(builder: Builder, tree: Tree) -> None:
-    assert isinstance(tree, Table)
+    assert isinstance(tree, YamlMapping)
     for plugin in _listed(tree.entries.get("plugins")):
         if not isinstance(plugin, Scalar):
             raise plugin.origin.refuse(f"plugins lists the names of modules, not {shown(plugin)}")
         import_module(builder.variables.fill(plugin).text, builder.folder, plugin.origin)
 
 
-def _pipeline(builder: Builder, table: Table) -> Pipeline:
+def _pipeline(builder: Builder, table: YamlMapping) -> Pipeline:
     own, entries = ["plugins", "sink", *SECTIONS], table.entries
     rest = {
         name: entry

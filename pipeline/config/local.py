@@ -47,7 +47,7 @@ def _folder(name: str) -> str:
     return os.fsdecode(re.sub(rb"_(..)", lambda found: bytes([int(found[1], 16)]), spelt))
 
 
-class _Finder:
+class _ProjectFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if not name.startswith(f"{__name__}."):
             return None
@@ -97,4 +97,4 @@ def _offers(package: ModuleType, name: str) -> bool:
     return name == "*" or hasattr(package, name) or bool(PathFinder.find_spec(name, package.__path__))
 
 
-sys.meta_path.insert(0, _Finder())
+sys.meta_path.insert(0, _ProjectFinder())

@@ -10,7 +10,7 @@ from pipeline.config.forms import first_option, forms
 from pipeline.config.kinds import identify
 from pipeline.config.parsing import parse
 from pipeline.config.scalars import Variables
-from pipeline.config.tree import Items, Origin, Scalar, Table, Tree, is_null
+from pipeline.config.tree import Origin, Scalar, Tree, YamlList, YamlMapping, is_null
 from pipeline.definition.item_stage import ItemStage
 from pipeline.errors import DefinitionError, did_you_mean
 from pipeline.registry import Category
@@ -28,10 +28,10 @@ def overridden(tree: Tree, override: str) -> Tree:
     # The shell has already taken one level of quotes, so "*.csv" and "a #1" arrive bare.
     structured = text.lstrip().startswith(("[", "{", '"', "'"))
     value = parse(text, lambda _: origin) if structured else Scalar(text, True, origin)
-    return _Change(value, origin).apply(tree, steps, None)
+    return _Override(value, origin).apply(tree, steps, None)
 
 
-class _Change:
+class _Override:
     def __init__(self, value: Tree, origin: Origin) -> None:
         self._value, self._origin = value, origin
         self._in_args = False
@@ -40,17 +40,17 @@ class _Change:
         """`category` says that `tree` is a source, stage or sink, or a list of them."""
         if not steps:
             return self._value
-        if isinstance(tree, Items):
+        if isinstance(tree, YamlList):
             return self._in_list(tree, steps, category)
         if tree is None or is_null(tree):
             if category == "stage":
                 raise self._origin.refuse(f'there is no stage "{steps[0]}": the pipeline has none')
-            tree = Table({}, self._origin)
+            tree = YamlMapping({}, self._origin)
         elif category is not None:
             declaration, tree = identify(tree, category)
             if steps[0] == first_option(declaration) and steps[0] not in tree.entries:
                 steps = [declaration.kind, *steps[1:]]
-        if not isinstance(tree, Table):
+        if not isinstance(tree, YamlMapping):
             raise self._origin.refuse(
                 f'the value at {tree.origin.where} is no mapping, so it has no "{steps[0]}"'
             )
@@ -60,7 +60,7 @@ class _Change:
         keeps_place = entry is not None and len(steps) > 1
         return tree.with_entry(name, value, entry.key.origin if entry and keeps_place else self._origin)
 
-    def _in_list(self, tree: Items, steps: Sequence[str], category: Category | None) -> Items:
+    def _in_list(self, tree: YamlList, steps: Sequence[str], category: Category | None) -> YamlList:
         names = _names(tree, category)
         if steps[0] in names:
             at = names.index(steps[0])
@@ -71,13 +71,13 @@ class _Change:
                 f'there is no {category or "entry"} "{steps[0]}"; {did_you_mean(steps[0], names)}'
             )
         rest = steps[1:]
-        if category is not None and not rest and not isinstance(self._value, Table):
+        if category is not None and not rest and not isinstance(self._value, YamlMapping):
             rest = [identify(tree.items[at], category)[0].kind]
         changed = self.apply(tree.items[at], rest, category)
         return tree._replace(items=(*tree.items[:at], changed, *tree.items[at + 1 :]))
 
 
-def _names(tree: Items, category: Category | None) -> list[str]:
+def _names(tree: YamlList, category: Category | None) -> list[str]:
     """The names that the run will give, worked out without importing anything."""
     given = [_text(item, "name") for item in tree.items]
     names: list[str] = []
@@ -103,5 +103,5 @@ def _default_name(tree: Tree, category: Category) -> str:
 
 
 def _text(tree: Tree, key: str) -> str | None:
-    value = tree.entries[key].value if isinstance(tree, Table) and key in tree.entries else None
+    value = tree.entries[key].value if isinstance(tree, YamlMapping) and key in tree.entries else None
     return Variables().fill(value).text if isinstance(value, Scalar) and not is_null(value) else None

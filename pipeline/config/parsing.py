@@ -12,7 +12,7 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning
 from ruamel.yaml.reader import ReaderError
 
-from pipeline.config.tree import Entry, Items, Origin, Scalar, Table, Tree
+from pipeline.config.tree import Origin, Scalar, Tree, YamlEntry, YamlList, YamlMapping
 from pipeline.errors import DefinitionError, did_you_mean
 
 _MOST_VALUES = 1_000_000
@@ -155,7 +155,7 @@ class _Converter:
         if isinstance(node, MappingNode):
             return self._table(node, origin)
         if not isinstance(node, ScalarNode):
-            return Items(tuple(map(self.convert, node.value)), origin)
+            return YamlList(tuple(map(self.convert, node.value)), origin)
         plain = not node.style if tag is None else tag != "str"
         if plain and node.value.startswith(_OPENING) and node.value[1:].endswith(_CLOSING):
             raise origin.refuse(f'{node.value} has typographic quotes; type straight ones, as in "text"')
@@ -164,8 +164,8 @@ class _Converter:
         whole = tag == "float" and node.value.lstrip("+-").isdigit()
         return Scalar(f"{node.value}.0" if whole else node.value, plain, origin)
 
-    def _table(self, node: Any, origin: Origin) -> Table:
-        entries: dict[str, Entry] = {}
+    def _table(self, node: Any, origin: Origin) -> YamlMapping:
+        entries: dict[str, YamlEntry] = {}
         for key_node, value_node in node.value:
             key, value = self.convert(key_node), self.convert(value_node)
             if not isinstance(key, Scalar):
@@ -175,11 +175,11 @@ class _Converter:
             if key.text in entries:
                 first = entries[key.text].key.origin.where
                 raise key.origin.refuse(f'the key "{key.text}" is repeated; it is also at {first}')
-            entries[key.text] = Entry(key, value)
+            entries[key.text] = YamlEntry(key, value)
         if "<<" in entries and entries["<<"].key.plain:
             key, merged = entries.pop("<<")
-            for table in merged.items if isinstance(merged, Items) else [merged]:
-                if not isinstance(table, Table):
+            for table in merged.items if isinstance(merged, YamlList) else [merged]:
+                if not isinstance(table, YamlMapping):
                     raise key.origin.refuse("<< takes a mapping or a list of them, such as *defaults")
                 entries.update({name: entry for name, entry in table.entries.items() if name not in entries})
-        return Table(entries, origin)
+        return YamlMapping(entries, origin)

@@ -27,25 +27,25 @@ class Scalar(NamedTuple):
     origin: Origin
 
 
-class Items(NamedTuple):
+class YamlList(NamedTuple):
     items: tuple[Tree, ...]
     origin: Origin
 
 
-class Entry(NamedTuple):
+class YamlEntry(NamedTuple):
     key: Scalar
     value: Tree
 
 
-class Table(NamedTuple):
-    entries: Mapping[str, Entry]
+class YamlMapping(NamedTuple):
+    entries: Mapping[str, YamlEntry]
     origin: Origin
 
-    def with_entry(self, name: str, value: Tree, origin: Origin) -> Table:
-        return self._replace(entries={**self.entries, name: Entry(Scalar(name, True, origin), value)})
+    def with_entry(self, name: str, value: Tree, origin: Origin) -> YamlMapping:
+        return self._replace(entries={**self.entries, name: YamlEntry(Scalar(name, True, origin), value)})
 
 
-Tree: TypeAlias = Scalar | Items | Table
+Tree: TypeAlias = Scalar | YamlList | YamlMapping
 
 
 def is_blank(tree: Tree) -> bool:
@@ -61,7 +61,7 @@ def shown(tree: Tree) -> str:
     """A value in the words of an error message."""
     if isinstance(tree, Scalar):
         return "nothing" if is_blank(tree) else f'"{tree.text:.60}"'
-    return "a list" if isinstance(tree, Items) else "a mapping"
+    return "a list" if isinstance(tree, YamlList) else "a mapping"
 
 
 def pinpoint(error: DefinitionError) -> None:

@@ -7,18 +7,18 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Chunk, Position
-from pipeline.definition.keys import Key, Keys
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk, Position
+from pipeline.data.keys import Key, Keys
+from pipeline.data.schema import Schema
 from pipeline.definition.nodes import Definition
-from pipeline.definition.schema import Schema
 from pipeline.errors import StageError
 from runners import Coordinator
 
 if TYPE_CHECKING:
     from pipeline.definition.eager import Eager
-    from pipeline.definition.feed import Feed
-    from pipeline.definition.hosts import Hosts
+    from pipeline.definition.feed import Prefetcher
+    from pipeline.distributed.host_group import HostGroup
     from pipeline.events import EventLog
     from pipeline.tracing.options import TraceOptions
 
@@ -86,7 +86,7 @@ class Context(Protocol):
     def upstream(self) -> Definition:
         """For a stage: the pipeline that makes its input."""
 
-    hosts: Hosts | None
+    hosts: HostGroup | None
     """On several hosts, set for the one stage whose arrays span them, and which keeps them in step."""
 
     run_dir: Path | None
@@ -169,5 +169,5 @@ class Context(Protocol):
         One that is of use only `whole` is read to its end even when the sources are asked to stop.
         """
 
-    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
+    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Prefetcher:
         """Run each stream in a thread of its own, all filling one bounded queue. Close the feed when done."""

@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import AsyncIterable, Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from pipeline.definition.chunk import Chunk, Stopped
-from pipeline.definition.feed import Feed
+from pipeline.data.chunk import Chunk, Stopped
+from pipeline.definition.feed import Prefetcher
 from runners import Coordinator, Queue, QueueClosed, TaskRunner
 from runners.task import consume
 
@@ -75,7 +75,7 @@ class Eager:
                 wanted.put_nowait(None)
 
 
-class PulledFeed(Feed):
+class PulledFeed(Prefetcher):
     """A feed without threads or a buffer: `get` runs the streams, in turn. One may yield `None` to pass."""
 
     def __init__(self, coordinator: Coordinator, streams: Sequence[Iterator[Chunk]]) -> None:

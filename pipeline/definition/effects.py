@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from pipeline.definition.chunk import Chunk, Position
+from pipeline.data.chunk import Chunk, Position
 from pipeline.definition.nodes import Operator
 
 
-class Snapshot(Protocol):
+class StateSnapshot(Protocol):
     """A model's state after `step` steps, safe from further training."""
 
     step: int
@@ -27,7 +27,7 @@ class Training(Operator):
     reached: tuple[int, Callable[[], Position]] | None = None
     """The steps taken and the position upstream that goes with them, once any input has been read."""
 
-    snapshot: Snapshot | None = None
+    snapshot: StateSnapshot | None = None
     """Set when `due` said so. A chunk then ends at that step, and the engine takes the snapshot from here."""
 
     due: Callable[[int], bool] | None = None
@@ -45,7 +45,7 @@ class Training(Operator):
         """Once the run has ended: whether the state is that of a whole step, and not known to be unfit."""
         raise NotImplementedError
 
-    def final_snapshot(self) -> Snapshot | None:
+    def final_snapshot(self) -> StateSnapshot | None:
         """The state once the run has ended, or `None` if it is unfit to keep.
 
         It raises the reason, if the run has not reported it yet.

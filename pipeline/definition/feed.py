@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from pipeline.definition.chunk import Chunk, Stopped
+from pipeline.data.chunk import Chunk, Stopped
 from runners import Coordinator, Queue, QueueClosed, ThreadRunner
 
 CHUNKS = 4
@@ -14,7 +14,7 @@ BYTES = 32 << 20
 PREFETCH_BYTES = 1 << 30
 
 
-class Feed:
+class Prefetcher:
     """Pumps each stream into one queue from a thread of its own, and ends when they all have.
 
     The queue holds `CHUNKS` chunks and `BYTES` bytes, or `items` items and `PREFETCH_BYTES`. A stream's

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pipeline.definition.batches import Batching
+from pipeline.data.batches import Batching
 from pipeline.definition.functions import is_async
 from pipeline.definition.nodes import Operator, Stage
 from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size

@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pipeline.definition.batches import Batching, TokenPadding
-from pipeline.definition.chunk import Block, Chunk
-from pipeline.definition.columns import Data
+from pipeline.data.batches import Batching, TokenPadding
+from pipeline.data.chunk import Block, Chunk
+from pipeline.data.columns import Data
+from pipeline.data.keys import Keys
+from pipeline.data.schema import Schema
 from pipeline.definition.declaration import Declaration, Section
-from pipeline.definition.keys import Keys
 from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError, DefinitionError
 from pipeline.tracing.options import TraceOptions
 

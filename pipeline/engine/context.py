@@ -14,19 +14,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Chunk, Stopped
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk, Stopped
+from pipeline.data.keys import Key, Keys
+from pipeline.data.position import LostRecords, losses_in
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Branch, LeftOut
 from pipeline.definition.eager import PulledFeed
-from pipeline.definition.feed import Feed
-from pipeline.definition.keys import Key, Keys
+from pipeline.definition.feed import Prefetcher
 from pipeline.definition.nodes import Definition, Node
-from pipeline.definition.schema import Schema
-from pipeline.definition.tally import Loss, losses_in
-from pipeline.engine.observing.devices import timed_transfers
-from pipeline.engine.observing.verdict import DEVICE_KINDS
-from pipeline.engine.shared import Shared
-from pipeline.engine.stats import Meter
+from pipeline.engine.run_state import RunState
+from pipeline.engine.stats.devices import timed_transfers
+from pipeline.engine.stats.meters import Meter
+from pipeline.engine.stats.verdict import DEVICE_KINDS
 from pipeline.errors import (
     ChangedError,
     PipelineError,
@@ -50,7 +50,7 @@ class NodeContext:
 
     def __init__(
         self,
-        shared: Shared,
+        shared: RunState,
         definition: Definition,
         node: Node,
         meter: Meter,
@@ -186,7 +186,7 @@ class NodeContext:
         return True
 
     @property
-    def losses(self) -> tuple[Loss, ...]:
+    def losses(self) -> tuple[LostRecords, ...]:
         """What the position of the node's next chunk includes: everything that it has lost so far."""
         return self.shared.losses.get(self.name, ())
 
@@ -195,10 +195,10 @@ class NodeContext:
         if self._has_branches and self.shared.ledger.pending:
             self._note_loss((), tuple(losses_in(place())))
 
-    def _note_loss(self, entries: Sequence[Any], earlier: tuple[Loss, ...] = ()) -> None:
+    def _note_loss(self, entries: Sequence[Any], earlier: tuple[LostRecords, ...] = ()) -> None:
         if entries or earlier:
             with self._losing:
-                self.shared.losses[self.name] = (Loss(entries, (*self.losses, *earlier)),)
+                self.shared.losses[self.name] = (LostRecords(entries, (*self.losses, *earlier)),)
 
     def input_changed(self, evidence: str) -> None:
         message = f"{evidence}, so some items of this epoch may be lost or repeated"
@@ -243,17 +243,17 @@ class NodeContext:
         self._has_branches = True
         return self._plan(definition, prefix, whole or self._whole, self)
 
-    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Feed:
+    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Prefetcher:
         if self.meter.kind in DEVICE_KINDS:
             streams = tuple(timed_transfers(stream, self.meter, self.shared) for stream in streams)
         return self.metered_feed(self.meter, streams, items)
 
     def metered_feed(
         self, meter: Meter, streams: tuple[Iterator[Chunk], ...], items: int | None = None
-    ) -> Feed:
+    ) -> Prefetcher:
         """A feed whose depth shows in `meter`."""
         if self.eager is not None:
             return PulledFeed(self.coordinator, streams)
-        feed = Feed(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
+        feed = Prefetcher(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
         meter.queues = [*meter.queues[-1:], feed.held]
         return feed

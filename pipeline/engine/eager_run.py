@@ -8,12 +8,12 @@ from collections.abc import Generator, Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from pipeline.definition.chunk import Chunk
+from pipeline.data.chunk import Chunk
 from pipeline.definition.eager import Eager
 from pipeline.definition.nodes import Definition
+from pipeline.device.stages import Placed
 from pipeline.engine.run import Run
 from pipeline.errors import StageError
-from pipeline.models.stages import Placed
 from runners import Queue, QueueClosed, ThreadRunner
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Generator
 from typing import Any
 
-from pipeline.definition.chunk import Block, Chunk, Stopped
+from pipeline.data.chunk import Block, Chunk, Stopped
 from pipeline.definition.nodes import NoItems, Reader
 from pipeline.engine.context import NodeContext
 

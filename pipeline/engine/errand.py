@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pipeline.definition.chunk import Stopped
+from pipeline.data.chunk import Stopped
 from pipeline.errors import PipelineError
 from runners import Coordinator, ThreadRunner
 

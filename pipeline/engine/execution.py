@@ -8,20 +8,20 @@ import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 
-from pipeline.definition import stored
-from pipeline.definition.chunk import Chunk, Position, Stopped
+from pipeline.checkpoint import stored
+from pipeline.checkpoint.identity import Identity
+from pipeline.checkpoint.resumption import Resumption, failed_stage
+from pipeline.checkpoint.store import RunFolder
+from pipeline.data.chunk import Chunk, Position, Stopped
+from pipeline.data.position import COUNTS, count_in, losses_in, totals, with_counts, without_losses
 from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Definition
-from pipeline.definition.tally import COUNTS, count_in, losses_in, totals, with_counts, without_losses
-from pipeline.engine.changes import Resumption, failed_stage
-from pipeline.engine.checkpoints import Checkpoints
-from pipeline.engine.identity import Identity
-from pipeline.engine.monitor import Monitor
-from pipeline.engine.observing.verdict import judge
+from pipeline.engine.checkpointer import Checkpointer
 from pipeline.engine.plan import Plan
-from pipeline.engine.run_folder import RunFolder
-from pipeline.engine.shared import Shared
-from pipeline.engine.stats import RunStats, Status, redacted
+from pipeline.engine.run_state import RunState
+from pipeline.engine.stats.meters import RunStats, Status, redacted
+from pipeline.engine.stats.monitor import Monitor
+from pipeline.engine.stats.verdict import judge
 from pipeline.errors import CheckpointError, StageError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from runners import Coordinator, ThreadRunner
@@ -47,9 +47,9 @@ class Execution:
         accept_changes: bool,
     ) -> None:
         self.definition = definition
-        self.shared = Shared(coordinator, run_dir, definition, timeline)
+        self.shared = RunState(coordinator, run_dir, definition, timeline)
         self.shared.accept_changes = accept_changes
-        self.checkpoints: Checkpoints | None = None
+        self.checkpoints: Checkpointer | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
         self.ready = self.ended = self.drained = self._concluded = False
@@ -124,9 +124,9 @@ class Execution:
     def _checkpoints_home(self) -> Path | None:
         return self.shared.run_dir
 
-    def _open_checkpoints(self, run_dir: Path) -> Checkpoints:
+    def _open_checkpoints(self, run_dir: Path) -> Checkpointer:
         self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(run_dir)))
-        return Checkpoints(self._folder, self.plan, self._resumption, self.progress)
+        return Checkpointer(self._folder, self.plan, self._resumption, self.progress)
 
     def _agree_to_start(self) -> None:
         """Everything has been opened and restored. One host has nobody to wait for."""
@@ -184,7 +184,7 @@ class Execution:
             self.consumed(place())
             self._next_counting = time.perf_counter() + _COUNTING_SECONDS
 
-    def _save_if_due(self, checkpoints: Checkpoints, items: int) -> None:
+    def _save_if_due(self, checkpoints: Checkpointer, items: int) -> None:
         training = self.plan.training
         if training is None:
             if checkpoints.due(items):
@@ -308,7 +308,7 @@ class Execution:
         elif output.written and status == "stopped":
             logger.warning("the run was left before its end and has no run_dir, so its output is discarded")
 
-    def _save_last(self, checkpoints: Checkpoints, position: Position, status: Status, ended: bool) -> None:
+    def _save_last(self, checkpoints: Checkpointer, position: Position, status: Status, ended: bool) -> None:
         training, snapshot = self.plan.training, None
         if training is not None:
             snapshot = training.final_snapshot()

@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pipeline.definition.chunk import Position
-from pipeline.definition.effects import Snapshot
-from pipeline.definition.hosts import Hosts
-from pipeline.definition.stored import Saved
-from pipeline.definition.tally import count_in
-from pipeline.engine.changes import Resumption
-from pipeline.engine.checkpoints import Checkpoints
+from pipeline.checkpoint.resumption import Resumption
+from pipeline.checkpoint.store import RunFolder
+from pipeline.checkpoint.stored import Saved
+from pipeline.data.chunk import Position
+from pipeline.data.position import count_in
+from pipeline.definition.effects import StateSnapshot
+from pipeline.distributed.host_group import HostGroup
+from pipeline.engine.checkpointer import Checkpointer
 from pipeline.engine.plan import Plan
-from pipeline.engine.run_folder import RunFolder
 from pipeline.errors import CheckpointError
 
 logger = logging.getLogger("pipeline")
 
 
-class JointCheckpoints(Checkpoints):
+class JointCheckpoints(Checkpointer):
     """Saving is a round that waits for every host. One that has ended goes on answering until all have.
 
     `leader` names the stage that keeps the hosts in step, and their parts must then be of the same step.
@@ -34,7 +34,7 @@ class JointCheckpoints(Checkpoints):
         plan: Plan,
         resumption: Resumption,
         progress: Callable[[Position], int],
-        hosts: Hosts,
+        hosts: HostGroup,
         leader: str | None,
     ) -> None:
         super().__init__(folder, plan, resumption, progress)
@@ -92,11 +92,11 @@ class JointCheckpoints(Checkpoints):
         self._saving = self._saver.submit(save)
         self._wait()
 
-    def _store(self, record: dict[str, Any], snapshot: Snapshot | None) -> bool:
+    def _store(self, record: dict[str, Any], snapshot: StateSnapshot | None) -> bool:
         return self._round(record, snapshot, ending=False)
 
     def save_last(
-        self, position: Position, snapshot: Snapshot | None, *, finished: bool, publish: bool
+        self, position: Position, snapshot: StateSnapshot | None, *, finished: bool, publish: bool
     ) -> None:
         super()._wait()
         output = self._plan.output
@@ -108,14 +108,14 @@ class JointCheckpoints(Checkpoints):
         self._until_all_end(None, None)
         self._over = False
 
-    def _until_all_end(self, record: dict[str, Any] | None, snapshot: Snapshot | None) -> None:
+    def _until_all_end(self, record: dict[str, Any] | None, snapshot: StateSnapshot | None) -> None:
         while not self._over:
             if self._round(record, snapshot, ending=True) and record is not None:
                 record = None
                 if self._plan.output is not None:
                     self._plan.output.commit()
 
-    def _round(self, record: dict[str, Any] | None, snapshot: Snapshot | None, ending: bool) -> bool:
+    def _round(self, record: dict[str, Any] | None, snapshot: StateSnapshot | None, ending: bool) -> bool:
         """Whether a checkpoint was saved."""
         hosts, fault = self._hosts, None
         if record is not None:

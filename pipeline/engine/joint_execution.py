@@ -12,19 +12,19 @@ from typing import Any
 
 import jax
 
-from pipeline.definition.chunk import Chunk, Position, Stopped
-from pipeline.definition.columns import Data
+from pipeline.checkpoint.facts import plain
+from pipeline.checkpoint.store import RunFolder
+from pipeline.data.chunk import Chunk, Position, Stopped
+from pipeline.data.columns import Data
+from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
-from pipeline.definition.hosts import Hosts
-from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Checkpointing, Definition, Sink, Writer
-from pipeline.engine.checkpoints import Checkpoints
+from pipeline.distributed.host_group import HostGroup
+from pipeline.distributed.rendezvous import meet
+from pipeline.engine.checkpointer import Checkpointer
 from pipeline.engine.execution import Execution
-from pipeline.engine.facts import plain
 from pipeline.engine.joint_checkpoints import JointCheckpoints
-from pipeline.engine.meeting import meet
-from pipeline.engine.run_folder import RunFolder
-from pipeline.engine.stats import RunStats, Status
+from pipeline.engine.stats.meters import RunStats, Status
 from pipeline.errors import CheckpointError, HostError, describe_exception
 
 _SUMMED = ("read", "written", "rejected", "dropped")
@@ -37,7 +37,7 @@ class JointExecution(Execution):
     Host 0 has the run's folder, and the others keep their own logs in `hosts/N` inside it.
     """
 
-    _hosts: Hosts | None = None
+    _hosts: HostGroup | None = None
     _joint: JointCheckpoints | None = None
     _watcher: threading.Thread | None = None
     _fault: HostError | None = None
@@ -63,7 +63,7 @@ class JointExecution(Execution):
     def _checkpoints_home(self) -> Path | None:
         return self._root if self._hosts else self.shared.run_dir
 
-    def _open_checkpoints(self, run_dir: Path) -> Checkpoints:
+    def _open_checkpoints(self, run_dir: Path) -> Checkpointer:
         hosts, root = self._hosts, self._root if self._hosts else None
         if hosts is None or root is None:
             return super()._open_checkpoints(run_dir)
@@ -202,10 +202,10 @@ class JointExecution(Execution):
 
 class _Nowhere(Sink, kind="nowhere"):
     def open(self, state: Any, context: Context) -> Writer:
-        return _Discarding()
+        return _DiscardingWriter()
 
 
-class _Discarding(Writer):
+class _DiscardingWriter(Writer):
     def write(self, data: Data, keys: Keys) -> None:
         pass
 

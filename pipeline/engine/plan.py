@@ -9,27 +9,27 @@ import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING
 
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Chunk, Position
+from pipeline.checkpoint.facts import LIMIT, Facts, as_fact, describe_options
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk, Position
+from pipeline.data.position import COUNTS, count_in, losses_in
+from pipeline.data.schema import Schema
 from pipeline.definition.effects import Output, Training
 from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on_cluster
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
-from pipeline.definition.schema import Schema
-from pipeline.definition.tally import COUNTS, count_in, losses_in
-from pipeline.engine.cluster import Connection
 from pipeline.engine.context import NodeContext
 from pipeline.engine.epochs import read_epochs
-from pipeline.engine.facts import LIMIT, Facts, as_fact, describe_options
-from pipeline.engine.group import Group, fuses
-from pipeline.engine.shared import Shared
-from pipeline.engine.stats import Meter
+from pipeline.engine.run_state import RunState
+from pipeline.engine.stats.meters import Meter
 from pipeline.engine.stream import Stream
+from pipeline.engine.workers.dask_connection import ClusterConnection
+from pipeline.engine.workers.fused import FusedStages, fuses
 from pipeline.errors import DefinitionError
 from pipeline.sources.python_source import as_source
 
 if TYPE_CHECKING:
-    from pipeline.engine.cluster_crew import ClusterJob
-    from pipeline.engine.tickets import Crew
+    from pipeline.engine.workers.dask import ClusterJob
+    from pipeline.engine.workers.executor import Executor
 
 logger = logging.getLogger("pipeline")
 
@@ -50,16 +50,16 @@ class Plan:
 
     def __init__(
         self,
-        shared: Shared,
+        shared: RunState,
         definition: Definition,
         prefix: str | None = None,
         whole: bool = False,
         owner: NodeContext | None = None,
-        connection: Connection | None = None,
+        connection: ClusterConnection | None = None,
     ) -> None:
         self._whole = whole
         self._owner = owner
-        self._connection = connection or Connection(definition.cluster)
+        self._connection = connection or ClusterConnection(definition.cluster)
         self._delegated: list[Operator] = []
         if not isinstance(definition.source, Source):
             definition = dataclasses.replace(
@@ -136,7 +136,7 @@ class Plan:
         else:
             self.parts.append(part := Fused([stage], [context]))
             if cluster is not None:
-                from pipeline.engine.cluster_crew import ClusterJob
+                from pipeline.engine.workers.dask import ClusterJob
 
                 source = (self.reader, self.contexts[0]) if last is None else None
                 part.job = ClusterJob(cluster, part.stages, part.contexts, source)
@@ -241,30 +241,30 @@ def _fused(part: Fused, upstream: Stream, position: Position) -> Stream:
     def run() -> Generator[Chunk]:
         if part.job is not None:
             return part.job.run(upstream, position)
-        group = Group(part.stages, part.contexts, position)
+        group = FusedStages(part.stages, part.contexts, position)
         if (eager := group.shared.eager) is not None:
-            from pipeline.engine.eager_group import run_eagerly
+            from pipeline.engine.workers.eager_group import run_eagerly
 
             return run_eagerly(group, eager, upstream, position.get(part.contexts[0].name))
         if group.inline:
             return group.run_inline(upstream)
-        from pipeline.engine.dispatch import Dispatcher
+        from pipeline.engine.workers.dispatch import Dispatcher
 
         return Dispatcher(group, _crew(group), position.get(part.contexts[0].name)).run(upstream)
 
     return Stream(run, part.contexts, None, upstream)
 
 
-def _crew(group: Group) -> Crew:
+def _crew(group: FusedStages) -> Executor:
     """Each kind of worker is imported only by a run that uses it."""
     if group.runner == "process":
-        from pipeline.engine.process_crew import ProcessCrew
+        from pipeline.engine.workers.process import ProcessExecutor
 
-        return ProcessCrew(group)
+        return ProcessExecutor(group)
     if group.is_async:
-        from pipeline.engine.task_crew import TaskCrew
+        from pipeline.engine.workers.tasks import TaskExecutor
 
-        return TaskCrew(group)
-    from pipeline.engine.thread_crew import ThreadCrew
+        return TaskExecutor(group)
+    from pipeline.engine.workers.threads import ThreadExecutor
 
-    return ThreadCrew(group)
+    return ThreadExecutor(group)

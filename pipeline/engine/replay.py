@@ -8,13 +8,13 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.checkpoint.identity import Identity
+from pipeline.checkpoint.resumption import Resumption
+from pipeline.checkpoint.stored import Damaged, Saved, load_checkpoint, numbered, started_with
+from pipeline.data.position import count_in
 from pipeline.definition.nodes import Definition
-from pipeline.definition.stored import Damaged, Saved, load_checkpoint, numbered, started_with
-from pipeline.definition.tally import count_in
-from pipeline.engine.changes import Resumption
-from pipeline.engine.identity import Identity
 from pipeline.engine.plan import Plan
-from pipeline.engine.shared import Shared
+from pipeline.engine.run_state import RunState
 from pipeline.errors import CheckpointError, PipelineWarning
 from pipeline.tracing.errors import NumericsError
 from runners import Coordinator
@@ -30,7 +30,7 @@ def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
     if not run_dir.is_dir():
         raise CheckpointError(f"the run folder {run_dir} does not exist")
     coordinator = Coordinator(grace=grace)
-    shared = Shared(coordinator, run_dir, definition, timeline=False)
+    shared = RunState(coordinator, run_dir, definition, timeline=False)
     shared.started_with = started_with(run_dir, None) or shared.started_with
     try:
         with coordinator:

@@ -17,12 +17,12 @@ from typing import Any, Self
 import anyio
 import anyio.lowlevel
 
-from pipeline.definition.chunk import Chunk, Marks, Position, Stopped
+from pipeline.data.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import seconds
 from pipeline.engine.errand import Errand
 from pipeline.engine.execution import Execution
-from pipeline.engine.stats import RunStats
+from pipeline.engine.stats.meters import RunStats
 from pipeline.errors import PipelineError, StageError
 from pipeline.events import EventLog
 from pipeline.storage.paths import local_path

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Self
 
-from pipeline.definition.chunk import Chunk, Marks, Stopped
-from pipeline.definition.tally import COUNTS, Loss, with_counts, with_losses
+from pipeline.data.chunk import Chunk, Marks, Stopped
+from pipeline.data.position import COUNTS, LostRecords, with_counts, with_losses
 from pipeline.engine.context import NodeContext
 from pipeline.errors import StageError
 
@@ -111,5 +111,5 @@ class Stream:
             self._upstream.close()
 
 
-def _counting(marks: Marks, name: str, before: int, losses: tuple[Loss, ...]) -> Marks:
+def _counting(marks: Marks, name: str, before: int, losses: tuple[LostRecords, ...]) -> Marks:
     return lambda i: with_losses(with_counts(marks(i), {name: before + i}), losses)

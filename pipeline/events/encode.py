@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.events.graphs import Node
+from pipeline.events.graphs import GraphNode
 from pipeline.events.pictures import to_gif, to_pixels, to_png
 from pipeline.formats.protowire import bytes_field, double_field, int_field, varint
 
@@ -81,7 +81,7 @@ def text(tag: str, value: str) -> bytes:
     return _string_tensor(tag, _utf8(value), plugin=b"text")
 
 
-def graph(name: str | None, nodes: Iterable[Node]) -> bytes:
+def graph(name: str | None, nodes: Iterable[GraphNode]) -> bytes:
     graph_def = b"".join(bytes_field(1, _node(node)) for node in nodes)
     if name is None:
         return bytes_field(4, graph_def)
@@ -90,7 +90,7 @@ def graph(name: str | None, nodes: Iterable[Node]) -> bytes:
     return _string_tensor(name, run_metadata, plugin=b"graph_run_metadata_graph", content=b"1")
 
 
-def _node(node: Node) -> bytes:
+def _node(node: GraphNode) -> bytes:
     parts = [bytes_field(1, _utf8(node.name)), bytes_field(2, _utf8(node.op))]
     parts += [bytes_field(3, _utf8(name)) for name in node.inputs]
     if node.detail:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pipeline.errors import did_you_mean
 
 
-class Node(NamedTuple):
+class GraphNode(NamedTuple):
     """One box of a graph. A "/" in `name` nests it in a group; `inputs` are other nodes' names."""
 
     name: str
@@ -18,11 +18,11 @@ class Node(NamedTuple):
     detail: str = ""
 
 
-def checked_nodes(nodes: Iterable[Sequence[Any]]) -> list[Node]:
+def checked_nodes(nodes: Iterable[Sequence[Any]]) -> list[GraphNode]:
     """A private copy of the nodes, refused unless their names are unique and their inputs exist."""
     checked = []
     for given in nodes:
-        node = Node(*given) if isinstance(given, tuple | list) and 2 <= len(given) <= 4 else None
+        node = GraphNode(*given) if isinstance(given, tuple | list) and 2 <= len(given) <= 4 else None
         if (
             node is None
             or not isinstance(node.inputs, tuple | list)

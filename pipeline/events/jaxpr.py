@@ -6,13 +6,13 @@ import re
 from collections import Counter
 from typing import Any
 
-from pipeline.events.graphs import Node
+from pipeline.events.graphs import GraphNode
 
 _CALLS = frozenset({"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"})
 _CONTROL_FLOW = frozenset({"scan", "while", "cond", "shard_map"})
 
 
-def jaxpr_nodes(jaxpr: Any) -> list[Node]:
+def jaxpr_nodes(jaxpr: Any) -> list[GraphNode]:
     """A node for each input, equation and output of what `jax.make_jaxpr` returned, for `EventLog.graph`.
 
     Nested functions, loop bodies, branches and named scopes become groups that open on a click.
@@ -35,13 +35,13 @@ class _Drawing:
     """Nodes so far. A value is stood for by the name of the node that made it, or None for a literal."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[GraphNode] = []
         self._uses: Counter[str] = Counter()
 
     def add(self, scope: str, label: str, op: str, inputs: list[str | None], results: list[Any]) -> str:
         name = self._unique(scope, label)
         shapes = ", ".join(variable.aval.str_short() for variable in results)
-        self.nodes.append(Node(name, op, tuple(dict.fromkeys(filter(None, inputs))), shapes))
+        self.nodes.append(GraphNode(name, op, tuple(dict.fromkeys(filter(None, inputs))), shapes))
         return name
 
     def body(self, jaxpr: Any, scope: str, inputs: list[Any]) -> list[str | None]:

@@ -18,14 +18,14 @@ from pipeline.events import encode, pictures
 from pipeline.events.errors import EventLogError
 from pipeline.events.graphs import checked_nodes
 from pipeline.events.snapshot import as_array, snapshot
-from pipeline.events.writer import Writer
+from pipeline.events.writer import EventWriter
 from pipeline.storage.paths import local_path
 
 _STEP_LIMIT = 2**63
 _PLAIN_NUMBERS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
 
 
-class _Discarding:
+class _NullLog:
     dropped = 0
 
     def put(self, entry: object = None) -> None:
@@ -71,9 +71,9 @@ class EventLog:
         if start_step is not None:
             start_step = _host_step(start_step, "the log's start")
         self._writer = (
-            _Discarding()
+            _NullLog()
             if path is None
-            else Writer(path, start_step, flush_every, max_items, max_bytes, timeout)
+            else EventWriter(path, start_step, flush_every, max_items, max_bytes, timeout)
         )
 
     @property

@@ -26,7 +26,7 @@ _FIRST_BLOCK_SIZE = 4096
 
 
 @dataclass
-class _Cursor:
+class _FilePosition:
     offset: int = 0
     index: int = 0
     unreadable: bool = False
@@ -49,7 +49,7 @@ class EventReader:
         self._location = Location(path)
         self._tags = None if tags is None else [tags] if isinstance(tags, str) else list(tags)
         self._kinds = _chosen_kinds(kinds)
-        self._cursors: defaultdict[str, _Cursor] = defaultdict(_Cursor)
+        self._cursors: defaultdict[str, _FilePosition] = defaultdict(_FilePosition)
         self._plugins: defaultdict[str, dict[str, str]] = defaultdict(dict)
         self._ready: deque[Event] = deque()
         self._cut: dict[str, str] = {}

@@ -33,7 +33,7 @@ _ENTRIES_PER_WRITE = 16384
 _BYTES_PER_WRITE = 1 << 20
 
 
-class Writer:
+class EventWriter:
     """Takes entries from any thread without waiting, and encodes and writes them on a thread of its own."""
 
     def __init__(

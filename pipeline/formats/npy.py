@@ -18,13 +18,13 @@ _NAMELESS = (
 )
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype[Any]
 
 
-def read_header(stream: Any) -> Header:
+def read_header(stream: Any) -> NpyHeader:
     """Raises `ValueError` unless the values that follow in `stream` can be read as they are."""
     npy = np.lib.format
     version = npy.read_magic(stream)
@@ -40,7 +40,7 @@ def read_header(stream: Any) -> Header:
         raise ValueError("it holds Python objects, which are never unpickled; save numbers or text instead")
     if min(shape, default=0) < 0:
         raise ValueError(f"its header gives the shape {shape}")
-    return Header(shape, fortran, _named(dtype))
+    return NpyHeader(shape, fortran, _named(dtype))
 
 
 def _escaped(stream: Any) -> io.BytesIO:

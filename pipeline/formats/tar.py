@@ -19,7 +19,7 @@ _ZEROS = bytes(BLOCK)
 _STEP = 1 << 20
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """`kind` is tar's type flag, and `start` the offset of the first header that describes the member.
 
     A sparse member stores only its `regions`, each an offset and a length; the rest of its `size` is zeros.
@@ -49,7 +49,7 @@ class TarReader:
         self._skip = skip
         self._end = offset
 
-    def __iter__(self) -> Iterator[Member]:
+    def __iter__(self) -> Iterator[TarMember]:
         closed, start = False, self.offset
         extended: dict[bytes, bytes] = {}
         while header := self._stream.read(BLOCK):
@@ -69,7 +69,7 @@ class TarReader:
                 prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else b""
                 name = extended.get(b"GNU.sparse.name") or extended.get(b"path")
                 name = name or (prefix and prefix + b"/") + _text(header[:100])
-                member = Member(name.decode(errors="backslashreplace"), kind, size, start)
+                member = TarMember(name.decode(errors="backslashreplace"), kind, size, start)
                 if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
                     member = self._sparse(member, header, extended, at)
                 yield member
@@ -99,10 +99,10 @@ class TarReader:
             raise DataError(f"the tar file is cut short: it ends inside a member, before byte {self._end}")
         return data
 
-    def content(self, member: Member) -> bytes:
+    def content(self, member: TarMember) -> bytes:
         return self.body(member.size) if member.regions is None else b"".join(self.pieces(member))
 
-    def pieces(self, member: Member) -> Iterator[bytes]:
+    def pieces(self, member: TarMember) -> Iterator[bytes]:
         """The content of `member`, a megabyte at a time."""
         done = 0
         regions = [(0, member.size)] if member.regions is None else member.regions
@@ -111,7 +111,9 @@ class TarReader:
             yield from (self.body(min(_STEP, length - at)) for at in range(0, length, _STEP))
             done = offset + length
 
-    def _sparse(self, member: Member, header: bytes, extended: Mapping[bytes, bytes], at: int) -> Member:
+    def _sparse(
+        self, member: TarMember, header: bytes, extended: Mapping[bytes, bytes], at: int
+    ) -> TarMember:
         """`member` with its regions, which GNU tar has kept in three places over the years."""
         stored = member.size
         if member.kind == b"S":

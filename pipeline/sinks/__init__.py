@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from pipeline.registry import provide
 
 if TYPE_CHECKING:
-    from pipeline.sinks.csv_sink import Csv as csv
-    from pipeline.sinks.jsonl_sink import Jsonl as jsonl
-    from pipeline.sinks.msgpack_sink import Msgpack as msgpack
-    from pipeline.sinks.parquet_sink import Parquet as parquet
-    from pipeline.sinks.tfrecord_sink import TFRecord as tfrecord
+    from pipeline.sinks.csv_sink import CsvSink as csv
+    from pipeline.sinks.jsonl_sink import JsonlSink as jsonl
+    from pipeline.sinks.msgpack_sink import MsgpackSink as msgpack
+    from pipeline.sinks.parquet_sink import ParquetSink as parquet
+    from pipeline.sinks.tfrecord_sink import TFRecordSink as tfrecord
 
 __all__ = ["csv", "jsonl", "msgpack", "parquet", "tfrecord"]
 
@@ -17,10 +17,10 @@ provide(
     "sink",
     __name__,
     {
-        "csv": "csv_sink:Csv",
-        "jsonl": "jsonl_sink:Jsonl",
-        "msgpack": "msgpack_sink:Msgpack",
-        "parquet": "parquet_sink:Parquet",
-        "tfrecord": "tfrecord_sink:TFRecord",
+        "csv": "csv_sink:CsvSink",
+        "jsonl": "jsonl_sink:JsonlSink",
+        "msgpack": "msgpack_sink:MsgpackSink",
+        "parquet": "parquet_sink:ParquetSink",
+        "tfrecord": "tfrecord_sink:TFRecordSink",
     },
 )

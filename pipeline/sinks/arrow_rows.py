@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.definition import trees
-from pipeline.definition.columns import Data, rows_of
-from pipeline.definition.exact import NanFilled, restored
+from pipeline.data import trees
+from pipeline.data.columns import Data, rows_of
+from pipeline.data.exact import NanFilled, restored
 from pipeline.formats.dtypes import is_narrow
 from pipeline.sinks.arrow_types import Unfit, conform, list_array, struct_array, widen
 from pipeline.sinks.rows import fields_of, flat_columns, is_gap, simpler

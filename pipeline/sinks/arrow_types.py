@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.types import is_fixed_size_list, is_floating, is_integer, is_null, is_struct
 
-from pipeline.definition import trees
+from pipeline.data import trees
 
 _BYTES_A_VALUE = 4
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition.columns import Columns, Data, rows_of, take
+from pipeline.data.columns import Columns, Data, rows_of, take
+from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Keys
 from pipeline.errors import DataError
 from pipeline.formats import csv_text
 from pipeline.registry import register
@@ -26,7 +26,7 @@ _may_need_mark = re.compile(r'"\W*(?:\d|\Z)|\n').search
 
 
 @register
-class Csv(RecordSink, kind="csv"):
+class CsvSink(RecordSink, kind="csv"):
     """Write rows as CSV in UTF-8, with a header in every file.
 
     The columns are `fields`, or else the first row's; a row may lack some, but may not have others.
@@ -51,13 +51,13 @@ class Csv(RecordSink, kind="csv"):
 
     def encoder(self, context: Context) -> Encoder:
         tabs = re.search(r"\.tsv(\.\w+)?$", str(self.path), re.IGNORECASE)
-        return _Table(self, self.delimiter or ("\t" if tabs else ","))
+        return _CsvEncoder(self, self.delimiter or ("\t" if tabs else ","))
 
 
-class _Table(RecordEncoder):
+class _CsvEncoder(RecordEncoder):
     title = "CSV"
 
-    def __init__(self, sink: Csv, delimiter: str) -> None:
+    def __init__(self, sink: CsvSink, delimiter: str) -> None:
         super().__init__(sink.codec())
         self._delimiter = delimiter
         self._escape = sink.escape_formulas

@@ -10,8 +10,8 @@ import shutil
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
-from pipeline.definition.columns import Data, rows_of
-from pipeline.definition.keys import Keys
+from pipeline.data.columns import Data, rows_of
+from pipeline.data.keys import Keys
 from pipeline.sinks.rows import REFUSALS, flat_columns, refusal
 from pipeline.sinks.spool import Extent, Spool
 

@@ -13,7 +13,7 @@ from pipeline.definition.nodes import Sink, Writer
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.sinks.encoder import Encoder
 from pipeline.sinks.file_writer import FileWriter, reporting
-from pipeline.sinks.place import Place
+from pipeline.sinks.place import OutputLocation
 from pipeline.sinks.standard_output import PrintedFile, StreamWriter
 from pipeline.storage.locks import Busy
 
@@ -71,7 +71,7 @@ class FileSink(Sink):
                 raise self.refuse(f'{option} needs a folder, such as "out/", not "{self.path}"', option)
 
     def _open(self, path: str, overwrite: bool, encoder: Encoder, state: Any, context: Context) -> Writer:
-        place = Place(path, self.suffix(), context.shard)
+        place = OutputLocation(path, self.suffix(), context.shard)
         limit = self.part_bytes or (None if place.single or self.part_rows else PART_BYTES)
         writer = FileWriter(place, encoder, context, self.part_rows, limit)
         with reporting(path):
@@ -96,7 +96,7 @@ class FileSink(Sink):
                 raise
         return writer
 
-    def _replaces(self, place: Place, overwrite: bool, context: Context) -> bool:
+    def _replaces(self, place: OutputLocation, overwrite: bool, context: Context) -> bool:
         existing = place.existing()
         shared = place.single and context.shard[1] > 1
         if existing and not overwrite:

@@ -17,13 +17,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline.definition.columns import Data, take
+from pipeline.data.columns import Data, take
+from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Writer
 from pipeline.errors import CheckpointError, StageError
 from pipeline.sinks.encoder import Encoder
-from pipeline.sinks.place import Place
+from pipeline.sinks.place import OutputLocation
 from pipeline.sinks.spool import Extent, Spool
 from pipeline.storage.atomic import commit, sync
 
@@ -53,7 +53,12 @@ class FileWriter(Writer):
     """Writes to a place that is already locked, and unlocks it in `close`. Call `start` or `resume` first."""
 
     def __init__(
-        self, place: Place, encoder: Encoder, context: Context, part_rows: int | None, part_bytes: int | None
+        self,
+        place: OutputLocation,
+        encoder: Encoder,
+        context: Context,
+        part_rows: int | None,
+        part_bytes: int | None,
     ) -> None:
         self._place = place
         self._encoder = encoder

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition.exact import restored
+from pipeline.data.exact import restored
 from pipeline.sinks.rows import simpler
 
 _REALS = frozenset({np.float16, np.float32, np.float64})

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition.columns import Columns
+from pipeline.data.columns import Columns
 from pipeline.definition.context import Context
 from pipeline.registry import register
 from pipeline.sinks.encoder import Encoder, RecordEncoder
@@ -17,7 +17,7 @@ from pipeline.sinks.rows import is_plain, named
 
 
 @register
-class Jsonl(RecordSink, kind="jsonl"):
+class JsonlSink(RecordSink, kind="jsonl"):
     """Write each row as one line of JSON, in UTF-8. Arrays become lists.
 
     NaN is written as `null` and an infinity is refused, unless `allow_nan` asks for Python's `NaN` and
@@ -28,10 +28,10 @@ class Jsonl(RecordSink, kind="jsonl"):
     allow_nan: bool = False
 
     def encoder(self, context: Context) -> Encoder:
-        return _Lines(self.codec(), self.allow_nan)
+        return _JsonlEncoder(self.codec(), self.allow_nan)
 
 
-class _Lines(RecordEncoder):
+class _JsonlEncoder(RecordEncoder):
     title = "JSON"
 
     def __init__(self, compression: str | None, allow_nan: bool) -> None:

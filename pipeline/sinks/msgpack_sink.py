@@ -13,14 +13,14 @@ from pipeline.sinks.rows import named, simpler
 
 
 @register
-class Msgpack(RecordSink, kind="msgpack"):
+class MsgpackSink(RecordSink, kind="msgpack"):
     """Write each row as one msgpack value. Arrays keep their shape and dtype."""
 
     def encoder(self, context: Context) -> Encoder:
-        return _Values(self.codec())
+        return _MsgpackEncoder(self.codec())
 
 
-class _Values(RecordEncoder):
+class _MsgpackEncoder(RecordEncoder):
     title = "msgpack"
 
     def __init__(self, compression: str | None) -> None:

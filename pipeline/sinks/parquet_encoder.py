@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.definition.columns import Data, take
+from pipeline.data.columns import Data, take
+from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Keys
 from pipeline.errors import DataError
 from pipeline.sinks.arrow_rows import to_arrow
 from pipeline.sinks.arrow_types import Unfit, conform, members, storable, weights, widen, with_zones

@@ -12,7 +12,7 @@ from pipeline.sinks.file_sink import FileSink
 
 
 @register
-class Parquet(FileSink, kind="parquet"):
+class ParquetSink(FileSink, kind="parquet"):
     """Write rows as Parquet. Arrays become nested lists of their dtype, of fixed size if their shape is.
 
     A column widens to hold what comes late (a value after nulls, floats after integers, a new field); a value

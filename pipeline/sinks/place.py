@@ -15,7 +15,7 @@ _STAGING = ".pipectl"
 _SHARD = r"(?:-(\d{5,})-of-(\d{5,}))?"
 
 
-class Place:
+class OutputLocation:
     """One file, or one shard's part files in a folder. `suffix` is that of parts, such as `.jsonl.gz`."""
 
     def __init__(self, path: str, suffix: str, shard: tuple[int, int]) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import exact, trees
-from pipeline.definition.columns import Columns, Data
-from pipeline.definition.keys import Key
+from pipeline.data import exact, trees
+from pipeline.data.columns import Columns, Data
+from pipeline.data.keys import Key
 from pipeline.errors import DataError
 
 VALUE_FIELD = "value"

@@ -9,15 +9,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pipeline.definition.columns import Data, take
-from pipeline.definition.keys import Keys
+from pipeline.data.columns import Data, take
+from pipeline.data.keys import Keys
 from pipeline.definition.nodes import Writer
 from pipeline.sinks.encoder import Encoder
 from pipeline.sinks.file_writer import VERSION, check_version, reporting
 from pipeline.sinks.spool import Spool
 
 
-class _Output(io.BytesIO):
+class _StdoutBuffer(io.BytesIO):
     def write(self, blob: Any) -> int:
         try:
             sys.stdout.flush()
@@ -43,7 +43,7 @@ class StreamWriter(Writer):
 
     def __init__(self, encoder: Encoder, state: Any) -> None:
         self._encoder = encoder
-        self._spool = Spool(_Output())
+        self._spool = Spool(_StdoutBuffer())
         if state:
             check_version(state, "standard output")
             self._spool.extent.length = state["length"]
@@ -80,7 +80,7 @@ class PrintedFile(Writer):
         self._writer.commit()
         if self._final:
             with self._path.open("rb") as file:
-                shutil.copyfileobj(file, _Output())
+                shutil.copyfileobj(file, _StdoutBuffer())
 
     def close(self, resumable: bool) -> None:
         self._writer.close(resumable)

@@ -14,14 +14,14 @@ from pipeline.sinks.rows import fields_of, named, simpler
 
 
 @register
-class TFRecord(RecordSink, kind="tfrecord"):
+class TFRecordSink(RecordSink, kind="tfrecord"):
     """Write each row as a `tf.train.Example`. Floats get 32 bits; a nested field is `outer/inner`."""
 
     def encoder(self, context: Context) -> Encoder:
-        return _Examples(self.codec())
+        return _ExampleEncoder(self.codec())
 
 
-class _Examples(RecordEncoder):
+class _ExampleEncoder(RecordEncoder):
     title = "a tf.train.Example"
 
     def record(self, row: Any) -> bytes:

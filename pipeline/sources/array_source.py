@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.definition.chunk import Block
-from pipeline.definition.columns import Columns, Data
+from pipeline.data.chunk import Block
+from pipeline.data.columns import Columns, Data
+from pipeline.data.keys import Index, Keys, RowKeys, as_array
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Index, Keys, RowKeys, as_array
 from pipeline.definition.nodes import Reader
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.formats.npy import read_header
 from pipeline.registry import register
@@ -35,7 +35,7 @@ from pipeline.sources.reading.names import suffix_of
 from pipeline.sources.reading.pool import PoolKeys
 from pipeline.sources.reading.sampling import look_into
 from pipeline.sources.reading.streams import DataFile
-from pipeline.sources.reading.watch import Watch
+from pipeline.sources.reading.watch import ChangeWatcher
 from pipeline.sources.tables.array_tables import Form, JoinedArrays
 from pipeline.sources.tables.fields import NeedsOption, matching
 
@@ -47,7 +47,7 @@ _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib
 
 
 @register
-class Numpy(FileSource, kind="numpy"):
+class NumpySource(FileSource, kind="numpy"):
     """The rows of arrays, as dicts: an .npy file's under `field`, and an .npz file's under their own names.
 
     `columns` picks arrays of an .npz file, or fields of a structured array. Uncompressed local files are
@@ -102,7 +102,7 @@ class Numpy(FileSource, kind="numpy"):
         return FileReader(self, files, context)
 
 
-class _Member(NamedTuple):
+class _StoredArray(NamedTuple):
     """An array whose values come next in `stream`, and at `offset` in the file unless they are compressed."""
 
     stream: Any
@@ -156,7 +156,7 @@ class _Member(NamedTuple):
         return data
 
 
-def _member(stream: Any, name: str, offset: int | None, size: int | None) -> _Member:
+def _member(stream: Any, name: str, offset: int | None, size: int | None) -> _StoredArray:
     try:
         shape, fortran, dtype = read_header(stream)
     except ValueError as error:
@@ -169,7 +169,7 @@ def _member(stream: Any, name: str, offset: int | None, size: int | None) -> _Me
         stream.seek(end)
         _check_end(stream)
         stream.seek(start)
-    return _Member(stream, shape, fortran, dtype, None if offset is None else offset + start)
+    return _StoredArray(stream, shape, fortran, dtype, None if offset is None else offset + start)
 
 
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
@@ -215,7 +215,9 @@ class _Arrays(Format):
         return Schema() if self.joined is None else self.joined.schema()
 
     @contextlib.contextmanager
-    def members(self, file: DataFile, names: dict[str, None] | None = None) -> Iterator[dict[str, _Member]]:
+    def members(
+        self, file: DataFile, names: dict[str, None] | None = None
+    ) -> Iterator[dict[str, _StoredArray]]:
         """The file's arrays, which have the same length. An .npy file's is under the empty name."""
         with contextlib.ExitStack() as cleanup:
             try:
@@ -257,7 +259,7 @@ class _Arrays(Format):
 
     def _archive(
         self, archive: zipfile.ZipFile, stored: Any, cleanup: contextlib.ExitStack
-    ) -> dict[str, _Member]:
+    ) -> dict[str, _StoredArray]:
         entries, members = _entries(archive), {}
         # A file that lacks all the chosen arrays still has rows, which another array counts.
         for name in self._chosen(list(entries)) or list(entries)[:1]:
@@ -278,12 +280,12 @@ class _Arrays(Format):
             else {self.field: array}
         )
 
-    def table(self, file: DataFile) -> _Table | None:
+    def table(self, file: DataFile) -> _NpyRows | None:
         """The file's rows for random access, or `None` unless it is local and uncompressed."""
         if file.filesystem is None:
             with contextlib.suppress(DataError), self.members(file) as members:
                 if all(member.offset is not None for member in members.values()):
-                    return _Table(self, file, members)
+                    return _NpyRows(self, file, members)
         return None
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
@@ -312,18 +314,18 @@ class _Arrays(Format):
             return _seeks(members)
 
 
-def _seeks(members: Mapping[str, _Member]) -> bool:
+def _seeks(members: Mapping[str, _StoredArray]) -> bool:
     return "" in members and members[""].offset is not None
 
 
-def _step(members: Mapping[str, _Member], size: int) -> int:
+def _step(members: Mapping[str, _StoredArray], size: int) -> int:
     return max(1, size // max(1, sum([member.row_bytes for member in members.values()])))
 
 
-class _Table:
+class _NpyRows:
     """The rows of an uncompressed local file."""
 
-    def __init__(self, format: _Arrays, file: DataFile, members: Mapping[str, _Member]) -> None:
+    def __init__(self, format: _Arrays, file: DataFile, members: Mapping[str, _StoredArray]) -> None:
         self.file = file
         self.length = next(iter(members.values())).shape[0]
         self.nbytes = sum(member.nbytes for member in members.values())
@@ -362,7 +364,7 @@ class _Table:
 class _ShuffledReader(IndexedReader):
     """A full shuffle, in the same order whether or not the rows fit `shuffle_bytes`."""
 
-    def __init__(self, source: Numpy, context: Context, tables: list[_Table]) -> None:
+    def __init__(self, source: NumpySource, context: Context, tables: list[_NpyRows]) -> None:
         lengths = [table.length for table in tables]
         super().__init__(context, sum(lengths))
         self._source = source
@@ -370,7 +372,7 @@ class _ShuffledReader(IndexedReader):
         self._tables = tables
         self._form = tables[0].form()
         self._fits = sum(table.nbytes for table in tables) <= source.shuffle_bytes
-        self._watch = Watch(self._files, context)
+        self._watch = ChangeWatcher(self._files, context)
         self._starts = np.cumsum([0, *lengths])
         self._origins = [(file.name, i, range(lengths[i]), None) for i, file in enumerate(self._files)]
 
@@ -382,7 +384,7 @@ class _ShuffledReader(IndexedReader):
         self._watch.check()
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
-        index, rows = as_array(index), _Table.take if self._fits else _Table.gather
+        index, rows = as_array(index), _NpyRows.take if self._fits else _NpyRows.gather
         if len(self._tables) == 1:
             fields = rows(self._tables[0], index)
             keys: Keys = RowKeys(self.context.name, index, epoch, self._files[0].name)

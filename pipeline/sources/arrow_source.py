@@ -15,12 +15,12 @@ from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.remote import exclusive
 from pipeline.sources.reading.retries import retrying
 from pipeline.sources.reading.streams import DataFile, without_secrets
-from pipeline.sources.table_source import Table
+from pipeline.sources.table_source import TableSource
 from pipeline.sources.tables.fields import Fields, NeedsOption
 
 
 @register
-class Arrow(Table, kind="arrow"):
+class ArrowSource(TableSource, kind="arrow"):
     """Rows of Arrow IPC files and streams, and of Feather files, as dicts.
 
     A folder that Hugging Face's `save_to_disk` wrote gives the rows of that data set. If it holds several

@@ -13,7 +13,7 @@ from pipeline.registry import register
 from pipeline.sources.reading.coding import Encoding, check_encoding
 from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.streams import DataFile
-from pipeline.sources.table_source import Table
+from pipeline.sources.table_source import TableSource
 from pipeline.sources.tables.fields import Fields, NeedsOption
 
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "\\s+": " "}
@@ -26,7 +26,7 @@ _TYPES = {
 
 
 @register
-class Csv(Table, kind="csv"):
+class CsvSource(TableSource, kind="csv"):
     """Rows of delimited text, as dicts. A missing cell is `None` in a row and NaN in a numeric batch.
 
     `delimiter`, `decimal`, `header` and `types` are worked out from the data unless they are given; a file

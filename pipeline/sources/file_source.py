@@ -34,11 +34,11 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, Literal
 
-from pipeline.definition.chunk import Block
+from pipeline.data.chunk import Block
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Reader, Source
 from pipeline.definition.options import Count, Paths, Role, Size
-from pipeline.definition.schema import Schema
 from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
 from pipeline.sources.reading.blocks import report
@@ -46,14 +46,14 @@ from pipeline.sources.reading.elsewhere import Delegable, Loader, Workers, visib
 from pipeline.sources.reading.file_set import describe_files
 from pipeline.sources.reading.format import Cursor, Format
 from pipeline.sources.reading.listing import BadLocation
-from pipeline.sources.reading.locations import Finder
+from pipeline.sources.reading.locations import FileFinder
 from pipeline.sources.reading.names import is_bookkeeping, suffix_of, unpacked_name
 from pipeline.sources.reading.parts import Part, deal, split, whole
 from pipeline.sources.reading.pool import Pool, PoolReader
 from pipeline.sources.reading.scanning import RecordLoader, Scanned
 from pipeline.sources.reading.streaming import LANES, Streaming
 from pipeline.sources.reading.streams import DataFile, without_secrets
-from pipeline.sources.reading.watch import Watch
+from pipeline.sources.reading.watch import ChangeWatcher
 from runners import size_of
 
 PIECE_BYTES = 1 << 20
@@ -88,7 +88,7 @@ class Located(Source):
 
     def find(self, context: Context) -> list[DataFile]:
         """At least one file. Raises `DefinitionError` otherwise."""
-        finder = Finder(
+        finder = FileFinder(
             self.suffixes, self.storage_options or {}, self.retries, self.sort == "number", context
         )
         try:
@@ -158,7 +158,7 @@ class FileReader(Reader, Delegable):
         self._bytes = sum([file.size or 0 for file in files])
         self._size = min(LANE_BYTES if context.shuffle else PIECE_BYTES, 1 + source.shuffle_bytes // LANES)
         self._loaded: PoolReader | None = None
-        self._watch = Watch(files, context)
+        self._watch = ChangeWatcher(files, context)
         self._workers: Workers | None = None
         self._may_fit = context.shuffle and not self.live
         # A pipe may stay silent for long, and opening a run must not wait for it.

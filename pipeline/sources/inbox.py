@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from pipeline.definition.chunk import Stopped
-from pipeline.definition.copies import NUMBERS, copy_item
+from pipeline.data.chunk import Stopped
+from pipeline.data.copies import NUMBERS, copy_item
 from pipeline.sources.indexed import BLOCK_BYTES, BLOCK_ITEMS, BLOCK_SECONDS
 from runners import Coordinator, Queue, QueueClosed, size_of
 

@@ -8,12 +8,12 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from pipeline.definition.chunk import Block
-from pipeline.definition.columns import Data
+from pipeline.data.chunk import Block
+from pipeline.data.columns import Data
+from pipeline.data.keys import Index, Keys, as_array
+from pipeline.data.randomness import Permutation
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Index, Keys, as_array
 from pipeline.definition.nodes import Reader
-from pipeline.definition.randomness import Permutation
 from runners import size_of
 
 BLOCK_ITEMS = 8192

@@ -16,16 +16,16 @@ from typing import Any
 
 import anyio
 
-from pipeline.definition import columns
-from pipeline.definition.chunk import Block
+from pipeline.checkpoint.fingerprint.code import Code
+from pipeline.checkpoint.fingerprint.data import RunningChecksum
+from pipeline.data import columns
+from pipeline.data.chunk import Block
+from pipeline.data.keys import Key, RowKeys, as_array
+from pipeline.data.randomness import stable
 from pipeline.definition.context import Context
-from pipeline.definition.fingerprint.code import Code
-from pipeline.definition.fingerprint.data import RunningChecksum
-from pipeline.definition.keys import Key, RowKeys, as_array
 from pipeline.definition.nodes import Reader
-from pipeline.definition.randomness import stable
 from pipeline.errors import CheckpointError, DataError, StageError
-from pipeline.sources.producer import Producer, Snapshot
+from pipeline.sources.producer import IteratorProducer, Snapshot
 from runners import Queue, QueueClosed, size_of
 
 SHUFFLE_ITEMS = 10_000
@@ -40,7 +40,7 @@ _ADVICE = (
 
 
 @dataclasses.dataclass
-class _Run:
+class _YieldedItems:
     """Some items, the number of the `first`, and the snapshots that serve them.
 
     `checksum` gives that of all the epoch's items before a number. An iterator with snapshots has none.
@@ -84,7 +84,9 @@ class IteratedReader(Reader):
             )
         self._had_items = not empty
 
-    def _checked(self, runs: Iterator[_Run], count: int, start: int, expected: Any) -> Iterator[_Run]:
+    def _checked(
+        self, runs: Iterator[_YieldedItems], count: int, start: int, expected: Any
+    ) -> Iterator[_YieldedItems]:
         """The items from `start` on. Raises `CheckpointError` if the replay is not as `expected`."""
         running = None if count else RunningChecksum()
         needed = expected[0] if expected else start
@@ -111,9 +113,9 @@ class IteratedReader(Reader):
             f"position was saved. {_ADVICE}"
         )
 
-    def _runs(self, epoch: int, count: int, snapshot: Snapshot | None) -> Generator[_Run]:
+    def _runs(self, epoch: int, count: int, snapshot: Snapshot | None) -> Generator[_YieldedItems]:
         context = self._context
-        producer = Producer(
+        producer = IteratorProducer(
             context, functools.partial(self._make, epoch), self._is_async, count, snapshot, self.live
         )
         if context.eager is not None and not self.live:
@@ -121,7 +123,7 @@ class IteratedReader(Reader):
                 contextlib.closing(producer),
                 contextlib.closing(producer.pulled(context.eager, epoch)) as pulled,
             ):
-                yield from itertools.starmap(_Run, pulled)
+                yield from itertools.starmap(_YieldedItems, pulled)
             return
         context.coordinator.start(producer.runner)
         with contextlib.closing(producer), context.on_stop(producer.stop):
@@ -138,10 +140,10 @@ class IteratedReader(Reader):
                     break
                 while len(producer.snapshots) > 1 and producer.snapshots[1][0] <= count:
                     producer.snapshots.popleft()
-                yield _Run(count, items, list(producer.snapshots.copy()))
+                yield _YieldedItems(count, items, list(producer.snapshots.copy()))
                 count += len(items)
         if context.stopping and (rest := self._left_at_stop()):
-            yield _Run(count, rest, [])
+            yield _YieldedItems(count, rest, [])
 
     def _left_at_stop(self) -> list[Any]:
         return []
@@ -151,7 +153,7 @@ class IteratedReader(Reader):
         index, shards = self._context.shard
         return range((index - first) % shards, count, shards)
 
-    def _in_order(self, run: _Run, epoch: int) -> Block:
+    def _in_order(self, run: _YieldedItems, epoch: int) -> Block:
         first, snapshots, checksum, total = run.first, run.snapshots, run.checksum, len(run.items)
         mine = self._mine(first, total)
 
@@ -162,23 +164,25 @@ class IteratedReader(Reader):
         rows = range(first + mine.start, first + total, mine.step)
         return Block(columns.take(run.items, mine), RowKeys(self._context.name, rows, epoch), state)
 
-    def _shuffled(self, runs: Iterator[_Run], epoch: int, done: int, expected: Any) -> Iterator[Block]:
-        window, size = _Run(0, [], []), 0
+    def _shuffled(
+        self, runs: Iterator[_YieldedItems], epoch: int, done: int, expected: Any
+    ) -> Iterator[Block]:
+        window, size = _YieldedItems(0, [], []), 0
         for run in runs:
             for at, item in enumerate(run.items):
                 if not window.items:
-                    window = _Run(run.first + at, [], run.snapshots)
+                    window = _YieldedItems(run.first + at, [], run.snapshots)
                 window.items.append(item)
                 window.checksum = run.checksum
                 size += size_of(item)
                 if len(window.items) >= SHUFFLE_ITEMS or size >= SHUFFLE_BYTES:
                     yield from self._window(window, epoch, done, expected)
-                    window, size, done = _Run(0, [], []), 0, 0
+                    window, size, done = _YieldedItems(0, [], []), 0, 0
         # A window cut short by a stop is not the one that a resumed run would make.
         if window.items and (self.live or not self._context.stopping):
             yield from self._window(window, epoch, done, expected)
 
-    def _window(self, window: _Run, epoch: int, done: int, expected: Any) -> Iterator[Block]:
+    def _window(self, window: _YieldedItems, epoch: int, done: int, expected: Any) -> Iterator[Block]:
         context, start, end = self._context, window.first, window.first + len(window.items)
         if done and expected and expected[0] != end:  # More items would be shuffled in another order.
             raise self._other_items(expected[0])

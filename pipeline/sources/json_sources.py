@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.reading.coding import Coding, Encoding
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.json_arrays import element_ends
-from pipeline.sources.reading.lines import Run, read_runs
+from pipeline.sources.reading.lines import LineRun, read_runs
 from pipeline.sources.reading.sampling import sampled_schema
 from pipeline.sources.reading.streams import DataFile
-from pipeline.sources.text_source import Encoded, Lines, split_lines
+from pipeline.sources.text_source import EncodedSource, Lines, split_lines
 
 MAX_NESTING = 200
 _HEAD_BYTES = 1 << 16
@@ -44,7 +44,7 @@ class _WithExponent(str):
     __slots__ = ()
 
 
-def _mark_exponents(records: list[str], run: Run) -> list[str]:
+def _mark_exponents(records: list[str], run: LineRun) -> list[str]:
     octets = np.frombuffer(run.buffer, np.uint8)
     digit = octets - ord("0") < 10
     found = digit[:-4] & (octets[1:-3] | 32 == ord("e")) & digit[3:-1] & digit[4:]
@@ -56,7 +56,7 @@ def _mark_exponents(records: list[str], run: Run) -> list[str]:
 class _JsonLines(Lines):
     raw = True
 
-    def piece(self, file: DataFile, run: Run) -> Piece:
+    def piece(self, file: DataFile, run: LineRun) -> Piece:
         lines = _mark_exponents(split_lines(run), run)
         if lines and run.after.row == len(lines):
             self._check_start(file, lines[0].strip(), alone=len(lines) == 1 and run.last)
@@ -113,13 +113,13 @@ def _check_nesting(item: Any) -> None:
 class _JsonArray(_JsonLines):
     """Spark and Hugging Face name JSON Lines `.json` too, so a file that starts with `{` is read as that."""
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[Run]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
         coding = self.encoding.of(file)
         if not _is_array(file, coding):
             return super().runs(file, start, size)
         return coding, read_runs(file, coding, start, size, ends=element_ends, patience=self.patience)
 
-    def piece(self, file: DataFile, run: Run) -> Piece:
+    def piece(self, file: DataFile, run: LineRun) -> Piece:
         if run.regular:
             return super().piece(file, run)
         elements, lines = [], np.array(run.lines)
@@ -150,7 +150,7 @@ def _is_array(file: DataFile, coding: Coding) -> bool:
 
 
 @register
-class Json(Encoded, kind="json"):
+class JsonSource(EncodedSource, kind="json"):
     """The records of files that each hold one JSON array. A file need not fit in memory.
 
     A file with an object on each line is read too. The files are UTF-8 unless `encoding` names another.
@@ -163,7 +163,7 @@ class Json(Encoded, kind="json"):
 
 
 @register
-class Jsonl(Encoded, kind="jsonl"):
+class JsonlSource(EncodedSource, kind="jsonl"):
     """The JSON value on each line that is not blank. The files are UTF-8 unless `encoding` names another."""
 
     suffixes = (".jsonl", ".ndjson", ".jsonlines")

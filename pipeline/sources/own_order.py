@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from pipeline.data.copies import derives
 from pipeline.definition.context import Context
-from pipeline.definition.copies import derives
 
 
 def _parts(data: Any) -> list[Any]:

@@ -8,12 +8,12 @@ from pipeline.definition.context import Context
 from pipeline.registry import register
 from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.streams import DataFile
-from pipeline.sources.table_source import Table
+from pipeline.sources.table_source import TableSource
 from pipeline.sources.tables.fields import Fields, NeedsOption
 
 
 @register
-class Parquet(Table, kind="parquet"):
+class ParquetSource(TableSource, kind="parquet"):
     """Rows of Parquet files, as dicts. Only the `columns` asked for are read.
 
     Folders named `NAME=VALUE` below the given path add those fields.

@@ -12,11 +12,11 @@ from typing import Any
 
 import anyio.lowlevel
 
-from pipeline.definition import stored
+from pipeline.checkpoint import stored
+from pipeline.data.copies import copy_item
+from pipeline.data.keys import Key
 from pipeline.definition.context import Context
-from pipeline.definition.copies import copy_item
 from pipeline.definition.eager import Eager
-from pipeline.definition.keys import Key
 from pipeline.errors import StageError, describe_exception, unwrapped
 from pipeline.sources.inbox import Inbox
 from runners import QueueClosed, TaskRunner, ThreadRunner
@@ -30,11 +30,11 @@ _SNAPSHOT_SECONDS = 0.01
 _TURN_SECONDS = 0.001
 
 
-class _Halt(BaseException):
+class _StopIterating(BaseException):
     pass
 
 
-class Producer:
+class IteratorProducer:
     """Adds the items of `make()` from number `start` on, getting there from `snapshot` or from the first."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Producer:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except _Halt:
+        except _StopIterating:
             pass
         except BaseException as error:
             if self.runner.cancelled and not isinstance(error, Exception):
@@ -121,7 +121,7 @@ class Producer:
     def _begin(self) -> None:
         self._begun = True
         if self.inbox.halted:
-            raise _Halt
+            raise _StopIterating
 
     def _run(self) -> None:
         inbox = self.inbox
@@ -133,7 +133,7 @@ class Producer:
                     return
             while not inbox.halted and inbox.add(items):
                 while not inbox.halted and inbox.is_full():
-                    if next(inbox.emptied, _Halt) is _Halt:
+                    if next(inbox.emptied, _StopIterating) is _StopIterating:
                         return
 
     def _with_snapshots(self, iterator: Iterator[Any], keeper: Any) -> Iterator[Any]:
@@ -174,9 +174,9 @@ class Producer:
                         try:
                             await self.inbox.emptied.get()
                         except QueueClosed:
-                            raise _Halt from None
+                            raise _StopIterating from None
                 if self.inbox.halted:
-                    raise _Halt
+                    raise _StopIterating
                 if keeper is not None:
                     self._take_snapshot(keeper, self._count)
                 if time.perf_counter() > self._turn_ends:

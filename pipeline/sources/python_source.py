@@ -8,12 +8,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
+from pipeline.data.randomness import generator
 from pipeline.definition.context import Context
 from pipeline.definition.declaration import caller
 from pipeline.definition.functions import bind, check_calls, is_async, is_async_generator, keywords
 from pipeline.definition.nodes import Definition, Reader, Source
 from pipeline.definition.options import Args, Function, Role
-from pipeline.definition.randomness import generator
 from pipeline.errors import DefinitionError
 from pipeline.registry import register
 from pipeline.sources.iterated import IteratedReader, QueueReader

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns, trees
-from pipeline.definition.chunk import Block
-from pipeline.definition.columns import Columns, Data
+from pipeline.checkpoint.fingerprint.code import Code
+from pipeline.checkpoint.fingerprint.data import InMemory
+from pipeline.data import columns, trees
+from pipeline.data.chunk import Block
+from pipeline.data.columns import Columns, Data
+from pipeline.data.copies import IMMUTABLE, copy_item, derives, detach
+from pipeline.data.keys import Index, Keys, RowKeys, as_array, pick
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.copies import IMMUTABLE, copy_item, derives, detach
-from pipeline.definition.fingerprint.code import Code
-from pipeline.definition.fingerprint.data import InMemory
-from pipeline.definition.keys import Index, Keys, RowKeys, as_array, pick
-from pipeline.definition.schema import Schema
 from pipeline.errors import DefinitionError, StageError, describe_exception
 from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader
 from pipeline.sources.own_order import set_epoch

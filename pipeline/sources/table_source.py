@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY
 from pipeline.sources.file_source import FileSource
 
 
-class Table(FileSource):
+class TableSource(FileSource):
     """`columns` are the ones to read. `stack` makes fields that each hold several columns, as one array.
 
     Both take names, or patterns such as `pixel*`, whose matches come in the file's order.

@@ -11,9 +11,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from pipeline.errors import DataError, StageError
-from pipeline.formats.tar import Member, TarReader
+from pipeline.formats.tar import TarMember, TarReader
 from pipeline.sources.reading.compression import COMPRESSION_SUFFIXES
-from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.reading.streams import ByteStream, DataFile
 
 _SURVEY_BYTES = 4 << 20
 _SURVEY_SAMPLES = 100_000
@@ -29,7 +29,7 @@ Sample = tuple[str, frozenset[str]]
 
 def sample_members(
     reader: TarReader, last_dot: bool, keeps_notes: bool = False
-) -> Iterator[tuple[str, str, Member]]:
+) -> Iterator[tuple[str, str, TarMember]]:
     """The members that belong to samples, each after its sample's key and its field."""
     for member in reader:
         folder, slash, name = member.name.rpartition("/")
@@ -46,7 +46,7 @@ def _is_note(path: str) -> bool:
     return top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
 
 
-def _samples(stream: Stream, last_dot: bool) -> Iterator[Sample]:
+def _samples(stream: ByteStream, last_dot: bool) -> Iterator[Sample]:
     # Reading meets a fault again, in its place among the records.
     with contextlib.suppress(DataError):
         members = sample_members(TarReader(stream, skip=stream.skip), last_dot)

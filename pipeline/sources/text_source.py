@@ -7,13 +7,13 @@ import dataclasses
 from collections.abc import Generator, Sequence
 from dataclasses import KW_ONLY
 
-from pipeline.definition.columns import Columns, objects
+from pipeline.data.columns import Columns, objects
 from pipeline.definition.context import Context
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.coding import Coding, Encoding, check_encoding
 from pipeline.sources.reading.format import Cursor, Format, Piece
-from pipeline.sources.reading.lines import LineFormat, Run, read_runs
+from pipeline.sources.reading.lines import LineFormat, LineRun, read_runs
 from pipeline.sources.reading.streams import DataFile
 
 
@@ -23,7 +23,7 @@ class Lines(LineFormat):
 
     keep_blank: bool = False
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[Run]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
         coding = self.encoding.of(file)
         blank = b"" if self.keep_blank else b" \t\r\n"
         return coding, read_runs(file, coding, start, size, blank=blank, patience=self.patience)
@@ -34,18 +34,18 @@ class Lines(LineFormat):
             for run in runs:
                 yield self.piece(file, run.as_utf8(coding))
 
-    def piece(self, file: DataFile, run: Run) -> Piece:
+    def piece(self, file: DataFile, run: LineRun) -> Piece:
         lines = split_lines(run)
         return Piece(
             Columns({"text": objects(lines)}, len(lines)), run.rows, run.after, run.lines, run.faults
         )
 
 
-def split_lines(run: Run) -> list[str]:
+def split_lines(run: LineRun) -> list[str]:
     return run.buffer.decode().replace("\r\n", "\n").split("\n")[:-1]
 
 
-class Encoded(FileSource):
+class EncodedSource(FileSource):
     """A source of text files, which are UTF-8 unless `encoding` names another."""
 
     _: KW_ONLY
@@ -56,7 +56,7 @@ class Encoded(FileSource):
 
 
 @register
-class Text(Encoded, kind="text"):
+class TextSource(EncodedSource, kind="text"):
     """`{"text": line}` for each line, without its line break. `skip_blank` leaves out blank ones.
 
     The files are UTF-8 unless `encoding` names another.

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError, did_you_mean
 from pipeline.formats.example import UnexpectedList, decode_example, read_features
 from pipeline.formats.framing import FramingError, RecordReader
@@ -18,14 +18,14 @@ from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.format import Cursor, Format, RecordFormat
 from pipeline.sources.reading.sampling import sampled_files, sampled_schema
-from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.reading.streams import ByteStream, DataFile
 
 _SURVEY_RECORDS = 2048
 _SURVEY_BYTES = 1 << 20
 
 
 @register
-class TFRecord(FileSource, kind="tfrecord"):
+class TFRecordSource(FileSource, kind="tfrecord"):
     """Read `tf.train.Example` or `SequenceExample` records, with their checksums verified.
 
     A feature is either one value in every record, or an array or a list of bytes in every record. It is the
@@ -51,11 +51,11 @@ class TFRecord(FileSource, kind="tfrecord"):
         longest = _longest(files)
         # A feature that has only been seen empty is no single value either.
         lists = {*(self.lists or ()), *(name for name, length in longest.items() if length not in (1, None))}
-        return _Examples(self.fields, frozenset(lists), frozenset(longest))
+        return _ExampleFormat(self.fields, frozenset(lists), frozenset(longest))
 
 
 class _Records(RecordFormat):
-    def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
+    def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
         reader = RecordReader(types.SimpleNamespace(read=stream.read1), offset=start.offset, index=start.row)
         while True:
             try:
@@ -74,7 +74,7 @@ class _Records(RecordFormat):
 
 
 @dataclasses.dataclass
-class _Examples(_Records):
+class _ExampleFormat(_Records):
     """`known` are the features that the first records have."""
 
     fields: Sequence[str] | None

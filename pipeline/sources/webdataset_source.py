@@ -20,7 +20,7 @@ from pipeline.formats.tar import BLOCK, TarReader
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.reading.format import Cursor, Format, RecordFormat
-from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.reading.streams import ByteStream, DataFile
 from pipeline.sources.tar_samples import Review, sample_members
 
 KEY_FIELD = "__key__"
@@ -30,7 +30,7 @@ _MOST_HELD = 64 << 20
 
 
 @register
-class WebDataset(FileSource, kind="webdataset"):
+class WebDatasetSource(FileSource, kind="webdataset"):
     """Read tar files in which neighbouring members with the same name up to the first dot are one item.
 
     The rest of a member's name is its field, and `__key__` the shared part. With `decode`, labels, text,
@@ -61,7 +61,7 @@ class _Samples(RecordFormat):
     keeps_notes: bool
     review: Review | None
 
-    def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
+    def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
         reader = TarReader(stream, start.offset, stream.skip if stream.rereads else None)
         sample: dict[str, Any] = {}
         # The places of a huge sample's members, which are read once it is known to be within the limit.
@@ -95,7 +95,7 @@ class _Samples(RecordFormat):
             yield self._checked(sample, later, problem, stream), (reader.offset // BLOCK - 1) * BLOCK
 
     def _checked(
-        self, sample: dict[str, Any], later: dict[str, tuple[int, int]], problem: str, stream: Stream
+        self, sample: dict[str, Any], later: dict[str, tuple[int, int]], problem: str, stream: ByteStream
     ) -> Any:
         if problem:
             return DataError(problem)

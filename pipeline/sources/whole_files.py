@@ -8,11 +8,11 @@ from collections.abc import Generator, Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
-from pipeline.definition import columns
-from pipeline.definition.chunk import Block
-from pipeline.definition.columns import Data
+from pipeline.data import columns
+from pipeline.data.chunk import Block
+from pipeline.data.columns import Data
+from pipeline.data.keys import Index, Key, Keys, RowKeys, as_array, join_keys, pick
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Index, Key, Keys, RowKeys, as_array, join_keys, pick
 from pipeline.definition.nodes import Reader
 from pipeline.definition.options import Role, Size
 from pipeline.errors import DataError

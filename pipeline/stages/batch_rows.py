@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import batches, trees
-from pipeline.definition.batches import Batching
-from pipeline.definition.columns import Columns, objects
-from pipeline.definition.copies import derives
-from pipeline.definition.keys import Key, Keys
+from pipeline.data import batches, trees
+from pipeline.data.batches import Batching
+from pipeline.data.columns import Columns, objects
+from pipeline.data.copies import derives
+from pipeline.data.keys import Key, Keys
 from pipeline.errors import DataError
 from pipeline.sources.tables.frames import without_table
 

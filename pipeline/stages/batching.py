@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.definition import batches, columns
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Chunk, Marks, Position
+from pipeline.data import batches, columns
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk, Marks, Position
+from pipeline.data.journal import Journal, JournalEntry
+from pipeline.data.keys import BatchKeys, Keys, join_keys
+from pipeline.data.position import having_read
 from pipeline.definition.context import Context
-from pipeline.definition.journal import Entry, Journal
-from pipeline.definition.keys import BatchKeys, Keys, join_keys
 from pipeline.definition.nodes import Stage
 from pipeline.definition.options import Duration, Size
-from pipeline.definition.tally import having_read
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.stages.batch_rows import batch_rows
@@ -164,7 +164,7 @@ class Batch(Stage, kind="batch"):
                 yield close()
 
 
-def _sizes_since(journal: Journal, entries: Sequence[Entry]) -> Callable[[int], list[int]]:
+def _sizes_since(journal: Journal, entries: Sequence[JournalEntry]) -> Callable[[int], list[int]]:
     return lambda i: journal.since(entries[i])
 
 

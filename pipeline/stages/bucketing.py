@@ -10,14 +10,22 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pipeline.definition import batches
-from pipeline.definition.batches import Batching, TokenPadding
-from pipeline.definition.chunk import Chunk
+from pipeline.data import batches
+from pipeline.data.batches import Batching, TokenPadding
+from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.options import Size
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.stages.sequences import Array, Dropped, Gatherer, Output, SequenceStage, Snapshot, TooLong
+from pipeline.stages.sequences import (
+    Array,
+    Dropped,
+    GatheredOutput,
+    Gatherer,
+    HeldItems,
+    SequenceStage,
+    TooLong,
+)
 from pipeline.stages.window import Holding, Window
 
 _WINDOW_IN_BATCHES = 64
@@ -93,21 +101,21 @@ class _Buckets(Gatherer):
         # A bucket enters with its first item and leaves with its batch, so the oldest is always first.
         self._waiting: dict[int, _Waiting] = {}
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> HeldItems:
         read, held = self.read, [*itertools.chain(*[bucket.numbers for bucket in self._waiting.values()])]
-        return Snapshot(read, held[0] if held else read, lambda: Holding(read, held))
+        return HeldItems(read, held[0] if held else read, lambda: Holding(read, held))
 
     def restore(self, items: list[tuple[int, Any]]) -> None:
         for number, item in items:
             self._place(number, item)
 
-    def add(self, number: int, item: Any) -> Iterator[Output | Dropped]:
+    def add(self, number: int, item: Any) -> Iterator[GatheredOutput | Dropped]:
         index = self._place(number, item)
         if len(self._waiting[index].numbers) >= self._sizes[index]:
             yield self._batch(index)
         yield from self.settle()
 
-    def drain(self) -> Iterator[Output | Dropped]:
+    def drain(self) -> Iterator[GatheredOutput | Dropped]:
         if self._stage.last != "drop":
             yield from map(self._batch, list(self._waiting))
         elif not self.context.stopping:
@@ -115,7 +123,7 @@ class _Buckets(Gatherer):
             for bucket in self._waiting.values():
                 yield Dropped(bucket.numbers, 'the last batch was short, and last="drop"', held=True)
 
-    def settle(self) -> Iterator[Output | Dropped]:
+    def settle(self) -> Iterator[GatheredOutput | Dropped]:
         while self._waiting:
             index = next(iter(self._waiting))
             if self.read - self._waiting[index].numbers[0] < self._patience:
@@ -169,7 +177,7 @@ class _Buckets(Gatherer):
             if f"{name}_length" in item:
                 raise DataError(f'the item already has a field "{name}_length", which bucket adds; rename it')
 
-    def _batch(self, index: int) -> Output:
+    def _batch(self, index: int) -> GatheredOutput:
         numbers, sequences, items = self._waiting.pop(index)
         stage, names, count = self._stage, sequences[0].keys(), len(numbers)
         batch: dict[str, Any] = dict.fromkeys(items[0])
@@ -187,4 +195,4 @@ class _Buckets(Gatherer):
         if stage.last == "pad":
             size = self._sizes[index]
             batch = {**batches.pad(batch, size), stage.mask_field: np.arange(size) < count}
-        return Output(batch, numbers)
+        return GatheredOutput(batch, numbers)

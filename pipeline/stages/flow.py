@@ -8,7 +8,7 @@ import operator
 from collections.abc import Generator, Iterator
 from typing import Annotated, Any
 
-from pipeline.definition.chunk import Chunk
+from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Stage
 from pipeline.definition.options import Count, Role, Size

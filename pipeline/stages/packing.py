@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.definition.batches import Batching, TokenPadding
-from pipeline.definition.chunk import Chunk
+from pipeline.data.batches import Batching, TokenPadding
+from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.options import Size
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.stages.sequences import Array, Gatherer, Output, SequenceStage, Snapshot, TooLong
+from pipeline.stages.sequences import Array, GatheredOutput, Gatherer, HeldItems, SequenceStage, TooLong
 from pipeline.stages.window import Holding, Window
 
 _SMALLEST_WINDOW = 10_000
@@ -60,7 +60,7 @@ class Pack(SequenceStage, kind="pack"):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class _Row:
+class _OpenRow:
     room: int
     numbers: list[int] = dataclasses.field(default_factory=list)
     offsets: list[int] = dataclasses.field(default_factory=list)
@@ -78,12 +78,12 @@ class _Rows(Gatherer):
         super().__init__(stage, window, context)
         self._stage = stage
         self._patience = stage.window or max(_SMALLEST_WINDOW, stage.row_length)
-        self._rows: list[_Row] = []
+        self._rows: list[_OpenRow] = []
         self._names: Collection[str] | None = None
         self._number = self._offset = 0
         self._placing: dict[str, Array] | None = None
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> HeldItems:
         # A row's lists only grow, so their lengths are enough to see them later as they are now.
         rows = [(row.numbers, row.offsets, len(row.numbers)) for row in self._rows]
         read, placing = self.read, [(self._number, _NO_ROW, self._offset)] if self._placing else []
@@ -98,7 +98,7 @@ class _Rows(Gatherer):
             offsets = [[i, offset] for i, (_, _, offset) in enumerate(held) if offset]
             return Holding(read, [piece[0] for piece in held], [[piece[1] for piece in held], offsets])
 
-        return Snapshot(read, rows[0][0][0] if rows else self._number if placing else read, holding)
+        return HeldItems(read, rows[0][0][0] if rows else self._number if placing else read, holding)
 
     def restore(self, items: list[tuple[int, Any]]) -> None:
         rows, offsets = self.window.notes or ((), ())
@@ -107,14 +107,14 @@ class _Rows(Gatherer):
             self._take_up(number, item, offset_of.get(i, 0))
             if row != _NO_ROW:
                 while row >= len(self._rows):
-                    self._rows.append(_Row(self._stage.row_length))
+                    self._rows.append(_OpenRow(self._stage.row_length))
                 self._put(self._rows[row])
 
-    def add(self, number: int, item: Any) -> Iterator[Output]:
+    def add(self, number: int, item: Any) -> Iterator[GatheredOutput]:
         self._take_up(number, item, 0)
         return self.settle()
 
-    def settle(self) -> Iterator[Output]:
+    def settle(self) -> Iterator[GatheredOutput]:
         stage, rows = self._stage, self._rows
         while self._placing:
             needed = 1 if stage.contiguous else min(stage.row_length, _length(self._placing) - self._offset)
@@ -123,7 +123,7 @@ class _Rows(Gatherer):
                 if len(rows) >= stage.open_rows and needed < stage.row_length:
                     yield self._finish(min(rows, key=_room))
                     continue
-                row = _Row(stage.row_length)
+                row = _OpenRow(stage.row_length)
                 rows.append(row)
             self._put(row)
             if not row.room:
@@ -131,7 +131,7 @@ class _Rows(Gatherer):
         while rows and self.read - rows[0].numbers[0] >= self._patience:
             yield self._finish(rows[0])
 
-    def drain(self) -> Iterator[Output]:
+    def drain(self) -> Iterator[GatheredOutput]:
         return map(self._finish, list(self._rows))
 
     def _take_up(self, number: int, item: Any, offset: int) -> None:
@@ -165,7 +165,7 @@ class _Rows(Gatherer):
         if length:
             self._number, self._offset, self._placing = number, offset, sequences
 
-    def _put(self, row: _Row) -> None:
+    def _put(self, row: _OpenRow) -> None:
         """Move as much as fits of the item being placed into `row`."""
         piece, start = self._placing or {}, self._offset
         length = _length(piece)
@@ -179,7 +179,7 @@ class _Rows(Gatherer):
         row.offsets.append(start)
         row.pieces.append(piece)
 
-    def _finish(self, row: _Row) -> Output:
+    def _finish(self, row: _OpenRow) -> GatheredOutput:
         self._rows.remove(row)
         size, used = self._stage.row_length, self._stage.row_length - row.room
         packed = {}
@@ -192,10 +192,10 @@ class _Rows(Gatherer):
         segments[:used] = np.arange(1, len(lengths) + 1).repeat(lengths)
         positions[:used] = np.arange(used) - (lengths.cumsum() - lengths).repeat(lengths)
         packed.update(zip(_ADDED_FIELDS, (segments, positions), strict=True))
-        return Output(packed, row.numbers, row.offsets)
+        return GatheredOutput(packed, row.numbers, row.offsets)
 
 
-def _room(row: _Row) -> int:
+def _room(row: _OpenRow) -> int:
     return row.room
 
 

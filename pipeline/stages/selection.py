@@ -6,12 +6,12 @@ import functools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.definition.chunk import Chunk
-from pipeline.definition.columns import Columns
+from pipeline.data.chunk import Chunk
+from pipeline.data.columns import Columns
+from pipeline.data.keys import Key
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Key
 from pipeline.definition.nodes import Stage
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError, did_you_mean
 from pipeline.registry import register
 

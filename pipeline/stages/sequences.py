@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.definition import exact
-from pipeline.definition.chunk import Chunk
-from pipeline.definition.columns import rows_of
+from pipeline.data import exact
+from pipeline.data.chunk import Chunk
+from pipeline.data.columns import rows_of
+from pipeline.data.keys import BatchKeys, ChildKeys
 from pipeline.definition.context import Context
-from pipeline.definition.keys import BatchKeys, ChildKeys
 from pipeline.definition.nodes import Stage
 from pipeline.definition.options import Size
 from pipeline.errors import DataError, did_you_mean
@@ -88,7 +88,7 @@ def _describe(value: Any) -> str:
     return "it is None" if value is None else f"it is of type {type(value).__name__}"
 
 
-class Output(NamedTuple):
+class GatheredOutput(NamedTuple):
     """A batch or row, the numbers of the inputs in it, and if inputs can be cut, where each piece began."""
 
     item: Any
@@ -108,7 +108,7 @@ class TooLong(DataError):
     """The input that is being added fits nowhere, and is to be set aside."""
 
 
-class Snapshot(NamedTuple):
+class HeldItems(NamedTuple):
     """What a `Gatherer` held at one moment. `holding` is called only if a position is asked for."""
 
     read: int
@@ -125,25 +125,25 @@ class Gatherer:
         self.read = 0
         self._pad_value = stage.pad_value
         self._checked_fills: set[tuple[str, np.dtype[Any]]] = set()
-        self._outputs: list[Output] = []
-        self._snapshots: list[Snapshot] = []
+        self._outputs: list[GatheredOutput] = []
+        self._snapshots: list[HeldItems] = []
 
     def restore(self, items: list[tuple[int, Any]]) -> None:
         """Take back the numbered items that were held at the position being resumed."""
         raise NotImplementedError
 
-    def settle(self) -> Iterator[Output | Dropped]:
+    def settle(self) -> Iterator[GatheredOutput | Dropped]:
         """What must leave before the next input."""
         raise NotImplementedError
 
-    def add(self, number: int, item: Any) -> Iterator[Output | Dropped]:
+    def add(self, number: int, item: Any) -> Iterator[GatheredOutput | Dropped]:
         """Take one input. A `DataError` without a key is about this one."""
         raise NotImplementedError
 
-    def drain(self) -> Iterator[Output | Dropped]:
+    def drain(self) -> Iterator[GatheredOutput | Dropped]:
         raise NotImplementedError
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> HeldItems:
         raise NotImplementedError
 
     def run(self) -> Generator[Chunk]:
@@ -220,7 +220,7 @@ class Gatherer:
                 hint = did_you_mean(name, map(str, sequences))
                 raise DataError(f'pad_value names "{name}", which is not a sequence of this item; {hint}')
 
-    def _add_all(self, items: list[Any]) -> Iterator[Output | Dropped | TooLong]:
+    def _add_all(self, items: list[Any]) -> Iterator[GatheredOutput | Dropped | TooLong]:
         for number, item in enumerate(items, self.read):
             self.read = number + 1
             try:
@@ -232,11 +232,11 @@ class Gatherer:
                 yield error
                 yield from self.settle()
 
-    def _collect(self, outputs: Iterator[Output | Dropped | TooLong]) -> Iterator[Chunk]:
+    def _collect(self, outputs: Iterator[GatheredOutput | Dropped | TooLong]) -> Iterator[Chunk]:
         room = _CHUNK_BYTES
         try:
             for output in outputs:
-                if not isinstance(output, Output):
+                if not isinstance(output, GatheredOutput):
                     # A loss counts from the next chunk on, so the outputs before it go first.
                     if self._outputs:
                         yield self._chunk()

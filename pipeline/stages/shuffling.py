@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns, randomness
-from pipeline.definition.chunk import Chunk
-from pipeline.definition.columns import Data
+from pipeline.data import columns, randomness
+from pipeline.data.chunk import Chunk
+from pipeline.data.columns import Data
+from pipeline.data.keys import NO_KEYS
 from pipeline.definition.context import Context
-from pipeline.definition.keys import NO_KEYS
 from pipeline.definition.nodes import Stage
 from pipeline.definition.options import Size
 from pipeline.registry import register

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import exact, trees
-from pipeline.definition.columns import Columns, Data, objects, rows_of
+from pipeline.data import exact, trees
+from pipeline.data.columns import Columns, Data, objects, rows_of
 
 Array = np.ndarray[Any, Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Chunk
+from pipeline.data import columns
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Definition, Operator, Source, Stage
 from pipeline.registry import register

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import trees
-from pipeline.definition.columns import Columns, Data
+from pipeline.data import trees
+from pipeline.data.columns import Columns, Data
 from runners import size_of
 
 _SCALAR_BYTES = 8

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.definition import columns
-from pipeline.definition.chunk import Chunk, Marks, Position
-from pipeline.definition.columns import Data
+from pipeline.data import columns
+from pipeline.data.chunk import Chunk, Marks, Position
+from pipeline.data.columns import Data
+from pipeline.data.keys import NO_KEYS, Key, Keys, join_keys
+from pipeline.data.position import having_read
 from pipeline.definition.context import Context
-from pipeline.definition.keys import NO_KEYS, Key, Keys, join_keys
-from pipeline.definition.tally import having_read
 from pipeline.errors import CheckpointError
 
 Numbers = np.ndarray[Any, Any]
@@ -38,7 +38,7 @@ class Holding(NamedTuple):
     notes: Any = None
 
 
-class _Span(NamedTuple):
+class _WindowSpan(NamedTuple):
     start: int
     stop: int
     keys: Keys
@@ -55,7 +55,7 @@ class Window:
         self.notes = state and state["notes"]
         self.read: int = state["start"] if state else 0
         self._pulled = self.read
-        self._spans: collections.deque[_Span] = collections.deque()
+        self._spans: collections.deque[_WindowSpan] = collections.deque()
         self._unread: Data = []
         self._end: Callable[[], Position] | None = None
 
@@ -88,7 +88,7 @@ class Window:
             self._end = chunk.place(len(chunk))
             if len(chunk):
                 start, self._pulled = self._pulled, self._pulled + len(chunk)
-                self._spans.append(_Span(start, self._pulled, chunk.keys.compact(), chunk.marks))
+                self._spans.append(_WindowSpan(start, self._pulled, chunk.keys.compact(), chunk.marks))
                 self._unread = chunk.data
         return self._unread
 
@@ -130,9 +130,13 @@ def _checksum(key: Key) -> int:
 
 
 def _position(
-    name: str, spans: list[_Span], end: Callable[[], Position], holding: Callable[[int], Holding], i: int
+    name: str,
+    spans: list[_WindowSpan],
+    end: Callable[[], Position],
+    holding: Callable[[int], Holding],
+    i: int,
 ) -> Position:
-    def span_of(number: int) -> _Span:
+    def span_of(number: int) -> _WindowSpan:
         return spans[bisect.bisect_right(spans, number, key=lambda span: span.start) - 1]
 
     read, held, notes = holding(i)

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Chunk
-from pipeline.definition.columns import Data
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk
+from pipeline.data.columns import Data
+from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
 from pipeline.definition.effects import Output
-from pipeline.definition.keys import Keys
 from pipeline.definition.nodes import Sink, Stage, Writer
 from pipeline.errors import StageError, describe_exception
 from pipeline.stages.batch_rows import batch_rows, is_one_row, is_table

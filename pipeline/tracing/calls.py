@@ -11,7 +11,7 @@ from pipeline.errors import DefinitionError
 from pipeline.tracing.trees import is_numeric
 
 
-class Call:
+class TracedCall:
     """A function's arguments, split into the arrays that are traced and the rest."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.tracing.archive import write_json
-from pipeline.tracing.calls import Call
+from pipeline.tracing.calls import TracedCall
 from pipeline.tracing.interpreter import compile_side_run
 from pipeline.tracing.measuring import Measurer
 from pipeline.tracing.moments import HEALTH
@@ -29,7 +29,7 @@ class Dumper:
         self.probe = Measurer(program, self._report)
         self.side_run = compile_side_run(program, self.probe, self.probe.finish)
 
-    def begin(self, root: Path, call: Call) -> Path:
+    def begin(self, root: Path, call: TracedCall) -> Path:
         """Stores what is known before the call, which may donate its arguments or fail."""
         folder = _new_folder(root)
         (folder / "program.txt").write_text(str(self._program.body.jaxpr), encoding="utf-8")

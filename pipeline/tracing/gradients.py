@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import DefinitionError
-from pipeline.tracing.calls import Call
+from pipeline.tracing.calls import TracedCall
 from pipeline.tracing.placement import is_inexact
 from pipeline.tracing.program import Program
 from pipeline.tracing.trees import is_floating, is_numeric, named_leaves
@@ -83,12 +83,12 @@ def gradcheck(
         raise DefinitionError("gradcheck found no floating-point leaf in the parameters")
     with jax.enable_x64(True):
         try:
-            wide = _Loss(loss, *jax.tree.map(_widen, (params, args)))
+            wide = _RealLoss(loss, *jax.tree.map(_widen, (params, args)))
         except (TypeError, ValueError):
             pass  # A loop or a custom rule has fixed its types. A real fault comes again below.
         else:
             return wide.check(tolerance, directions, seed)
-    return _Loss(loss, params, args).check(tolerance, directions, seed)
+    return _RealLoss(loss, params, args).check(tolerance, directions, seed)
 
 
 def _widen(leaf: Any) -> Any:
@@ -97,14 +97,14 @@ def _widen(leaf: Any) -> Any:
     return jnp.asarray(leaf).astype(np.complex128 if jnp.iscomplexobj(leaf) else np.float64)
 
 
-class _Loss:
+class _RealLoss:
     """The loss as a real function of the floating-point leaves of the parameters."""
 
     def __init__(self, loss: Callable[..., Any], params: Any, args: Sequence[Any]) -> None:
         floating = [(name, leaf) for name, leaf in named_leaves(params) if is_floating(leaf)]
         self._names = [name or "params" for name, _ in floating]
         self._leaves = [jnp.asarray(leaf) for _, leaf in floating]
-        rest = Call(args, {})
+        rest = TracedCall(args, {})
         self._arrays = rest.arrays
 
         def scalar(leaves: list[Any], arrays: list[Any]) -> Any:
@@ -121,7 +121,7 @@ class _Loss:
 
         self._value = jax.jit(scalar)
         self._gradient = jax.jit(jax.grad(scalar))
-        program = Program(self._gradient, Call((self._leaves, self._arrays), {}))
+        program = Program(self._gradient, TracedCall((self._leaves, self._arrays), {}))
         avals = [a for node in program.nodes if node.operation.backward for a in node.avals if is_inexact(a)]
         types = map(jnp.finfo, {each.dtype for each in (*avals, *self._leaves)})
         self._precision = max(types, key=lambda info: float(info.eps))

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 
 from pipeline.errors import DefinitionError
 from pipeline.storage.paths import local_path
-from pipeline.tracing.calls import Call
+from pipeline.tracing.calls import TracedCall
 from pipeline.tracing.dumps import Dumper
 from pipeline.tracing.errors import NumericsError
 from pipeline.tracing.finite import all_finite
 from pipeline.tracing.hunt import explain_call
 from pipeline.tracing.interpreter import Interpreter, Probe
-from pipeline.tracing.nodes import Node
+from pipeline.tracing.nodes import JaxprNode
 from pipeline.tracing.program import Program
 from pipeline.tracing.report import Operation, format_type
 
@@ -79,7 +79,7 @@ def instrument(fn: Callable[P, T]) -> Callable[P, T]:
     programs: dict[Any, Program] = {}
     dumper_for = functools.cache(functools.partial(Dumper, fn))
 
-    def run(call: Call) -> Any:
+    def run(call: TracedCall) -> Any:
         callbacks, root = _callbacks.get(), _dump_root.get()
         if not callbacks and root is None:
             return fn(*call.args, **call.kwargs)
@@ -102,9 +102,9 @@ def instrument(fn: Callable[P, T]) -> Callable[P, T]:
     def instrumented(*args: P.args, **kwargs: P.kwargs) -> T:
         if not (_callbacks.get() or _dump_root.get() or _checking.get()):
             return fn(*args, **kwargs)
-        call = Call(args, kwargs)
+        call = TracedCall(args, kwargs)
         # `fn` may donate its arguments, and the blame needs them afterwards.
-        spare = Call(*call.rebuild(_copies(call.arrays))) if _checking.get() else None
+        spare = TracedCall(*call.rebuild(_copies(call.arrays))) if _checking.get() else None
         result: T = run(call)
         if spare is not None and not all_finite(result):
             blame = explain_call(fn, spare)
@@ -124,8 +124,8 @@ def _copies(arrays: Sequence[Any]) -> list[Any]:
     return [next(copies) if isinstance(array, jax.Array) else array for array in arrays]
 
 
-def _run_eagerly(program: Program, call: Call, probe: Probe, callbacks: Sequence[OpCallback]) -> Any:
-    def rewrite(node: Node, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+def _run_eagerly(program: Program, call: TracedCall, probe: Probe, callbacks: Sequence[OpCallback]) -> Any:
+    def rewrite(node: JaxprNode, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         for callback in callbacks:
             replaced = callback(node.operation, tuple(inputs), tuple(outputs))
             if replaced is not None:

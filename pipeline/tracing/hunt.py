@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.errors import DefinitionError
 from pipeline.tracing.blame import Blame, Operand
-from pipeline.tracing.calls import Call
+from pipeline.tracing.calls import TracedCall
 from pipeline.tracing.finite import all_finite
 from pipeline.tracing.interpreter import Probe, Value, compile_side_run
 from pipeline.tracing.origins import CONSTANT_INF, CONSTANT_NAN, INF, NAN, Tagger, Witness, decode
@@ -35,12 +35,12 @@ def explain(
     """
     if batch_argnum is not None and not 0 <= batch_argnum < len(args):
         raise DefinitionError(f"batch_argnum is {batch_argnum}, but there are {len(args)} arguments")
-    return explain_call(fn, Call(args, {}), batch_argnum, watch)
+    return explain_call(fn, TracedCall(args, {}), batch_argnum, watch)
 
 
 def explain_call(
     fn: Callable[..., Any],
-    call: Call,
+    call: TracedCall,
     batch_argnum: int | None = None,
     watch: Callable[[Any], Any] | None = None,
 ) -> Blame | None:
@@ -62,7 +62,7 @@ def explain_call(
     return dataclasses.replace(blame, rows=_guilty_rows(program, call, batch_argnum, watched, blame))
 
 
-def _account(program: Program, call: Call, tag: int, outputs: tuple[str, ...]) -> Blame:
+def _account(program: Program, call: TracedCall, tag: int, outputs: tuple[str, ...]) -> Blame:
     iteration, cause, inputs = _witness(program, call, tag)
     became_nan = None
     # An infinity that was written as a constant is a mask; the fault is then where it turned into NaN.
@@ -83,7 +83,7 @@ def _account(program: Program, call: Call, tag: int, outputs: tuple[str, ...]) -
     )
 
 
-def _witness(program: Program, call: Call, tag: int) -> tuple[int | None, int, tuple[Operand, ...]]:
+def _witness(program: Program, call: TracedCall, tag: int) -> tuple[int | None, int, tuple[Operand, ...]]:
     kind, index = decode(tag)
     if kind in (CONSTANT_INF, CONSTANT_NAN):
         return None, 0, ()
@@ -92,7 +92,7 @@ def _witness(program: Program, call: Call, tag: int) -> tuple[int | None, int, t
 
 
 def _guilty_rows(
-    program: Program, call: Call, argnum: int, watched: Sequence[int], blame: Blame
+    program: Program, call: TracedCall, argnum: int, watched: Sequence[int], blame: Blame
 ) -> tuple[int, ...]:
     start, stop = (sum(map(is_numeric, jax.tree.leaves(call.args[:end]))) for end in (argnum, argnum + 1))
     batch = call.arrays[start:stop]

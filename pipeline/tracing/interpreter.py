@@ -18,12 +18,12 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from pipeline.tracing.nodes import Block, Node, scan_layout
+from pipeline.tracing.nodes import JaxprBlock, JaxprNode, scan_layout
 from pipeline.tracing.placement import replicate, uniform
 from pipeline.tracing.primitives import PRINTING
 from pipeline.tracing.program import Program
 
-Rewrite = Callable[[Node, list[Any], list[Any]], list[Any]]
+Rewrite = Callable[[JaxprNode, list[Any], list[Any]], list[Any]]
 
 
 class Value(NamedTuple):
@@ -46,7 +46,7 @@ class Probe:
 
     blank: NDArray[Any] = np.zeros(1, np.float32)  # the row of an operation that has not run
     row_owners: Sequence[int] = ()  # for each row, the number of the operation that notes it
-    kept: Mapping[str, tuple[Node, jax.ShapeDtypeStruct]] = {}
+    kept: Mapping[str, tuple[JaxprNode, jax.ShapeDtypeStruct]] = {}
 
     def constant(self, array: Any, reader: int) -> Value:
         return Value(array)
@@ -55,7 +55,7 @@ class Probe:
         """The value in a form whose structure depends only on the type of its array."""
         return value
 
-    def observe(self, node: Node, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
+    def observe(self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
         return [Value(array) for array in outputs]
 
     def merge(self, earlier: Any, later: Any) -> Any:
@@ -104,7 +104,7 @@ class Interpreter:
                 observe(node, [value], [value.array], notes)
             return results, self._stack(notes.rows, ()), notes.kept
 
-    def _inline(self, block: Block, args: Sequence[Value], notes: Notes) -> list[Value]:
+    def _inline(self, block: JaxprBlock, args: Sequence[Value], notes: Notes) -> list[Value]:
         constants = dict(zip(block.jaxpr.constvars, block.consts, strict=True))
         values = dict(zip(block.jaxpr.invars, args, strict=True))
 
@@ -123,7 +123,7 @@ class Interpreter:
         results = enumerate(block.jaxpr.outvars, start=block.span.stop)
         return [read(var, output if block.owner is None else block.owner) for output, var in results]
 
-    def _apply(self, node: Node, inputs: list[Value], notes: Notes) -> list[Value]:
+    def _apply(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
         if node.blocks:
             rules = {
                 "scan": self._scan,
@@ -138,7 +138,7 @@ class Interpreter:
             outputs = self._rewrite(node, arrays, outputs)
         return self._probe.observe(node, inputs, outputs, notes)
 
-    def _enclosed(self, block: Block, args: Sequence[Value]) -> tuple[list[Value], Any, dict[str, Any]]:
+    def _enclosed(self, block: JaxprBlock, args: Sequence[Value]) -> tuple[list[Value], Any, dict[str, Any]]:
         """Runs a block whose results and notes must cross a loop's, a branch's or a shard_map's boundary."""
         notes, manual = Notes(), block.region.manual
         results = self._carry(self._inline(block, args, notes))
@@ -152,12 +152,12 @@ class Interpreter:
         rows = [uniform(each, manual) for each in rows if each is not None]
         return jnp.concatenate(rows) if rows else None
 
-    def _blank_rows(self, block: Block) -> Any:
+    def _blank_rows(self, block: JaxprBlock) -> Any:
         owners, blank = self._probe.row_owners, self._probe.blank
         count = bisect.bisect_left(owners, block.span.stop) - bisect.bisect_left(owners, block.span.start)
         return uniform(np.broadcast_to(blank, (count, *blank.shape)), block.region.manual) if count else None
 
-    def _blank_kept(self, block: Block) -> dict[str, Any]:
+    def _blank_kept(self, block: JaxprBlock) -> dict[str, Any]:
         depth, manual = len(block.region.stacked), block.region.manual
         return {
             name: uniform(jnp.zeros(node.region.stacked[depth:] + like.shape, like.dtype), manual)
@@ -168,12 +168,12 @@ class Interpreter:
     def _merge(self, earlier: Any, later: Any) -> Any:
         return None if earlier is None else self._probe.merge(earlier, later)
 
-    def _call(self, node: Node, inputs: list[Value], notes: Notes) -> list[Value]:
+    def _call(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
         params = node.eqn.params
         results = self._inline(node.blocks[0], _constrain(inputs, params.get("in_shardings")), notes)
         return _constrain(results, params.get("out_shardings"))
 
-    def _scan(self, node: Node, inputs: list[Value], notes: Notes) -> list[Value]:
+    def _scan(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
         (body,), params = node.blocks, node.eqn.params
         fixed, carried = scan_layout(node)
 
@@ -189,7 +189,7 @@ class Interpreter:
         notes.kept |= kept
         return [*final, *ys]
 
-    def _while(self, node: Node, inputs: list[Value], notes: Notes) -> list[Value]:
+    def _while(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
         test, body = node.blocks
         split = node.eqn.params["cond_nconsts"]
         fixed = split + node.eqn.params["body_nconsts"]
@@ -212,8 +212,8 @@ class Interpreter:
         notes.kept |= kept
         return list(final)
 
-    def _cond(self, node: Node, inputs: list[Value], notes: Notes) -> list[Value]:
-        def branch(taken: Block) -> Callable[[], Any]:
+    def _cond(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
+        def branch(taken: JaxprBlock) -> Callable[[], Any]:
             def run() -> Any:
                 results, rows, kept = self._enclosed(taken, inputs[1:])
                 for other in node.blocks:
@@ -227,7 +227,7 @@ class Interpreter:
         notes.kept |= kept
         return list(results)
 
-    def _shard_map(self, node: Node, inputs: list[Value], notes: Notes) -> list[Value]:
+    def _shard_map(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
         (body,), params = node.blocks, node.eqn.params
         axes = body.region.manual[len(node.region.manual) :]
 

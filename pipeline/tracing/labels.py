@@ -9,10 +9,10 @@ from typing import Any
 
 from jax.extend.core import Literal
 
-from pipeline.tracing.nodes import Block, Node, is_recomputed, scan_layout
+from pipeline.tracing.nodes import JaxprBlock, JaxprNode, is_recomputed, scan_layout
 
 
-def find_backward(block: Block, result_uses: Sequence[set[str]]) -> list[set[str]]:
+def find_backward(block: JaxprBlock, result_uses: Sequence[set[str]]) -> list[set[str]]:
     """Marks the backward operations, and returns the directions in which each of the block's inputs is used.
 
     JAX computes the factors of a derivative, such as the 0.5 / sqrt(x) of sqrt, during the forward pass.
@@ -46,7 +46,7 @@ def find_backward(block: Block, result_uses: Sequence[set[str]]) -> list[set[str
     return [uses[var] for var in block.jaxpr.invars]
 
 
-def name_operations(nodes: Sequence[Node]) -> None:
+def name_operations(nodes: Sequence[JaxprNode]) -> None:
     taken: set[str] = set()
     marked: dict[int, list[str]] = collections.defaultdict(list)
     for node in nodes:

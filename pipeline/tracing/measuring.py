@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pipeline.tracing.interpreter import Interpreter, Notes, Probe, Value
 from pipeline.tracing.moments import Moments
-from pipeline.tracing.nodes import Node, Region
+from pipeline.tracing.nodes import JaxprNode, Region
 from pipeline.tracing.placement import replicate, uniform, varying_axes
 from pipeline.tracing.program import Program
 from pipeline.tracing.report import Report
@@ -44,7 +44,7 @@ class Measurer(Probe):
             kept[tensor.name] = program.nodes[tensor.operation.index], like
         self.kept = kept
 
-    def observe(self, node: Node, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
+    def observe(self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
         for position, array in enumerate(outputs):
             name = node.tensor_name(position)
             if name in self._traced:
@@ -111,7 +111,9 @@ def find_layouts(
                 layouts[name] = PartitionSpec(*spec)
 
     class Inspector(Probe):
-        def observe(self, node: Node, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
+        def observe(
+            self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes
+        ) -> list[Value]:
             for position, array in enumerate(outputs):
                 name, aval = node.tensor_name(position), node.avals[position]
                 if name in traced and not node.region.manual and aval.shape:

@@ -24,32 +24,32 @@ class Region:
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class JaxprNode:
     """An equation, an argument or a result. Only calls and control flow have `blocks`."""
 
     operation: Operation
     avals: Sequence[Any]
     region: Region
     eqn: Any = None
-    blocks: Sequence[Block] = ()
+    blocks: Sequence[JaxprBlock] = ()
 
     def tensor_name(self, position: int) -> str:
         return self.operation.name if len(self.avals) == 1 else f"{self.operation.name}:{position}"
 
 
 @dataclasses.dataclass(eq=False)
-class Block:
+class JaxprBlock:
     """A jaxpr. `span` numbers its operations, nested ones included, and `owner` the one that holds it."""
 
     jaxpr: Any
     consts: Sequence[Any]
-    nodes: Sequence[Node]
+    nodes: Sequence[JaxprNode]
     region: Region
     span: range
     owner: int | None
 
 
-def scan_layout(node: Node) -> tuple[int, int]:
+def scan_layout(node: JaxprNode) -> tuple[int, int]:
     """How many constants and carried values a scan has, by rank: its parameters differ between versions."""
 
     def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -61,5 +61,5 @@ def scan_layout(node: Node) -> tuple[int, int]:
     return unsliced(node.eqn.invars, body.invars) - carried, carried
 
 
-def is_recomputed(node: Node) -> bool:
+def is_recomputed(node: JaxprNode) -> bool:
     return "rematted_computation" in node.region.transforms

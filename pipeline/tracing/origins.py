@@ -20,7 +20,7 @@ import numpy as np
 from pipeline.tracing.blame import Operand
 from pipeline.tracing.interpreter import Notes, Probe, Value, bind
 from pipeline.tracing.moments import Moments
-from pipeline.tracing.nodes import Node
+from pipeline.tracing.nodes import JaxprNode
 from pipeline.tracing.placement import is_inexact, is_measurable, uniform, varying_axes
 from pipeline.tracing.primitives import COPYING, ELEMENTWISE, REDUCING
 
@@ -52,7 +52,7 @@ class Tagger(Probe):
             return Value(value.array, jnp.zeros_like(value.array, dtype=np.int32))
         return value
 
-    def observe(self, node: Node, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
+    def observe(self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
         primitive, index = node.operation.primitive, node.operation.index
         if primitive == "output" or not any(map(is_inexact, node.avals)):
             return [Value(array) for array in outputs]
@@ -71,7 +71,7 @@ class Tagger(Probe):
             values.append(Value(array, tag))
         return values
 
-    def _copy(self, node: Node, inputs: list[Value]) -> list[Any]:
+    def _copy(self, node: JaxprNode, inputs: list[Value]) -> list[Any]:
         carried = [self.carried(value) for value in inputs]
         operands = [value.array if value.tag is None else value.tag for value in carried]
         return bind(node.eqn, operands, **({"fill_value": 0} if "fill_value" in node.eqn.params else {}))
@@ -85,7 +85,7 @@ def _tag(array: Any, if_nan: Any, if_inf: Any) -> Any:
     return jnp.where(jnp.isfinite(array), np.int32(0), jnp.where(jnp.isnan(array), if_nan, if_inf))
 
 
-def inherited(node: Node, inputs: Sequence[Value], output: Any) -> tuple[Any, Any]:
+def inherited(node: JaxprNode, inputs: Sequence[Value], output: Any) -> tuple[Any, Any]:
     """The largest tag, and the largest tag of an infinity, among the elements that feed each of `output`."""
     primitive = node.operation.primitive
 
@@ -102,7 +102,7 @@ def inherited(node: Node, inputs: Sequence[Value], output: Any) -> tuple[Any, An
     return gather(tags), gather([jnp.where(tag < _ANY_NAN, tag, 0) for tag in tags])
 
 
-def _collective_axes(node: Node) -> frozenset[str]:
+def _collective_axes(node: JaxprNode) -> frozenset[str]:
     params = node.eqn.params if node.eqn else {}
     named = jax.tree.leaves([params.get("axes"), params.get("axis_name")])
     return frozenset(axis for axis in node.region.manual if axis in named)
@@ -111,14 +111,14 @@ def _collective_axes(node: Node) -> frozenset[str]:
 class Witness(Tagger):
     """Also notes one operation's inputs, at the first run in which it hands out the given tag."""
 
-    def __init__(self, node: Node, tag: int) -> None:
+    def __init__(self, node: JaxprNode, tag: int) -> None:
         self._node, self._wanted = node, tag
         self._avals = [var.aval for var in node.eqn.invars] if node.eqn else list(node.avals)
         self._counts = Moments(["zero", "nan", "inf"])
         self.blank = np.zeros(_HEAD + _OPERAND * sum(map(is_measurable, self._avals)), self._counts.dtype)
         self.row_owners = [node.operation.index]
 
-    def observe(self, node: Node, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
+    def observe(self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
         values = super().observe(node, inputs, outputs, notes)
         if node is self._node:
             found: Any = False

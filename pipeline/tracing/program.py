@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from pipeline.tracing.calls import Call, refuse_nesting
+from pipeline.tracing.calls import TracedCall, refuse_nesting
 from pipeline.tracing.labels import find_backward, name_operations
-from pipeline.tracing.nodes import Block, Node, Region
+from pipeline.tracing.nodes import JaxprBlock, JaxprNode, Region
 from pipeline.tracing.report import Operation
 from pipeline.tracing.sites import definition_site, equation_site
 from pipeline.tracing.trees import is_numeric, named_arguments, named_leaves
@@ -26,7 +26,7 @@ _CALLS = ("jit", "closed_call", "call", "eval_jaxpr", "remat2", "custom_jvp_call
 class Program:
     """What `fn` computes for arguments of these types. It holds none of the arguments."""
 
-    def __init__(self, fn: Callable[..., Any], call: Call) -> None:
+    def __init__(self, fn: Callable[..., Any], call: TracedCall) -> None:
         def flat(*arrays: Any) -> Any:
             args, kwargs = call.rebuild(arrays)
             result = fn(*args, **kwargs)
@@ -39,7 +39,7 @@ class Program:
         with jax.disable_jit(False):
             closed = jax.make_jaxpr(flat)(*call.arrays)
         refuse_nesting(closed.consts)
-        self.nodes: list[Node] = []
+        self.nodes: list[JaxprNode] = []
         top = Region(site=definition_site(fn))
         names = [name for name, leaf in named_arguments(fn, call.args, call.kwargs) if is_numeric(leaf)]
         self.inputs = self._add_ends("input", names, closed.in_avals, top)
@@ -54,16 +54,20 @@ class Program:
         leaves = [next(given) if leaf is _ARRAY else leaf for leaf in self._result_leaves]
         return jax.tree.unflatten(self._result_tree, leaves)
 
-    def _add(self, name: str, primitive: str, avals: Sequence[Any], region: Region, eqn: Any = None) -> Node:
+    def _add(
+        self, name: str, primitive: str, avals: Sequence[Any], region: Region, eqn: Any = None
+    ) -> JaxprNode:
         scope, (file, line, _) = "/".join(region.scope), region.site
-        node = Node(Operation(len(self.nodes), name, primitive, scope, file, line), avals, region, eqn)
+        node = JaxprNode(Operation(len(self.nodes), name, primitive, scope, file, line), avals, region, eqn)
         self.nodes.append(node)
         return node
 
-    def _add_ends(self, kind: str, names: Sequence[str], avals: Sequence[Any], top: Region) -> list[Node]:
+    def _add_ends(
+        self, kind: str, names: Sequence[str], avals: Sequence[Any], top: Region
+    ) -> list[JaxprNode]:
         return [self._add(name, kind, [aval], top) for name, aval in zip(names, avals, strict=True)]
 
-    def _add_block(self, closed: Any, region: Region, owner: int | None, whole: bool) -> Block:
+    def _add_block(self, closed: Any, region: Region, owner: int | None, whole: bool) -> JaxprBlock:
         jaxpr, first, nodes = getattr(closed, "jaxpr", closed), len(self.nodes), []
         for eqn in jaxpr.eqns:
             here = _enter_equation(region, eqn)
@@ -76,7 +80,7 @@ class Program:
                     self._add_block(body, inside, node.operation.index, wrapper) for body in bodies
                 ]
             nodes.append(node)
-        return Block(
+        return JaxprBlock(
             jaxpr, getattr(closed, "consts", ()), nodes, region, range(first, len(self.nodes)), owner
         )
 
@@ -104,7 +108,7 @@ class Program:
         digest.update(repr([atom(var) for var in self.body.jaxpr.outvars]).encode())
         return digest.hexdigest()[:16]
 
-    def tensors(self) -> Iterator[tuple[Node, int]]:
+    def tensors(self) -> Iterator[tuple[JaxprNode, int]]:
         """Each tensor, as the operation that makes it and its place among that operation's outputs."""
         for node in self.nodes:
             if not node.blocks:

@@ -6,7 +6,7 @@ import linecache
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from pipeline.tracing.nodes import Node, is_recomputed
+from pipeline.tracing.nodes import JaxprNode, is_recomputed
 from pipeline.tracing.options import TraceOptions
 from pipeline.tracing.placement import is_inexact, is_measurable
 from pipeline.tracing.primitives import level_of
@@ -34,7 +34,7 @@ def build_report(program: Program, options: TraceOptions, devices: Sequence[str]
     )
 
 
-def _judge(node: Node, position: int, options: TraceOptions, marked: bool) -> tuple[bool, str]:
+def _judge(node: JaxprNode, position: int, options: TraceOptions, marked: bool) -> tuple[bool, str]:
     aval, name, primitive = node.avals[position], node.tensor_name(position), node.operation.primitive
     if not is_measurable(aval):
         return False, "not an array of numbers"

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from pipeline.storage.paths import local_path
 from pipeline.tracing.archive import write_json
 from pipeline.tracing.blame import Blame
-from pipeline.tracing.calls import Call
+from pipeline.tracing.calls import TracedCall
 from pipeline.tracing.finite import non_finite
 from pipeline.tracing.hunt import explain
 from pipeline.tracing.options import TraceOptions
@@ -50,7 +50,7 @@ class StepTracer:
     def before_step(self, number: int, state: Any, batch: Any, key: Any) -> None:
         """Starts a side run if one is due. It does not wait, and the loop may then donate the state."""
         if self._tracer is not None and self._tracer.due(number):
-            self._writer.write(self._tracer.measure(number, Call((state, batch, key), {})))
+            self._writer.write(self._tracer.measure(number, TracedCall((state, batch, key), {})))
 
     def explain(
         self,

@@ -12,7 +12,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 import jax
 
 from pipeline.errors import DefinitionError, PipelineWarning
-from pipeline.tracing.calls import Call
+from pipeline.tracing.calls import TracedCall
 from pipeline.tracing.interpreter import compile_side_run
 from pipeline.tracing.measuring import Measurer, find_layouts, find_mesh
 from pipeline.tracing.options import TraceOptions
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass
-class _Compiled:
+class _CompiledTrace:
     report: Report
     run: Callable[..., Any]
     last_table: Any = None
@@ -39,15 +39,15 @@ class Tracer:
     def __init__(self, fn: Callable[..., Any], options: TraceOptions) -> None:
         self._fn = fn
         self._options = options
-        self._compiled: dict[Any, _Compiled] = {}
+        self._compiled: dict[Any, _CompiledTrace] = {}
 
     def due(self, step: int) -> bool:
         return self._options.mode is not None and step % self._options.every == 0
 
-    def report(self, call: Call) -> Report:
+    def report(self, call: TracedCall) -> Report:
         return self._prepare(call).report
 
-    def measure(self, step: int, call: Call) -> Trace:
+    def measure(self, step: int, call: TracedCall) -> Trace:
         """Starts the side run and does not wait for it. The arguments may then be donated."""
         compiled = self._prepare(call)
         table, kept = compiled.run(*call.arrays)
@@ -56,7 +56,7 @@ class Tracer:
             compiled.last_table = table
         return Trace(step, compiled.report, Measured(table, kept, previous))
 
-    def _prepare(self, call: Call) -> _Compiled:
+    def _prepare(self, call: TracedCall) -> _CompiledTrace:
         key = call.signature()
         if self._options.per_device:
             key = key, tuple(getattr(array, "sharding", None) for array in call.arrays)
@@ -64,7 +64,7 @@ class Tracer:
             self._compiled[key] = self._compile(call)
         return self._compiled[key]
 
-    def _compile(self, call: Call) -> _Compiled:
+    def _compile(self, call: TracedCall) -> _CompiledTrace:
         program, mesh, devices = Program(self._fn, call), None, []
         if self._options.per_device:
             mesh = find_mesh(program, call.arrays)
@@ -76,7 +76,7 @@ class Tracer:
             warnings.warn(f"{message}; the report gives the reason for each", PipelineWarning, stacklevel=5)
         layouts = find_layouts(program, report, mesh, call.arrays) if mesh else None
         probe = Measurer(program, report, mesh, layouts)
-        return _Compiled(report, compile_side_run(program, probe, probe.finish))
+        return _CompiledTrace(report, compile_side_run(program, probe, probe.finish))
 
 
 class Traced(Generic[P, T]):
@@ -92,14 +92,14 @@ class Traced(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> tuple[T, Trace | None]:
         found = None
         if self._tracer.due(self.step):
-            found = self._tracer.measure(self.step, Call(args, kwargs))
+            found = self._tracer.measure(self.step, TracedCall(args, kwargs))
             self._writer.write(found)
         self.step += 1
         return self._fn(*args, **kwargs), found
 
     def report(self, *args: P.args, **kwargs: P.kwargs) -> Report:
         """What a call with these arguments would trace. Nothing is run."""
-        return self._tracer.report(Call(args, kwargs))
+        return self._tracer.report(TracedCall(args, kwargs))
 
     def close(self) -> None:
         """Waits until every trace is stored."""

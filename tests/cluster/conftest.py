@@ -10,7 +10,7 @@ distributed = pytest.importorskip("distributed")
 @pytest.fixture(scope="module")
 def client():
     """One cluster for all of these tests, on the loopback interface. A worker that dies is replaced."""
-    from runners.dask_local import LocalProcesses
+    from runners.dask.local import LocalProcesses
 
     with (
         contextlib.closing(LocalProcesses(2)) as processes,

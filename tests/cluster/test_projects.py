@@ -114,8 +114,8 @@ def test_a_scripts_modules_reach_workers_and_a_killed_script_leaves_nothing_ther
     assert done.stdout == "[1, 4, 7, 10]\n", done.stderr
 
     def forgotten():
-        visits = sys.modules.get("runners.dask_tasks") and list(
-            sys.modules["runners.dask_tasks"]._visits.values()
+        visits = sys.modules.get("runners.dask.tasks") and list(
+            sys.modules["runners.dask.tasks"]._visits.values()
         )
         return all(visit.over.wait(10) for visit in visits or ())
 

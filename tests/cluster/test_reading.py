@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import DataError, Pipeline, StageError, sinks, sources
-from pipeline.definition import stored
-from runners.dask_tasks import Parcel
+from pipeline.checkpoint import stored
+from runners.dask.tasks import Parcel
 
 ROWS = 600
 

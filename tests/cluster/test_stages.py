@@ -125,7 +125,7 @@ def test_leaving_does_not_wait_for_a_call_and_the_worker_drops_the_rest(cluster,
     (tmp_path / "go").touch()
     assert cluster.gather(cluster.map(abs, [-1, -2])) == [1, 2]
     assert len(list(tmp_path.glob("began*"))) == 2
-    assert not any(cluster.run(lambda: len(sys.modules["runners.dask_tasks"]._visits)).values())
+    assert not any(cluster.run(lambda: len(sys.modules["runners.dask.tasks"]._visits)).values())
 
 
 def test_instances_of_a_local_class_come_back_as_such(cluster, items):
@@ -185,7 +185,7 @@ def test_only_the_record_that_keeps_killing_workers_fails(cluster):
 
 def test_a_local_cluster_listens_on_loopback_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("runners.dask_local.cores", lambda: 1)
+    monkeypatch.setattr("runners.dask.local.cores", lambda: 1)
     before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
     threads = set(threading.enumerate())
     with Pipeline(range(5)).map(where, runner="dask").open(cluster="local") as run:
@@ -201,7 +201,7 @@ def test_a_local_cluster_listens_on_loopback_and_leaves_nothing(tmp_path, monkey
 
 
 def test_the_loss_of_the_scheduler_fails_the_run(monkeypatch):
-    monkeypatch.setattr("runners.dask_local.cores", lambda: 1)
+    monkeypatch.setattr("runners.dask.local.cores", lambda: 1)
     before = set(psutil.Process().children())
     with Pipeline(range(9), epochs=None).map(where, runner="dask").open(cluster="local") as run:
         worker, _ = next(run)
@@ -219,7 +219,7 @@ def test_what_is_missing_is_said(items, monkeypatch):
         items(pipe, cluster=3)
     with pytest.raises(DefinitionError, match="Dask worker's thread cannot be stopped"):
         pipe.map(abs, runner="dask", timeout=1)
-    monkeypatch.setattr("runners.dask_cluster.CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("runners.dask.cluster.CONNECT_SECONDS", 0.3)
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{unanswered.getsockname()[1]}"

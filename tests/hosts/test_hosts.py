@@ -12,8 +12,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pipeline import CheckpointError, Pipeline, load_state
+from pipeline.checkpoint.stored import load_checkpoint, numbered
 from pipeline.cli import main
-from pipeline.definition.stored import load_checkpoint, numbered
 
 pytestmark = pytest.mark.device
 model = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("host_model.py"))))

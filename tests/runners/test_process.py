@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from runners import RemoteError, WorkerDied
-from runners.pickling import NotSendable
-from runners.process import ProcessWorker
+from runners.process.pickling import NotSendable
+from runners.process.worker import ProcessWorker
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,8 @@ import types
 
 import pytest
 
-from pipeline.definition.keys import RowKeys
-from pipeline.definition.schema import Schema
+from pipeline.data.keys import RowKeys
+from pipeline.data.schema import Schema
 
 
 class Session:

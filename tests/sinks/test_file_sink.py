@@ -188,7 +188,7 @@ def test_a_closed_pipe_raises_broken_pipe_error():
     script = """
 import os
 from pipeline import sinks
-from pipeline.definition.keys import RowKeys
+from pipeline.data.keys import RowKeys
 reader, writer = os.pipe()
 os.dup2(writer, 1)
 os.close(reader)

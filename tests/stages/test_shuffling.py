@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pipeline import Pipeline, sources
-from pipeline.definition.columns import Columns
+from pipeline.data.columns import Columns
 from pipeline.definition.nodes import Stage
 from pipeline.errors import CheckpointError, PipelineWarning, StageError
 from pipeline.testing import check_resume

@@ -12,7 +12,7 @@ from pipeline.cli.arguments import add_pipeline, load_pipeline, positive
 from pipeline.cli.messages import show
 from pipeline.cli.reuse import ReuseWatch
 from pipeline.cli.trial import first_items, harmless, rewritten
-from pipeline.definition.chunk import Chunk
+from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.functions import is_async
 from pipeline.definition.item_stage import ItemStage
@@ -38,7 +38,7 @@ def execute(arguments: argparse.Namespace) -> int:
     for stage in stages:
         tried.append(stage)
         if stage.kind in _MODELS:
-            probed.append(_Traced(stage, _noting(seen, stage), name=stage.name, where=stage.where))
+            probed.append(_ShapeCheck(stage, _noting(seen, stage), name=stage.name, where=stage.where))
             break
         probed += [stage, _probe(stage, seen)]
     nodes = zip(_nodes(whole), whole.names(), strict=True)
@@ -87,10 +87,10 @@ def _noting(seen: dict[str, str], node: Node) -> Note:
 
 
 def _probe(node: Node, seen: dict[str, str]) -> Stage:
-    return _Probe(_noting(seen, node), name=f"{node.name}/check", where=node.where)
+    return _StructureProbe(_noting(seen, node), name=f"{node.name}/check", where=node.where)
 
 
-class _Probe(Stage, kind="probe"):
+class _StructureProbe(Stage, kind="probe"):
     """Notes the structure of the first item that passes."""
 
     note: Note
@@ -103,18 +103,18 @@ class _Probe(Stage, kind="probe"):
             yield chunk
 
 
-class _Traced(Stage, kind="model"):
+class _ShapeCheck(Stage, kind="model"):
     """Stands in for a model: it is set up as for a run, but only the shapes of a batch go through it."""
 
     model: Stage
     note: Note
 
     def prepare(self, context: Context) -> Operator:
-        return _Tracing(self, context)
+        return _ShapeOperator(self, context)
 
 
-class _Tracing(Operator):
-    def __init__(self, stage: _Traced, context: Context) -> None:
+class _ShapeOperator(Operator):
+    def __init__(self, stage: _ShapeCheck, context: Context) -> None:
         super().__init__(stage, context)
         self._note = stage.note
         self._model: Any = stage.model.prepare(context)

@@ -25,15 +25,15 @@ from pipeline.cli.signals import Signals
 from pipeline.cli.trial import first_items, harmless
 from pipeline.config.imports import import_object
 from pipeline.config.tree import Origin
-from pipeline.definition import trees
+from pipeline.data import trees
+from pipeline.data.keys import Key
 from pipeline.definition.functions import bind
-from pipeline.definition.keys import Key
+from pipeline.device.calling import call_model
+from pipeline.device.stages import Train
+from pipeline.device.state import Model
+from pipeline.device.step import TrainStep
+from pipeline.device.transfer import Placer
 from pipeline.errors import did_you_mean
-from pipeline.models.calling import call_model
-from pipeline.models.stages import Train
-from pipeline.models.state import Model
-from pipeline.models.step import Step
-from pipeline.models.transfer import Placer
 from pipeline.tracing import gradcheck
 
 Loss = Callable[[Any, Any, Any], Any]
@@ -58,7 +58,7 @@ def execute(arguments: argparse.Namespace) -> int:
         batch = _first_batch(pipe, train, arguments.signals)
         model = call_model(lambda: Model(train, pipe.seed), None)
         contexts.enter_context(model.placement.context())
-        step = Step(train, model, pipe.seed)
+        step = TrainStep(train, model, pipe.seed)
         loss = _named_loss(arguments, train) if arguments.loss else _metric(step, arguments.metric)
         arrays = dict(zip(model.layout.paths, model.arrays, strict=True))
 
@@ -102,7 +102,7 @@ def _chosen(arrays: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     return {path: arrays[path] for pattern in patterns for path in fnmatch.filter(arrays, pattern)}
 
 
-def _metric(step: Step, name: str) -> Loss:
+def _metric(step: TrainStep, name: str) -> Loss:
     def loss(state: Any, batch: Any, key: Any) -> Any:
         metrics = dict(trees.leaves(step.function(state, batch, key)[1]))
         if name not in metrics:

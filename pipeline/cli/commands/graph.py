@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from pipeline.checkpoint.redaction import Redaction
 from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.messages import show
@@ -15,8 +16,7 @@ from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name, is_async
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Definition, Source
-from pipeline.engine.group import fuses
-from pipeline.engine.redaction import Redaction
+from pipeline.engine.workers.fused import fuses
 from pipeline.sources.reading.streams import without_secrets
 
 _LISTED = 6
@@ -28,7 +28,7 @@ class _Box(NamedTuple):
     inputs: list[_Chain]
 
 
-class _Group(NamedTuple):
+class _Cluster(NamedTuple):
     """Boxes that run together, and where."""
 
     boxes: list[_Box]
@@ -37,7 +37,7 @@ class _Group(NamedTuple):
 
 class _Chain(NamedTuple):
     title: str
-    groups: list[_Group]
+    groups: list[_Cluster]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +47,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     pipe = load_pipeline(arguments)
-    chain = _Reader(pipe.variables or {}).chain(pipe, pipe.name or arguments.file)
+    chain = _GraphBuilder(pipe.variables or {}).chain(pipe, pipe.name or arguments.file)
     lines = _text(chain, "") if arguments.format == "text" else ["flowchart TD", *_mermaid(chain, "n")]
     for line in lines:
         show(line)
     return 0
 
 
-class _Reader:
+class _GraphBuilder:
     """A graph gets pasted into documents, so it shows no mapping's values and no variable's long one."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
@@ -71,7 +71,7 @@ class _Reader:
                 runs.append([i])
         names = pipe.names()
         groups = [
-            _Group([self._box(nodes[i], names[i]) for i in run], _runs([nodes[i] for i in run]))
+            _Cluster([self._box(nodes[i], names[i]) for i in run], _runs([nodes[i] for i in run]))
             for run in runs
         ]
         settings = self._options(options or pipe, ("source", "stages", "name"))

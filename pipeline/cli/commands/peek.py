@@ -20,8 +20,8 @@ from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import say, show
 from pipeline.cli.trial import first_items, harmless
 from pipeline.config.loader import build
-from pipeline.config.tree import Origin, Scalar, Table
-from pipeline.definition import trees
+from pipeline.config.tree import Origin, Scalar, YamlMapping
+from pipeline.data import trees
 from pipeline.errors import did_you_mean
 from pipeline.sinks.json_text import json_value
 from pipeline.sources.file_source import source_for
@@ -68,9 +68,11 @@ def _data_file(arguments: argparse.Namespace) -> Pipeline:
             )
         kind = source.kind
     origin = Origin("peek", os.getcwd())
-    source_tree = Table({}, origin).with_entry(kind, Scalar(path.replace("${", "$${"), False, origin), origin)
+    source_tree = YamlMapping({}, origin).with_entry(
+        kind, Scalar(path.replace("${", "$${"), False, origin), origin
+    )
     overrides = [f"source.{override}" for override in arguments.overrides]
-    return build(Table({}, origin).with_entry("source", source_tree, origin), overrides)
+    return build(YamlMapping({}, origin).with_entry("source", source_tree, origin), overrides)
 
 
 def _up_to(pipe: Pipeline, after: str | None) -> Pipeline:

@@ -16,7 +16,7 @@ from pipeline.cli.arguments import load_pipeline
 from pipeline.cli.failures import FAILED, UsageError
 from pipeline.cli.invocation import Invocation
 from pipeline.cli.messages import say, show
-from pipeline.models.alarm import Alarm
+from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.storage.paths import local_path
 
 
@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
     folder = given.absolute()
     if not folder.is_dir():
         raise UsageError(f"the run folder {given} does not exist")
-    alarm = Alarm.load(folder)
+    alarm = NonFiniteReport.load(folder)
     if alarm is None:
         raise UsageError(f"there is nothing to replay: no state turned non-finite in {given}")
     invocation = _invocation(folder, arguments.file)

@@ -7,7 +7,7 @@ import argparse
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import show
 from pipeline.cli.page.sections import page
-from pipeline.engine.observing.status import read_status
+from pipeline.engine.stats.status import read_status
 from pipeline.storage.paths import local_path
 
 

@@ -25,7 +25,7 @@ from pipeline.cli.messages import say
 from pipeline.cli.progress import reporting
 from pipeline.definition.options import seconds
 from pipeline.engine.run import Run
-from pipeline.engine.stats import RunStats
+from pipeline.engine.stats.meters import RunStats
 from pipeline.errors import ChangedError, CheckpointError, PipelineError
 from pipeline.storage.paths import local_path
 from pipeline.tracing.errors import NumericsError

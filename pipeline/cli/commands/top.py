@@ -11,7 +11,7 @@ from pathlib import Path
 from pipeline.cli import wording
 from pipeline.cli.failures import FAILED, UsageError
 from pipeline.cli.messages import printable, say, show
-from pipeline.engine.observing.status import Status, read_status
+from pipeline.engine.stats.status import Status, read_status
 from pipeline.storage.paths import local_path
 
 _REFRESH = 0.5

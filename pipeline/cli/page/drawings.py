@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from pipeline.cli.page.markup import Markup, tag
-from pipeline.events.graphs import Node
+from pipeline.events.graphs import GraphNode
 
 Point = tuple[int, float]
 _COLOURS = 6
@@ -89,7 +89,7 @@ def _plot(lines: Sequence[Sequence[Point]]) -> Iterator[Markup]:
             yield from (tag("circle", cx=x, cy=y, r=2, class_=colour) for x, y in places)
 
 
-def graph(nodes: Sequence[Node], captions: Mapping[str, str], marked: str | None) -> Markup:
+def graph(nodes: Sequence[GraphNode], captions: Mapping[str, str], marked: str | None) -> Markup:
     """Left to right, with each sub-pipeline in a row of its own. The last node is the pipeline's end."""
     inputs = {node.name: node.inputs for node in nodes}
     cells: dict[str, tuple[int, int]] = {}

@@ -12,9 +12,9 @@ from pathlib import Path
 from pipeline.cli import wording
 from pipeline.cli.page.drawings import Curve, chart, graph
 from pipeline.cli.page.markup import Markup, table, tag
-from pipeline.definition.keys import Key
-from pipeline.engine.observing.status import Status
-from pipeline.engine.stats import RunStats
+from pipeline.data.keys import Key
+from pipeline.engine.stats.meters import RunStats
+from pipeline.engine.stats.status import Status
 from pipeline.errors import PipelineError
 from pipeline.events import read_events
 from pipeline.tracing import read_traces

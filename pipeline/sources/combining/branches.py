@@ -7,14 +7,14 @@ import dataclasses
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.definition import columns, randomness
-from pipeline.definition.batches import Batching
-from pipeline.definition.chunk import Block, Chunk, Position, Stopped
+from pipeline.data import columns, randomness
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Block, Chunk, Position, Stopped
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Branch, Context
 from pipeline.definition.declaration import caller
 from pipeline.definition.nodes import Definition, Node, NoItems, Reader, Source, Stage
 from pipeline.definition.options import Count, Size
-from pipeline.definition.schema import Schema
 from pipeline.sources.python_source import as_source
 
 # An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.

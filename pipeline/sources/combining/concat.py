@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.definition import randomness
+from pipeline.data import randomness
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Reader
 from pipeline.registry import register

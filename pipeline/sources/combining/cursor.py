@@ -7,15 +7,15 @@ import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from pipeline.definition.chunk import Chunk, Marks, Position
-from pipeline.definition.keys import NO_KEYS
+from pipeline.data.chunk import Chunk, Marks, Position
+from pipeline.data.keys import NO_KEYS
 
 Opener = Callable[[int, Position | None], Generator[Chunk]]
 
 ENDED = "ended"
 
 
-class Cursor:
+class BranchCursor:
     """A place in a branch, which is opened when first needed.
 
     `state` is `None` at the start, a position, or `ENDED`. `ready` is computed and not yet taken.
@@ -64,14 +64,14 @@ def _standing_at(state: Any) -> Chunk:
 
 
 @contextlib.contextmanager
-def open_cursors(opener: Opener, states: Sequence[Any]) -> Iterator[list[Cursor]]:
+def open_cursors(opener: Opener, states: Sequence[Any]) -> Iterator[list[BranchCursor]]:
     with contextlib.ExitStack() as cleanup:
         yield [
-            cleanup.enter_context(contextlib.closing(Cursor(functools.partial(opener, i), state)))
+            cleanup.enter_context(contextlib.closing(BranchCursor(functools.partial(opener, i), state)))
             for i, state in enumerate(states)
         ]
 
 
-def marks_of(cursors: Sequence[Cursor]) -> list[Marks]:
+def marks_of(cursors: Sequence[BranchCursor]) -> list[Marks]:
     """Each cursor's state after any number of its ready items."""
     return [cursor.ready.marks for cursor in cursors]

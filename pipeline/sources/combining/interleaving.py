@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns, trees
-from pipeline.definition.chunk import Block, Marks
-from pipeline.definition.columns import Columns, Data
+from pipeline.data import columns, trees
+from pipeline.data.chunk import Block, Marks
+from pipeline.data.columns import Columns, Data
+from pipeline.data.keys import Keys, join_keys
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Keys, join_keys
 from pipeline.sources.combining.branches import BranchReader, Combination
-from pipeline.sources.combining.cursor import Cursor
+from pipeline.sources.combining.cursor import BranchCursor
 from pipeline.sources.combining.openings import Openings
 from pipeline.sources.combining.rotation import Rotation
 
@@ -40,10 +40,12 @@ class Interleaver(BranchReader):
         """
         raise NotImplementedError
 
-    def cursor(self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack) -> Cursor | Rotation:
+    def cursor(
+        self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack
+    ) -> BranchCursor | Rotation:
         """The place in a branch for one epoch, at whose end `cleanup` runs."""
         opener = functools.partial(self.openings.open, epoch, index)
-        return cleanup.enter_context(contextlib.closing(Cursor(opener, state)))
+        return cleanup.enter_context(contextlib.closing(BranchCursor(opener, state)))
 
     def first_open_epoch(self, epoch: int) -> int:
         """The earliest epoch in which a branch may still be opened."""
@@ -73,7 +75,12 @@ class Interleaver(BranchReader):
                 ended = [cursor.ended for cursor in cursors]
 
     def _play(
-        self, epoch: int, picks: Picks, done: int, cursors: Sequence[Cursor | Rotation], start: dict[str, Any]
+        self,
+        epoch: int,
+        picks: Picks,
+        done: int,
+        cursors: Sequence[BranchCursor | Rotation],
+        start: dict[str, Any],
     ) -> Generator[Block, None, bool]:
         """Yield the round's items from pick number `done`, and return whether the epoch goes on."""
         turns = [np.flatnonzero(picks == index) for index in range(len(cursors))]
@@ -101,7 +108,7 @@ class Interleaver(BranchReader):
         return True
 
 
-def _gather(picks: Picks, cursors: Sequence[Cursor | Rotation]) -> tuple[Data, Keys]:
+def _gather(picks: Picks, cursors: Sequence[BranchCursor | Rotation]) -> tuple[Data, Keys]:
     counts = np.bincount(picks, minlength=len(cursors)).tolist()
     parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])

@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
-from pipeline.definition.chunk import Block, Chunk, Marks, Stopped
+from pipeline.data.chunk import Block, Chunk, Marks, Stopped
+from pipeline.data.journal import Journal, JournalEntry
 from pipeline.definition.context import Context
-from pipeline.definition.journal import Entry, Journal
 from pipeline.definition.nodes import Reader
 from pipeline.errors import CheckpointError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import BranchReader, Combination
-from pipeline.sources.combining.cursor import Cursor
+from pipeline.sources.combining.cursor import BranchCursor
 from pipeline.sources.combining.openings import Openings
 
 
@@ -63,7 +63,7 @@ class _MergeReader(BranchReader):
             self._openings.restore(state["opened"])
         states = state["at"] if state else [None] * len(self.branches)
         cursors = [
-            Cursor(functools.partial(self._openings.open, epoch, i), at) for i, at in enumerate(states)
+            BranchCursor(functools.partial(self._openings.open, epoch, i), at) for i, at in enumerate(states)
         ]
         journal, places = self._journal, [cursor.ready.place(0) for cursor in cursors]
         turns = _Turns([(index, count) for at, index, count in journal.owed if at == epoch])
@@ -83,7 +83,7 @@ class _MergeReader(BranchReader):
                 places[chunk.branch], left = chunk.place(len(chunk)), left - len(chunk)
                 yield Block(chunk.data, chunk.keys, at)
 
-    def _produce(self, index: int, cursor: Cursor, turns: _Turns) -> Generator[Chunk]:
+    def _produce(self, index: int, cursor: BranchCursor, turns: _Turns) -> Generator[Chunk]:
         with contextlib.closing(cursor):
             try:
                 while cursor.pull():
@@ -139,7 +139,7 @@ class _Turns:
 
 def _state(
     journal: Journal,
-    entry: Entry,
+    entry: JournalEntry,
     left: int,
     places: Sequence[Callable[[], Any]],
     marks: Marks,

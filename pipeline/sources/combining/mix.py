@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from pipeline.definition import randomness
+from pipeline.data import randomness
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Definition, Reader
 from pipeline.definition.options import AtLeast
 from pipeline.registry import register
 from pipeline.sources.combining.branches import Combination
-from pipeline.sources.combining.cursor import Cursor
+from pipeline.sources.combining.cursor import BranchCursor
 from pipeline.sources.combining.interleaving import ROUND_ITEMS, Interleaver, Picks
 from pipeline.sources.combining.rotation import Rotation
 from pipeline.sources.python_source import Items, Python
@@ -75,7 +75,9 @@ class _MixReader(Interleaver):
         ]
         self._rotations: dict[int, Rotation] = {}
 
-    def cursor(self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack) -> Cursor | Rotation:
+    def cursor(
+        self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack
+    ) -> BranchCursor | Rotation:
         if (
             self._shuffled[index]
             or self.live

@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from pipeline.definition.chunk import Chunk, Marks, Position
-from pipeline.definition.journal import Journal
+from pipeline.data.chunk import Chunk, Marks, Position
+from pipeline.data.journal import Journal
 from pipeline.sources.combining.branches import BranchReader, follows_timing
 
 

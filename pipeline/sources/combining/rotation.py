@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from pipeline.definition.chunk import Chunk
-from pipeline.sources.combining.cursor import Cursor
+from pipeline.data.chunk import Chunk
+from pipeline.sources.combining.cursor import BranchCursor
 from pipeline.sources.combining.openings import Openings
 
 
 class Rotation:
-    """A `Cursor` that stays open between epochs. It has `ended` once it is back where the epoch began.
+    """A `BranchCursor` that stays open between epochs. It has `ended` once it is back where the epoch began.
 
     Each reading of the branch is a lap, which is also the epoch of its keys. A state is the lap, the items
     taken in it, those two at the epoch's start, and the branch's position.
@@ -29,8 +29,8 @@ class Rotation:
         self._cursor = self._open(position)
         self.ended = False
 
-    def _open(self, position: Any) -> Cursor:
-        return Cursor(functools.partial(self._openings.open, self._lap, self._index), position)
+    def _open(self, position: Any) -> BranchCursor:
+        return BranchCursor(functools.partial(self._openings.open, self._lap, self._index), position)
 
     def begin_epoch(self) -> None:
         self._start = (self._lap, self._done)

@@ -10,18 +10,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.definition import randomness
-from pipeline.definition.chunk import Block, Chunk, Marks
-from pipeline.definition.columns import Columns, Data
+from pipeline.data import randomness
+from pipeline.data.chunk import Block, Chunk, Marks
+from pipeline.data.columns import Columns, Data
+from pipeline.data.keys import Keys, RowKeys, as_array
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
 from pipeline.definition.item_stage import ItemStage
-from pipeline.definition.keys import Keys, RowKeys, as_array
 from pipeline.definition.nodes import Definition, Reader
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing
-from pipeline.sources.combining.cursor import Cursor, marks_of, open_cursors
+from pipeline.sources.combining.cursor import BranchCursor, marks_of, open_cursors
 from pipeline.sources.file_source import Located
 from pipeline.sources.reading.file_set import doubtful_order, unpaired_namesakes
 
@@ -138,7 +138,7 @@ class _ZipReader(BranchReader):
             if self._source.strict:
                 self._check_all_ended(cursors)
 
-    def _check_all_ended(self, cursors: Sequence[Cursor]) -> None:
+    def _check_all_ended(self, cursors: Sequence[BranchCursor]) -> None:
         short = next(label for label, cursor in zip(self.labels, cursors, strict=True) if cursor.ended)
         for label, cursor in zip(self.labels, cursors, strict=True):
             if cursor.pull():

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
-from pipeline.definition.chunk import Stopped
+from pipeline.data.chunk import Stopped
 from pipeline.definition.context import Context
 from runners import Queue, ThreadRunner
 

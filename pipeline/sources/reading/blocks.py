@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
-from pipeline.definition import columns
-from pipeline.definition.chunk import Block
+from pipeline.data import columns
+from pipeline.data.chunk import Block
+from pipeline.data.keys import Key
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Key
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Fault, Format, Piece
 from pipeline.sources.reading.parts import Part

@@ -8,10 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.definition.contents import Change, Contents
+from pipeline.checkpoint.contents import Contents, DataChange
 from pipeline.definition.declaration import Declaration
 from pipeline.errors import DataError
-from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.reading.streams import ByteStream, DataFile
 
 _HEAD = 1 << 16
 _COMPARED_FILES = 16
@@ -56,17 +56,17 @@ class Encoding(Contents):
     def signature(self) -> str:
         return self.codec
 
-    def change_since(self, stored: Any) -> Change | None:
+    def change_since(self, stored: Any) -> DataChange | None:
         if stored is None:
             self.stored_offsets = not self.codec.startswith(("utf-16", "utf-32"))
             if self.codec.startswith("utf-") or (
                 self.codec == "cp1252" and not any(map(_is_utf8, self._files))
             ):
                 return None
-            return Change(f'the files were not read as "{self.name}" until now', certain=False)
+            return DataChange(f'the files were not read as "{self.name}" until now', certain=False)
         name = stored["name"] if isinstance(stored, dict) else stored
         if _codec(name) != self.codec:
-            return Change(f'encoding was "{name}" and is now "{self.name}"', certain=True)
+            return DataChange(f'encoding was "{name}" and is now "{self.name}"', certain=True)
         self.stored_offsets |= isinstance(stored, dict) and stored["stored offsets"]
         return None
 
@@ -123,7 +123,7 @@ class Coding:
             'the text is not valid UTF-8; set encoding= to the file\'s, such as "cp1252" for Western Windows'
         )
 
-    def open(self, file: DataFile, offset: int) -> Stream:
+    def open(self, file: DataFile, offset: int) -> ByteStream:
         if self.stored_offsets:
             return file.open(offset)
         inner = file.open()
@@ -142,7 +142,7 @@ class Coding:
                 if not data:
                     return b""
 
-        stream = Stream(read, inner.stored)
+        stream = ByteStream(read, inner.stored)
         try:
             stream.skip(offset)
         except BaseException:

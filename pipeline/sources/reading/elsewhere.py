@@ -10,13 +10,13 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from pipeline.definition.columns import Columns
+from pipeline.data.columns import Columns
 from pipeline.errors import StageError
 from pipeline.sources.reading.format import Format
 from pipeline.sources.reading.retries import Retries
 from pipeline.sources.reading.streams import DataFile
 from runners import WorkerDied
-from runners.pickling import NotSendable
+from runners.process.pickling import NotSendable
 
 _TRIES = 3
 

@@ -19,8 +19,8 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeline.definition.chunk import Stopped
-from pipeline.definition.contents import Change, Contents
+from pipeline.checkpoint.contents import Contents, DataChange
+from pipeline.data.chunk import Stopped
 from pipeline.definition.context import Context
 from pipeline.errors import DataError, StageError
 from pipeline.sources.reading.names import by_number, namesakes_apart, out_of_numeric_order
@@ -75,7 +75,7 @@ def _sample(files: Sequence[DataFile]) -> str:
     return f"{checksum:08x}"
 
 
-class _Progress(NamedTuple):
+class _DigestProgress(NamedTuple):
     """The `digest` of a group's first `files` files, and of `offset` bytes of the next."""
 
     files: int = 0
@@ -83,10 +83,10 @@ class _Progress(NamedTuple):
     digest: bytes = b""
 
 
-class _Group:
+class _FileGroup:
     def __init__(self, files: Sequence[DataFile]) -> None:
         self.files = files
-        self.progress = _Progress()
+        self.progress = _DigestProgress()
 
     @property
     def is_complete(self) -> bool:
@@ -113,7 +113,7 @@ class _Group:
                 break
         return total
 
-    def steps(self, cancelled: Callable[[], bool]) -> Generator[_Progress]:
+    def steps(self, cancelled: Callable[[], bool]) -> Generator[_DigestProgress]:
         """Goes on with the digest, a block at a time. Several threads may, and get the same results."""
         done, offset, digest = self.progress
         while done < len(self.files):
@@ -127,7 +127,7 @@ class _Group:
                     digest = hashlib.sha256(digest + hashlib.sha256(block).digest()).digest()[:12]
                     ended = len(block) < _BLOCK_BYTES
                     done, offset = (done + 1, 0) if ended else (done, offset + len(block))
-                    self.progress = max(self.progress, reached := _Progress(done, offset, digest))
+                    self.progress = max(self.progress, reached := _DigestProgress(done, offset, digest))
                     yield reached
                     if ended:
                         break
@@ -163,9 +163,9 @@ class FileSet(Contents):
         self._patient = True
 
     @functools.cached_property
-    def _groups(self) -> list[_Group]:
+    def _groups(self) -> list[_FileGroup]:
         step = -(-len(self.files) // _GROUPS)
-        return [_Group(self.files[at : at + step]) for at in range(0, len(self.files), step)]
+        return [_FileGroup(self.files[at : at + step]) for at in range(0, len(self.files), step)]
 
     def _is_quick(self) -> bool:
         if (
@@ -213,25 +213,25 @@ class FileSet(Contents):
         self.prepare()
         return [[*(group.signatures or (None, None)), *group.progress] for group in self._groups]
 
-    def change_since(self, stored: Any) -> Change | None:
+    def change_since(self, stored: Any) -> DataChange | None:
         doubt = None
         for group, (signature, moved_signature, *progress) in zip(self._groups, stored, strict=True):
-            known, signatures = _Progress(*progress), group.signatures or (b"", b"")
+            known, signatures = _DigestProgress(*progress), group.signatures or (b"", b"")
             if signature == signatures[0]:
                 group.progress = known
             elif not self._reaches(group, known):
-                return Change(f"the contents of {group.name()} have changed", certain=True)
+                return DataChange(f"the contents of {group.name()} have changed", certain=True)
             elif not group.is_complete and moved_signature != signatures[1]:
-                doubt = doubt or Change(
+                doubt = doubt or DataChange(
                     f"{group.name()} was written or copied since, and the run stopped before it had a "
                     "checksum of all its data to compare with",
                     certain=False,
                 )
         return doubt
 
-    def _reaches(self, group: _Group, known: _Progress) -> bool:
+    def _reaches(self, group: _FileGroup, known: _DigestProgress) -> bool:
         """Whether reading the group from its start gives the digest that is `known`."""
-        group.progress = reached = _Progress()
+        group.progress = reached = _DigestProgress()
         if known != reached and group.cost(_QUICK_BYTES // _GROUPS) > _QUICK_BYTES // _GROUPS:
             logger.info("reading %s, to see that it holds the same data as before", group.name())
         with contextlib.closing(group.steps(lambda: self._context.coordinator.cancelled)) as steps:

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from pipeline.definition.columns import Data
-from pipeline.definition.keys import Index
-from pipeline.definition.schema import Schema
+from pipeline.data.columns import Data
+from pipeline.data.keys import Index
+from pipeline.data.schema import Schema
 from pipeline.errors import DataError
-from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.reading.streams import ByteStream, DataFile
 
 PIECE_RECORDS = 16384
 
@@ -123,7 +123,7 @@ class RecordFormat(Format):
 
     raw = True
 
-    def records(self, stream: Stream, start: Cursor) -> Iterator[tuple[Any, int]]:
+    def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
         """Each raw record from `start`, where `stream` stands, with the offset at which the next one begins.
 
         Yield a `DataError` in place of a bad record that can be stepped over, and raise one if the rest of

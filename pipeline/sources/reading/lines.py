@@ -36,7 +36,7 @@ def line_ends(buffer: bytes, final: bool) -> Ends:
     return Ends(np.flatnonzero(np.frombuffer(buffer, np.uint8, buffer.rfind(b"\n") + 1) == 10) + 1)
 
 
-class Run(NamedTuple):
+class LineRun(NamedTuple):
     """Record `i` ends at `stops[i]`, after its line break. The buffer holds nothing else.
 
     `last` says that the file ends with this run, and `unterminated` that it does so without a line break.
@@ -56,7 +56,7 @@ class Run(NamedTuple):
         stops = self.stops.tolist()
         return list(map(self.buffer.__getitem__, map(slice, [0, *stops], stops)))
 
-    def as_utf8(self, coding: Coding) -> Run:
+    def as_utf8(self, coding: Coding) -> LineRun:
         """This run in valid UTF-8, with a fault in the place of each record that cannot be decoded."""
         codec = coding.opened_as
         if self.buffer.isascii() or (codec == "utf-8" and is_utf8(self.buffer)):
@@ -98,7 +98,7 @@ def read_runs(
     blank: bytes = b"",
     ignored: Sequence[bytes] = (),
     patience: float | None = 0,
-) -> Generator[Run]:
+) -> Generator[LineRun]:
     """The records from `start`, about `size` bytes at a time, without those made only of `blank` bytes.
 
     Lines that are among `ignored` are left out too. On a pipe, a run waits at most `patience` seconds for
@@ -160,7 +160,7 @@ def read_runs(
 
 def _number(
     buffer: bytes, found: Ends, start: Cursor, used: int, blank: bytes, ignored: Sequence[bytes]
-) -> Run:
+) -> LineRun:
     stops, first = found.stops, start.line + 1
     buffer = buffer[: stops[-1]]
     lines: range | Array = range(first, first + len(stops))
@@ -180,7 +180,9 @@ def _number(
             buffer = octets[np.repeat(kept, stops - starts)].tobytes()
             stops, lines = np.cumsum((stops - starts)[kept]), np.asarray(lines)[kept]
     rows = range(start.row, start.row + len(stops))
-    return Run(buffer, stops, rows, lines, Cursor(start.offset + used, rows.stop, last_line), found.regular)
+    return LineRun(
+        buffer, stops, rows, lines, Cursor(start.offset + used, rows.stop, last_line), found.regular
+    )
 
 
 def _places(line: bytes, buffer: bytes, starts: Array, stops: Array) -> Iterator[int]:
@@ -208,7 +210,7 @@ class LineFormat(Format):
     def identity(self) -> Mapping[str, Any]:
         return {} if self.encoding.name is None else {"encoding": self.encoding}
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[Run]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
         raise NotImplementedError
 
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:

@@ -20,8 +20,8 @@ from pipeline.sources.reading.names import (
     two_splits,
     unpacked_name,
 )
-from pipeline.sources.reading.stores import Entry, Store, join
-from pipeline.sources.reading.streams import DataFile, Stream
+from pipeline.sources.reading.stores import DirectoryEntry, Store, join
+from pipeline.sources.reading.streams import ByteStream, DataFile
 
 # Tables whose log says which of their Parquet files count.
 _TABLE_LOGS = {
@@ -64,7 +64,7 @@ class Listing:
             raise BadLocation(f'"{self.shown}" is not a regular file')
         return files
 
-    def exact(self, path: str) -> Entry | None:
+    def exact(self, path: str) -> DirectoryEntry | None:
         try:
             return self.store.lookup(path)
         except PermissionError:
@@ -96,7 +96,7 @@ class Listing:
             raise BadLocation(f'the folder "{self.shown}" holds no {kind}')
         return self.reviewed(path, files, whole_folder=True)
 
-    def _below(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+    def _below(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[DirectoryEntry]:
         self.check()
         if (real := self.store.real_path(folder)) in above:
             return
@@ -118,7 +118,7 @@ class Listing:
         steps = steps[fixed:] + ["*"] * (steps[-1] == "**")
         folders: list[str] = []
 
-        def matching_files() -> Iterator[Entry]:
+        def matching_files() -> Iterator[DirectoryEntry]:
             for entry in self._matches(root, [step for step in steps if step]):
                 if entry.is_folder:
                     folders.append(entry.path)
@@ -135,7 +135,9 @@ class Listing:
             raise NotFound(f'no file matches "{self.shown}"')
         return self.reviewed(root, files, whole_folder=False)
 
-    def _matches(self, folder: str, steps: Sequence[str], above: tuple[str, ...] = ()) -> Iterator[Entry]:
+    def _matches(
+        self, folder: str, steps: Sequence[str], above: tuple[str, ...] = ()
+    ) -> Iterator[DirectoryEntry]:
         self.check()
         step, rest = steps[0], steps[1:]
         if step == "**":
@@ -156,7 +158,7 @@ class Listing:
             elif entry.is_folder:
                 yield from self._matches(entry.path, rest)
 
-    def _named(self, folder: str, step: str, last: bool) -> Iterator[Entry]:
+    def _named(self, folder: str, step: str, last: bool) -> Iterator[DirectoryEntry]:
         """What one step of a glob matches in `folder`. A hidden name must be spelled out, or its dot."""
         may_be_name = step in (".", "..") or ("[" in step and "*" not in step)
         if may_be_name and (named := self.exact(join(folder, step))):
@@ -251,7 +253,7 @@ class _NeverUntarred(DataFile):
 
     __slots__ = ()
 
-    def open(self, offset: int = 0, container: str | None = None) -> Stream:
+    def open(self, offset: int = 0, container: str | None = None) -> ByteStream:
         return super().open(offset, container or "tar")
 
 
@@ -262,7 +264,7 @@ class ListingOfFormat1(Listing):
         fields = [field.name for field in dataclasses.fields(DataFile)]
         return [_NeverUntarred(*(getattr(file, name) for name in fields)) for file in super().find(path)]
 
-    def exact(self, path: str) -> Entry | None:
+    def exact(self, path: str) -> DirectoryEntry | None:
         was_pattern = self.store.is_remote and self.store.is_pattern(path)
         return None if was_pattern else super().exact(path)
 

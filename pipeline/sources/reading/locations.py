@@ -23,7 +23,7 @@ from pipeline.sources.reading.versions import wait_for_next_tick
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
 
 
-class Finder:
+class FileFinder:
     """Finds one source's files: from a folder, those with one of `suffixes`, or all if that is empty."""
 
     def __init__(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import exact, trees
-from pipeline.definition.columns import Columns, Data
+from pipeline.data import exact, trees
+from pipeline.data.columns import Columns, Data
 
 _CACHED_BYTES = 1 << 18
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.definition import columns
-from pipeline.definition.keys import as_array, pick
+from pipeline.data import columns
+from pipeline.data.keys import as_array, pick
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
 from pipeline.sources.reading.pipes import Interrupted

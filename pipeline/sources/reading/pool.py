@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns, trees
-from pipeline.definition.chunk import Block
-from pipeline.definition.columns import Columns, Data
+from pipeline.data import columns, trees
+from pipeline.data.chunk import Block
+from pipeline.data.columns import Columns, Data
+from pipeline.data.keys import Index, Key, Keys, as_array, hash_rows, pick
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Index, Key, Keys, as_array, hash_rows, pick
 from pipeline.sources.indexed import IndexedReader
 from pipeline.sources.reading.blocks import decoded
 from pipeline.sources.reading.format import Format, Piece

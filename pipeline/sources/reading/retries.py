@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pipeline.definition.chunk import Stopped
+from pipeline.data.chunk import Stopped
 from pipeline.errors import PipelineError
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.definition import columns, exact
+from pipeline.data import columns, exact
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.sources.reading.ahead import ahead
 from pipeline.sources.reading.format import Cursor, Format

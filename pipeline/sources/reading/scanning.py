@@ -14,9 +14,9 @@ import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeline.definition import columns
+from pipeline.data import columns
+from pipeline.data.keys import Index, as_array, pick
 from pipeline.definition.context import Context
-from pipeline.definition.keys import Index, as_array, pick
 from pipeline.errors import DataError, StageError
 from pipeline.sources.reading.elsewhere import Unread, Workers, require_folder
 from pipeline.sources.reading.format import Cursor, Format, Piece
@@ -34,7 +34,7 @@ _SCANNED_AHEAD = 256
 _KEPT_PIECES = 4
 
 
-class _Origin(NamedTuple):
+class _PieceLocation(NamedTuple):
     """The piece of `length` records from `start`. Reading it goes through all that follows `entry`."""
 
     file: DataFile
@@ -50,7 +50,7 @@ class UnreadRecords(Unread):
 
     __slots__ = ("bad", "index", "origin")
 
-    def __init__(self, origin: _Origin, index: Index, bad: Mapping[int, str]) -> None:
+    def __init__(self, origin: _PieceLocation, index: Index, bad: Mapping[int, str]) -> None:
         super().__init__(None, len(index))
         self.origin, self.index, self.bad = origin, index, bad
 
@@ -82,7 +82,7 @@ def _scan(
         for piece in pieces:
             if seeks and (entries is None or start in entries):
                 entry = start
-            origin = _Origin(file, start, entry, piece.after, len(piece.data), size_of(piece.data))
+            origin = _PieceLocation(file, start, entry, piece.after, len(piece.data), size_of(piece.data))
             bad = dict(_undecodable(format, piece))
             yield piece._replace(data=UnreadRecords(origin, range(len(piece.data)), bad))
             start = piece.after
@@ -178,7 +178,7 @@ class RecordLoader:
         # Functions may change their input, and the piece may serve a retry or another epoch.
         return columns.rows_of(pickle.loads(pickle.dumps(data, protocol=4)))
 
-    def _piece(self, origin: _Origin) -> Piece:
+    def _piece(self, origin: _PieceLocation) -> Piece:
         path = origin.file.path
         for kept_path, start, piece in self._kept:
             if (kept_path, start) == (path, origin.start):

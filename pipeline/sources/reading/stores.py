@@ -16,7 +16,7 @@ from pipeline.sources.reading.streams import DataFile, without_secrets
 from pipeline.sources.reading.versions import local_version
 
 
-class Entry(NamedTuple):
+class DirectoryEntry(NamedTuple):
     """A file or folder. `details` are the store's own."""
 
     name: str
@@ -28,15 +28,15 @@ class Entry(NamedTuple):
 class Store:
     is_remote = True
 
-    def lookup(self, path: str) -> Entry | None:
+    def lookup(self, path: str) -> DirectoryEntry | None:
         """What is at exactly `path`, if anything is."""
         raise NotImplementedError
 
-    def entries(self, folder: str, deep: bool = False) -> Iterable[Entry]:
+    def entries(self, folder: str, deep: bool = False) -> Iterable[DirectoryEntry]:
         """What is in `folder`. `deep` says that the folders below it will be asked for as well."""
         raise NotImplementedError
 
-    def files(self, entries: Iterable[Entry]) -> list[DataFile]:
+    def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
         raise NotImplementedError
 
     def real_path(self, folder: str) -> str:
@@ -64,16 +64,20 @@ class LocalStore(Store):
         self._retries = retries
         self.newest = 0
 
-    def lookup(self, path: str) -> Entry | None:
-        return Entry(os.path.basename(path), path, os.path.isdir(path)) if os.path.exists(path) else None
+    def lookup(self, path: str) -> DirectoryEntry | None:
+        return (
+            DirectoryEntry(os.path.basename(path), path, os.path.isdir(path))
+            if os.path.exists(path)
+            else None
+        )
 
-    def entries(self, folder: str, deep: bool = False) -> Iterator[Entry]:
+    def entries(self, folder: str, deep: bool = False) -> Iterator[DirectoryEntry]:
         prefix = join(folder, "")
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder or ".") as found:
             for entry in found:
-                yield Entry(entry.name, prefix + entry.name, entry.is_dir())
+                yield DirectoryEntry(entry.name, prefix + entry.name, entry.is_dir())
 
-    def files(self, entries: Iterable[Entry]) -> list[DataFile]:
+    def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
         here, files = join(os.getcwd(), ""), []
         for _, path, _, _ in entries:
             status = os.stat(path)
@@ -92,7 +96,7 @@ class FsspecStore(Store):
     def __init__(self, filesystem: Any, retries: Retries) -> None:
         self._filesystem = filesystem
         self._retries = retries
-        self._listed: dict[str, list[Entry]] = {}
+        self._listed: dict[str, list[DirectoryEntry]] = {}
 
     def _ask(self, method: str, path: str, **options: Any) -> Any:
         from pipeline.sources.reading.remote import exclusive
@@ -100,7 +104,7 @@ class FsspecStore(Store):
         with exclusive(self._filesystem):
             return retrying(lambda: getattr(self._filesystem, method)(path, **options), self._retries)
 
-    def lookup(self, path: str) -> Entry | None:
+    def lookup(self, path: str) -> DirectoryEntry | None:
         try:
             details = self._ask("info", path)
         except FileNotFoundError as error:
@@ -110,9 +114,9 @@ class FsspecStore(Store):
         # Some tools mark a folder with an empty object of its name.
         may_mark = self._filesystem.async_impl and details.get("size") == 0
         is_folder = details["type"] == "directory" or bool(may_mark and self.entries(path, deep=True))
-        return Entry(path.rpartition("/")[2], path, is_folder, details)
+        return DirectoryEntry(path.rpartition("/")[2], path, is_folder, details)
 
-    def entries(self, folder: str, deep: bool = False) -> list[Entry]:
+    def entries(self, folder: str, deep: bool = False) -> list[DirectoryEntry]:
         if folder not in self._listed:
             self._listed[folder] = []
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -123,16 +127,16 @@ class FsspecStore(Store):
                     self._listed[folder] = list(self._list(folder))
         return self._listed[folder]
 
-    def _list(self, folder: str) -> Iterator[Entry]:
+    def _list(self, folder: str) -> Iterator[DirectoryEntry]:
         for details in self._ask("ls", folder, detail=True):
             path = details["name"].rstrip("/")
             # An object whose name ends in a slash only marks its folder.
             if path != folder.rstrip("/"):
                 is_folder = details["type"] == "directory" or path != details["name"]
-                yield Entry(path.rpartition("/")[2], path, is_folder, details)
+                yield DirectoryEntry(path.rpartition("/")[2], path, is_folder, details)
 
     def _list_tree(self, folder: str) -> None:
-        tree: dict[str, list[Entry]] = {folder: []}
+        tree: dict[str, list[DirectoryEntry]] = {folder: []}
         for path, details in self._ask("find", folder, detail=True).items():
             if details["type"] == "directory" or path.endswith("/") or not path.startswith(join(folder, "")):
                 continue
@@ -141,7 +145,7 @@ class FsspecStore(Store):
                 parent, _, name = path.rpartition("/")
                 parent = parent if len(parent) > len(folder) else folder
                 known = parent in tree
-                tree.setdefault(parent, []).append(Entry(name, path, is_folder, details))
+                tree.setdefault(parent, []).append(DirectoryEntry(name, path, is_folder, details))
                 path, is_folder = parent, True
         for parent, inside in tree.items():
             self._listed[parent] = [
@@ -150,7 +154,7 @@ class FsspecStore(Store):
                 if entry.is_folder or entry.path not in tree or entry.details["size"]
             ]
 
-    def files(self, entries: Iterable[Entry]) -> list[DataFile]:
+    def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
         from pipeline.sources.reading.remote import size_and_version
 
         return [
@@ -174,36 +178,36 @@ class WebStore(FsspecStore):
 
         return retrying(lambda: describe_settled(self._filesystem, url, self._retries), self._retries)
 
-    def lookup(self, path: str) -> Entry | None:
+    def lookup(self, path: str) -> DirectoryEntry | None:
         if path.endswith("/"):
-            return Entry("", path, True)
+            return DirectoryEntry("", path, True)
         if "*" in path.partition("?")[0]:
             return None
         try:
             found = self._describe(path)
         except FileNotFoundError:
             return None
-        return Entry(path.rpartition("/")[2], path, found.is_folder, found)
+        return DirectoryEntry(path.rpartition("/")[2], path, found.is_folder, found)
 
-    def entries(self, folder: str, deep: bool = False) -> list[Entry]:
+    def entries(self, folder: str, deep: bool = False) -> list[DirectoryEntry]:
         return super().entries(join(folder, ""))
 
-    def _list(self, folder: str) -> Iterator[Entry]:
+    def _list(self, folder: str) -> Iterator[DirectoryEntry]:
         found, plain = {}, self.spelled(folder)
         for link in self._ask("ls", folder, detail=False):
             # Other links lead up, further down, or to the same page in another order.
             link = urllib.parse.urljoin(folder, link).partition("#")[0]
             name = self.spelled(link).removeprefix(plain).removesuffix("/")
             if "?" not in link and name and "/" not in name:
-                found[name] = Entry(name, link.removesuffix("/"), link.endswith("/"))
+                found[name] = DirectoryEntry(name, link.removesuffix("/"), link.endswith("/"))
         return iter(found.values())
 
-    def files(self, entries: Iterable[Entry]) -> list[DataFile]:
-        def file(entry: Entry) -> list[DataFile]:
+    def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
+        def file(entry: DirectoryEntry) -> list[DataFile]:
             found = entry.details or self._describe(entry.path)
             return [] if found.is_folder else [self._file(entry.path, found.size, found.version or {})]
 
-        listed: Sequence[Entry] = list(entries)
+        listed: Sequence[DirectoryEntry] = list(entries)
         return [found for some in each(self._context, file, listed, len(listed) > 1) for found in some]
 
     def is_pattern(self, path: str) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns
-from pipeline.definition.chunk import Block
+from pipeline.data import columns
+from pipeline.data.chunk import Block
+from pipeline.data.keys import RowKeys, as_array
+from pipeline.data.randomness import stable
 from pipeline.definition.context import Context
-from pipeline.definition.keys import RowKeys, as_array
-from pipeline.definition.randomness import stable
 from pipeline.sources.reading.blocks import decoded, reject, report, sliced
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.parts import END, Part, split

@@ -59,7 +59,7 @@ class DataFile:
     pipe: Pipe | None = None
     version: Version = dataclasses.field(default=None, compare=False)
 
-    def open(self, offset: int = 0, container: str | None = None) -> Stream:
+    def open(self, offset: int = 0, container: str | None = None) -> ByteStream:
         """Its content from byte `offset`: decompressed, and if it is an archive, that of the one file in it.
 
         `container` is the kind of archive, `"zip"` or `"tar"`, that the caller reads by itself.
@@ -69,7 +69,7 @@ class DataFile:
             cleanup.callback(stored.close)
             head = stored.read(_HEAD)
             stored.seek(0)
-            stream = Stream(stored.read, stored, plain=True)
+            stream = ByteStream(stored.read, stored, plain=True)
             for _ in range(_MOST_LAYERS):
                 if codec := codec_of(head, self.name):
                     pieces = decompressed(codec, types.SimpleNamespace(read=stream.read1))
@@ -79,13 +79,13 @@ class DataFile:
                     pieces = unzipped(stored, self.name)
                 else:
                     break
-                stream = Stream(functools.partial(_next_piece, pieces), stored)
+                stream = ByteStream(functools.partial(_next_piece, pieces), stored)
                 head = stream.peek(_HEAD)
             for start, what in _NOT_DATA.items():
                 if head.startswith(start):
                     raise DataError(f"this file is {what}")
             if stream.plain:
-                stream = Stream(stored.read, stored, stored.seek(offset), plain=True)
+                stream = ByteStream(stored.read, stored, stored.seek(offset), plain=True)
             else:
                 stream.skip(offset)
             cleanup.pop_all()
@@ -208,7 +208,7 @@ class Stored(io.RawIOBase):
             raise DataError(f"the file cannot be read at byte {self._at}: {cause}") from error
 
 
-class Stream:
+class ByteStream:
     """A file's content, read forwards. `plain` says that opening it at any offset is cheap.
 
     A fault raises `DataError`, but only once the bytes before it have been returned. So only an empty result

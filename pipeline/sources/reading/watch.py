@@ -12,7 +12,7 @@ from pipeline.sources.reading.streams import DataFile
 _FREE_SECONDS = 0.001
 
 
-class Watch:
+class ChangeWatcher:
     """Epochs from memory can be very short, so a check is left out soon after a costly one."""
 
     def __init__(self, files: Sequence[DataFile], context: Context) -> None:

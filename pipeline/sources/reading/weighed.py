@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipeline.definition.columns import Columns
-from pipeline.definition.keys import Index
+from pipeline.data.columns import Columns
+from pipeline.data.keys import Index
 
 
 class Weighed(Columns):

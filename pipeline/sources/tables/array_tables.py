@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.definition import exact
-from pipeline.definition.columns import Columns
-from pipeline.definition.schema import Schema
+from pipeline.data import exact
+from pipeline.data.columns import Columns
+from pipeline.data.schema import Schema
 from pipeline.sources.reading.weighed import Weighed
 from pipeline.sources.tables.fields import NeedsOption
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.definition import exact
-from pipeline.definition.columns import Columns, objects
+from pipeline.data import exact
+from pipeline.data.columns import Columns, objects
 
 _types = pa.types
 # What Python's own text or bytes object takes besides its content.

@@ -23,13 +23,13 @@ _NO_MEMORY = re.compile(
 )
 
 
-class Damaged(DataError):
+class DamagedArrowFile(DataError):
     """Arrow cannot decode what a file holds."""
 
 
 @contextlib.contextmanager
 def decoding(prefix: str = "") -> Iterator[None]:
-    """Raise Arrow's errors as `Damaged`, after `prefix`, unless they are for lack of memory."""
+    """Raise Arrow's errors as `DamagedArrowFile`, after `prefix`, unless they are for lack of memory."""
     try:
         yield
     except MemoryError:
@@ -38,7 +38,7 @@ def decoding(prefix: str = "") -> Iterator[None]:
         cause = f"{str(error).strip():.500}"
         if _NO_MEMORY.search(cause):
             raise MemoryError(cause) from error
-        raise Damaged(prefix + cause) from error
+        raise DamagedArrowFile(prefix + cause) from error
 
 
 def open_seekable(file: DataFile) -> Any:

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.definition import exact
+from pipeline.data import exact
 from pipeline.formats.csv_text import MISSING_NUMBER, MISSING_TEXT, unescape
 from pipeline.sources.reading.lines import Array
 from pipeline.sources.tables.arrays import to_numpy
 from pipeline.sources.tables.grid import Grid
-from pipeline.sources.tables.layout import Layout
+from pipeline.sources.tables.layout import CsvLayout
 from pipeline.sources.tables.notation import Notation, matches
 
 # A leading zero, or a plus before many digits, marks a code such as a postcode or a telephone number.
@@ -57,7 +57,7 @@ class Column(NamedTuple):
             return np.dtype("datetime64[D]" if self.kind == "date" else "datetime64[us]")
         return np.dtype(self.kind or "float64")
 
-    def notation(self, layout: Layout) -> Notation:
+    def notation(self, layout: CsvLayout) -> Notation:
         usual = "," if layout.quoting.delimiter == ";" else "."
         return Notation(layout.decimal or self.decimal or usual, self.grouped)
 

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.definition import exact
-from pipeline.definition.columns import Columns
-from pipeline.definition.keys import pick
-from pipeline.definition.schema import Schema
+from pipeline.data import exact
+from pipeline.data.columns import Columns
+from pipeline.data.keys import pick
+from pipeline.data.schema import Schema
 from pipeline.errors import DataError
 from pipeline.formats.csv_text import TOTALS
 from pipeline.sources.reading.coding import Coding
 from pipeline.sources.reading.format import Cursor, Fault, Piece
-from pipeline.sources.reading.lines import LineFormat, Run, read_runs
+from pipeline.sources.reading.lines import LineFormat, LineRun, read_runs
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.arrays import to_numpy
 from pipeline.sources.tables.cells import Column, Converted, convert, missing_numbers
@@ -36,7 +36,7 @@ from pipeline.sources.tables.fields import (
 from pipeline.sources.tables.grid import Grid
 from pipeline.sources.tables.head import Dialect
 from pipeline.sources.tables.inference import Inference, Sample
-from pipeline.sources.tables.layout import Layout, find_layout
+from pipeline.sources.tables.layout import CsvLayout, find_layout
 from pipeline.sources.tables.notation import is_number
 
 _SURVEY_BYTES = 32 << 20
@@ -65,7 +65,7 @@ class Delimited(LineFormat):
     names: dict[str, bool] = dataclasses.field(default_factory=dict)
     plan: dict[str, str | list[str]] = dataclasses.field(default_factory=dict)
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
-    _layouts: dict[tuple[str, bool], Layout] = dataclasses.field(default_factory=dict)
+    _layouts: dict[tuple[str, bool], CsvLayout] = dataclasses.field(default_factory=dict)
 
     def survey(self, files: Sequence[DataFile]) -> None:
         """Settle each column's type from all the data if it is small, else from samples.
@@ -100,7 +100,7 @@ class Delimited(LineFormat):
         others = [name for name, column in self.columns.items() if column.dtype.kind not in "biuf"]
         refuse_stacking(self.plan, others)
 
-    def _tables(self, files: Sequence[DataFile]) -> Iterator[tuple[DataFile, Layout]]:
+    def _tables(self, files: Sequence[DataFile]) -> Iterator[tuple[DataFile, CsvLayout]]:
         for file in files:
             try:
                 layout = self._layout(file)
@@ -113,7 +113,7 @@ class Delimited(LineFormat):
                 yield file, layout
 
     def _choose_columns(
-        self, chosen: dict[DataFile, Layout], others: Iterator[tuple[DataFile, Layout]]
+        self, chosen: dict[DataFile, CsvLayout], others: Iterator[tuple[DataFile, CsvLayout]]
     ) -> dict[str, str]:
         """Make the plan, and return the declared types. `others` join `chosen` while a column lacks."""
         for file, layout in chosen.items():
@@ -141,7 +141,7 @@ class Delimited(LineFormat):
             self.fields.check_file(self.plan, layout.names, self._indexes)
         return declared
 
-    def _check_related(self, file: DataFile, layout: Layout) -> None:
+    def _check_related(self, file: DataFile, layout: CsvLayout) -> None:
         """Only the first of the pieces that `split` makes has a header."""
         if self.names and self.names.keys().isdisjoint(layout.names) and not self.dialect.version_1:
             raise NeedsOption(
@@ -150,7 +150,7 @@ class Delimited(LineFormat):
                 "header",
             )
 
-    def _add_names(self, layout: Layout) -> None:
+    def _add_names(self, layout: CsvLayout) -> None:
         for name in layout.names:
             self.names.setdefault(name, False)
         self.names[layout.names[0]] |= layout.indexed
@@ -160,7 +160,7 @@ class Delimited(LineFormat):
         return {name for name, index in self.names.items() if index}
 
     def _sample_the_rest(
-        self, unread: Mapping[DataFile, Layout], samples: dict[str, list[Sample]]
+        self, unread: Mapping[DataFile, CsvLayout], samples: dict[str, list[Sample]]
     ) -> set[str]:
         """Sample the cells that `columns` do not hold, and forget those columns. Returns those with gaps."""
         columns = {name: self.columns.get(name, Column()) for name in samples}
@@ -187,7 +187,9 @@ class Delimited(LineFormat):
         return gaps
 
     @contextlib.contextmanager
-    def _grids(self, file: DataFile, layout: Layout, names: list[str], size: int) -> Iterator[Iterator[Grid]]:
+    def _grids(
+        self, file: DataFile, layout: CsvLayout, names: list[str], size: int
+    ) -> Iterator[Iterator[Grid]]:
         """The rows for a survey, which passes over faults: reading meets them again."""
         runs = self._runs(file, layout, layout.start, _scaled(size, layout), 0.05)
         with contextlib.closing(runs), contextlib.suppress(DataError):
@@ -199,7 +201,7 @@ class Delimited(LineFormat):
         }
         return Schema({field: column.dtype for field, column in single.items() if column.nullable} or None)
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[Run]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
         layout = self._layout(file)
         return layout.coding, self._runs(
             file, layout, start if start.offset else layout.start, size, self.patience
@@ -235,7 +237,7 @@ class Delimited(LineFormat):
         patterns = (kind for pattern, kind in self.types.items() if fnmatch.fnmatchcase(name, pattern))
         return self.types.get(name) or next(patterns, None)
 
-    def _layout(self, file: DataFile) -> Layout:
+    def _layout(self, file: DataFile) -> CsvLayout:
         key = file.path, self.encoding.stored_offsets
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _KEPT_LAYOUTS:
@@ -244,8 +246,8 @@ class Delimited(LineFormat):
         return layout
 
     def _runs(
-        self, file: DataFile, layout: Layout, start: Cursor, size: int, patience: float | None
-    ) -> Generator[Run]:
+        self, file: DataFile, layout: CsvLayout, start: Cursor, size: int, patience: float | None
+    ) -> Generator[LineRun]:
         ends, blank = layout.quoting.ends, layout.quoting.blank
         return read_runs(
             file,
@@ -258,7 +260,7 @@ class Delimited(LineFormat):
             patience=patience,
         )
 
-    def _cleaned(self, run: Run, layout: Layout) -> Run:
+    def _cleaned(self, run: LineRun, layout: CsvLayout) -> LineRun:
         """`run` in UTF-8, and with faults in the place of last rows that are notes or add up the others."""
         run = run.as_utf8(layout.coding)
         if not run.last or not len(run.rows) or run.rows[-1] < 2 or self.dialect.version_1:
@@ -344,12 +346,12 @@ class Delimited(LineFormat):
         return Piece(data.take(good), pick(run.rows, good), run.after, pick(run.lines, good), faults)
 
 
-def _scaled(size: int, layout: Layout) -> int:
+def _scaled(size: int, layout: CsvLayout) -> int:
     """Each column of a piece has a cost, so a wide table gets larger pieces, and its time stays linear."""
     return size * min(32, 1 + layout.width // _NARROW_COLUMNS)
 
 
-def _count_notes(records: list[bytes], rows: list[list[str]], run: Run, layout: Layout) -> int:
+def _count_notes(records: list[bytes], rows: list[list[str]], run: LineRun, layout: CsvLayout) -> int:
     """How many of the last `rows` are only words in the first cell, and are set apart or short."""
     notes = 0
     for i in range(-1, -len(rows), -1):

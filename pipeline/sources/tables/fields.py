@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import exact
+from pipeline.data import exact
 from pipeline.errors import DataError, did_you_mean
 
 MAX_COLUMNS = 100_000

@@ -15,7 +15,7 @@ from pipeline.formats.protowire import read_varint
 from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.arrow_files import decoding, open_seekable
 from pipeline.sources.tables.fields import MAX_COLUMNS
-from pipeline.sources.tables.joining import Header, too_many_columns
+from pipeline.sources.tables.joining import FileSchema, too_many_columns
 
 _BUFFER_BYTES = 1 << 18
 _KEPT_FOOTERS = 32
@@ -93,7 +93,7 @@ class ParquetFile(NamedTuple):
             if b"PAR1PAR1\x15" in self.source.read(min(gap, _BUFFER_BYTES)):
                 raise DataError("these are several Parquet files joined end to end; give the separate files")
 
-    def header(self, name: str, wanted: Callable[[str], bool]) -> Header:
+    def header(self, name: str, wanted: Callable[[str], bool]) -> FileSchema:
         """Only the columns that are `wanted` are looked at for missing cells."""
         places = self.places(filter(wanted, self.schema.names))
         # In a list, the count of nulls takes in the lists that are empty.
@@ -109,7 +109,7 @@ class ParquetFile(NamedTuple):
             {self.leaves[i].path: count for i, count in nulls.items() if count},
         )
         empty = [name for name in self.schema.names if paths.get(name, 0) == rows]
-        return Header(
+        return FileSchema(
             name, self.schema, paths.keys(), dict.fromkeys(empty), set(self.int96(places)), rows > 0
         )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition.copies import derives
+from pipeline.data.copies import derives
 from pipeline.errors import DefinitionError
 
 

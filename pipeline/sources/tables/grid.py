@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pipeline.sources.reading.lines import Array, Run
+from pipeline.sources.reading.lines import Array, LineRun
 from pipeline.sources.tables.fields import MAX_COLUMNS
-from pipeline.sources.tables.layout import Layout
+from pipeline.sources.tables.layout import CsvLayout
 from pipeline.sources.tables.quoting import NO_DELIMITER, TOO_WIDE, Quoted
 
 _BLOCK_BYTES = 1 << 19
@@ -29,7 +29,7 @@ class Grid:
     `problems` says what is wrong with some rows, by their place. The cells of those rows are empty.
     """
 
-    def __init__(self, run: Run, layout: Layout, names: Sequence[str]) -> None:
+    def __init__(self, run: LineRun, layout: CsvLayout, names: Sequence[str]) -> None:
         self.run = run
         self.layout = layout
         self.problems: dict[int, str] = {}
@@ -190,7 +190,7 @@ class Grid:
         return pc.utf8_trim(cells, " ") if self.layout.padded else cells
 
 
-def _has_codes(buffer: bytes, layout: Layout) -> bool:
+def _has_codes(buffer: bytes, layout: CsvLayout) -> bool:
     """Whether a cell may start like 08123 or 0x1F, which Arrow would read as a number."""
     octets = np.frombuffer(buffer, np.uint8)
     if buffer[:1] == b"0" and buffer[1:2].isalnum():

@@ -18,7 +18,7 @@ from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.fields import NeedsOption
 from pipeline.sources.tables.header import (
     TITLE_ROWS,
-    Row,
+    CsvRow,
     below,
     count_titles,
     is_comment,
@@ -65,7 +65,7 @@ class Head:
     def __init__(self, file: DataFile, encoding: Encoding, dialect: Dialect) -> None:
         self._dialect = dialect
         self._delimiter = dialect.delimiter
-        self._first_rows: dict[Quoting, list[Row]] = {}
+        self._first_rows: dict[Quoting, list[CsvRow]] = {}
         self.coding, self.start = _opening(file, encoding)
         self.text, self._final = self._read(file)
         for start, what in _NO_TABLES.items():
@@ -102,13 +102,13 @@ class Head:
             Quoting(mark, self._dialect.quote).refuse_long_row(buffer)
         return line_ends(buffer, final)
 
-    def rows(self, quoting: Quoting) -> list[Row]:
+    def rows(self, quoting: Quoting) -> list[CsvRow]:
         """The first rows that are not blank, from the header's line if the user gave that."""
         if quoting not in self._first_rows:
             self._first_rows[quoting] = list(itertools.islice(self._rows(quoting), _HEAD_ROWS))
         return self._first_rows[quoting]
 
-    def _rows(self, quoting: Quoting) -> Iterator[Row]:
+    def _rows(self, quoting: Quoting) -> Iterator[CsvRow]:
         at, line, header = 0, self.start.line + 1, self._dialect.header
         try:
             stops = quoting.ends(self.text, self._final).stops.tolist()
@@ -123,7 +123,7 @@ class Head:
                 cells = [cell.strip() for cell in raw]
                 while cells and not cells[-1]:
                     cells.pop()
-                yield Row(record, raw, cells, line, Cursor(self.start.offset + stop, 0, following - 1))
+                yield CsvRow(record, raw, cells, line, Cursor(self.start.offset + stop, 0, following - 1))
             line = following
 
     def quoting(self) -> Quoting:
@@ -200,7 +200,7 @@ class Head:
             return quoting
         return Quoting(delimiter, None) if stray else dataclasses.replace(quoting, stray_quotes=True)
 
-    def _score(self, rows: Sequence[Row]) -> float:
+    def _score(self, rows: Sequence[CsvRow]) -> float:
         """How well a delimiter makes a table of `rows`; 0 if it does not."""
         if not rows:
             return 0
@@ -263,6 +263,6 @@ def _opening(file: DataFile, encoding: Encoding) -> tuple[Coding, Cursor]:
     return coding, Cursor(3 if first.startswith(codecs.BOM_UTF8) else 0)
 
 
-def _numeric_share(rows: Sequence[Row]) -> float:
+def _numeric_share(rows: Sequence[CsvRow]) -> float:
     cells = [cell for row in rows for cell in row.cells]
     return sum(map(is_number, cells)) / len(cells)

@@ -28,7 +28,7 @@ _NO_VALUE = frozenset([*MISSING_NUMBER, "?", "-"])
 _is_year = re.compile(r"(1[89]|20)[0-9]{2}|2100").fullmatch
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     """`raw` are the cells of `record`, or none if its quotes are broken.
 
     `cells` is trimmed and has no empty ones at its end.
@@ -49,32 +49,32 @@ def usual(counts: list[int], widest: bool = False) -> int:
     return max(tally, key=lambda count: (tally[count], count))
 
 
-def columns_of(rows: Sequence[Row]) -> list[list[str]]:
+def columns_of(rows: Sequence[CsvRow]) -> list[list[str]]:
     """The cells of each column that have a value."""
     width = usual([len(row.cells) for row in rows], widest=True) if rows else 0
     columns = itertools.zip_longest(*[row.cells[:width] for row in rows], fillvalue="")
     return [[cell for cell in column if cell not in _NO_VALUE] for column in columns]
 
 
-def numeric_columns(rows: Sequence[Row]) -> dict[int, list[str]]:
+def numeric_columns(rows: Sequence[CsvRow]) -> dict[int, list[str]]:
     columns = enumerate(columns_of(rows[:20]))
     return {i: cells for i, cells in columns if cells and all(map(is_number, cells))}
 
 
-def below(rows: Sequence[Row], first: int) -> list[Row]:
+def below(rows: Sequence[CsvRow], first: int) -> list[CsvRow]:
     """The rows after number `first`, without its repeats."""
     return [row for row in rows[first + 1 :] if row.cells != rows[first].cells]
 
 
-def is_comment(row: Row) -> bool:
+def is_comment(row: CsvRow) -> bool:
     return row.record.startswith((b"# ", b"##", b"```"))
 
 
-def _could_name(row: Row) -> bool:
+def _could_name(row: CsvRow) -> bool:
     return not any(cell.endswith(":") or (is_wordless(cell) and not _is_year(cell)) for cell in row.cells)
 
 
-def _is_marked(rows: Sequence[Row]) -> bool:
+def _is_marked(rows: Sequence[CsvRow]) -> bool:
     """Whether the first row has quotes, unlike the others, to show that odd-looking cells are names."""
     top, body = rows[0].raw, [cell for row in rows[1:] for cell in row.raw]
     return (
@@ -89,12 +89,12 @@ def _is_marked(rows: Sequence[Row]) -> bool:
     )
 
 
-def _ends_differ(top: Row, body: Sequence[Row]) -> bool:
+def _ends_differ(top: CsvRow, body: Sequence[CsvRow]) -> bool:
     """Whether a row ends in CRLF unlike `top`, as the CSV sink marks one with text that looks like a name."""
     return not top.record.endswith(b"\r\n") and any(row.record.endswith(b"\r\n") for row in body)
 
 
-def quotes_have_reasons(header: Row, body: Sequence[Row], delimiter: str) -> bool:
+def quotes_have_reasons(header: CsvRow, body: Sequence[CsvRow], delimiter: str) -> bool:
     """Whether the rows have quotes only where the CSV sink would put them."""
     names = [name for name in header.raw if type(name) is Quoted]
     cells = {cell for row in body for cell in row.raw if type(cell) is Quoted}.difference(header.raw)
@@ -104,7 +104,7 @@ def quotes_have_reasons(header: Row, body: Sequence[Row], delimiter: str) -> boo
     )
 
 
-def count_titles(rows: Sequence[Row]) -> int:
+def count_titles(rows: Sequence[CsvRow]) -> int:
     """How many rows lie above the header."""
     if _is_marked(rows):
         return 0
@@ -142,11 +142,11 @@ def _is_like(name: str, numbers: Sequence[str]) -> bool:
     return is_number(name) and any(map(_is_year, numbers))
 
 
-def _is_apart(rows: Sequence[Row]) -> bool:
+def _is_apart(rows: Sequence[CsvRow]) -> bool:
     return any(b.line > a.after.line + 1 for a, b in itertools.pairwise(rows))
 
 
-def find_header(rows: Sequence[Row], guess: bool) -> tuple[int, bool]:
+def find_header(rows: Sequence[CsvRow], guess: bool) -> tuple[int, bool]:
     """The first row below the titles, and whether it is a header.
 
     Raises `NeedsOption` if that is unclear, unless it may `guess`.
@@ -174,7 +174,7 @@ def find_header(rows: Sequence[Row], guess: bool) -> tuple[int, bool]:
     return first, verdict
 
 
-def _are_titles(titles: Sequence[Row], header: Row) -> bool:
+def _are_titles(titles: Sequence[CsvRow], header: CsvRow) -> bool:
     """Whether the rows above a table of text are surely not its header and first rows."""
     first = titles[0]
     if _is_apart([*titles, header]) or is_comment(first) or len(first.raw) == len(header.raw):
@@ -185,7 +185,7 @@ def _are_titles(titles: Sequence[Row], header: Row) -> bool:
     return not prose and (pairs or b" " in first.record or len(first.raw) + 1 < len(header.raw))
 
 
-def is_header(top: Row, body: Sequence[Row]) -> bool | None:
+def is_header(top: CsvRow, body: Sequence[CsvRow]) -> bool | None:
     """Whether `top` names the columns of `body`, or is a row like them; `None` if it could be either."""
     if is_count(top.cells) or has_index(top, body):
         return True
@@ -203,7 +203,7 @@ def is_header(top: Row, body: Sequence[Row]) -> bool | None:
     return None if recurs or (_looks_alike(top, body) and not _ends_differ(top, body)) else True
 
 
-def _looks_alike(top: Row, body: Sequence[Row]) -> bool:
+def _looks_alike(top: CsvRow, body: Sequence[CsvRow]) -> bool:
     """Whether `top` has file names, ids or sentences wherever the rows below do."""
     alike = False
     for cell, column in zip(top.cells, columns_of(body[:20]), strict=False):
@@ -214,7 +214,7 @@ def _looks_alike(top: Row, body: Sequence[Row]) -> bool:
     return alike
 
 
-def _are_names(top: Row, body: Sequence[Row], numeric: dict[int, list[str]]) -> bool | None:
+def _are_names(top: CsvRow, body: Sequence[CsvRow], numeric: dict[int, list[str]]) -> bool | None:
     """Whether the numbers that `top` has above columns of numbers are their names."""
     cells = [top.cells[i] for i in numeric]
     values = [cell for column in numeric.values() for cell in column]
@@ -247,7 +247,7 @@ def _step(cells: Sequence[str]) -> int:
     return steps.pop() if len(steps) == 1 else 0
 
 
-def _recurs(top: Row, body: Sequence[Row]) -> bool:
+def _recurs(top: CsvRow, body: Sequence[CsvRow]) -> bool:
     """Whether a word of `top` stands below it too, as a label does in a file without a header."""
     words = {
         (i, cell) for i, cell in enumerate(top.raw) if cell.strip() not in _NO_VALUE and not is_number(cell)
@@ -259,7 +259,7 @@ def _recurs(top: Row, body: Sequence[Row]) -> bool:
     )
 
 
-def has_row_names(top: Row, body: Sequence[Row], delimiter: str) -> bool:
+def has_row_names(top: CsvRow, body: Sequence[CsvRow], delimiter: str) -> bool:
     """Whether each row starts with a label that the header has no cell for, as R's `write.table` writes."""
     labels = [row.raw[0] for row in body if len(row.raw) == len(top.raw) + 1 and row.raw[-1]]
     if not 1 < len(set(labels)) == len(body):
@@ -275,7 +275,7 @@ def has_row_names(top: Row, body: Sequence[Row], delimiter: str) -> bool:
     )
 
 
-def has_index(top: Row, body: Sequence[Row]) -> bool:
+def has_index(top: CsvRow, body: Sequence[CsvRow]) -> bool:
     """Whether the first column has no name and numbers the rows, as pandas and R write their index."""
     if len(top.cells) < 2 or top.cells[0] not in ("", PANDAS_INDEX) or not all(top.cells[1:]):
         return False

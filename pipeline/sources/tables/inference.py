@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.definition.exact import FLOAT64_WHOLE
+from pipeline.data.exact import FLOAT64_WHOLE
 from pipeline.formats.csv_text import AMOUNT, MISSING_TEXT
 from pipeline.sources.reading.lines import Array
 from pipeline.sources.tables.cells import IDENTIFIER, TRUTH, Column, among, cast_whole, missing_numbers

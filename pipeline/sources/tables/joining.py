@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.definition import exact, trees
-from pipeline.definition.columns import Columns
-from pipeline.definition.schema import Schema
+from pipeline.data import exact, trees
+from pipeline.data.columns import Columns
+from pipeline.data.schema import Schema
 from pipeline.errors import DataError
 from pipeline.sources.reading.weighed import Weighed
 from pipeline.sources.tables.arrays import dtype_of, is_list, is_number, plain_type, to_numpy
@@ -37,7 +37,7 @@ _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 Plan = dict[str, str | list[str]]
 
 
-class Header(NamedTuple):
+class FileSchema(NamedTuple):
     """What is known of a file without reading all its rows.
 
     `nulls` are the dotted paths that are missing in some rows, and `empty` the columns without any value.
@@ -83,10 +83,14 @@ class JoinedTable:
 
     @classmethod
     def of(
-        cls, headers: Iterable[Header], fields: Fields, constants: Mapping[str, Any], nulls: Collection[str]
+        cls,
+        headers: Iterable[FileSchema],
+        fields: Fields,
+        constants: Mapping[str, Any],
+        nulls: Collection[str],
     ) -> JoinedTable:
         """`constants` gives their types. Raises `NeedsOption` if the options or the types do not fit."""
-        distinct: dict[Any, Header] = {}
+        distinct: dict[Any, FileSchema] = {}
         nulls = set(nulls)
         for header in headers:
             nulls.update(header.nulls)
@@ -171,7 +175,9 @@ def _unjoined(column: Any) -> Any:
     return exact.objects(column.to_pylist()) if gaps else to_numpy(column)
 
 
-def _plan(fields: Fields, names: Collection[str], files: list[Header], constants: Collection[str]) -> Plan:
+def _plan(
+    fields: Fields, names: Collection[str], files: list[FileSchema], constants: Collection[str]
+) -> Plan:
     """No pattern of `stack` takes pandas' index. One without a name is not a field of its own either."""
     unnamed = set(filter(_UNNAMED_INDEX.fullmatch, names))
     index = unnamed.union(*map(_pandas_index, files))
@@ -182,7 +188,7 @@ def _plan(fields: Fields, names: Collection[str], files: list[Header], constants
     return Fields(fields.columns, groups).plan(names, unnamed)
 
 
-def _pandas_index(file: Header) -> list[str]:
+def _pandas_index(file: FileSchema) -> list[str]:
     try:
         return [name for name in file.schema.pandas_metadata["index_columns"] if isinstance(name, str)]
     except (TypeError, KeyError, ValueError):
@@ -193,8 +199,8 @@ def _members(kind: Any) -> dict[str, Any]:
     return {field.name: plain_type(field.type) for field in kind}
 
 
-def _kinds(names: list[str], files: list[Header], constants: Mapping[str, Any]) -> dict[str, Any]:
-    found: dict[str, dict[Any, Header]] = {name: {} for name in names}
+def _kinds(names: list[str], files: list[FileSchema], constants: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, dict[Any, FileSchema]] = {name: {} for name in names}
     for file in files:
         for name, kind in _members(file.schema).items():
             if name in found:

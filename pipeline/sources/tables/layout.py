@@ -14,7 +14,7 @@ from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.fields import MAX_COLUMNS
 from pipeline.sources.tables.head import Dialect, Head
 from pipeline.sources.tables.header import (
-    Row,
+    CsvRow,
     below,
     columns_of,
     find_header,
@@ -29,7 +29,7 @@ from pipeline.sources.tables.notation import NUMBER, could_be_lists, is_number
 from pipeline.sources.tables.quoting import TOO_WIDE, Quoted, Quoting
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     """Rows begin at `start`, and usually have `width` cells: one for each of `names`, then empty ones."""
 
     coding: Coding
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
     """Whether an apostrophe before a formula is an escape."""
 
 
-def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
+def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> CsvLayout:
     """Raises `NeedsOption` if the file can be read in two ways, and `DataError` if in none."""
     head = Head(file, encoding, dialect)
     quoting = head.quoting()
@@ -72,7 +72,7 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
     if not rows or (header is None and len(rows) == 1 and rows[0].raw == [""]):
         if type(header) is int and head.text.strip(quoting.blank):
             raise DataError(f"header={header} names a line that is past the file's last row")
-        return Layout(head.coding, quoting, head.start, [], 0)
+        return CsvLayout(head.coding, quoting, head.start, [], 0)
     if len(rows[0].raw) > MAX_COLUMNS:
         raise DataError(f"line {rows[0].line} {TOO_WIDE}")
 
@@ -106,7 +106,7 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> Layout:
     if named:
         names = [name if marks_text and type(name) is Quoted else name.strip() for name in names]
     names = _distinct([unescape(name) if escaped else str(name) for name in names])
-    return Layout(
+    return CsvLayout(
         head.coding,
         quoting,
         start,
@@ -133,12 +133,12 @@ def _check_encoding(head: Head, start: Cursor) -> None:
         raise DataError(f"on line {line}, {head.coding.complaint()}") from None
 
 
-def _has_formulas(rows: Sequence[Row]) -> bool:
+def _has_formulas(rows: Sequence[CsvRow]) -> bool:
     cells = {cell for row in rows for cell in row.raw if not cell[:1].isalnum()}
     return any(is_formula(cell) and not is_number(cell) for cell in cells)
 
 
-def _ignored(titles: Sequence[Row], header: Row | None, body: Sequence[Row]) -> tuple[bytes, ...]:
+def _ignored(titles: Sequence[CsvRow], header: CsvRow | None, body: Sequence[CsvRow]) -> tuple[bytes, ...]:
     """What `cat` repeats, unless a row could be the same; and the end of a Markdown block."""
     lines = [b"```"] if titles and titles[0].record.startswith(b"```") else []
     if header and not all(map(is_number, header.cells)) and (len(header.cells) > 1 or numeric_columns(body)):
@@ -160,7 +160,7 @@ def _distinct(names: list[str]) -> list[str]:
     return list(result)
 
 
-def _is_padded(top: Row, rows: Sequence[Row]) -> bool:
+def _is_padded(top: CsvRow, rows: Sequence[CsvRow]) -> bool:
     cells = [cell for row in rows for cell in row.raw[1:] if cell and type(cell) is str]
     spaced = [cell for cell in cells if cell[0] == " " or cell[-1] == " "]
     # Spaces around text may belong to it, but not those around a name or a number.
@@ -168,7 +168,7 @@ def _is_padded(top: Row, rows: Sequence[Row]) -> bool:
     return shown and 2 * len(spaced) > len(cells)
 
 
-def _decimal(rows: Sequence[Row], delimiter: str, marks_text: bool) -> str | None:
+def _decimal(rows: Sequence[CsvRow], delimiter: str, marks_text: bool) -> str | None:
     """The mark that whole columns of numbers call for, or the usual one if they call for both."""
     if delimiter == ",":
         return "."

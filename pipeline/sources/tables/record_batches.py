@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.definition import trees
+from pipeline.data import trees
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.sampling import look_into
@@ -25,7 +25,7 @@ from pipeline.sources.reading.streams import DataFile
 from pipeline.sources.tables.arrays import row_bytes
 from pipeline.sources.tables.arrow_files import decoding, open_seekable
 from pipeline.sources.tables.fields import MAX_COLUMNS, Fields
-from pipeline.sources.tables.joining import Header, JoinedTable, may_need, too_many_columns
+from pipeline.sources.tables.joining import FileSchema, JoinedTable, may_need, too_many_columns
 from pipeline.sources.tables.partitions import Partitions
 
 _PIECES = 1 << 24
@@ -62,7 +62,7 @@ class RecordBatches(Format):
         partitions, wanted, largest = Partitions.of(files, given), may_need(fields), [0]
         unread: dict[str, str] = {}
 
-        def header(file: DataFile) -> Header:
+        def header(file: DataFile) -> FileSchema:
             nulls: set[str] = set()
             with _opened(file) as (source, schema):
                 room = _SAMPLED_BYTES // len(sampled) if file.path in sampled else 0
@@ -74,7 +74,7 @@ class RecordBatches(Format):
                         nulls.update(_null_paths(found[1].to_struct_array(), ""))
                         largest.append(size)
                         room -= size + 256 * found[1].num_columns
-            return Header(file.name, schema, nulls)
+            return FileSchema(file.name, schema, nulls)
 
         with contextlib.closing(look_into(files, header, unread, context)) as headers:
             table = JoinedTable.of(headers, fields, *partitions)
@@ -172,7 +172,8 @@ def _refuse_unindexed_bytes(source: Any) -> None:
 
     # The footer is a FlatBuffers table. Its third and fourth fields list the dictionaries and the batches.
     table = number(0)
-    slots, ends = table - number(table), []
+    slots = table - number(table)
+    ends: list[int] = []
     for slot in (8, 10):
         if slot < number(slots, "<H") and (field := number(slots + slot, "<H")):
             blocks = table + field + number(table + field)

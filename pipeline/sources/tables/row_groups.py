@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
-from pipeline.definition.schema import Schema
 from pipeline.errors import DataError
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
 from pipeline.sources.reading.sampling import look_into
 from pipeline.sources.reading.streams import DataFile
-from pipeline.sources.tables.arrow_files import BLOCK_BYTES, Damaged, decoding
+from pipeline.sources.tables.arrow_files import BLOCK_BYTES, DamagedArrowFile, decoding
 from pipeline.sources.tables.expansion import safe_rows, stored_memory
 from pipeline.sources.tables.fields import Fields, needed
 from pipeline.sources.tables.footers import ParquetFile, open_parquet
@@ -157,7 +157,7 @@ class RowGroups(Format):
                                 )
                                 rows = range(row, row := row + len(batch))
                                 yield Piece(data, rows, Cursor(group + (row == stop), row))
-                except Damaged as error:
+                except DamagedArrowFile as error:
                     message = f"row group {group} is damaged, so rows {row} to {stop - 1} are lost"
                     fault = Fault(row, f"{message}: {error.message}")
                     yield Piece([], range(0), Cursor(group + 1, stop), None, [fault])
@@ -176,7 +176,7 @@ class RowGroups(Format):
                 self._safe.clear()
             safe = step
             # Damage is met again when the rows are read, after the good ones before it.
-            with contextlib.suppress(Damaged), decoding():
+            with contextlib.suppress(DamagedArrowFile), decoding():
                 safe = safe_rows(parquet.reopen, parquet.footer, group, chunks, step)
             self._safe[file.path, group, step] = safe
         return (step if step <= safe else max(1, safe * min(size, BLOCK_BYTES) // BLOCK_BYTES)), safe
@@ -204,7 +204,7 @@ class RowGroups(Format):
             }
             excerpt = functools.partial(reopen, buffer_size=_PAGE_BUFFER_BYTES)
             try:
-                with contextlib.suppress(Unreachable, Damaged), decoding():
+                with contextlib.suppress(Unreachable, DamagedArrowFile), decoding():
                     while done < entry.num_rows:
                         rows = range(done, min(entry.num_rows, done - done % walk.step + walk.step))
                         yield read_rows(parquet.source, excerpt, walk.group, columns, rows, walk.safe)

@@ -23,11 +23,11 @@ from typing import IO, Any
 import google_crc32c
 import msgpack
 
-from pipeline.definition.columns import Data, rows_of
-from pipeline.definition.keys import Index, Keys, as_array
+from pipeline.data.columns import Data, rows_of
+from pipeline.data.keys import Index, Keys, as_array
 from pipeline.errors import DataError, StageError
-from pipeline.stages.caching.notes import Journal
-from pipeline.stages.caching.records import Encoder, PackedKeys, decode
+from pipeline.stages.caching.notes import NotesFile
+from pipeline.stages.caching.records import CacheRecordEncoder, PackedKeys, decode
 from pipeline.storage.atomic import commit
 from pipeline.storage.locks import Busy, flock
 
@@ -43,7 +43,7 @@ _FETCH_BYTES = 4 << 20
 class DiskStore:
     """`length` is `None` until the file is there. Memory does not grow with the number of records."""
 
-    def __init__(self, path: Path, journal: Journal) -> None:
+    def __init__(self, path: Path, journal: NotesFile) -> None:
         self.path = path
         self._journal = journal
         self.length: int | None = None
@@ -82,7 +82,7 @@ class DiskStore:
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[Callable[[Data, Keys], None]]:
-        folder, encoder = self.path.parent, Encoder()
+        folder, encoder = self.path.parent, CacheRecordEncoder()
         journal = self._journal
         with contextlib.ExitStack() as cleanup:
             with self._writing():
@@ -174,4 +174,4 @@ def _remove_abandoned(folder: Path) -> None:
     for path in folder.glob(f"*{'[0-9a-f]' * 32}.*.partial"):
         with contextlib.suppress(OSError, Busy), open(path, "rb+") as file:
             if os.fstat(file.fileno()).st_size and flock(file.fileno()):
-                Journal(path).discard()
+                NotesFile(path).discard()

@@ -13,20 +13,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.definition.contents import Contents
-from pipeline.definition.context import Context
-from pipeline.definition.fingerprint.code import Code, Fingerprint
-from pipeline.definition.fingerprint.data import InMemory
-from pipeline.definition.fingerprint.paths import (
+from pipeline.checkpoint.contents import Contents
+from pipeline.checkpoint.fingerprint.code import Code, Fingerprint
+from pipeline.checkpoint.fingerprint.data import InMemory
+from pipeline.checkpoint.fingerprint.paths import (
     file_digest,
     file_stamp,
     files_being_written,
     paths_in_folders,
     possible_paths,
 )
-from pipeline.definition.fingerprint.walker import Policy, digest
+from pipeline.checkpoint.fingerprint.walker import Policy, digest
+from pipeline.checkpoint.secrets import without_credentials
+from pipeline.definition.context import Context
 from pipeline.definition.nodes import Definition
-from pipeline.definition.secrets import without_credentials
 
 _SMALL_BYTES = 16 << 20
 _STORE_URL = re.compile(r"(?!https?:)([a-zA-Z][\w+.:-]*)://\S")

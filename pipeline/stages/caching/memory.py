@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.definition import columns, trees
-from pipeline.definition.columns import Columns, Data
-from pipeline.definition.keys import NO_KEYS, Index, Keys, RowKeys, as_array, join_keys
+from pipeline.data import columns, trees
+from pipeline.data.columns import Columns, Data
+from pipeline.data.keys import NO_KEYS, Index, Keys, RowKeys, as_array, join_keys
 from pipeline.errors import StageError
 from runners import size_of
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgpack
 
+from pipeline.checkpoint.fingerprint.paths import file_stamp
 from pipeline.definition.context import LeftOut
-from pipeline.definition.fingerprint.paths import file_stamp
 from pipeline.errors import DataError, StageError
 from pipeline.stages.caching.records import PackedKeys, pack_key
 
@@ -20,13 +20,13 @@ _PASSING = re.compile("Connect|Timeout|HTTP|RateLimit|Unavailable")
 
 
 @dataclasses.dataclass(frozen=True)
-class Journal:
+class NotesFile:
     """A file of msgpack lists beside a cache's `draft`. Any local thread or process may add to it."""
 
     draft: Path
 
     @classmethod
-    def in_folder(cls, folder: Path) -> Journal:
+    def in_folder(cls, folder: Path) -> NotesFile:
         return cls(folder.absolute() / f".{os.urandom(16).hex()}.cache.partial")
 
     @property

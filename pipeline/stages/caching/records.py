@@ -9,9 +9,9 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from pipeline.definition.columns import objects
-from pipeline.definition.exact import NanFilled
-from pipeline.definition.keys import Index, Key, Keys, as_array
+from pipeline.data.columns import objects
+from pipeline.data.exact import NanFilled
+from pipeline.data.keys import Index, Key, Keys, as_array
 from pipeline.errors import DataError
 from pipeline.formats.msgpack_records import record_packer, unpack_record
 
@@ -23,7 +23,7 @@ _NAN_FILLED = msgpack.ExtType(3, b"")
 _FILE_NAMES = "surrogateescape"
 
 
-class Encoder:
+class CacheRecordEncoder:
     def __init__(self) -> None:
         self._pack = record_packer(lambda value: value)
         self._tagged = False

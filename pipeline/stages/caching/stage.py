@@ -10,15 +10,15 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
-from pipeline.definition.chunk import Block, Marks, Position, Stopped
+from pipeline.data.chunk import Block, Marks, Position, Stopped
+from pipeline.data.keys import Index, Key, Keys
+from pipeline.data.randomness import Permutation
+from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
 from pipeline.definition.functions import keywords
 from pipeline.definition.item_stage import ItemStage, on_cluster
-from pipeline.definition.keys import Index, Key, Keys
 from pipeline.definition.nodes import Definition, Reader, Source, Stage
 from pipeline.definition.options import OnePath, Role, Size
-from pipeline.definition.randomness import Permutation
-from pipeline.definition.schema import Schema
 from pipeline.errors import StageError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import leaves_rest_unread

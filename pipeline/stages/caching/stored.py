@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from pipeline.definition.columns import Data
+from pipeline.data.columns import Data
+from pipeline.data.keys import Index, Keys
 from pipeline.definition.context import Context, LeftOut
 from pipeline.definition.declaration import Declaration
-from pipeline.definition.keys import Index, Keys
 from pipeline.definition.nodes import Definition
 from pipeline.stages.caching.disk import DiskStore
 from pipeline.stages.caching.fingerprint import CacheKey
-from pipeline.stages.caching.notes import LEFT_OUT, READ, Journal, left_out
+from pipeline.stages.caching.notes import LEFT_OUT, READ, NotesFile, left_out
 from pipeline.storage.paths import local_path
 
 
@@ -26,7 +26,7 @@ class StoredCache:
         self._declared = declared
         self._folder = local_path(folder, "a cache")
         self._context = context
-        self.journal = Journal.in_folder(self._folder)
+        self.journal = NotesFile.in_folder(self._folder)
         self.is_provisional = False
         self._left_out: list[LeftOut] | None = None
         context.watch_left_out(self._note_left_out)

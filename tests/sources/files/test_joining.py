@@ -191,6 +191,6 @@ def test_a_shuffle_that_the_first_release_started_keeps_its_order(tmp_path, read
     boxes = pa.array([None if n % 3 else {"x": n} for n in range(400)], pa.struct({"x": pa.int32()}))
     table = pa.table({"n": range(400), "box": boxes, "__index_level_0__": range(400)})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=2)
-    monkeypatch.setattr("pipeline.engine.shared.ORDER_VERSION", 1)
+    monkeypatch.setattr("pipeline.engine.run_state.ORDER_VERSION", 1)
     rows = read(sources.parquet(tmp_path, shuffle_bytes=20_000), shuffle=True)
     assert [row["n"] for row in rows[::50]] == [227, 140, 58, 163, 46, 262, 195, 321]

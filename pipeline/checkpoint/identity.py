@@ -1,0 +1,203 @@
+"""A pipeline's identity: the facts that a position stores, and how they differ from those of a stored one."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pipeline.checkpoint.contents import Contents
+from pipeline.checkpoint.facts import LIMIT, Facts, digest, fact_name, plain
+from pipeline.checkpoint.fingerprint.code import Code
+from pipeline.checkpoint.fingerprint.walker import SECRET
+from pipeline.checkpoint.secrets import is_secret, without_credentials
+from pipeline.checkpoint.stage_code import StageCode, is_digest
+
+_VERSION = "#version"
+_RESTORE = ".#restore"
+_DATA_FACT = re.compile(r"\.(number of files|size of .*|digest of the files.*|length|contents|#sample)$")
+
+
+class ChangeKind(enum.Enum):
+    """What has changed, which decides whether a run can go on."""
+
+    GROWTH = "a limit, which may always grow"
+    CODE = "a stage's code, or something that it refers to"
+    ACCEPTABLE = "args, a cache's version, or data that may be only a copy"
+    DATA = "the data, which can change only between epochs"
+    RESTORE = "the weights that training starts from"
+    NEWER_RESTORE = "the weights in the same restore folder, as when the run there has gone on"
+    FIXED = "something that positions depend on"
+
+
+class Difference(NamedTuple):
+    """`detail` ends the `text` in a refusal, but is never stored, since it could be secret."""
+
+    kind: ChangeKind
+    text: str
+    stage: str | None = None
+    detail: str = ""
+
+
+class Identity:
+    """Making one fingerprints the code. `redact` hides secrets in text."""
+
+    def __init__(self, facts: Facts, redact: Callable[[str], str]) -> None:
+        self._redact = redact
+        self._code = {name: StageCode(value) for name, value in facts.items() if isinstance(value, Code)}
+        self._contents = {name: value for name, value in facts.items() if isinstance(value, Contents)}
+        self._plain = {name: value for name, value in facts.items() if not isinstance(value, Code | Contents)}
+
+    def prepare(self) -> None:
+        """The run will save itself."""
+        for contents in self._contents.values():
+            contents.prepare()
+        for code in self._code.values():
+            code.prepare()
+
+    def close(self) -> None:
+        for code in self._code.values():
+            code.note_own_changes()
+
+    def stored(self, longest: int) -> Facts:
+        """With a digest in place of each value that is over `longest` characters, or may hold a secret."""
+        stored: Facts = {_VERSION: 2}
+        for name, value in self._comparable().items():
+            shown = repr(value)
+            is_kept = len(shown) <= longest and self._redact(shown) == shown
+            stored[name] = value if is_kept or name.endswith((LIMIT, _RESTORE)) else digest(value)
+        return stored | {name: each.stored() for name, each in (self._code | self._contents).items()}
+
+    def _comparable(self) -> Facts:
+        facts = {name: _without_secret(name, value) for name, value in self._plain.items()}
+        for name, code in self._code.items():
+            facts |= {_argument(name, key): value for key, value in code.args.items()}
+        return facts
+
+    def differences(self, stored: Mapping[str, Any]) -> list[Difference]:
+        """How this pipeline differs from the one that gave `stored`. Call it before any reading."""
+        found = [*self._restore_differences(stored)]
+        if _VERSION in stored:
+            current = self._comparable()
+            for name, code in self._code.items():
+                changes = code.changes_since(stored[name], _owner(name)) if name in stored else ()
+                found += [Difference(ChangeKind.CODE, change, code.code.stage) for change in changes]
+        else:
+            current = dict(self._plain)
+            found += self._version_1_differences(stored, current)
+        arguments = tuple(f"{_owner(name)}.args." for name in self._code)
+        given = {_argument(n, k): v for n, code in self._code.items() for k, v in code.code.args.items()}
+        for name in {**stored, **current}:
+            old, new = stored.get(name), current.get(name)
+            is_optional = name.rpartition(".")[2].startswith("#") or name.endswith(".code")
+            if _VERSION not in stored and not is_digest(old):
+                old, new = _without_secret(name, old), _without_secret(name, new)
+            if name in self._contents or name.endswith(_RESTORE) or digest(old) == digest(new):
+                continue
+            if is_optional and (name not in stored or name not in current):
+                continue
+            if name.endswith(LIMIT) and old is not None and (new is None or new > old):
+                kind = ChangeKind.GROWTH
+            else:
+                is_setting = name.startswith(arguments) or name.endswith(".version")
+                is_data = _DATA_FACT.search(name)
+                kind = (
+                    ChangeKind.ACCEPTABLE if is_setting else ChangeKind.DATA if is_data else ChangeKind.FIXED
+                )
+            text = self._redact(_in_words(name.removesuffix(LIMIT), old, new))
+            value = given.get(name, new)
+            is_hidden = text.endswith(" has changed") and type(value) in (str, int, float)
+            found.append(
+                Difference(kind, text, detail=self._redact(f" to {_shown(value)}") if is_hidden else "")
+            )
+        return [*found, *self._contents_differences(stored, found)]
+
+    def _contents_differences(
+        self, stored: Mapping[str, Any], found: Sequence[Difference]
+    ) -> Iterator[Difference]:
+        for name, contents in self._contents.items():
+            owner, _, fact = name.rpartition(".")
+            # Reading the data to compare it is pointless once its names or sizes differ.
+            known = any(each.kind is ChangeKind.DATA and each.text.startswith(f"{owner}.") for each in found)
+            if fact.startswith("#") and (known or name not in stored):
+                continue
+            if change := contents.change_since(stored.get(name)):
+                kind = ChangeKind.DATA if change.certain else ChangeKind.ACCEPTABLE
+                yield Difference(kind, f"{owner}.{fact.removeprefix('#')}: {change.message}")
+
+    def _restore_differences(self, stored: Mapping[str, Any]) -> Iterator[Difference]:
+        """The fact has digests of the folder's path and of its weights. The first run's is kept."""
+        for name, old in stored.items():
+            if name.endswith(_RESTORE) and name in self._plain:
+                new, self._plain[name] = self._plain[name], old
+                if new is not None and (old is None or old[1] != new[1]):
+                    kind = ChangeKind.NEWER_RESTORE if old and old[0] == new[0] else ChangeKind.RESTORE
+                    yield Difference(
+                        kind, f"{_owner(name)}.restore has other weights than the run began with"
+                    )
+
+    def _version_1_differences(self, stored: Mapping[str, Any], current: Facts) -> Iterator[Difference]:
+        """Of the code. The other facts of format 1 are added to `current`."""
+        from pipeline.checkpoint.facts_version_1 import CODE, VALUE, code_facts
+
+        digests: dict[str, tuple[Any, str]] = {}
+        for name, code in self._code.items():
+            current |= {_argument(name, key): plain(value) for key, value in code.code.args.items()}
+            for fact, value in code_facts(_owner(name), code.code):
+                if fact.endswith((CODE, VALUE)):
+                    digests[fact] = value, code.code.stage
+                else:
+                    current[fact] = value
+        for fact, (value, stage) in digests.items():
+            if stored.get(fact, value) != value:
+                subject, _, noun = fact.rpartition(".")
+                yield Difference(ChangeKind.CODE, f"the {noun.lstrip('#')} of {subject} has changed", stage)
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".#")[0].removesuffix(".init")
+
+
+def _argument(name: str, key: str) -> str:
+    return fact_name(f"{_owner(name)}.args", key)
+
+
+def _without_secret(name: str, value: Any) -> Any:
+    """Credentials may be replaced between two runs."""
+    if isinstance(value, dict):
+        return {key: _without_secret(key, item) for key, item in value.items()}
+    if is_secret(name.rpartition(".")[2], value):
+        return SECRET
+    return without_credentials(value) if isinstance(value, str) else value
+
+
+def _in_words(name: str, old: Any, new: Any) -> str:
+    name = name.replace(".#", ".")
+    binary = isinstance(new, list) and any(isinstance(item, bytes) for item in new)
+    if binary or is_digest(old) or is_digest(new):
+        return f"{name} has changed"
+    if isinstance(old, dict) and isinstance(new, dict):
+        old, new = list(old.items()), list(new.items())
+    if isinstance(old, list) and isinstance(new, list) and len(repr([old, new])) > 160:
+        gone, come = _missing(old, new), _missing(new, old)
+        parts = [
+            f"{label} {_some(items)}"
+            for label, items in (("no longer has", gone), ("now has", come))
+            if items
+        ]
+        return f"{name} {' and '.join(parts) or 'is in another order'}"
+    return f"{name} was {_shown(old)} and is now {_shown(new)}"
+
+
+def _missing(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    known = set(map(repr, others))
+    return [item for item in items if repr(item) not in known]
+
+
+def _some(items: Sequence[Any]) -> str:
+    return ", ".join(map(_shown, items[:3])) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else f"{value!r:.200}"

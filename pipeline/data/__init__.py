@@ -1,0 +1,1 @@
+"""What flows through a pipeline: chunks, columns, batches, keys and positions."""

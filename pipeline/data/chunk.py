@@ -1,0 +1,99 @@
+"""What crosses between stages: a run of items, their keys, and the position at each of them."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from pipeline.data import columns
+from pipeline.data.columns import Data
+from pipeline.data.keys import NO_KEYS, Keys, join_keys
+from runners import size_of
+
+Position: TypeAlias = dict[str, Any]
+"""Each stage's state by the stage's name, in values that msgpack can hold. It holds places, never items."""
+
+Marks: TypeAlias = Callable[[int], Position]
+"""`marks(i)` is the position once the first `i` items of a chunk are consumed, for `0 <= i <= len(chunk)`.
+
+It is called rarely, late and from any thread. So it must do its work only when called, depend on nothing that
+changes afterwards, and refer to the upstream chunk's `marks` rather than to the chunk and its data.
+"""
+
+
+class Stopped(BaseException):
+    """The run is stopping. It passes through stages, which must not mistake it for the end of the data."""
+
+
+class Chunk:
+    """Items in rows or columns, with their keys and marks.
+
+    A chunk may be empty: it then only moves the position past input that gave no output.
+    """
+
+    __slots__ = ("data", "keys", "marks")
+
+    def __init__(self, data: Data, keys: Keys, marks: Marks) -> None:
+        self.data = data
+        self.keys = keys
+        self.marks = marks
+
+    @classmethod
+    def empty(cls, position: Callable[[], Position]) -> Chunk:
+        return cls([], NO_KEYS, lambda _: position())
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def nbytes(self) -> int:
+        return size_of(self.data)
+
+    def rows(self) -> list[Any]:
+        return columns.rows_of(self.data)
+
+    def place(self, i: int) -> Callable[[], Position]:
+        """The position after `i` items, to be worked out later. It does not keep the items alive."""
+        return functools.partial(self.marks, i)
+
+    def slice(self, start: int, stop: int) -> Chunk:
+        if start == 0 and stop >= len(self.data):
+            return self
+        index, marks = range(start, min(stop, len(self.data))), self.marks
+        return Chunk(columns.take(self.data, index), self.keys.take(index), lambda i: marks(start + i))
+
+    def split(self, size: int) -> Iterator[Chunk]:
+        """This chunk in slices of at most `size` items."""
+        for start in range(0, len(self.data) or 1, size):
+            yield self.slice(start, start + size)
+
+    def with_state(self, name: str, state: Callable[[int], Any]) -> Chunk:
+        """This chunk, with `state(i)` stored under `name` in the position after `i` items."""
+        marks = self.marks
+        return Chunk(self.data, self.keys, lambda i: {**marks(i), name: state(i)})
+
+
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    """Consecutive chunks of one stream as one. Unless it is alone, none may be empty."""
+    if len(chunks) == 1:
+        return chunks[0]
+    starts = list(itertools.accumulate(map(len, chunks[:-1]), initial=0))
+    parts = [chunk.marks for chunk in chunks]
+
+    def marks(i: int) -> Position:
+        part = max(0, bisect.bisect_left(starts, i) - 1)
+        return parts[part](i - starts[part])
+
+    data = columns.join([chunk.data for chunk in chunks])
+    return Chunk(data, join_keys([chunk.keys for chunk in chunks]), marks)
+
+
+class Block(NamedTuple):
+    """What a source reads at a time. `state(i)`, which is like `Marks`, resumes the epoch after `i` items."""
+
+    data: Data
+    keys: Keys
+    state: Callable[[int], Any]

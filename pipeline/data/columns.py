@@ -1,0 +1,94 @@
+"""Items held as one array a field, so that tables and arrays reach a batch without row objects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pipeline.data import exact, trees
+from pipeline.data.exact import objects as objects
+from pipeline.data.keys import Index
+from runners import size_of
+
+
+class Columns:
+    """`length` items as a tree (an array, or a dict of them) whose leaves have the items on the first axis.
+
+    A column with missing cells is a `numpy.ma.MaskedArray`, whose cells are `None` in a row. Text, bytes and
+    ragged values are object arrays. Items give the same batch whether they are held as columns or as rows.
+    """
+
+    __slots__ = ("length", "tree")
+
+    def __init__(self, tree: Any, length: int) -> None:
+        self.tree = tree
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    @property
+    def nbytes(self) -> int:
+        return sum([size_of(leaf) for _, leaf in trees.leaves(self.tree)])
+
+    def take(self, index: Index) -> Columns:
+        """The items at `index`: views for a range, copies for an array."""
+        if isinstance(index, range):
+            window = slice(index.start, index.stop, index.step)
+            return Columns(trees.map_leaves(lambda leaf: leaf[window], self.tree), len(index))
+        return Columns(trees.map_leaves(lambda leaf: _gather(leaf, index), self.tree), len(index))
+
+    def rows(self) -> list[Any]:
+        return _rows(self.tree, self.length)
+
+
+Data: TypeAlias = list[Any] | Columns
+
+
+def rows_of(data: Data) -> list[Any]:
+    """The items one by one, whether they are held as rows or as columns."""
+    return data.rows() if isinstance(data, Columns) else data
+
+
+def take(data: Data, index: Index) -> Data:
+    """The items of `data` at `index`: an array of integers, or an ascending range."""
+    if isinstance(data, Columns):
+        return data.take(index)
+    if isinstance(index, range):
+        return data[index.start : index.stop : index.step]
+    return [data[i] for i in index.tolist()]
+
+
+def join(parts: Sequence[Data]) -> Data:
+    """The items of `parts`, in order: as columns if they all have the same ones, else as rows."""
+    parts = [part for part in parts if len(part)]
+    if len(parts) == 1:
+        return parts[0]
+    columns = [part for part in parts if isinstance(part, Columns)]
+    if columns and len(columns) == len(parts):
+        layouts = [list(trees.leaves(part.tree)) for part in columns]
+        shapes = [[(path, exact.form(leaf)) for path, leaf in layout] for layout in layouts]
+        if all(shape == shapes[0] for shape in shapes):
+            joined = (exact.concatenate([leaf for _, leaf in same]) for same in zip(*layouts, strict=True))
+            return Columns(trees.map_leaves(lambda _: next(joined), columns[0].tree), sum(map(len, parts)))
+    return [row for part in parts for row in rows_of(part)]
+
+
+def _gather(leaf: Any, index: np.ndarray[Any, Any]) -> Any:
+    # `take` is the faster of the two, but it first copies the whole of an array that is not contiguous.
+    return leaf.take(index, axis=0) if type(leaf) is np.ndarray and leaf.flags.c_contiguous else leaf[index]
+
+
+def _rows(tree: Any, length: int) -> list[Any]:
+    fields = trees.children(tree)
+    if fields is None:
+        return exact.cells(tree)
+    names = list(fields)
+    values = (
+        zip(*[_rows(field, length) for field in fields.values()], strict=True) if names else [()] * length
+    )
+    if fields is tree:
+        return [dict(zip(names, row)) for row in values]  # noqa: B905 - a keyword would slow each row by a third
+    return [trees.rebuild(tree, names, row) for row in values]

@@ -1,0 +1,51 @@
+"""A record of choices that depended on timing, so that a resumed run can make them again.
+
+A stage that holds items back (`shuffle_buffer`, `bucket`, a half-consumed batch) resumes by reading its input
+again from an earlier position, and needs that input in the same order. A stage whose order depends on timing
+therefore stores, in each position, the choices that it has made since.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+
+class JournalEntry:
+    """One choice. Entries link forwards only, so those that no mark refers to are freed."""
+
+    __slots__ = ("choice", "next")
+
+    def __init__(self, choice: Any) -> None:
+        self.choice = choice
+        self.next: JournalEntry | None = None
+
+
+class Journal:
+    """`replay` is a list that `since` returned in an earlier run. While `owed` is not empty, the stage must
+    make the choice `owed[0]` next."""
+
+    def __init__(self, replay: Iterable[Any] = ()) -> None:
+        self.owed = collections.deque(replay)
+        self.last = JournalEntry(None)
+        self._lock = threading.Lock()
+
+    def record(self, choice: Any) -> JournalEntry:
+        """Note the choice just made, which settles the first one owed, if there is one."""
+        with self._lock:
+            if self.owed:
+                self.owed.popleft()
+            entry = self.last.next = JournalEntry(choice)
+            self.last = entry
+        return entry
+
+    def since(self, entry: JournalEntry) -> list[Any]:
+        """The choices made after `entry`, then those still owed."""
+        choices = []
+        with self._lock:
+            while entry.next is not None:
+                entry = entry.next
+                choices.append(entry.choice)
+            return choices + list(self.owed)

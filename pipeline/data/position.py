@@ -1,0 +1,71 @@
+"""What a position says about the records before it: how many each node put out, and which were lost.
+
+Stages work ahead of their consumer, so nothing counts until a position that includes it has been consumed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pipeline.data.chunk import Position
+
+COUNTS = "#"
+"""The entry with the number of items that each node had put out, from which a resume counts on."""
+
+AHEAD = "#ahead"
+"""The counts that are higher than those, because a stage holds items that a resume will read again."""
+
+LOSSES = "#losses"
+"""The entry with the newest `LostRecords` of each node that has one. It is never stored."""
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class LostRecords:
+    """Records that a node set aside or dropped, and the losses before them."""
+
+    entries: Sequence[Any]
+    earlier: tuple[LostRecords, ...]
+
+
+def count_in(position: Position, name: str) -> int:
+    return int(position.get(COUNTS, {}).get(name, 0))
+
+
+def with_counts(position: Position, counts: dict[str, int]) -> Position:
+    return {**position, COUNTS: {**position.get(COUNTS, {}), **counts}}
+
+
+def totals(position: Position) -> dict[str, int]:
+    """How many items each node had put out, those that a later stage still holds included."""
+    return {**position.get(COUNTS, {}), **position.get(AHEAD, {})}
+
+
+def with_losses(position: Position, losses: tuple[LostRecords, ...]) -> Position:
+    return {**position, LOSSES: (*position.get(LOSSES, ()), *losses)} if losses else position
+
+
+def having_read(position: Position, furthest: Position) -> Position:
+    """`position`, for a stage that resumes there but had taken its input as far as `furthest`."""
+    known = totals(position)
+    ahead = {name: count for name, count in totals(furthest).items() if count > known.get(name, 0)}
+    if ahead:
+        position = {**position, AHEAD: {**position.get(AHEAD, {}), **ahead}}
+    return with_losses(position, tuple(losses_in(furthest)))
+
+
+def losses_in(state: Any) -> Iterator[LostRecords]:
+    """The losses in a position, and in the positions of sub-pipelines that its states hold."""
+    if type(state) is LostRecords:
+        yield state
+    elif type(state) in (dict, list, tuple):
+        for part in state.values() if type(state) is dict else state:
+            if type(part) is not int:
+                yield from losses_in(part)
+
+
+def without_losses(state: Any) -> Any:
+    if type(state) is dict:
+        return {name: without_losses(part) for name, part in state.items() if name != LOSSES}
+    return [without_losses(part) for part in state] if type(state) in (list, tuple) else state

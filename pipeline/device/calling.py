@@ -1,0 +1,55 @@
+"""Calling a model's functions, and putting their failures and results into words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline.data import trees
+from pipeline.data.keys import Key
+from pipeline.device.numbers import as_numbers
+from pipeline.errors import PipelineError, StageError, describe_exception
+
+
+def call_model(
+    function: Callable[[], Any], key: Key | None, batch: Any = None, stateless: bool = False
+) -> Any:
+    """Call JAX, and blame a failure on the batch. `batch` and `stateless` are for `explain`."""
+    try:
+        return function()
+    except PipelineError:
+        raise
+    except Exception as error:
+        raise StageError(explain(error, batch, stateless), key=key) from error
+
+
+def explain(error: Exception, batch: Any, stateless: bool) -> str:
+    """`error`, and its reason if the function missed a field that `batch` has on the host, or a state."""
+    text = describe_exception(error)
+    if isinstance(error, KeyError) and error.args:
+        for path, leaf in trees.leaves(batch):
+            if path and path.rpartition(".")[2] == str(error.args[0]) and as_numbers(leaf) is None:
+                return (
+                    f'{text}; field "{path}" is not numbers, and text and other objects stay on the host, '
+                    "so turn it into numbers first"
+                )
+    if stateless and "NoneType" in text:
+        return f"{text}; the state is None, since no init, state or restore was given"
+    return text
+
+
+def describe(tree: Any) -> str:
+    """The dtype and shape of each leaf."""
+    leaves = [f"{path} {leaf.dtype}{list(leaf.shape)}" for path, leaf in trees.leaves(tree)]
+    return ", ".join(leaves) or "nothing"
+
+
+def kind_of(value: Any) -> str:
+    """What a function returned, for a message."""
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)!s:.100}"
+    if hasattr(value, "shape"):
+        return f"an array of shape {value.shape}" if value.shape else "a single number"
+    return "None" if value is None else f"a {type(value).__name__}"

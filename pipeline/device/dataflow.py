@@ -1,0 +1,209 @@
+"""Which fields of a batch each output of a step depends on, and how, as the step's jaxpr shows it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from pipeline.device.state import dotted
+from pipeline.tracing.primitives import COPYING, ELEMENTWISE
+
+Fields = frozenset[str]
+
+_COMPARING = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
+_BROADCASTING = ELEMENTWISE | _COMPARING | {"broadcast_in_dim", "and", "or"}
+# After these, a zero is still a zero or has added nothing.
+_KEEPING_ZERO = (COPYING - {"gather"}) | frozenset(
+    ("convert_element_type", "mul", "div", "neg", "abs", "sign", "square", "reduce_sum", "dot_general")
+)
+
+
+class Test(NamedTuple):
+    """A comparison with zero or less, which is a mask only if the field is padded to suit it."""
+
+    field: str
+    comparison: str
+    limit: float
+
+    def singles_out(self, values: Any) -> bool:
+        """Whether it tells any of `values` from an ordinary token."""
+        compare = getattr(operator, self.comparison)
+        return bool(np.any(compare(values, self.limit) != compare(1, self.limit)))
+
+
+class Flow(NamedTuple):
+    """What has gone into a value.
+
+    It depends on the fields in `reads`, and on the state if it is `learned`. Of those fields, `plain` have
+    only been moved, scaled or summed, so that their zeros count for nothing, and `counted` have been through
+    an operation in which they do count. `masks` have selected among other values. `placed` leaves out those
+    that have only been added up on their own, which says how many rows are real, but not which. It
+    also leaves out the `paired`, which have only made a mask over pairs of tokens, as attention has.
+
+    A prediction has been scored against `targets`, and `indices` have picked from it. `weights` have
+    multiplied values from other fields. `means` has the field, axes and divisor of each mean.
+    """
+
+    reads: Fields = frozenset()
+    plain: Fields = frozenset()
+    counted: Fields = frozenset()
+    masks: Fields = frozenset()
+    placed: Fields = frozenset()
+    paired: Fields = frozenset()
+    tests: frozenset[Test] = frozenset()
+    targets: Fields = frozenset()
+    indices: Fields = frozenset()
+    weights: Fields = frozenset()
+    means: frozenset[tuple[str, int, float]] = frozenset()
+    learned: bool = False
+
+    @classmethod
+    def of_field(cls, path: str) -> Flow:
+        field = frozenset([path])
+        return cls(reads=field, plain=field, placed=field)
+
+    def scored_as(self, other: Flow) -> Flow:
+        return self._replace(
+            targets=other.targets, indices=other.indices, weights=other.weights, means=other.means
+        )
+
+
+def flows_of(jaxpr: Any, state: Sequence[Any], batch: Any) -> tuple[list[Flow], Flow]:
+    """The flow of each output of a function of `state` and `batch`, and that of all its values together.
+
+    A loss often reaches no output, since only its gradient does.
+    """
+    inputs = [Flow(learned=True)] * len(state)
+    inputs += [Flow.of_field(dotted(path)) for path, _ in jax.tree.leaves_with_path(batch)]
+    seen: set[Flow] = set()
+    outputs = _follow(jaxpr, inputs + [Flow()] * (len(jaxpr.in_avals) - len(inputs)), seen)
+    return outputs, joined([*seen])
+
+
+def joined(flows: Sequence[Flow]) -> Flow:
+    return functools.reduce(_join, flows, Flow())
+
+
+def _join(one: Flow, other: Flow) -> Flow:
+    return one if one == other else Flow(*(a | b for a, b in zip(one, other, strict=True)))  # type: ignore[operator]
+
+
+def _follow(jaxpr: Any, inputs: Sequence[Flow], seen: set[Flow]) -> list[Flow]:
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def flow_of(var: Any) -> Flow:
+        return Flow() if isinstance(var, Literal) else known.get(var, Flow())
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, _outputs(eqn, [*map(flow_of, eqn.invars)], seen), strict=True))
+    return [*map(flow_of, jaxpr.outvars)]
+
+
+def _outputs(eqn: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
+    name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+    if name == "cond":
+        branches = [_follow(body, inputs[1:], seen) for body in bodies]
+        return [joined([inputs[0], *each]) for each in zip(*branches, strict=True)]
+    if name == "scan":
+        return _scanned(eqn, bodies[0], inputs, seen)
+    if [(len(body.invars), len(body.outvars)) for body in bodies] == [(len(inputs), len(eqn.outvars))]:
+        return _follow(bodies[0], inputs, seen)
+    flow = joined(inputs)
+    if bodies and not name.startswith("scatter"):  # Nothing is known of it, so it may mask with anything.
+        flow = flow._replace(masks=flow.reads)
+    elif flow.reads:
+        inputs = _as_used(eqn, inputs)
+        flow = _scored(eqn, inputs, _operation(eqn, inputs, joined(inputs)))
+        seen.add(flow)
+    return [flow] * len(eqn.outvars)
+
+
+def _as_used(eqn: Any, inputs: list[Flow]) -> list[Flow]:
+    """Takes the masks out of `inputs` where the operation leaves no token out by them."""
+    shape: tuple[int, ...] = getattr(eqn.outvars[0].aval, "shape", ()) if eqn.outvars else ()
+    if len(shape) > 2 and shape[-1] == shape[-2] > 1 and eqn.primitive.name in _BROADCASTING:
+        for flow, var in zip(inputs, eqn.invars, strict=True):
+            if flow.reads and not flow.learned and var.aval.shape[-2:] == (1, shape[-1]):
+                return [each if each.learned else Flow(each.reads, paired=each.reads) for each in inputs]
+    whole = eqn.primitive.name == "select_n" and jnp.issubdtype(eqn.outvars[0].aval.dtype, np.integer)
+    if whole and inputs[0].reads == joined(inputs[1:]).reads:
+        # To replace negative labels only makes them valid as indices.
+        tests = frozenset(test for test in inputs[0].tests if test.singles_out(0))
+        return [inputs[0]._replace(tests=tests), *inputs[1:]]
+    return inputs
+
+
+def _scanned(eqn: Any, body: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
+    """Only what is scanned over has an axis more outside the body. The carry comes just before it."""
+    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
+    stop = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
+    while True:
+        outputs = _follow(body, inputs, seen)
+        carry = [*map(_join, inputs[stop - carried : stop], outputs)]
+        if carry == inputs[stop - carried : stop]:
+            return [*carry, *outputs[carried:]]
+        inputs = [*inputs[: stop - carried], *carry, *inputs[stop:]]
+
+
+def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
+    name = eqn.primitive.name
+    limit: Any = eqn.invars[-1].val if isinstance(eqn.invars[-1], Literal) else None
+    if name in _COMPARING and limit is not None and np.real(limit) <= 0 and not flow.learned:
+        flow = flow._replace(
+            tests=flow.tests | {Test(field, name, float(np.real(limit))) for field in flow.plain}
+        )
+    elif _masks(eqn):
+        users = inputs[:1] if name == "select_n" else [each for each in inputs if not each.learned]
+        flow = flow._replace(masks=flow.masks | joined(users).plain)
+    if name == "reduce_sum" and len(flow.reads) == 1 and not flow.learned and not eqn.outvars[0].aval.ndim:
+        flow = flow._replace(placed=frozenset())
+    elif name in _COMPARING and len(flow.reads) == 1:
+        flow = flow._replace(placed=flow.reads - flow.paired)
+    if (
+        name.startswith("reduce_") and flow.paired and not flow.learned
+    ):  # The pairs give way to single tokens.
+        flow = flow._replace(placed=flow.placed | flow.paired, masks=flow.masks | flow.paired)
+    averages = name == "div" and limit is not None and eqn.invars[0].aval.ndim < 2
+    if averages and "transpose(" not in str(eqn.source_info.name_stack):
+        axes, count = eqn.invars[0].aval.ndim, float(np.real(limit))
+        flow = flow._replace(means=flow.means | {(field, axes, count) for field in flow.reads})
+    if (name in _KEEPING_ZERO and not averages) or (name == "max" and limit == 0):
+        return flow
+    # A value with fewer axes than a batch of sequences has been summed already.
+    counted = [
+        each.plain for each, var in zip(inputs, eqn.invars, strict=True) if var.aval.ndim > 1 or averages
+    ]
+    return flow._replace(plain=frozenset(), counted=flow.counted.union(*counted))
+
+
+def _scored(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
+    """Notes the fields that pick from, or are set against, what the model has made of the batch."""
+    name = eqn.primitive.name
+    for one, other in (inputs, inputs[::-1]) if name in ("mul", "dot_general") else ():
+        if not one.learned and other.reads - one.reads:
+            flow = flow._replace(weights=flow.weights | one.plain)
+    scores = name in ("gather", "sub", "mul", "eq") and any(f.learned and f.reads for f in inputs)
+    if not scores or "transpose(" in str(eqn.source_info.name_stack):
+        return flow
+    pairs = zip(inputs, eqn.invars, strict=True)
+    targets = joined([each for each, var in pairs if not each.learned and var.aval.ndim > 1]).placed
+    indices = flow.indices | targets if name == "gather" else flow.indices
+    return flow._replace(targets=flow.targets | targets, indices=indices)
+
+
+def _masks(eqn: Any) -> bool:
+    """Whether the operation uses a field to tell some values from others."""
+    name = eqn.primitive.name
+    if name in _COMPARING:
+        return not (name == "eq" and all(var.aval.size > 1 for var in eqn.invars))  # That makes a one-hot.
+    if name == "convert_element_type":
+        return bool(eqn.outvars[0].aval.dtype == np.bool_)
+    return name in ("select_n", "sign", "min")

@@ -1,0 +1,213 @@
+"""Noticing that the state has turned non-finite, without looking at every step.
+
+A check reads the whole state, so it is made now and then. Where that takes little memory, the state at the
+last check and the batches since are kept, and a failed check runs those steps again to find the one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.data.keys import Key
+from pipeline.definition.context import Context
+from pipeline.device.inspection import Inspector
+from pipeline.device.non_finite_report import NonFiniteReport
+from pipeline.device.stages import Train
+from pipeline.device.state import Model, copied
+from pipeline.device.step import TrainStep
+from pipeline.device.transfer import DeviceBatch, Shapes
+from pipeline.errors import describe_exception
+from pipeline.tracing.errors import NumericsError
+from pipeline.tracing.finite import non_finite
+
+_STEPS = 100
+_FEW_STEPS = 16
+_STATE_BYTES = 128 << 20
+_BATCH_BYTES = 64 << 20
+
+
+class _Past(NamedTuple):
+    number: int
+    batch: Any
+    key: Key
+    metrics: Any
+
+
+class FiniteWatch:
+    """`healthy` is the last step after which the state was seen to be finite."""
+
+    def __init__(
+        self, stage: Train, model: Model, step: TrainStep, inspector: Inspector, context: Context
+    ) -> None:
+        self._stage, self._model, self._step = stage, model, step
+        self._inspector, self._context = inspector, context
+        self._infinities: dict[str, tuple[int, int]] = {}
+        self._replayed: NonFiniteReport | None = None
+        self._before: list[Any] | None = None
+        self._past: list[_Past] = []
+        self._sizes: tuple[Shapes, int] | None = None
+        self._bad_metrics: set[str] = set()
+        self._warned: set[str] = set()
+        self.healthy = self._latest = self._due_at = self._held = 0
+        self.failed = False
+
+    @property
+    def _explains(self) -> bool:
+        return self._inspector.checks_numerics or self._replayed is not None
+
+    @property
+    def _on(self) -> bool:
+        return self._stage.check_finite or self._explains
+
+    def replay(self, alarm: NonFiniteReport) -> None:
+        """Check each of the steps that `alarm` names, and explain a fault."""
+        self._replayed = alarm
+
+    def allow_infinities(self) -> None:
+        """Take the infinities that the state has now to be there on purpose. A leaf may keep as many."""
+        for path, (_, above, below) in self._counts(self._model.arrays).items() if self._on else ():
+            before = self._infinities.get(path, (0, 0))
+            self._infinities[path] = max(before[0], above), max(before[1], below)
+
+    def start(self, step: int) -> None:
+        self.allow_infinities()
+        for path in self._broken(self._model.arrays) if self._on else ():
+            self.failed = True
+            what = f'"{path}" in the state' if path else "the state"
+            raise self._stage.refuse(
+                f"{what} holds a NaN from the start. For a value that is not known yet, use an "
+                "infinity, or set check_finite to false"
+            )
+        self._latest = step
+        if self._on:
+            self._mark()
+            self._due_at = step + 1
+
+    def note(self, number: int, batch: DeviceBatch, metrics: Any) -> bool:
+        """Remember a step that has been launched, and say whether a check is due."""
+        if not self._on:
+            return False
+        self._latest = number
+        if self._before is not None:
+            if self._sizes is None or self._sizes[0] != batch.shapes:
+                leaves = jax.tree.leaves((batch.arrays, metrics))
+                self._sizes = batch.shapes, sum(leaf.nbytes for leaf in leaves)
+            self._past.append(_Past(number, batch.arrays, batch.key, metrics))
+            self._held += self._sizes[1]
+            if self._held >= _BATCH_BYTES:
+                if self._explains or len(self._past) >= _FEW_STEPS:
+                    return True
+                self._before, self._past = None, []
+        return number >= self._due_at
+
+    def see(self, metrics: Iterable[tuple[int, str, Any]]) -> None:
+        """Given step, name and value: a metric that turns non-finite brings a check, and then a warning."""
+        bad: dict[str, int] = {}
+        for number, name, value in metrics:
+            if not (np.isfinite(value).all() if isinstance(value, np.ndarray) else math.isfinite(value)):
+                bad.setdefault(name, number)
+        fresh, self._bad_metrics = [name for name in bad if name not in self._bad_metrics], set(bad)
+        if fresh:
+            self.check()
+        for name in fresh:
+            if name not in self._warned and self._replayed is None:
+                self._warned.add(name)
+                healthy = "; the state is healthy, so the run goes on" if self._on else ""
+                self._context.warn(f'the metric "{name}" is not finite at step {bad[name]}{healthy}')
+
+    def check(self) -> None:
+        """Waits for the devices, and raises `NumericsError` unless the state is finite."""
+        if not self._on or self._latest == self.healthy:
+            return
+        if leaves := self._broken(self._model.arrays):
+            error = self._error(NonFiniteReport(self.healthy + 1, self._latest, leaves))
+            self.failed = not self._context.coordinator.cancelled
+            raise error
+        self._mark()
+
+    def _counts(self, arrays: list[Any]) -> dict[str, list[int]]:
+        """The NaNs, and the infinities above and below, of each leaf that has any."""
+        leaves = dict(zip(self._model.layout.paths, arrays, strict=True))
+        return {path: _count(leaves[path]).tolist() for path in non_finite(leaves)}
+
+    def _broken(self, arrays: list[Any]) -> list[str]:
+        return [
+            path
+            for path, (nans, *infinities) in self._counts(arrays).items()
+            if nans or any(map(operator.gt, infinities, self._infinities.get(path, (0, 0))))
+        ]
+
+    def _mark(self) -> None:
+        self.healthy, self._before, self._past, self._held = self._latest, None, [], 0
+        if self._explains or sum(array.nbytes for array in self._model.arrays) <= _STATE_BYTES:
+            self._before = copied(self._model.arrays)
+        self._due_at = self.healthy + (_FEW_STEPS if self._explains else _STEPS)
+        if self._replayed is not None:
+            self._due_at = min(self._due_at, max(self._replayed.first - 1, self.healthy + 1))
+        if self._step.eager:  # Running steps again would repeat their prints and breakpoints.
+            self._due_at = self.healthy + 1
+
+    def _error(self, alarm: NonFiniteReport) -> NumericsError:
+        context, found, blame = self._context, self._rewind(alarm.leaves), None
+        if found is not None:
+            arrays, past, leaves, faithful = found
+            alarm = NonFiniteReport(past.number, past.number, leaves) if faithful else alarm
+        if context.run_dir is not None and self._replayed is None:
+            with contextlib.suppress(OSError):  # A full disk must not hide the fault itself.
+                alarm.save(context.run_dir)
+        message = str(alarm)
+        if self._explains:
+            lost = "it did not when the step was run again to find the cause"
+            try:
+                if found is not None:
+                    fails = functools.partial(self._fails, past.number, arrays)
+                    sound = self._infinities.keys() - leaves
+                    blame = self._inspector.explain(past.number, arrays, past.batch, past.key, sound, fails)
+            except Exception as fault:  # The search takes more memory than the step, and a step that traces.
+                lost = f"the search for the cause failed with {describe_exception(fault)}"
+            message += f"\n{blame}" if blame else f"; {lost}"
+        error = NumericsError(message, blame, alarm.last if alarm.first == alarm.last else None)
+        error.stage, error.where = context.name, self._stage.where
+        if not self._explains and context.hosts is None:
+            replay = "" if context.run_dir is None else "pipe.replay(run_dir), or "
+            error.add_note(f"{replay}a run with .trace(check_numerics=True) finds the cause")
+        return error
+
+    def _fails(self, number: int, arrays: list[Any], batch: Any) -> bool:
+        return bool(self._broken(self._step.jitted(copied(arrays), batch, self._step.number(number))[0]))
+
+    def _rewind(self, leaves: list[str]) -> tuple[list[Any], _Past, list[str], bool] | None:
+        """The state before the bad step, that step, the leaves it breaks, and whether the steps up to it gave
+        the same metrics as the first time.
+        """
+        arrays, faithful = self._before, True
+        if arrays is None:
+            return None
+        if len(self._past) == 1:
+            return arrays, self._past[0], leaves, True
+        for past in self._past:
+            after, metrics, _ = self._step.jitted(copied(arrays), past.batch, self._step.number(past.number))
+            faithful = faithful and _bits(metrics) == _bits(past.metrics)
+            if broken := self._broken(after):
+                return arrays, past, broken, faithful
+            arrays = after
+        return None
+
+
+@jax.jit
+def _count(array: Any) -> Any:
+    infinite, negative = jnp.isinf(array), jnp.real(array) < 0
+    return jnp.stack([kind.sum() for kind in (jnp.isnan(array), infinite & ~negative, infinite & negative)])
+
+
+def _bits(metrics: Any) -> list[bytes]:
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(metrics)]

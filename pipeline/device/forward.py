@@ -1,0 +1,195 @@
+"""Running `fn(state, batch) -> dict` over a stream of batches, for `predict` and `evaluate`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.data import batches, trees
+from pipeline.data.batches import Batching, TokenPadding
+from pipeline.data.chunk import Chunk
+from pipeline.data.keys import Key
+from pipeline.definition.context import Context
+from pipeline.definition.declaration import Declaration
+from pipeline.definition.functions import function_name
+from pipeline.device.calling import call_model, describe, kind_of
+from pipeline.device.dataflow import Flow, flows_of
+from pipeline.device.outputs import NonFinite, agree, crossed, other_padding
+from pipeline.device.placement import put
+from pipeline.device.real_tokens import RealTokens
+from pipeline.device.state import Model, dotted
+from pipeline.device.transfer import DeviceBatch, Placer, Shapes, ShapeWatch, ahead
+from pipeline.errors import DefinitionError
+from runners import DeviceWorker
+
+
+class Forward:
+    """`owner` declared `function`, whose every output must have one row for each row of the batch.
+
+    Its computations are announced to `worker`, if that is set. `averaged` says that the outputs will be, and
+    the tokens that `padding` added are then masked in them.
+    """
+
+    worker: DeviceWorker | None = None
+
+    def __init__(
+        self,
+        owner: Declaration,
+        function: Callable[..., Any],
+        model: Model,
+        context: Context,
+        batching: Batching | None,
+        passed_through: Collection[str] = (),
+        *,
+        averaged: bool = False,
+        padding: TokenPadding | None = None,
+        compiler_options: dict[str, Any] | None = None,
+    ) -> None:
+        self._owner, self._function, self._model, self._context = owner, function, model, context
+        self._placer = Placer(model.placement, batching)
+        self._placer.passed_through = passed_through
+        self._watch = ShapeWatch(context, function_name(function), batching)
+        self._jitted = jax.jit(self._checked, compiler_options=compiler_options)
+        self._checks_axes = averaged
+        self._tokens = (
+            RealTokens(padding, batching or Batching(), self._output_shapes, self._flows, self._bad_output)
+            if averaged
+            else None
+        )
+        self._mixes_rows: dict[Shapes, bool] = {}
+        self.non_finite = NonFinite(context, function_name(function))
+
+    def _output_shapes(self, batch: Any) -> dict[str, tuple[int, ...]]:
+        with self._model.placement.context():
+            outputs = jax.eval_shape(self._checked, self._model.arrays, batch)
+        return {path: leaf.shape for path, leaf in trees.leaves(outputs)}
+
+    def _flows(self, batch: Any) -> dict[str, Flow]:
+        try:
+            with self._model.placement.context(), jax.disable_jit(False):
+                traced = self._jitted.trace(self._model.arrays, batch)
+        except Exception:  # It has run, so this is an eager run in which it branches on values.
+            return {}
+        paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(traced.out_info)]
+        return dict(zip(paths, flows_of(traced.jaxpr, self._model.arrays, batch)[0], strict=True))
+
+    def _bad_output(self, fault: str) -> DefinitionError:
+        return self._owner.refuse(f"{function_name(self._function)}'s output {fault}")
+
+    def _checked(self, arrays: list[Any], batch: Any) -> Any:
+        function = functools.partial(self._function, self._model.layout.build(arrays))
+        outputs = function(batch)
+        name, rows = function_name(self._function), next((len(leaf) for leaf in jax.tree.leaves(batch)), None)
+        if not isinstance(outputs, Mapping) or not outputs:
+            raise self._owner.refuse(f"{name} must return a dict of arrays, not {kind_of(outputs)}")
+        for path, leaf in trees.leaves(outputs):
+            if not hasattr(leaf, "shape") or jnp.shape(leaf)[:1] != (rows,):
+                raise self._owner.refuse(
+                    f"{name} must return a value for each of the batch's {rows} rows, "
+                    f'but "{path}" is {kind_of(leaf)}'
+                )
+        if self._checks_axes:
+            self._checks_axes = False
+            for path, shape in crossed(function, batch, outputs):
+                raise self._owner.refuse(
+                    f'{name}\'s output "{path}" has shape {shape}, a value for each pair of rows, so its '
+                    f"average would depend on the batches; look for a ({rows}, 1) array that meets a "
+                    f"({rows},) one, or return one value for each row"
+                )
+        # JAX would sort a plain dict's keys, and with them the columns of the output.
+        return collections.OrderedDict(outputs)
+
+    def check(self, batch: Any, key: Key) -> str:
+        arrays = self._placer.pack_padded(batch, key).send().arrays
+        trace = functools.partial(jax.eval_shape, self._checked, self._model.arrays, arrays)
+        with self._model.context():
+            return describe(call_model(trace, None, batch, self._model.stateless))
+
+    def run(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
+        """Each input chunk of one batch, with the outputs and the inputs of its real rows, on the host.
+
+        One batch runs on the devices while the one before is fetched, unless none is ready.
+        """
+        running: tuple[Chunk, Any] | None = None
+        with ahead(chunks, self._placer.pack_padded, self._context) as feed:
+            while True:
+                try:
+                    chunk = feed.get(0 if running else None)
+                    following = chunk and (chunk, self._launch(chunk.rows()[0]))
+                except BaseException as error:
+                    if running:
+                        yield self._fetch(*running)
+                    if not isinstance(error, TimeoutError):
+                        raise
+                    running = None
+                    continue
+                if running:
+                    yield self._fetch(*running)
+                if chunk is None:
+                    return
+                if not len(chunk):
+                    yield chunk, {}, None
+                running = following or None
+
+    def _launch(self, batch: DeviceBatch) -> Any:
+        self._context.working_on(lambda: batch.key)
+        self._watch.see(batch.shapes)
+        launch = functools.partial(self._jitted, self._model.arrays, batch.arrays)
+        with self._model.placement.context():
+            outputs = call_model(launch, batch.key, batch.host.tree, self._model.stateless)
+        if self.worker is not None:
+            self.worker.announce(outputs)
+        for leaf in jax.tree.leaves(outputs):
+            leaf.copy_to_host_async()
+        return outputs
+
+    def _fetch(self, chunk: Chunk, outputs: Any) -> tuple[Chunk, dict[str, Any], Any]:
+        batch: DeviceBatch = chunk.rows()[0]
+        real = batches.real_rows(batch.host.tree, len(batch.host), batch.key, self._placer.batching)
+        rows = np.arange(len(batch.host)) if real is None else np.flatnonzero(real)
+        fetched = call_model(
+            lambda: trees.map_leaves(lambda leaf: np.asarray(leaf)[rows], outputs), batch.key
+        )
+        if 0 < len(rows) < len(jax.tree.leaves(outputs)[0]):
+            fetched = self._without_padding(fetched, batch, rows)
+        inputs = batch.host if len(rows) == len(batch.host) else batch.host.take(rows)
+        if self._tokens is not None:
+            fetched = self._tokens.masked(fetched, batch, inputs.tree)
+        self.non_finite.see(
+            fetched,
+            len(rows),
+            lambda i: batches.unstack(batch.host.tree, batch.key, self._placer.batching)[1][i],
+        )
+        return chunk, fetched, inputs
+
+    def _without_padding(self, fetched: Any, batch: DeviceBatch, rows: np.ndarray[Any, Any]) -> Any:
+        """A function that sorts its rows, or compares or averages them, is run again on the real `rows`."""
+        if batch.shapes not in self._mixes_rows:
+            other = jax.tree.map(lambda a: put(other_padding(np.asarray(a), rows), a.sharding), batch.arrays)
+            try:
+                again = trees.map_leaves(lambda leaf: leaf[rows], self._call(other))
+            except Exception:  # It checks its input, which the other padding does not pass.
+                again = fetched
+            self._mixes_rows[batch.shapes] = not agree(fetched, again)
+        if not self._mixes_rows[batch.shapes]:
+            return fetched
+        real = jax.tree.map(
+            lambda a: put(np.asarray(a)[rows], self._model.placement.replicated), batch.arrays
+        )
+        try:
+            return self._call(real)
+        except Exception as error:
+            raise self._bad_output(
+                f"for a row depends on the other rows, and it fails on a batch of the {len(rows)} real ones, "
+                'so padding would count; use the mask of batch(last="pad"), or batch with last="drop"'
+            ) from error
+
+    def _call(self, arrays: Any) -> Any:
+        with self._model.placement.context():
+            return trees.map_leaves(np.asarray, self._jitted(self._model.arrays, arrays))

@@ -1,0 +1,36 @@
+"""Getting a trained state out of a run's folder."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+
+def load_state(run_dir: str | os.PathLike[str], like: Any = None) -> Any:
+    """The state in the newest intact checkpoint of a training run. Raises `CheckpointError` if there is none.
+
+    `like` is a state of the same structure, or of a part of it, or what `jax.eval_shape` gives for one. The
+    result has its dtypes, and is on its devices. It is needed only if the state holds objects other than
+    dicts, lists and tuples. Without it, a named tuple gets a new class with the same fields.
+    """
+    import jax
+    import numpy as np
+
+    from pipeline.device import weights as storage
+    from pipeline.device.state import StateStructure, dtype_asked
+
+    def wanted(leaf: Any) -> storage.Wanted:
+        sharding = getattr(leaf, "sharding", None)
+        abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+        return storage.Wanted(np.shape(leaf), dtype_asked(leaf), None if abstract else sharding)
+
+    saved = storage.newest(Path(run_dir))
+    if like is None:
+        like = storage.load_whole(*saved)
+        layout = StateStructure(like)
+        arrays = layout.arrays(like)
+    else:
+        layout = StateStructure(like)
+        arrays = storage.load(*saved, dict(zip(layout.paths, map(wanted, layout.arrays(like)), strict=True)))
+    return layout.build(jax.device_put(arrays))

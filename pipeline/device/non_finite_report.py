@@ -1,0 +1,46 @@
+"""A run folder's note that the state turned non-finite. It is read and written without JAX."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from pipeline.tracing.archive import parse_json, reading, write_json
+
+_FILE = Path("failure", "alarm.json")
+_SHOWN = 4
+
+
+class NonFiniteReport(NamedTuple):
+    """`leaves` turned non-finite in one of the steps from `first` to `last`."""
+
+    first: int
+    last: int
+    leaves: list[str]
+
+    @property
+    def when(self) -> str:
+        return (
+            f"at step {self.last}"
+            if self.first == self.last
+            else f"after step {self.first - 1} and by step {self.last}"
+        )
+
+    def __str__(self) -> str:
+        names = ", ".join(f'"{leaf}"' for leaf in self.leaves[:_SHOWN] if leaf)
+        more = f" and {len(self.leaves) - _SHOWN} more" if len(self.leaves) > _SHOWN else ""
+        return f"the state turned non-finite {self.when}" + (f", in {names}{more}" if names else "")
+
+    def save(self, run_dir: Path) -> None:
+        """Removes what was found about an earlier fault."""
+        for name in ("blame.json", "inputs.npz"):
+            (run_dir / _FILE).with_name(name).unlink(missing_ok=True)
+        write_json(run_dir / _FILE, self._asdict())
+
+    @classmethod
+    def load(cls, run_dir: Path) -> NonFiniteReport | None:
+        if not (path := run_dir / _FILE).exists():
+            return None
+        with reading(path):
+            data = parse_json(path.read_bytes())
+            return cls(int(data["first"]), int(data["last"]), list(data["leaves"]))

@@ -1,0 +1,149 @@
+"""Refusing a step that would train on padding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pipeline.data import batches
+from pipeline.data.batches import Batching, TokenPadding
+from pipeline.definition.context import Context
+from pipeline.definition.functions import function_name
+from pipeline.device.calling import call_model
+from pipeline.device.dataflow import Flow, flows_of, joined
+from pipeline.device.sequences import (
+    Array,
+    Fields,
+    arrays_of,
+    find_sequences,
+    named,
+    token_padding,
+)
+from pipeline.device.stages import Train
+from pipeline.device.state import Model
+from pipeline.device.step import TrainStep
+from pipeline.device.token_masks import TokenUse
+from pipeline.device.transfer import DeviceBatch, Shapes
+
+
+class _Use(NamedTuple):
+    """How a step uses its batch. `outputs` are the state's, or if that ignores the batch, the metrics'."""
+
+    outputs: list[Flow]
+    whole: Flow
+
+    def is_masked_by(self, masks: Sequence[str]) -> bool:
+        """A mask that reaches only a metric, a counter or a divisor protects nothing."""
+        if self.whole.reads.issubset(masks):
+            return bool(self.whole.reads)
+        return any(flow.placed.intersection(masks) and flow.reads.difference(masks) for flow in self.outputs)
+
+
+class PaddingGuard:
+    """Looks at each shape of batch until the step is known to keep its padding out.
+
+    A function after the batching may have put the mask into another field, such as a weight. Only a batch
+    that holds padding shows that, so the verdict then waits for one.
+    """
+
+    def __init__(self, stage: Train, model: Model, step: TrainStep, context: Context) -> None:
+        self._stage = stage
+        self._model = model
+        self._step = step
+        self._batching = context.batching or Batching()
+        masks = filter(None, (self._batching.mask_field, self._batching.inner_mask))
+        self._checks = [functools.partial(self._keeps_rows_out, mask=mask) for mask in masks]
+        if (tokens := token_padding(context.upstream.nodes())) is not None:
+            self._checks.append(functools.partial(self._keeps_tokens_out, padding=tokens))
+        self._uses: dict[Shapes, _Use | None] = {}
+        self._passed: set[tuple[Shapes, object]] = set()
+
+    def see(self, batch: DeviceBatch) -> None:
+        """Raises `DefinitionError` if the step would take this batch's padding for data."""
+        for check in self._checks:
+            if (batch.shapes, check) not in self._passed and check(batch):
+                self._passed.add((batch.shapes, check))
+
+    def _keeps_rows_out(self, batch: DeviceBatch, mask: str) -> bool:
+        """False if this batch cannot tell."""
+        fields = arrays_of(batch.host)
+        paths = named(fields, mask)
+        real = np.asarray(fields[paths[0]], bool) if paths else self._real_rows(batch, fields, mask)
+        padded = real is None or not real.all()
+        if (use := self._use(batch, padded)) is None:
+            return False
+        if use.is_masked_by(paths):
+            return True
+        if padded:
+            if real is not None and use.is_masked_by([p for p in fields if _marks(fields[p], real)]):
+                return True
+        elif self._batching.edited or any(fields[p].dtype == bool for p in use.whole.reads & fields.keys()):
+            return False
+        name = function_name(self._stage.step)
+        fault = f'{name} does not use their mask "{mask}"' if paths else f'they have lost their mask "{mask}"'
+        raise self._stage.refuse(
+            f"the batches are padded with copies of their last row, but {fault}, so the copies would be "
+            f'trained on. Weight the loss by the mask, as in jnp.where(batch["{mask}"], losses, 0).sum() / '
+            f'batch["{mask}"].sum(), or batch with last="keep" or "drop"',
+            "step",
+        )
+
+    def _real_rows(self, batch: DeviceBatch, fields: Fields, mask: str) -> Array | None:
+        if mask != self._batching.mask_field:
+            return None
+        rows = next((len(leaf) for leaf in fields.values() if leaf.ndim), 0)
+        return batches.real_rows(batch.host, rows, batch.key, self._batching)
+
+    def _keeps_tokens_out(self, batch: DeviceBatch, padding: TokenPadding) -> bool:
+        """False if this batch cannot tell."""
+        fields = arrays_of(batch.host)
+        groups = find_sequences(fields, padding, self._batching.edited)
+        padded = not all(group.real.all() for group in groups) if groups else not padding.last_row_only
+        if (use := self._use(batch, padded)) is None:
+            return False
+        tokens = TokenUse(use.whole, fields, groups, padding, self._batching.edited)
+        if fault := tokens.fault(function_name(self._stage.step)):
+            raise self._stage.refuse(f"the padding would be trained on: {fault}", "step")
+        return tokens.settled
+
+    def _use(self, batch: DeviceBatch, padded: bool) -> _Use | None:
+        """`None` in an eager run until it matters, since tracing repeats prints and breakpoints."""
+        if batch.shapes not in self._uses and (padded or not self._step.eager):
+            self._uses[batch.shapes] = self._trace(batch)
+        return self._uses.get(batch.shapes)
+
+    def _trace(self, batch: DeviceBatch) -> _Use | None:
+        arrays, eager = self._model.arrays, self._step.eager
+        arguments = arrays, batch.arrays, self._step.number(1)
+        try:
+            with jax.disable_jit(False):
+                # The step's first call finds this trace in JAX's cache.
+                traced = call_model(lambda: self._step.jitted.trace(*arguments), batch.key, batch.host)
+        except Exception:
+            if eager:  # It may branch on values, as only an eager step can.
+                return None
+            raise
+        outputs, everything = flows_of(traced.jaxpr, arrays, batch.arrays)
+        state = outputs[: len(arrays)]
+        deciding = state if joined(state).reads else outputs
+        return _Use(deciding, joined(deciding).scored_as(everything))
+
+
+def _marks(leaf: Any, real: Array) -> bool:
+    """Whether `leaf` tells padded rows from real ones, as a weight of 0 or a label of -100 does.
+
+    Padding starts as copies of a real row, so it can differ from that row only through the mask.
+    """
+    leaf = np.asarray(leaf)
+    if leaf.shape[: real.ndim] != real.shape:
+        return bool(leaf.shape == () and leaf == real.sum())
+    padding = leaf[~real]
+    if not padding.size or not real.any():
+        return bool(padding.size)
+    value = padding.flat[0]
+    blank = leaf.dtype == bool or value == 0 or (leaf.dtype.kind == "i" and value < 0)
+    return bool(blank and (padding == value).all() and (leaf[real][-1] != value).any())

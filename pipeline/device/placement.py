@@ -1,0 +1,206 @@
+"""Which devices hold which part of an array."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+
+from pipeline.data import trees
+from pipeline.device.stages import Placed
+from pipeline.errors import did_you_mean
+from runners import DeviceWorker
+from runners.jax_settings import current_mesh
+
+T = TypeVar("T")
+
+
+class Placement:
+    """A declaration's `device`, `mesh` and shardings, resolved.
+
+    A layout is a `Sharding`, a `PartitionSpec`, an axis name, a list of them with one entry for each
+    dimension, or a mapping from patterns of leaves' dotted paths to any of these.
+
+    Only this host's devices are used, unless it `spans_hosts`. `mesh` takes the place of the declared one.
+    """
+
+    def __init__(self, declared: Placed, spans_hosts: bool = False, mesh: Mesh | None = None) -> None:
+        self._declared, self.spans_hosts = declared, spans_hosts
+        try:
+            self.worker = DeviceWorker(declared.device)
+        except LookupError as error:
+            extra = f'; install the extra "{declared.device}"' if declared.device != "cpu" else ""
+            raise declared.refuse(f"{error}{extra}, or leave device out", "device") from None
+        if not spans_hosts:
+            here = jax.process_index()
+            self.worker.devices = [each for each in self.worker.devices if each.process_index == here]
+        self.mesh = self._mesh(declared.mesh) if mesh is None else mesh
+        if not spans_hosts:
+            self.mesh = self.mesh.local_mesh if self.mesh.is_multi_process else self.mesh
+        elif len({each.process_index for each in self.mesh.devices.flat}) < jax.process_count():
+            message = f"mesh {dict(self.mesh.shape)} leaves a host without a device, of {self.worker}"
+            raise declared.refuse(f"{message}; make one of its sizes -1", "mesh")
+        self._sets_mesh = declared.mesh is not None or current_mesh() is not None
+        alone = self.mesh.size == 1 and not self._sets_mesh
+        self._lone = make_single_device_sharding(self.mesh.devices.flat[0]) if alone else None
+        self.replicated: Sharding = self._lone or NamedSharding(self.mesh, PartitionSpec())
+        self._batch_shardings: dict[tuple[str, int], Sharding] = {}
+        self._by_rows = PartitionSpec(self.mesh.axis_names)
+
+    def context(self) -> contextlib.AbstractContextManager[object]:
+        """Makes the mesh JAX's current one, if the declaration or its caller has named a mesh."""
+        return jax.set_mesh(self.mesh) if self._sets_mesh else contextlib.nullcontext()
+
+    def within(self, work: Generator[T]) -> Generator[T]:
+        """`work`, run in `context`. Its consumer shares the thread, and stays outside."""
+        if not self._sets_mesh:
+            yield from work
+            return
+        try:
+            while True:
+                with self.context():
+                    value = next(work, None)
+                if value is None:
+                    return
+                yield value
+        finally:
+            with self.context():
+                work.close()
+
+    def _mesh(self, mesh: Any) -> Mesh:
+        devices = np.array(self.worker.devices)
+        if isinstance(mesh, Mesh):
+            return mesh
+        if mesh is None:
+            if isinstance(given := self._declared.sharding, NamedSharding):
+                return given.mesh  # type: ignore[return-value]
+            callers: Mesh | None = current_mesh()
+            if callers is not None and (self._declared.device is None or devices[0] in callers.local_devices):
+                return callers
+            return Mesh(devices, ("data",))
+        sizes = list(mesh.values()) if isinstance(mesh, Mapping) else []
+        if not sizes or not all(type(size) is int and (size > 0 or size == -1) for size in sizes):
+            raise self._declared.refuse(
+                f"mesh gives each axis its size, as {{data: -1}}, not {mesh!r}", "mesh"
+            )
+        try:
+            return Mesh(devices[: None if -1 in sizes else math.prod(sizes)].reshape(sizes), tuple(mesh))
+        except ValueError:
+            raise self._declared.refuse(f"mesh {dict(mesh)} does not fit {self.worker}", "mesh") from None
+
+    def for_batch(self, path: str, ndim: int) -> Sharding:
+        if (path, ndim) not in self._batch_shardings:
+            layout = _matching(self._declared.sharding, path)
+            self._batch_shardings[path, ndim] = self._sharding(
+                self._by_rows if layout is None else layout, ndim, "sharding"
+            )
+        return self._batch_shardings[path, ndim]
+
+    def require_matches(self, layouts: Any, paths: Sequence[str]) -> None:
+        """A misspelt pattern would leave a whole copy of its arrays on every device."""
+        for pattern in _patterns(layouts):
+            if pattern and not any(_matches(path, pattern) for path in paths):
+                message = f'state_sharding has "{pattern}", which matches nothing in the state'
+                hint = did_you_mean(pattern, paths)
+                raise self._declared.refuse(f"{message}; {hint:.400}", "state_sharding")
+
+    def for_state(self, layouts: Any, path: str, leaf: Any) -> Sharding:
+        """A leaf that `layouts` does not name stays as it is, if it is already laid out on this mesh."""
+        layout, shape, own = _matching(layouts, path), np.shape(leaf), getattr(leaf, "sharding", None)
+        if layout is None and isinstance(own, NamedSharding) and any(own.spec):
+            layout = own.spec if own.mesh.abstract_mesh == self.mesh.abstract_mesh else None
+        sharding = self.replicated if layout is None else self._sharding(layout, len(shape), "state_sharding")
+        if (fault := uneven(sharding, shape)) is not None:
+            message = f'state_sharding splits "{path}", of shape {shape}, over {fault[1]} devices'
+            raise self._declared.refuse(
+                f"{message} on axis {fault[0]}, which does not divide", "state_sharding"
+            )
+        return sharding
+
+    def _sharding(self, layout: Any, ndim: int, option: str) -> Sharding:
+        if isinstance(layout, NamedSharding) and not (self.spans_hosts or layout.is_fully_addressable):
+            layout = layout.spec
+        if isinstance(layout, Sharding):
+            return layout if ndim else self.replicated
+        try:
+            axes = [layout] if isinstance(layout, str) else list(layout)
+            spec = PartitionSpec(*(tuple(axis) if isinstance(axis, list) else axis for axis in axes))
+            named = NamedSharding(self.mesh, spec)
+        except Exception:
+            message = (
+                f"{option} must name axes of the mesh {dict(self.mesh.shape)}, each once, not {layout!r}"
+            )
+            raise self._declared.refuse(message, option) from None
+        # One layout serves a whole tree, so a leaf with too few dimensions for it is replicated.
+        return named if self._lone is None and len(spec) <= ndim else self.replicated
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(path, pattern + end) for end in ("", ".*"))
+
+
+def _patterns(layouts: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(layouts, Mapping):
+        for name, layout in layouts.items():
+            yield from _patterns(layout, trees.extend(prefix, name))
+    elif layouts is not None:
+        yield prefix
+
+
+def _matching(layouts: Any, path: str, prefix: str = "") -> Any:
+    if not isinstance(layouts, Mapping):
+        return layouts if not prefix or _matches(path, prefix) else None
+    found = (_matching(layout, path, trees.extend(prefix, name)) for name, layout in layouts.items())
+    return next((layout for layout in found if layout is not None), None)
+
+
+def ways(sharding: Sharding, axis: int) -> int:
+    """Into how many parts `sharding` splits a dimension."""
+    if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec) or sharding.spec[axis] is None:
+        return 1
+    names = sharding.spec[axis]
+    return math.prod(sharding.mesh.shape[name] for name in ([names] if isinstance(names, str) else names))
+
+
+@functools.lru_cache(1024)
+def host_ways(sharding: Sharding, ndim: int) -> tuple[int, ...]:
+    """For each dimension, how many hosts' shares make up the whole."""
+    parts = tuple(ways(sharding, axis) for axis in range(ndim))
+    held = sharding.addressable_devices_indices_map(parts).values()
+    return tuple(
+        size // len({index[axis].start for index in held if index}) for axis, size in enumerate(parts)
+    )
+
+
+def put(array: Any, sharding: Sharding) -> jax.Array:
+    """`device_put` of a value that every host has. JAX's own would make the hosts wait and compare it."""
+    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)  # type: ignore[no-any-return]
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def whole(array: jax.Array) -> jax.Array:
+    """All of an array that spans hosts, on one device of this host. If it is split, every host must ask."""
+    if not array.is_fully_replicated:
+        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+        array = jax.jit(_same, out_shardings=everywhere)(array)
+    return array.addressable_data(0)
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
+
+
+@functools.lru_cache(1024)
+def uneven(sharding: Sharding, shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """The first axis that `sharding` cannot split evenly, and into how many parts it would."""
+    return next(
+        ((axis, ways(sharding, axis)) for axis, size in enumerate(shape) if size % ways(sharding, axis)), None
+    )

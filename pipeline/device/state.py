@@ -1,0 +1,237 @@
+"""A model's state: any pytree, held as a flat list of device arrays and the rest that does not change."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.checkpoint.fingerprint.code import Code
+from pipeline.checkpoint.stored import unpack
+from pipeline.data.randomness import stable
+from pipeline.definition.functions import bind
+from pipeline.device import weights as storage
+from pipeline.device.numbers import narrowed
+from pipeline.device.placement import Placement, put, whole
+from pipeline.device.stages import Modelled
+from pipeline.distributed.host_group import HostGroup
+from pipeline.errors import CheckpointError
+from runners.jax_settings import JaxSettings
+
+
+def key_of(seed: int, purpose: str) -> Any:
+    """A PRNG key whose draws stay the same whatever JAX's default generator is."""
+    bits: Any = stable(seed, purpose).randint(2**32, size=2, dtype=np.uint32)
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+
+
+@jax.jit
+def copied(arrays: list[Any]) -> list[Any]:
+    return [jnp.copy(array) for array in arrays]
+
+
+class StateStructure:
+    """A state's structure. Leaves that are not numbers, such as functions and text, are part of it."""
+
+    def __init__(self, state: Any) -> None:
+        found, self._tree = jax.tree.flatten_with_path(state)
+        moving = _moving(state)
+        self._fixed = [None if moves else leaf for (_, leaf), moves in zip(found, moving, strict=True)]
+        self._places = [i for i, moves in enumerate(moving) if moves]
+        self._all_paths = [dotted(path) for path, _ in found]
+        self.paths = [self._all_paths[i] for i in self._places]
+
+    def build(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self._fixed)
+        for place, array in zip(self._places, arrays, strict=True):
+            leaves[place] = array
+        return jax.tree.unflatten(self._tree, leaves)
+
+    def arrays(self, state: Any) -> list[Any]:
+        """Raises `ValueError`, with the end of a sentence, if `state` has another structure."""
+        found, tree = jax.tree.flatten_with_path(state)
+        if tree != self._tree:  # type: ignore[operator]
+            paths = [dotted(path) for path, _ in found]
+            lost = [path for path in self._all_paths if path not in paths]
+            gained = [path for path in paths if path not in self._all_paths]
+            parts = [
+                f'{verb} "{names[0]}"'
+                for verb, names in (("lacks", lost), ("adds", gained))
+                if names and names[0]
+            ]
+            raise ValueError(" and ".join(parts) or f"is {tree!s:.200} in place of {self._tree!s:.200}")
+        return [found[i][1] for i in self._places]
+
+    def settings(self) -> list[Any]:
+        """All that is not an array or a plain container: classes, their static fields, and other leaves."""
+        found = [leaf for leaf in self._fixed if leaf is not None]
+        pending: list[Any] = [self._tree]
+        while pending:
+            node = pending.pop()
+            pending += node.children()
+            if (data := node.node_data()) and data[0].__module__ != "builtins":
+                found.append(data)
+        return found
+
+
+def dotted(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _moving(state: Any) -> list[bool]:
+    """Python numbers count as arrays, except in an Equinox module, where they are settings."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    arrays = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic
+    return [
+        isinstance(leaf, arrays) or (leaf is node and isinstance(leaf, bool | int | float | complex))
+        for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, module))
+        for leaf in jax.tree.leaves(node)
+    ]
+
+
+def dtype_asked(leaf: Any) -> Any:
+    """The dtype that a state's leaf asks of a checkpoint. A Python `0` asks for none: any sum starts so."""
+    typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return None if typed.weak_type and jnp.issubdtype(typed.dtype, jnp.integer) else typed.dtype
+
+
+class Model:
+    """The state that a declaration asks for, on its devices. `arrays` are copies, so they can be donated."""
+
+    def __init__(self, declared: Modelled, seed: int, hosts: HostGroup | None = None) -> None:
+        self._declared = declared
+        self.placement = Placement(declared, hosts is not None)
+        self._settings = JaxSettings.current()
+        with self.placement.context():
+            self._start(seed, hosts)
+
+    def _start(self, seed: int, hosts: HostGroup | None) -> None:
+        declared = self._declared
+        state, saved = declared.state, None
+        if declared.restore is not None:
+            try:
+                saved = storage.newest(Path(declared.restore))
+            except CheckpointError as error:
+                raise declared.refuse(str(error), "restore") from None
+        self.origin = saved and _origin(Path(declared.restore or ""), saved[0].parent)
+        if declared.init is not None:
+            with jax.default_device(self.placement.mesh.local_devices[0]):
+                state = bind(declared.init, 1, declared.args)(key_of(seed, "init"))
+            if state is None:
+                raise declared.refuse("init must return the state, but it returned None", "init")
+        elif state is None and saved is not None:
+            state, saved = storage.load_whole(*saved), None
+        self.stateless = state is None
+        self.layout = StateStructure(state)
+        self.placement.require_matches(declared.state_sharding, self.layout.paths)
+        leaves = self.layout.arrays(state)
+        self.shardings = [
+            self.placement.for_state(declared.state_sharding, path, leaf)
+            for path, leaf in zip(self.layout.paths, leaves, strict=True)
+        ]
+        self._shapes = [np.shape(leaf) for leaf in leaves]
+        if hosts is not None:
+            self._compare(hosts, leaves if saved is None else [])
+        if saved is None:
+            self.arrays = self.adopt(state)
+        else:
+            dtypes = list(map(dtype_asked, leaves))
+            del state, leaves  # Frees the devices' memory before it is needed again.
+            self.arrays = self.read(*saved, dtypes)
+
+    def code(self, stage: str) -> dict[str, Code]:
+        """Facts of the identity: a state may hold a model or an optimizer that no function names."""
+        settings = [] if self._declared.state is None else self.layout.settings()
+        return {"#state": Code(stage, {"state": settings})} if settings else {}
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """JAX's settings as they were when the model was made, for work in a thread that is not the run's."""
+        with self._settings.applied(), self.placement.context():
+            yield
+
+    def _compare(self, hosts: HostGroup, leaves: list[Any]) -> None:
+        """Copies that start apart would stay apart, and nothing else would notice."""
+        sums = list(map(_checksum, leaves))
+        first, *others = hosts.steps.exchange(dict(zip(self.layout.paths, sums, strict=False)))
+        for index, other in enumerate(others, 1):
+            for path in {**first, **other}:
+                if first.get(path) != other.get(path):
+                    raise self._declared.refuse(
+                        f'the state\'s "{path}" differs between host 0 and host {index}; make it from '
+                        "init's key, or from the same seed on every host"
+                    )
+
+    def on_this_host(self) -> Model:
+        """A model on this host's part of the mesh, without arrays until `fill` gives it some."""
+        local = copy.copy(self)
+        local.placement, local.arrays = Placement(self._declared, mesh=self.placement.mesh), []
+        local.shardings = [
+            local.placement.for_state(self._declared.state_sharding, path, array)
+            for path, array in zip(self.layout.paths, self.arrays, strict=True)
+        ]
+        return local
+
+    def fill(self, spanning: Model) -> None:
+        """Take the values of a model that spans hosts, until its next step. Every host must call it."""
+        pairs = zip(spanning.arrays, self.shardings, strict=True)
+        self.arrays = [jax.device_put(whole(array), sharding) for array, sharding in pairs]
+
+    def adopt(self, state: Any) -> list[Any]:
+        """A copy of the arrays of `state`, each on its devices."""
+        arrays = []
+        for path, leaf in zip(self.layout.paths, self.layout.arrays(state), strict=True):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise self._declared.refuse(
+                    f'the state\'s "{path}" is only a shape and a dtype; give restore to fill it with values'
+                )
+            strong = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
+            arrays.append(leaf if strong else narrowed(np.asarray(leaf), f'the state\'s "{path}"'))
+        if self.placement.spans_hosts:
+            return copied(list(map(put, arrays, self.shardings)))  # type: ignore[no-any-return]
+        return copied(jax.device_put(arrays, self.shardings))  # type: ignore[no-any-return]
+
+    def read(self, folder: Path, description: Any, dtypes: Sequence[Any]) -> list[Any]:
+        """The arrays of a checkpoint on this model's devices, each in its dtype, or for `None`, as saved."""
+        wanted = map(storage.Wanted, self._shapes, dtypes, self.shardings)
+        return storage.load(folder, description, dict(zip(self.layout.paths, wanted, strict=True)))
+
+    def resume(self, folder: Path, description: Any) -> None:
+        """Go on from this run's own checkpoint. Its dtypes stand, since a step may change `init`'s."""
+        for leaf in description["leaves"]:
+            if jax.dtypes.canonicalize_dtype(dtype := jnp.dtype(leaf["dtype"])) != dtype:
+                raise CheckpointError(
+                    f'the state\'s "{leaf["path"]}" is {dtype} in the checkpoint {folder.parent}, but JAX '
+                    "now has 32 bits; set JAX_ENABLE_X64=1, as that run did"
+                )
+        self.arrays = []  # Frees the devices' memory before it is needed again.
+        self.arrays = self.read(folder, description, [None] * len(self._shapes))
+
+    def fingerprint(self) -> list[Any]:
+        """A few values of each array, which tell one set of weights from another."""
+        sample = jax.jit(lambda arrays: [storage.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
+        with self.placement.context():
+            return [values.tobytes() for values in jax.device_get(sample(self.arrays))]
+
+
+def _origin(restore: Path, checkpoint: Path) -> list[int]:
+    """Checksums of the path that a state was restored from, and of the files of its weights."""
+    files = unpack((checkpoint / "checkpoint.msgpack").read_bytes(), f"the checkpoint {checkpoint}")["files"]
+    return [zlib.crc32(bytes(restore.resolve())), zlib.crc32(repr(sorted(files.items())).encode())]
+
+
+def _checksum(leaf: Any) -> int | None:
+    """`None` for an array that is split among the hosts, and so has no copies."""
+    if isinstance(leaf, jax.Array):
+        if not leaf.is_fully_addressable and not leaf.is_fully_replicated:
+            return None
+        leaf = storage.raw(leaf)
+    return zlib.crc32(np.asarray(leaf).tobytes())

@@ -1,0 +1,90 @@
+"""The user's training step, checked and jitted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.data import trees
+from pipeline.definition.functions import bind, function_name
+from pipeline.device.calling import kind_of
+from pipeline.device.placement import put
+from pipeline.device.stages import Train
+from pipeline.device.state import Model, key_of
+from pipeline.errors import DefinitionError
+
+
+class TrainStep:
+    """`jitted(arrays, batch, number)` takes step `number`, from 1, and gives `(arrays, metrics, number + 1)`.
+
+    The step's key is made on the device from the seed and its number, so a checkpoint needs to hold no more.
+    """
+
+    def __init__(self, stage: Train, model: Model, seed: int) -> None:
+        self._stage, self._model, self._seed = stage, model, seed
+        self.function = bind(stage.step, 3, stage.args)
+        # Fixing the state's placement keeps the compiler from choosing another, and then compiling again.
+        whole = model.placement.replicated
+        metrics = whole if model.placement.spans_hosts else None
+        self.compiler_options = {"xla_gpu_deterministic_ops": True} if stage.deterministic else None
+        self.jitted = jax.jit(
+            self.traced,
+            donate_argnums=0,
+            out_shardings=(model.shardings, metrics, whole),
+            compiler_options=self.compiler_options,
+        )
+
+    @property
+    def eager(self) -> bool:
+        """Whether jit is turned off in this thread."""
+        return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+    def key(self, number: Any) -> jax.Array:
+        return jax.random.fold_in(key_of(self._seed, "step"), number)
+
+    def number(self, number: int) -> jax.Array:
+        return put(np.uint32(number), self._model.placement.replicated)
+
+    def traced(self, arrays: list[Any], batch: Any, number: Any) -> tuple[list[Any], dict[str, Any], Any]:
+        result = self.function(self._model.layout.build(arrays), batch, self.key(number))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise self._wrong(f"it returned {kind_of(result)}")
+        return self._arrays(result[0], arrays), self._metrics(result[1]), number + 1
+
+    def _arrays(self, state: Any, before: list[Any]) -> list[Any]:
+        layout = self._model.layout
+        try:
+            after = layout.arrays(state)
+        except ValueError as difference:
+            raise self._wrong(f"the state that it returned {difference}") from None
+        for path, old, new in zip(layout.paths, before, after, strict=True):
+            if jnp.shape(new) != old.shape:
+                raise self._wrong(
+                    f'the state\'s "{path}" went in with shape {old.shape} and came out {jnp.shape(new)}'
+                )
+        # A weakly typed leaf would make the next call compile again.
+        return [
+            jnp.asarray(new, jnp.result_type(new) if jax.typeof(new).weak_type else None) for new in after
+        ]
+
+    def _metrics(self, metrics: Any) -> dict[str, Any]:
+        if not isinstance(metrics, Mapping):
+            raise self._wrong(f'its metrics are {kind_of(metrics)}, not a dict such as {{"loss": loss}}')
+        for path, leaf in trees.leaves(metrics):
+            number = isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array)
+            if not number or not any(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in _REAL):
+                raise self._wrong(f'its metric "{path}" is {kind_of(leaf)}, not real numbers')
+        return dict(trees.map_leaves(jnp.asarray, metrics))  # Without jit, nothing else makes them arrays.
+
+    def _wrong(self, what: str) -> DefinitionError:
+        name = function_name(self.function)
+        return self._stage.refuse(
+            f"{name} must return (state, metrics), with the state as it came, but {what}", "step"
+        )
+
+
+_REAL = (jnp.floating, jnp.integer, jnp.bool_)

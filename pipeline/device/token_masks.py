@@ -1,0 +1,102 @@
+"""Whether a function keeps padded tokens out of a result, given what has gone into that result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.data import trees
+from pipeline.data.batches import TokenPadding
+from pipeline.device.dataflow import Flow
+from pipeline.device.sequences import Array, Fields, Sequences, marker_name
+
+
+class TokenUse:
+    """`flow` is that of the result, for a batch of `fields`, whose sequences are `groups`.
+
+    A function has `edited` the batch, or else every sequence in it is in a group.
+    """
+
+    def __init__(
+        self, flow: Flow, fields: Fields, groups: list[Sequences], padding: TokenPadding, edited: bool
+    ) -> None:
+        self._flow, self._padding = flow, padding
+        self._read = {path: np.asarray(fields[path]) for path in flow.reads & fields.keys()}
+        self._groups: list[Sequences | None] = [*groups] or [None]
+        self._arrays = {path for path, leaf in self._read.items() if leaf.ndim > 1}
+        grouped = {path for group in groups for path in group.fields}
+        self._others = self._arrays - grouped if edited else set()
+        self.settled = True
+        """Whether other batches of this shape would give no fault either. `fault` sets it."""
+
+    def fault(self, name: str) -> str | None:
+        """What is wrong with the function `name`, and how to tell the real tokens."""
+        unmasked = []
+        for group in self._groups:
+            sequences = self._arrays & {*group.fields} - {*group.markers} if group else self._arrays
+            if self._masked(group, sequences):
+                continue
+            if group.real.all() if group else self._padding.last_row_only:
+                if self._padding.segments or self._wrong(group, sequences, alone=True):
+                    self.settled = False
+            elif not self._masked_by_values(group, sequences):
+                unmasked.append((group, sequences))
+        for group, sequences in unmasked:
+            if wrong := self._wrong(group, sequences, alone=len(unmasked) == len(self._groups)):
+                return self._describe(name, min(wrong), group)
+        return None
+
+    def _masked(self, group: Sequences | None, sequences: set[str]) -> bool:
+        flow = self._flow
+        masks = (
+            flow.masks | flow.weights | {p for p in flow.placed & self._arrays if self._read[p].dtype == bool}
+        )
+        masks |= {test.field for test in flow.tests if not group or test.field not in sequences}
+        return bool(masks & (sequences | self._others) or (group and flow.placed.intersection(group.markers)))
+
+    def _masked_by_values(self, group: Sequences | None, sequences: set[str]) -> bool:
+        flow, read = self._flow, self._read
+        # Labels such as -100 match no class, but as an index they count from the end.
+        labels = (read[path] for path in (sequences | self._others) - flow.indices)
+        if any(leaf.dtype.kind == "i" and leaf.min(initial=0) < 0 for leaf in labels):
+            return True
+        if group is None:
+            return False
+        if any(t.field in sequences and t.singles_out(_ends(read[t.field], group.real)) for t in flow.tests):
+            return True
+        lengths = group.real.sum(axis=-1)
+        return any(np.array_equal(read[path], lengths) for path in flow.placed & read.keys())
+
+    def _wrong(self, group: Sequences | None, sequences: set[str], *, alone: bool) -> set[str]:
+        """Unless the group is `alone`, a mean may be over the masked tokens of another."""
+        flow = self._flow
+        scored = sequences & flow.targets
+        if not scored and group and alone and not flow.paired:
+            rows, length = group.real[..., 0].size, group.real.shape[-1]
+            over_tokens = {each for n in (length, length - 1) if n > 1 for each in ((0, rows * n), (1, n))}
+            scored = sequences & {path for path, axes, count in flow.means if (axes, count) in over_tokens}
+        # A row that is padded as a whole still is one example. It goes wrong where each token is scored.
+        if scored or self._padding.segments is None or flow.paired:
+            return scored
+        filled = [path for path in sequences if group and _ends(self._read[path], group.real).any()]
+        return sequences & flow.counted.union(filled)
+
+    def _describe(self, name: str, path: str, group: Sequences | None) -> str:
+        marker = marker_name(self._padding)
+        if group:
+            marker = f'"{min(group.markers, key=lambda each: not each.startswith(path))}"'
+        fault = f"{name} does not use {marker}" if group else f"the batches have lost {marker}"
+        if self._flow.paired:
+            fault += " in the loss, and a mask for attention is not enough"
+        real = (
+            f"batch[{marker}] > 0"
+            if self._padding.segments
+            else f"jnp.arange(length) < batch[{marker}][:, None]"
+        )
+        return f"{trees.field_name(path)} is padded, but {fault}. Weight each token's loss by {real}"
+
+
+def _ends(leaf: Array, real: Array) -> Any:
+    """The last token of each padded row of `leaf`."""
+    return leaf.take(-1, axis=real.ndim - 1)[~real[..., -1]]

@@ -1,0 +1,289 @@
+"""`train` at work: the loop that keeps the devices busy and fetches its metrics late."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pipeline.data import trees
+from pipeline.data.chunk import Chunk, Position
+from pipeline.data.keys import Key, Keys, join_keys
+from pipeline.definition.context import Context
+from pipeline.definition.effects import Training
+from pipeline.definition.feed import Prefetcher
+from pipeline.definition.functions import function_name
+from pipeline.device import weights as storage
+from pipeline.device.calling import call_model, describe
+from pipeline.device.evaluate import Evaluation
+from pipeline.device.finite import FiniteWatch
+from pipeline.device.inspection import Inspector
+from pipeline.device.lockstep import After, Lockstep
+from pipeline.device.non_finite_report import NonFiniteReport
+from pipeline.device.padding import PaddingGuard
+from pipeline.device.placement import whole
+from pipeline.device.stages import Train
+from pipeline.device.state import Model, StateStructure, copied
+from pipeline.device.step import TrainStep
+from pipeline.device.transfer import DeviceBatch, Placer, ShapeWatch, ahead
+from pipeline.errors import CheckpointError
+
+_FETCH_SECONDS = 0.1
+_FETCH_STEPS = 256
+
+
+class _Taken(NamedTuple):
+    """A step whose metrics are still on the device."""
+
+    number: int
+    metrics: Any
+    keys: Keys
+    before: Callable[[], Position]
+    after: Callable[[], Position]
+
+
+@dataclasses.dataclass
+class _DeviceSnapshot:
+    step: int
+    layout: StateStructure
+    arrays: list[Any]
+    evaluated: int | None
+
+    def save(self, folder: Path) -> Any:
+        description = storage.save(folder, self.layout.build(self.arrays), self.layout.paths, self.arrays)
+        return {**description, "evaluated": self.evaluated}
+
+
+class Trainer(Training):
+    stage: Train
+
+    def __init__(self, stage: Train, context: Context) -> None:
+        super().__init__(stage, context)
+        model = self._model = Model(stage, context.seed, context.hosts)
+        self._lockstep = Lockstep(context.hosts, context) if context.hosts else None
+        self.worker = model.placement.worker
+        context.note("device", str(self.worker))
+        self._step = TrainStep(stage, model, context.seed)
+        self._placer = Placer(model.placement, context.batching, context.shard[1])
+        self._watch = ShapeWatch(context, function_name(stage.step), context.batching)
+        self._padding = PaddingGuard(stage, model, self._step, context)
+        self._evaluation = stage.evaluate and Evaluation(
+            stage.evaluate, stage.args, model, context, self._step.compiler_options
+        )
+        self._inspector = Inspector(model, self._step, context)
+        self._finite = FiniteWatch(stage, model, self._step, self._inspector, context)
+        self._last_step = stage.steps
+        self._lock = threading.Lock()
+        self._taken: list[_Taken] = []
+        self._fetched_at = 0.0
+        self._restored = stage.state is not None or stage.restore is not None
+
+    def identity(self) -> dict[str, Any]:
+        return {"#restore": self._model.origin, **self._model.code(self.context.name)}
+
+    def check(self, batch: Any) -> str:
+        placed = self._placer.pack(batch, Key(self.context.name, 0)).send()
+        self._watch.see(placed.shapes)
+        arguments = self._model.arrays, placed.arrays, np.uint32(1)
+        with self._model.context():
+            _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None, batch)
+            self._padding.see(placed)
+            self._finite.start(self.step)
+        size = sum(array.size for array in self._model.arrays)
+        text = f"a state of {size:,} values; metrics {describe(metrics)}"
+        return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
+
+    def state(self) -> Any:
+        with self._lock, self._model.context():
+            return self._model.layout.build(copied(self._model.arrays))
+
+    @property
+    def intact(self) -> bool:
+        # The lock is still held only if the training thread had to be abandoned in the middle of a step.
+        torn = self._lock.locked() or any(array.is_deleted() for array in self._model.arrays)
+        return not torn and not self._finite.failed
+
+    def final_snapshot(self) -> _DeviceSnapshot | None:
+        if not self.intact:
+            return None
+        with self._model.context():
+            self._finite.check()
+            return self._snapshot(self._model.arrays)
+
+    def replay(self, run_dir: Path) -> None:
+        alarm = NonFiniteReport.load(run_dir)
+        if alarm is None:
+            raise CheckpointError(f"there is nothing to replay: no state turned non-finite in {run_dir}")
+        if self.step >= alarm.last:
+            raise CheckpointError(
+                f"there is nothing to replay: the state turned non-finite {alarm.when}, but the run in"
+                f" {run_dir} has since got to step {self.step}"
+            )
+        self._last_step, self._evaluation = alarm.last, None
+        self._finite.replay(alarm)
+
+    def restore(self, folder: Path, description: Any, step: int) -> None:
+        with self._model.context():
+            self._finite.allow_infinities()
+            self._model.resume(folder, description)
+        self._restored = True
+        if self._evaluation:
+            self._evaluation.last = description["evaluated"]
+
+    def _snapshot(self, arrays: list[Any]) -> _DeviceSnapshot:
+        if (hosts := self.context.hosts) is not None:
+            # Host 0 saves alone. A split array goes to its memory, since a device may have room for only one.
+            gathered = (
+                whole(array) if array.is_fully_replicated else storage.to_memory(whole(array))
+                for array in arrays
+            )
+            arrays = [array for array in gathered if hosts.index == 0]
+        return _DeviceSnapshot(
+            self.step, self._model.layout, arrays, self._evaluation.last if self._evaluation else None
+        )
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        with self._lockstep.taking_part() if self._lockstep else contextlib.nullcontext():
+            yield from self._model.placement.within(self._run(chunks))
+
+    def _meet(self) -> None:
+        if self._lockstep is not None:
+            self._lockstep.exchange()
+
+    def _run(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
+        if self.step and not self._restored:
+            raise CheckpointError(
+                f"the position is after step {self.step}, but the model would start again from init; "
+                "give train the state that goes with it, which is run.state, or use a run folder"
+            )
+        try:
+            self._meet()
+            yield from self._train(chunks)
+            self._meet()
+            call_model(self._finite.check, None)
+            yield from self._fetch(0)
+        except GeneratorExit:
+            self._fetch(0, ending=True)
+            raise
+        except BaseException:
+            yield from self._fetch(0, ending=True)
+            raise
+        finally:
+            self._inspector.flush()
+        if self._evaluation:
+            self._evaluation.run(self.step)
+        if self.reached is not None:
+            yield Chunk.empty(self.reached[1])
+
+    def _train(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        steps, evaluation = self._last_step, self._evaluation
+        self._finite.start(self.step)
+        if evaluation and evaluation.due(self.step):
+            evaluation.run(self.step)
+        self._number = self._step.number(self.step + 1)
+        with ahead(chunks, self._placer.pack, self.context) as feed:
+            while steps is None or self.step < steps:
+                chunk = yield from self._next(feed)
+                if chunk is not None and not len(chunk):
+                    self.reached = self.step, chunk.place(0)
+                    continue
+                after = self._admit(chunk, feed)
+                if chunk is None or (self._lockstep and after is None):
+                    return
+                taken = self._take_step(chunk)
+                checks = self._finite.note(self.step, chunk.rows()[0], taken.metrics)
+                evaluates = evaluation and evaluation.due(self.step)
+                if after is None:
+                    saves, fetches = self.due is not None and self.due(self.step), self._fetch_is_due()
+                else:
+                    saves, fetches = After.SAVE in after, After.FETCH in after
+                if checks or evaluates or saves:
+                    call_model(self._finite.check, None)
+                if evaluation and evaluates:
+                    evaluation.run(self.step)
+                if saves:
+                    self._inspector.flush()
+                    self.snapshot = self._snapshot(copied(self._model.arrays))
+                if saves or fetches:
+                    yield from self._fetch(0 if saves else 1)
+                if self.gate is not None:
+                    yield _as_chunk([taken], [taken.metrics])
+                call_model(self._model.placement.worker.throttle, None)
+
+    def _next(self, feed: Prefetcher) -> Generator[Chunk, None, Chunk | None]:
+        """The next batch. Metrics do not wait for one that is slow to come, except on several hosts: a fetch
+        may lead to a check of the state, which they must all make together.
+        """
+        try:
+            return feed.get(_FETCH_SECONDS if self._taken and self._lockstep is None else None)
+        except TimeoutError:
+            yield from self._fetch(0)
+            return feed.get()
+
+    def _fetch_is_due(self) -> bool:
+        return len(self._taken) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
+
+    def _admit(self, chunk: Chunk | None, feed: Prefetcher) -> After | None:
+        """Wait until the next step may be taken. Several hosts then say what follows it, if there is one."""
+        if chunk is not None:
+            if self.gate is not None:
+                self.gate()
+            self.context.check()
+        batch = None if chunk is None else chunk.rows()[0]
+        if batch is not None and batch.arrays is not None:
+            self._padding.see(batch)
+        if self._lockstep is None:
+            return None
+        return self._lockstep.agree(batch, feed, self.step + 1, self._fetch_is_due())
+
+    def _take_step(self, chunk: Chunk) -> _Taken:
+        batch: DeviceBatch = chunk.rows()[0]
+        self.context.working_on(lambda: batch.key)
+        self._watch.see(batch.shapes)
+        model = self._model
+        call_model(lambda: self._inspector.before_step(self.step + 1, batch.arrays), batch.key, batch.host)
+        with self._lock:
+            arguments = self._step.jitted, model.arrays, batch.arrays, self._number
+            launch = functools.partial(
+                model.placement.worker.launch, *arguments, token=operator.itemgetter(2)
+            )
+            model.arrays, metrics, self._number = call_model(launch, batch.key, batch.host)
+            self.step += 1
+            self.reached = self.step, chunk.place(1)
+        self._taken.append(_Taken(self.step, metrics, chunk.keys, chunk.place(0), chunk.place(1)))
+        return self._taken[-1]
+
+    def _fetch(self, leave: int, *, ending: bool = False) -> list[Chunk]:
+        """Log the metrics of all steps but the last `leave`, and return those that the consumer lacks."""
+        count = len(self._taken) - leave
+        if count <= 0:
+            return []
+        taken, self._taken = self._taken[:count], self._taken[count:]
+        fetched = call_model(lambda: jax.device_get([step.metrics for step in taken]), None)
+        metrics = [trees.map_leaves(_plain, each) for each in fetched]
+        pairs = zip(taken, metrics, strict=True)
+        values = [(step.number, path, value) for step, each in pairs for path, value in trees.leaves(each)]
+        for number, path, value in values:
+            self.context.record(f"train/{path.replace('.', '/')}", value, number)
+        if not ending:
+            call_model(lambda: self._finite.see(values), None)
+        self._fetched_at = time.monotonic()
+        return [] if self.gate is not None else [_as_chunk(taken, metrics)]
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if value.ndim == 0 else value
+
+
+def _as_chunk(taken: list[_Taken], metrics: list[Any]) -> Chunk:
+    places = [taken[0].before, *(step.after for step in taken)]
+    return Chunk(metrics, join_keys([step.keys for step in taken]), lambda i: places[i]())

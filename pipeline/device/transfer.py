@@ -1,0 +1,264 @@
+"""Moving batches to the devices, ahead of their use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pipeline.data import batches, trees
+from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk
+from pipeline.data.keys import Key
+from pipeline.definition.context import Context
+from pipeline.definition.feed import Prefetcher
+from pipeline.definition.nodes import Operator
+from pipeline.device.lockstep import After, Lockstep
+from pipeline.device.numbers import as_numbers, narrowed
+from pipeline.device.placement import Placement, host_ways, uneven, ways
+from pipeline.device.stages import ToDevice
+from pipeline.errors import DataError
+from runners import size_of
+
+AHEAD = 4
+"""How many batches wait on the devices."""
+
+# A call of `device_put` has a high price of its own, so small batches that are ready together share one.
+_GROUP, _GROUP_BYTES = 16, 4 << 20
+_WARNINGS = 4
+_HOST: Any = object()
+Shapes = tuple[tuple[str, Any, tuple[int, ...]], ...]
+
+
+class DeviceBatch(NamedTuple):
+    """A batch's numbers on the devices, the path, dtype and shape of each, and the batch as it came.
+
+    On several hosts, `arrays` is `None` for a short batch that cannot be split among the devices.
+    """
+
+    arrays: Any
+    shapes: Shapes
+    host: Any
+    key: Key
+
+    @property
+    def nbytes(self) -> int:
+        """Both copies. A device array is slow to tell its own size."""
+        return 2 * size_of(self.host)
+
+
+class HostBatch(NamedTuple):
+    """A batch that is ready to go. `unpack` takes `arrays` from an iterator, once they are on the devices."""
+
+    arrays: list[Any]
+    shardings: list[Any]
+    unpack: Callable[[Iterator[Any]], Any]
+
+    def send(self) -> Any:
+        return _send([self])[0]
+
+
+def _send(parcels: Sequence[HostBatch]) -> list[Any]:
+    arrays = [array for parcel in parcels for array in parcel.arrays]
+    arrived = iter(jax.device_put(arrays, [sharding for parcel in parcels for sharding in parcel.shardings]))
+    return [parcel.unpack(arrived) for parcel in parcels]
+
+
+class Placer:
+    """Readies one stream's batches for the devices. `shards` is how many different streams the hosts read."""
+
+    def __init__(self, placement: Placement, batching: Batching | None, shards: int = 1) -> None:
+        self._placement, self.batching, self._shards = placement, batching, shards
+        self._full = batching and batching.size
+        self._padded_to: dict[Any, int] = {}
+        self.passed_through: Collection[str] = ()
+        self._too_wide: set[str] = set()
+
+    def _numbers(self, path: str, leaf: Any, key: Key) -> Any:
+        """A field that is passed through, such as a 64-bit id, stays on the host once it would wrap."""
+        array = None if path in self._too_wide else as_numbers(leaf)
+        try:
+            return None if array is None else narrowed(array, trees.field_name(path), key)
+        except DataError:
+            if path not in self.passed_through:
+                raise
+            self._too_wide.add(path)
+            return None
+
+    def pack(self, batch: Any, key: Key, *, keep_text: bool = False) -> HostBatch:
+        """A parcel that gives a `DeviceBatch`."""
+        found = [(path, leaf, self._numbers(path, leaf, key)) for path, leaf in trees.leaves(batch)]
+        arrays = [(path, a) for path, _, a in found if a is not None]
+        shapes = tuple((path, array.dtype, array.shape) for path, array in arrays)
+        shardings = [self._sharding(path, array.shape, key) for path, array in arrays]
+        self._full = self._full or next((len(array) for _, array in arrays if array.ndim), None)
+        numbers = [array for _, array in arrays]
+
+        def unpack(placed: Iterator[Any]) -> DeviceBatch:
+            values = (next(placed) if a is not None else leaf if keep_text else _HOST for _, leaf, a in found)
+            return DeviceBatch(
+                _without_host(trees.map_leaves(lambda _: next(values), batch)), shapes, batch, key
+            )
+
+        if not self._placement.spans_hosts:
+            return HostBatch(numbers, shardings, unpack)
+        if None in shardings:
+            return HostBatch([], [], lambda _: DeviceBatch(None, shapes, batch, key))
+        return HostBatch([], [], lambda _: unpack(map(_joined, numbers, shardings)))
+
+    def pack_padded(self, batch: Any, key: Key) -> HostBatch:
+        """Pads the batch to a size that has been compiled for, and that divides among the devices."""
+        columns = batches.as_columns(batch, key)
+        if not len(columns):
+            raise DataError("the batch has no rows", key=key)
+        leaves = list(trees.leaves(columns.tree))
+        kind = tuple(leaf.shape[1:] for _, leaf in leaves)
+        size = max(len(columns), self._padded_to.get(kind, 0), (self.batching and self.batching.size) or 0)
+        parts = max(ways(self._placement.for_batch(path, leaf.ndim), 0) for path, leaf in leaves)
+        size = self._padded_to[kind] = -(-size // parts) * parts
+        parcel = self.pack(batches.pad(columns.tree, size), key)
+        return parcel._replace(unpack=lambda placed: parcel.unpack(placed)._replace(host=columns))
+
+    def _sharding(self, path: str, shape: tuple[int, ...], key: Key) -> Any:
+        sharding = self._placement.for_batch(path, len(shape))
+        spans = self._placement.spans_hosts
+        hosts = self._host_ways(sharding, path, len(shape), key) if spans else None
+        if (fault := uneven(sharding, _times(shape, hosts) if hosts else shape)) is None:
+            return sharding
+        axis, parts = fault
+        parts //= hosts[axis] if hosts else 1
+        # The short batch at the end of the data must not fail a run that was set up right.
+        if axis == 0 and self._full and shape[0] < self._full and not self._full % parts:
+            return None if spans else self._placement.replicated
+        size = max(shape[axis], self._full or 0) if axis == 0 else shape[axis]
+        sizes = " or ".join(str(n) for n in (size // parts * parts, size // parts * parts + parts) if n)
+        what = (
+            f"a batch of {size}" if axis == 0 else f"axis {axis} of {trees.field_name(path)}, of size {size},"
+        )
+        devices = f"{parts} devices{' a host' * spans}"
+        raise DataError(f"{what} does not divide among {devices}; {sizes} would", key=key)
+
+    def _host_ways(self, sharding: Any, path: str, ndim: int, key: Key) -> tuple[int, ...]:
+        hosts = host_ways(sharding, ndim)
+        if (parts := math.prod(hosts)) not in (jax.process_count(), self._shards):
+            raise DataError(
+                f"{trees.field_name(path)} is not split among all the hosts, so those that share a part of "
+                f"it would have to give the same values; split it by rows, or set shard=(index, {parts})",
+                key=key,
+            )
+        return hosts
+
+
+def _times(shape: tuple[int, ...], hosts: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(operator.mul, shape, hosts))
+
+
+def _joined(share: Any, sharding: Any) -> Any:
+    """The array of which this host has `share`. No other host is waited for."""
+    shape = _times(share.shape, host_ways(sharding, share.ndim))
+    return jax.make_array_from_process_local_data(sharding, np.asarray(share), shape)
+
+
+def _without_host(tree: Any) -> Any:
+    fields = trees.children(tree)
+    if fields is None:
+        return None if tree is _HOST else tree
+    kept = {name: value for name, value in fields.items() if value is not _HOST or fields is not tree}
+    return trees.rebuild(tree, list(kept), [_without_host(value) for value in kept.values()])
+
+
+def _placed(chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch]) -> Generator[Chunk]:
+    with contextlib.closing(chunks):  # type: ignore[type-var]
+        for chunk in chunks:
+            if not len(chunk):
+                yield chunk
+                continue
+            for group in chunk.split(max(1, min(_GROUP, _GROUP_BYTES * len(chunk) // (chunk.nbytes + 1)))):
+                yield from _sent(group, pack)
+
+
+def _sent(group: Chunk, pack: Callable[[Any, Key], HostBatch]) -> Iterator[Chunk]:
+    try:
+        sent = _send([pack(batch, key) for batch, key in zip(group.rows(), group.keys, strict=True)])
+    except Exception:
+        if len(group) == 1:
+            raise
+    else:
+        yield from Chunk(sent, group.keys, group.marks).split(1)
+        return
+    # A failure comes after the batches before it.
+    for one in group.split(1):
+        yield from _sent(one, pack)
+
+
+def ahead(
+    chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch], context: Context
+) -> contextlib.closing[Prefetcher]:
+    """A chunk for each batch, with what its parcel gives. A thread sends them, so that transfers overlap."""
+    return contextlib.closing(context.feed(_placed(chunks, pack), items=AHEAD))
+
+
+class ShapeWatch:
+    """Warns when a batch will make a jitted function compile again, and says which shape changed."""
+
+    def __init__(self, context: Context, what: str, batching: Batching | None) -> None:
+        self._context, self._what = context, what
+        self._expected = batching.shapes if batching else 1
+        self._seen: dict[Shapes, None] = {}
+
+    def see(self, shapes: Shapes) -> None:
+        if shapes in self._seen or len(self._seen) >= self._expected + _WARNINGS:
+            return
+        self._seen[shapes] = None
+        if len(self._seen) > self._expected:
+            old, new = ({path: rest for path, *rest in each} for each in (next(iter(self._seen)), shapes))
+            path = next((path for path in {**old, **new} if old.get(path) != new.get(path)), None)
+            if path is not None:
+                self._warn(path, old.get(path), new.get(path))
+
+    def _warn(self, path: str, old: Any, new: Any) -> None:
+        advice = ""
+        if old and new and old[0] == new[0]:
+            only_rows = old[1][1:] == new[1][1:]
+            advice = '; batch with last="pad" or "drop"' if only_rows else "; use bucket or pack"
+        was, now = ("absent" if each is None else f"{each[0]} {each[1]}" for each in (old, new))
+        self._context.warn(
+            f"{self._what} compiles again: {trees.field_name(path)} was {was} and is now {now}{advice}"
+        )
+
+
+class Transfer(Operator):
+    def __init__(self, stage: ToDevice, context: Context) -> None:
+        super().__init__(stage, context)
+        self._placement = Placement(stage, context.hosts is not None)
+        context.note("device", str(self._placement.worker))
+
+    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
+        placer = Placer(self._placement, self.context.batching, self.context.shard[1])
+        if self.context.hosts is not None:
+            yield from self._in_step(chunks, placer, Lockstep(self.context.hosts, self.context))
+            return
+        with ahead(chunks, functools.partial(placer.pack, keep_text=True), self.context) as feed:
+            for chunk in feed:
+                yield Chunk([batch.arrays for batch in chunk.rows()], chunk.keys, chunk.marks)
+
+    def _in_step(self, chunks: Iterator[Chunk], placer: Placer, lockstep: Lockstep) -> Generator[Chunk]:
+        pack, step = functools.partial(placer.pack, keep_text=True), 0
+        with lockstep.taking_part(), ahead(chunks, pack, self.context) as feed:
+            for chunk in feed:
+                if not len(chunk):
+                    yield chunk
+                    continue
+                batch, step = chunk.rows()[0], step + 1
+                if (after := lockstep.agree(batch, feed, step)) is None:
+                    return
+                if After.SAVE in after:
+                    lockstep.hosts.agreed.append(step)
+                yield Chunk([batch.arrays], chunk.keys, chunk.marks)
+            lockstep.agree(None, feed, step + 1)

@@ -1,0 +1,1 @@
+"""The hosts of one run: how they find each other, and how they agree."""

@@ -1,0 +1,269 @@
+"""The records that were set aside or dropped: counted once each, and listed in the run's folder.
+
+A stage notes a record in `LostRecords`, which travel in its positions. It is counted and listed once such a
+position is consumed, so read-ahead counts for nothing, and a checkpoint has exactly the records before it.
+"""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import itertools
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pipeline.data.keys import Key
+from pipeline.data.position import LostRecords
+from pipeline.errors import CheckpointError, StageError
+from pipeline.storage.atomic import sync
+
+FORMAT = 1
+POSITION_RECORDS = 1000
+"""How many records a position remembers for a stage without a limit. Of the others it keeps the number."""
+
+_LOGGED = 3
+logger = logging.getLogger("pipeline")
+
+Fate = Literal["rejected", "dropped"]
+
+
+class _ListedRecord(NamedTuple):
+    fate: Fate
+    stage: str
+    digest: str
+    key: Key | None
+    message: str
+    where: str | None
+    held: bool = False
+
+
+class _RecordList:
+    """The records of one fate, as digests by stage in the order of their counting, and their file."""
+
+    def __init__(self) -> None:
+        self.records: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        self.forgotten: dict[str, int] = {}
+        self.path: Path | None = None
+        self.lines = 0
+        self.unwritten: collections.deque[bytes] = collections.deque()
+        self._size = 0
+
+    def open(self, path: Path, keep: int | None) -> None:
+        """Count the first `keep` lines of `path`, and remove the rest: those records will be met again."""
+        self.path = path
+        if keep == 0:
+            path.unlink(missing_ok=True)
+        if not path.exists():
+            return
+        with path.open("r+b") as file:
+            for line in itertools.islice(file, keep):
+                if not line.endswith(b"\n"):
+                    break
+                self.lines += 1
+                self._size += len(line)
+                try:
+                    entry = json.loads(line)
+                    self.records[entry["stage"]][entry["id"]] = None
+                except (ValueError, KeyError, TypeError):
+                    raise CheckpointError(f"{path} line {self.lines} is not a {path.stem} record") from None
+            file.truncate(self._size)
+
+    def write(self) -> None:
+        """If the disk is full, the file stays as it was and the lines wait for the next try."""
+        lines = list(self.unwritten.copy())
+        if not lines or self.path is None:
+            return
+        try:
+            with self.path.open("ab") as file:
+                file.writelines(lines)
+        except OSError:
+            if self.path.exists():
+                os.truncate(self.path, self._size)
+            raise
+        for _ in lines:
+            self._size += len(self.unwritten.popleft())
+
+
+class RejectedRecords:
+    """Keeps a short digest of each record, so that epochs and resumes count it once."""
+
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        self._redact = redact
+        self._listings: dict[Fate, _RecordList] = {"rejected": _RecordList(), "dropped": _RecordList()}
+        self._charged: dict[str, set[str]] = {}
+        self._pending: set[tuple[str, str]] = set()
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+        self._salt = b""
+        self._held: list[_ListedRecord] = []
+
+    @property
+    def pending(self) -> bool:
+        """Whether a stage has noted a record that is not counted yet."""
+        return bool(self._pending)
+
+    def never_repeats(self) -> None:
+        """The source is live: each run numbers its rows from 0, yet none is a record met before."""
+        self._salt = os.urandom(8)
+
+    def use_folder(self, folder: Path, lines: Mapping[str, int] | None) -> None:
+        """List records in `folder`, after the `lines` of each file that a checkpoint counted, or all."""
+        for fate, listing in self._listings.items():
+            listing.open(folder / f"{fate}.jsonl", None if lines is None else lines.get(fate, 0))
+
+    def reject(self, error: StageError, limit: int | str) -> list[Any] | None:
+        """The entries that set the error's records aside, or `None` if `limit` forbids that."""
+        if limit == 0:
+            return None
+        stage = error.stage or ""
+        entries = [
+            _ListedRecord(
+                "rejected",
+                stage,
+                self._digest(key.record if key else error.message),
+                key,
+                error.message,
+                error.where,
+            )
+            for key in (_records(error.key) if error.key else [None])
+        ]
+        with self._lock:
+            if isinstance(limit, int):
+                charged = self._charged.setdefault(stage, set(self._listings["rejected"].records[stage]))
+                new = {entry.digest for entry in entries} - charged
+                if (
+                    new
+                    and len(charged) + len(new) + self._listings["rejected"].forgotten.get(stage, 0) > limit
+                ):
+                    return None
+                charged |= new
+            return self._uncounted(entries)
+
+    def drop(self, stage: str, keys: Iterable[Key], reason: str, held: bool) -> list[Any]:
+        """The entries of a `LostRecords`. Other records are dropped in each epoch, so each time counts."""
+        entries = [
+            _ListedRecord(
+                "dropped", stage, self._digest((record.epoch, *record.record)), record, reason, None, held
+            )
+            for key in keys
+            for record in _records(key)
+        ]
+        with self._lock:
+            return self._uncounted(entries)
+
+    def _digest(self, identity: object) -> str:
+        text = identity if isinstance(identity, str) else repr(identity)
+        return hashlib.blake2b(text.encode(errors="replace"), digest_size=8, salt=self._salt).hexdigest()
+
+    def _uncounted(self, entries: list[_ListedRecord]) -> list[_ListedRecord]:
+        entries = [
+            each for each in entries if each.digest not in self._listings[each.fate].records[each.stage]
+        ]
+        self._pending.update((entry.stage, entry.digest) for entry in entries)
+        return entries
+
+    def count_losses(self, losses: Iterable[LostRecords]) -> None:
+        """These losses, and all before them, have been consumed."""
+        with self._lock:
+            found: list[_ListedRecord] = []
+            waiting = list(losses)
+            while waiting:
+                loss = waiting.pop()
+                found += reversed(loss.entries)
+                waiting += loss.earlier
+                loss.entries, loss.earlier = (), ()
+            self._held += [entry for entry in reversed(found) if entry.held]
+            found = [entry for entry in reversed(found) if not entry.held]
+            counted = [(entry, count) for entry in found if (count := self._count(entry))]
+        for entry, count in counted:
+            if entry.fate == "rejected":
+                error = StageError(entry.message, stage=entry.stage, key=entry.key, where=entry.where)
+                logger.log(logging.WARNING if count <= _LOGGED else logging.DEBUG, "set aside: %s", error)
+
+    def count_held(self) -> None:
+        """Count the records that a longer run would get back. Call it once no checkpoint will follow."""
+        with self._lock:
+            for entry in self._held:
+                self._count(entry)
+
+    def _count(self, entry: _ListedRecord) -> int:
+        """The record's number among its stage's, or 0 if it has been counted before."""
+        listing = self._listings[entry.fate]
+        records = listing.records[entry.stage]
+        self._pending.discard((entry.stage, entry.digest))
+        if entry.digest in records:
+            return 0
+        records[entry.digest] = None
+        if listing.path is not None:
+            listing.unwritten.append(self._line(entry))
+            listing.lines += 1
+        return len(records)
+
+    def _line(self, entry: _ListedRecord) -> bytes:
+        key = entry.key
+        place = key and {
+            "source": key.source,
+            "file": key.file and self._redact(key.file),
+            "row": key.row,
+            "line": key.line,
+            "epoch": key.epoch,
+            "child": key.child,
+        }
+        fields = {"format": FORMAT, "id": entry.digest, "stage": entry.stage, "key": place}
+        fields["error" if entry.fate == "rejected" else "reason"] = self._redact(entry.message)
+        return json.dumps(fields).encode() + b"\n"
+
+    def write(self, *, durable: bool = False) -> None:
+        """Bring the files up to date. A checkpoint needs them `durable` before it is saved."""
+        with self._writing:
+            for listing in self._listings.values():
+                listing.write()
+                if durable and listing.lines and listing.path is not None and listing.path.exists():
+                    sync(listing.path)
+
+    def count(self, stage: str, fate: Fate = "rejected") -> int:
+        listing = self._listings[fate]
+        return len(listing.records.get(stage, ())) + listing.forgotten.get(stage, 0)
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        """The files have all the records. Those that count against a limit are needed without them too."""
+        with self._lock:
+            rejected = self._listings["rejected"].records
+            return {
+                "rejected": {stage: list(rejected[stage]) for stage in sorted(self._charged)},
+                "listed": {fate: listing.lines for fate, listing in self._listings.items()},
+            }
+
+    def for_position(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"forgotten": {}}
+        with self._lock:
+            for fate, listing in self._listings.items():
+                state[fate] = {}
+                for stage, records in listing.records.items():
+                    most = None if stage in self._charged else POSITION_RECORDS
+                    if kept := list(itertools.islice(reversed(records), most)):
+                        state[fate][stage] = kept[::-1]
+                    if more := self.count(stage, fate) - len(kept):
+                        state["forgotten"].setdefault(fate, {})[stage] = more
+        return {name: value for name, value in state.items() if value or name == "rejected"}
+
+    def restore(self, record: Mapping[str, Any]) -> None:
+        """Take back the records of a position or a checkpoint."""
+        for fate, listing in self._listings.items():
+            listing.forgotten = record.get("forgotten", {}).get(fate, {})
+            for stage, digests in record.get(fate, {}).items():
+                listing.records[stage].update(dict.fromkeys(digests))
+
+
+def _records(key: Key) -> Iterator[Key]:
+    """The key itself, or the records of a batch, however deeply it is nested."""
+    if key.members is None:
+        yield key
+    else:
+        for member in key.members:
+            yield from _records(member)

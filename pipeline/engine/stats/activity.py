@@ -1,0 +1,102 @@
+"""What each thread and task is doing now, for the time statistics and the stall watchdog."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+
+from pipeline.data.keys import Key
+from pipeline.engine.stats.timeline import Timeline, Track
+from pipeline.engine.workers.gil_yielder import Clock, GilYielder, thread_clock
+
+_SHORTEST_WAIT_SHOWN = 50e-6
+_numbers = itertools.count(1)
+
+
+def new_track(name: str, process: str = "pipectl") -> Track:
+    return Track(next(_numbers), name, process)
+
+
+class Activity:
+    """One thread or task. It has been in `stage` since `since`; with no stage, it is idle or waiting.
+
+    `spent` is the time within the current stage's turn that went to other stages or to waiting. Entering the
+    lane marks a wait, and `waits_in` is then the stage that waits. A thread's `clock` counts its CPU time.
+    """
+
+    def __init__(self, stack: Callable[[], str], track: Track, timeline: Timeline | None) -> None:
+        self.stack = self.own_stack = stack
+        self.track, self._timeline = track, timeline
+        self.clock: Clock | None = None
+        self.courtesy = GilYielder(None)
+        self.stage: str | None = None
+        self.key: Callable[[], Key] | None = None
+        self.since = self.moved = 0.0
+        self.spent = self.shown_until = 0.0
+        self.waits_in: str | None = None
+
+    def work(
+        self, stage: str | None, key: Callable[[], Key] | None = None, stack: Callable[[], str] | None = None
+    ) -> None:
+        self.stage, self.key, self.since = stage, key, time.perf_counter()
+        self.stack = stack or self.own_stack
+
+    def __enter__(self) -> None:
+        self.waits_in, self.stage, self.since = self.stage, None, time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        now = time.perf_counter()
+        self.spent += now - self.since
+        if self._timeline is not None and now - self.since > _SHORTEST_WAIT_SHOWN:
+            self._timeline.span(self.track, "wait", "wait", self.since, now)
+        self.stage, self.since, self.waits_in = self.waits_in, now, None
+
+
+class Activities:
+    """The lanes of one run. A lane goes when its thread, or whoever added it, does."""
+
+    def __init__(self, timeline: Timeline | None) -> None:
+        self._timeline = timeline
+        self._loop: Clock | None = None
+        self._local = threading.local()
+        self._all: weakref.WeakSet[Activity] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def share_with_loop(self) -> None:
+        """The calling thread runs the user's event loop, which the run's threads must not keep waiting."""
+        # By the wall clock, the loop always seems to have woken.
+        self._loop = thread_clock() or time.perf_counter
+
+    def current(self) -> Activity:
+        """The calling thread's lane."""
+        try:
+            return self._local.lane  # type: ignore[no-any-return]
+        except AttributeError:
+            thread = threading.get_ident()
+            lane = self._local.lane = self.add(lambda: _stack_of(thread), threading.current_thread().name)
+            lane.clock, lane.courtesy = thread_clock(), GilYielder(self._loop)
+            return lane
+
+    def find(self) -> Activity | None:
+        """The calling thread's lane, if it has one."""
+        return getattr(self._local, "lane", None)
+
+    def add(self, stack: Callable[[], str], name: str, process: str = "pipectl") -> Activity:
+        lane = Activity(stack, new_track(name.removeprefix("pipectl "), process), self._timeline)
+        with self._lock:
+            self._all.add(lane)
+        return lane
+
+    def all(self) -> list[Activity]:
+        with self._lock:
+            return list(self._all)
+
+
+def _stack_of(thread: int) -> str:
+    frame = sys._current_frames().get(thread)
+    return "".join(traceback.format_stack(frame)) if frame else ""

@@ -1,0 +1,78 @@
+"""Finding out whether a stage's threads compute while holding the GIL.
+
+Times alone cannot tell: one busy thread looks the same either way, and several on a loaded machine look as if
+they took turns. So the monitor keeps the GIL for a moment, and sees whether their CPU clocks go on.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+import time
+import weakref
+from collections.abc import Iterable
+from functools import partial
+
+from pipeline.engine.stats.activity import Activity
+
+_SETTLE_MICROSECONDS, _HOLD_MICROSECONDS = 100, 300
+_LATE_SECONDS = 0.002
+_FEWEST_PROBES, _EAGER_PROBES = 4, 20
+_INTERVAL = 1.0
+
+
+class _Evidence:
+    """`cpu` was used in `seconds` of ordinary running, and `free` in the `held` seconds without the GIL."""
+
+    probes: int = 0
+    late: int = 0
+    last: float = 0.0
+    seconds: float = 0.0
+    cpu: float = 0.0
+    held: float = 0.0
+    free: float = 0.0
+
+
+class GilProbe:
+    def __init__(self) -> None:
+        self._evidence: dict[str, _Evidence] = collections.defaultdict(_Evidence)
+        self._seen: weakref.WeakKeyDictionary[Activity, tuple[float, float]] = weakref.WeakKeyDictionary()
+
+    def holds_gil(self, stage: str) -> bool:
+        found = self._evidence.get(stage)
+        if found is None or found.probes < _FEWEST_PROBES or not found.seconds:
+            return False
+        cores = found.cpu / found.seconds
+        return cores > 0.1 and found.late > found.probes / 3 and found.free / found.held < 0.25 * cores
+
+    def due(self, stage: str) -> bool:
+        found = self._evidence[stage]
+        return found.probes < _EAGER_PROBES or time.perf_counter() > found.last + _INTERVAL
+
+    def probe(self, stage: str, lanes: Iterable[Activity], lateness: float) -> None:
+        """`lanes` are in `stage`, and the caller has just woken, `lateness` seconds after it meant to."""
+        import ctypes
+
+        clocks = {lane: lane.clock for lane in lanes if lane.clock is not None}
+        if not clocks:
+            return
+        # Unlike `time.sleep`, a call through `PyDLL` keeps the GIL.
+        hold, found = ctypes.PyDLL(None).usleep, self._evidence[stage]
+        readings = [time.perf_counter, *clocks.values()]
+        steps = [partial(hold, _SETTLE_MICROSECONDS), *readings, partial(hold, _HOLD_MICROSECONDS), *readings]
+        with contextlib.suppress(OSError):  # A thread has ended.
+            # With no bytecode between the steps, no other thread can take the GIL however long they last.
+            results: list[float] = list(map(operator.call, steps))  # type: ignore[arg-type]
+            (_, started, *before), (_, now, *after) = results[: len(steps) // 2], results[len(steps) // 2 :]
+            found.probes, found.late = found.probes + 1, found.late + (lateness > _LATE_SECONDS)
+            found.held, found.free = found.held + now - started, found.free + sum(after) - sum(before)
+            cores = 0.0
+            for lane, cpu in zip(clocks, after, strict=True):
+                then, earlier = self._seen.get(lane, (0.0, cpu))
+                cores += (cpu - earlier) / (now - then)
+                self._seen[lane] = now, cpu
+            if cores:
+                found.seconds += now - found.last
+                found.cpu += cores * (now - found.last)
+            found.last = now

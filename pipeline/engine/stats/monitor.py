@@ -1,0 +1,182 @@
+"""A thread that logs each stage's figures, keeps the status file, and says when the run has stalled."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+
+from pipeline.definition.declaration import PACKAGE_FOLDER
+from pipeline.engine.plan import Plan
+from pipeline.engine.stats.activity import Activity
+from pipeline.engine.stats.compiles import noting_compiles
+from pipeline.engine.stats.devices import follow_devices
+from pipeline.engine.stats.graph import graph_nodes
+from pipeline.engine.stats.meters import RunStats, redacted
+from pipeline.engine.stats.status import write_status
+from pipeline.engine.stats.verdict import limit
+from pipeline.events import EventLogError
+from runners import DeviceWorker
+
+_TICK = 0.047
+_FIRST_INTERVAL, _INTERVAL = 0.25, 1.0
+_PROBED_CALL = 50e-6
+_STALLS_SHOWN = 3
+logger = logging.getLogger("pipeline")
+
+
+class Monitor:
+    """`step` gives the step to log at. A call is reported after `stall` seconds, and as its age doubles."""
+
+    def __init__(
+        self, plan: Plan, stats: Callable[[], RunStats], step: Callable[[], int], stall: float | None
+    ) -> None:
+        shared = self._shared = plan.shared
+        self._stats, self._step, self._stall = stats, step, stall
+        self._stages = [context.name for context in plan.contexts]
+        self._logged, self._logged_step = stats(), step()
+        self._shown = self._logged
+        self._reported: dict[tuple[int, float], float] = {}
+        self._graph = graph_nodes(list(shared.meters.values()))
+        self._unwritable = False
+        self._devices = [
+            (shared.meters[part.context.name], worker)  # type: ignore[union-attr]
+            for part in plan.parts
+            if isinstance(worker := getattr(part, "worker", None), DeviceWorker)
+        ]
+        plan.contexts[0].meter.live = plan.live and not self._graph_inputs(self._stages[0])
+        plan.contexts[-1].meter.last = True
+
+    def _graph_inputs(self, name: str) -> bool:
+        return any(node.inputs for node in self._graph if node.name == name)
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        """Enter it before any stage runs."""
+        shared = self._shared
+        if shared.log is not None:
+            shared.log.graph(self._graph)
+        self._write_status(self._shown)
+        for meter, worker in self._devices if shared.timeline else ():
+            assert shared.timeline is not None
+            follow_devices(shared.timeline, shared.coordinator, worker, meter)
+        with noting_compiles(shared):
+            yield
+
+    def watch(self) -> None:
+        started = time.perf_counter()
+        due, tick = started + _FIRST_INTERVAL, min(_TICK, (self._stall or _INTERVAL) / 4)
+        while True:
+            asleep = time.perf_counter()
+            if not self._shared.coordinator.sleep_blocking(tick):
+                return
+            now = time.perf_counter()
+            self._sample(now - asleep - tick)
+            if now >= due:
+                due = now + min(_INTERVAL, max(_FIRST_INTERVAL, (now - started) / 10))
+                stats = self._stats()
+                self._log_stages(stats)
+                self._write_status(stats)
+                with contextlib.suppress(OSError):  # The next checkpoint tries again, and reports it.
+                    self._shared.ledger.write()
+            if self._stall is not None and (self._stall < 4 * _INTERVAL or now >= due - tick):
+                self._report_stalls(self._stall)
+
+    def finish(self, summary: RunStats) -> None:
+        """Leave the last figures and the timeline in the run's folder."""
+        shared = self._shared
+        self._log_stages(self._stats())
+        self._write_status(summary)
+        if shared.timeline is not None and shared.run_dir is not None and shared.log is not None:
+            try:
+                shared.timeline.write(shared.run_dir / "timeline.json", self._stages, shared.redact_long)
+            except OSError as error:
+                logger.warning("the timeline could not be written: %s", error)
+
+    def _sample(self, lateness: float) -> None:
+        shared = self._shared
+        meters = list(shared.meters.values())
+        for meter, worker in self._devices:
+            if meter.kind == "train" and any(lane.waits_in == meter.name for lane in shared.lanes.all()):
+                meter.found_idle += worker.idle
+                meter.found_waiting += 1
+        if (found := limit(meters)) is not None:
+            meter = found[0].meter
+            slow = meter.runner == "thread" and meter.busy > _PROBED_CALL * meter.calls()
+            if slow and shared.gil.due(meter.name):
+                lanes = [lane for lane in shared.lanes.all() if lane.stage == meter.name]
+                shared.gil.probe(meter.name, lanes, lateness)
+        if shared.timeline is not None:
+            for meter in meters:
+                items, size = meter.held()
+                shared.timeline.level(f"{meter.name} queue depth", items)
+                shared.timeline.level(f"{meter.name} bytes held", size)
+                shared.timeline.level(f"{meter.name} workers", meter.workers * meter.tuned)
+
+    def _log_stages(self, now: RunStats) -> None:
+        """Rates and shares of time since the last call that logged. One step gets one value."""
+        log, step = self._shared.log, self._step()
+        if log is None or step <= self._logged_step:
+            return
+        before, self._logged, self._logged_step = self._logged, now, step
+        with contextlib.suppress(EventLogError):  # The user may have closed `run.log`.
+            for name, figures in _figures(before, now).items():
+                for figure, value in figures.items():
+                    log.scalar(f"pipeline/{name}/{figure}", value, step=step)
+
+    def _write_status(self, now: RunStats) -> None:
+        shared = self._shared
+        # A run that had already finished has no log, and leaves its folder as it was.
+        if shared.run_dir is None or shared.log is None:
+            return
+        before, self._shown = self._shown, now
+        try:
+            write_status(shared.run_dir, redacted(now, shared.redact), _figures(before, now), self._graph)
+        except OSError as error:
+            if not self._unwritable:
+                logger.warning("the run's status could not be written: %s", error)
+            self._unwritable = True
+
+    def _report_stalls(self, stall: float) -> None:
+        now = time.perf_counter()
+        stuck = [
+            lane
+            for lane in self._shared.lanes.all()
+            if lane.stage and now - max(lane.since, lane.moved) >= stall
+        ]
+        reported = {}
+        for lane in sorted(stuck, key=lambda lane: lane.since)[:_STALLS_SHOWN]:
+            call, age = (id(lane), lane.since), now - lane.since
+            reported[call] = self._reported.get(call, 0.0)
+            if age >= 2 * reported[call]:
+                reported[call] = age
+                logger.warning("%s", _describe(lane, age))
+        self._reported = reported
+
+
+def _figures(before: RunStats, now: RunStats) -> dict[str, dict[str, float]]:
+    seconds = max(now.seconds - before.seconds, 1e-9)
+    return {
+        name: {
+            "items_per_second": max(0, stage.items_out - old.items_out) / seconds,
+            "queue_depth": stage.queued,
+            "busy": (stage.busy_seconds - old.busy_seconds) / seconds / stage.workers,
+            "input_wait": (stage.input_wait_seconds - old.input_wait_seconds) / seconds,
+            "output_wait": (stage.output_wait_seconds - old.output_wait_seconds) / seconds,
+        }
+        for name, stage in now.stages.items()
+        if (old := before.stages.get(name)) is not None
+    }
+
+
+def _describe(lane: Activity, age: float) -> str:
+    record = ""
+    # The lane's owner may move on while it is being read.
+    with contextlib.suppress(LookupError, AttributeError):
+        record = f" on {lane.key()}" if lane.key else ""
+    frames = re.split(r"(?m)^(?=  File )", lane.stack())
+    ours = [i for i, frame in enumerate(frames) if PACKAGE_FOLDER in frame.partition("\n")[0]]
+    stack = "".join(frames[ours[-1] + 1 :] if ours else frames) or "".join(frames[-3:])
+    return f'stage "{lane.stage}" has been stuck{record} for {age:.1f} s, in:\n{stack.rstrip()}'

@@ -1,0 +1,81 @@
+"""`status.json`: the latest figures of a run, for other processes to read while it goes on and afterwards."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipeline.engine.stats.meters import RunStats, StageStats, Verdict
+from pipeline.errors import DataError
+from pipeline.events.graphs import GraphNode
+from pipeline.storage.atomic import replacing
+
+FORMAT = 1
+FILE = "status.json"
+_GONE_SECONDS, _SILENT_SECONDS = 2.5, 15.0
+
+
+class Status(NamedTuple):
+    """`recent` has each stage's rates over the last second or so, and `updated` is a Unix time."""
+
+    stats: RunStats
+    recent: Mapping[str, Mapping[str, float]]
+    graph: Sequence[GraphNode]
+    process: int
+    updated: float
+
+    @property
+    def state(self) -> str:
+        """The run's status; or for one that stopped writing without ending, "killed" or "silent"."""
+        age = time.time() - self.updated
+        # A fresh file is believed, since its process may be on another machine.
+        if self.stats.status != "running" or age < _GONE_SECONDS:
+            return self.stats.status
+        try:
+            os.kill(self.process, 0)
+        except ProcessLookupError:
+            return "killed"
+        except PermissionError:
+            pass
+        return "running" if age < _SILENT_SECONDS else "silent"
+
+
+def write_status(
+    folder: Path, stats: RunStats, recent: Mapping[str, Mapping[str, float]], graph: Sequence[GraphNode]
+) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    # JSON has no NaN or infinity.
+    metrics = {tag: value if math.isfinite(value) else str(value) for tag, value in stats.metrics.items()}
+    facts = {"format": FORMAT, "process": os.getpid(), "updated": time.time(), "recent": recent}
+    text = json.dumps({**facts, "graph": graph, "stats": {**stats.as_dict(), "metrics": metrics}})
+    with replacing(folder / FILE) as file:
+        file.write(text.encode())
+
+
+def read_status(folder: Path) -> Status | None:
+    """`None` if no run has started in `folder`."""
+    path = folder / FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] != FORMAT:
+            raise DataError(f"{path} has format {stored['format']}, and this release reads {FORMAT}")
+        graph = [GraphNode(*node) for node in stored["graph"]]
+        process, updated = int(stored["process"]), float(stored["updated"])
+        return Status(_stats(stored["stats"]), stored["recent"], graph, process, updated)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataError(f"{path} is not a run's status: {error}") from None
+
+
+def _stats(stored: dict[str, Any]) -> RunStats:
+    del stored["format"]
+    stored["metrics"] = {tag: float(value) for tag, value in stored["metrics"].items()}
+    stored["stages"] = {name: StageStats(**stage) for name, stage in stored["stages"].items()}
+    stored["verdict"] = stored["verdict"] and Verdict(**stored["verdict"])
+    return RunStats(**stored)

@@ -1,0 +1,124 @@
+"""Which part of a run sets its pace, and what to do about it.
+
+Stages that share a thread, or a group's workers, add up. The busiest such set limits the run, and its
+costliest stage is named. Compiling, and what the workers' first calls took beyond the usual, are left out.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from pipeline.engine.stats.meters import Consumer, Meter, Verdict
+from runners.cores import cores
+
+DEVICE_KINDS = ("train", "predict", "to_device")
+_GENERATOR_SHARE = 0.2
+_FAST_CALL = 20e-6
+_SHORT_SECONDS, _SHORT_SHARE = 1.0, 0.25
+_ADVICE = {
+    "train": "data keeps up, so speed up the step itself or add devices",
+    "predict": "data keeps up, so use larger batches, a faster function or more devices",
+    "write": "write fewer fields, use a cheaper format or a faster disk, or run shards side by side",
+    "batch": "stacking costs more than making the items, so make them smaller or select fewer fields",
+}
+
+
+class Cost(NamedTuple):
+    """Seconds of the run for which `meter` kept `place` busy, in the way that `role` says."""
+
+    meter: Meter
+    role: str
+    place: object
+    seconds: float
+
+
+def limit(meters: Sequence[Meter]) -> tuple[Cost, float] | None:
+    """The cost that matters most in the busiest place, and that place's total."""
+    places = collections.defaultdict(list)
+    for cost in _costs(meters):
+        if cost.seconds > 0:
+            places[cost.place].append(cost)
+    if not places:
+        return None
+    costs = max(places.values(), key=lambda costs: sum(cost.seconds for cost in costs))
+    total = sum(cost.seconds for cost in costs)
+    # A generator runs beside its reader, whose own work hides part of it: any real wait makes it the limit.
+    awaited = [cost for cost in costs if cost.role == "awaited" and cost.seconds > _GENERATOR_SHARE * total]
+    return max(awaited or costs, key=lambda cost: cost.seconds), total
+
+
+def _costs(meters: Sequence[Meter]) -> Iterator[Cost]:
+    for meter in meters:
+        if meter.runner is not None:
+            yield Cost(meter, "calls", meter.crew or meter.thread, meter.steady_load())
+        elif meter.elsewhere or meter.live:
+            yield Cost(meter, "awaited", meter.thread, meter.busy + meter.input_wait * meter.live)
+        else:
+            yield Cost(meter, "own", meter.thread, meter.busy - meter.compiling)
+        if meter.upstream is not None:
+            yield Cost(meter, "transfer", meter.upstream.thread, meter.transfer)
+
+
+def judge(
+    meters: Sequence[Meter], consumer: Consumer, seconds: float, holds_gil: Callable[[str], bool]
+) -> tuple[str | None, Verdict | None]:
+    """The limiting stage's name, which the consumer cannot take, and the verdict."""
+    if (found := limit(meters)) is None:
+        return None, None
+    cost, total = found
+    # Until the last stage has had a turn, which may be a long compilation, only the first ones have times.
+    if not meters[-1].busy:
+        return cost.meter.name, None
+    name, fed = cost.meter.name, [meter for meter in meters if meter.kind in DEVICE_KINDS]
+    seconds -= consumer.compiling + sum(meter.compiling for meter in meters)
+    waited = _device_wait(fed[-1], consumer, seconds) if fed else None
+    if (own := consumer.busy - consumer.compiling) > total:
+        advice = "the pipeline keeps up, so speed up the loop that takes its items"
+        return name, Verdict(None, "consumer", _share(own, seconds), waited, advice)
+    cause, advice = _advise(cost, holds_gil(name))
+    if seconds < _SHORT_SECONDS and total < _SHORT_SHARE * seconds:
+        advice = "so little has been done that there is nothing to tune"
+    return name, Verdict(name, cause, _share(total, seconds), waited, advice)
+
+
+def _share(part: float, whole: float) -> float:
+    return min(1.0, max(0.0, part) / max(whole, 1e-9))
+
+
+def _device_wait(meter: Meter, consumer: Consumer, seconds: float) -> float:
+    if meter.kind == "to_device":
+        return _share(consumer.waited - consumer.first_wait, seconds - consumer.first_wait)
+    # While the host waits for a batch, the device may still be at the steps before.
+    idle = meter.found_idle / meter.found_waiting if meter.found_waiting else 1.0
+    return idle * _share(meter.input_wait - meter.gated - meter.first_wait, seconds - meter.first_wait)
+
+
+def _advise(cost: Cost, holds_gil: bool) -> tuple[str, str]:
+    meter = cost.meter
+    if cost.role == "transfer":
+        return "transfer", "moving batches to the device is slow, so use larger batches or narrower types"
+    if cost.role == "calls":
+        return _advise_on_calls(meter, holds_gil)
+    if meter.live:
+        return "source", "the pipeline waits for whatever feeds it"
+    if meter.upstream is None:
+        if cost.role == "awaited":
+            return "source", "let it yield names or indexes, and do the slow part in a map with workers"
+        return "source", "read fewer fields, a faster format or a nearer disk, or cache it"
+    cause = {"train": "device", "predict": "device", "write": "sink"}.get(meter.kind, "stage")
+    return cause, _ADVICE.get(meter.kind, "put prefetch before and after it, so that it has its own thread")
+
+
+def _advise_on_calls(meter: Meter, holds_gil: bool) -> tuple[str, str]:
+    if meter.runner == "thread" and meter.busy < _FAST_CALL * meter.calls():
+        return "stage", "its calls are too short for workers to help, so move it after batch and vectorize it"
+    if meter.runner == "thread" and holds_gil:
+        more = " and workers: auto" if meter.workers == 1 and not meter.tuned else ""
+        return "gil", f"it holds the GIL, so set runner: process{more}"
+    if meter.tuned:
+        return "stage", f"workers: auto is at {meter.workers}, so make it cheaper, or set more if it waits"
+    if meter.runner in ("thread", "process") and meter.workers >= cores():
+        return "workers", f"raise workers above {meter.workers} if it waits; if it computes, it needs cores"
+    return "workers", f"raise workers above {meter.workers}, or set workers: auto"

@@ -1,0 +1,1 @@
+"""Calling users' functions in threads, tasks, processes or on a Dask cluster."""

@@ -1,0 +1,45 @@
+"""Letting the caller's event loop have the GIL as soon as it wants it. Python would make it wait 5 ms.
+
+A worker must sleep to hand the GIL over, which is wasted on a loop that is idle. But a loop that wakes uses a
+little CPU time before it comes to wait for the GIL, so its thread's CPU clock tells when.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable
+
+Clock = Callable[[], float]
+
+_LOOK_SECONDS = 0.0001
+_TURN_SECONDS = 0.0003
+_LONGEST_TURN_SECONDS = 0.001
+
+
+def thread_clock() -> Clock | None:
+    """The calling thread's CPU clock, which any thread may read, if the system has one."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return None
+    return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
+
+
+class GilYielder:
+    """One worker's, to the loop whose CPU clock is `loop`. Call `offer` once the time is past `due`."""
+
+    def __init__(self, loop: Clock | None) -> None:
+        self._loop, self._seen = loop or float, 0.0
+        self.due = math.inf if loop is None else 0.0
+
+    def offer(self, now: float) -> None:
+        if (used := self._loop()) == self._seen:
+            self.due = now + _LOOK_SECONDS
+            return
+        # A loop that runs during the sleep may be waiting again by its end, so that earns it another.
+        self._seen = used
+        time.sleep(0)
+        back = time.perf_counter()
+        # The worker's turn follows the loop's in length, or a busy loop would starve it.
+        self.due = back + min(max(_TURN_SECONDS, back - now), _LONGEST_TURN_SECONDS)

@@ -1,0 +1,1 @@
+"""`serve`: a model that answers concurrent calls in batches."""

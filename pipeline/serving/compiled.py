@@ -1,0 +1,203 @@
+"""A served function, compiled ahead of time for each batch size. Everything here blocks."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import checkify
+
+from pipeline.data import trees
+from pipeline.data.keys import Key
+from pipeline.definition.functions import bind, function_name
+from pipeline.device import weights as storage
+from pipeline.device.calling import explain, kind_of
+from pipeline.device.placement import ways
+from pipeline.device.state import Model, dotted
+from pipeline.device.transfer import Placer
+from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError
+from pipeline.serving.declaration import Serve
+from pipeline.serving.requests import RequestSpec
+
+
+class CompiledModel:
+    """`sizes` are the buckets, each rounded up to divide among the devices.
+
+    It holds executables, not a jitted function, so nothing can make it compile again.
+    """
+
+    def __init__(self, declared: Serve) -> None:
+        self._declared = declared
+        self._function = bind(declared.fn, 2, declared.args)
+        self.model = Model(declared, declared.seed)
+        self._outputs: Any = None
+        self._names: list[Any] | None = None
+        self._calls_back = False
+        try:
+            self.form = RequestSpec(declared.example)
+            row = self.form.read(declared.example, [])
+            if not row:
+                raise DataError("it holds no numbers")
+            # An executable cannot be made or run without jit, whatever the caller has set.
+            with self.model.context(), jax.disable_jit(False):
+                self._executables = self._compile_all(row)
+        except DataError as error:
+            raise declared.refuse(f"example cannot be used: {error.message}", "example") from None
+        if self._calls_back:
+            warnings.warn(
+                f"{declared.where}: {function_name(declared.fn)} calls back to Python from several devices. "
+                "If the callback raises, the other devices wait for ever; use checkify.check to refuse a "
+                'request, or mesh={"data": 1}',
+                PipelineWarning,
+                stacklevel=1,
+            )
+        self.sizes = sorted(self._executables)
+        # An executable's first run sets up kernels and buffers, which no caller should wait for.
+        for size in self.sizes:
+            self._blamed(functools.partial(self.run, self.model.arrays, [row] * size))
+
+    def _compile_all(self, row: list[Any]) -> dict[int, Any]:
+        placement, example = self.model.placement, self._declared.example
+        paths = [path for path, leaf in trees.leaves(example) if not isinstance(leaf, str | bytes)]
+        parts = max(
+            ways(placement.for_batch(path, leaf.ndim + 1), 0) for path, leaf in zip(paths, row, strict=True)
+        )
+        executables = {}
+        for size in {-(-bucket // parts) * parts for bucket in self._declared.buckets}:
+            batch = _refilled(example, [np.array([leaf] * size) for leaf in row])
+            placed = Placer(placement, None).pack(batch, Key(self._declared.kind, 0)).send().arrays
+            executables[size] = self._blamed(functools.partial(self._compile, placed))
+        return executables
+
+    def _compile(self, placed: Any) -> Any:
+        def traced(weights: list[Any], columns: list[Any]) -> list[Any]:
+            outputs = self._function(self.model.layout.build(weights), _refilled(placed, columns))
+            return self._checked(outputs, len(columns[0]))
+
+        arguments = self.model.arrays, [leaf for _, leaf in trees.leaves(placed) if leaf is not None]
+        try:
+            lowered = jax.jit(lambda *given: (None, traced(*given))).lower(*arguments)
+        except ValueError as error:
+            # Only a function that has checks goes through the transformation, which not all others survive.
+            if "checkify" not in str(error):
+                raise
+            lowered = jax.jit(checkify.checkify(traced)).lower(*arguments)
+        if self.model.placement.mesh.size > 1:
+            self._calls_back = re.search(r"python_\w+_callback", lowered.as_text()) is not None
+        return lowered.compile()
+
+    def _checked(self, outputs: Any, rows: int) -> list[Any]:
+        found = list(trees.leaves(outputs))
+        for path, leaf in found or [("", outputs)]:
+            if getattr(leaf, "shape", ())[:1] != (rows,):
+                what = f'"{path}" is' if path else "it returned"
+                raise self._declared.refuse(
+                    f"{function_name(self._function)} must return a value for each of the batch's {rows} "
+                    f"rows, but {what} {kind_of(leaf)}",
+                    "fn",
+                )
+        self._outputs = trees.map_leaves(lambda _: True, outputs) if self._is_nested(outputs) else None
+        self._names = list(outputs) if isinstance(outputs, dict) else None
+        return [leaf for _, leaf in found]
+
+    @staticmethod
+    def _is_nested(outputs: Any) -> bool:
+        parts = outputs.values() if isinstance(outputs, dict) else [outputs]
+        return any(trees.children(part) is not None for part in parts)
+
+    def _blamed(self, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except DefinitionError:
+            raise
+        except Exception as error:
+            raise self.failure(error, "the example") from error
+
+    def failure(self, error: Exception, what: str) -> StageError:
+        """`error`, which the function raised on `what`, as its caller gets it."""
+        name = function_name(self._function)
+        message = explain(error, self._declared.example, self.model.stateless)
+        failure = StageError(message, stage=name, key=what, where=self._declared.where)
+        failure.__cause__ = error
+        return failure
+
+    def size_for(self, rows: int) -> int:
+        return self.sizes[bisect.bisect_left(self.sizes, rows)]
+
+    def run(self, weights: list[Any], rows: list[list[Any]]) -> list[Any]:
+        """The output for each of `rows`. Each owns its memory, so keeping one does not keep its batch."""
+        count, size = len(rows), self.size_for(len(rows))
+        # Padding with zeros could trip a check in the function that no real row would.
+        padded = rows + rows[-1:] * (size - count)
+        stacked = [np.array(column) for column in zip(*padded, strict=True)]
+        with jax.disable_jit(False):
+            checks, results = self._executables[size](weights, stacked)
+        if checks is not None:
+            checks.throw()
+        for result in results[1:]:
+            result.copy_to_host_async()
+        columns = [_rows(np.asarray(result)[:count]) for result in results]
+        if self._outputs is not None:
+            return [_refilled(self._outputs, row) for row in zip(*columns, strict=True)]
+        if self._names is not None:
+            return [dict(zip(self._names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return columns[0]
+
+    def weights(self, state: Any, restore: Path | None) -> list[Any]:
+        """A new state on the devices. Raises `DefinitionError` unless the executables can take it."""
+        model = self.model
+        with model.context():
+            if restore is None:
+                arrays = model.adopt(self._fitted(state))
+            else:
+                arrays = model.read(*storage.newest(restore), [array.dtype for array in model.arrays])
+            return jax.block_until_ready(arrays)  # type: ignore[no-any-return]
+
+    def _fitted(self, state: Any) -> Any:
+        model = self.model
+        # By path, since two calls of one `init` may give unequal structures: Flax's hold closures.
+        served, given = _by_path(model.layout.build(model.arrays)), _by_path(state)
+        for verb, these, those in (("lacks", served, given), ("adds", given, served)):
+            for path in (path for path in these if path not in those):
+                raise self._unfit(f'{verb} "{path}"' if path else "has another structure")
+        for path, old in served.items():
+            new = given[path]
+            if isinstance(old, jax.Array):
+                new = new if hasattr(new, "dtype") else np.asarray(new)
+                dtype = new.dtype if isinstance(new, jax.Array) else jax.dtypes.canonicalize_dtype(new.dtype)
+                if (dtype, new.shape) != (old.dtype, old.shape):
+                    raise self._unfit(
+                        f'has "{path}" as {dtype}{list(new.shape)} in place of {old.dtype}{list(old.shape)}'
+                    )
+            elif isinstance(old, str | int | float) and old != new:
+                raise self._unfit(
+                    f'has "{path}" as {new!r:.60} in place of {old!r:.60}, which is compiled in'
+                )
+        return model.layout.build([given[path] for path in model.layout.paths])
+
+    def _unfit(self, difference: str) -> DefinitionError:
+        return self._declared.refuse(f"update needs a state like the one being served, but this {difference}")
+
+
+def _by_path(state: Any) -> dict[str, Any]:
+    found = jax.tree.leaves_with_path(state)
+    return {dotted(path): leaf for path, leaf in found}
+
+
+def _refilled(tree: Any, arrays: Sequence[Any]) -> Any:
+    """`tree` with `arrays` in place of its numbers."""
+    left = iter(arrays)
+    return trees.map_leaves(
+        lambda leaf: leaf if leaf is None or isinstance(leaf, str | bytes) else next(left), tree
+    )
+
+
+def _rows(column: Any) -> list[Any]:
+    return list(column) if column.ndim == 1 else [row.copy() for row in column]
