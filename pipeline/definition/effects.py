@@ -33,8 +33,9 @@ class Training(Operator):
     due: Callable[[int], bool] | None = None
     """Set by the engine: whether to checkpoint after this step."""
 
-    gate: Callable[[], None] | None = None
-    """Set by the engine when a consumer takes the steps one by one: blocks until it asks for the next."""
+    def step_on_demand(self, wait_for_demand: Callable[[], None]) -> None:
+        """Call `wait_for_demand` before each step, and yield each step's metrics at once."""
+        raise NotImplementedError
 
     def state(self) -> Any:
         """A copy of the current state."""

@@ -85,6 +85,7 @@ class Trainer(Training):
         self._lock = threading.Lock()
         self._taken: list[_Taken] = []
         self._fetched_at = 0.0
+        self._wait_for_demand: Callable[[], None] | None = None
         self._restored = stage.state is not None or stage.restore is not None
 
     def identity(self) -> dict[str, Any]:
@@ -101,6 +102,9 @@ class Trainer(Training):
         size = sum(array.size for array in self._model.arrays)
         text = f"a state of {size:,} values; metrics {describe(metrics)}"
         return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
+
+    def step_on_demand(self, wait_for_demand: Callable[[], None]) -> None:
+        self._wait_for_demand = wait_for_demand
 
     def state(self) -> Any:
         with self._lock, self._model.context():
@@ -215,7 +219,7 @@ class Trainer(Training):
                     self.snapshot = self._snapshot(copied(self._model.arrays))
                 if saves or fetches:
                     yield from self._fetch(0 if saves else 1)
-                if self.gate is not None:
+                if self._wait_for_demand is not None:
                     yield _as_chunk([taken], [taken.metrics])
                 call_model(self._model.placement.worker.throttle, None)
 
@@ -235,8 +239,8 @@ class Trainer(Training):
     def _admit(self, chunk: Chunk | None, feed: Prefetcher) -> After | None:
         """Wait until the next step may be taken. Several hosts then say what follows it, if there is one."""
         if chunk is not None:
-            if self.gate is not None:
-                self.gate()
+            if self._wait_for_demand is not None:
+                self._wait_for_demand()
             self.context.check()
         batch = None if chunk is None else chunk.rows()[0]
         if batch is not None and batch.arrays is not None:
@@ -277,7 +281,7 @@ class Trainer(Training):
         if not ending:
             call_model(lambda: self._finite.see(values), None)
         self._fetched_at = time.monotonic()
-        return [] if self.gate is not None else [_as_chunk(taken, metrics)]
+        return [] if self._wait_for_demand is not None else [_as_chunk(taken, metrics)]
 
 
 def _plain(value: Any) -> Any:

@@ -83,7 +83,7 @@ class EagerRun(Run):
         plan = execution.plan
         self._handed_out = execution.progress(execution.start)
         if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
-            plan.training.gate = lambda: None
+            plan.training.step_on_demand(lambda: None)
         self._output = execution.chunks(self._iterated)
 
     def _pull(self) -> Chunk:

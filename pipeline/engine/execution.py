@@ -184,6 +184,11 @@ class Execution:
             self.consumed(place())
             self._next_counting = time.perf_counter() + _COUNTING_SECONDS
 
+    def checkpoint_if_due(self, items: int, place: Callable[[], Position]) -> None:
+        """For a consumer that is done with `items` items. It never waits for an earlier checkpoint."""
+        if self.checkpoints and not self.checkpoints.busy and self.checkpoints.due(items):
+            self.checkpoints.save_periodic(place())
+
     def _save_if_due(self, checkpoints: Checkpointer, items: int) -> None:
         training = self.plan.training
         if training is None:

@@ -106,7 +106,7 @@ class Run:
         if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
             self._demand = Queue()
             self._coordinator.attach(self._demand)
-            plan.training.gate = self._wait_for_demand
+            plan.training.step_on_demand(self._wait_for_demand)
         last = plan.contexts[-1]
         self._chunks = last.metered_feed(last.meter, (execution.chunks(self._iterated),)).queue
 
@@ -276,15 +276,8 @@ class Run:
             self._demand.put_nowait(None)
         if not execution.has_effects:
             execution.consumed_soon(lambda: self._consumed(self._at))
-        saves = execution.checkpoints
-        if (
-            saves
-            and self._marks
-            and not execution.has_effects
-            and not saves.busy
-            and saves.due(self._handed_out)
-        ):
-            saves.save_periodic(self._consumed(self._at))
+            if self._marks:
+                execution.checkpoint_if_due(self._handed_out, lambda: self._consumed(self._at))
         return _Asking(self, end)
 
     def _take(self, chunk: Chunk) -> None:
