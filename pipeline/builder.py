@@ -15,7 +15,7 @@ from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Checkpointing, Definition, Sink, Stage, Tracing
 from pipeline.engine.run import Run
 from pipeline.engine.stats.meters import RunStats
-from pipeline.sources.python_source import as_source
+from pipeline.sources.objects.source import as_source
 from pipeline.stages.write import Write
 from pipeline.storage.paths import local_path
 from pipeline.tracing.options import Mode

@@ -25,7 +25,7 @@ from pipeline.engine.stream import Stream
 from pipeline.engine.workers.dask_connection import ClusterConnection
 from pipeline.engine.workers.fused import FusedStages, fuses
 from pipeline.errors import DefinitionError
-from pipeline.sources.python_source import as_source
+from pipeline.sources.objects.source import as_source
 
 if TYPE_CHECKING:
     from pipeline.engine.workers.dask import ClusterJob

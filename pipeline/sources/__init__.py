@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING
 from pipeline.registry import provide
 
 if TYPE_CHECKING:
-    from pipeline.sources.array_source import NumpySource as numpy
-    from pipeline.sources.arrow_source import ArrowSource as arrow
     from pipeline.sources.combining.concat import Concat as concat
     from pipeline.sources.combining.merge import Merge as merge
     from pipeline.sources.combining.mix import Mix as mix
     from pipeline.sources.combining.zip import Zip as zip
-    from pipeline.sources.csv_source import CsvSource as csv
-    from pipeline.sources.json_sources import JsonlSource as jsonl
-    from pipeline.sources.json_sources import JsonSource as json
-    from pipeline.sources.msgpack_source import MsgpackSource as msgpack
-    from pipeline.sources.parquet_source import ParquetSource as parquet
-    from pipeline.sources.python_source import Python as python
-    from pipeline.sources.text_source import TextSource as text
-    from pipeline.sources.tfrecord_source import TFRecordSource as tfrecord
-    from pipeline.sources.webdataset_source import WebDatasetSource as webdataset
-    from pipeline.sources.whole_files import Files as files
+    from pipeline.sources.formats.arrow.sources import ArrowSource as arrow
+    from pipeline.sources.formats.arrow.sources import ParquetSource as parquet
+    from pipeline.sources.formats.csv.source import CsvSource as csv
+    from pipeline.sources.formats.json import JsonlSource as jsonl
+    from pipeline.sources.formats.json import JsonSource as json
+    from pipeline.sources.formats.msgpack import MsgpackSource as msgpack
+    from pipeline.sources.formats.numpy import NumpySource as numpy
+    from pipeline.sources.formats.text import TextSource as text
+    from pipeline.sources.formats.tfrecord import TFRecordSource as tfrecord
+    from pipeline.sources.formats.webdataset import WebDatasetSource as webdataset
+    from pipeline.sources.formats.whole_files import Files as files
+    from pipeline.sources.objects.source import Python as python
 
 __all__ = [
     "arrow",
@@ -45,21 +45,21 @@ provide(
     "source",
     __name__,
     {
-        "arrow": "arrow_source:ArrowSource",
+        "arrow": "formats.arrow.sources:ArrowSource",
         "concat": "combining.concat:Concat",
-        "csv": "csv_source:CsvSource",
-        "files": "whole_files:Files",
-        "json": "json_sources:JsonSource",
-        "jsonl": "json_sources:JsonlSource",
+        "csv": "formats.csv.source:CsvSource",
+        "files": "formats.whole_files:Files",
+        "json": "formats.json:JsonSource",
+        "jsonl": "formats.json:JsonlSource",
         "merge": "combining.merge:Merge",
         "mix": "combining.mix:Mix",
-        "msgpack": "msgpack_source:MsgpackSource",
-        "numpy": "array_source:NumpySource",
-        "parquet": "parquet_source:ParquetSource",
-        "python": "python_source:Python",
-        "text": "text_source:TextSource",
-        "tfrecord": "tfrecord_source:TFRecordSource",
-        "webdataset": "webdataset_source:WebDatasetSource",
+        "msgpack": "formats.msgpack:MsgpackSource",
+        "numpy": "formats.numpy:NumpySource",
+        "parquet": "formats.arrow.sources:ParquetSource",
+        "python": "objects.source:Python",
+        "text": "formats.text:TextSource",
+        "tfrecord": "formats.tfrecord:TFRecordSource",
+        "webdataset": "formats.webdataset:WebDatasetSource",
         "zip": "combining.zip:Zip",
     },
 )

@@ -30,6 +30,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import time
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, Literal
@@ -41,19 +42,18 @@ from pipeline.definition.nodes import Reader, Source
 from pipeline.definition.options import Count, Paths, Role, Size
 from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
-from pipeline.sources.reading.blocks import report
-from pipeline.sources.reading.elsewhere import Delegable, Loader, Workers, visible
-from pipeline.sources.reading.file_set import describe_files
+from pipeline.sources.filesystem.data_file import DataFile, without_secrets
+from pipeline.sources.filesystem.file_set import describe_files
+from pipeline.sources.filesystem.listing import BadLocation
+from pipeline.sources.filesystem.locations import FileFinder
+from pipeline.sources.filesystem.names import is_bookkeeping, suffix_of, unpacked_name
+from pipeline.sources.filesystem.requests import each
+from pipeline.sources.reading.decoding import report
 from pipeline.sources.reading.format import Cursor, Format
-from pipeline.sources.reading.listing import BadLocation
-from pipeline.sources.reading.locations import FileFinder
-from pipeline.sources.reading.names import is_bookkeeping, suffix_of, unpacked_name
 from pipeline.sources.reading.parts import Part, deal, split, whole
 from pipeline.sources.reading.pool import Pool, PoolReader
-from pipeline.sources.reading.scanning import RecordLoader, Scanned
+from pipeline.sources.reading.remote_read import Delegable, Loader, RecordLoader, Scanned, Workers, visible
 from pipeline.sources.reading.streaming import LANES, Streaming
-from pipeline.sources.reading.streams import DataFile, without_secrets
-from pipeline.sources.reading.watch import ChangeWatcher
 from runners import size_of
 
 PIECE_BYTES = 1 << 20
@@ -64,6 +64,8 @@ SMALL_BYTES = 16 << 20
 SCAN_BYTES = 1 << 30
 _COUNTED_FILES = 64
 _COUNTED_BYTES = 4 << 20
+
+_FREE_SECONDS = 0.001
 
 
 class Located(Source):
@@ -289,3 +291,19 @@ class FileReader(Reader, Delegable):
         if seeks and (self._format.indexed or file.filesystem is None):
             return True
         return self._bytes <= SCAN_BYTES and not seeking
+
+
+class ChangeWatcher:
+    """Epochs from memory can be very short, so a check is left out soon after a costly one."""
+
+    def __init__(self, files: Sequence[DataFile], context: Context) -> None:
+        self._files = files
+        self._context = context
+        self._due = 0.0
+
+    def check(self) -> None:
+        """Raises `FileChanged`."""
+        if (began := time.monotonic()) >= self._due:
+            remote = len(self._files) > 1 and self._files[0].filesystem is not None
+            each(self._context, DataFile.verify, self._files, remote)
+            self._due = began + 20 * (time.monotonic() - began - _FREE_SECONDS)

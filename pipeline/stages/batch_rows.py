@@ -13,7 +13,7 @@ from pipeline.data.columns import Columns, objects
 from pipeline.data.copies import derives
 from pipeline.data.keys import Key, Keys
 from pipeline.errors import DataError
-from pipeline.sources.tables.frames import without_table
+from pipeline.sources.objects.adapters import without_table
 
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 from pipeline import CheckpointError, Pipeline, sources
-from pipeline.sources.reading import file_set, streams
+from pipeline.sources.filesystem import data_file, file_set
 
 
 def position_in(path):
@@ -69,9 +69,9 @@ def test_a_copy_resumes_on_another_disk_or_store(folder, tmp_path):
 
 
 def test_files_are_not_read_for_a_run_that_saves_nothing_or_finds_them_untouched(folder, monkeypatch):
-    position, opened, open_stored = position_in(folder), set(), streams.DataFile.open_stored
+    position, opened, open_stored = position_in(folder), set(), data_file.DataFile.open_stored
     monkeypatch.setattr(
-        streams.DataFile, "open_stored", lambda file: opened.add(file.name) or open_stored(file)
+        data_file.DataFile, "open_stored", lambda file: opened.add(file.name) or open_stored(file)
     )
     for given in (None, position):
         with Pipeline(sources.text(folder)).open(position=given, eager=True) as run:

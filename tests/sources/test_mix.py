@@ -31,7 +31,7 @@ def test_each_epoch_reads_on_where_the_last_one_left_a_longer_pipeline(kind):
 
 
 def test_a_generator_that_is_shuffled_in_windows_is_read_on_too(monkeypatch):
-    monkeypatch.setattr("pipeline.sources.iterated.SHUFFLE_ITEMS", 4)
+    monkeypatch.setattr("pipeline.sources.objects.iterables.SHUFFLE_ITEMS", 4)
     pipe = Pipeline(sources.mix([range(5), long_one("generator")]), epochs=7, shuffle=True)
     long = [x for x in check_resume(pipe, at=range(0, 50, 7)) if x >= 100]
     assert sorted(long[:23]) == [*range(100, 123)] != long[:23]

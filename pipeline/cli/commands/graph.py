@@ -17,7 +17,7 @@ from pipeline.definition.functions import function_name, is_async
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Definition, Source
 from pipeline.engine.workers.fused import fuses
-from pipeline.sources.reading.streams import without_secrets
+from pipeline.sources.filesystem.data_file import without_secrets
 
 _LISTED = 6
 

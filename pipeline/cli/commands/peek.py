@@ -25,7 +25,7 @@ from pipeline.data import trees
 from pipeline.errors import did_you_mean
 from pipeline.sinks.json_text import json_value
 from pipeline.sources.file_source import source_for
-from pipeline.sources.reading.streams import without_secrets
+from pipeline.sources.filesystem.data_file import without_secrets
 
 _FIELDS_SHOWN = 24
 

@@ -26,7 +26,7 @@ from pipeline.engine.workers.results import PartialResult
 from pipeline.engine.workers.supervised import ResultMessage, read_place
 from pipeline.engine.workers.threads import ThreadExecutor, Work
 from pipeline.errors import DataError, DefinitionError, PipelineError, StageError
-from pipeline.sources.reading.elsewhere import Delegable, Unread
+from pipeline.sources.reading.remote_read import Delegable, Unread
 from runners.dask.cluster import Broadcast, ClusterError, DaskCluster, WorkerLost
 from runners.process.pickling import NotSendable
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pipeline.engine.workers.results import StageCall
 from pipeline.engine.workers.supervised import Fate, Path, ResultMessage, Task, run_task
-from pipeline.sources.reading.elsewhere import Loader, Unread, Unreadable
+from pipeline.sources.reading.remote_read import Loader, Unread, Unreadable
 from runners.process.server import WorkerScope
 
 

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.data import columns, randomness
 from pipeline.data.batches import Batching
-from pipeline.data.chunk import Block, Chunk, Position, Stopped
+from pipeline.data.chunk import Block, Chunk, Marks, Position, Stopped
+from pipeline.data.journal import Journal
+from pipeline.data.keys import NO_KEYS
 from pipeline.data.schema import Schema
 from pipeline.definition.context import Branch, Context
 from pipeline.definition.declaration import caller
 from pipeline.definition.nodes import Definition, Node, NoItems, Reader, Source, Stage
 from pipeline.definition.options import Count, Size
-from pipeline.sources.python_source import as_source
+from pipeline.sources.objects.source import as_source
 
 # An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.
 _ENDLESS_EPOCHS = 1_000_000
 _BY_PLACE = ("take", "skip")
 _WHOLE = "#unsharded"
+
+Opener = Callable[[int, Position | None], Generator[Chunk]]
+
+ENDED = "ended"
 
 
 class Combination(Source):
@@ -235,3 +242,98 @@ class BranchReader(Reader):
         # A source that is asked to stop may end early, and that must not pass for the end of its data.
         if self.context.stopping:
             raise Stopped
+
+
+class BranchCursor:
+    """A place in a branch, which is opened when first needed.
+
+    `state` is `None` at the start, a position, or `ENDED`. `ready` is computed and not yet taken.
+    """
+
+    def __init__(self, opener: Callable[[Position | None], Generator[Chunk]], state: Any) -> None:
+        self._opener = opener
+        self._chunks: Generator[Chunk] | None = None
+        self.ended: bool = state == ENDED
+        self.ready = self._whole = _standing_at(state)
+        self._taken = 0
+        self._start = state
+
+    @property
+    def fresh(self) -> bool:
+        """Whether it is at the start of a branch that has not been opened."""
+        return self._start is None and self._chunks is None
+
+    def pull(self) -> bool:
+        """Make sure that `ready` has an item, unless the branch has ended."""
+        while not len(self.ready) and not self.ended:
+            self._chunks = self._chunks or self._opener(self._start)
+            chunk = next(self._chunks, None)
+            self.ended = chunk is None
+            self.ready = _standing_at(ENDED) if chunk is None else chunk
+            self._whole, self._taken = self.ready, 0
+        return not self.ended
+
+    def take(self, count: int) -> Chunk:
+        """The next `count` items, which must be ready."""
+        taken, whole = self.ready.slice(0, count), self._whole
+        self._taken += count
+        if self._taken < len(whole):
+            self.ready = whole.slice(self._taken, len(whole))
+        else:
+            self.ready = self._whole = Chunk.empty(whole.place(len(whole)))
+        return taken
+
+    def close(self) -> None:
+        if self._chunks is not None:
+            self._chunks.close()
+
+
+def _standing_at(state: Any) -> Chunk:
+    return Chunk([], NO_KEYS, lambda _: state)
+
+
+@contextlib.contextmanager
+def open_cursors(opener: Opener, states: Sequence[Any]) -> Iterator[list[BranchCursor]]:
+    with contextlib.ExitStack() as cleanup:
+        yield [
+            cleanup.enter_context(contextlib.closing(BranchCursor(functools.partial(opener, i), state)))
+            for i, state in enumerate(states)
+        ]
+
+
+def marks_of(cursors: Sequence[BranchCursor]) -> list[Marks]:
+    """Each cursor's state after any number of its ready items."""
+    return [cursor.ready.marks for cursor in cursors]
+
+
+class Openings:
+    def __init__(self, reader: BranchReader) -> None:
+        self._reader = reader
+        self._timed = [any(map(follows_timing, pipeline.nodes())) for pipeline in reader.pipelines]
+        self._journal = Journal()
+        self._restored: dict[tuple[int, int], Position] = {}
+
+    def restore(self, opened: Sequence[Any]) -> None:
+        """Take back what the result of `from_now` returned in an earlier run."""
+        self._restored = {(epoch, index): position for epoch, index, position in opened}
+
+    def open(self, epoch: int, index: int, position: Position | None) -> Generator[Chunk]:
+        """The chunks of one branch in one epoch."""
+        return self._reader.open_branch(index, epoch, position or self._restored.get((epoch, index)))
+
+    def note(self, epoch: int, index: int, marks: Marks) -> None:
+        """Give the marks of a branch's first items, before any position that refers to the branch is made."""
+        if self._timed[index]:
+            self._journal.record((epoch, index, marks))
+            # The journal keeps its last entry alive, and marks keep every later choice of their branch.
+            self._journal.record(None)
+
+    def from_now(self, epoch: int) -> Callable[[], list[Any]]:
+        """A function that gives the starts of the branches opened between now and its call."""
+        journal, entry, restored = self._journal, self._journal.last, self._restored
+
+        def opened() -> list[Any]:
+            starts = {(at, index): marks(0) for at, index, marks in filter(None, journal.since(entry))}
+            return [[*key, start] for key, start in {**restored, **starts}.items() if key[0] >= epoch]
+
+        return opened

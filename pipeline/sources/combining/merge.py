@@ -15,9 +15,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.nodes import Reader
 from pipeline.errors import CheckpointError
 from pipeline.registry import register
-from pipeline.sources.combining.branches import BranchReader, Combination
-from pipeline.sources.combining.cursor import BranchCursor
-from pipeline.sources.combining.openings import Openings
+from pipeline.sources.combining.branches import BranchCursor, BranchReader, Combination, Openings
 
 
 @register

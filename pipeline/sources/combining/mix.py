@@ -15,12 +15,10 @@ from pipeline.definition.context import Context
 from pipeline.definition.nodes import Definition, Reader
 from pipeline.definition.options import AtLeast
 from pipeline.registry import register
-from pipeline.sources.combining.branches import Combination
-from pipeline.sources.combining.cursor import BranchCursor
-from pipeline.sources.combining.interleaving import ROUND_ITEMS, Interleaver, Picks
-from pipeline.sources.combining.rotation import Rotation
-from pipeline.sources.python_source import Items, Python
-from pipeline.sources.sequence import is_sequence
+from pipeline.sources.combining.branches import BranchCursor, Combination
+from pipeline.sources.combining.interleaving import ROUND_ITEMS, Interleaver, Picks, Rotation
+from pipeline.sources.objects.sequences import is_sequence
+from pipeline.sources.objects.source import Items, Python
 
 
 @register

@@ -20,10 +20,16 @@ from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Definition, Reader
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.sources.combining.branches import BranchReader, Combination, follows_timing
-from pipeline.sources.combining.cursor import BranchCursor, marks_of, open_cursors
+from pipeline.sources.combining.branches import (
+    BranchCursor,
+    BranchReader,
+    Combination,
+    follows_timing,
+    marks_of,
+    open_cursors,
+)
 from pipeline.sources.file_source import Located
-from pipeline.sources.reading.file_set import doubtful_order, unpaired_namesakes
+from pipeline.sources.filesystem.file_set import doubtful_order, unpaired_namesakes
 
 
 @register

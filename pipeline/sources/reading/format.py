@@ -12,7 +12,7 @@ from pipeline.data.columns import Data
 from pipeline.data.keys import Index
 from pipeline.data.schema import Schema
 from pipeline.errors import DataError
-from pipeline.sources.reading.streams import ByteStream, DataFile
+from pipeline.sources.filesystem.data_file import ByteStream, DataFile
 
 PIECE_RECORDS = 16384
 

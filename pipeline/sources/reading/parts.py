@@ -13,9 +13,8 @@ import numpy as np
 from pipeline.data import columns
 from pipeline.data.keys import as_array, pick
 from pipeline.errors import DataError
+from pipeline.sources.filesystem.data_file import DataFile, Interrupted
 from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
-from pipeline.sources.reading.pipes import Interrupted
-from pipeline.sources.reading.streams import DataFile
 
 END = Cursor(-1)
 

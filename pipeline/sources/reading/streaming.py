@@ -16,7 +16,7 @@ from pipeline.data.chunk import Block
 from pipeline.data.keys import RowKeys, as_array
 from pipeline.data.randomness import stable
 from pipeline.definition.context import Context
-from pipeline.sources.reading.blocks import decoded, reject, report, sliced
+from pipeline.sources.reading.decoding import decoded, reject, report, sliced
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.parts import END, Part, split
 from pipeline.sources.reading.pool import Pool

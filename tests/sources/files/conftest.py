@@ -11,7 +11,7 @@ import uuid
 import pytest
 
 from pipeline import DataError, Pipeline
-from pipeline.sources.reading import retries
+from pipeline.sources.filesystem import requests
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ class FolderHandler(http.server.SimpleHTTPRequestHandler):
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """An HTTP server of `tmp_path`. `intercept(handler)` may answer a request itself, and return true."""
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(requests, "_FIRST_PAUSE", 0.001)
     handler = functools.partial(FolderHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         vars(server).update(etags=True, ranges=True, lengths=True, gzips=False, intercept=lambda _: False)

@@ -20,8 +20,8 @@ import pytest
 from pipeline import DataError, Pipeline, StageError, sources
 from pipeline.formats import msgpack_records
 from pipeline.formats.framing import frame
-from pipeline.sources import tar_samples, webdataset_source
-from pipeline.sources.reading import compression
+from pipeline.sources.filesystem import unpacking
+from pipeline.sources.formats import webdataset
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -170,7 +170,7 @@ def test_dots_within_fields_are_read(save, read, fields):
     ],
 )
 def test_members_that_lie_apart_give_no_half_sample(save, monkeypatch, compress, first, names, message):
-    monkeypatch.setattr(tar_samples, "_SURVEY_BYTES", 8192)
+    monkeypatch.setattr(webdataset, "_SURVEY_BYTES", 8192)
     good = [] if first else [save("a.tar", tar(["x.jpg", "x.cls"]))]
     pipe = Pipeline(sources.webdataset([*good, save("b.tar", compress(tar(names)))], max_errors=99))
     items = []
@@ -188,8 +188,8 @@ def test_running_out_of_memory_is_not_set_aside_as_damage(save, read, monkeypatc
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setitem(webdataset_source._DECODERS, "cls", exhausted)
-    monkeypatch.setattr(compression, "_decompressor", lambda _: exhausted)
+    monkeypatch.setitem(webdataset._DECODERS, "cls", exhausted)
+    monkeypatch.setattr(unpacking, "_decompressor", lambda _: exhausted)
     for source, data in ((sources.webdataset, tar(["a.cls"])), (sources.text, gzip.compress(TEXT))):
         with pytest.raises(StageError, match="MemoryError") as caught:
             read(source(save("a", data), max_errors="unlimited"))
@@ -233,7 +233,7 @@ def test_a_sample_in_two_archives_is_refused(save, read, shards):
 
 
 def test_huge_records_are_measured_before_they_are_held(save, read, monkeypatch):
-    monkeypatch.setattr(webdataset_source, "_MOST_HELD", 1000)
+    monkeypatch.setattr(webdataset, "_MOST_HELD", 1000)
     monkeypatch.setattr(msgpack_records, "_MOST_HELD", 1000)
     members = {"a.x": TEXT[:10], "a.y": TEXT, "a.z": TEXT[1:], "b.x": b"", "b.y": TEXT[2:], "b.z": b"z"}
     samples = [{"__key__": key, **{field: members[f"{key}.{field}"] for field in "xyz"}} for key in "ab"]

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import DataError, Pipeline, StageError, sources
-from pipeline.sources.reading import streams
+from pipeline.sources.filesystem import data_file
 
 STORES = ["local", "http", "http without etags", "http without ranges", "s3", "memory"]
 
@@ -55,7 +55,7 @@ def test_a_file_of_the_same_size_is_refused_in_a_later_epoch(store, kind):
 @pytest.mark.parametrize("etags", [True, False])
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_retry_does_not_splice_two_versions(site, save, monkeypatch, rows, etags, ranges):
-    monkeypatch.setattr(streams, "_STEP", 4096)
+    monkeypatch.setattr(data_file, "_STEP", 4096)
     site.etags, site.ranges = etags, ranges
     save("a.bin", old := content("jsonl", 1, 20_000))
     cut, requests = [], itertools.count()

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import DefinitionError, PipelineError, sources
-from pipeline.sources.tables import delimited
+from pipeline.sources.formats.csv import format as csv_format
 
 CLEAN = "name,zip,price,day,count\nZoë,08123,1.5,2024-01-31,3\nAl,10115,1234.25,01/02/2024,\nBo,99999,-2,,\n"
 ROWS = [
@@ -288,8 +288,8 @@ def test_a_column_has_one_dtype_in_all_batches_and_files(tmp_path, save, read):
 @pytest.fixture
 def late(save, monkeypatch):
     """A file whose last row, `line`, lies beyond the sample."""
-    monkeypatch.setattr(delimited, "_SURVEY_BYTES", 100)
-    monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 100)
+    monkeypatch.setattr(csv_format, "_SURVEY_BYTES", 100)
+    monkeypatch.setattr(csv_format, "_SAMPLE_BYTES", 100)
     return lambda line: save("a.csv", "whole,real,empty\n" + "1,0.5,\n" * 200 + f"{line}\n")
 
 
@@ -324,7 +324,7 @@ def test_the_size_of_pieces_does_not_decide_a_dtype(late, read, line, stack):
 
 
 def test_a_small_file_is_surveyed_beyond_its_first_sample(save, read, monkeypatch):
-    monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 100)
+    monkeypatch.setattr(csv_format, "_SAMPLE_BYTES", 100)
     path = save("a.csv", "a,b,c,d\n" + "1,1,1,\n" * 200 + "2.5,,08123,x\n")
     assert read(sources.csv(path))[0] == {"a": 1.0, "b": 1, "c": "1", "d": None}
     kinds = {

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import sources
-from pipeline.sources.reading import lines
+from pipeline.sources.formats import lines
 
 RECORDS = '{"a": "é\u2028"}\n{"a": null}\n'
 VALUES = st.recursive(

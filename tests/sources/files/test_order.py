@@ -14,8 +14,8 @@ import pytest
 
 from pipeline import CheckpointError, Pipeline, StageError, sources
 from pipeline.sources import file_source
+from pipeline.sources.filesystem.data_file import DataFile
 from pipeline.sources.reading.parts import split, whole
-from pipeline.sources.reading.streams import DataFile
 from pipeline.testing import check_resume
 
 KINDS = ["csv", "csv.gz", "jsonl", "txt", "parquet", "npy", "npz"]

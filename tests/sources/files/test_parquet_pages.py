@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import Pipeline, sources
-from pipeline.sources.tables import row_groups
+from pipeline.sources.formats.arrow import parquet
 
 ROWS = 1200
 WRITERS = {
@@ -34,7 +34,7 @@ def test_a_streamed_shuffle_gives_whole_rows(tmp_path, read, monkeypatch, writer
     write(tmp_path / "a.parquet", **WRITERS[writer])
     expected = read(sources.parquet(tmp_path))
     # A page that cannot be reached would make it read from the top.
-    monkeypatch.setattr(row_groups, "Unreachable", KeyboardInterrupt)
+    monkeypatch.setattr(parquet, "Unreachable", KeyboardInterrupt)
     shuffled = read(sources.parquet(tmp_path, shuffle_bytes=130_000), shuffle=True)
     assert shuffled != expected
     assert sorted(shuffled, key=lambda row: row["n"]) == expected

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import DefinitionError, Pipeline, sources
-from pipeline.sources.reading import retries, streams
+from pipeline.sources.filesystem import data_file, requests
 
 NUMBERS = list(range(3000))
 
@@ -64,7 +64,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def web(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(requests, "_FIRST_PAUSE", 0.001)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.faults, server.ranges, server.url = [], True, f"http://127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
@@ -77,7 +77,7 @@ def web(monkeypatch):
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("name", FILES)
 def test_http_with_and_without_ranges(web, read, monkeypatch, name, ranges):
-    monkeypatch.setattr(streams, "_STEP", 4096)
+    monkeypatch.setattr(data_file, "_STEP", 4096)
     web.ranges = ranges
     source = SOURCES[name](f"{web.url}/{name}?token=secret", shuffle_bytes=100_000)
     with Pipeline(source).open() as run:

@@ -17,7 +17,7 @@ import pytest
 from fsspec.asyn import AsyncFileSystem
 
 from pipeline import DataError, DefinitionError, Pipeline, StageError, sources
-from pipeline.sources.reading import retries, streams, web
+from pipeline.sources.filesystem import data_file, requests, web
 
 FOLDERS = ["", "", "sub/", "sub/deep/", "[raw] é/", ".cache/", "_temporary/", "_noise_/", "day.jsonl/"]
 STEMS = ["a", "a1", "a[1]", "b c+d%20#", "_x9", "._a", "-k", "Z", "10", "9", "{a,b}", "é"]
@@ -74,7 +74,7 @@ def table_files():
 )
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "numpy"])
 def test_servers_that_compress_or_lack_ranges(site, save, read, monkeypatch, habit, kind):
-    monkeypatch.setattr(streams, "_STEP", 4096)
+    monkeypatch.setattr(data_file, "_STEP", 4096)
     vars(site).update(habit)
     numbers, files = table_files()
     save("a", files[kind])
@@ -140,7 +140,7 @@ def test_members_of_one_archive_are_not_read_at_once(tmp_path, read):
 def pauses(monkeypatch):
     """The seconds that retries would have waited."""
     asked = []
-    monkeypatch.setattr(retries.Retries, "sleep", lambda self, seconds: asked.append(seconds))
+    monkeypatch.setattr(requests.Retries, "sleep", lambda self, seconds: asked.append(seconds))
     return asked
 
 

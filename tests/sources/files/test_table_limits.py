@@ -7,7 +7,7 @@ import pytest
 
 from pipeline import DefinitionError, Pipeline, StageError, sources
 from pipeline.sources.file_source import LANE_BYTES
-from pipeline.sources.tables import expansion, footers, joining, record_batches, row_groups
+from pipeline.sources.formats.arrow import dataset, ipc, parquet, parquet_memory
 
 ROWS, LIMIT = 3000, 1 << 20
 LONG = "x" * 5000
@@ -38,13 +38,13 @@ CASES = {
 
 @pytest.mark.parametrize(("column", "options"), CASES.values(), ids=CASES)
 def test_pieces_are_bounded_by_their_decoded_size(tmp_path, monkeypatch, read, column, options):
-    for module in (expansion, row_groups):
+    for module in (parquet_memory, parquet):
         monkeypatch.setattr(module, "BLOCK_BYTES", LIMIT)
     table, path = pa.table({"n": range(ROWS), "x": column}), tmp_path / "a"
     write_arrow(table, path) if options is None else pq.write_table(table, path, **options)
-    lengths, convert = [], joining.JoinedTable.columns
+    lengths, convert = [], dataset.JoinedTable.columns
     monkeypatch.setattr(
-        joining.JoinedTable, "columns", lambda *given: lengths.append(given[1]["n"]) or convert(*given)
+        dataset.JoinedTable, "columns", lambda *given: lengths.append(given[1]["n"]) or convert(*given)
     )
     source = sources.arrow if options is None else sources.parquet
     assert read(source(path)) == table.to_pylist()
@@ -56,7 +56,7 @@ def test_pieces_are_bounded_by_their_decoded_size(tmp_path, monkeypatch, read, c
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
 def test_more_columns_than_the_limit_are_refused(tmp_path, monkeypatch, read, kind):
-    for module in (footers, joining, record_batches):
+    for module in (parquet, dataset, ipc):
         monkeypatch.setattr(module, "MAX_COLUMNS", 50)
     write, source = pq.write_table if kind == "parquet" else write_arrow, getattr(sources, kind)
     for name, numbers in {"a": range(50), "b": range(1, 51), "c": range(51)}.items():
@@ -74,7 +74,7 @@ def test_running_out_of_memory_is_not_damage(tmp_path, monkeypatch, kind, error)
         raise error
 
     (pq.write_table if kind == "parquet" else write_arrow)(pa.table({"n": [1]}), tmp_path / "a")
-    monkeypatch.setattr(joining, "to_numpy", fail)
+    monkeypatch.setattr(dataset, "to_numpy", fail)
     with pytest.raises(StageError, match="MemoryError"):
         Pipeline(getattr(sources, kind)(tmp_path / "a", max_errors="unlimited")).run_sync()
 
@@ -84,7 +84,7 @@ def test_a_position_inside_a_larger_piece_resumes(tmp_path, monkeypatch):
     pipe = Pipeline(sources.parquet(tmp_path))
     with pipe.open() as run:
         position = next(run.position() for n, _ in enumerate(run, 1) if n == 2500)
-    for module in (expansion, row_groups):
+    for module in (parquet_memory, parquet):
         monkeypatch.setattr(module, "BLOCK_BYTES", LIMIT)
     with pipe.open(position=position) as run:
         assert len(list(run)) == ROWS - 2500

@@ -1,0 +1,118 @@
+"""From the paths, globs, folders and URLs that a user gives, to a list of files."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from pipeline.definition.context import Context
+from pipeline.errors import describe_exception
+from pipeline.sources.filesystem import braces
+from pipeline.sources.filesystem.data_file import DataFile, Pipe, without_secrets
+from pipeline.sources.filesystem.listing import BadLocation, Listing, ListingOfFormat1, NotFound
+from pipeline.sources.filesystem.names import by_number
+from pipeline.sources.filesystem.requests import Retries, each, is_lasting
+from pipeline.sources.filesystem.stores import LocalStore, Store, open_url
+from pipeline.sources.filesystem.versions import wait_for_next_tick
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
+
+
+class FileFinder:
+    """Finds one source's files: from a folder, those with one of `suffixes`, or all if that is empty."""
+
+    def __init__(
+        self,
+        suffixes: Sequence[str],
+        storage_options: Mapping[str, Any],
+        retries: int,
+        numeric_order: bool,
+        context: Context,
+    ) -> None:
+        self._suffixes = suffixes
+        self._options = storage_options
+        self._retries = Retries(retries, lambda: context.coordinator.cancelled)
+        self._numeric_order = numeric_order
+        self._context = context
+        self._began_with_1 = getattr(context, "order_version", None) == 1
+        self._local = LocalStore(self._retries)
+
+    def find(self, locations: Sequence[str]) -> list[DataFile]:
+        """The files at each location in turn, sorted within it. Raises `BadLocation` if one has none."""
+        if not locations:
+            raise BadLocation("the list of files is empty")
+        for location in locations:
+            if location == "-" or _is_pipe(location):
+                if len(locations) > 1:
+                    raise BadLocation(f'"{location}" can be read only once, so it cannot be one of a list')
+                return [self._pipe(location)]
+        files = self._in_turn(self._with_braces, locations, all(map(_URL.match, locations)))
+        wait_for_next_tick(self._local.newest)
+        return files
+
+    def _pipe(self, location: str) -> DataFile:
+        try:
+            descriptor = os.dup(0) if location == "-" else os.open(location, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise BadLocation(f'"{location}" cannot be opened: {describe_exception(error)}') from None
+        name = "standard input" if location == "-" else location
+        return DataFile(name, location, None, pipe=Pipe(descriptor, self._context))
+
+    def _in_turn(
+        self, find: Callable[[str], list[DataFile]], locations: Iterable[str], remote: bool
+    ) -> list[DataFile]:
+        rest = iter(locations)
+        # The first is found alone, so that the others share its connection to the file system.
+        files = find(next(rest))
+        for more in each(self._context, find, rest, remote):
+            files += more
+        return files
+
+    def _with_braces(self, location: str) -> list[DataFile]:
+        count = braces.count_names(location)
+        if count > braces.MAX_NAMES:
+            raise BadLocation(
+                f'the braces in "{without_secrets(location):.200}" stand for more than the limit of '
+                f"{braces.MAX_NAMES:,} names; check the range, or give a folder or a glob"
+            )
+        try:
+            return self._at(location)
+        except NotFound:
+            if count == 1 and next(braces.expand(location)) == location:
+                raise
+        files = self._in_turn(self._at, braces.expand(location), bool(_URL.match(location)))
+        # Globs may overlap, as those of `part-{1..10}*` do. In several archives, one name is several files.
+        overlaps = "*" in location and "::" not in location and not self._began_with_1
+        return list({(file.name, file.path): file for file in files}.values()) if overlaps else files
+
+    def _at(self, location: str) -> list[DataFile]:
+        self._context.check()
+        shown = without_secrets(location)
+        store: Store
+        try:
+            if _URL.match(location):
+                store, path = open_url(location, self._options, self._retries, self._context)
+            else:
+                store, path = self._local, os.path.expanduser(location)
+            kind = ListingOfFormat1 if self._began_with_1 else Listing
+            files = kind(store, shown, self._suffixes, self._context.check).find(path)
+        except (BadLocation, MemoryError):
+            raise
+        except ImportError as error:
+            raise BadLocation(f'"{shown}" needs a package that is not installed: {error}') from None
+        except Exception as error:
+            cause = without_secrets(describe_exception(error.__cause__ or error))
+            refusal = NotFound if is_lasting(error) else BadLocation
+            raise refusal(f'"{shown}" cannot be opened: {cause}') from None
+        if self._numeric_order:
+            files.sort(key=lambda file: (by_number(store.spelled(file.path)), file.path))
+        else:
+            files.sort(key=lambda file: file.path if self._began_with_1 else store.spelled(file.path))
+        return files
+
+
+def _is_pipe(path: str) -> bool:
+    return os.path.exists(path) and stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFIFO, stat.S_IFCHR)

@@ -1,0 +1,171 @@
+"""Reading files through fsspec."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Coroutine, Mapping
+from typing import Any, TypeVar
+
+from pipeline.sources.filesystem.data_file import Connection, DataFile, protocols
+from pipeline.sources.filesystem.requests import POLL_SECONDS, Retries
+from pipeline.sources.filesystem.versions import check_remote, check_size, remote_version
+
+T = TypeVar("T")
+
+# fsspec shows no progress within a request, so a stall is known only by how long all of it takes.
+_REQUEST_SECONDS, _SLOWEST_RATE = 60, 100_000
+_MOST_STEPS = 8
+_THREAD_SAFE = {"file", "memory", "hf", "hdfs", "webhdfs", "github"}
+_LOCKS: dict[type, threading.RLock] = {}
+
+
+def exclusive(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps other threads out of a file system that may have one seek position or socket, as `tar` has."""
+    while (inner := getattr(filesystem, "fs", None)) is not None and hasattr(inner, "async_impl"):
+        filesystem = inner
+    if filesystem.async_impl or protocols(filesystem) & _THREAD_SAFE:
+        return contextlib.nullcontext()
+    return _LOCKS.setdefault(type(filesystem), threading.RLock())
+
+
+def wait_for(request: Coroutine[Any, Any, T], filesystem: Any, retries: Retries) -> T:
+    """The result of `request` on fsspec's event loop. It is given up if the run is cancelled."""
+    future = asyncio.run_coroutine_threadsafe(request, filesystem.loop)
+    try:
+        while not concurrent.futures.wait([future], POLL_SECONDS).done:
+            retries.check()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def size_and_version(filesystem: Any, details: Mapping[str, Any]) -> tuple[int | None, str | None]:
+    """What `details`, from `info` or a listing, say of a file."""
+    # Google's store unpacks such an object as it sends it, so neither its size nor a range applies.
+    size = None if details.get("contentEncoding") == "gzip" else details.get("size")
+    lines = [remote_version(details), _archive_version(getattr(filesystem, "fo", None))]
+    return size, "\n".join(filter(None, lines)) or None
+
+
+def _archive_version(archive: Any) -> str | None:
+    """A member's details come from an index in memory, which does not see the archive being rewritten."""
+    if hasattr(archive, "details"):
+        return f"archive={remote_version(archive.details)!r}"
+    with contextlib.suppress(OSError, AttributeError):
+        return f"archive={os.fstat(archive.fileno()).st_mtime_ns}"
+    return None
+
+
+class BufferedConnection(Connection):
+    """Keeps the block that it fetched last, so that small reads do not each cost a request."""
+
+    def __init__(self, file: DataFile, step: int) -> None:
+        super().__init__(file)
+        self.step = step
+        self._start = 0
+        self._block = b""
+
+    def fetch(self, at: int, size: int) -> tuple[int, bytes]:
+        """A block that holds byte `at` unless the file ends before it, after the offset of its start."""
+        raise NotImplementedError
+
+    def read(self, at: int, size: int) -> bytes:
+        if not 0 <= at - self._start < len(self._block):
+            ahead = self.step
+            if at == self._start + len(self._block):
+                ahead = min(max(ahead, 2 * len(self._block)), _MOST_STEPS * self.step)
+            wanted = max(size, ahead)
+            if self.file.size is not None:
+                wanted = min(wanted, self.file.size - at)
+            self._start, self._block = self.fetch(at, wanted)
+        return self._block[at - self._start : at - self._start + size]
+
+
+class FsspecConnection(BufferedConnection):
+    """Any file system. It is asked for the file's version after each block."""
+
+    _handle: Any = None
+    _whole: bytes | None = None
+
+    def fetch(self, at: int, size: int) -> tuple[int, bytes]:
+        try:
+            with exclusive(self.file.filesystem):
+                fetched = self._fetch(at, size)
+        except Exception:
+            # A file that has shrunk gives errors of many kinds.
+            with contextlib.suppress(OSError):
+                self.verify()
+            raise
+        self.verify()
+        return fetched
+
+    def _fetch(self, at: int, size: int) -> tuple[int, bytes]:
+        file, filesystem = self.file, self.file.filesystem
+        if file.size is None:
+            if self._whole is None:
+                self._whole = bytes(filesystem.cat_file(file.path))
+            return 0, self._whole
+        if _is_async(filesystem):
+            return at, bytes(self._await(filesystem._cat_file(file.path, start=at, end=at + size), size))
+        if self._handle is None:
+            self._handle = filesystem.open(file.path, "rb")
+        self._handle.seek(at)
+        return at, self._handle.read(size)
+
+    def _await(self, request: Coroutine[Any, Any, T], size: int = 0) -> T:
+        limited = asyncio.wait_for(request, _REQUEST_SECONDS + size / _SLOWEST_RATE)
+        return wait_for(limited, self.file.filesystem, self.file.retries)
+
+    def verify(self) -> None:
+        file, filesystem = self.file, self.file.filesystem
+        with exclusive(filesystem):
+            filesystem.invalidate_cache(file.path)
+            if _is_async(filesystem):
+                details = self._await(filesystem._info(file.path))
+            else:
+                details = filesystem.info(file.path)
+            size, version = size_and_version(filesystem, details)
+        check_size(file.name, file.size, size)
+        check_remote(file.name, file.version, version)
+
+    def close(self) -> None:
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            with exclusive(self.file.filesystem):
+                handle.close()
+
+
+def _is_async(filesystem: Any) -> bool:
+    """Whether its coroutines, which fsspec names with a leading underscore, can be used."""
+    return bool(type(filesystem).async_impl) and not hasattr(filesystem, "fs")
+
+
+class S3Connection(FsspecConnection):
+    """An answer from S3 names the version that it is a part of, so one request a block is enough."""
+
+    def fetch(self, at: int, size: int) -> tuple[int, bytes]:
+        try:
+            return at, wait_for(self._get(at, size), self.file.filesystem, self.file.retries)
+        except OSError as error:
+            if "InvalidRange" in str(error.__cause__):
+                self.verify()
+            raise
+
+    async def _get(self, at: int, size: int) -> bytes:
+        file, filesystem = self.file, self.file.filesystem
+        bucket, key, version = filesystem.split_path(file.path)
+        options = {**filesystem.req_kw, **({"VersionId": version} if version else {})}
+        response = await filesystem._call_s3(
+            "get_object", Bucket=bucket, Key=key, Range=f"bytes={at}-{at + size - 1}", **options
+        )
+        try:
+            total = response.get("ContentRange", "").rpartition("/")[2]
+            check_size(file.name, file.size, int(total) if total.isdigit() else None)
+            check_remote(file.name, file.version, remote_version({"ETag": response.get("ETag")}))
+            return bytes(await response["Body"].read())
+        finally:
+            response["Body"].close()

@@ -1,0 +1,160 @@
+"""Trying a request again after a fault that may pass."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+from pipeline.data.chunk import Stopped
+from pipeline.definition.context import Context
+from pipeline.errors import PipelineError
+from runners import Queue, ThreadRunner
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.05
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10
+_LONGEST_RETRY_AFTER = 300
+_LASTING = (
+    *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError),
+    *(ImportError, TypeError, ValueError, MemoryError, PipelineError),
+)
+
+R = TypeVar("R")
+
+REQUESTS = 32
+_AHEAD_BYTES = 128 << 20
+# More are queued than there are threads, so that one slow answer does not leave the others idle.
+_QUEUED = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Retries:
+    """How many further tries a request gets. Waiting ends as soon as `cancelled()` is true."""
+
+    count: int = 0
+    cancelled: Callable[[], bool] = bool
+
+    def __reduce__(self) -> Any:
+        # The run that can be cancelled is in this process only.
+        return Retries, (self.count,)
+
+    def check(self) -> None:
+        if self.cancelled():
+            raise Stopped
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self.check()
+            time.sleep(min(left, POLL_SECONDS))
+
+
+def retrying(action: Callable[[], T], retries: Retries) -> T:
+    """The result of `action`, which is tried again after faults that may pass, with growing pauses."""
+    pause = _FIRST_PAUSE
+    for _ in range(retries.count):
+        try:
+            return action()
+        except Exception as error:
+            if is_lasting(error):
+                raise
+            asked = _retry_after(error)
+        retries.sleep(max(pause, min(asked, _LONGEST_RETRY_AFTER)))
+        pause = min(4 * pause, _LONGEST_PAUSE)
+    return action()
+
+
+def is_lasting(error: BaseException) -> bool:
+    """Whether another try would meet the same fault."""
+    if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, OSError):
+        # fsspec reports any failure to reach an HTTP server as a missing file, caused by the real one.
+        return is_lasting(error.__cause__)
+    for fault in (error.__cause__, error):
+        # aiohttp's name for it, and gcsfs's.
+        status = getattr(fault, "code" if type(fault).__name__ == "HttpError" else "status", None)
+        if isinstance(status, int) and status >= 400:
+            return status < 500 and status not in (408, 429)
+    return isinstance(error, _LASTING) or type(error).__name__ == "NoCredentialsError"
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds that an HTTP server asked for, as a number or as a date."""
+    from email.utils import parsedate_to_datetime
+
+    value = (getattr(error.__cause__ or error, "headers", None) or {}).get("Retry-After", "")
+    with contextlib.suppress(ValueError):
+        return float(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+    return 0
+
+
+def each(context: Context, request: Callable[[T], R], items: Iterable[T], at_once: bool) -> list[R]:
+    """The result of `request` for each item, made one after another or, if `at_once`, by several threads."""
+    if not at_once:
+        return list(map(request, items))
+    with contextlib.closing(ahead(context, request, items)) as outcomes:
+        return [outcome.result() for outcome in outcomes]
+
+
+def ahead(
+    context: Context,
+    request: Callable[[T], R],
+    items: Iterable[T],
+    workers: int = REQUESTS,
+    size: Callable[[T], int] = lambda _: 0,
+) -> Generator[concurrent.futures.Future[R]]:
+    """The outcome of `request` for each item, once it is there. Close the generator to end its threads.
+
+    The results that wait are bounded in number, and by the sum of their items' `size`.
+    """
+    tasks: Queue[Callable[[], None]] = Queue(_QUEUED * workers)
+    waiting: collections.deque[tuple[concurrent.futures.Future[R], int]] = collections.deque()
+    held = started = 0
+
+    def work() -> None:
+        for task in tasks:
+            if not dropped:
+                task()
+
+    def submit(item: T) -> concurrent.futures.Future[R]:
+        future: concurrent.futures.Future[R] = concurrent.futures.Future()
+
+        def task() -> None:
+            try:
+                future.set_result(request(item))
+            except (Exception, Stopped) as error:
+                future.set_exception(error)
+
+        tasks.put_nowait(task)
+        return future
+
+    def oldest() -> concurrent.futures.Future[R]:
+        nonlocal held
+        future, weight = waiting.popleft()
+        while not concurrent.futures.wait([future], 0.05).done:
+            context.check()
+        held -= weight
+        return future
+
+    dropped = False
+    try:
+        for item in items:
+            weight = size(item)
+            while waiting and (len(waiting) >= _QUEUED * workers or held + weight > _AHEAD_BYTES):
+                yield oldest()
+            if started < workers:
+                context.coordinator.start(ThreadRunner(work, name=f"pipectl {context.name} request"))
+                started += 1
+            waiting.append((submit(item), weight))
+            held += weight
+        while waiting:
+            yield oldest()
+    finally:
+        dropped = True
+        tasks.close()

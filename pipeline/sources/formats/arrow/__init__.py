@@ -1,0 +1,1 @@
+"""The Parquet and Arrow sources."""

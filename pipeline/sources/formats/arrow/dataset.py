@@ -1,0 +1,353 @@
+"""Handing files to Arrow's readers, and telling a damaged file from a lack of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fnmatch
+import glob
+import itertools
+import re
+import urllib.parse
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from pipeline.data import exact, trees
+from pipeline.data.columns import Columns
+from pipeline.data.schema import Schema
+from pipeline.errors import DataError
+from pipeline.sources.filesystem.data_file import DataFile
+from pipeline.sources.filesystem.requests import retrying
+from pipeline.sources.formats.arrow.arrays import dtype_of, is_list, is_number, plain_type, to_numpy
+from pipeline.sources.formats.tables import (
+    MAX_COLUMNS,
+    Fields,
+    NeedsOption,
+    NoSuchColumn,
+    Weighed,
+    assemble,
+    needed,
+    refuse_stacking,
+)
+
+BLOCK_BYTES = 64 << 20
+"""The most that a piece may take once it is decoded, unless it is one row."""
+
+_STEP = 1 << 18
+# Arrow reports some failures to allocate as errors of the file.
+_NO_MEMORY = re.compile(
+    r"bad_alloc|alloc of size|allocation error|cannot allocate|out of memory|launch worker", re.IGNORECASE
+)
+
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+
+_types = pa.types
+_COLUMN_BYTES = 4096
+_UNITS = ("s", "ms", "us", "ns")
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+
+Plan = dict[str, str | list[str]]
+
+
+class DamagedArrowFile(DataError):
+    """Arrow cannot decode what a file holds."""
+
+
+@contextlib.contextmanager
+def decoding(prefix: str = "") -> Iterator[None]:
+    """Raise Arrow's errors as `DamagedArrowFile`, after `prefix`, unless they are for lack of memory."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
+        cause = f"{str(error).strip():.500}"
+        if _NO_MEMORY.search(cause):
+            raise MemoryError(cause) from error
+        raise DamagedArrowFile(prefix + cause) from error
+
+
+def open_seekable(file: DataFile) -> Any:
+    """A file's content, which can be read at any place. Close it when done."""
+    with file.open() as stream:
+        if not stream.plain:
+            buffer = pa.BufferOutputStream()
+            while data := stream.read1(_STEP):
+                buffer.write(data)
+            return pa.BufferReader(buffer.getvalue())
+    if file.filesystem is None:
+        return retrying(lambda: pa.OSFile(file.path), file.retries)
+    return file.open_stored()
+
+
+class Partitions(NamedTuple):
+    """`kinds` has each field's Arrow type, and `nulls` are the fields that some file has no value of."""
+
+    kinds: dict[str, Any]
+    nulls: frozenset[str]
+
+    @classmethod
+    def of(cls, files: Sequence[DataFile], given: object) -> Partitions:
+        """A folder that the path `given` names outright gives no field."""
+        found = [dict(pairs) for pairs in {tuple(_folders(file).items()): None for file in files}]
+        kinds = {}
+        for name in {name: None for values in found for name in values}:
+            if not (
+                isinstance(given, str) and re.search(f"{re.escape(name)}=[^*?[{{/]*(/|$)", _spelled(given))
+            ):
+                texts = (text for values in found if (text := values.get(name)) is not None)
+                kinds[name] = pa.int64() if all(map(_NUMBER.fullmatch, texts)) else pa.string()
+        return cls(kinds, frozenset(name for name in kinds for values in found if values.get(name) is None))
+
+    def values(self, file: DataFile) -> dict[str, str | int]:
+        return {
+            name: int(text) if self.kinds[name] == pa.int64() else text
+            for name, text in _folders(file).items()
+            if name in self.kinds and text is not None
+        }
+
+
+def _spelled(path: str) -> str:
+    return urllib.parse.unquote(path) if path.startswith(("http://", "https://")) else path
+
+
+def _folders(file: DataFile) -> dict[str, str | None]:
+    folders = list(itertools.takewhile(lambda folder: "=" in folder, _spelled(file.name).split("/")[-2::-1]))
+    pairs = [map(urllib.parse.unquote, folder.split("=", 1)) for folder in reversed(folders)]
+    return {name: None if value == _NO_VALUE else value for name, value in pairs}
+
+
+class FileSchema(NamedTuple):
+    """What is known of a file without reading all its rows.
+
+    `nulls` are the dotted paths that are missing in some rows, and `empty` the columns without any value.
+    `instants` are columns of timestamps that are in UTC, though their type names no zone.
+    """
+
+    name: str
+    schema: Any
+    nulls: Collection[str] = ()
+    empty: Collection[str] = ()
+    instants: Collection[str] = ()
+    has_rows: bool = True
+
+
+def too_many_columns(name: str) -> NeedsOption:
+    return NeedsOption(
+        f"{name} has more columns than the limit of {MAX_COLUMNS:,}; store many numbers as one list", "path"
+    )
+
+
+def may_need(fields: Fields) -> Callable[[str], bool]:
+    """Tells whether the options can pick a column of some name, whatever other columns there are."""
+    if fields.columns is None:
+        return lambda _: True
+    groups = (fields.columns, *(fields.stack or {}).values())
+    names = {name for group in groups for name in ([group] if isinstance(group, str) else group)}
+    patterns = list(filter(glob.has_magic, names))
+    return lambda name: name in names or any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@dataclasses.dataclass(frozen=True)
+class JoinedTable:
+    """`kinds` has the type of each column that is read, and `nulls` the paths that are missing somewhere.
+
+    `constants` are columns that a file need not store, because all its rows have the same value in them.
+    """
+
+    fields: Fields
+    plan: Plan
+    kinds: dict[str, Any]
+    nulls: frozenset[str]
+    constants: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        headers: Iterable[FileSchema],
+        fields: Fields,
+        constants: Mapping[str, Any],
+        nulls: Collection[str],
+    ) -> JoinedTable:
+        """`constants` gives their types. Raises `NeedsOption` if the options or the types do not fit."""
+        distinct: dict[Any, FileSchema] = {}
+        nulls = set(nulls)
+        for header in headers:
+            nulls.update(header.nulls)
+            form = (
+                header.schema.remove_metadata().serialize().to_pybytes(),
+                tuple(header.empty),
+                header.has_rows,
+            )
+            distinct.setdefault(form, header._replace(nulls=()))
+        if not distinct:
+            return cls(fields, {}, {}, frozenset(), ())
+        files = list(distinct.values())
+        names = dict.fromkeys(itertools.chain(*(file.schema.names for file in files), constants))
+        if len(names) > MAX_COLUMNS:
+            raise too_many_columns("the table that these files make")
+        # A file without rows, which jobs often write, lacks no value.
+        filled = [file for file in files if file.has_rows]
+        plan = _plan(fields, names, filled, constants)
+        kinds = _kinds(needed(plan), files, constants)
+        for file in filled:
+            nulls.update(_lacking({**constants, **_members(file.schema)}, kinds, ""))
+        refuse_stacking(plan, [n for n, kind in kinds.items() if not is_number(kind) and kind != pa.null()])
+        return cls(fields, plan, kinds, frozenset(nulls), tuple(constants))
+
+    def schema(self) -> Schema:
+        single = {field: self.kinds[field] for field, source in self.plan.items() if isinstance(source, str)}
+        return Schema.of_fields({name: self._schema(kind, name, False) for name, kind in single.items()})
+
+    def _schema(self, kind: Any, path: str, nullable: bool) -> Schema:
+        nullable = nullable or path in self.nulls
+        if _types.is_struct(kind):
+            members = _members(kind).items()
+            return Schema.of_fields({n: self._schema(k, trees.extend(path, n), nullable) for n, k in members})
+        return Schema(dtype_of(kind) if nullable and kind != pa.null() else None, getattr(kind, "tz", None))
+
+    def piece_bytes(self) -> int:
+        """The least size of a piece in which the work for each column is small beside that for its cells."""
+        return min(_COLUMN_BYTES * len(self.kinds), BLOCK_BYTES)
+
+    def stored(self, schema: Any) -> list[str]:
+        """The columns to read from a file that has `schema`."""
+        names = schema.names
+        present = dict.fromkeys(names)
+        if len(present) < len(names):
+            for name in self.kinds:
+                if len(schema.get_all_field_indices(name)) > 1:
+                    raise DataError(f'several columns are named "{name}"; leave them out with columns=')
+        return [name for name in self.kinds if name in present]
+
+    def columns(self, batch: Any, constants: Mapping[str, Any]) -> Columns:
+        """The items in a record batch of a file, whose values of the `constants` are given."""
+        return Columns(assemble(self.plan, self._leaves(batch, constants), self.nulls), len(batch))
+
+    def _leaves(self, batch: Any, constants: Mapping[str, Any]) -> dict[str, Any]:
+        given = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name in self.kinds.keys() - given.keys():
+            given[name] = pa.repeat(constants.get(name), len(batch))
+        return {name: to_numpy(given[name], kind) for name, kind in self.kinds.items()}
+
+    def own_plan(self, schema: Any) -> Plan:
+        """The plan that the options make of one file's columns alone, with none of them hidden."""
+        try:
+            return self.fields.plan(dict.fromkeys([*schema.names, *self.constants]))
+        except NoSuchColumn:
+            return self.plan
+
+    def weighed(self, batch: Any, constants: Mapping[str, Any], own_plan: Plan) -> Columns:
+        """As `columns`, but counting as the memory that the rows have in order version 1."""
+        leaves = self._leaves(batch, constants)
+        stored = leaves | dict(zip(batch.schema.names, map(_unjoined, batch.columns), strict=True))
+        weight = Columns(assemble(own_plan, stored, self.nulls), len(batch))
+        return Weighed(assemble(self.plan, leaves, self.nulls), weight)
+
+
+def _unjoined(column: Any) -> Any:
+    """A column by itself, with Python's values where a struct or a list has gaps."""
+    if _types.is_struct(column.type) and column.type.num_fields and not column.null_count:
+        return {
+            field.name: _unjoined(child) for field, child in zip(column.type, column.flatten(), strict=True)
+        }
+    gaps = _types.is_struct(column.type) or (is_list(column.type) and column.flatten().null_count)
+    return exact.objects(column.to_pylist()) if gaps else to_numpy(column)
+
+
+def _plan(
+    fields: Fields, names: Collection[str], files: list[FileSchema], constants: Collection[str]
+) -> Plan:
+    """No pattern of `stack` takes pandas' index. One without a name is not a field of its own either."""
+    unnamed = set(filter(_UNNAMED_INDEX.fullmatch, names))
+    index = unnamed.union(*map(_pandas_index, files))
+    plan = fields.plan(names, index)
+    for file in files if len(files) > 1 else ():
+        fields.check_file(plan, [*file.schema.names, *constants], index)
+    groups = {field: source for field, source in plan.items() if isinstance(source, list)}
+    return Fields(fields.columns, groups).plan(names, unnamed)
+
+
+def _pandas_index(file: FileSchema) -> list[str]:
+    try:
+        return [name for name in file.schema.pandas_metadata["index_columns"] if isinstance(name, str)]
+    except (TypeError, KeyError, ValueError):
+        return []
+
+
+def _members(kind: Any) -> dict[str, Any]:
+    return {field.name: plain_type(field.type) for field in kind}
+
+
+def _kinds(names: list[str], files: list[FileSchema], constants: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, dict[Any, FileSchema]] = {name: {} for name in names}
+    for file in files:
+        for name, kind in _members(file.schema).items():
+            if name in found:
+                found[name].setdefault((kind, name in file.empty), file)
+    kinds = {}
+    for name, types in found.items():
+        # Writers give a column without values any type, such as float64 for one of text.
+        telling = [(kind, file) for (kind, empty), file in types.items() if not empty]
+        if not telling:
+            kinds[name] = next(iter(types))[0] if types else constants[name]
+            continue
+        zoned = any(getattr(kind, "tz", None) for kind, _ in telling)
+        kinds[name], first = pa.null(), telling[0]
+        for kind, file in telling:
+            if zoned and name in file.instants and _types.is_timestamp(kind) and kind.tz is None:
+                kind = pa.timestamp(kind.unit, "UTC")
+            if (joined := _joined(kinds[name], kind)) is None:
+                raise NeedsOption(
+                    f'column "{name}" is {first[0]} in {first[1].name} but {kind} in {file.name}, and no '
+                    "type holds both; leave it out with columns, or read the files apart and convert it",
+                    "columns",
+                )
+            kinds[name] = joined
+    return kinds
+
+
+def _joined(one: Any, other: Any) -> Any:
+    """The type for the values of two plain types, or `None` if they mean different things."""
+    if one == other or _types.is_null(other):
+        return one
+    if _types.is_null(one):
+        return other
+
+    def both(test: Any) -> bool:
+        return bool(test(one) and test(other))
+
+    if both(is_number):
+        return pa.from_numpy_dtype(exact.joined_dtype([dtype_of(one), dtype_of(other)]))
+    if both(_types.is_struct):
+        left, right, null = _members(one), _members(other), pa.null()
+        members = {name: _joined(left.get(name, null), right.get(name, null)) for name in left | right}
+        return None if any(kind is None for kind in members.values()) else pa.struct(members)
+    if both(is_list):
+        inner = _joined(one.value_type, other.value_type)
+        sizes = {getattr(kind, "list_size", -1) for kind in (one, other)}
+        return None if inner is None else pa.list_(inner, sizes.pop() if len(sizes) == 1 else -1)
+    if both(_types.is_duration):
+        return pa.duration(max(one.unit, other.unit, key=_UNITS.index))
+    if both(lambda kind: _types.is_timestamp(kind) or _types.is_date(kind)):
+        zones = {getattr(kind, "tz", None) for kind in (one, other)}
+        unit = max((getattr(kind, "unit", "ms") for kind in (one, other)), key=_UNITS.index)
+        if len(zones) == 1:
+            return pa.timestamp(unit, zones.pop())
+        # A time without a zone is a reading of some clock, and not an instant.
+        return None if None in zones else pa.timestamp(unit, "UTC")
+    # These become Python's own objects, which have no width or unit.
+    return one if both(_types.is_decimal) or both(_types.is_time) or both(_types.is_map) else None
+
+
+def _lacking(own: Mapping[str, Any], kinds: Mapping[str, Any], path: str) -> Iterable[str]:
+    """The dotted paths of `kinds` that a file with the types `own` has no values for."""
+    for name, kind in kinds.items():
+        mine = own.get(name, pa.null())
+        if _types.is_null(mine):
+            yield trees.extend(path, name)
+        elif _types.is_struct(mine) and _types.is_struct(kind):
+            yield from _lacking(_members(mine), _members(kind), trees.extend(path, name))

@@ -1,0 +1,122 @@
+"""The source that reads Parquet files."""
+
+from __future__ import annotations
+
+import json
+import pathlib
+import posixpath
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.definition.context import Context
+from pipeline.errors import describe_exception
+from pipeline.registry import register
+from pipeline.sources.filesystem.data_file import DataFile, without_secrets
+from pipeline.sources.filesystem.remote import exclusive
+from pipeline.sources.filesystem.requests import retrying
+from pipeline.sources.formats.tables import Fields, NeedsOption, TableSource
+from pipeline.sources.reading.format import Format
+
+
+@register
+class ParquetSource(TableSource, kind="parquet"):
+    """Rows of Parquet files, as dicts. Only the `columns` asked for are read.
+
+    Folders named `NAME=VALUE` below the given path add those fields.
+    """
+
+    suffixes = (".parquet", ".parq", ".pq")
+
+    def format(self, files: Sequence[DataFile], context: Context) -> Format:
+        from pipeline.sources.formats.arrow.parquet import RowGroups
+
+        if files[0].pipe:
+            raise self.refuse(
+                f"a Parquet file is read from its end, which {files[0].name} does not allow", "path"
+            )
+        try:
+            return RowGroups.survey(files, Fields(self.columns, self.stack), self.path, context)
+        except NeedsOption as error:
+            raise self.refuse(error.message, error.option) from None
+
+
+@register
+class ArrowSource(TableSource, kind="arrow"):
+    """Rows of Arrow IPC files and streams, and of Feather files, as dicts.
+
+    A folder that Hugging Face's `save_to_disk` wrote gives the rows of that data set. If it holds several
+    splits, give the folder of one.
+    """
+
+    suffixes = (".arrow", ".arrows", ".feather", ".ipc")
+
+    def find(self, context: Context) -> list[DataFile]:
+        named = {posixpath.basename(location.rstrip("/")) for location in self._locations()}
+        files = super().find(context)
+        folders: dict[str, list[DataFile]] = {}
+        for file in files:
+            if posixpath.basename(file.path) not in named:
+                folders.setdefault(posixpath.dirname(file.path), []).append(file)
+        # A glob, or a file's name, asks for just what it matches.
+        whole = not any("*" in name or name.endswith(".arrow") for name in named)
+        unlisted: set[str] = set()
+        unnamed_splits: dict[str, list[DataFile]] = {}
+        for folder, inside in folders.items():
+            if (listed := self._saved_files(folder, inside, whole)) is not None:
+                unlisted.update(file.path for file in inside if posixpath.basename(file.path) not in listed)
+                if whole and posixpath.basename(folder) not in named:
+                    unnamed_splits.setdefault(posixpath.dirname(folder), []).append(inside[0])
+        for parent, splits in unnamed_splits.items():
+            if len(splits) > 1 and self._json(splits[0], f"{parent}/dataset_dict.json") is not None:
+                names = [posixpath.dirname(file.name) for file in splits]
+                listed_names = ", ".join(map(posixpath.basename, names))
+                raise self.refuse(
+                    f"the data set has the splits {listed_names}, which would be mixed; give the folder of "
+                    f'one, such as "{names[0]}", or a list of those that you want',
+                    "path",
+                )
+        return [file for file in files if file.path not in unlisted]
+
+    def _saved_files(self, folder: str, inside: list[DataFile], whole: bool) -> set[str] | None:
+        """The names of the files of the data set that was saved in `folder`, if `inside` has some of them.
+
+        The folder may also hold the caches of later calls of `map`, and the shards of an earlier save.
+        """
+        found = {posixpath.basename(file.path) for file in inside}
+        if not any(name.startswith(("data-", "dataset.")) for name in found):
+            return None
+        try:
+            state = self._json(inside[0], f"{folder}/state.json")
+            listed = {entry["filename"] for entry in state["_data_files"]}
+        except (KeyError, TypeError):
+            return None
+        shown = posixpath.dirname(inside[0].name) or "."
+        if state.get("_indices_data_files"):
+            raise self.refuse(f'"{shown}" picks its rows by an index file; load it and save it again', "path")
+        if whole and (lost := listed - found):
+            raise self.refuse(f'"{shown}" lacks {min(lost)}, which its state.json lists', "path")
+        return listed if listed & found else None
+
+    def _json(self, neighbour: DataFile, path: str) -> Any:
+        """The value in the file at `path` of the file system of `neighbour`, or `None` if there is none."""
+        filesystem = neighbour.filesystem
+        try:
+            if filesystem is None:
+                return json.loads(pathlib.Path(path).read_bytes())
+            with exclusive(filesystem):
+                return json.loads(retrying(lambda: filesystem.cat_file(path), neighbour.retries))
+        except FileNotFoundError:
+            return None
+        except Exception as error:
+            message = f'"{path}" cannot be read: {describe_exception(error)}'
+            raise self.refuse(without_secrets(message), "path") from None
+
+    def format(self, files: Sequence[DataFile], context: Context) -> Format:
+        from pipeline.sources.formats.arrow.ipc import RecordBatches
+
+        if files[0].pipe:
+            raise self.refuse(f"Arrow data is read from files, not from {files[0].name}", "path")
+        try:
+            return RecordBatches.survey(files, Fields(self.columns, self.stack), self.path, context)
+        except NeedsOption as error:
+            raise self.refuse(error.message, error.option) from None

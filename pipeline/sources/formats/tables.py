@@ -1,0 +1,200 @@
+"""The options that every source of named columns has."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+
+from pipeline.data import exact
+from pipeline.data.columns import Columns
+from pipeline.data.keys import Index
+from pipeline.errors import DataError, did_you_mean
+from pipeline.sources.file_source import FileSource
+
+MAX_COLUMNS = 100_000
+_HINTED_NAMES = 2000
+
+
+class TableSource(FileSource):
+    """`columns` are the ones to read. `stack` makes fields that each hold several columns, as one array.
+
+    Both take names, or patterns such as `pixel*`, whose matches come in the file's order.
+    """
+
+    _: KW_ONLY
+    columns: str | Sequence[str] | None = None
+    stack: Mapping[str, str | Sequence[str]] | None = None
+
+    def validate(self) -> None:
+        if self.columns is not None and not self.columns and not self.stack:
+            raise self.refuse("columns is empty, so the items would be too", "columns")
+        for field, names in (self.stack or {}).items():
+            if not names:
+                raise self.refuse(f'stack gives no columns for "{field}"', "stack")
+
+
+class NeedsOption(DataError):
+    """A file cannot be read until `option` is set, or set otherwise."""
+
+    def __init__(self, message: str, option: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+
+class NoSuchColumn(NeedsOption):
+    """An option names a column that the files lack."""
+
+    def __init__(self, message: str, option: str = "columns") -> None:
+        super().__init__(message, option)
+
+
+def matching(
+    patterns: str | Iterable[str], names: Collection[str], option: str, hidden: Collection[str] = ()
+) -> list[str]:
+    """The names that each of `patterns` is or matches, in turn. No pattern matches a `hidden` name."""
+    known, found = dict.fromkeys(names), []
+    for pattern in _listed(patterns):
+        matches = [pattern] if pattern in known else _matches(pattern, known, hidden)
+        if not matches:
+            hint = did_you_mean(pattern, itertools.islice(known, _HINTED_NAMES))
+            raise NoSuchColumn(
+                f'{option} names "{pattern}", but there is no such column; {hint:.400}', option
+            )
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def _listed(patterns: str | Iterable[str]) -> Iterable[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def _matches(pattern: str, names: Iterable[str], hidden: Collection[str]) -> list[str]:
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern) and name not in hidden]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """The `columns` and `stack` options of a table."""
+
+    columns: str | Sequence[str] | None
+    stack: Mapping[str, str | Sequence[str]] | None
+
+    def plan(self, names: Collection[str], hidden: Collection[str] = ()) -> dict[str, str | list[str]]:
+        """Each field of an item, with the column or the list of columns that it is made of.
+
+        `names` are the columns of all the files. The `hidden` ones, such as pandas' index, are read only if
+        an option gives their very name.
+        """
+        groups = {
+            field: matching(patterns, names, "stack", hidden)
+            for field, patterns in (self.stack or {}).items()
+        }
+        if self.columns is None:
+            taken = {*hidden, *itertools.chain(*groups.values())}
+            single = [name for name in names if name not in taken]
+        else:
+            single = matching(self.columns, names, "columns", hidden)
+        for name in groups.keys() & single:
+            raise NoSuchColumn(f'stack would make a field "{name}", but a column has that name', "stack")
+        return {**groups, **{name: name for name in single}}
+
+    def check_file(
+        self, plan: Mapping[str, str | list[str]], names: Collection[str], hidden: Collection[str] = ()
+    ) -> None:
+        """Raise `NoSuchColumn` if a pattern of `stack` matches other columns in a file than in `plan`."""
+        for field, patterns in (self.stack or {}).items():
+            planned = set(plan[field])
+            for pattern in [pattern for pattern in _listed(patterns) if pattern not in planned]:
+                here, elsewhere = _matches(pattern, names, hidden), _matches(pattern, planned, hidden)
+                for name in sorted(set(here) ^ set(elsewhere))[:1]:
+                    raise NoSuchColumn(
+                        f'"{pattern}" in stack matches column "{name}", which only some of the files have; '
+                        "list the columns by name, and one that a file lacks is missing there",
+                        "stack",
+                    )
+
+
+def needed(plan: Mapping[str, str | list[str]]) -> list[str]:
+    groups = ([source] if isinstance(source, str) else source for source in plan.values())
+    return list(dict.fromkeys(name for group in groups for name in group))
+
+
+def refuse_stacking(plan: Mapping[str, str | list[str]], others: Sequence[str]) -> None:
+    """Raise `NoSuchColumn` if one of `others`, the columns that are not numbers, is to be stacked."""
+    refused = set(others)
+    for field, source in plan.items():
+        for name in source if isinstance(source, list) else ():
+            if name in refused:
+                message = f'column "{name}" cannot be stacked in "{field}": its cells are not all numbers'
+                raise NoSuchColumn(message, "stack")
+
+
+def assemble(
+    plan: Mapping[str, str | list[str]], leaves: Mapping[str, Any], nullable: Collection[str] = ()
+) -> dict[str, Any]:
+    """The fields of `plan`. `nullable` is the set of the columns that are known to have missing cells."""
+    stacked = [name for source in plan.values() if isinstance(source, list) for name in source]
+    refuse_stacking(plan, [name for name in stacked if not _is_numbers(leaves[name])])
+    return {
+        field: leaves[source]
+        if isinstance(source, str)
+        else _stacked([leaves[name] for name in source], any(name in nullable for name in source))
+        for field, source in plan.items()
+    }
+
+
+def _is_numbers(leaf: Any) -> bool:
+    if not isinstance(leaf, np.ndarray) or leaf.ndim != 1:
+        return False
+    if leaf.dtype.kind == "O":
+        return all(cell is None or isinstance(cell, int | float | np.number) for cell in leaf.tolist())
+    return leaf.dtype.kind in "biuf"
+
+
+def _stacked(leaves: list[Any], nullable: bool) -> Any:
+    """An array for each row. Its dtype does not depend on which other rows are read with it."""
+    dtype = exact.joined_dtype(list({leaf.dtype for leaf in leaves}))
+    others = (leaf for leaf in leaves if leaf.dtype != dtype)
+    if dtype is not None and not any(exact.misfits(leaf, dtype).any() for leaf in others):
+        matrix: Any = np.ascontiguousarray(np.array(leaves, dtype).T)
+        if gaps := any(type(leaf) is not np.ndarray for leaf in leaves):
+            matrix = np.ma.MaskedArray(matrix, np.array(list(map(np.ma.getmaskarray, leaves))).T.copy())
+        matrix = _with_nan(matrix, nullable)
+        if matrix.dtype.kind != "O" and (nullable or not gaps or dtype.kind == "f"):
+            return matrix
+    rows = map(exact.from_cells, zip(*map(exact.cells, leaves), strict=True))
+    return exact.objects([_with_nan(row, nullable) for row in rows])
+
+
+def _with_nan(values: Any, nullable: bool) -> Any:
+    if values.dtype.kind == "O" and np.ma.getmaskarray(values).all():
+        return exact.unknown(values.shape)
+    return exact.nan_filled(values) if nullable and values.dtype.kind in "biu" else exact.filled(values)
+
+
+class Weighed(Columns):
+    """A piece's items, which count as the memory of `weight`: the same rows as their file stores them.
+
+    The windows of a streamed shuffle go by that memory. If a filled, widened or hidden column changed it, a
+    stored position would stand for other records.
+    """
+
+    __slots__ = ("_weight",)
+
+    def __init__(self, tree: Any, weight: Columns) -> None:
+        super().__init__(tree, len(weight))
+        self._weight = weight
+
+    @property
+    def nbytes(self) -> int:
+        return self._weight.nbytes
+
+    def take(self, index: Index) -> Columns:
+        taken = super().take(index)
+        return Weighed(taken.tree, self._weight.take(index)) if isinstance(index, range) else taken

@@ -1,0 +1,69 @@
+"""The source that reads plain text, a line at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Sequence
+from dataclasses import KW_ONLY
+
+from pipeline.data.columns import Columns, objects
+from pipeline.definition.context import Context
+from pipeline.registry import register
+from pipeline.sources.file_source import FileSource
+from pipeline.sources.filesystem.data_file import DataFile
+from pipeline.sources.formats.lines import Coding, Encoding, LineFormat, LineRun, check_encoding, read_runs
+from pipeline.sources.reading.format import Cursor, Format, Piece
+
+
+@dataclasses.dataclass(frozen=True)
+class Lines(LineFormat):
+    """A record on each line. A subclass gives `piece` to make something else of them than text."""
+
+    keep_blank: bool = False
+
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
+        coding = self.encoding.of(file)
+        blank = b"" if self.keep_blank else b" \t\r\n"
+        return coding, read_runs(file, coding, start, size, blank=blank, patience=self.patience)
+
+    def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        coding, runs = self.runs(file, start, size)
+        with contextlib.closing(runs):
+            for run in runs:
+                yield self.piece(file, run.as_utf8(coding))
+
+    def piece(self, file: DataFile, run: LineRun) -> Piece:
+        lines = split_lines(run)
+        return Piece(
+            Columns({"text": objects(lines)}, len(lines)), run.rows, run.after, run.lines, run.faults
+        )
+
+
+def split_lines(run: LineRun) -> list[str]:
+    return run.buffer.decode().replace("\r\n", "\n").split("\n")[:-1]
+
+
+class EncodedSource(FileSource):
+    """A source of text files, which are UTF-8 unless `encoding` names another."""
+
+    _: KW_ONLY
+    encoding: str | None = None
+
+    def validate(self) -> None:
+        check_encoding(self, self.encoding)
+
+
+@register
+class TextSource(EncodedSource, kind="text"):
+    """`{"text": line}` for each line, without its line break. `skip_blank` leaves out blank ones.
+
+    The files are UTF-8 unless `encoding` names another.
+    """
+
+    suffixes = (".txt", ".text")
+    _: KW_ONLY
+    skip_blank: bool = False
+
+    def format(self, files: Sequence[DataFile], context: Context) -> Format:
+        return Lines(Encoding(self.encoding, files), context.shuffle, keep_blank=not self.skip_blank)

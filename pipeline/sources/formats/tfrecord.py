@@ -1,0 +1,124 @@
+"""The TFRecord source."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+from pipeline.data.schema import Schema
+from pipeline.definition.context import Context
+from pipeline.errors import DataError, did_you_mean
+from pipeline.formats.example import UnexpectedList, decode_example, read_features
+from pipeline.formats.framing import FramingError, RecordReader
+from pipeline.registry import register
+from pipeline.sources.file_source import FileSource
+from pipeline.sources.filesystem.data_file import ByteStream, DataFile
+from pipeline.sources.formats.sampling import sampled_files, sampled_schema
+from pipeline.sources.reading.format import Cursor, Format, RecordFormat
+
+_SURVEY_RECORDS = 2048
+_SURVEY_BYTES = 1 << 20
+
+
+@register
+class TFRecordSource(FileSource, kind="tfrecord"):
+    """Read `tf.train.Example` or `SequenceExample` records, with their checksums verified.
+
+    A feature is either one value in every record, or an array or a list of bytes in every record. It is the
+    latter if it is in `lists`, or has several values in one of the files' first records; several values in
+    any other feature are an error. `fields` keeps only some features. With `raw`, an item is
+    `{"data": bytes}`, whatever the records hold.
+    """
+
+    suffixes = (".tfrecord", ".tfrecords", ".tfrec")
+    _: KW_ONLY
+    fields: Sequence[str] | None = None
+    lists: Sequence[str] | None = None
+    raw: bool = False
+
+    def validate(self) -> None:
+        super().validate()
+        if self.raw and (self.fields is not None or self.lists is not None):
+            raise self.refuse("raw records have no features, so fields and lists do not apply", "raw")
+
+    def format(self, files: Sequence[DataFile], context: Context) -> Format:
+        if self.raw:
+            return _Records()
+        longest = _longest(files)
+        # A feature that has only been seen empty is no single value either.
+        lists = {*(self.lists or ()), *(name for name, length in longest.items() if length not in (1, None))}
+        return _ExampleFormat(self.fields, frozenset(lists), frozenset(longest))
+
+
+class _Records(RecordFormat):
+    def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
+        reader = RecordReader(types.SimpleNamespace(read=stream.read1), offset=start.offset, index=start.row)
+        while True:
+            try:
+                for payload in reader:
+                    yield payload, reader.offset
+                return
+            except FramingError as error:
+                if error.problem != "bad body":
+                    foreign = error.problem == "bad header" and not error.offset
+                    hint = "; is this a TFRecord file?" if foreign else ""
+                    raise DataError(error.message + hint) from None
+                yield error, reader.offset
+
+    def decode(self, record: bytes) -> Any:
+        return {"data": record}
+
+
+@dataclasses.dataclass
+class _ExampleFormat(_Records):
+    """`known` are the features that the first records have."""
+
+    fields: Sequence[str] | None
+    lists: frozenset[str]
+    known: frozenset[str]
+
+    def schema(self, files: Sequence[DataFile]) -> Schema:
+        return sampled_schema(self, files, _SURVEY_RECORDS)
+
+    def decode(self, record: bytes) -> Any:
+        try:
+            row = decode_example(record, self.lists, self.fields, strict=True)
+        except UnexpectedList:
+            raise
+        except DataError as error:
+            raise DataError(f"not a valid tf.train.Example ({error}); raw=True gives its bytes") from None
+        if self.fields is None:
+            return row
+        for name in self.fields:
+            if name not in row and name not in self.known:
+                raise DataError(f'there is no feature "{name}"; {did_you_mean(name, self.known)}')
+        return {name: row.get(name) for name in self.fields}
+
+
+def _longest(files: Sequence[DataFile]) -> dict[str, int | None]:
+    """The most values of each feature in the first records of a few files; `None` if it has no list."""
+    longest: dict[str, int | None] = {}
+    chosen = sampled_files(files)
+    for file in chosen:
+        share = 1 if file is chosen[0] else len(chosen)
+        for features in _first_features(file, _SURVEY_RECORDS // share, _SURVEY_BYTES // share):
+            for name, values in features.items():
+                longest[name] = (
+                    longest.get(name) if values is None else max(len(values), longest.get(name) or 0)
+                )
+    return longest
+
+
+def _first_features(file: DataFile, records: int, size: int) -> Iterator[dict[str, Any]]:
+    # A bad record is reported when it is read in its turn.
+    with contextlib.suppress(DataError), file.open() as stream:
+        for count, (record, offset) in enumerate(_Records().records(stream, Cursor()), 1):
+            with contextlib.suppress(DataError):
+                if not isinstance(record, DataError):
+                    yield read_features(record)[0]
+            if count == records or offset > size or file.pipe:
+                break

@@ -1,0 +1,175 @@
+"""The source whose items are whole files."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
+
+from pipeline.data import columns
+from pipeline.data.chunk import Block
+from pipeline.data.columns import Data
+from pipeline.data.keys import Index, Key, Keys, RowKeys, as_array, join_keys, pick
+from pipeline.definition.context import Context
+from pipeline.definition.nodes import Reader
+from pipeline.definition.options import Role, Size
+from pipeline.errors import DataError
+from pipeline.registry import register
+from pipeline.sources.file_source import Located
+from pipeline.sources.filesystem.data_file import DataFile
+from pipeline.sources.filesystem.requests import REQUESTS, ahead
+from pipeline.sources.filesystem.versions import FileChanged
+from pipeline.sources.indexed import BLOCK_BYTES, IndexedReader
+from pipeline.sources.reading.remote_read import (
+    Delegable,
+    Loader,
+    Unread,
+    Unreadable,
+    Workers,
+    require_folder,
+    visible,
+)
+
+MAX_FILE = 2 << 30
+_FETCH_SECONDS = 0.02
+
+
+@register
+class Files(Located, kind="files"):
+    """`{"path": ..., "data": bytes}` for each file, as it is stored. `shuffle` permutes all of them.
+
+    `requests` is how many remote files are fetched at once.
+    """
+
+    _: KW_ONLY
+    requests: Annotated[Size, Role.TUNING] = REQUESTS
+
+    def open(self, context: Context) -> Reader:
+        files = self.find(context)
+        if files[0].pipe:
+            files[0].pipe.close()
+            raise self.refuse(
+                f"{files[0].name} is a stream, not a file; read it with text, csv or jsonl", "path"
+            )
+        if any(file.filesystem for file in files):
+            return _RemoteFilesReader(self, context, files)
+        return _FilesReader(self, context, files)
+
+
+class _FileKeys(Keys):
+    __slots__ = ("_epoch", "_files", "_index", "_source")
+
+    def __init__(self, source: str, epoch: int, files: Sequence[DataFile], index: Index) -> None:
+        self._source = source
+        self._epoch = epoch
+        self._files = files
+        self._index = index
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, i: int) -> Key:
+        number = int(self._index[i])
+        return Key(self._source, 0, self._epoch, self._files[number].name, number)
+
+    def take(self, index: Index) -> Keys:
+        return _FileKeys(self._source, self._epoch, self._files, pick(self._index, index))
+
+    def compact(self) -> Keys:
+        return join_keys([RowKeys(key.source, range(1), key.epoch, key.file, key.part) for key in self])
+
+
+def _read(file: DataFile) -> dict[str, Any]:
+    if (file.size or 0) > MAX_FILE:
+        raise DataError(f"the file has {file.size:,} bytes, over the limit of {MAX_FILE >> 30} GB")
+    return {"path": file.name, "data": file.read_stored()}
+
+
+class _UnreadFiles(Unread):
+    __slots__ = ("files",)
+
+    def __init__(self, files: list[DataFile]) -> None:
+        super().__init__(None, len(files))
+        self.files = files
+
+    @property
+    def nbytes(self) -> int:
+        return sum([file.size or 1 for file in self.files])
+
+    def take(self, index: Index) -> _UnreadFiles:
+        return _UnreadFiles(columns.rows_of(columns.take(self.files, index)))
+
+
+def _load(unread: _UnreadFiles) -> list[Any]:
+    items: list[Any] = []
+    for file in unread.files:
+        try:
+            items.append(_read(file))
+        except DataError as error:
+            items.append(Unreadable(error.message))
+        except FileChanged:
+            require_folder(file)
+            raise
+    return items
+
+
+class _FilesReader(IndexedReader, Delegable):
+    def __init__(self, source: Files, context: Context, files: Sequence[DataFile]) -> None:
+        super().__init__(context, len(files))
+        self._source = source
+        self._files = files
+        self._delegated = False
+
+    def delegate(self, workers: Workers) -> Loader | None:
+        self._delegated = visible(self._files[0], workers)
+        return _load if self._delegated else None
+
+    def identity(self) -> dict[str, Any]:
+        return self._source.describe(self._files, self.context)
+
+    def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
+        keys = _FileKeys(self.context.name, epoch, self._files, index)
+        if self._delegated:
+            return _UnreadFiles([self._files[number] for number in as_array(index).tolist()]), keys
+        items: list[Any] = []
+        room, deadline = BLOCK_BYTES, time.perf_counter() + _FETCH_SECONDS
+        self.context.working_on(lambda: keys[min(len(items), len(keys) - 1)])
+        for number in as_array(index).tolist():
+            try:
+                items.append(self._item(number))
+            except DataError as error:
+                if not items:
+                    error.key = keys[0]
+                    self.context.reject(error)
+                break
+            room -= len(items[-1]["data"])
+            if room <= 0 or time.perf_counter() > deadline:
+                break
+        self.context.working_on(None)
+        return items, keys.take(range(len(items)))
+
+    def _item(self, number: int) -> dict[str, Any]:
+        return _read(self._files[number])
+
+
+class _RemoteFilesReader(_FilesReader):
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        numbers, self._failed = self.upcoming(epoch, state or 0), dict[int, DataError]()
+        self._fetched = ahead(self.context, super()._item, numbers, self._source.requests, self._size)
+        with contextlib.closing(self._fetched):
+            yield from super().read(epoch, state)
+
+    def _size(self, number: int) -> int:
+        size = self._files[number].size
+        return BLOCK_BYTES if size is None else size
+
+    def _item(self, number: int) -> dict[str, Any]:
+        # A fetch stops before a bad file, and the next one asks for it again.
+        if number not in self._failed:
+            try:
+                return next(self._fetched).result()
+            except DataError as error:
+                self._failed[number] = error
+        raise self._failed[number]

@@ -1,0 +1,65 @@
+"""Tables and columns of pandas, Polars and Arrow that are in memory, as NumPy arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.copies import derives
+from pipeline.definition.context import Context
+from pipeline.errors import DefinitionError
+
+
+def without_table(value: Any) -> Any:
+    """A table or a column as arrays. Its own index would give columns, or go by labels."""
+    kind: type = type(value)
+    if derives(kind, "DataFrame", "pandas"):
+        _refuse_repeats(list(value.columns))
+        return {name: without_table(column) for name, column in value.items()}
+    if derives(kind, "Series", "pandas"):
+        plain = isinstance(value.dtype, np.dtype) and value.dtype.kind != "O"
+        if plain or not value.hasnans:
+            return value.to_numpy()
+        cells = value.astype(object).to_numpy(copy=True)
+        cells[value.isna().to_numpy()] = None
+        return cells
+    if derives(kind, "DataFrame", "polars") or derives(kind, "Series", "polars"):
+        return without_table(value.to_arrow())
+    if any(derives(kind, name, "pyarrow") for name in ("Table", "RecordBatch", "Array", "ChunkedArray")):
+        from pipeline.sources.formats.arrow.arrays import to_numpy
+
+        if not hasattr(value, "columns"):
+            return to_numpy(value)
+        _refuse_repeats(value.column_names)
+        return dict(zip(value.column_names, map(to_numpy, value.columns), strict=True))
+    return value
+
+
+def _refuse_repeats(names: list[Any]) -> None:
+    if len(set(names)) < len(names):
+        raise DefinitionError(f'the table has several columns named "{max(names, key=names.count)}"')
+
+
+def _parts(data: Any) -> list[Any]:
+    if not derives(type(data), "DataLoader", "torch"):
+        return [data]
+    samplers = data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None)
+    return [data, data.dataset, *samplers]
+
+
+def set_epoch(data: Any, epoch: int, context: Context) -> Any:
+    """Tell `data` which epoch begins, and return it. In a run of one epoch, what the user has set stands."""
+    if context.order_version > 1 and context.repeats:
+        for part in _parts(data):
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+    return data
+
+
+def has_own_order(iterable: Any) -> bool:
+    """Whether the items of `iterable` may come in another order each time."""
+    return any(
+        hasattr(part, "set_epoch") or type(part).__name__.endswith("RandomSampler")
+        for part in _parts(iterable)
+    )

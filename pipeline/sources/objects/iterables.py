@@ -1,0 +1,222 @@
+"""Reading a generator, an iterable or a `Queue`.
+
+The state is how many items had been yielded; the iterator's own last state before that, if it has one; how
+many items of a shuffled window are done; and a number of items with their checksum, to check a replay.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import anyio
+
+from pipeline.checkpoint.fingerprint.code import Code
+from pipeline.checkpoint.fingerprint.data import RunningChecksum
+from pipeline.data import columns
+from pipeline.data.chunk import Block
+from pipeline.data.keys import Key, RowKeys, as_array
+from pipeline.data.randomness import stable
+from pipeline.definition.context import Context
+from pipeline.definition.nodes import Reader
+from pipeline.errors import CheckpointError, DataError, StageError
+from pipeline.sources.objects.producer import IteratorProducer, Snapshot
+from runners import Queue, QueueClosed, size_of
+
+SHUFFLE_ITEMS = 10_000
+SHUFFLE_BYTES = 256 << 20
+_BLOCK = 1024
+
+_ADVICE = (
+    "A resume calls it again and skips the items that are done, so it must give the same ones each time: "
+    "draw from its parameter rng, sort what it lists, or give it get_state and set_state. Start over, in "
+    "another run folder if it has one."
+)
+
+
+@dataclasses.dataclass
+class _YieldedItems:
+    """Some items, the number of the `first`, and the snapshots that serve them.
+
+    `checksum` gives that of all the epoch's items before a number. An iterator with snapshots has none.
+    """
+
+    first: int
+    items: list[Any]
+    snapshots: list[Snapshot]
+    checksum: Callable[[int], list[int]] | None = None
+
+
+class IteratedReader(Reader):
+    """`make(epoch)` gives the iterable. A shuffle permutes windows of `SHUFFLE_ITEMS` or `SHUFFLE_BYTES`."""
+
+    drains = True
+
+    def __init__(
+        self, context: Context, make: Callable[[int], Any], is_async: bool, items: Any = None
+    ) -> None:
+        self._context, self._make, self._is_async = context, make, is_async
+        self._items = items
+        self._had_items = False
+
+    def identity(self) -> dict[str, Any]:
+        return {} if self._items is None else {"#iterable": Code(self._context.name, {"items": self._items})}
+
+    def read(self, epoch: int, state: Any) -> Generator[Block]:
+        start, snapshot, done, *rest = state or (0, None, 0)
+        expected = rest[0] if rest else None  # Format 1 had no checksum.
+        context, empty = self._context, not start
+        first = snapshot[0] if snapshot else 0
+        with contextlib.closing(self._runs(epoch, first, snapshot and tuple(snapshot))) as every:
+            runs = every if self.live else self._checked(every, first, start, expected)
+            in_order = (self._in_order(run, epoch) for run in runs)
+            for block in self._shuffled(runs, epoch, done, expected) if context.shuffle else in_order:
+                empty = empty and not len(block.data)
+                yield block
+        if empty and self._had_items and not (context.stopping or self.live):
+            raise DataError(
+                "it gave no items when it was read again; its function must make a new iterator each time"
+            )
+        self._had_items = not empty
+
+    def _checked(
+        self, runs: Iterator[_YieldedItems], count: int, start: int, expected: Any
+    ) -> Iterator[_YieldedItems]:
+        """The items from `start` on. Raises `CheckpointError` if the replay is not as `expected`."""
+        running = None if count else RunningChecksum()
+        needed = expected[0] if expected else start
+        for run in runs:
+            count = run.first + len(run.items)
+            running = None if run.snapshots else running
+            if running is not None:
+                run.checksum = functools.partial(_checksum, run.first, running.add(run.items))
+                if expected and run.first < needed <= count and run.checksum(needed) != list(expected):
+                    raise self._other_items(needed)
+            if run.first >= start:
+                yield run
+            elif count > start:
+                yield dataclasses.replace(run, first=start, items=run.items[start - run.first :])
+        if count < needed and not self._context.stopping:
+            raise CheckpointError(
+                f'the source "{self._context.name}" gave {count} items, but had given {needed} when the '
+                f"position was saved. {_ADVICE}"
+            )
+
+    def _other_items(self, count: int) -> CheckpointError:
+        return CheckpointError(
+            f'the source "{self._context.name}" does not give the {count} items that it gave before the '
+            f"position was saved. {_ADVICE}"
+        )
+
+    def _runs(self, epoch: int, count: int, snapshot: Snapshot | None) -> Generator[_YieldedItems]:
+        context = self._context
+        producer = IteratorProducer(
+            context, functools.partial(self._make, epoch), self._is_async, count, snapshot, self.live
+        )
+        if context.eager is not None and not self.live:
+            with (
+                contextlib.closing(producer),
+                contextlib.closing(producer.pulled(context.eager, epoch)) as pulled,
+            ):
+                yield from itertools.starmap(_YieldedItems, pulled)
+            return
+        context.coordinator.start(producer.runner)
+        with contextlib.closing(producer), context.on_stop(producer.stop):
+            while True:
+                key = functools.partial(Key, context.name, count, epoch)
+                context.working_on(key, producer.runner.stack)
+                try:
+                    with context.waiting() if self.live else contextlib.nullcontext():
+                        items = producer.inbox.take(context.coordinator.grace if context.stopping else None)
+                except StageError as error:
+                    error.key = key()
+                    raise
+                if items is None:
+                    break
+                while len(producer.snapshots) > 1 and producer.snapshots[1][0] <= count:
+                    producer.snapshots.popleft()
+                yield _YieldedItems(count, items, list(producer.snapshots.copy()))
+                count += len(items)
+        if context.stopping and (rest := self._left_at_stop()):
+            yield _YieldedItems(count, rest, [])
+
+    def _left_at_stop(self) -> list[Any]:
+        return []
+
+    def _mine(self, first: int, count: int) -> range:
+        """Which of `count` items, numbered from `first`, are this shard's."""
+        index, shards = self._context.shard
+        return range((index - first) % shards, count, shards)
+
+    def _in_order(self, run: _YieldedItems, epoch: int) -> Block:
+        first, snapshots, checksum, total = run.first, run.snapshots, run.checksum, len(run.items)
+        mine = self._mine(first, total)
+
+        def state(i: int) -> Any:
+            count = first + (mine[i] if i < len(mine) else total)
+            return _state(count, snapshots, checksum and checksum(count), 0, 0)
+
+        rows = range(first + mine.start, first + total, mine.step)
+        return Block(columns.take(run.items, mine), RowKeys(self._context.name, rows, epoch), state)
+
+    def _shuffled(
+        self, runs: Iterator[_YieldedItems], epoch: int, done: int, expected: Any
+    ) -> Iterator[Block]:
+        window, size = _YieldedItems(0, [], []), 0
+        for run in runs:
+            for at, item in enumerate(run.items):
+                if not window.items:
+                    window = _YieldedItems(run.first + at, [], run.snapshots)
+                window.items.append(item)
+                window.checksum = run.checksum
+                size += size_of(item)
+                if len(window.items) >= SHUFFLE_ITEMS or size >= SHUFFLE_BYTES:
+                    yield from self._window(window, epoch, done, expected)
+                    window, size, done = _YieldedItems(0, [], []), 0, 0
+        # A window cut short by a stop is not the one that a resumed run would make.
+        if window.items and (self.live or not self._context.stopping):
+            yield from self._window(window, epoch, done, expected)
+
+    def _window(self, window: _YieldedItems, epoch: int, done: int, expected: Any) -> Iterator[Block]:
+        context, start, end = self._context, window.first, window.first + len(window.items)
+        if done and expected and expected[0] != end:  # More items would be shuffled in another order.
+            raise self._other_items(expected[0])
+        state = functools.partial(_state, start, window.snapshots, window.checksum and window.checksum(end))
+        order = stable(context.seed, "shuffle", epoch, start).permutation(
+            as_array(self._mine(start, len(window.items)))
+        )
+        for at in range(done, len(order), _BLOCK):
+            index = order[at : at + _BLOCK]
+            keys = RowKeys(context.name, index + start, epoch)
+            yield Block(columns.take(window.items, index), keys, functools.partial(state, at))
+
+
+def _checksum(first: int, after: Callable[[int], int], count: int) -> list[int]:
+    return [count, after(count - first)]
+
+
+def _state(count: int, snapshots: list[Snapshot], checksum: list[int] | None, before: int, i: int) -> Any:
+    last = bisect.bisect_right(snapshots, count, key=lambda snapshot: snapshot[0])
+    return [count, snapshots[last - 1] if last else None, before + i, checksum]
+
+
+class QueueReader(IteratedReader):
+    """The run takes items from the queue until it closes, and never closes it."""
+
+    live = True
+
+    def __init__(self, context: Context, queue: Queue[Any]) -> None:
+        super().__init__(context, lambda epoch: queue, is_async=True)
+        self._queue = queue
+
+    def _left_at_stop(self) -> list[Any]:
+        items = []
+        with contextlib.suppress(anyio.WouldBlock, QueueClosed):
+            for _ in range(len(self._queue)):
+                items.append(self._queue.get_nowait())
+        return items

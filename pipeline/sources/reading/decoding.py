@@ -1,0 +1,71 @@
+"""Handing records on: decoding the raw ones, and setting the bad ones aside."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+from pipeline.data import columns
+from pipeline.data.chunk import Block
+from pipeline.data.keys import Key
+from pipeline.definition.context import Context
+from pipeline.errors import DataError
+from pipeline.sources.reading.format import Fault, Format, Piece
+from pipeline.sources.reading.parts import Part
+from pipeline.sources.reading.remote_read import UnreadRecords
+
+
+def reject(context: Context, part: Part, fault: Fault, epoch: int) -> None:
+    key = Key(context.name, fault.row, epoch, part.file.name, part.number, line=fault.line)
+    context.reject(DataError(fault.message, key=key))
+
+
+def report(context: Context, part: Part, piece: Piece, epoch: int) -> None:
+    """Pass on what is wrong with a piece whose records are about to lose their order."""
+    for note in piece.notes:
+        context.warn(note)
+    for fault in piece.faults:
+        reject(context, part, fault, epoch)
+
+
+def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
+    """`block` with its raw records decoded, in several blocks if some are bad."""
+    if not format.raw:
+        yield block
+        return
+    if isinstance(block.data, UnreadRecords):
+        yield from _around_failures(block, block.data.failures(), context)
+        return
+    records, first = iter(columns.rows_of(block.data)), 0
+    while True:
+        items: list[Any] = []
+        failure = None
+        try:
+            items.extend(map(format.decode, records))
+        except DataError as error:
+            failure = error
+        if items:
+            yield sliced(block, first, first + len(items))._replace(data=items)
+        if failure is None:
+            return
+        first += len(items) + 1
+        failure.key = block.keys[first - 1]
+        context.reject(failure)
+        yield sliced(block, first, first)
+
+
+def _around_failures(block: Block, failures: list[tuple[int, str]], context: Context) -> Generator[Block]:
+    first = 0
+    for at, message in failures:
+        if at > first:
+            yield sliced(block, first, at)
+        context.reject(DataError(message, key=block.keys[at]))
+        first = at + 1
+        yield sliced(block, first, first)
+    if first < len(block.data):
+        yield sliced(block, first, len(block.data))
+
+
+def sliced(block: Block, start: int, stop: int) -> Block:
+    index, state = range(start, stop), block.state
+    return Block(columns.take(block.data, index), block.keys.take(index), lambda i: state(start + i))

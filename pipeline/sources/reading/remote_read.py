@@ -1,0 +1,266 @@
+"""Reading on a cluster's workers. The source hands on references, with the keys and states of a local read.
+
+Whole files need nothing more; `scanning` has the rest for files of records.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pipeline.data import columns
+from pipeline.data.columns import Columns
+from pipeline.data.keys import Index, as_array, pick
+from pipeline.definition.context import Context
+from pipeline.errors import DataError, StageError
+from pipeline.sources.filesystem.data_file import DataFile
+from pipeline.sources.filesystem.requests import Retries
+from pipeline.sources.filesystem.versions import FileChanged
+from pipeline.sources.reading.format import Cursor, Format, Piece
+from pipeline.sources.reading.parts import Part, verified
+from runners import Queue, QueueClosed, ThreadRunner, WorkerDied, size_of
+from runners.process.pickling import NotSendable
+
+_TRIES = 3
+
+COMPRESSED_BYTES = 16 << 20
+"""A larger file that can be read only from its start stays with the driver, or every worker would read it."""
+
+# It is more often a stage's function that kills a worker than the scan, so this is patient.
+_SCAN_DEATHS = 12
+_SCANNED_AHEAD = 256
+_KEPT_PIECES = 4
+
+
+class Workers(Protocol):
+    """The workers of the stages that follow a source."""
+
+    @property
+    def size(self) -> int: ...
+
+    def stream(self, function: Callable[..., Any], *args: Any) -> Generator[Any]:
+        """What `function(*args)` yields on one of them. Raises `WorkerDied` if that one is lost."""
+
+
+class Unread(Columns):
+    """Items that are still in their files, and would take `nbytes` in memory."""
+
+    __slots__ = ()
+
+    def rows(self) -> list[Any]:
+        raise TypeError("these items can be read only by the loader that goes with them")
+
+
+Loader = Callable[[Any], list[Any]]
+"""Gives the items of an `Unread` on a worker, with an `Unreadable` in the place of a bad one."""
+
+
+class Unreadable(NamedTuple):
+    message: str
+
+
+class Delegable:
+    """A reader that can leave the reading to others."""
+
+    def delegate(self, workers: Workers) -> Loader | None:
+        """From now on yield `Unread` items, and return their loader; or return `None`, and read as before."""
+        raise NotImplementedError
+
+
+def visible(file: DataFile, workers: Workers, format: Format | None = None) -> bool:
+    """Whether a worker finds the same file under the same path, and can be sent its `format`."""
+    for _ in range(_TRIES):
+        try:
+            return all(list(workers.stream(_look_for, dataclasses.replace(file, retries=Retries()), format)))
+        except NotSendable:
+            break
+        except WorkerDied:
+            continue
+    return False
+
+
+def _look_for(file: DataFile, format: Format | None) -> Iterator[bool]:
+    try:
+        with file.open_stored() as stored:
+            stored.read(1)
+        yield True
+    except StageError:
+        yield False
+
+
+def require_folder(file: DataFile) -> None:
+    """A worker that lacks the disk must fail the run, not have every record set aside."""
+    if file.filesystem is None and not os.path.isdir(folder := os.path.dirname(file.path)):
+        raise StageError(f"one of the cluster's workers cannot see the folder {folder}, though another can")
+
+
+class _PieceLocation(NamedTuple):
+    """The piece of `length` records from `start`. Reading it goes through all that follows `entry`."""
+
+    file: DataFile
+    start: Cursor
+    entry: Cursor
+    after: Cursor
+    length: int
+    nbytes: int
+
+
+class UnreadRecords(Unread):
+    """The records at `index` of one piece. `bad` says why some of the piece's records cannot be decoded."""
+
+    __slots__ = ("bad", "index", "origin")
+
+    def __init__(self, origin: _PieceLocation, index: Index, bad: Mapping[int, str]) -> None:
+        super().__init__(None, len(index))
+        self.origin, self.index, self.bad = origin, index, bad
+
+    @property
+    def nbytes(self) -> int:
+        return self.origin.nbytes * len(self) // max(1, self.origin.length)
+
+    def take(self, index: Index) -> UnreadRecords:
+        return UnreadRecords(self.origin, pick(self.index, index), self.bad)
+
+    def failures(self) -> list[tuple[int, str]]:
+        """The place among these records of each bad one, and what is wrong with it."""
+        places = as_array(self.index).tolist() if self.bad else ()
+        return [(i, self.bad[place]) for i, place in enumerate(places) if place in self.bad]
+
+
+def _scan(
+    format: Format, file: DataFile, start: Cursor, stop: int | None, size: int
+) -> Iterator[Piece | None]:
+    """The pieces without their data, or one `None` for a file that the driver should read."""
+    require_folder(file)
+    seeks = format.seeks(file)
+    if not seeks and (file.size is None or file.size > COMPRESSED_BYTES):
+        yield None
+        return
+    entries = set(format.boundaries(file, size)) if format.indexed else None
+    entry = start
+    with contextlib.closing(verified(file, format.read(file, start, size))) as pieces:
+        for piece in pieces:
+            if seeks and (entries is None or start in entries):
+                entry = start
+            origin = _PieceLocation(file, start, entry, piece.after, len(piece.data), size_of(piece.data))
+            bad = dict(_undecodable(format, piece))
+            yield piece._replace(data=UnreadRecords(origin, range(len(piece.data)), bad))
+            start = piece.after
+            if stop is not None and start.row >= stop:
+                return
+
+
+def _undecodable(format: Format, piece: Piece) -> Iterator[tuple[int, str]]:
+    for i, record in enumerate(columns.rows_of(piece.data) if format.raw else ()):
+        try:
+            format.decode(record)
+        except DataError as error:
+            yield i, error.message
+
+
+class Scanned(Format):
+    """`format`, for one pass through `parts` in order, with workers scanning a few parts ahead."""
+
+    def __init__(self, format: Format, parts: Sequence[Part], workers: Workers, context: Context) -> None:
+        self.raw, self._format = format.raw, format
+        self._parts, self._workers, self._context = iter(parts), workers, context
+        self._scans: collections.deque[Queue[Piece | None]] = collections.deque()
+
+    def decode(self, record: Any) -> Any:
+        return self._format.decode(record)
+
+    def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        while len(self._scans) <= self._workers.size and (part := next(self._parts, None)):
+            queue: Queue[Piece | None] = Queue(_SCANNED_AHEAD, max_bytes=sys.maxsize)
+            self._scans.append(queue)
+            self._context.coordinator.attach(queue)
+            name = f"pipectl {self._context.name} scan"
+            self._context.coordinator.start(ThreadRunner(self._fill, queue, part, size, name=name))
+        scan = self._scans.popleft()
+        try:
+            while True:
+                with self._context.waiting():
+                    piece = next(scan, False)
+                self._context.check()
+                if piece is None:
+                    yield from self._format.read(file, start, size)
+                if not isinstance(piece, Piece):
+                    return
+                yield piece
+        finally:
+            scan.cancel()
+
+    def close(self) -> None:
+        for scan in self._scans:
+            scan.cancel()
+
+    def _fill(self, queue: Queue[Piece | None], part: Part, size: int) -> None:
+        start, deaths = part.start, 0
+        try:
+            while True:
+                pieces = self._workers.stream(_scan, self._format, part.file, start, part.stop, size)
+                try:
+                    with contextlib.closing(pieces):
+                        for piece in pieces:
+                            queue.put_blocking(piece)
+                            start, deaths = piece.after if piece else start, 0
+                    break
+                except WorkerDied as death:
+                    if (deaths := deaths + 1) > _SCAN_DEATHS:
+                        raise StageError(f"{death}; {deaths} have been, reading {part.file.name}") from None
+        except QueueClosed:
+            return
+        except BaseException as error:
+            queue.close(error)
+        queue.close()
+
+
+class RecordLoader:
+    """Keeps its place in the file, since a worker's next records usually lie a little further on."""
+
+    def __init__(self, format: Format, size: int) -> None:
+        self._format, self._size = format, size
+        self._lock = threading.Lock()
+        self._kept: collections.deque[tuple[str, Cursor, Piece]] = collections.deque(maxlen=_KEPT_PIECES)
+        self._pieces: Generator[Piece] | None = None
+        self._stretch: tuple[str, Cursor] | None = None
+        self._at = Cursor()
+
+    def __reduce__(self) -> Any:
+        return RecordLoader, (self._format, self._size)
+
+    def __call__(self, unread: UnreadRecords) -> list[Any]:
+        require_folder(unread.origin.file)
+        with self._lock:
+            data = columns.take(self._piece(unread.origin).data, unread.index)
+        if self._format.raw:
+            return list(map(self._format.decode, columns.rows_of(data)))
+        # Functions may change their input, and the piece may serve a retry or another epoch.
+        return columns.rows_of(pickle.loads(pickle.dumps(data, protocol=4)))
+
+    def _piece(self, origin: _PieceLocation) -> Piece:
+        path = origin.file.path
+        for kept_path, start, piece in self._kept:
+            if (kept_path, start) == (path, origin.start):
+                return piece
+        if self._pieces is None or self._stretch != (path, origin.entry) or self._at.row > origin.start.row:
+            if self._pieces is not None:
+                self._pieces.close()
+            self._pieces = verified(origin.file, self._format.read(origin.file, origin.start, self._size))
+            self._stretch, self._at = (path, origin.entry), origin.start
+        for piece in self._pieces:
+            start, self._at = self._at, piece.after
+            if (start, piece.after, len(piece.data)) == (origin.start, origin.after, origin.length):
+                self._kept.append((path, start, piece))
+                return piece
+            if start.row > origin.start.row:
+                break
+        self._stretch = None
+        raise FileChanged.of(origin.file.name, "has changed")
