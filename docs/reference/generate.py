@@ -15,7 +15,7 @@ from pipeline.cli.program import parser_for
 from pipeline.config.forms import SECTIONS
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.options import Role, expectation, roles
-from pipeline.device.stages import Evaluate
+from pipeline.device.options import Evaluate
 from pipeline.registry import kinds
 
 NOTICE = "Generated from the code by `make reference`."

@@ -14,12 +14,12 @@ from pipeline.definition.context import Context
 from pipeline.definition.functions import bind
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import Args
-from pipeline.device.calling import call_model
+from pipeline.device.failures import call_model
 from pipeline.device.forward import Forward
 from pipeline.device.held_out import find_leak
 from pipeline.device.lockstep import Lockstep
-from pipeline.device.sequences import token_padding
-from pipeline.device.stages import Evaluate
+from pipeline.device.options import Evaluate
+from pipeline.device.padding.tokens import token_padding
 from pipeline.device.state import Model
 
 _Totals = list[tuple[str, float, int]]

@@ -21,13 +21,13 @@ from pipeline.data.keys import Key
 from pipeline.definition.context import Context
 from pipeline.device.inspection import Inspector
 from pipeline.device.non_finite_report import NonFiniteReport
-from pipeline.device.stages import Train
+from pipeline.device.options import TrainOptions
 from pipeline.device.state import Model, copied
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Shapes
 from pipeline.errors import describe_exception
+from pipeline.tracing.arrays import non_finite
 from pipeline.tracing.errors import NumericsError
-from pipeline.tracing.finite import non_finite
 
 _STEPS = 100
 _FEW_STEPS = 16
@@ -42,11 +42,11 @@ class _Past(NamedTuple):
     metrics: Any
 
 
-class FiniteWatch:
+class FiniteChecker:
     """`healthy` is the last step after which the state was seen to be finite."""
 
     def __init__(
-        self, stage: Train, model: Model, step: TrainStep, inspector: Inspector, context: Context
+        self, stage: TrainOptions, model: Model, step: TrainStep, inspector: Inspector, context: Context
     ) -> None:
         self._stage, self._model, self._step = stage, model, step
         self._inspector, self._context = inspector, context
@@ -92,7 +92,7 @@ class FiniteWatch:
             self._mark()
             self._due_at = step + 1
 
-    def note(self, number: int, batch: DeviceBatch, metrics: Any) -> bool:
+    def record_step(self, number: int, batch: DeviceBatch, metrics: Any) -> bool:
         """Remember a step that has been launched, and say whether a check is due."""
         if not self._on:
             return False
@@ -109,7 +109,7 @@ class FiniteWatch:
                 self._before, self._past = None, []
         return number >= self._due_at
 
-    def see(self, metrics: Iterable[tuple[int, str, Any]]) -> None:
+    def check_metrics(self, metrics: Iterable[tuple[int, str, Any]]) -> None:
         """Given step, name and value: a metric that turns non-finite brings a check, and then a warning."""
         bad: dict[str, int] = {}
         for number, name, value in metrics:
@@ -136,7 +136,7 @@ class FiniteWatch:
 
     def _counts(self, arrays: list[Any]) -> dict[str, list[int]]:
         """The NaNs, and the infinities above and below, of each leaf that has any."""
-        leaves = dict(zip(self._model.layout.paths, arrays, strict=True))
+        leaves = dict(zip(self._model.structure.paths, arrays, strict=True))
         return {path: _count(leaves[path]).tolist() for path in non_finite(leaves)}
 
     def _broken(self, arrays: list[Any]) -> list[str]:
@@ -153,7 +153,7 @@ class FiniteWatch:
         self._due_at = self.healthy + (_FEW_STEPS if self._explains else _STEPS)
         if self._replayed is not None:
             self._due_at = min(self._due_at, max(self._replayed.first - 1, self.healthy + 1))
-        if self._step.eager:  # Running steps again would repeat their prints and breakpoints.
+        if self._step.jit_disabled:  # Running steps again would repeat their prints and breakpoints.
             self._due_at = self.healthy + 1
 
     def _error(self, alarm: NonFiniteReport) -> NumericsError:

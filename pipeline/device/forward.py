@@ -1,8 +1,9 @@
-"""Running `fn(state, batch) -> dict` over a stream of batches, for `predict` and `evaluate`."""
+"""`Forward`: runs `fn(state, batch) -> dict` on batches, for `predict` and `evaluate`."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -18,13 +19,12 @@ from pipeline.data.keys import Key
 from pipeline.definition.context import Context
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
-from pipeline.device.calling import call_model, describe, kind_of
-from pipeline.device.dataflow import Flow, flows_of
-from pipeline.device.outputs import NonFinite, agree, crossed, other_padding
+from pipeline.device.failures import call_model, describe_arrays, describe_value
+from pipeline.device.padding.dataflow import Flow, flows_of
+from pipeline.device.padding.evaluation import TokenMasker
 from pipeline.device.placement import put
-from pipeline.device.real_tokens import RealTokens
 from pipeline.device.state import Model, dotted
-from pipeline.device.transfer import DeviceBatch, Placer, Shapes, ShapeWatch, ahead
+from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, Shapes, prefetch_to_device
 from pipeline.errors import DefinitionError
 from runners import DeviceWorker
 
@@ -54,16 +54,16 @@ class Forward:
         self._owner, self._function, self._model, self._context = owner, function, model, context
         self._placer = Placer(model.placement, batching)
         self._placer.passed_through = passed_through
-        self._watch = ShapeWatch(context, function_name(function), batching)
+        self._recompiles = RecompileMonitor(context.warn, function_name(function), batching)
         self._jitted = jax.jit(self._checked, compiler_options=compiler_options)
         self._checks_axes = averaged
         self._tokens = (
-            RealTokens(padding, batching or Batching(), self._output_shapes, self._flows, self._bad_output)
+            TokenMasker(padding, batching or Batching(), self._output_shapes, self._flows, self._bad_output)
             if averaged
             else None
         )
         self._mixes_rows: dict[Shapes, bool] = {}
-        self.non_finite = NonFinite(context, function_name(function))
+        self.non_finite = NonFiniteCounter(context, function_name(function))
 
     def _output_shapes(self, batch: Any) -> dict[str, tuple[int, ...]]:
         with self._model.placement.context():
@@ -83,16 +83,16 @@ class Forward:
         return self._owner.refuse(f"{function_name(self._function)}'s output {fault}")
 
     def _checked(self, arrays: list[Any], batch: Any) -> Any:
-        function = functools.partial(self._function, self._model.layout.build(arrays))
+        function = functools.partial(self._function, self._model.structure.build(arrays))
         outputs = function(batch)
         name, rows = function_name(self._function), next((len(leaf) for leaf in jax.tree.leaves(batch)), None)
         if not isinstance(outputs, Mapping) or not outputs:
-            raise self._owner.refuse(f"{name} must return a dict of arrays, not {kind_of(outputs)}")
+            raise self._owner.refuse(f"{name} must return a dict of arrays, not {describe_value(outputs)}")
         for path, leaf in trees.leaves(outputs):
             if not hasattr(leaf, "shape") or jnp.shape(leaf)[:1] != (rows,):
                 raise self._owner.refuse(
                     f"{name} must return a value for each of the batch's {rows} rows, "
-                    f'but "{path}" is {kind_of(leaf)}'
+                    f'but "{path}" is {describe_value(leaf)}'
                 )
         if self._checks_axes:
             self._checks_axes = False
@@ -109,7 +109,7 @@ class Forward:
         arrays = self._placer.pack_padded(batch, key).send().arrays
         trace = functools.partial(jax.eval_shape, self._checked, self._model.arrays, arrays)
         with self._model.context():
-            return describe(call_model(trace, None, batch, self._model.stateless))
+            return describe_arrays(call_model(trace, None, batch, self._model.stateless))
 
     def run(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
         """Each input chunk of one batch, with the outputs and the inputs of its real rows, on the host.
@@ -117,7 +117,7 @@ class Forward:
         One batch runs on the devices while the one before is fetched, unless none is ready.
         """
         running: tuple[Chunk, Any] | None = None
-        with ahead(chunks, self._placer.pack_padded, self._context) as feed:
+        with prefetch_to_device(chunks, self._placer.pack_padded, self._context) as feed:
             while True:
                 try:
                     chunk = feed.get(0 if running else None)
@@ -139,7 +139,7 @@ class Forward:
 
     def _launch(self, batch: DeviceBatch) -> Any:
         self._context.working_on(lambda: batch.key)
-        self._watch.see(batch.shapes)
+        self._recompiles.check(batch.shapes)
         launch = functools.partial(self._jitted, self._model.arrays, batch.arrays)
         with self._model.placement.context():
             outputs = call_model(launch, batch.key, batch.host.tree, self._model.stateless)
@@ -193,3 +193,83 @@ class Forward:
     def _call(self, arrays: Any) -> Any:
         with self._model.placement.context():
             return trees.map_leaves(np.asarray, self._jitted(self._model.arrays, arrays))
+
+
+@dataclasses.dataclass
+class _Found:
+    first: Key
+    rows: int = 0
+
+
+class NonFiniteCounter:
+    """Counts the rows in which each output of the function `name` holds a NaN or an infinity."""
+
+    def __init__(self, context: Context, name: str) -> None:
+        self._context, self._name = context, name
+        self._found: dict[str, _Found] = {}
+        self._warned: set[str] = set()
+        self._rows = 0
+
+    def start(self) -> None:
+        self._found, self._rows = {}, 0
+
+    def see(self, outputs: Any, rows: int, key_of: Callable[[int], Key]) -> None:
+        """`outputs` are on the host, without padded rows, and with padded tokens masked."""
+        self._rows += rows
+        for path, values in trees.leaves(outputs):
+            if path in self._warned or not jnp.issubdtype(values.dtype, jnp.inexact):
+                continue
+            if not (finite := np.isfinite(np.ma.filled(values, 0))).all():
+                bad = np.flatnonzero(~finite.reshape(rows, -1).all(axis=1))
+                if path not in self._found:
+                    self._found[path] = _Found(key_of(int(bad[0])))
+                self._found[path].rows += len(bad)
+
+    def warn(self, when: str) -> None:
+        """Each output is warned of once in a run. `when` says which rows have been counted."""
+        while self._found:
+            path = next(iter(self._found))
+            found = self._found.pop(path)
+            self._warned.add(path)
+            self._context.warn(
+                f'{self._name}\'s output "{path}" is not finite in {found.rows:,} of the {self._rows:,} rows '
+                f"{when}; the first is {found.first}"
+            )
+
+
+def crossed(function: Callable[[Any], Any], batch: Any, outputs: Any) -> list[tuple[str, tuple[int, ...]]]:
+    """The path and shape of each of `outputs` that has a second axis which grows with the batch."""
+    suspects = {
+        path: leaf.shape
+        for path, leaf in trees.leaves(outputs)
+        if leaf.shape[0] > 1 and leaf.shape[0] in leaf.shape[1:]
+    }
+    if not suspects:
+        return []
+    # A sequence may be as long as the batch by chance, but it would not grow with it.
+    doubled = jax.tree.map(lambda a: jax.ShapeDtypeStruct((2 * len(a), *a.shape[1:]), a.dtype), batch)
+    try:
+        larger = {path: leaf.shape for path, leaf in trees.leaves(jax.eval_shape(function, doubled))}
+    except Exception:  # The function is written for one batch size, so there is no telling.
+        return []
+    return [(path, shape) for path, shape in suspects.items() if larger.get(path, shape)[1:] != shape[1:]]
+
+
+def other_padding(leaf: np.ndarray[Any, Any], real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """`leaf` with other values in the rows that are not `real`, unless it marks them, as a mask does."""
+    padding = np.setdiff1d(np.arange(len(leaf)), real)
+    changed = leaf.copy()
+    if agree(leaf[padding], leaf[real[-1]]):
+        changed[padding] = leaf[padding] == 0
+    return changed
+
+
+def agree(one: Any, other: Any) -> bool:
+    """Whether two trees of arrays are equal, but for the rounding that differs between calls on a GPU."""
+    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
+    return all(
+        np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)
+        if jnp.issubdtype(a.dtype, jnp.inexact)
+        else (a == b).all()
+        for a, b in pairs
+    )

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from pipeline.data import trees
-from pipeline.device.stages import Placed
+from pipeline.device.options import PlacementOptions
 from pipeline.errors import did_you_mean
 from runners import DeviceWorker
 from runners.jax_settings import current_mesh
@@ -31,7 +31,9 @@ class Placement:
     Only this host's devices are used, unless it `spans_hosts`. `mesh` takes the place of the declared one.
     """
 
-    def __init__(self, declared: Placed, spans_hosts: bool = False, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self, declared: PlacementOptions, spans_hosts: bool = False, mesh: Mesh | None = None
+    ) -> None:
         self._declared, self.spans_hosts = declared, spans_hosts
         try:
             self.worker = DeviceWorker(declared.device)
@@ -117,7 +119,7 @@ class Placement:
         if layout is None and isinstance(own, NamedSharding) and any(own.spec):
             layout = own.spec if own.mesh.abstract_mesh == self.mesh.abstract_mesh else None
         sharding = self.replicated if layout is None else self._sharding(layout, len(shape), "state_sharding")
-        if (fault := uneven(sharding, shape)) is not None:
+        if (fault := uneven_axis(sharding, shape)) is not None:
             message = f'state_sharding splits "{path}", of shape {shape}, over {fault[1]} devices'
             raise self._declared.refuse(
                 f"{message} on axis {fault[0]}, which does not divide", "state_sharding"
@@ -161,7 +163,7 @@ def _matching(layouts: Any, path: str, prefix: str = "") -> Any:
     return next((layout for layout in found if layout is not None), None)
 
 
-def ways(sharding: Sharding, axis: int) -> int:
+def shard_count(sharding: Sharding, axis: int) -> int:
     """Into how many parts `sharding` splits a dimension."""
     if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec) or sharding.spec[axis] is None:
         return 1
@@ -170,9 +172,9 @@ def ways(sharding: Sharding, axis: int) -> int:
 
 
 @functools.lru_cache(1024)
-def host_ways(sharding: Sharding, ndim: int) -> tuple[int, ...]:
+def host_counts(sharding: Sharding, ndim: int) -> tuple[int, ...]:
     """For each dimension, how many hosts' shares make up the whole."""
-    parts = tuple(ways(sharding, axis) for axis in range(ndim))
+    parts = tuple(shard_count(sharding, axis) for axis in range(ndim))
     held = sharding.addressable_devices_indices_map(parts).values()
     return tuple(
         size // len({index[axis].start for index in held if index}) for axis, size in enumerate(parts)
@@ -199,8 +201,13 @@ def _same(array: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(1024)
-def uneven(sharding: Sharding, shape: tuple[int, ...]) -> tuple[int, int] | None:
+def uneven_axis(sharding: Sharding, shape: tuple[int, ...]) -> tuple[int, int] | None:
     """The first axis that `sharding` cannot split evenly, and into how many parts it would."""
     return next(
-        ((axis, ways(sharding, axis)) for axis, size in enumerate(shape) if size % ways(sharding, axis)), None
+        (
+            (axis, shard_count(sharding, axis))
+            for axis, size in enumerate(shape)
+            if size % shard_count(sharding, axis)
+        ),
+        None,
     )

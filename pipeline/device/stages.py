@@ -1,69 +1,23 @@
-"""The declarations of `to_device`, `train` and `predict`."""
+"""The stages `to_device`, `train` and `predict`. Each loads JAX only when a run prepares it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY
-from typing import Annotated, Any, Literal
-
 from pipeline.data.batches import Batching
 from pipeline.definition.context import Context
-from pipeline.definition.declaration import Declaration, Section
-from pipeline.definition.functions import check_calls, function_name, is_async, keywords
-from pipeline.definition.nodes import Operator, Stage
-from pipeline.definition.options import Args, Count, Function, OnePath, Role, Size
+from pipeline.definition.nodes import Operator
+from pipeline.device.options import DeviceStage, PredictOptions, TrainOptions
 from pipeline.registry import register
-
-_Layout = Annotated[str | Any, Role.OBJECT, Role.TUNING]
-_Call = tuple[str, Function, Sequence[str]]
-
-
-class Placed(Declaration):
-    """Where arrays go.
-
-    `device` is the platform, by default the best there is. `mesh` names the axes of its devices and their
-    sizes, one of which may be -1. `sharding` splits each batch over the mesh, by default by rows.
-    """
-
-    _: KW_ONLY
-    device: Annotated[Literal["cuda", "tpu", "cpu"] | None, Role.TUNING] = None
-    mesh: _Layout = None
-    sharding: _Layout = None
-
-
-class Modelled(Placed):
-    """A model's state is `init(key)` or `state`. With `restore`, it takes the values of that run folder."""
-
-    _: KW_ONLY
-    init: Annotated[Function | None, Role.TUNING] = None
-    state: Annotated[Any, Role.OBJECT, Role.TUNING] = None
-    restore: OnePath | None = None
-    state_sharding: _Layout = None
-    args: Args = None
-
-    def check_functions(self, *calls: _Call) -> None:
-        self.require_local("restore", "a run folder")
-        if self.init is not None and self.state is not None:
-            raise self.refuse("takes init or state, not both", "state")
-        every = [*calls, *([("init", self.init, ["key"])] if self.init else [])]
-        for option, function, given in every:
-            if is_async(function):
-                raise self.refuse(f"{option} must be a plain function, since JAX traces it", option)
-            by_name = keywords(function, len(given))
-            for name in keywords(function, 0):
-                if name in (self.args or ()) and name not in by_name:
-                    call = f"{function_name(function)}({', '.join(given)})"
-                    raise self.refuse(
-                        f'args has "{name}", but {function_name(function)} has it in a place that pipectl '
-                        f"fills: the call is {call}, so declare {name} after {given[-1]}",
-                        option,
-                    )
-        check_calls(self, every, self.args)
 
 
 @register
-class ToDevice(Stage, Placed, kind="to_device"):
-    """Turn batches into `jax.Array`s, a few ahead of their use. Text fields stay on the host."""
+class ToDevice(DeviceStage, kind="to_device"):
+    """Turn batches into `jax.Array`s for a loop of your own, up to four ahead of their use.
+
+    Text and other objects stay on the host, in the batch. `train` and `predict` do not need this stage.
+
+    Example:
+        Pipeline({"x": np.arange(64.0)}).batch(8).to_device()
+    """
 
     def prepare(self, context: Context) -> Operator:
         from pipeline.device.transfer import Transfer
@@ -74,42 +28,20 @@ class ToDevice(Stage, Placed, kind="to_device"):
         return upstream
 
 
-class Evaluate(Section, kind="evaluate"):
-    """Average `fn(state, batch) -> {name: a value per example}` over `source`, `every` steps and at the end.
-
-    `stages` make its batches. In Python, `source` may be a whole `Pipeline`.
-    """
-
-    fn: Function
-    source: Annotated[Any, Role.SOURCE]
-    _: KW_ONLY
-    stages: Sequence[Stage] = ()
-    every: Size | None = None
-
-
 @register
-class Train(Stage, Modelled, kind="train"):
-    """Jit `step(state, batch, key) -> (state, metrics)`, run it on each batch, and yield each step's metrics.
+class Train(TrainOptions, kind="train"):
+    """Jit a training step, run it on each batch, and yield each step's metrics.
 
-    The state is any pytree, and is donated. `steps` is the total across resumes. A state that turns
-    non-finite fails the run, unless `check_finite` is false. With `deterministic`, a GPU uses only kernels
-    that give the same bits in every run, which is slower.
+    Give the first state as `init`, `state` or `restore`. It is donated to each step, and saved in the run's
+    checkpoints. A step that would train on padding is refused.
+
+    Example:
+        def step(w, batch, key, lr):
+            loss, gradient = jax.value_and_grad(lambda w: jnp.mean((batch["x"] - w) ** 2))(w)
+            return w - lr * gradient, {"loss": loss}
+
+        Pipeline({"x": np.arange(64.0)}, epochs=5).batch(8).train(step, state=0.0, args={"lr": 0.1})
     """
-
-    step: Function
-    _: KW_ONLY
-    steps: Annotated[Count | None, Role.LIMIT] = None
-    evaluate: Annotated[Evaluate | None, Role.TUNING] = None
-    check_finite: Annotated[bool, Role.TUNING] = True
-    deterministic: Annotated[bool, Role.TUNING] = False
-
-    def validate(self) -> None:
-        if self.init is None and self.state is None and self.restore is None:
-            raise self.refuse("needs a state to start from: give init, state or restore")
-        calls: list[_Call] = [("step", self.step, ["state", "batch", "key"])]
-        if self.evaluate is not None:
-            calls.append(("evaluate", self.evaluate.fn, ["state", "batch"]))
-        self.check_functions(*calls)
 
     def prepare(self, context: Context) -> Operator:
         from pipeline.device.train import Trainer
@@ -127,27 +59,19 @@ class Train(Stage, Modelled, kind="train"):
 
 
 @register
-class Predict(Stage, Modelled, kind="predict"):
-    """Jit `fn(state, batch) -> dict`, and yield its outputs with the input fields named in `passthrough`.
+class Predict(PredictOptions, kind="predict"):
+    """Jit a function, run it on each batch, and yield batches of its outputs as NumPy arrays.
 
-    A short batch is padded for the call, and all padding is dropped after it. With `runner="dask"`, the
-    batches are shared among a cluster's workers, `workers` at a time if that is given.
+    A short batch is padded for the call, so that it is not compiled again. Padded rows are never yielded.
+
+    Example:
+        Pipeline({"id": np.arange(10), "x": np.ones(10)}).batch(4).predict(
+            lambda w, batch: {"y": w * batch["x"]}, state=2.0, passthrough="id"
+        )
     """
 
-    fn: Function
-    _: KW_ONLY
-    passthrough: str | Sequence[str] = ()
-    runner: Annotated[Literal["thread", "dask"], Role.TUNING] = "thread"
-    workers: Annotated[Size | Literal["auto"] | None, Role.TUNING] = None
-
-    def validate(self) -> None:
-        if self.workers is not None and self.runner != "dask":
-            raise self.refuse('workers counts the workers of a cluster, so it needs runner "dask"', "workers")
-        self.check_functions(("fn", self.fn, ["state", "batch"]))
-
     def prepare(self, context: Context) -> Operator:
-        from pipeline.device.predict import Predictor
-        from pipeline.device.remote_predict import RemotePredictor
+        from pipeline.device.predict import Predictor, RemotePredictor
 
         return (RemotePredictor if self.runner == "dask" else Predictor)(self, context)
 

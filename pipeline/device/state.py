@@ -20,8 +20,8 @@ from pipeline.data.randomness import stable
 from pipeline.definition.functions import bind
 from pipeline.device import weights as storage
 from pipeline.device.numbers import narrowed
+from pipeline.device.options import ModelOptions
 from pipeline.device.placement import Placement, put, whole
-from pipeline.device.stages import Modelled
 from pipeline.distributed.host_group import HostGroup
 from pipeline.errors import CheckpointError
 from runners.jax_settings import JaxSettings
@@ -106,7 +106,7 @@ def dtype_asked(leaf: Any) -> Any:
 class Model:
     """The state that a declaration asks for, on its devices. `arrays` are copies, so they can be donated."""
 
-    def __init__(self, declared: Modelled, seed: int, hosts: HostGroup | None = None) -> None:
+    def __init__(self, declared: ModelOptions, seed: int, hosts: HostGroup | None = None) -> None:
         self._declared = declared
         self.placement = Placement(declared, hosts is not None)
         self._settings = JaxSettings.current()
@@ -130,12 +130,12 @@ class Model:
         elif state is None and saved is not None:
             state, saved = storage.load_whole(*saved), None
         self.stateless = state is None
-        self.layout = StateStructure(state)
-        self.placement.require_matches(declared.state_sharding, self.layout.paths)
-        leaves = self.layout.arrays(state)
+        self.structure = StateStructure(state)
+        self.placement.require_matches(declared.state_sharding, self.structure.paths)
+        leaves = self.structure.arrays(state)
         self.shardings = [
             self.placement.for_state(declared.state_sharding, path, leaf)
-            for path, leaf in zip(self.layout.paths, leaves, strict=True)
+            for path, leaf in zip(self.structure.paths, leaves, strict=True)
         ]
         self._shapes = [np.shape(leaf) for leaf in leaves]
         if hosts is not None:
@@ -149,7 +149,7 @@ class Model:
 
     def code(self, stage: str) -> dict[str, Code]:
         """Facts of the identity: a state may hold a model or an optimizer that no function names."""
-        settings = [] if self._declared.state is None else self.layout.settings()
+        settings = [] if self._declared.state is None else self.structure.settings()
         return {"#state": Code(stage, {"state": settings})} if settings else {}
 
     @contextlib.contextmanager
@@ -161,7 +161,7 @@ class Model:
     def _compare(self, hosts: HostGroup, leaves: list[Any]) -> None:
         """Copies that start apart would stay apart, and nothing else would notice."""
         sums = list(map(_checksum, leaves))
-        first, *others = hosts.steps.exchange(dict(zip(self.layout.paths, sums, strict=False)))
+        first, *others = hosts.steps.exchange(dict(zip(self.structure.paths, sums, strict=False)))
         for index, other in enumerate(others, 1):
             for path in {**first, **other}:
                 if first.get(path) != other.get(path):
@@ -176,7 +176,7 @@ class Model:
         local.placement, local.arrays = Placement(self._declared, mesh=self.placement.mesh), []
         local.shardings = [
             local.placement.for_state(self._declared.state_sharding, path, array)
-            for path, array in zip(self.layout.paths, self.arrays, strict=True)
+            for path, array in zip(self.structure.paths, self.arrays, strict=True)
         ]
         return local
 
@@ -188,7 +188,7 @@ class Model:
     def adopt(self, state: Any) -> list[Any]:
         """A copy of the arrays of `state`, each on its devices."""
         arrays = []
-        for path, leaf in zip(self.layout.paths, self.layout.arrays(state), strict=True):
+        for path, leaf in zip(self.structure.paths, self.structure.arrays(state), strict=True):
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 raise self._declared.refuse(
                     f'the state\'s "{path}" is only a shape and a dtype; give restore to fill it with values'
@@ -202,7 +202,7 @@ class Model:
     def read(self, folder: Path, description: Any, dtypes: Sequence[Any]) -> list[Any]:
         """The arrays of a checkpoint on this model's devices, each in its dtype, or for `None`, as saved."""
         wanted = map(storage.Wanted, self._shapes, dtypes, self.shardings)
-        return storage.load(folder, description, dict(zip(self.layout.paths, wanted, strict=True)))
+        return storage.load(folder, description, dict(zip(self.structure.paths, wanted, strict=True)))
 
     def resume(self, folder: Path, description: Any) -> None:
         """Go on from this run's own checkpoint. Its dtypes stand, since a step may change `init`'s."""

@@ -11,9 +11,9 @@ import numpy as np
 
 from pipeline.data import trees
 from pipeline.definition.functions import bind, function_name
-from pipeline.device.calling import kind_of
+from pipeline.device.failures import describe_value
+from pipeline.device.options import TrainOptions
 from pipeline.device.placement import put
-from pipeline.device.stages import Train
 from pipeline.device.state import Model, key_of
 from pipeline.errors import DefinitionError
 
@@ -24,7 +24,7 @@ class TrainStep:
     The step's key is made on the device from the seed and its number, so a checkpoint needs to hold no more.
     """
 
-    def __init__(self, stage: Train, model: Model, seed: int) -> None:
+    def __init__(self, stage: TrainOptions, model: Model, seed: int) -> None:
         self._stage, self._model, self._seed = stage, model, seed
         self.function = bind(stage.step, 3, stage.args)
         # Fixing the state's placement keeps the compiler from choosing another, and then compiling again.
@@ -39,7 +39,7 @@ class TrainStep:
         )
 
     @property
-    def eager(self) -> bool:
+    def jit_disabled(self) -> bool:
         """Whether jit is turned off in this thread."""
         return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
 
@@ -50,13 +50,13 @@ class TrainStep:
         return put(np.uint32(number), self._model.placement.replicated)
 
     def traced(self, arrays: list[Any], batch: Any, number: Any) -> tuple[list[Any], dict[str, Any], Any]:
-        result = self.function(self._model.layout.build(arrays), batch, self.key(number))
+        result = self.function(self._model.structure.build(arrays), batch, self.key(number))
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise self._wrong(f"it returned {kind_of(result)}")
+            raise self._wrong(f"it returned {describe_value(result)}")
         return self._arrays(result[0], arrays), self._metrics(result[1]), number + 1
 
     def _arrays(self, state: Any, before: list[Any]) -> list[Any]:
-        layout = self._model.layout
+        layout = self._model.structure
         try:
             after = layout.arrays(state)
         except ValueError as difference:
@@ -73,11 +73,13 @@ class TrainStep:
 
     def _metrics(self, metrics: Any) -> dict[str, Any]:
         if not isinstance(metrics, Mapping):
-            raise self._wrong(f'its metrics are {kind_of(metrics)}, not a dict such as {{"loss": loss}}')
+            raise self._wrong(
+                f'its metrics are {describe_value(metrics)}, not a dict such as {{"loss": loss}}'
+            )
         for path, leaf in trees.leaves(metrics):
             number = isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array)
             if not number or not any(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in _REAL):
-                raise self._wrong(f'its metric "{path}" is {kind_of(leaf)}, not real numbers')
+                raise self._wrong(f'its metric "{path}" is {describe_value(leaf)}, not real numbers')
         return dict(trees.map_leaves(jnp.asarray, metrics))  # Without jit, nothing else makes them arrays.
 
     def _wrong(self, what: str) -> DefinitionError:

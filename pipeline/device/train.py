@@ -23,18 +23,18 @@ from pipeline.definition.effects import Training
 from pipeline.definition.feed import Prefetcher
 from pipeline.definition.functions import function_name
 from pipeline.device import weights as storage
-from pipeline.device.calling import call_model, describe
 from pipeline.device.evaluate import Evaluation
-from pipeline.device.finite import FiniteWatch
+from pipeline.device.failures import call_model, describe_arrays
+from pipeline.device.finite import FiniteChecker
 from pipeline.device.inspection import Inspector
 from pipeline.device.lockstep import After, Lockstep
 from pipeline.device.non_finite_report import NonFiniteReport
-from pipeline.device.padding import PaddingGuard
+from pipeline.device.options import TrainOptions
+from pipeline.device.padding.training import PaddingGuard
 from pipeline.device.placement import whole
-from pipeline.device.stages import Train
 from pipeline.device.state import Model, StateStructure, copied
 from pipeline.device.step import TrainStep
-from pipeline.device.transfer import DeviceBatch, Placer, ShapeWatch, ahead
+from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, prefetch_to_device
 from pipeline.errors import CheckpointError
 
 _FETCH_SECONDS = 0.1
@@ -64,9 +64,9 @@ class _DeviceSnapshot:
 
 
 class Trainer(Training):
-    stage: Train
+    stage: TrainOptions
 
-    def __init__(self, stage: Train, context: Context) -> None:
+    def __init__(self, stage: TrainOptions, context: Context) -> None:
         super().__init__(stage, context)
         model = self._model = Model(stage, context.seed, context.hosts)
         self._lockstep = Lockstep(context.hosts, context) if context.hosts else None
@@ -74,13 +74,13 @@ class Trainer(Training):
         context.note("device", str(self.worker))
         self._step = TrainStep(stage, model, context.seed)
         self._placer = Placer(model.placement, context.batching, context.shard[1])
-        self._watch = ShapeWatch(context, function_name(stage.step), context.batching)
+        self._recompiles = RecompileMonitor(context.warn, function_name(stage.step), context.batching)
         self._padding = PaddingGuard(stage, model, self._step, context)
         self._evaluation = stage.evaluate and Evaluation(
             stage.evaluate, stage.args, model, context, self._step.compiler_options
         )
         self._inspector = Inspector(model, self._step, context)
-        self._finite = FiniteWatch(stage, model, self._step, self._inspector, context)
+        self._finite = FiniteChecker(stage, model, self._step, self._inspector, context)
         self._last_step = stage.steps
         self._lock = threading.Lock()
         self._taken: list[_Taken] = []
@@ -93,14 +93,14 @@ class Trainer(Training):
 
     def check(self, batch: Any) -> str:
         placed = self._placer.pack(batch, Key(self.context.name, 0)).send()
-        self._watch.see(placed.shapes)
+        self._recompiles.check(placed.shapes)
         arguments = self._model.arrays, placed.arrays, np.uint32(1)
         with self._model.context():
             _, metrics, _ = call_model(lambda: jax.eval_shape(self._step.traced, *arguments), None, batch)
-            self._padding.see(placed)
+            self._padding.check(placed)
             self._finite.start(self.step)
         size = sum(array.size for array in self._model.arrays)
-        text = f"a state of {size:,} values; metrics {describe(metrics)}"
+        text = f"a state of {size:,} values; metrics {describe_arrays(metrics)}"
         return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
 
     def step_on_demand(self, wait_for_demand: Callable[[], None]) -> None:
@@ -108,7 +108,7 @@ class Trainer(Training):
 
     def state(self) -> Any:
         with self._lock, self._model.context():
-            return self._model.layout.build(copied(self._model.arrays))
+            return self._model.structure.build(copied(self._model.arrays))
 
     @property
     def intact(self) -> bool:
@@ -152,7 +152,7 @@ class Trainer(Training):
             )
             arrays = [array for array in gathered if hosts.index == 0]
         return _DeviceSnapshot(
-            self.step, self._model.layout, arrays, self._evaluation.last if self._evaluation else None
+            self.step, self._model.structure, arrays, self._evaluation.last if self._evaluation else None
         )
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
@@ -194,7 +194,7 @@ class Trainer(Training):
         if evaluation and evaluation.due(self.step):
             evaluation.run(self.step)
         self._number = self._step.number(self.step + 1)
-        with ahead(chunks, self._placer.pack, self.context) as feed:
+        with prefetch_to_device(chunks, self._placer.pack, self.context) as feed:
             while steps is None or self.step < steps:
                 chunk = yield from self._next(feed)
                 if chunk is not None and not len(chunk):
@@ -204,7 +204,7 @@ class Trainer(Training):
                 if chunk is None or (self._lockstep and after is None):
                     return
                 taken = self._take_step(chunk)
-                checks = self._finite.note(self.step, chunk.rows()[0], taken.metrics)
+                checks = self._finite.record_step(self.step, chunk.rows()[0], taken.metrics)
                 evaluates = evaluation and evaluation.due(self.step)
                 if after is None:
                     saves, fetches = self.due is not None and self.due(self.step), self._fetch_is_due()
@@ -244,7 +244,7 @@ class Trainer(Training):
             self.context.check()
         batch = None if chunk is None else chunk.rows()[0]
         if batch is not None and batch.arrays is not None:
-            self._padding.see(batch)
+            self._padding.check(batch)
         if self._lockstep is None:
             return None
         return self._lockstep.agree(batch, feed, self.step + 1, self._fetch_is_due())
@@ -252,7 +252,7 @@ class Trainer(Training):
     def _take_step(self, chunk: Chunk) -> _Taken:
         batch: DeviceBatch = chunk.rows()[0]
         self.context.working_on(lambda: batch.key)
-        self._watch.see(batch.shapes)
+        self._recompiles.check(batch.shapes)
         model = self._model
         call_model(lambda: self._inspector.before_step(self.step + 1, batch.arrays), batch.key, batch.host)
         with self._lock:
@@ -279,7 +279,7 @@ class Trainer(Training):
         for number, path, value in values:
             self.context.record(f"train/{path.replace('.', '/')}", value, number)
         if not ending:
-            call_model(lambda: self._finite.see(values), None)
+            call_model(lambda: self._finite.check_metrics(values), None)
         self._fetched_at = time.monotonic()
         return [] if self._wait_for_demand is not None else [_as_chunk(taken, metrics)]
 

@@ -21,12 +21,12 @@ from pipeline.definition.feed import Prefetcher
 from pipeline.definition.nodes import Operator
 from pipeline.device.lockstep import After, Lockstep
 from pipeline.device.numbers import as_numbers, narrowed
-from pipeline.device.placement import Placement, host_ways, uneven, ways
-from pipeline.device.stages import ToDevice
+from pipeline.device.options import DeviceStage
+from pipeline.device.placement import Placement, host_counts, shard_count, uneven_axis
 from pipeline.errors import DataError
 from runners import size_of
 
-AHEAD = 4
+_PREFETCHED = 4
 """How many batches wait on the devices."""
 
 # A call of `device_put` has a high price of its own, so small batches that are ready together share one.
@@ -120,7 +120,7 @@ class Placer:
         leaves = list(trees.leaves(columns.tree))
         kind = tuple(leaf.shape[1:] for _, leaf in leaves)
         size = max(len(columns), self._padded_to.get(kind, 0), (self.batching and self.batching.size) or 0)
-        parts = max(ways(self._placement.for_batch(path, leaf.ndim), 0) for path, leaf in leaves)
+        parts = max(shard_count(self._placement.for_batch(path, leaf.ndim), 0) for path, leaf in leaves)
         size = self._padded_to[kind] = -(-size // parts) * parts
         parcel = self.pack(batches.pad(columns.tree, size), key)
         return parcel._replace(unpack=lambda placed: parcel.unpack(placed)._replace(host=columns))
@@ -129,7 +129,7 @@ class Placer:
         sharding = self._placement.for_batch(path, len(shape))
         spans = self._placement.spans_hosts
         hosts = self._host_ways(sharding, path, len(shape), key) if spans else None
-        if (fault := uneven(sharding, _times(shape, hosts) if hosts else shape)) is None:
+        if (fault := uneven_axis(sharding, _times(shape, hosts) if hosts else shape)) is None:
             return sharding
         axis, parts = fault
         parts //= hosts[axis] if hosts else 1
@@ -145,7 +145,7 @@ class Placer:
         raise DataError(f"{what} does not divide among {devices}; {sizes} would", key=key)
 
     def _host_ways(self, sharding: Any, path: str, ndim: int, key: Key) -> tuple[int, ...]:
-        hosts = host_ways(sharding, ndim)
+        hosts = host_counts(sharding, ndim)
         if (parts := math.prod(hosts)) not in (jax.process_count(), self._shards):
             raise DataError(
                 f"{trees.field_name(path)} is not split among all the hosts, so those that share a part of "
@@ -161,7 +161,7 @@ def _times(shape: tuple[int, ...], hosts: tuple[int, ...]) -> tuple[int, ...]:
 
 def _joined(share: Any, sharding: Any) -> Any:
     """The array of which this host has `share`. No other host is waited for."""
-    shape = _times(share.shape, host_ways(sharding, share.ndim))
+    shape = _times(share.shape, host_counts(sharding, share.ndim))
     return jax.make_array_from_process_local_data(sharding, np.asarray(share), shape)
 
 
@@ -197,22 +197,23 @@ def _sent(group: Chunk, pack: Callable[[Any, Key], HostBatch]) -> Iterator[Chunk
         yield from _sent(one, pack)
 
 
-def ahead(
+def prefetch_to_device(
     chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch], context: Context
 ) -> contextlib.closing[Prefetcher]:
     """A chunk for each batch, with what its parcel gives. A thread sends them, so that transfers overlap."""
-    return contextlib.closing(context.feed(_placed(chunks, pack), items=AHEAD))
+    return contextlib.closing(context.feed(_placed(chunks, pack), items=_PREFETCHED))
 
 
-class ShapeWatch:
+class RecompileMonitor:
     """Warns when a batch will make a jitted function compile again, and says which shape changed."""
 
-    def __init__(self, context: Context, what: str, batching: Batching | None) -> None:
-        self._context, self._what = context, what
+    def __init__(self, warn: Callable[[str], None], what: str, batching: Batching | None) -> None:
+        self._warn = warn
+        self._what = what
         self._expected = batching.shapes if batching else 1
         self._seen: dict[Shapes, None] = {}
 
-    def see(self, shapes: Shapes) -> None:
+    def check(self, shapes: Shapes) -> None:
         if shapes in self._seen or len(self._seen) >= self._expected + _WARNINGS:
             return
         self._seen[shapes] = None
@@ -220,21 +221,21 @@ class ShapeWatch:
             old, new = ({path: rest for path, *rest in each} for each in (next(iter(self._seen)), shapes))
             path = next((path for path in {**old, **new} if old.get(path) != new.get(path)), None)
             if path is not None:
-                self._warn(path, old.get(path), new.get(path))
+                self._report(path, old.get(path), new.get(path))
 
-    def _warn(self, path: str, old: Any, new: Any) -> None:
+    def _report(self, path: str, old: Any, new: Any) -> None:
         advice = ""
         if old and new and old[0] == new[0]:
             only_rows = old[1][1:] == new[1][1:]
             advice = '; batch with last="pad" or "drop"' if only_rows else "; use bucket or pack"
         was, now = ("absent" if each is None else f"{each[0]} {each[1]}" for each in (old, new))
-        self._context.warn(
+        self._warn(
             f"{self._what} compiles again: {trees.field_name(path)} was {was} and is now {now}{advice}"
         )
 
 
 class Transfer(Operator):
-    def __init__(self, stage: ToDevice, context: Context) -> None:
+    def __init__(self, stage: DeviceStage, context: Context) -> None:
         super().__init__(stage, context)
         self._placement = Placement(stage, context.hosts is not None)
         context.note("device", str(self._placement.worker))
@@ -244,13 +245,13 @@ class Transfer(Operator):
         if self.context.hosts is not None:
             yield from self._in_step(chunks, placer, Lockstep(self.context.hosts, self.context))
             return
-        with ahead(chunks, functools.partial(placer.pack, keep_text=True), self.context) as feed:
+        with prefetch_to_device(chunks, functools.partial(placer.pack, keep_text=True), self.context) as feed:
             for chunk in feed:
                 yield Chunk([batch.arrays for batch in chunk.rows()], chunk.keys, chunk.marks)
 
     def _in_step(self, chunks: Iterator[Chunk], placer: Placer, lockstep: Lockstep) -> Generator[Chunk]:
         pack, step = functools.partial(placer.pack, keep_text=True), 0
-        with lockstep.taking_part(), ahead(chunks, pack, self.context) as feed:
+        with lockstep.taking_part(), prefetch_to_device(chunks, pack, self.context) as feed:
             for chunk in feed:
                 if not len(chunk):
                     yield chunk

@@ -11,7 +11,7 @@ from typing import Any, Self
 from pipeline.data.chunk import Chunk
 from pipeline.definition.eager import Eager
 from pipeline.definition.nodes import Definition
-from pipeline.device.stages import Placed
+from pipeline.device.options import PlacementOptions
 from pipeline.engine.run import Run
 from pipeline.errors import StageError
 from runners import Queue, QueueClosed, ThreadRunner
@@ -26,7 +26,7 @@ class EagerRun(Run):
         super().__init__(definition, *settings, **options)
         self._settings = self._settings[0], None  # A function that sits at a breakpoint has not stalled.
         self._eager = self._execution.shared.eager = Eager(self._coordinator)
-        self._has_model = any(isinstance(stage, Placed) for stage in definition.stages)
+        self._has_model = any(isinstance(stage, PlacementOptions) for stage in definition.stages)
         self._output: Generator[Chunk] | None = None
         self._in_caller = False
 

@@ -18,8 +18,8 @@ from pipeline.data import trees
 from pipeline.data.keys import Key
 from pipeline.definition.functions import bind, function_name
 from pipeline.device import weights as storage
-from pipeline.device.calling import explain, kind_of
-from pipeline.device.placement import ways
+from pipeline.device.failures import describe_failure, describe_value
+from pipeline.device.placement import shard_count
 from pipeline.device.state import Model, dotted
 from pipeline.device.transfer import Placer
 from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError
@@ -67,7 +67,8 @@ class CompiledModel:
         placement, example = self.model.placement, self._declared.example
         paths = [path for path, leaf in trees.leaves(example) if not isinstance(leaf, str | bytes)]
         parts = max(
-            ways(placement.for_batch(path, leaf.ndim + 1), 0) for path, leaf in zip(paths, row, strict=True)
+            shard_count(placement.for_batch(path, leaf.ndim + 1), 0)
+            for path, leaf in zip(paths, row, strict=True)
         )
         executables = {}
         for size in {-(-bucket // parts) * parts for bucket in self._declared.buckets}:
@@ -78,7 +79,7 @@ class CompiledModel:
 
     def _compile(self, placed: Any) -> Any:
         def traced(weights: list[Any], columns: list[Any]) -> list[Any]:
-            outputs = self._function(self.model.layout.build(weights), _refilled(placed, columns))
+            outputs = self._function(self.model.structure.build(weights), _refilled(placed, columns))
             return self._checked(outputs, len(columns[0]))
 
         arguments = self.model.arrays, [leaf for _, leaf in trees.leaves(placed) if leaf is not None]
@@ -100,7 +101,7 @@ class CompiledModel:
                 what = f'"{path}" is' if path else "it returned"
                 raise self._declared.refuse(
                     f"{function_name(self._function)} must return a value for each of the batch's {rows} "
-                    f"rows, but {what} {kind_of(leaf)}",
+                    f"rows, but {what} {describe_value(leaf)}",
                     "fn",
                 )
         self._outputs = trees.map_leaves(lambda _: True, outputs) if self._is_nested(outputs) else None
@@ -123,7 +124,7 @@ class CompiledModel:
     def failure(self, error: Exception, what: str) -> StageError:
         """`error`, which the function raised on `what`, as its caller gets it."""
         name = function_name(self._function)
-        message = explain(error, self._declared.example, self.model.stateless)
+        message = describe_failure(error, self._declared.example, self.model.stateless)
         failure = StageError(message, stage=name, key=what, where=self._declared.where)
         failure.__cause__ = error
         return failure
@@ -163,7 +164,7 @@ class CompiledModel:
     def _fitted(self, state: Any) -> Any:
         model = self.model
         # By path, since two calls of one `init` may give unequal structures: Flax's hold closures.
-        served, given = _by_path(model.layout.build(model.arrays)), _by_path(state)
+        served, given = _by_path(model.structure.build(model.arrays)), _by_path(state)
         for verb, these, those in (("lacks", served, given), ("adds", given, served)):
             for path in (path for path in these if path not in those):
                 raise self._unfit(f'{verb} "{path}"' if path else "has another structure")
@@ -180,7 +181,7 @@ class CompiledModel:
                 raise self._unfit(
                     f'has "{path}" as {new!r:.60} in place of {old!r:.60}, which is compiled in'
                 )
-        return model.layout.build([given[path] for path in model.layout.paths])
+        return model.structure.build([given[path] for path in model.structure.paths])
 
     def _unfit(self, difference: str) -> DefinitionError:
         return self._declared.refuse(f"update needs a state like the one being served, but this {difference}")

@@ -8,10 +8,10 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from pipeline.definition.options import Count, Duration, Function, Size
-from pipeline.device.stages import Modelled
+from pipeline.device.options import ModelOptions
 
 
-class Serve(Modelled, kind="serve"):
+class Serve(ModelOptions, kind="serve"):
     """Answer concurrent calls by running `fn(state, batch)` on batches of them. Enter it with `async with`.
 
     `example` is one request, and fixes the fields, shapes and dtypes of all. A batch runs when it has as many

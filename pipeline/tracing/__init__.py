@@ -20,11 +20,11 @@ if TYPE_CHECKING:
         instrument,
         remove_op_callback,
     )
-    from pipeline.tracing.hunt import explain
-    from pipeline.tracing.marks import tracepoint
+    from pipeline.tracing.nan_search import explain
     from pipeline.tracing.report import Operation, Report, Tensor
     from pipeline.tracing.results import Trace
     from pipeline.tracing.store import read_traces
+    from pipeline.tracing.tracepoints import tracepoint
     from pipeline.tracing.tracer import trace
 
 __all__ = [
@@ -64,12 +64,12 @@ export_lazily(
         "disable_dump": "hooks",
         "enable_check_numerics": "hooks",
         "enable_dump": "hooks",
-        "explain": "hunt",
+        "explain": "nan_search",
         "gradcheck": "gradients",
         "instrument": "hooks",
         "read_traces": "store",
         "remove_op_callback": "hooks",
         "trace": "tracer",
-        "tracepoint": "marks",
+        "tracepoint": "tracepoints",
     },
 )

@@ -13,10 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import DefinitionError
-from pipeline.tracing.calls import TracedCall
-from pipeline.tracing.placement import is_inexact
-from pipeline.tracing.program import Program
-from pipeline.tracing.trees import is_floating, is_numeric, named_leaves
+from pipeline.tracing.arrays import is_floating, is_inexact, is_numeric, named_leaves
+from pipeline.tracing.program import Program, TracedCall
 
 _STEPS = (10.0, 1.0, 0.1)  # multiples of the step that balances rounding against truncation
 _IMAGINARY_SHARE = 0.618  # a complex loss is checked through a mix of its parts in which errors do not cancel

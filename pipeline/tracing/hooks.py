@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -14,15 +16,17 @@ import jax.numpy as jnp
 
 from pipeline.errors import DefinitionError
 from pipeline.storage.paths import local_path
-from pipeline.tracing.calls import TracedCall
-from pipeline.tracing.dumps import Dumper
+from pipeline.tracing.archive import write_json
+from pipeline.tracing.arrays import all_finite, named_arguments, named_leaves, save_leaves
 from pipeline.tracing.errors import NumericsError
-from pipeline.tracing.finite import all_finite
-from pipeline.tracing.hunt import explain_call
-from pipeline.tracing.interpreter import Interpreter, Probe
-from pipeline.tracing.nodes import JaxprNode
-from pipeline.tracing.program import Program
-from pipeline.tracing.report import Operation, format_type
+from pipeline.tracing.interpreter import Interpreter, Probe, compile_side_run
+from pipeline.tracing.nan_search import explain_call
+from pipeline.tracing.options import TraceOptions
+from pipeline.tracing.program import JaxprNode, Program, TracedCall
+from pipeline.tracing.report import Operation, format_type, stored_form
+from pipeline.tracing.results import Measured, Trace
+from pipeline.tracing.statistics import HEALTH, StatisticsProbe
+from pipeline.tracing.tracer import build_report
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -161,3 +165,40 @@ def _checked(replaced: Any, outputs: list[Any], callback: OpCallback, operation:
 
 def _name(fn: object) -> str:
     return getattr(fn, "__name__", repr(fn))
+
+
+class Dumper:
+    def __init__(self, fn: Callable[..., Any], program: Program) -> None:
+        self._fn, self._program = fn, program
+        everything = build_report(program, TraceOptions(include="*"))
+        self._report = dataclasses.replace(everything, mode="health", statistics=HEALTH)
+        self.probe = StatisticsProbe(program, self._report)
+        self.side_run = compile_side_run(program, self.probe, self.probe.finish)
+
+    def begin(self, root: Path, call: TracedCall) -> Path:
+        """Stores what is known before the call, which may donate its arguments or fail."""
+        folder = _new_folder(root)
+        (folder / "program.txt").write_text(str(self._program.body.jaxpr), encoding="utf-8")
+        write_json(folder / "report.json", stored_form(self._report))
+        save_leaves(folder / "inputs.npz", named_arguments(self._fn, call.args, call.kwargs))
+        return folder
+
+    def end(self, folder: Path, result: Any, table: Any) -> None:
+        save_leaves(folder / "outputs.npz", named_leaves(result, "result"))
+        trace = Trace(0, self._report, Measured(table, {}))
+        counts = {name: {kind: int(count) for kind, count in found.items()} for name, found in trace.items()}
+        write_json(folder / "health.json", {"tensors": counts})
+
+
+def _new_folder(root: Path) -> Path:
+    """Made atomically, so that threads and processes can share a root."""
+    root.mkdir(parents=True, exist_ok=True)
+    taken = [path.name.removeprefix("run-") for path in root.glob("run-*")]
+    numbers = itertools.count(max((int(name) for name in taken if name.isdecimal()), default=-1) + 1)
+    while True:
+        folder = root / f"run-{next(numbers):06}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder

@@ -18,10 +18,9 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from pipeline.tracing.nodes import JaxprBlock, JaxprNode, scan_layout
-from pipeline.tracing.placement import replicate, uniform
+from pipeline.tracing.arrays import replicate, uniform
 from pipeline.tracing.primitives import PRINTING
-from pipeline.tracing.program import Program
+from pipeline.tracing.program import JaxprBlock, JaxprNode, Program, scan_layout
 
 Rewrite = Callable[[JaxprNode, list[Any], list[Any]], list[Any]]
 

@@ -1,26 +1,133 @@
-"""A function's jaxpr as a tree of numbered operations, each with a name, a source line and a direction."""
+"""`Program`: a function's jaxpr as a tree of numbered operations.
+
+Each operation has a name, the line of the user's code that made it, and a direction: forward or backward.
+"""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import inspect
+import os
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from pipeline.tracing.calls import TracedCall, refuse_nesting
-from pipeline.tracing.labels import find_backward, name_operations
-from pipeline.tracing.nodes import JaxprBlock, JaxprNode, Region
+from pipeline.errors import DefinitionError
+from pipeline.tracing.arrays import is_numeric, named_arguments, named_leaves
 from pipeline.tracing.report import Operation
-from pipeline.tracing.sites import definition_site, equation_site
-from pipeline.tracing.trees import is_numeric, named_arguments, named_leaves
 
 _ARRAY = object()
 _CALLS = ("jit", "closed_call", "call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+
+
+class TracedCall:
+    """A function's arguments, split into the arrays that are traced and the rest."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._leaves, self._tree = jax.tree.flatten((tuple(args), dict(kwargs)))
+        self.arrays = [leaf for leaf in self._leaves if is_numeric(leaf)]
+        refuse_nesting(self._leaves)
+
+    def signature(self) -> Any:
+        """Equal for calls that share a program."""
+        types = tuple(jax.typeof(leaf) if is_numeric(leaf) else leaf for leaf in self._leaves)
+        try:
+            hash(types)
+        except TypeError as error:
+            raise DefinitionError(f"an argument is neither a numeric array nor hashable: {error}") from None
+        return self._tree, types, jax.sharding.get_abstract_mesh()
+
+    def rebuild(self, arrays: Sequence[Any]) -> Any:
+        given = iter(arrays)
+        return jax.tree.unflatten(
+            self._tree, [next(given) if is_numeric(leaf) else leaf for leaf in self._leaves]
+        )
+
+
+def refuse_nesting(values: Sequence[Any]) -> None:
+    for value in values:
+        if isinstance(value, jax.core.Tracer):
+            raise DefinitionError(
+                "tracing must be the outermost transform: write trace(jax.jit(jax.grad(f))),"
+                " not jax.jit(trace(f)) or jax.grad(trace(f))"
+            )
+        if isinstance(value, jax.Ref):
+            raise DefinitionError(
+                "cannot trace a function that is given a jax.Ref: it would be updated twice"
+            )
+
+
+class Site(NamedTuple):
+    file: str | None = None
+    line: int | None = None
+    installed: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """What surrounds an operation."""
+
+    scope: tuple[str, ...] = ()
+    transforms: frozenset[str] = frozenset()
+    site: Site = dataclasses.field(default_factory=Site)
+    stacked: tuple[int, ...] = ()  # the length of each scan and the shard count of each shard_map
+    manual: tuple[str, ...] = ()  # the mesh axes that shard_map has split
+    typed_variance: bool = True  # whether types say along which of those axes a value varies
+    looped: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class JaxprNode:
+    """An equation, an argument or a result. Only calls and control flow have `blocks`."""
+
+    operation: Operation
+    avals: Sequence[Any]
+    region: Region
+    eqn: Any = None
+    blocks: Sequence[JaxprBlock] = ()
+
+    def tensor_name(self, position: int) -> str:
+        return self.operation.name if len(self.avals) == 1 else f"{self.operation.name}:{position}"
+
+
+@dataclasses.dataclass(eq=False)
+class JaxprBlock:
+    """A jaxpr. `span` numbers its operations, nested ones included, and `owner` the one that holds it."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+    nodes: Sequence[JaxprNode]
+    region: Region
+    span: range
+    owner: int | None
+
+
+def scan_layout(node: JaxprNode) -> tuple[int, int]:
+    """How many constants and carried values a scan has, by rank: its parameters differ between versions."""
+
+    def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        ranks = [[getattr(var.aval, "ndim", 0) for var in side] for side in (outer, inner)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    body = node.blocks[0].jaxpr
+    carried = unsliced(node.eqn.outvars, body.outvars)
+    return unsliced(node.eqn.invars, body.invars) - carried, carried
+
+
+def is_recomputed(node: JaxprNode) -> bool:
+    return "rematted_computation" in node.region.transforms
 
 
 class Program:
@@ -164,3 +271,99 @@ def _enter_body(region: Region, eqn: Any) -> Region:
         changes["manual"] = (*region.manual, *axes)
         changes["typed_variance"] = params["check_vma"]
     return dataclasses.replace(region, **changes)
+
+
+def find_backward(block: JaxprBlock, result_uses: Sequence[set[str]]) -> list[set[str]]:
+    """Marks the backward operations, and returns the directions in which each of the block's inputs is used.
+
+    JAX computes the factors of a derivative, such as the 0.5 / sqrt(x) of sqrt, during the forward pass.
+    To the user they are part of the gradient, and what sets them apart is that only the gradient reads them.
+    """
+    uses: dict[Any, set[str]] = collections.defaultdict(set)
+
+    def note(variables: Sequence[Any], directions: Sequence[set[str]]) -> None:
+        for var, found in zip(variables, directions, strict=True):
+            if not isinstance(var, Literal):
+                uses[var] |= found
+
+    note(block.jaxpr.outvars, result_uses)
+    for node in reversed(block.nodes):
+        eqn, transforms = node.eqn, node.region.transforms
+        out = [uses[var] for var in eqn.outvars]
+        backward = "transpose" in transforms or ("jvp" in transforms and set().union(*out) == {"backward"})
+        node.operation = dataclasses.replace(node.operation, backward=backward)
+        own = {node.operation.direction}
+        if eqn.primitive.name == "scan" and node.blocks:
+            carried = scan_layout(node)[1]
+            out = [own] * carried + out[carried:]
+        if not node.blocks or eqn.primitive.name == "while":
+            for inner in node.blocks:
+                find_backward(inner, [own] * len(inner.jaxpr.outvars))
+            note(eqn.invars, [own] * len(eqn.invars))
+            continue
+        for inner in node.blocks:
+            found = find_backward(inner, out)
+            note(eqn.invars, [own] * (len(eqn.invars) - len(found)) + found)
+    return [uses[var] for var in block.jaxpr.invars]
+
+
+def name_operations(nodes: Sequence[JaxprNode]) -> None:
+    taken: set[str] = set()
+    marked: dict[int, list[str]] = collections.defaultdict(list)
+    for node in nodes:
+        operation = node.operation
+        if node.eqn is None:
+            name = operation.name
+        elif operation.primitive != "tracepoint":
+            parts = ["grad" * operation.backward, operation.scope, f"{operation.primitive}_{operation.index}"]
+            name = "/".join(filter(None, parts))
+        elif node.eqn.params["gradient"]:
+            values = marked[node.eqn.params["serial"]]  # gradients come in the reverse order of their values
+            name = f"{values.pop() if values else node.eqn.params['name']}/grad"
+        else:
+            name = node.eqn.params["name"] + "/recomputed" * is_recomputed(node)
+        unique, repeat = name, 1
+        while unique in taken:
+            repeat += 1
+            unique = f"{name}_{repeat}"
+        taken.add(unique)
+        if operation.primitive == "tracepoint" and not (node.eqn.params["gradient"] or is_recomputed(node)):
+            marked[node.eqn.params["serial"]].append(unique)
+        node.operation = dataclasses.replace(operation, name=unique)
+
+
+@functools.cache
+def _owner(file: str) -> str:
+    if file.startswith((_JAX, _OURS)):
+        return "runtime"
+    if "site-packages" in file or "dist-packages" in file:
+        return "library"
+    return "runtime" if file.startswith(_STANDARD) else "user"
+
+
+def equation_site(traceback: Any, caller: Site, boundary: str) -> Site:
+    """The innermost frame in the user's own files, or else `caller`: the site of the enclosing call.
+
+    Frames of installed packages count only when there is nothing better. Frames from the file `boundary`
+    outwards belong to whoever asked for the trace.
+    """
+    library = None
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if code.co_filename == boundary:
+            break
+        owner = _owner(code.co_filename)
+        if owner == "user":
+            return Site(code.co_filename, traceback.code_addr2line(code, offset), installed=False)
+        if owner == "library" and library is None:
+            library = Site(code.co_filename, traceback.code_addr2line(code, offset))
+    return library if library and caller.installed else caller
+
+
+def definition_site(fn: Callable[..., Any]) -> Site:
+    fn = inspect.unwrap(fn)
+    if isinstance(fn, functools.partial):
+        return definition_site(fn.func)
+    code = getattr(fn, "__code__", None)
+    if code is None or _owner(code.co_filename) == "runtime":
+        return Site()
+    return Site(code.co_filename, code.co_firstlineno)

@@ -13,15 +13,14 @@ import jax.numpy as jnp
 
 from pipeline.storage.paths import local_path
 from pipeline.tracing.archive import write_json
+from pipeline.tracing.arrays import named_leaves, non_finite, save_leaves
 from pipeline.tracing.blame import Blame
-from pipeline.tracing.calls import TracedCall
-from pipeline.tracing.finite import non_finite
-from pipeline.tracing.hunt import explain
+from pipeline.tracing.nan_search import explain
 from pipeline.tracing.options import TraceOptions
+from pipeline.tracing.program import TracedCall
 from pipeline.tracing.report import stored_form
 from pipeline.tracing.store import ScalarLog, TraceWriter
 from pipeline.tracing.tracer import Tracer
-from pipeline.tracing.trees import named_leaves, save_leaves
 
 
 class StepTracer:

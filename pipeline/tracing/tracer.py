@@ -1,25 +1,27 @@
-"""The tracer: a side run of a function that measures its tensors and whose results are thrown away."""
+"""`trace`: selects a function's tensors, and measures them in a second run whose results are discarded."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import linecache
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 import jax
 
 from pipeline.errors import DefinitionError, PipelineWarning
-from pipeline.tracing.calls import TracedCall
+from pipeline.tracing.arrays import is_inexact, is_measurable
 from pipeline.tracing.interpreter import compile_side_run
-from pipeline.tracing.measuring import Measurer, find_layouts, find_mesh
 from pipeline.tracing.options import TraceOptions
-from pipeline.tracing.program import Program
-from pipeline.tracing.report import Report
+from pipeline.tracing.primitives import level_of
+from pipeline.tracing.program import JaxprNode, Program, TracedCall, is_recomputed
+from pipeline.tracing.report import Report, Tensor
 from pipeline.tracing.results import Measured, Trace
-from pipeline.tracing.selection import build_report
+from pipeline.tracing.statistics import StatisticsProbe, find_layouts, find_mesh
 from pipeline.tracing.store import ScalarLog, TraceWriter
 
 P = ParamSpec("P")
@@ -75,7 +77,7 @@ class Tracer:
             message = f"the trace options select none of the {len(report.tensors)} tensors"
             warnings.warn(f"{message}; the report gives the reason for each", PipelineWarning, stacklevel=5)
         layouts = find_layouts(program, report, mesh, call.arrays) if mesh else None
-        probe = Measurer(program, report, mesh, layouts)
+        probe = StatisticsProbe(program, report, mesh, layouts)
         return _CompiledTrace(report, compile_side_run(program, probe, probe.finish))
 
 
@@ -130,3 +132,50 @@ def trace(
     if settings.check_numerics:
         raise DefinitionError("to check a bare function, use enable_check_numerics() and instrument(fn)")
     return Traced(fn, settings, TraceWriter(folder, log))
+
+
+def build_report(program: Program, options: TraceOptions, devices: Sequence[str] = ()) -> Report:
+    marked = options.tracepoints and any(node.operation.primitive == "tracepoint" for node in program.nodes)
+    tensors = []
+    for node, position in program.tensors():
+        aval = node.avals[position]
+        shape, dtype = tuple(getattr(aval, "shape", ())), str(getattr(aval, "dtype", aval))
+        verdict = _judge(node, position, options, marked)
+        tensors.append(Tensor(node.tensor_name(position), shape, dtype, node.operation, *verdict))
+    files = sorted({tensor.operation.file for tensor in tensors if tensor.operation.file})
+    return Report(
+        fingerprint=program.fingerprint,
+        mode=options.mode or "norm",
+        statistics=options.measured,
+        threshold=options.threshold,
+        devices=tuple(devices),
+        tensors=tuple(tensors),
+        sources={file: "".join(linecache.getlines(file)) for file in files},
+    )
+
+
+def _judge(node: JaxprNode, position: int, options: TraceOptions, marked: bool) -> tuple[bool, str]:
+    aval, name, primitive = node.avals[position], node.tensor_name(position), node.operation.primitive
+    if not is_measurable(aval):
+        return False, "not an array of numbers"
+    if not aval.size:
+        return False, "empty"
+    if pattern := _match(name, options.exclude) or _match(primitive, options.exclude_primitives):
+        return False, f'excluded by "{pattern}"'
+    if options.op_range and not options.op_range[0] <= node.operation.index <= options.op_range[1]:
+        return False, "outside op_range"
+    if options.include or options.include_primitives:
+        pattern = _match(name, options.include) or _match(primitive, options.include_primitives)
+        return (True, f'included by "{pattern}"') if pattern else (False, "matches no include pattern")
+    if is_recomputed(node):
+        return False, "recomputed by remat"
+    if marked:
+        return (True, "tracepoint") if primitive == "tracepoint" else (False, "not a tracepoint")
+    if not aval.shape and not options.scalars:
+        return False, "scalar"
+    level = level_of(primitive) if is_inexact(aval) else 7
+    return (True, f"level {level}") if level <= options.level else (False, f"needs level {level}")
+
+
+def _match(name: str, patterns: Sequence[str]) -> str | None:
+    return next((pattern for pattern in patterns if fnmatchcase(name, pattern)), None)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from pipeline.errors import DefinitionError
 from pipeline.tracing import explain
-from pipeline.tracing.finite import all_finite, non_finite
+from pipeline.tracing.arrays import all_finite, non_finite
 from pipeline.tracing.report import stored_form
 
 pytestmark = pytest.mark.device

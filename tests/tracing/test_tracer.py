@@ -5,7 +5,7 @@ import pytest
 
 from pipeline.errors import DataError, DefinitionError, PipelineError, PipelineWarning
 from pipeline.tracing import read_traces, trace, tracepoint
-from pipeline.tracing.render import annotate_source, tensor_table
+from pipeline.tracing.results import annotate_source, tensor_table
 
 pytestmark = pytest.mark.device
 

@@ -28,7 +28,7 @@ from pipeline.config.tree import Origin
 from pipeline.data import trees
 from pipeline.data.keys import Key
 from pipeline.definition.functions import bind
-from pipeline.device.calling import call_model
+from pipeline.device.failures import call_model
 from pipeline.device.stages import Train
 from pipeline.device.state import Model
 from pipeline.device.step import TrainStep
@@ -60,10 +60,10 @@ def execute(arguments: argparse.Namespace) -> int:
         contexts.enter_context(model.placement.context())
         step = TrainStep(train, model, pipe.seed)
         loss = _named_loss(arguments, train) if arguments.loss else _metric(step, arguments.metric)
-        arrays = dict(zip(model.layout.paths, model.arrays, strict=True))
+        arrays = dict(zip(model.structure.paths, model.arrays, strict=True))
 
         def of_leaves(moved: dict[str, Any], fixed: dict[str, Any], batch: Any, key: Any) -> Any:
-            return loss(model.layout.build([(fixed | moved)[path] for path in arrays]), batch, key)
+            return loss(model.structure.build([(fixed | moved)[path] for path in arrays]), batch, key)
 
         moved = _chosen(arrays, arguments.leaves or ["*"])
         fixed = {path: array for path, array in arrays.items() if path not in moved}

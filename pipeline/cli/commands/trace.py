@@ -10,7 +10,7 @@ from pipeline.cli.messages import say, show
 from pipeline.errors import DataError
 from pipeline.storage.paths import local_path
 from pipeline.tracing import read_traces
-from pipeline.tracing.render import annotate_source, tensor_table
+from pipeline.tracing.results import annotate_source, tensor_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pipeline.errors import DefinitionError
-from pipeline.tracing.trees import named_leaves
+from pipeline.tracing.arrays import named_leaves
 
 T = TypeVar("T")
 

@@ -14,16 +14,16 @@ from pipeline.errors import PipelineError, StageError, describe_exception
 def call_model(
     function: Callable[[], Any], key: Key | None, batch: Any = None, stateless: bool = False
 ) -> Any:
-    """Call JAX, and blame a failure on the batch. `batch` and `stateless` are for `explain`."""
+    """Call JAX, and blame a failure on the batch. `batch` and `stateless` are for `describe_failure`."""
     try:
         return function()
     except PipelineError:
         raise
     except Exception as error:
-        raise StageError(explain(error, batch, stateless), key=key) from error
+        raise StageError(describe_failure(error, batch, stateless), key=key) from error
 
 
-def explain(error: Exception, batch: Any, stateless: bool) -> str:
+def describe_failure(error: Exception, batch: Any, stateless: bool) -> str:
     """`error`, and its reason if the function missed a field that `batch` has on the host, or a state."""
     text = describe_exception(error)
     if isinstance(error, KeyError) and error.args:
@@ -38,13 +38,13 @@ def explain(error: Exception, batch: Any, stateless: bool) -> str:
     return text
 
 
-def describe(tree: Any) -> str:
+def describe_arrays(tree: Any) -> str:
     """The dtype and shape of each leaf."""
     leaves = [f"{path} {leaf.dtype}{list(leaf.shape)}" for path, leaf in trees.leaves(tree)]
     return ", ".join(leaves) or "nothing"
 
 
-def kind_of(value: Any) -> str:
+def describe_value(value: Any) -> str:
     """What a function returned, for a message."""
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"

@@ -25,7 +25,7 @@ _KEEPING_ZERO = (COPYING - {"gather"}) | frozenset(
 )
 
 
-class Test(NamedTuple):
+class Comparison(NamedTuple):
     """A comparison with zero or less, which is a mask only if the field is padded to suit it."""
 
     field: str
@@ -57,7 +57,7 @@ class Flow(NamedTuple):
     masks: Fields = frozenset()
     placed: Fields = frozenset()
     paired: Fields = frozenset()
-    tests: frozenset[Test] = frozenset()
+    tests: frozenset[Comparison] = frozenset()
     targets: Fields = frozenset()
     indices: Fields = frozenset()
     weights: Fields = frozenset()
@@ -158,7 +158,7 @@ def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
     limit: Any = eqn.invars[-1].val if isinstance(eqn.invars[-1], Literal) else None
     if name in _COMPARING and limit is not None and np.real(limit) <= 0 and not flow.learned:
         flow = flow._replace(
-            tests=flow.tests | {Test(field, name, float(np.real(limit))) for field in flow.plain}
+            tests=flow.tests | {Comparison(field, name, float(np.real(limit))) for field in flow.plain}
         )
     elif _masks(eqn):
         users = inputs[:1] if name == "select_n" else [each for each in inputs if not each.learned]

@@ -13,20 +13,20 @@ from pipeline.data import batches
 from pipeline.data.batches import Batching, TokenPadding
 from pipeline.definition.context import Context
 from pipeline.definition.functions import function_name
-from pipeline.device.calling import call_model
-from pipeline.device.dataflow import Flow, flows_of, joined
-from pipeline.device.sequences import (
+from pipeline.device.failures import call_model
+from pipeline.device.options import TrainOptions
+from pipeline.device.padding.dataflow import Flow, flows_of, joined
+from pipeline.device.padding.tokens import (
     Array,
     Fields,
+    TokenUse,
     arrays_of,
     find_sequences,
     named,
     token_padding,
 )
-from pipeline.device.stages import Train
 from pipeline.device.state import Model
 from pipeline.device.step import TrainStep
-from pipeline.device.token_masks import TokenUse
 from pipeline.device.transfer import DeviceBatch, Shapes
 
 
@@ -50,7 +50,7 @@ class PaddingGuard:
     that holds padding shows that, so the verdict then waits for one.
     """
 
-    def __init__(self, stage: Train, model: Model, step: TrainStep, context: Context) -> None:
+    def __init__(self, stage: TrainOptions, model: Model, step: TrainStep, context: Context) -> None:
         self._stage = stage
         self._model = model
         self._step = step
@@ -62,7 +62,7 @@ class PaddingGuard:
         self._uses: dict[Shapes, _Use | None] = {}
         self._passed: set[tuple[Shapes, object]] = set()
 
-    def see(self, batch: DeviceBatch) -> None:
+    def check(self, batch: DeviceBatch) -> None:
         """Raises `DefinitionError` if the step would take this batch's padding for data."""
         for check in self._checks:
             if (batch.shapes, check) not in self._passed and check(batch):
@@ -112,12 +112,12 @@ class PaddingGuard:
 
     def _use(self, batch: DeviceBatch, padded: bool) -> _Use | None:
         """`None` in an eager run until it matters, since tracing repeats prints and breakpoints."""
-        if batch.shapes not in self._uses and (padded or not self._step.eager):
+        if batch.shapes not in self._uses and (padded or not self._step.jit_disabled):
             self._uses[batch.shapes] = self._trace(batch)
         return self._uses.get(batch.shapes)
 
     def _trace(self, batch: DeviceBatch) -> _Use | None:
-        arrays, eager = self._model.arrays, self._step.eager
+        arrays, eager = self._model.arrays, self._step.jit_disabled
         arguments = arrays, batch.arrays, self._step.number(1)
         try:
             with jax.disable_jit(False):

@@ -10,17 +10,24 @@ import numpy as np
 
 from pipeline.data import trees
 from pipeline.data.batches import Batching, TokenPadding
-from pipeline.device.dataflow import Flow
-from pipeline.device.sequences import Array, Sequences, arrays_of, find_sequences, marker_name, shaped_like
+from pipeline.device.padding.dataflow import Flow
+from pipeline.device.padding.tokens import (
+    Array,
+    Sequences,
+    TokenUse,
+    arrays_of,
+    find_sequences,
+    marker_name,
+    shaped_like,
+)
 from pipeline.device.state import dotted
-from pipeline.device.token_masks import TokenUse
 from pipeline.device.transfer import DeviceBatch, Shapes
 from pipeline.errors import DefinitionError
 
 _OutputShapes = Mapping[str, tuple[int, ...]]
 
 
-class RealTokens:
+class TokenMasker:
     """Finds which axes of a function's outputs run over tokens, by tracing it for shorter sequences.
 
     `shapes_for` gives the shapes of the outputs for a batch, and `flows_for` what has gone into each.

@@ -1,0 +1,160 @@
+"""The options of the device stages and of `serve`, and their checks. It loads without JAX.
+
+The code that runs a stage reads its options from here. `stages` joins the two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Literal
+
+from pipeline.definition.declaration import Declaration, Section
+from pipeline.definition.functions import check_calls, function_name, is_async, keywords
+from pipeline.definition.nodes import Stage
+from pipeline.definition.options import Args, Count, Function, OnePath, Role, Size
+
+_Layout = Annotated[str | Any, Role.OBJECT, Role.TUNING]
+_Call = tuple[str, Function, Sequence[str]]
+
+
+class PlacementOptions(Declaration):
+    """The options that say which devices hold the arrays.
+
+    Args:
+        device: The platform: "cuda", "tpu" or "cpu". By default, the best that there is.
+        mesh: The axes of the devices and their sizes, such as `{"data": -1, "model": 2}`, where -1 takes
+            the devices that are left; or a `jax.sharding.Mesh`. By default, JAX's current mesh, or else
+            all devices on one axis, "data".
+        sharding: How each batch is split over the mesh: an axis name, a list with an entry for each
+            dimension, a `PartitionSpec`, a `Sharding`, or a mapping from patterns of field names to any
+            of these. By default, batches are split by rows.
+    """
+
+    _: KW_ONLY
+    device: Annotated[Literal["cuda", "tpu", "cpu"] | None, Role.TUNING] = None
+    mesh: _Layout = None
+    sharding: _Layout = None
+
+
+class ModelOptions(PlacementOptions):
+    """The options that say where a model's state comes from. A state is any pytree.
+
+    Args:
+        init: A function `init(key) -> state`. Its key is made from the seed.
+        state: The state itself, in place of `init`. It is copied, so yours stays valid.
+        restore: A training run's folder, or one checkpoint in it, whose values fill the state. Alone, it
+            rebuilds dicts, lists and tuples; give `init` too if the state holds other classes.
+        state_sharding: How the state is split over the mesh, in the forms that `sharding` takes. By
+            default, every device holds a whole copy.
+        args: Keyword arguments for the model's functions. Each gets those that it declares.
+    """
+
+    _: KW_ONLY
+    init: Annotated[Function | None, Role.TUNING] = None
+    state: Annotated[Any, Role.OBJECT, Role.TUNING] = None
+    restore: OnePath | None = None
+    state_sharding: _Layout = None
+    args: Args = None
+
+    def check_functions(self, *calls: _Call) -> None:
+        """Refuse functions that cannot be called. A call is an option, its function and its arguments."""
+        self.require_local("restore", "a run folder")
+        if self.init is not None and self.state is not None:
+            raise self.refuse("takes init or state, not both", "state")
+        every = [*calls, *([("init", self.init, ["key"])] if self.init else [])]
+        for option, function, given in every:
+            if is_async(function):
+                raise self.refuse(f"{option} must be a plain function, since JAX traces it", option)
+            by_name = keywords(function, len(given))
+            for name in keywords(function, 0):
+                if name in (self.args or ()) and name not in by_name:
+                    call = f"{function_name(function)}({', '.join(given)})"
+                    raise self.refuse(
+                        f'args has "{name}", but {function_name(function)} has it in a place that pipectl '
+                        f"fills: the call is {call}, so declare {name} after {given[-1]}",
+                        option,
+                    )
+        check_calls(self, every, self.args)
+
+
+class DeviceStage(Stage, PlacementOptions):
+    """A stage that puts its batches on devices."""
+
+
+class Evaluate(Section, kind="evaluate"):
+    """Average a function's outputs over held-out data during training, and log them as `eval/NAME`.
+
+    Padded rows and tokens are left out of the averages. An evaluation always runs after the last step.
+
+    Args:
+        fn: A function `fn(state, batch) -> dict`, each of whose outputs has one value for each row.
+        source: The held-out data, which must end. In Python it may be a whole `Pipeline`.
+        stages: The stages that turn `source` into batches.
+        every: Also evaluate after every this many steps.
+
+    Example:
+        data = {"x": np.arange(100.0)}
+        held_out = Pipeline(data).split(0.8, 1).batch(10)
+        Pipeline(data).split(0, 0.8).batch(10, last="drop").train(
+            lambda mean, batch, key: (0.9 * mean + 0.1 * batch["x"].mean(), {}),
+            state=0.0,
+            evaluate={"fn": lambda mean, batch: {"error": abs(batch["x"] - mean)}, "source": held_out},
+        )
+    """
+
+    fn: Function
+    source: Annotated[Any, Role.SOURCE]
+    _: KW_ONLY
+    stages: Sequence[Stage] = ()
+    every: Size | None = None
+
+
+class TrainOptions(DeviceStage, ModelOptions):
+    """The options of `train`.
+
+    Args:
+        step: A function `step(state, batch, key) -> (state, metrics)`. Its key is made from the seed and
+            the step's number. `metrics` is a dict, whose entries are logged as `train/NAME`.
+        steps: The number of steps to take, counted across resumes. By default, until the data ends.
+        evaluate: A mapping with `fn`, `source`, `stages` and `every`, to evaluate on held-out data.
+        check_finite: Whether a state that gets a NaN or an infinity fails the run with `NumericsError`.
+        deterministic: Whether a GPU uses only kernels that give the same bits in every run. It is slower.
+    """
+
+    step: Function
+    _: KW_ONLY
+    steps: Annotated[Count | None, Role.LIMIT] = None
+    evaluate: Annotated[Evaluate | None, Role.TUNING] = None
+    check_finite: Annotated[bool, Role.TUNING] = True
+    deterministic: Annotated[bool, Role.TUNING] = False
+
+    def validate(self) -> None:
+        if self.init is None and self.state is None and self.restore is None:
+            raise self.refuse("needs a state to start from: give init, state or restore")
+        calls: list[_Call] = [("step", self.step, ["state", "batch", "key"])]
+        if self.evaluate is not None:
+            calls.append(("evaluate", self.evaluate.fn, ["state", "batch"]))
+        self.check_functions(*calls)
+
+
+class PredictOptions(DeviceStage, ModelOptions):
+    """The options of `predict`.
+
+    Args:
+        fn: A function `fn(state, batch) -> dict`, each of whose outputs has one value for each row.
+        passthrough: The input fields to yield beside the outputs, such as an id.
+        runner: "thread" for this machine's devices, or "dask" to share the batches among a cluster's workers.
+        workers: With `runner="dask"`, how many batches are worked on at a time.
+    """
+
+    fn: Function
+    _: KW_ONLY
+    passthrough: str | Sequence[str] = ()
+    runner: Annotated[Literal["thread", "dask"], Role.TUNING] = "thread"
+    workers: Annotated[Size | Literal["auto"] | None, Role.TUNING] = None
+
+    def validate(self) -> None:
+        if self.workers is not None and self.runner != "dask":
+            raise self.refuse('workers counts the workers of a cluster, so it needs runner "dask"', "workers")
+        self.check_functions(("fn", self.fn, ["state", "batch"]))

@@ -1,0 +1,1 @@
+"""Checks that padded rows and tokens are neither trained on nor averaged."""
