@@ -14,6 +14,7 @@ from pipeline.cli.commands import COMMANDS
 from pipeline.cli.program import parser_for
 from pipeline.config.forms import SECTIONS
 from pipeline.definition.declaration import Declaration
+from pipeline.definition.docstrings import Docstring
 from pipeline.definition.options import Role, expectation, roles
 from pipeline.device.options import Evaluate
 from pipeline.registry import kinds
@@ -45,20 +46,50 @@ def table(head, rows):
 
 def own_doc(thing):
     """Its own docstring, not one that it inherits or that `dataclasses` made up."""
-    text = vars(thing).get("__doc__") if isinstance(thing, type) else thing.__doc__
-    made_up = isinstance(thing, type) and (text or "").startswith(f"{thing.__name__}(")
-    return inspect.cleandoc(text) if text and not made_up else ""
+    text = thing.__doc__ or ""
+    made_up = isinstance(thing, type) and text.startswith(f"{thing.__name__}(")
+    return Docstring.parse("" if made_up else text)
+
+
+def one_line(text):
+    return " ".join(text.split())
+
+
+def entries(title, meanings):
+    rows = [[f"`{name}`", one_line(meaning)] for name, meaning in meanings.items()]
+    return table([title, "Meaning"], rows) if rows else ""
+
+
+def example(doc):
+    return f"```python\n{doc.example}\n```" if doc.example else ""
+
+
+def explained(thing):
+    doc = own_doc(thing)
+    return [doc.prose, entries("Argument", doc.arguments), entries("Attribute", doc.attributes), example(doc)]
 
 
 def options(declaration):
+    """A declaration's prose, a table of its options, and its example."""
+    doc = own_doc(declaration)
     rows = []
     for name, (annotation, default, positional) in declaration.options().items():
         marked = roles(annotation)
+        title = f"`{name}`" + " (first)" * (positional and not rows)
         takes = "a source" if Role.SOURCE in marked else expectation(annotation)
         shown = "required" if default is dataclasses.MISSING else f"`{json.dumps(default)}`"
         change = "may grow" if Role.LIMIT in marked else "may change" if Role.TUNING in marked else ""
-        rows.append([f"`{name}`" + " (first)" * (positional and not rows), takes, shown, change])
-    return table(["Option", "Takes", "Default", "On a resume"], rows)
+        rows.append([title, one_line(doc.arguments.get(name, "")), takes, shown, change])
+    return [doc.prose, table(["Option", "Meaning", "Takes", "Default", "On a resume"], rows), example(doc)]
+
+
+def sections():
+    return {**{name: section for name, (_, section) in SECTIONS.items()}, "evaluate": Evaluate}
+
+
+def built_in(category):
+    known = sorted(kinds(category).items())
+    return {name: kind for name, kind in known if kind.__module__.startswith("pipeline.")}
 
 
 def yaml_page():
@@ -67,15 +98,14 @@ def yaml_page():
         f"{NOTICE} The names are the same in [YAML](../yaml.md) and in Python. In YAML, a kind's key holds "
         "its first option.",
         "## pipeline",
-        options(Pipeline),
+        *options(Pipeline),
     ]
-    for name, section in {**{key: cls for key, (_, cls) in SECTIONS.items()}, "evaluate": Evaluate}.items():
-        parts += [f"## {name}", own_doc(section), options(section)]
+    for name, section in sections().items():
+        parts += [f"## {name}", *options(section)]
     for category in ("source", "stage", "sink"):
         parts.append(f"## {category.capitalize()}s")
-        for name, kind in sorted(kinds(category).items()):
-            if kind.__module__.startswith("pipeline."):
-                parts += [f"### {name}", own_doc(kind), options(kind)]
+        for name, kind in built_in(category).items():
+            parts += [f"### {name}", *options(kind)]
     return parts
 
 
@@ -106,31 +136,45 @@ def call(name, function):
 
 
 def members(cls):
-    for name, member in vars(cls).items():
-        if name.startswith("_") or name in {"validate", *UNPROMISED.get(cls.__name__, ())}:
-            continue
-        if isinstance(member, property):
-            yield f"- `{name}` {' '.join(own_doc(member).split())}".rstrip()
-        elif inspect.isfunction(member):
-            yield f"- `{call(name, member)}` {' '.join(own_doc(member).split())}".rstrip()
+    """The public methods and properties that the class itself defines, by name."""
+    hidden = {"validate", *UNPROMISED.get(cls.__name__, ())}
+    return {
+        name: member
+        for name, member in vars(cls).items()
+        if not name.startswith("_") and name not in hidden
+        if isinstance(member, property) or inspect.isfunction(member)
+    }
+
+
+def fields(cls):
+    """The fields of a dataclass or a named tuple. A declaration's fields are its options instead."""
+    if issubclass(cls, Declaration):
+        return []
+    names = [each.name for each in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    return [name for name in names or getattr(cls, "_fields", []) if not name.startswith("_")]
+
+
+def constructor(cls):
+    """The `__init__` that users call, if the class has one of its own."""
+    if fields(cls) or issubclass(cls, Declaration) or getattr(cls, "_is_protocol", False):
+        return None
+    return None if cls.__name__ in MADE_BY_PIPECTL else vars(cls).get("__init__")
+
+
+def is_alias(thing):
+    return not inspect.isfunction(thing) and (not isinstance(thing, type) or typing.get_origin(thing))
 
 
 def describe(name, thing):
-    if inspect.isfunction(thing):
-        return [f"`{call(name, thing)}`", own_doc(thing)]
-    if not isinstance(thing, type) or typing.get_origin(thing):
+    if is_alias(thing):
         return ["A type for annotations."]
-    fields = [each.name for each in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
-    fields = [] if issubclass(thing, Declaration) else fields or getattr(thing, "_fields", [])
-    made = "__init__" in vars(thing) and not fields and not getattr(thing, "_is_protocol", False)
-    return [
-        f"`{call(name, thing.__init__)}`"
-        if made and not issubclass(thing, Declaration) and name not in MADE_BY_PIPECTL
-        else "",
-        own_doc(thing),
-        "Fields: " + ", ".join(f"`{field}`" for field in fields) + "." if fields else "",
-        "\n".join(members(thing)),
-    ]
+    if inspect.isfunction(thing):
+        return [f"`{call(name, thing)}`", *explained(thing)]
+    parts = [f"`{call(name, constructor(thing))}`" if constructor(thing) else "", *explained(thing)]
+    for key, member in members(thing).items():
+        signature = "" if isinstance(member, property) else f"`{call(key, member)}`"
+        parts += [f"#### {name}.{key}", signature, *explained(member)]
+    return parts
 
 
 def python_page():
@@ -140,7 +184,7 @@ def python_page():
         "and will keep working. Every other name may change.",
     ]
     for module in map(importlib.import_module, MODULES):
-        parts += [f"## {module.__name__}", own_doc(module)]
+        parts += [f"## {module.__name__}", own_doc(module).prose]
         for name in module.__all__:
             if not inspect.ismodule(thing := getattr(module, name)):
                 parts += [f"### {name}", *describe(name, thing)]

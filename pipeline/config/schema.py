@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from pipeline.builder import Pipeline
 from pipeline.config.forms import SECTIONS, SPARE_PREFIX, Form, first_option, forms
 from pipeline.definition.declaration import Declaration
+from pipeline.definition.docstrings import Docstring
 from pipeline.definition.nodes import Definition, Sink
 from pipeline.definition.options import AtLeast, Role
 from pipeline.registry import Category, kinds
@@ -65,7 +65,7 @@ def _mapping(declaration: type[Declaration]) -> Schema:
             properties[name]["default"] = default
     return {
         "type": "object",
-        "description": inspect.cleandoc(declaration.__doc__ or ""),
+        "description": Docstring.parse(declaration.__doc__).prose,
         "properties": properties,
         "required": required,
         "additionalProperties": False,

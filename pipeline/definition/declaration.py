@@ -11,6 +11,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
+from pipeline.definition.docstrings import WithInheritedOptions
 from pipeline.definition.options import checked
 from pipeline.errors import DefinitionError, did_you_mean
 from pipeline.storage.paths import NotLocal, local_path
@@ -53,7 +54,10 @@ class _Frozen:
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
             cls.kind = kind  # type: ignore[attr-defined]
+        text = cls.__doc__
         dataclasses.dataclass(eq=False, repr=False)(cls)
+        if text:
+            cls.__doc__ = WithInheritedOptions(text)  # type: ignore[assignment]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name not in self.__dataclass_fields__:  # type: ignore[attr-defined]

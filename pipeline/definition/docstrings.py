@@ -1,0 +1,61 @@
+"""Public docstrings as data, so that `help()`, the JSON Schema and the reference all show the same text."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+_INDENT = " " * 4
+_SECTION = re.compile(r"(?m)^(Args|Attributes|Example):\n((?:(?: .*)?(?:\n|\Z))*)")
+_ENTRY = re.compile(r"(?m)^(\*{0,2}\w+): (.*(?:\n .*)*)")
+
+
+class Docstring(NamedTuple):
+    """A docstring: prose, then any of the indented sections `Args:`, `Attributes:` and `Example:`."""
+
+    prose: str
+    arguments: Mapping[str, str]
+    attributes: Mapping[str, str]
+    example: str
+
+    @classmethod
+    def parse(cls, text: str | None) -> Docstring:
+        text = inspect.cleandoc(text or "")
+        sections = {title: textwrap.dedent(body).strip() for title, body in _SECTION.findall(text)}
+        return cls(
+            prose=_SECTION.sub("", text).strip(),
+            arguments=dict(_ENTRY.findall(sections.get("Args", ""))),
+            attributes=dict(_ENTRY.findall(sections.get("Attributes", ""))),
+            example=sections.get("Example", ""),
+        )
+
+    def completed(self, names: Iterable[str], others: Iterable[str | None]) -> Docstring:
+        """A copy that explains `names`, each from the first of this docstring and `others` to list it."""
+        known = dict(self.arguments)
+        for other in others:
+            known = {**Docstring.parse(other).arguments, **known}
+        ordered = [*self.arguments, *names]
+        return self._replace(arguments={name: known[name] for name in ordered if name in known})
+
+    def __str__(self) -> str:
+        sections = {
+            "Args": "\n".join(f"{name}: {meaning}" for name, meaning in self.arguments.items()),
+            "Attributes": "\n".join(f"{name}: {meaning}" for name, meaning in self.attributes.items()),
+            "Example": self.example,
+        }
+        filled = [f"{title}:\n{textwrap.indent(body, _INDENT)}" for title, body in sections.items() if body]
+        return "\n\n".join([self.prose, *filled])
+
+
+class WithInheritedOptions:
+    """A declaration's `__doc__`: its own text, with the `Args:` of its base classes added when it is read."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __get__(self, instance: object, owner: type) -> str:
+        inherited = [base.__doc__ for base in owner.__mro__[1:]]
+        return str(Docstring.parse(self._text).completed(vars(owner)["__dataclass_fields__"], inherited))
