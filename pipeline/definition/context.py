@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -16,7 +16,6 @@ from pipeline.errors import StageError
 from runners import Coordinator
 
 if TYPE_CHECKING:
-    from pipeline.definition.eager import Eager
     from pipeline.definition.feed import Prefetcher
     from pipeline.distributed.host_group import HostGroup
     from pipeline.events import EventLog
@@ -59,6 +58,16 @@ class Branch(Protocol):
 
     def length(self) -> int | None:
         """The number of items in one reading, if it is known beforehand."""
+
+
+class Eager(Protocol):
+    """What an eager run does in place of starting a task or a thread."""
+
+    def iterate(self, items: AsyncIterable[Any]) -> Generator[Any]:
+        """The items of an async iterable, for plain code. Each is made only when it is asked for."""
+
+    def prefetch(self, streams: Sequence[Iterator[Chunk]]) -> Prefetcher:
+        """A `Prefetcher` that reads nothing ahead: the thread that asks for a chunk makes it."""
 
 
 class Context(Protocol):

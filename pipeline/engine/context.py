@@ -20,7 +20,6 @@ from pipeline.data.keys import Key, Keys
 from pipeline.data.position import LostRecords, losses_in
 from pipeline.data.schema import Schema
 from pipeline.definition.context import Branch, LeftOut
-from pipeline.definition.eager import PulledFeed
 from pipeline.definition.feed import Prefetcher
 from pipeline.definition.nodes import Definition, Node
 from pipeline.engine.run_state import RunState
@@ -253,7 +252,7 @@ class NodeContext:
     ) -> Prefetcher:
         """A feed whose depth shows in `meter`."""
         if self.eager is not None:
-            return PulledFeed(self.coordinator, streams)
+            return self.eager.prefetch(streams)
         feed = Prefetcher(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
         meter.queues = [*meter.queues[-1:], feed.held]
         return feed

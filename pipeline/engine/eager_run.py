@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import Any, Self
 
 from pipeline.data.chunk import Chunk
-from pipeline.definition.eager import Eager
 from pipeline.definition.nodes import Definition
 from pipeline.device.options import PlacementOptions
+from pipeline.engine.eager import EagerLoop
 from pipeline.engine.run import Run
 from pipeline.errors import StageError
 from runners import Queue, QueueClosed, ThreadRunner
@@ -25,7 +25,7 @@ class EagerRun(Run):
     def __init__(self, definition: Definition, *settings: Any, **options: Any) -> None:
         super().__init__(definition, *settings, **options)
         self._settings = self._settings[0], None  # A function that sits at a breakpoint has not stalled.
-        self._eager = self._execution.shared.eager = Eager(self._coordinator)
+        self._eager = self._execution.shared.eager = EagerLoop(self._coordinator)
         self._has_model = any(isinstance(stage, PlacementOptions) for stage in definition.stages)
         self._output: Generator[Chunk] | None = None
         self._in_caller = False

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING
 
 from pipeline.checkpoint.facts import LIMIT, Facts, as_fact, describe_options
 from pipeline.data.batches import Batching
@@ -15,37 +13,24 @@ from pipeline.data.chunk import Chunk, Position
 from pipeline.data.position import COUNTS, count_in, losses_in
 from pipeline.data.schema import Schema
 from pipeline.definition.effects import Output, Training
-from pipeline.definition.item_stage import Delegated, ItemStage, off_cluster, on_cluster
+from pipeline.definition.item_stage import Delegated, ItemStage
 from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
 from pipeline.engine.context import NodeContext
 from pipeline.engine.epochs import read_epochs
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import Meter
 from pipeline.engine.stream import Stream
-from pipeline.engine.workers.dask_connection import ClusterConnection
-from pipeline.engine.workers.fused import FusedStages, fuses
+from pipeline.engine.workers.fused import fuses
+from pipeline.engine.workers.selection import ExecutorSelector, StageGroup
 from pipeline.errors import DefinitionError
 from pipeline.sources.objects.source import as_source
-
-if TYPE_CHECKING:
-    from pipeline.engine.workers.dask import ClusterJob
-    from pipeline.engine.workers.executor import Executor
-
-logger = logging.getLogger("pipeline")
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class Fused:
-    stages: list[ItemStage]
-    contexts: list[NodeContext]
-    job: ClusterJob | None = None
 
 
 class Plan:
     """Implements `Branch`. Making one does blocking work.
 
     A sub-pipeline has a `prefix` for its nodes' names, is read by the node `owner`, shares the main
-    one's `connection`, and ignores a stop if it is read `whole`.
+    one's `executors`, and ignores a stop if it is read `whole`.
     """
 
     def __init__(
@@ -55,11 +40,11 @@ class Plan:
         prefix: str | None = None,
         whole: bool = False,
         owner: NodeContext | None = None,
-        connection: ClusterConnection | None = None,
+        executors: ExecutorSelector | None = None,
     ) -> None:
         self._whole = whole
         self._owner = owner
-        self._connection = connection or ClusterConnection(definition.cluster)
+        self._executors = executors or ExecutorSelector(definition.cluster)
         self._delegated: list[Operator] = []
         if not isinstance(definition.source, Source):
             definition = dataclasses.replace(
@@ -67,7 +52,7 @@ class Plan:
             )
         self.shared, self.definition, self._prefix = shared, definition.absorbed(), prefix
         self.contexts: list[NodeContext] = []
-        self.parts: list[Operator | Fused] = []
+        self.parts: list[Operator | StageGroup] = []
         self.batching: Batching | None = None
         self.schema: Callable[[], Schema] = Schema
         names = self.definition.names()
@@ -85,8 +70,8 @@ class Plan:
                 self._add(stage, context)
             self.batching = stage.batching(self.batching)
             self.schema = functools.partial(_schema_after, stage, self.schema)
-        if connection is None and self._connection.target is not None and self._connection.cluster is None:
-            logger.warning('the cluster is not used, because no stage runs with runner "dask"')
+        if executors is None:
+            self._executors.warn_if_cluster_unused()
 
     @property
     def training(self) -> Training | None:
@@ -100,7 +85,7 @@ class Plan:
     def _adding(self, node: Node, name: str) -> Iterator[NodeContext]:
         name = (self._prefix or "") + self.shared.redact_long(name)
         meter = Meter(name, node.kind, self.contexts[-1].meter if self.contexts else None)
-        plan = functools.partial(Plan, self.shared, connection=self._connection)
+        plan = functools.partial(Plan, self.shared, executors=self._executors)
         context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan, self._whole)
         context.schema = self.schema
         context.owner = self._owner
@@ -119,8 +104,7 @@ class Plan:
 
     def _add(self, stage: Stage, context: NodeContext) -> None:
         last = self.parts[-1] if self.parts else None
-        stage = stage if self.shared.eager is None else off_cluster(stage)
-        cluster = self._connection.get(stage, context) if on_cluster(stage) else None
+        stage = self._executors.place(stage, context)
         if not isinstance(stage, ItemStage):
             operator = stage.prepare(context)
             if not isinstance(operator, Delegated):
@@ -130,16 +114,12 @@ class Plan:
                 return
             self._delegated.append(operator)
             stage = operator.delegate
-        if isinstance(last, Fused) and fuses(last.stages[-1], stage):
+        if isinstance(last, StageGroup) and fuses(last.stages[-1], stage):
             last.stages.append(stage)
             last.contexts.append(context)
         else:
-            self.parts.append(part := Fused([stage], [context]))
-            if cluster is not None:
-                from pipeline.engine.workers.dask import ClusterJob
-
-                source = (self.reader, self.contexts[0]) if last is None else None
-                part.job = ClusterJob(cluster, part.stages, part.contexts, source)
+            source = (self.reader, self.contexts[0]) if last is None else None
+            self.parts.append(StageGroup([stage], [context], source))
 
     def open(self, position: Position | None = None, first_epoch: int = 0) -> Generator[Chunk]:
         end: Callable[[], Position] = dict
@@ -179,8 +159,9 @@ class Plan:
         stream = Stream(read, [source], count_in(position, source.name))
         trained = False
         for part in self.parts:
-            if isinstance(part, Fused):
-                stream = _fused(part, stream, position)
+            if isinstance(part, StageGroup):
+                run = functools.partial(self._executors.run, part, stream, position)
+                stream = Stream(run, part.contexts, None, stream)
             else:
                 context = next(context for context in self.contexts if context is part.context)
                 # What follows training shares its thread, so that a stop finds both at the same step.
@@ -235,36 +216,3 @@ def _operate(
     assert context.meter.upstream is not None
     with contextlib.closing(context.metered_feed(context.meter.upstream, (upstream,))) as feed:
         yield from operator.run(iter(feed), state)
-
-
-def _fused(part: Fused, upstream: Stream, position: Position) -> Stream:
-    def run() -> Generator[Chunk]:
-        if part.job is not None:
-            return part.job.run(upstream, position)
-        group = FusedStages(part.stages, part.contexts, position)
-        if (eager := group.shared.eager) is not None:
-            from pipeline.engine.workers.eager_group import run_eagerly
-
-            return run_eagerly(group, eager, upstream, position.get(part.contexts[0].name))
-        if group.inline:
-            return group.run_inline(upstream)
-        from pipeline.engine.workers.dispatch import Dispatcher
-
-        return Dispatcher(group, _crew(group), position.get(part.contexts[0].name)).run(upstream)
-
-    return Stream(run, part.contexts, None, upstream)
-
-
-def _crew(group: FusedStages) -> Executor:
-    """Each kind of worker is imported only by a run that uses it."""
-    if group.runner == "process":
-        from pipeline.engine.workers.process import ProcessExecutor
-
-        return ProcessExecutor(group)
-    if group.is_async:
-        from pipeline.engine.workers.tasks import TaskExecutor
-
-        return TaskExecutor(group)
-    from pipeline.engine.workers.threads import ThreadExecutor
-
-    return ThreadExecutor(group)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.checkpoint.redaction import Redaction, secrets_of, secrets_of_environment
 from pipeline.data.position import LostRecords
-from pipeline.definition.eager import Eager
+from pipeline.definition.context import Eager
 from pipeline.definition.nodes import Definition, Reader
 from pipeline.engine.rejected import RejectedRecords
 from pipeline.engine.stats.activity import Activities

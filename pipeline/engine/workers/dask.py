@@ -27,10 +27,32 @@ from pipeline.engine.workers.supervised import ResultMessage, read_place
 from pipeline.engine.workers.threads import ThreadExecutor, Work
 from pipeline.errors import DataError, DefinitionError, PipelineError, StageError
 from pipeline.sources.reading.remote_read import Delegable, Unread
+from runners import ThreadRunner, WorkerDied
 from runners.dask.cluster import Broadcast, ClusterError, DaskCluster, WorkerLost
 from runners.process.pickling import NotSendable
 
 logger = logging.getLogger("pipeline")
+
+
+def connect(target: Any, context: NodeContext) -> DaskCluster:
+    """A connection to the cluster `target`, which closes when the run ends."""
+    try:
+        cluster = DaskCluster(target, ["pipeline"], context.check)
+    except ClusterError as error:
+        raise PipelineError(context.redact(str(error))) from None
+    except (OSError, WorkerDied) as error:
+        raise PipelineError(f"a local cluster could not be started: {error}") from error
+
+    def watch() -> None:
+        with contextlib.closing(cluster), contextlib.suppress(Stopped):
+            cluster.watch(context.coordinator.sleep_blocking)
+
+    try:
+        context.coordinator.start(ThreadRunner(watch, name="pipectl cluster"))
+    except BaseException:
+        cluster.close()
+        raise
+    return cluster
 
 
 class ClusterJob:

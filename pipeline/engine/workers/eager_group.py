@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.data.chunk import Chunk
 from pipeline.data.position import with_counts
-from pipeline.definition.eager import Eager
+from pipeline.definition.context import Eager
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.calls import children_of, run_calls
 from pipeline.engine.workers.dispatch import Dispatcher

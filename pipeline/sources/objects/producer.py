@@ -16,8 +16,7 @@ from pipeline.checkpoint import stored
 from pipeline.data.chunk import Stopped
 from pipeline.data.copies import NUMBERS, copy_item
 from pipeline.data.keys import Key
-from pipeline.definition.context import Context
-from pipeline.definition.eager import Eager
+from pipeline.definition.context import Context, Eager
 from pipeline.errors import StageError, describe_exception, unwrapped
 from pipeline.sources.indexed import BLOCK_BYTES, BLOCK_ITEMS, BLOCK_SECONDS
 from runners import Coordinator, Queue, QueueClosed, TaskRunner, ThreadRunner, size_of

@@ -13,7 +13,7 @@ from runners import Coordinator, Queue, QueueClosed, TaskRunner
 from runners.task import consume
 
 
-class Eager:
+class EagerLoop:
     """Runs async functions for plain code: on the coordinator's loop, or after `use_own_loop`, in place."""
 
     def __init__(self, coordinator: Coordinator) -> None:
@@ -31,6 +31,9 @@ class Eager:
     def close(self) -> None:
         if self._own is not None:
             self._own.close()
+
+    def prefetch(self, streams: Sequence[Iterator[Chunk]]) -> Prefetcher:
+        return PulledFeed(self._coordinator, streams)
 
     def iterate(self, items: AsyncIterable[Any]) -> Generator[Any]:
         """One task makes all the items, each when it is asked for."""

@@ -1,0 +1,109 @@
+"""Choosing the executor of each group of per-item stages: inline, threads, tasks, processes or Dask.
+
+Each kind of executor is imported only by a run that uses it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import logging
+import threading
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from pipeline.data.chunk import Chunk, Position
+from pipeline.definition.item_stage import ItemStage, off_cluster, on_cluster
+from pipeline.definition.nodes import Reader, Stage
+from pipeline.engine.context import NodeContext
+from pipeline.engine.stream import Stream
+from pipeline.engine.workers.fused import FusedStages
+
+if TYPE_CHECKING:
+    from pipeline.engine.workers.dask import ClusterJob
+    from pipeline.engine.workers.executor import Executor
+    from runners.dask.cluster import DaskCluster
+
+logger = logging.getLogger("pipeline")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class StageGroup:
+    """Neighbouring per-item stages that share their workers. It lasts for the whole run."""
+
+    stages: list[ItemStage]
+    contexts: list[NodeContext]
+    source: tuple[Reader, NodeContext] | None
+    """The source, if it comes straight before the first stage."""
+
+    job: ClusterJob | None = None
+
+
+class ExecutorSelector:
+    """Gives stages their workers. A pipeline and its sub-pipelines share one, and so one Dask connection.
+
+    `target` is the run's `cluster` option. The connection opens when a stage first needs it, and closes with
+    the run.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+        self._cluster: DaskCluster | None = None
+        self._lock = threading.Lock()
+
+    def place(self, stage: Stage, context: NodeContext) -> Stage:
+        """`stage` as this run will run it. Connects to the cluster if the stage needs that."""
+        if context.eager is not None or not on_cluster(stage):
+            return off_cluster(stage)
+        needed = ["distributed", "cryptography"] if self._target == "local" else ["distributed"]
+        if missing := " ".join(name for name in needed if importlib.util.find_spec(name) is None):
+            raise stage.refuse(f'runner "dask" needs the extra "dask": pip install {missing}', "runner")
+        if self._target is None:
+            raise stage.refuse(
+                'runner "dask" needs a cluster: give --cluster ADDRESS or --cluster local, '
+                "or in Python, cluster= to open, run or run_sync",
+                "runner",
+            )
+        with self._lock, context.waiting():
+            from pipeline.engine.workers.dask import connect
+
+            cluster = self._cluster = self._cluster or connect(self._target, context)
+        context.note("cluster", f"{cluster.description}, running {cluster.threads} calls at a time")
+        return stage
+
+    def warn_if_cluster_unused(self) -> None:
+        if self._target is not None and self._cluster is None:
+            logger.warning('the cluster is not used, because no stage runs with runner "dask"')
+
+    def run(self, group: StageGroup, upstream: Stream, position: Position) -> Generator[Chunk]:
+        """The output of `group` from `position` on."""
+        if on_cluster(group.stages[0]):
+            from pipeline.engine.workers.dask import ClusterJob
+
+            assert self._cluster is not None
+            group.job = group.job or ClusterJob(self._cluster, group.stages, group.contexts, group.source)
+            return group.job.run(upstream, position)
+        fused = FusedStages(group.stages, group.contexts, position)
+        if (eager := group.contexts[0].eager) is not None:
+            from pipeline.engine.workers.eager_group import run_eagerly
+
+            return run_eagerly(fused, eager, upstream, position.get(group.contexts[0].name))
+        if fused.inline:
+            return fused.run_inline(upstream)
+        from pipeline.engine.workers.dispatch import Dispatcher
+
+        return Dispatcher(fused, _executor(fused), position.get(group.contexts[0].name)).run(upstream)
+
+
+def _executor(group: FusedStages) -> Executor:
+    if group.runner == "process":
+        from pipeline.engine.workers.process import ProcessExecutor
+
+        return ProcessExecutor(group)
+    if group.is_async:
+        from pipeline.engine.workers.tasks import TaskExecutor
+
+        return TaskExecutor(group)
+    from pipeline.engine.workers.threads import ThreadExecutor
+
+    return ThreadExecutor(group)
