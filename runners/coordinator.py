@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -98,6 +98,8 @@ class Coordinator:
         self._clean_stop = clean_stop
         self._error_seen = False
         self._stopping = False
+        self._stop_requested = False
+        self._stop_callbacks: list[Callable[[], None]] = []
         self._cancelled = threading.Event()
         self._lock = threading.RLock()
         self._exits = threading.Condition(self._lock)
@@ -171,7 +173,13 @@ class Coordinator:
         return self._stopping
 
     @property
+    def stop_requested(self) -> bool:
+        """Whether a stop was requested without an error. A failure or a cancellation does not count."""
+        return self._stop_requested
+
+    @property
     def cancelled(self) -> bool:
+        """Whether `cancel` was called, or the block is being left."""
         return self._cancelled.is_set()
 
     def start(self, runner: Runner | Iterable[Runner]) -> None:
@@ -204,10 +212,28 @@ class Coordinator:
         with self._lock:
             if error is not None and not isinstance(error, self._clean_stop):
                 self._record(error)
+            else:
+                self._stop_requested = True
             self._stopping = True
             runners = list(self._runners)
+            callbacks = list(self._stop_callbacks) if self._stop_requested else []
         for runner in runners:
             runner._on_stop(self.error)
+        for callback in callbacks:
+            callback()
+
+    @contextlib.contextmanager
+    def on_stop(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Within the block, call `callback` once `stop_requested` holds: from any thread, perhaps twice."""
+        with self._lock:
+            self._stop_callbacks.append(callback)
+        try:
+            if self._stop_requested:
+                callback()
+            yield
+        finally:
+            with self._lock:
+                self._stop_callbacks.remove(callback)
 
     def cancel(self) -> None:
         """Cancel every runner, discard what the queues hold, and wake every blocked `put` and `get`."""

@@ -26,9 +26,16 @@ class QueueRunner(Generic[T]):
     """
 
     def __init__(
-        self, queue: Queue[T], producers: Iterable[Callable[[], AsyncIterable[T] | Iterable[T]]]
+        self,
+        queue: Queue[T],
+        producers: Iterable[Callable[[], AsyncIterable[T] | Iterable[T]]],
+        *,
+        name: str | None = None,
+        stops_itself: bool = False,
     ) -> None:
         self.queue = queue
+        self._name = name
+        self._stops_itself = stops_itself
         self._producers = list(producers)
         for producer in self._producers:
             if not callable(producer):
@@ -37,7 +44,7 @@ class QueueRunner(Generic[T]):
     def __iter__(self) -> Iterator[Runner]:
         runners = [
             (_ThreadProducer if inspect.isgeneratorfunction(function) else _TaskProducer)(
-                self.queue, function
+                self.queue, function, self._name, self._stops_itself
             )
             for function in self._producers or [tuple]
         ]
@@ -51,10 +58,14 @@ class _Halt(Exception):
 
 
 class _Producer(Runner):
-    def __init__(self, queue: Queue[Any], function: Callable[[], Any]) -> None:
+    def __init__(
+        self, queue: Queue[Any], function: Callable[[], Any], name: str | None, stops_itself: bool
+    ) -> None:
         named = function.func if isinstance(function, functools.partial) else function
-        super().__init__(self._produce, function, name=getattr(named, "__name__", "producer"))  # type: ignore[misc, call-arg, arg-type]
+        name = name or getattr(named, "__name__", "producer")
+        super().__init__(self._produce, function, name=name)  # type: ignore[misc, call-arg, arg-type]
         self._queue = queue
+        self._stops_itself = stops_itself
         self._inputs: set[Queue[Any]] = set()
 
     def _produce(self, function: Callable[[], Any]) -> Any:
@@ -69,7 +80,7 @@ class _Producer(Runner):
         return [queue for queue in list(self._inputs) if queue._on_raise is not None]
 
     def _on_stop(self, error: BaseException | None) -> None:
-        if not self._upstream():
+        if not self._stops_itself and not self._upstream():
             self.cancel()
 
     def _on_exit(self, error: BaseException | None) -> None:
@@ -81,7 +92,7 @@ class _Producer(Runner):
             for sibling in list(self._queue._producers):
                 sibling.cancel()
         elif not self._queue._producers:
-            self._queue.close(self._coordinator.error)
+            self._queue.close(None if self._stops_itself else self._coordinator.error)
 
     def _cancel_upstream(self) -> None:
         for queue in self._upstream():
@@ -93,7 +104,7 @@ class _Producer(Runner):
 
 class _TaskProducer(_Producer, TaskRunner):
     async def _produce(self, function: Callable[[], Any]) -> None:
-        inputs.set(self._inputs)
+        inputs.set(None if self._stops_itself else self._inputs)
         items = function()
         with contextlib.suppress(_Halt):
             if isinstance(items, AsyncIterable):
@@ -123,7 +134,7 @@ class _ThreadProducer(_Producer, ThreadRunner):
         self._queue._wake_putters()
 
     def _produce(self, function: Callable[[], Any]) -> None:
-        inputs.set(self._inputs)
+        inputs.set(None if self._stops_itself else self._inputs)
         with contextlib.closing(function()) as items:
             for item in items:
                 try:

@@ -7,9 +7,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from runners.coordinator import Coordinator, Runner
+
+T = TypeVar("T")
 
 
 class ThreadRunner(Runner):
@@ -56,3 +58,49 @@ class ThreadRunner(Runner):
     def _give_up(self) -> None:
         assert self._coordinator is not None
         self._coordinator._exited(self, None)
+
+
+class Abandoned(Exception):
+    """A call of `to_thread` was still going a grace period after its coordinator was cancelled."""
+
+
+async def to_thread(
+    coordinator: Coordinator, function: Callable[..., T], *args: Any, name: str | None = None
+) -> T:
+    """Call `function(*args)` in a thread of `coordinator`, and return its result or raise its error.
+
+    The error is the caller's alone, and stops no other runner. If the caller is cancelled the call goes on,
+    but unlike with `anyio.to_thread`, the coordinator waits for it at its exit.
+    """
+    coordinator.start(call := _Call(function, args, name))
+    await coordinator.join(call)
+    return call.result()
+
+
+def to_thread_blocking(
+    coordinator: Coordinator, function: Callable[..., T], *args: Any, name: str | None = None
+) -> T:
+    """`to_thread` for the thread that entered a plain `with`, which stays free to take a Ctrl-C."""
+    coordinator.start(call := _Call(function, args, name))
+    coordinator.join_blocking(call)
+    return call.result()
+
+
+class _Call(ThreadRunner, Generic[T]):
+    _value: T
+
+    def __init__(self, function: Callable[..., T], args: tuple[Any, ...], name: str | None) -> None:
+        super().__init__(self._call, function, args, name=name)
+        self._error: BaseException | None = Abandoned(f"{self.name} did not stop in time")
+
+    def _call(self, function: Callable[..., T], args: tuple[Any, ...]) -> None:
+        try:
+            self._value = function(*args)
+            self._error = None
+        except BaseException as error:
+            self._error = error
+
+    def result(self) -> T:
+        if self._error is not None:
+            raise self._error
+        return self._value

@@ -16,7 +16,6 @@ from pipeline.errors import StageError
 from runners import Coordinator
 
 if TYPE_CHECKING:
-    from pipeline.definition.feed import Prefetcher
     from pipeline.distributed.host_group import HostGroup
     from pipeline.events import EventLog
     from pipeline.tracing.options import TraceOptions
@@ -27,6 +26,20 @@ class LeftOut(NamedTuple):
 
     fate: Literal["rejected", "set aside", "dropped"]
     error: StageError
+
+
+class ChunkQueue(Protocol):
+    """The reading end of a bounded queue of chunks, which `Context.feed` returns."""
+
+    def get(self, timeout: float | None = None) -> Chunk | None:
+        """The next chunk, or `None` at the end. Raises `TimeoutError` after `timeout` seconds."""
+
+    def close(self) -> None:
+        """Discard what is queued. Each producer is closed by its own thread."""
+
+    def __iter__(self) -> Iterator[Chunk]:
+        while (chunk := self.get()) is not None:
+            yield chunk
 
 
 class Branch(Protocol):
@@ -65,9 +78,6 @@ class Eager(Protocol):
 
     def iterate(self, items: AsyncIterable[Any]) -> Generator[Any]:
         """The items of an async iterable, for plain code. Each is made only when it is asked for."""
-
-    def prefetch(self, streams: Sequence[Iterator[Chunk]]) -> Prefetcher:
-        """A `Prefetcher` that reads nothing ahead: the thread that asks for a chunk makes it."""
 
 
 class Context(Protocol):
@@ -178,5 +188,5 @@ class Context(Protocol):
         One that is of use only `whole` is read to its end even when the sources are asked to stop.
         """
 
-    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Prefetcher:
+    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
         """Run each stream in a thread of its own, all filling one bounded queue. Close the feed when done."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pipeline.data.batches import Batching, TokenPadding
 from pipeline.data.chunk import Block, Chunk
@@ -21,8 +21,32 @@ if TYPE_CHECKING:
     from pipeline.definition.context import Context
 
 
+class Bottleneck(NamedTuple):
+    """What a run's verdict says of a stage that is the slowest: its `Verdict.cause`, and what to change."""
+
+    cause: str
+    advice: str
+
+
 class Node(Declaration):
-    """A source, stage or sink."""
+    """A source, stage or sink. Other layers ask its traits, the class variables below, and never its kind."""
+
+    trains: ClassVar[bool] = False
+    """Whether it trains a model, so that its items are steps."""
+
+    writes: ClassVar[bool] = False
+    """Whether it writes its items to sinks."""
+
+    removes_items: ClassVar[bool] = False
+    """Whether it removes some items, and passes the others on unchanged."""
+
+    feeds_device: ClassVar[bool] = False
+    """Whether it moves batches to a device."""
+
+    when_slowest: ClassVar[Bottleneck] = Bottleneck(
+        "stage", "put prefetch before and after it, so that it has its own thread"
+    )
+    """What the run's verdict says if it is the slowest stage."""
 
     _: KW_ONLY
     name: str | None = None

@@ -15,8 +15,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pipeline.data import trees
-from pipeline.definition.context import Context
-from pipeline.definition.feed import Prefetcher
+from pipeline.definition.context import ChunkQueue, Context
 from pipeline.distributed.host_group import HostGroup
 from pipeline.errors import DataError, PipelineError
 
@@ -52,7 +51,7 @@ class Lockstep:
             raise
 
     def agree(
-        self, batch: DeviceBatch | None, feed: Prefetcher, step: int, fetch: bool = False
+        self, batch: DeviceBatch | None, feed: ChunkQueue, step: int, fetch: bool = False
     ) -> After | None:
         """Offer this host's batch for `step`, or `None` at the end of its data.
 
@@ -67,7 +66,7 @@ class Lockstep:
         self._end(batch, feed)
         return None
 
-    def _end(self, batch: DeviceBatch | None, feed: Prefetcher) -> None:
+    def _end(self, batch: DeviceBatch | None, feed: ChunkQueue) -> None:
         rest, ended = ([], True) if batch is None else _rest(batch, feed)
         left = list(map(_rows, rest))
         shapes = {path: f"{dtype} {shape}" for path, dtype, shape in batch.shapes} if batch else {}
@@ -93,7 +92,7 @@ def _digest(shapes: Shapes) -> bytes:
     return hashlib.blake2b(repr(sorted(shapes)).encode(errors="replace"), digest_size=8).digest()
 
 
-def _rest(first: DeviceBatch, feed: Prefetcher) -> tuple[list[DeviceBatch], bool]:
+def _rest(first: DeviceBatch, feed: ChunkQueue) -> tuple[list[DeviceBatch], bool]:
     """The batches that are left, and whether that is all: the data may be endless, or slow."""
     left = [first]
     with contextlib.suppress(TimeoutError, PipelineError):

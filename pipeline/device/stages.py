@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipeline.data.batches import Batching
 from pipeline.definition.context import Context
-from pipeline.definition.nodes import Operator
+from pipeline.definition.nodes import Bottleneck, Operator
 from pipeline.device.options import DeviceStage, PredictOptions, TrainOptions
 from pipeline.registry import register
 
@@ -18,6 +18,8 @@ class ToDevice(DeviceStage, kind="to_device"):
     Example:
         Pipeline({"x": np.arange(64.0)}).batch(8).to_device()
     """
+
+    feeds_device = True
 
     def prepare(self, context: Context) -> Operator:
         from pipeline.device.transfer import Transfer
@@ -42,6 +44,12 @@ class Train(TrainOptions, kind="train"):
 
         Pipeline({"x": np.arange(64.0)}, epochs=5).batch(8).train(step, state=0.0, args={"lr": 0.1})
     """
+
+    trains = True
+    feeds_device = True
+    when_slowest = Bottleneck(
+        "device", "the step takes longer than making its batch, so speed it up or add devices"
+    )
 
     def prepare(self, context: Context) -> Operator:
         from pipeline.device.train import Trainer
@@ -69,6 +77,11 @@ class Predict(PredictOptions, kind="predict"):
             lambda w, batch: {"y": w * batch["x"]}, state=2.0, passthrough="id"
         )
     """
+
+    feeds_device = True
+    when_slowest = Bottleneck(
+        "device", "the model takes longer than making its batch, so use larger batches or more devices"
+    )
 
     def prepare(self, context: Context) -> Operator:
         from pipeline.device.predict import Predictor, RemotePredictor

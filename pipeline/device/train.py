@@ -18,9 +18,8 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.chunk import Chunk, Position
 from pipeline.data.keys import Key, Keys, join_keys
-from pipeline.definition.context import Context
+from pipeline.definition.context import ChunkQueue, Context
 from pipeline.definition.effects import Training
-from pipeline.definition.feed import Prefetcher
 from pipeline.definition.functions import function_name
 from pipeline.device import weights as storage
 from pipeline.device.evaluate import Evaluation
@@ -223,7 +222,7 @@ class Trainer(Training):
                     yield _as_chunk([taken], [taken.metrics])
                 call_model(self._model.placement.worker.throttle, None)
 
-    def _next(self, feed: Prefetcher) -> Generator[Chunk, None, Chunk | None]:
+    def _next(self, feed: ChunkQueue) -> Generator[Chunk, None, Chunk | None]:
         """The next batch. Metrics do not wait for one that is slow to come, except on several hosts: a fetch
         may lead to a check of the state, which they must all make together.
         """
@@ -236,7 +235,7 @@ class Trainer(Training):
     def _fetch_is_due(self) -> bool:
         return len(self._taken) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
 
-    def _admit(self, chunk: Chunk | None, feed: Prefetcher) -> After | None:
+    def _admit(self, chunk: Chunk | None, feed: ChunkQueue) -> After | None:
         """Wait until the next step may be taken. Several hosts then say what follows it, if there is one."""
         if chunk is not None:
             if self._wait_for_demand is not None:

@@ -16,8 +16,7 @@ from pipeline.data import batches, trees
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk
 from pipeline.data.keys import Key
-from pipeline.definition.context import Context
-from pipeline.definition.feed import Prefetcher
+from pipeline.definition.context import ChunkQueue, Context
 from pipeline.definition.nodes import Operator
 from pipeline.device.lockstep import After, Lockstep
 from pipeline.device.numbers import as_numbers, narrowed
@@ -199,7 +198,7 @@ def _sent(group: Chunk, pack: Callable[[Any, Key], HostBatch]) -> Iterator[Chunk
 
 def prefetch_to_device(
     chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch], context: Context
-) -> contextlib.closing[Prefetcher]:
+) -> contextlib.closing[ChunkQueue]:
     """A chunk for each batch, with what its parcel gives. A thread sends them, so that transfers overlap."""
     return contextlib.closing(context.feed(_placed(chunks, pack), items=_PREFETCHED))
 

@@ -19,13 +19,12 @@ from pipeline.data.chunk import Chunk, Stopped
 from pipeline.data.keys import Key, Keys
 from pipeline.data.position import LostRecords, losses_in
 from pipeline.data.schema import Schema
-from pipeline.definition.context import Branch, LeftOut
-from pipeline.definition.feed import Prefetcher
+from pipeline.definition.context import Branch, ChunkQueue, LeftOut
 from pipeline.definition.nodes import Definition, Node
+from pipeline.engine.prefetch import InlinePrefetcher, Prefetcher
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.devices import timed_transfers
 from pipeline.engine.stats.meters import Meter
-from pipeline.engine.stats.verdict import DEVICE_KINDS
 from pipeline.errors import (
     ChangedError,
     PipelineError,
@@ -92,7 +91,7 @@ class NodeContext:
 
     @property
     def stopping(self) -> bool:
-        return self.shared.stopping and not self._whole
+        return self.coordinator.stop_requested and not self._whole
 
     @property
     def log(self) -> EventLog | None:
@@ -113,7 +112,7 @@ class NodeContext:
         return self.shared.redact_long(name)
 
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
-        return nullcontext() if self._whole else self.shared.on_stop(callback)
+        return nullcontext() if self._whole else self.coordinator.on_stop(callback)
 
     def check(self) -> None:
         if self.coordinator.cancelled:
@@ -217,7 +216,7 @@ class NodeContext:
             warnings.warn_explicit(f"{self.name}: {message}", PipelineWarning, *place, module="pipeline")
 
     def note(self, name: str, value: str) -> None:
-        self.meter.notes[name] = value
+        self.meter.note(name, value)
         logger.info("%s: %s is %s", self.name, name, value)
 
     def record(self, tag: str, value: Any, step: int) -> None:
@@ -242,17 +241,23 @@ class NodeContext:
         self._has_branches = True
         return self._plan(definition, prefix, whole or self._whole, self)
 
-    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> Prefetcher:
-        if self.meter.kind in DEVICE_KINDS:
+    def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
+        if self.node.feeds_device:
             streams = tuple(timed_transfers(stream, self.meter, self.shared) for stream in streams)
-        return self.metered_feed(self.meter, streams, items)
+        return self.prefetch(self.meter, streams, items)
 
-    def metered_feed(
-        self, meter: Meter, streams: tuple[Iterator[Chunk], ...], items: int | None = None
-    ) -> Prefetcher:
-        """A feed whose depth shows in `meter`."""
+    def prefetch(
+        self, meter: Meter, streams: Sequence[Iterator[Chunk]], items: int | None = None
+    ) -> ChunkQueue:
+        """A `prefetcher`, or in an eager run, its stand-in."""
         if self.eager is not None:
-            return self.eager.prefetch(streams)
-        feed = Prefetcher(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
-        meter.queues = [*meter.queues[-1:], feed.held]
-        return feed
+            return InlinePrefetcher(self.coordinator, streams)
+        return self.prefetcher(meter, streams, items)
+
+    def prefetcher(
+        self, meter: Meter, streams: Sequence[Iterator[Chunk]], items: int | None = None
+    ) -> Prefetcher:
+        """Start a thread for each stream. The depth of their queue shows in `meter`."""
+        prefetcher = Prefetcher(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
+        meter.watch_queue(prefetcher.held)
+        return prefetcher

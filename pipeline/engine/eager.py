@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-from collections.abc import AsyncIterable, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncIterable, Generator
 from typing import Any
 
-from pipeline.data.chunk import Chunk, Stopped
-from pipeline.definition.feed import Prefetcher
+from pipeline.data.chunk import Stopped
 from runners import Coordinator, Queue, QueueClosed, TaskRunner
 from runners.task import consume
 
@@ -31,9 +29,6 @@ class EagerLoop:
     def close(self) -> None:
         if self._own is not None:
             self._own.close()
-
-    def prefetch(self, streams: Sequence[Iterator[Chunk]]) -> Prefetcher:
-        return PulledFeed(self._coordinator, streams)
 
     def iterate(self, items: AsyncIterable[Any]) -> Generator[Any]:
         """One task makes all the items, each when it is asked for."""
@@ -76,32 +71,3 @@ class EagerLoop:
                     return
                 yield item
                 wanted.put_nowait(None)
-
-
-class PulledFeed(Prefetcher):
-    """A feed without threads or a buffer: `get` runs the streams, in turn. One may yield `None` to pass."""
-
-    def __init__(self, coordinator: Coordinator, streams: Sequence[Iterator[Chunk]]) -> None:
-        super().__init__(coordinator, "", ())
-        self._coordinator, self._streams = coordinator, streams
-        self._turns = collections.deque(streams)
-
-    def get(self, timeout: float | None = None) -> Chunk | None:
-        while self._turns:
-            if self._coordinator.cancelled:
-                raise Stopped
-            try:
-                chunk = next(self._turns[0])
-            except StopIteration:
-                self._turns.popleft()
-                continue
-            self._turns.rotate(-1)
-            if chunk is not None:
-                return chunk
-        return None
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as closing:
-            for stream in self._streams:
-                close: Callable[[], None] = getattr(stream, "close", lambda: None)
-                closing.callback(close)

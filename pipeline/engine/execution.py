@@ -267,7 +267,7 @@ class Execution:
                 position = with_counts(trained, {**position.get(COUNTS, {}), **trained.get(COUNTS, {})})
             if training and ended and not training.step and training.stage.bound() != 0:
                 logger.warning("training took no step, because no batch reached it")
-            stopping = self.shared.stopping and not self.already_finished
+            stopping = self.shared.coordinator.stop_requested and not self.already_finished
             status: Status = "failed" if error else "finished" if ended and not stopping else "stopped"
             if status == "finished" and training and training.step < (steps := training.stage.bound() or 0):
                 status = "incomplete"

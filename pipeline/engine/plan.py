@@ -84,7 +84,7 @@ class Plan:
     @contextlib.contextmanager
     def _adding(self, node: Node, name: str) -> Iterator[NodeContext]:
         name = (self._prefix or "") + self.shared.redact_long(name)
-        meter = Meter(name, node.kind, self.contexts[-1].meter if self.contexts else None)
+        meter = Meter(name, node, self.contexts[-1].meter if self.contexts else None)
         plan = functools.partial(Plan, self.shared, executors=self._executors)
         context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan, self._whole)
         context.schema = self.schema
@@ -147,7 +147,7 @@ class Plan:
 
     def restore_counts(self, position: Position) -> None:
         for context in self.contexts:
-            context.meter.items = context.meter.items or count_in(position, context.name)
+            context.meter.resume_from(count_in(position, context.name))
 
     def stream(self, position: Position, first_epoch: int = 0) -> Stream:
         """The last node's output. Nothing starts until it is iterated."""
@@ -214,5 +214,5 @@ def _operate(
         yield from operator.run(upstream, state)
         return
     assert context.meter.upstream is not None
-    with contextlib.closing(context.metered_feed(context.meter.upstream, (upstream,))) as feed:
+    with contextlib.closing(context.prefetch(context.meter.upstream, [upstream])) as feed:
         yield from operator.run(iter(feed), state)

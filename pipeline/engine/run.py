@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import math
 import os
 import sys
@@ -20,7 +19,6 @@ import anyio.lowlevel
 from pipeline.data.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import seconds
-from pipeline.engine.errand import Errand
 from pipeline.engine.execution import Execution
 from pipeline.engine.stats.meters import RunStats
 from pipeline.errors import PipelineError, StageError
@@ -28,6 +26,7 @@ from pipeline.events import EventLog
 from pipeline.storage.paths import local_path
 from runners import Coordinator, Queue, QueueClosed
 from runners.coordinator import attach_error
+from runners.thread import Abandoned, to_thread, to_thread_blocking
 
 _TURN_SECONDS = 0.001
 _OPEN: set[Run] = set()
@@ -76,7 +75,8 @@ class Run:
         self._execution.shared.lanes.share_with_loop()
         await self._coordinator.__aenter__()
         try:
-            await Errand(self._coordinator, self._start).wait()
+            with _starting():
+                await to_thread(self._coordinator, self._start, name="pipectl set-up")
         except BaseException as error:
             await self.__aexit__(type(error), error, error.__traceback__)
             raise
@@ -87,7 +87,8 @@ class Run:
         self._coordinator.__enter__()
         try:
             _OPEN.add(self)
-            Errand(self._coordinator, self._start).wait_blocking()
+            with _starting():
+                to_thread_blocking(self._coordinator, self._start, name="pipectl set-up")
         except BaseException as error:
             Run.__exit__(self, type(error), error, error.__traceback__)
             raise
@@ -108,7 +109,7 @@ class Run:
             self._coordinator.attach(self._demand)
             plan.training.step_on_demand(self._wait_for_demand)
         last = plan.contexts[-1]
-        self._chunks = last.metered_feed(last.meter, (execution.chunks(self._iterated),)).queue
+        self._chunks = last.prefetcher(last.meter, [execution.chunks(self._iterated)]).queue
 
     async def __aexit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
@@ -119,7 +120,7 @@ class Run:
         finally:
             with anyio.CancelScope(shield=True):
                 async with Coordinator(grace=math.inf) as last:
-                    await Errand(last, functools.partial(self._conclude, raised)).wait()
+                    await to_thread(last, self._conclude, raised, name="pipectl wind-up")
 
     def __exit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
@@ -248,7 +249,7 @@ class Run:
 
     def request_stop(self) -> None:
         """Stop the sources. The items under way still come out, and then the iteration ends."""
-        self._execution.shared.request_stop()
+        self._coordinator.request_stop()
 
     def cancel(self) -> None:
         """End the iteration now, and discard the items under way. Any task or thread may call it."""
@@ -299,7 +300,7 @@ class Run:
         except QueueClosed:
             raise Stopped from None
         finally:
-            shared.meters[training.context.name].gated += perf_counter() - started
+            shared.meters[training.context.name].record_demand_wait(perf_counter() - started)
 
     def _attach_others(self) -> None:
         if isinstance(self._failure, StageError):
@@ -329,6 +330,14 @@ class _Asking:
         if isinstance(error, Exception):
             run._failure = error
             run._attach_others()
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except (Stopped, Abandoned):
+        raise PipelineError("the run was cancelled before it had started") from None
 
 
 def _seconds(name: str, value: float | str) -> float:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +13,7 @@ from pipeline.definition.nodes import Definition, Reader
 from pipeline.engine.rejected import RejectedRecords
 from pipeline.engine.stats.activity import Activities
 from pipeline.engine.stats.gil import GilProbe
-from pipeline.engine.stats.meters import Consumer, Meter
+from pipeline.engine.stats.meters import ConsumerMeter, Meter
 from pipeline.engine.stats.timeline import Timeline
 from pipeline.errors import StageError
 from pipeline.events import EventLog
@@ -49,7 +47,7 @@ class RunState:
         self.eager: Eager | None = None
         self.timeline = Timeline() if timeline else None
         self.lanes = Activities(self.timeline)
-        self.consumer, self.gil = Consumer(), GilProbe()
+        self.consumer, self.gil = ConsumerMeter(), GilProbe()
         variables = definition.variables or {}
         self.redact = Redaction(variables, [*secrets_of(definition), *secrets_of_environment()], words=True)
         self.redact_long = Redaction(variables, words=False)
@@ -60,32 +58,11 @@ class RunState:
         self.metrics: dict[str, float] = {}
         self.readers: list[Reader] = []
         self.failures: list[StageError] = []
-        self.stopping = False
         self.accept_changes = False
         self.started_with = ORDER_VERSION
-        self._on_stop: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 
     def fail(self, error: StageError) -> None:
         with self._lock:
             if len(self.failures) < _FAILURES_KEPT and not any(error is known for known in self.failures):
                 self.failures.append(error)
-
-    def request_stop(self) -> None:
-        with self._lock:
-            self.stopping = True
-            callbacks = list(self._on_stop)
-        for callback in callbacks:
-            callback()
-
-    @contextlib.contextmanager
-    def on_stop(self, callback: Callable[[], None]) -> Iterator[None]:
-        with self._lock:
-            self._on_stop.append(callback)
-        try:
-            if self.stopping:
-                callback()
-            yield
-        finally:
-            with self._lock:
-                self._on_stop.remove(callback)

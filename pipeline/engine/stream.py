@@ -52,7 +52,7 @@ class Stream:
         try:
             if self._chunks is None:
                 for each in self._contexts:
-                    each.meter.thread = lane.track.number
+                    each.meter.use_thread(lane.track.number)
                 self._chunks = self._start()
             chunk = next(self._chunks)
         except (StopIteration, Stopped):
@@ -65,26 +65,23 @@ class Stream:
         finally:
             waited = lane.spent
             if not self._handed_over:
-                context.meter.first_wait += waited
-                context.meter.elsewhere = lane.stack is not lane.own_stack
+                context.meter.record_first_chunk(waited, awaited=lane.stack is not lane.own_stack)
             lane.work(outer_stage, outer_key)
             elapsed = lane.since - started
             lane.spent = outer_spent + elapsed
+            busy = 0.0 if self._count is None else elapsed - waited
             for each in self._contexts:
-                each.meter.input_wait += waited
-                each.meter.output_wait += started - (self._handed_over or started)
-            if self._count is not None:
-                context.meter.busy += elapsed - waited
+                each.meter.record_chunk(busy, waited, started - (self._handed_over or started))
             self._handed_over = lane.since
         if self._count is not None:
             chunk = Chunk(
                 chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count, context.losses)
             )
             self._count += len(chunk)
-            context.meter.items += len(chunk)
+            context.meter.add_items(len(chunk))
         if (timeline := context.shared.timeline) is not None:
             timeline.span(lane.track, context.name, "stage", started, lane.since, before, context.meter.items)
-            if context.meter.last and len(chunk):
+            if context.name == timeline.last_stage and len(chunk):
                 timeline.arrow(lambda: chunk.marks(len(chunk)).get(COUNTS, {}))
         return chunk
 

@@ -17,7 +17,7 @@ from pipeline.data.journal import Journal, JournalEntry
 from pipeline.data.keys import BatchKeys, Keys, join_keys
 from pipeline.data.position import having_read
 from pipeline.definition.context import Context
-from pipeline.definition.nodes import Stage
+from pipeline.definition.nodes import Bottleneck, Stage
 from pipeline.definition.options import Duration, Size
 from pipeline.errors import DataError
 from pipeline.registry import register
@@ -33,6 +33,9 @@ class Batch(Stage, kind="batch"):
     that long after its first item came.
     """
 
+    when_slowest = Bottleneck(
+        "stage", "stacking costs more than making the items, so make them smaller or select fewer fields"
+    )
     keeps_fields = True
     size: Size
     _: KW_ONLY

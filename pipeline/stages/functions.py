@@ -42,6 +42,7 @@ class Map(_FunctionStage, kind="map"):
 class Filter(_FunctionStage, kind="filter"):
     """Keep the items for which `fn(item)` is true. It must be one truth value, also for a batch."""
 
+    removes_items = True
     action = "filter"
 
     def validate(self) -> None:

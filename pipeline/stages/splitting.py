@@ -23,6 +23,7 @@ class Split(Stage, kind="split"):
     about 80% of them, and `split(0.8, 1)` keeps exactly the others. In YAML that is `split: [0, 0.8]`.
     """
 
+    removes_items = True
     keeps_fields = True
     start: float | tuple[float, float]
     stop: float | None = None

@@ -14,7 +14,7 @@ from pipeline.data.columns import Data
 from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
 from pipeline.definition.effects import Output
-from pipeline.definition.nodes import Sink, Stage, Writer
+from pipeline.definition.nodes import Bottleneck, Sink, Stage, Writer
 from pipeline.errors import StageError, describe_exception
 from pipeline.stages.batch_rows import batch_rows, is_one_row, is_table
 from runners.dedicated import DedicatedThread
@@ -25,6 +25,10 @@ T = TypeVar("T")
 class Write(Stage, kind="write"):
     """Write every item to each sink; a batch is written as its rows, without padding. The items pass on."""
 
+    writes = True
+    when_slowest = Bottleneck(
+        "sink", "write fewer fields, use a cheaper format or a faster disk, or run shards side by side"
+    )
     own_thread = True
     sinks: Sequence[Sink]
 

@@ -35,10 +35,10 @@ def noting_compiles(shared: RunState) -> Iterator[None]:
         # Nested functions are reported before the one that contains them.
         spans: list[tuple[float, float]] = vars(local).setdefault("spans", [])
         while spans and spans[-1][0] >= start:
-            owner.compiling -= spans.pop()[1]
+            owner.record_compile(-spans.pop()[1])
         spans.append((start, end - start))
         del spans[:-_REMEMBERED]
-        owner.compiling += end - start
+        owner.record_compile(end - start)
         if shared.timeline is not None and end - start > 0.001:
             name = f"{_PHASES[event]} {details.get('fun_name', '')}"
             shift = time.perf_counter() - time.time()

@@ -25,7 +25,7 @@ def timed_transfers(chunks: Iterator[Chunk], meter: Meter, shared: RunState) -> 
                 return
             now = time.perf_counter()
             seconds = now - started - lane.spent
-            meter.transfer += seconds
+            meter.record_transfer(seconds)
             if shared.timeline is not None:
                 # An evaluation's batches come by another thread, and have no number among the steps.
                 batches = len(chunk) if upstream and upstream.thread == lane.track.number else 0

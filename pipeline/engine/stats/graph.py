@@ -17,4 +17,4 @@ def graph_nodes(meters: Sequence[Meter]) -> list[GraphNode]:
             later = meters[at + 1 :]
             reader = next((each for each in later if meter.name.startswith(f"{each.name}/")), later[0])
             inputs[reader.name].append(meter.name)
-    return [GraphNode(meter.name, meter.kind, inputs[meter.name]) for meter in meters]
+    return [GraphNode(meter.name, meter.node.kind, inputs[meter.name]) for meter in meters]

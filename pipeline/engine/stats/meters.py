@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from pipeline.definition.nodes import Node
+
 Status = Literal["running", "finished", "incomplete", "stopped", "failed"]
 SUMMARY_FORMAT = 1
 FAILED = "#failed"
@@ -110,7 +112,7 @@ def redacted(stats: RunStats, redact: Callable[[str], str]) -> RunStats:
     return dataclasses.replace(stats, name=name, error=error, stages=stages)
 
 
-class Consumer:
+class ConsumerMeter:
     """The times of whoever iterates the run. It is busy from getting a chunk until asking for the next."""
 
     def __init__(self) -> None:
@@ -119,7 +121,8 @@ class Consumer:
         self._asked = self._answered = 0.0
 
     def ask(self) -> None:
-        self._asked, self.thread = time.perf_counter(), threading.get_ident()
+        self._asked = time.perf_counter()
+        self.thread = threading.get_ident()
         self.busy += self._asked - (self._answered or self._asked)
 
     def answer(self) -> None:
@@ -127,45 +130,144 @@ class Consumer:
         self.waited += self._answered - self._asked
         self.first_wait = self.first_wait or self.waited
 
+    def record_compile(self, seconds: float) -> None:
+        self.compiling += seconds
 
+
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Meter:
-    """The live figures of one node. `upstream` is the node that feeds it.
+    """The live counts and times of one node. Anyone may read its fields; only its methods write them."""
 
-    `queues` give the items and bytes in its own buffer and in the one after it, so two at most.
+    name: str
+    node: Node
+    upstream: Meter | None
+    """The meter of the node that feeds this one."""
 
-    It runs in lane number `thread`, or if it calls a function by a `runner`, perhaps in the workers of
-    `crew`, whose number may be `tuned`. `load` is `busy` for one of them. A source may be `live`, or run
-    `elsewhere` while its reader waits. `transfer` is the work of the thread that feeds a device. `compiling`
-    is part of `busy`; `first_wait`, and `gated` for the consumer's asking, are parts of `input_wait`. The
-    monitor has `found_waiting` it for a batch so many times, and of those, `found_idle` its device.
-    """
+    items: int = 0
+    busy: float = 0.0
+    """Seconds of work, summed over the workers."""
+    compiling: float = 0.0
+    """The part of `busy` that went to JAX's compiler."""
+    transfer: float = 0.0
+    """Seconds for which the thread before it moved batches to the device."""
+    input_wait: float = 0.0
+    first_wait: float = 0.0
+    """The part of `input_wait` before the first chunk."""
+    demand_wait: float = 0.0
+    """The part of `input_wait` for which training waited for the consumer to ask for a step."""
+    output_wait: float = 0.0
 
-    def __init__(self, name: str, kind: str, upstream: Meter | None) -> None:
-        self.name, self.kind, self.upstream = name, kind, upstream
-        self.workers = 1
-        self.items = 0
-        self.busy = self.input_wait = self.output_wait = 0.0
-        self.queues: list[Callable[[], tuple[int, int]]] = []
-        self.notes: dict[str, str] = {}
-        self.thread = self.found_waiting = self.found_idle = self.pieces = self.first_pieces = 0
-        self.runner: str | None = None
-        self.crew: str | None = None
-        self.tuned = self.live = self.elsewhere = self.last = False
-        self.load = self.first_load = self.transfer = self.compiling = self.first_wait = self.gated = 0.0
+    thread: int = 0
+    """The number of the activity that pulls its chunks. Nodes with the same number share a thread."""
+    awaited: bool = False
+    """Whether it is a source that runs in a thread or task of its own, while the pulling thread waits."""
+    live: bool = False
+    """Whether it is a source whose items come from outside the pipeline, at their own pace."""
+    runner: str | None = None
+    """What calls its function, if it has one: "thread", "task", "process" or "dask"."""
+    pool: str | None = None
+    """A name that the stages on the same workers share, or `None` if it runs in the pulling thread."""
+    workers: int = 1
+    tuned: bool = False
+    """Whether `workers` is chosen automatically."""
+
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)
+    _queues: Sequence[Callable[[], tuple[int, int]]] = ()
+    _load: float = 0.0
+    """`busy` for one worker."""
+    _results: int = 0
+    _first_load: float = 0.0
+    """The part of `_load` that went to `_first_results`, one from each worker."""
+    _first_results: int = 0
+    _waiting_samples: int = 0
+    """Samples in which the stage was waiting for a batch."""
+    _idle_samples: int = 0
+    """Those of them in which its device had nothing to do."""
+
+    def resume_from(self, items: int) -> None:
+        """Start from a stored count, unless this run has counted already."""
+        self.items = self.items or items
+
+    def add_items(self, count: int) -> None:
+        self.items += count
+
+    def note(self, name: str, value: str) -> None:
+        self.notes[name] = value
+
+    def watch_queue(self, held: Callable[[], tuple[int, int]]) -> None:
+        """`held` gives a queue's items and bytes. A node has two at most: its own, and the one after it."""
+        self._queues = [*self._queues[-1:], held]
+
+    def mark_live(self) -> None:
+        self.live = True
+
+    def use_thread(self, number: int) -> None:
+        self.thread = number
+
+    def use_workers(self, runner: str, *, pool: str | None, tuned: bool) -> None:
+        self.runner = runner
+        self.pool = pool
+        self.tuned = tuned
+
+    def set_workers(self, workers: int) -> None:
+        self.workers = workers
+
+    def record_first_chunk(self, waited: float, awaited: bool) -> None:
+        self.first_wait += waited
+        self.awaited = awaited
+
+    def record_chunk(self, busy: float, input_wait: float, output_wait: float) -> None:
+        """The times of making one chunk, and of the pause since the one before was handed on."""
+        if busy:  # The workers of a fused stage add to it from their own threads.
+            self.busy += busy
+        self.input_wait += input_wait
+        self.output_wait += output_wait
+
+    def record_calls(self, seconds: float) -> None:
+        """The time that one worker spent on one result."""
+        self.busy += seconds
+        self._load += seconds / self.workers
+        self._results += 1
+        if self._results <= self.workers and self._results == self._first_results + 1:
+            self._first_results = self._results
+            self._first_load = self._load
+
+    def record_compile(self, seconds: float) -> None:
+        self.compiling += seconds
+
+    def record_transfer(self, seconds: float) -> None:
+        self.transfer += seconds
+
+    def record_demand_wait(self, seconds: float) -> None:
+        self.demand_wait += seconds
+
+    def record_waiting_sample(self, device_idle: bool) -> None:
+        self._idle_samples += device_idle
+        self._waiting_samples += 1
+
+    @property
+    def after_training(self) -> bool:
+        """Whether this node, or one before it, trains."""
+        return self.node.trains or (self.upstream is not None and self.upstream.after_training)
 
     def calls(self) -> int:
         return max(self.items, self.upstream.items if self.upstream else 0)
 
+    def idle_share(self) -> float:
+        """How much of its wait for batches its device was idle, and not still at the steps before."""
+        return self._idle_samples / self._waiting_samples if self._waiting_samples else 1.0
+
     def steady_load(self) -> float:
-        """`load` without compiling, or as if the workers' first pieces had cost what the others did."""
-        later, warm_up = self.pieces - self.first_pieces, 0.0
-        if later > self.first_pieces:
-            warm_up = self.first_load - (self.load - self.first_load) / later * self.first_pieces
-        return self.load - max(warm_up, self.compiling / self.workers)
+        """One worker's busy time without compiling, or as if its first result had cost what others did."""
+        later = self._results - self._first_results
+        warm_up = 0.0
+        if later > self._first_results:
+            warm_up = self._first_load - (self._load - self._first_load) / later * self._first_results
+        return self._load - max(warm_up, self.compiling / self.workers)
 
     def held(self) -> tuple[int, int]:
         """The items and bytes in its queues."""
-        held = [queue() for queue in self.queues]
+        held = [queue() for queue in self._queues]
         return sum(items for items, _ in held), sum(size for _, size in held)
 
     def snapshot(self, counts: Mapping[str, int], rejected: int, dropped: int) -> StageStats:
@@ -174,17 +276,9 @@ class Meter:
         upstream = self.upstream
         items_in = counts.get(upstream.name, upstream.items) if upstream else items_out + rejected
         failed = counts.get(self.name + FAILED, rejected)
-        filtered = max(0, items_in - items_out - failed) if self.kind in ("filter", "split") else 0
+        filtered = max(0, items_in - items_out - failed) if self.node.removes_items else 0
+        counted = items_in, items_out, filtered, rejected
         times = self.busy + self.transfer, self.input_wait, self.output_wait
         return StageStats(
-            self.kind,
-            self.workers,
-            items_in,
-            items_out,
-            filtered,
-            rejected,
-            *times,
-            *self.held(),
-            dict(self.notes),
-            dropped,
+            self.node.kind, self.workers, *counted, *times, *self.held(), dict(self.notes), dropped
         )

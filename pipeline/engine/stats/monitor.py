@@ -46,11 +46,10 @@ class Monitor:
             for part in plan.parts
             if isinstance(worker := getattr(part, "worker", None), DeviceWorker)
         ]
-        plan.contexts[0].meter.live = plan.live and not self._graph_inputs(self._stages[0])
-        plan.contexts[-1].meter.last = True
-
-    def _graph_inputs(self, name: str) -> bool:
-        return any(node.inputs for node in self._graph if node.name == name)
+        if plan.live and not any(node.inputs for node in self._graph if node.name == self._stages[0]):
+            plan.contexts[0].meter.mark_live()
+        if shared.timeline is not None:
+            shared.timeline.last_stage = self._stages[-1]
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
@@ -99,9 +98,8 @@ class Monitor:
         shared = self._shared
         meters = list(shared.meters.values())
         for meter, worker in self._devices:
-            if meter.kind == "train" and any(lane.waits_in == meter.name for lane in shared.lanes.all()):
-                meter.found_idle += worker.idle
-                meter.found_waiting += 1
+            if meter.node.trains and any(lane.waits_in == meter.name for lane in shared.lanes.all()):
+                meter.record_waiting_sample(worker.idle)
         if (found := limit(meters)) is not None:
             meter = found[0].meter
             slow = meter.runner == "thread" and meter.busy > _PROBED_CALL * meter.calls()

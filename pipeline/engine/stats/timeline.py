@@ -49,6 +49,8 @@ class Timeline:
     """Any thread may add to it. Times are `perf_counter`'s."""
 
     def __init__(self) -> None:
+        self.last_stage: str | None = None
+        """The stage at whose output `arrow` is called."""
         self._origin = time.perf_counter()
         self._first: list[tuple[Any, ...]] = []
         self._last: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=LAST_EVENTS)

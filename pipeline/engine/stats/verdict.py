@@ -10,19 +10,12 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pipeline.engine.stats.meters import Consumer, Meter, Verdict
+from pipeline.engine.stats.meters import ConsumerMeter, Meter, Verdict
 from runners.cores import cores
 
-DEVICE_KINDS = ("train", "predict", "to_device")
 _GENERATOR_SHARE = 0.2
 _FAST_CALL = 20e-6
 _SHORT_SECONDS, _SHORT_SHARE = 1.0, 0.25
-_ADVICE = {
-    "train": "data keeps up, so speed up the step itself or add devices",
-    "predict": "data keeps up, so use larger batches, a faster function or more devices",
-    "write": "write fewer fields, use a cheaper format or a faster disk, or run shards side by side",
-    "batch": "stacking costs more than making the items, so make them smaller or select fewer fields",
-}
 
 
 class Cost(NamedTuple):
@@ -52,8 +45,8 @@ def limit(meters: Sequence[Meter]) -> tuple[Cost, float] | None:
 def _costs(meters: Sequence[Meter]) -> Iterator[Cost]:
     for meter in meters:
         if meter.runner is not None:
-            yield Cost(meter, "calls", meter.crew or meter.thread, meter.steady_load())
-        elif meter.elsewhere or meter.live:
+            yield Cost(meter, "calls", meter.pool or meter.thread, meter.steady_load())
+        elif meter.awaited or meter.live:
             yield Cost(meter, "awaited", meter.thread, meter.busy + meter.input_wait * meter.live)
         else:
             yield Cost(meter, "own", meter.thread, meter.busy - meter.compiling)
@@ -62,7 +55,7 @@ def _costs(meters: Sequence[Meter]) -> Iterator[Cost]:
 
 
 def judge(
-    meters: Sequence[Meter], consumer: Consumer, seconds: float, holds_gil: Callable[[str], bool]
+    meters: Sequence[Meter], consumer: ConsumerMeter, seconds: float, holds_gil: Callable[[str], bool]
 ) -> tuple[str | None, Verdict | None]:
     """The limiting stage's name, which the consumer cannot take, and the verdict."""
     if (found := limit(meters)) is None:
@@ -71,7 +64,7 @@ def judge(
     # Until the last stage has had a turn, which may be a long compilation, only the first ones have times.
     if not meters[-1].busy:
         return cost.meter.name, None
-    name, fed = cost.meter.name, [meter for meter in meters if meter.kind in DEVICE_KINDS]
+    name, fed = cost.meter.name, [meter for meter in meters if meter.node.feeds_device]
     seconds -= consumer.compiling + sum(meter.compiling for meter in meters)
     waited = _device_wait(fed[-1], consumer, seconds) if fed else None
     if (own := consumer.busy - consumer.compiling) > total:
@@ -87,12 +80,11 @@ def _share(part: float, whole: float) -> float:
     return min(1.0, max(0.0, part) / max(whole, 1e-9))
 
 
-def _device_wait(meter: Meter, consumer: Consumer, seconds: float) -> float:
-    if meter.kind == "to_device":
+def _device_wait(meter: Meter, consumer: ConsumerMeter, seconds: float) -> float:
+    if meter.node.when_slowest.cause != "device":  # The stage only places batches; the consumer computes.
         return _share(consumer.waited - consumer.first_wait, seconds - consumer.first_wait)
-    # While the host waits for a batch, the device may still be at the steps before.
-    idle = meter.found_idle / meter.found_waiting if meter.found_waiting else 1.0
-    return idle * _share(meter.input_wait - meter.gated - meter.first_wait, seconds - meter.first_wait)
+    waited = meter.input_wait - meter.demand_wait - meter.first_wait
+    return meter.idle_share() * _share(waited, seconds - meter.first_wait)
 
 
 def _advise(cost: Cost, holds_gil: bool) -> tuple[str, str]:
@@ -107,8 +99,7 @@ def _advise(cost: Cost, holds_gil: bool) -> tuple[str, str]:
         if cost.role == "awaited":
             return "source", "let it yield names or indexes, and do the slow part in a map with workers"
         return "source", "read fewer fields, a faster format or a nearer disk, or cache it"
-    cause = {"train": "device", "predict": "device", "write": "sink"}.get(meter.kind, "stage")
-    return cause, _ADVICE.get(meter.kind, "put prefetch before and after it, so that it has its own thread")
+    return meter.node.when_slowest
 
 
 def _advise_on_calls(meter: Meter, holds_gil: bool) -> tuple[str, str]:

@@ -131,7 +131,7 @@ class _ClusterGroup(FusedStages):
         self.calls = [call._replace(keyed=s.keyed) for call, s in zip(self.calls, job.stages, strict=True)]
         self.tuner = None
         for context in job.contexts:
-            context.meter.tuned = False
+            context.meter.use_workers("dask", pool=context.meter.pool, tuned=False)
         self._source = job.source and job.source[1]
         self._unreadable = 0
         self.rejecting = [*self.rejecting, *filter(None, [self._source])]
@@ -147,7 +147,7 @@ class _ClusterGroup(FusedStages):
             yield piece
             if isinstance(piece, _BeforeFault) and piece.fault and self._source:
                 self._unreadable += 1
-                self._source.meter.items -= 1
+                self._source.meter.add_items(-1)
                 self._source.reject(piece.fault)
 
 

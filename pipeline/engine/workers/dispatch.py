@@ -75,7 +75,7 @@ class Dispatcher:
         """Each chunk, and whether the next is ready too."""
         group, context = self._group, self._group.contexts[-1]
         context.coordinator.attach(self)
-        context.meter.queues = [*context.meter.queues[-1:], self._held]
+        context.meter.watch_queue(self._held)
         context.coordinator.start(ThreadRunner(self._feed, upstream, name=f"pipectl {context.name} input"))
         try:
             while True:

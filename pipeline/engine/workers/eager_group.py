@@ -22,7 +22,7 @@ def run_eagerly(group: FusedStages, eager: Eager, upstream: Stream, state: Any) 
         group.calls = [call._replace(function=_blocking(call, eager)) for call in group.calls]
     group.set_workers(1)
     for context in group.contexts:
-        context.meter.crew, context.meter.tuned = None, False
+        context.meter.use_workers(context.meter.runner or "thread", pool=None, tuned=False)
     if group.ordered:
         return group.run_inline(upstream)
     return _InOrder(group, ThreadExecutor(group), state).run(upstream)

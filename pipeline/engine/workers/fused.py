@@ -14,7 +14,7 @@ from pipeline.data.position import LostRecords, count_in, having_read, with_coun
 from pipeline.definition.functions import is_async, keywords
 from pipeline.definition.item_stage import ItemStage
 from pipeline.engine.context import NodeContext
-from pipeline.engine.stats.meters import FAILED, Meter
+from pipeline.engine.stats.meters import FAILED
 from pipeline.engine.workers.autotune import Tuner
 from pipeline.engine.workers.calls import run_calls
 from pipeline.engine.workers.gil_yielder import GilYielder
@@ -59,17 +59,19 @@ class FusedStages:
         }
         self._one_for_one = all(call.action == "map" for call in self.calls)
         self.cancelled = self.over_budget = False
-        self._trained = _follows_training(contexts[0].meter)
+        self._trained = contexts[0].meter.after_training
         for context in contexts:
-            meter = context.meter
-            meter.runner, meter.tuned = "task" if self.is_async else self.runner, self.tuner is not None
-            meter.crew = None if self.inline else self.calls[0].name
+            context.meter.use_workers(
+                "task" if self.is_async else self.runner,
+                pool=None if self.inline else self.calls[0].name,
+                tuned=self.tuner is not None,
+            )
 
     def set_workers(self, workers: int) -> None:
         """The crew follows in its own time. Its threads that have made nothing yet are in `warming`."""
         self.workers = workers
         for context in self.contexts:
-            context.meter.workers = workers
+            context.meter.set_workers(workers)
 
     @property
     def inline(self) -> bool:
@@ -106,12 +108,7 @@ class FusedStages:
     def account(self, piece: PartialResult) -> PartialResult:
         """Note a piece's time and failures as soon as it exists, since it may never be consumed."""
         for context, seconds in zip(self.contexts, piece.seconds, strict=True):
-            meter = context.meter
-            meter.busy += seconds
-            meter.load += seconds / self.workers
-            meter.pieces += 1
-            if meter.pieces <= self.workers and meter.pieces == meter.first_pieces + 1:
-                meter.first_pieces, meter.first_load = meter.pieces, meter.load
+            context.meter.record_calls(seconds)
         if self.shared.timeline is not None and not self.is_async:
             self._show(piece)
         if piece.failures:
@@ -142,7 +139,7 @@ class FusedStages:
         for piece in pieces:
             for stage, step in enumerate(piece.steps):
                 count = bases[stage] + step.before + len(step.parents)
-                self.contexts[stage].meter.items += count - self.counts[stage]
+                self.contexts[stage].meter.add_items(count - self.counts[stage])
                 self.counts[stage] = count
             losses = tuple([loss for context in self.rejecting for loss in context.losses])
             places = _Places(names, bases, piece.steps, upstream, losses, self._failed)
@@ -165,10 +162,6 @@ class FusedStages:
         self.contexts[failure.stage].reject(failure.error)
         if failure.member is None and (name := self.calls[failure.stage].name + FAILED) in self._failed:
             self._failed = {**self._failed, name: self._failed[name] + 1}
-
-
-def _follows_training(meter: Meter | None) -> bool:
-    return meter is not None and (meter.kind == "train" or _follows_training(meter.upstream))
 
 
 class _Places(NamedTuple):

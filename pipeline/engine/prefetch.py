@@ -1,0 +1,117 @@
+"""Prefetching: producer threads fill a bounded queue of chunks, which the next stage consumes.
+
+Every thread boundary of a pipeline is one of these. There is one before the consumer, before a device,
+before `write`, and at each `prefetch`.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from pipeline.data.chunk import Chunk, Stopped
+from pipeline.definition.context import ChunkQueue
+from runners import Coordinator, Queue, QueueClosed, QueueRunner
+
+CHUNKS = 4
+BYTES = 32 << 20
+PREFETCH_BYTES = 1 << 30
+
+
+class Prefetcher(ChunkQueue):
+    """Runs each stream as a producer of one `QueueRunner`, and ends when they all have.
+
+    The queue holds `CHUNKS` chunks and `BYTES` bytes, or `items` items and `PREFETCH_BYTES`. A stream's
+    failure is raised after the chunks before it, and ends the other streams. A stop reaches the sources
+    and then arrives here in the same way, as `Stopped`. A cancellation discards what is queued.
+
+    `get` blocks inside `waiting()`, so that the wait is not counted as the consuming stage's work.
+    """
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        name: str,
+        streams: Sequence[Iterator[Chunk]],
+        items: int | None,
+        waiting: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        self.queue: Queue[Chunk] = (
+            Queue(CHUNKS, max_bytes=BYTES)
+            if items is None
+            else Queue(items, max_bytes=PREFETCH_BYTES, count=lambda chunk: len(chunk) or 1)
+        )
+        self._waiting = waiting
+        longest = items and max(1, items // 2)
+        producers = [functools.partial(_produce, stream, longest, self.queue) for stream in streams]
+        coordinator.start(QueueRunner(self.queue, producers, name=name, stops_itself=True))
+
+    def get(self, timeout: float | None = None) -> Chunk | None:
+        try:
+            with self._waiting():
+                return self.queue.get_blocking(timeout)
+        except Exception as error:
+            # A failure behind discarded chunks would come out of its turn.
+            if self.queue.cancelled:
+                raise Stopped from None
+            if isinstance(error, QueueClosed):
+                return None
+            raise
+
+    def held(self) -> tuple[int, int]:
+        """The items and bytes in the queue."""
+        return sum(map(len, self.queue.peek())), self.queue.statistics().bytes
+
+    def close(self) -> None:
+        self.queue.cancel()
+
+
+class InlinePrefetcher(ChunkQueue):
+    """Stands in for a `Prefetcher` in an eager run: `get` runs the streams in turn, with no thread or queue.
+
+    A stream may yield `None` to pass its turn on.
+    """
+
+    def __init__(self, coordinator: Coordinator, streams: Sequence[Iterator[Chunk]]) -> None:
+        self._coordinator = coordinator
+        self._streams = streams
+        self._turns = collections.deque(streams)
+
+    def get(self, timeout: float | None = None) -> Chunk | None:
+        while self._turns:
+            if self._coordinator.cancelled:
+                raise Stopped
+            try:
+                chunk = next(self._turns[0])
+            except StopIteration:
+                self._turns.popleft()
+                continue
+            self._turns.rotate(-1)
+            if chunk is not None:
+                return chunk
+        return None
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for stream in self._streams:
+                closing.callback(_close, stream)
+
+
+def _produce(stream: Iterator[Chunk], longest: int | None, queue: Queue[Chunk]) -> Generator[Chunk]:
+    """A failure goes into the queue and not to the coordinator, since the consumer may never read so far."""
+    try:
+        for chunk in stream:
+            yield from chunk.split(longest) if longest else (chunk,)
+    except BaseException as error:
+        # `GeneratorExit` comes only once the queue is closed or the run cancelled.
+        queue.close(None if isinstance(error, GeneratorExit) else error)
+    finally:
+        _close(stream)
+
+
+def _close(stream: Iterator[Chunk]) -> None:
+    if hasattr(stream, "close"):
+        stream.close()
