@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.events.encode import MARKS, STRING_DTYPE
-from pipeline.formats.protowire import Message, WireError
+from pipeline.formats.protowire import MessageParser, WireError
 
 Kind = Literal["scalar", "histogram", "image", "audio", "text", "tensor", "graph", "mark"]
 
@@ -19,21 +19,68 @@ _MARK_NAMES = {status: name for name, status in MARKS.items()}
 _HALF, _BFLOAT16 = 19, 14
 # TensorFlow's dtype: how an element is stored, and the field of TensorProto that lists the elements.
 _DTYPES = {
-    1: ("<f4", 5),
-    2: ("<f8", 6),
-    3: ("<i4", 7),
-    4: ("u1", 7),
-    5: ("<i2", 7),
-    6: ("i1", 7),
-    9: ("<i8", 10),
-    10: ("?", 11),
-    17: ("<u2", 7),
-    22: ("<u4", 16),
-    23: ("<u8", 17),
-    _HALF: ("<u2", 13),
-    _BFLOAT16: ("<u2", 13),
+    1: ("<f4", "floats"),
+    2: ("<f8", "doubles"),
+    3: ("<i4", "int32s"),
+    4: ("u1", "int32s"),
+    5: ("<i2", "int32s"),
+    6: ("i1", "int32s"),
+    9: ("<i8", "int64s"),
+    10: ("?", "bools"),
+    17: ("<u2", "int32s"),
+    22: ("<u4", "uint32s"),
+    23: ("<u8", "uint64s"),
+    _HALF: ("<u2", "halves"),
+    _BFLOAT16: ("<u2", "halves"),
 }
 _MAX_IMPLIED_ELEMENTS = 1 << 24
+# The parts of TensorBoard's event.proto, summary.proto and tensor.proto that are read.
+_PARSER = MessageParser(
+    Event={
+        "wall_time": (1, "double"),
+        "step": (2, "int64"),
+        "graph": (4, "bytes"),
+        "summary": (5, "Summary"),
+        "mark": (7, "Mark"),
+    },
+    Mark={"status": (1, "int64")},
+    Summary={"values": (1, "repeated Value")},
+    Value={
+        "tag": (1, "bytes"),
+        "scalar": (2, "float"),
+        "image": (4, "Media"),
+        "histogram": (5, "Histogram"),
+        "audio": (6, "Media"),
+        "node_name": (7, "bytes"),
+        "tensor": (8, "Tensor"),
+        "metadata": (9, "Metadata"),
+    },
+    Media={"data": (4, "bytes")},
+    Metadata={"plugin": (1, "Plugin")},
+    Plugin={"name": (1, "bytes")},
+    Histogram={
+        "min": (1, "double"),
+        "max": (2, "double"),
+        "limits": (6, "repeated double"),
+        "counts": (7, "repeated double"),
+    },
+    Tensor={
+        "dtype": (1, "int64"),
+        "shape": (2, "Shape"),
+        "content": (4, "bytes"),
+        "floats": (5, "repeated float"),
+        "doubles": (6, "repeated double"),
+        "int32s": (7, "repeated int64"),
+        "strings": (8, "repeated bytes"),
+        "int64s": (10, "repeated int64"),
+        "bools": (11, "repeated int64"),
+        "halves": (13, "repeated int64"),
+        "uint32s": (16, "repeated int64"),
+        "uint64s": (17, "repeated int64"),
+    },
+    Shape={"axes": (2, "repeated Axis")},
+    Axis={"size": (1, "int64")},
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,43 +111,42 @@ def start_step(payload: bytes) -> int | None:
     """The step from which this event replaces earlier ones, if it marks a start."""
     if b"\x08\x01" not in payload:
         return None
-    message = Message(payload)
-    return message.integer(2) if message.message(7).integer(1) == MARKS["start"] else None
+    message = _PARSER.parse(payload)
+    return message.step if message.mark.status == MARKS["start"] else None
 
 
 def wall_time(payload: bytes) -> float:
-    return Message(payload).float64(1)
+    return float(_PARSER.parse(payload).wall_time)
 
 
 def events(payload: bytes, run: str, plugins: dict[str, str]) -> list[Event]:
-    """The values of one record. `plugins` remembers each tag's, which a writer need state only once."""
-    message = Message(payload)
-    step, time = message.integer(2), message.float64(1)
-    if 4 in message:
-        return [Event("graph", step, time, message.blob(4), "graph", run)]
-    if 7 in message and (name := _MARK_NAMES.get(message.message(7).integer(1))):
+    """The values of one record. `plugins` remembers each tag's plugin, which a writer may name only once."""
+    message = _PARSER.parse(payload)
+    step, time = message.step, message.wall_time
+    if message.HasField("graph"):
+        return [Event("graph", step, time, message.graph, "graph", run)]
+    if name := _MARK_NAMES.get(message.mark.status):
         return [Event(name, step, time, name, "mark", run)]
     found = []
-    for value in message.message(5).messages(1):
-        tag = value.text(1) or value.text(7)
-        if 9 in value and tag not in plugins:
-            plugins[tag] = value.message(9).message(1).text(1)
-        found += [
-            Event(tag, step, time, item, kind, run) for kind, item in _values(value, plugins.get(tag, ""))
-        ]
+    for value in message.summary.values:
+        tag = (value.tag or value.node_name).decode(errors="replace")
+        if value.HasField("metadata") and tag not in plugins:
+            plugins[tag] = value.metadata.plugin.name.decode(errors="replace")
+        for kind, item in _values(value, plugins.get(tag, "")):
+            found.append(Event(tag, step, time, item, kind, run))
     return found
 
 
-def _values(value: Message, plugin: str) -> Iterator[tuple[Kind, Any]]:
-    if 2 in value:
-        yield "scalar", value.float32(2)
-    elif 5 in value:
-        yield "histogram", _histogram(value.message(5))
-    elif 4 in value:
-        yield "image", value.message(4).blob(4)
-    elif 6 in value:
-        yield "audio", value.message(6).blob(4)
-    elif 8 in value and (tensor := _tensor(value.message(8))) is not None:
+def _values(value: Any, plugin: str) -> Iterator[tuple[Kind, Any]]:
+    if value.HasField("scalar"):
+        yield "scalar", value.scalar
+    elif value.HasField("histogram"):
+        yield "histogram", _histogram(value.histogram)
+    elif value.HasField("image"):
+        yield "image", value.image.data
+    elif value.HasField("audio"):
+        yield "audio", value.audio.data
+    elif (tensor := _tensor(value.tensor)) is not None:
         yield from _tensor_values(tensor, plugin)
 
 
@@ -126,23 +172,23 @@ def _tensor_values(tensor: NDArray[Any], plugin: str) -> Iterator[tuple[Kind, An
         yield "tensor", tensor
 
 
-def _histogram(message: Message) -> Histogram:
+def _histogram(message: Any) -> Histogram:
     """Trimmed to the values' range, as TensorBoard shows it: the stored outer limits may be ±1.8e308."""
-    limits, counts = message.floats(6, "<f8"), message.floats(7, "<f8")
+    limits, counts = np.array(message.limits), np.array(message.counts)
     filled = np.flatnonzero(counts > 0)
     if not filled.size:
         return Histogram((), ())
     first, last = filled[0], filled[-1]
     if len(limits) < last:
         raise WireError(f"a histogram has {len(counts)} buckets but {len(limits)} limits")
-    edges = (message.float64(1), *limits[first:last].tolist(), message.float64(2))
+    edges = (message.min, *limits[first:last].tolist(), message.max)
     return Histogram(edges, tuple(counts[first : last + 1].tolist()))
 
 
-def _tensor(message: Message) -> NDArray[Any] | None:
+def _tensor(message: Any) -> NDArray[Any] | None:
     """The array in a TensorProto; None for complex, quantized and other types that no summary uses."""
-    code = message.integer(1)
-    shape = [dimension.integer(1) for dimension in message.message(2).messages(2)]
+    code = message.dtype
+    shape = [axis.size for axis in message.shape.axes]
     if code != STRING_DTYPE and code not in _DTYPES:
         return None
     try:
@@ -157,16 +203,16 @@ def _tensor(message: Message) -> NDArray[Any] | None:
         raise WireError(f"a tensor's data does not fit its shape {tuple(shape)}") from error
 
 
-def _elements(message: Message, code: int) -> NDArray[Any]:
+def _elements(message: Any, code: int) -> NDArray[Any]:
     if code == STRING_DTYPE:
-        return np.array(message.blobs(8), object)
+        return np.array(message.strings[:], object)
     dtype, field = _DTYPES[code]
-    if content := message.blob(4):
+    if content := message.content:
         flat = np.frombuffer(content, dtype)
     elif dtype.startswith("<f"):
-        flat = message.floats(field, dtype)
+        flat = np.array(getattr(message, field), dtype)
     else:
-        flat = np.array(message.integers(field), np.int64).astype(dtype)
+        flat = np.array(getattr(message, field), np.int64).astype(dtype)
     if code == _BFLOAT16:
         return (flat.astype(np.uint32) << 16).view(np.float32)
     return flat.view("<f2") if code == _HALF else flat

@@ -1,4 +1,4 @@
-"""`tf.train.Example`, without TensorFlow or protobuf.
+"""Encodes and decodes `tf.train.Example`, without TensorFlow.
 
 An Example holds flat lists of int64, float32 or bytes. What that loses goes in a field that other readers
 skip, number 1000: the msgpack list `[version, {name: [dtype, shape]}]`. It leaves out a lone int64, float32
@@ -18,17 +18,7 @@ import numpy as np
 
 from pipeline.errors import DataError
 from pipeline.formats.dtypes import dtype_name, is_narrow, named_dtype
-from pipeline.formats.protowire import (
-    BYTES,
-    Message,
-    WireError,
-    bytes_field,
-    fields,
-    pack_varints,
-    read_varint,
-    unpack_varints,
-    varint,
-)
+from pipeline.formats.protowire import BYTES, MessageParser, WireError, bytes_field, pack_varints, varint
 
 VERSION = 1
 _NOTES = 1000
@@ -39,6 +29,29 @@ _FLOAT32_WHOLE = 2**24
 _FLOAT64_WHOLE = 2**53
 _PYTHON_DTYPES = frozenset({np.dtype(np.int64), np.dtype(bool)})
 _SHIFTS = np.arange(10, dtype=np.uint64) * np.uint64(7)
+# A SequenceExample, which is an Example with one more field. A map is read as a list, to keep its order.
+_MESSAGES = {
+    "Example": {"features": (1, "Features"), "sequences": (2, "Sequences"), "notes": (_NOTES, "bytes")},
+    "Features": {"entries": (1, "repeated NamedFeature")},
+    "Sequences": {"entries": (1, "repeated NamedSequence")},
+    "NamedFeature": {"name": (1, "bytes"), "feature": (2, "Feature")},
+    "NamedSequence": {"name": (1, "bytes"), "sequence": (2, "Sequence")},
+    "Sequence": {"steps": (1, "repeated Feature")},
+    "Feature": {
+        "blobs": (_BYTES_LIST, "oneof Blobs"),
+        "floats": (_FLOAT_LIST, "oneof Floats"),
+        "integers": (_INT64_LIST, "oneof Integers"),
+    },
+    "Blobs": {"values": (1, "repeated bytes")},
+    "Integers": {"values": (1, "repeated int64")},
+}
+# Nearly every writer packs its floats, and NumPy takes their bytes many times faster than their values.
+_PACKED_PARSER = MessageParser(**_MESSAGES, Floats={"packed": (1, "repeated bytes")})
+_GENERAL_PARSER = MessageParser(**_MESSAGES, Floats={"values": (1, "repeated float")})
+
+
+class _NotPacked(Exception):
+    """A list of floats needs the general parser."""
 
 
 class UnexpectedList(DataError):
@@ -158,21 +171,6 @@ def _pack_integers(values: np.ndarray[Any, Any]) -> bytes:
     return bytes(groups[used])
 
 
-def _unpack_integers(data: bytes) -> np.ndarray[Any, Any]:
-    if len(data) < _SHORT:
-        return np.array(unpack_varints(data), np.int64)
-    groups = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(groups < 128)
-    widths = np.diff(ends, prepend=-1)
-    if groups[-1] >= 128 or widths.max() > 10:
-        raise WireError("not a protobuf message: a number in a list has no end")
-    values = groups[ends].astype(np.uint64)
-    for back in range(1, int(widths.max())):
-        longer = np.flatnonzero(widths > back)
-        values[longer] = values[longer] << np.uint64(7) | groups[ends[longer] - back] & 127
-    return values.view(np.int64)
-
-
 def decode_example(
     data: bytes, lists: Container[str] = (), names: Container[str] | None = None, strict: bool = False
 ) -> dict[str, Any]:
@@ -209,81 +207,73 @@ def decode_example(
 
 def read_features(data: bytes) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
     """Each feature's values (for a sequence, a tuple of its steps' values), and any notes."""
-    features: dict[str, Any] = {}
-    notes = None
-    for number, wire, body in fields(data):
-        if number in (1, 2):
-            for entry in _children(_nested(wire, body)):
-                if number == 1 and (usual := _usual_entry(entry)):
-                    features[usual[0]] = usual[1]
-                    continue
-                name, value = _entry(entry)
-                if number == 2 and name in features:
-                    raise DataError(f'"{name}" is both a feature and a feature list')
-                features[name] = _feature(value) if number == 1 else tuple(map(_feature, _children(value)))
-        elif number == _NOTES and wire == BYTES:
-            notes = _notes(body)
+    try:
+        features, notes = _read(_PACKED_PARSER.parse(data))
+    except _NotPacked:
+        features, notes = _read(_GENERAL_PARSER.parse(data))
     if data and not features and notes is None and data[0] not in b"\x0a\x12":
         raise WireError("it has no features")
     return features, notes
 
 
-def _nested(wire: int, body: Any) -> Any:
-    if wire != BYTES:
-        raise WireError("it is a protobuf message of another kind")
-    return body
+def _read(example: Any) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
+    _refuse_mistyped(example, example.features)
+    features = {}
+    for entry in example.features.entries:
+        name = _name(entry)
+        values = features[name] = _values(entry.feature)
+        if values is None or not name:
+            _refuse_mistyped(entry, entry.feature)
+    if example.HasField("sequences"):
+        _refuse_mistyped(example.sequences, *(entry.sequence for entry in example.sequences.entries))
+        for entry in example.sequences.entries:
+            if (name := _name(entry)) in features:
+                raise DataError(f'"{name}" is both a feature and a feature list')
+            features[name] = tuple(map(_values, entry.sequence.steps))
+    return features, _notes(example.notes) if example.HasField("notes") else None
 
 
-def _children(data: bytes) -> list[bytes]:
-    return [_nested(wire, body) for number, wire, body in fields(data) if number == 1]
+def _refuse_mistyped(*messages: Any) -> None:
+    """protobuf skips a field of the wrong type, so any other message could pass for an empty Example."""
+    for message in messages:
+        for skipped in _unknown_fields()(message):
+            if skipped.field_number in message.DESCRIPTOR.fields_by_number and skipped.field_number != _NOTES:
+                raise WireError("it is a protobuf message of another kind")
 
 
-def _usual_entry(data: bytes) -> tuple[str, Any] | None:
-    """A shortcut for what writers make of most features: a short name, then one run of values."""
+@functools.cache
+def _unknown_fields() -> Any:
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    return UnknownFieldSet
+
+
+def _name(entry: Any) -> str:
     try:
-        at = name_end = 2 + data[1]
-        tags = []
-        for _ in range(3):
-            tags.append(data[at])
-            size, at = (data[at + 1], at + 2) if data[at + 1] < 128 else read_varint(data, at + 1)
-            if at + size != len(data):
-                return None
-        if data[0] != 0x0A or data[1] > 127 or tags[0] != 0x12 or tags[2] != 0x0A:
-            return None
-        name = data[2:name_end].decode()
-        if tags[1] == _INT64_LIST << 3 | BYTES:
-            return name, _unpack_integers(data[at:])
-        if tags[1] == _FLOAT_LIST << 3 | BYTES:
-            return name, np.frombuffer(data, "<f4", offset=at).copy()
-        return (name, [data[at:]]) if tags[1] == _BYTES_LIST << 3 | BYTES else None
-    except (IndexError, ValueError, WireError):
-        return None
-
-
-def _entry(data: bytes) -> tuple[str, bytes]:
-    name = value = b""
-    for number, wire, body in fields(data):
-        if number == 1:
-            name = _nested(wire, body)
-        elif number == 2:
-            value += _nested(wire, body)
-    try:
-        return name.decode(), value
+        return str(entry.name, "utf-8")
     except UnicodeDecodeError:
-        raise WireError(f"a feature's name is not UTF-8: {name[:40]!r}") from None
+        raise WireError(f"a feature's name is not UTF-8: {entry.name[:40]!r}") from None
 
 
-def _feature(data: bytes) -> Any:
-    kind, body = 0, b""
-    for number, wire, part in fields(data):
-        if number <= _INT64_LIST:
-            kind, body = number, (body if number == kind else b"") + _nested(wire, part)
-    if kind == _BYTES_LIST:
-        return _children(body)
-    if not kind:
-        return None
-    message = Message(body)
-    return np.array(message.integers(1), np.int64) if kind == _INT64_LIST else message.floats(1, "<f4").copy()
+def _values(feature: Any) -> Any:
+    """An array of numbers, a list of bytes, or None."""
+    kind = feature.WhichOneof("kind")
+    if kind == "integers":
+        values = feature.integers.values
+        # NumPy takes a short list faster than it takes protobuf's own container.
+        return np.array(values[:] if len(values) < _SHORT else values, np.int64)
+    if kind == "floats":
+        return _floats(feature.floats)
+    return kind and feature.blobs.values[:]
+
+
+def _floats(floats: Any) -> np.ndarray[Any, Any]:
+    if not hasattr(floats, "packed"):
+        return np.array(floats.values, np.float32)
+    data = b"".join(floats.packed[:])
+    if len(data) % 4 or _unknown_fields()(floats):
+        raise _NotPacked
+    return np.frombuffer(data, "<f4").copy()
 
 
 def _lone(values: Any) -> Any:

@@ -1,20 +1,20 @@
-"""Protobuf's wire format, without schemas: enough for event logs and `tf.train.Example`.
+"""Protobuf messages: parsed by the `protobuf` library, and encoded by hand.
 
-A message is its encoded fields, joined. The functions named `*_field` each encode one.
+The library takes five times as long to encode a logged scalar, and up to three times as long for a
+`tf.train.Example`. It would also add 30 ms of importing to the start of every run that keeps a log.
+A message is its encoded fields, joined, and each function named `*_field` encodes one.
 """
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from pipeline.errors import DataError
 
-VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+VARINT, FIXED64, BYTES = 0, 1, 2
 
 _ONE_BYTE = [bytes([number]) for number in range(128)]
 _MASK = 2**64 - 1
@@ -22,6 +22,48 @@ _MASK = 2**64 - 1
 
 class WireError(DataError):
     """Bytes that are not a protobuf message, or not the expected one."""
+
+
+class MessageParser:
+    """Parses one kind of message, without generated code. It imports `protobuf` on first use.
+
+    Each keyword describes a message as `{field: (number, type)}`, and the first is the one to parse. A type
+    is written as in a `.proto` file, after "repeated" or "oneof" if need be. Other fields are skipped.
+    """
+
+    def __init__(self, **messages: Mapping[str, tuple[int, str]]) -> None:
+        self._messages = messages
+
+    def parse(self, data: bytes) -> Any:
+        """The message in `data`. Raises `WireError`."""
+        parse, malformed = self._library
+        try:
+            return parse(data)
+        except malformed:
+            raise WireError("not a protobuf message") from None
+
+    @functools.cached_property
+    def _library(self) -> tuple[Any, type[Exception]]:
+        from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+        from google.protobuf.message import DecodeError
+
+        file = descriptor_pb2.FileDescriptorProto(name="pipectl.proto")
+        for name, fields in self._messages.items():
+            message = file.message_type.add(name=name)
+            for field_name, (number, declared) in fields.items():
+                label, _, kind = declared.rpartition(" ")
+                field = message.field.add(name=field_name, number=number)
+                field.label = field.LABEL_REPEATED if label == "repeated" else field.LABEL_OPTIONAL
+                if label == "oneof":
+                    field.oneof_index = 0
+                if kind in self._messages:
+                    field.type_name = kind
+                else:
+                    field.type = getattr(field, f"TYPE_{kind.upper()}")
+            if any(field.HasField("oneof_index") for field in message.field):
+                message.oneof_decl.add(name="kind")
+        classes = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
+        return classes[file.message_type[0].name].FromString, DecodeError
 
 
 def varint(number: int) -> bytes:
@@ -67,118 +109,6 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise WireError(f"not a protobuf message: the number at byte {at} has no end")
 
 
-def signed(number: int) -> int:
-    """A decoded varint as an int64."""
-    return number - 2**64 if number >> 63 else number
-
-
-def fields(data: bytes) -> Iterator[tuple[int, int, Any]]:
-    """Each field's number, wire type and value: an unsigned int for `VARINT`, otherwise its bytes."""
-    at, end = 0, len(data)
-    while at < end:
-        start = at
-        key = data[at]
-        if key < 128:
-            at += 1
-        else:
-            key, at = read_varint(data, at)
-        wire = key & 7
-        if key < 8 or wire not in (BYTES, VARINT, FIXED64, FIXED32):
-            raise WireError(f"not a protobuf message: field {key >> 3} of wire type {wire} at byte {start}")
-        if wire in (BYTES, VARINT):
-            if at < end and (size := data[at]) < 128:
-                at += 1
-            else:
-                size, at = read_varint(data, at)
-            if wire == VARINT:
-                yield key >> 3, wire, size
-                continue
-        else:
-            size = 8 if wire == FIXED64 else 4
-        if at + size > end:
-            raise WireError(f"not a protobuf message: field {key >> 3} at byte {start} runs past the end")
-        yield key >> 3, wire, data[at : at + size]
-        at += size
-
-
-class Message:
-    """A decoded message, read by field number. An absent field has protobuf's default value.
-
-    A field whose wire type does not suit the accessor counts as absent, as it does in protobuf's parsers.
-    """
-
-    __slots__ = ("_fields",)
-
-    def __init__(self, data: bytes) -> None:
-        self._fields: dict[int, list[tuple[int, Any]]] = {}
-        for number, wire, value in fields(data):
-            self._fields.setdefault(number, []).append((wire, value))
-
-    def __contains__(self, number: int) -> bool:
-        return number in self._fields
-
-    def integer(self, number: int) -> int:
-        return signed(self._last(number, VARINT, 0))
-
-    def float32(self, number: int) -> float:
-        return float(struct.unpack("<f", self._last(number, FIXED32, bytes(4)))[0])
-
-    def float64(self, number: int) -> float:
-        return float(struct.unpack("<d", self._last(number, FIXED64, bytes(8)))[0])
-
-    def blob(self, number: int) -> bytes:
-        return bytes(self._last(number, BYTES, b""))
-
-    def text(self, number: int) -> str:
-        return self.blob(number).decode(errors="replace")
-
-    def message(self, number: int) -> Message:
-        # Protobuf merges the occurrences of a message field, and joining their bytes does just that.
-        return Message(b"".join(self.blobs(number)))
-
-    def blobs(self, number: int) -> list[bytes]:
-        return [value for wire, value in self._fields.get(number, ()) if wire == BYTES]
-
-    def messages(self, number: int) -> list[Message]:
-        return [Message(data) for data in self.blobs(number)]
-
-    def integers(self, number: int) -> list[int]:
-        """A repeated int64 field, packed or not."""
-        numbers: list[int] = []
-        for wire, value in self._fields.get(number, ()):
-            if wire == VARINT:
-                numbers.append(signed(value))
-            elif wire == BYTES:
-                numbers += unpack_varints(value)
-        return numbers
-
-    def floats(self, number: int, dtype: str) -> NDArray[Any]:
-        """A repeated float ("<f4") or double ("<f8") field, packed or not, as a read-only array."""
-        width = np.dtype(dtype).itemsize
-        wires = (BYTES, FIXED32 if width == 4 else FIXED64)
-        data = b"".join(value for wire, value in self._fields.get(number, ()) if wire in wires)
-        if len(data) % width:
-            raise WireError(f"field {number} holds {len(data)} bytes, which are not {width}-byte floats")
-        return np.frombuffer(data, dtype)
-
-    def _last(self, number: int, wire: int, default: Any) -> Any:
-        for found, value in reversed(self._fields.get(number, ())):
-            if found == wire:
-                return value
-        return default
-
-
 def pack_varints(numbers: Iterable[int]) -> bytes:
     """The body of a packed list of integers."""
     return b"".join(map(varint, numbers))
-
-
-def unpack_varints(data: bytes) -> list[int]:
-    """The int64 values in the body of a packed list."""
-    if data.isascii():
-        return list(data)
-    numbers, at = [], 0
-    while at < len(data):
-        number, at = read_varint(data, at)
-        numbers.append(signed(number))
-    return numbers

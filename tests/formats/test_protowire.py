@@ -8,9 +8,12 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 from pipeline.formats import protowire
-from pipeline.formats.protowire import Message, WireError
+from pipeline.formats.protowire import MessageParser, WireError
 
 int64 = st.integers(-(2**63), 2**63 - 1)
+parse_event = MessageParser(Event={"time": (1, "double"), "step": (2, "int64"), "text": (3, "string")}).parse
+TENSOR = {"floats": (5, "repeated float"), "integers": (10, "repeated int64")}
+parse_tensor = MessageParser(Tensor=TENSOR).parse
 
 
 @given(st.floats(allow_nan=False), int64, st.text(max_size=200))
@@ -18,16 +21,16 @@ def test_fields_agree_with_protobuf_both_ways(wall_time, step, text):
     theirs = Event(wall_time=wall_time, step=step, file_version=text)
     ours = protowire.double_field(1, wall_time) + protowire.int_field(2, step)
     assert Event.FromString(ours + protowire.bytes_field(3, text.encode())) == theirs
-    message = Message(theirs.SerializeToString())
-    assert (message.float64(1), message.integer(2), message.text(3)) == (wall_time, step, text)
+    message = parse_event(theirs.SerializeToString())
+    assert (message.time, message.step, message.text) == (wall_time, step, text)
 
 
 @given(st.lists(int64), st.lists(st.floats(width=32, allow_nan=False)))
 def test_packed_lists(integers, floats):
-    message = Message(TensorProto(int64_val=integers, float_val=floats).SerializeToString())
-    assert message.integers(10) == integers
-    assert message.floats(5, "<f4").tolist() == floats
-    assert message.blob(10) == protowire.pack_varints(integers)
+    message = parse_tensor(TensorProto(int64_val=integers, float_val=floats).SerializeToString())
+    assert message.integers == integers
+    assert message.floats == floats
+    assert parse_tensor(protowire.bytes_field(10, protowire.pack_varints(integers))).integers == integers
 
 
 @pytest.mark.parametrize("bits", range(7, 64, 7))
@@ -39,25 +42,24 @@ def test_each_length_of_varint(bits):
 
 
 def test_lists_may_be_unpacked_or_in_pieces():
-    integers = protowire.int_field(1, -1) + protowire.bytes_field(1, b"\x02\x03")
-    floats = b"\x15" + struct.pack("<f", 0.5) + protowire.bytes_field(2, struct.pack("<f", 2))
-    message = Message(integers + floats)
-    assert message.integers(1) == [-1, 2, 3]
-    assert message.floats(2, "<f4").tolist() == [0.5, 2]
+    integers = protowire.int_field(10, -1) + protowire.bytes_field(10, b"\x02\x03")
+    floats = b"\x2d" + struct.pack("<f", 0.5) + protowire.bytes_field(5, struct.pack("<f", 2))
+    message = parse_tensor(integers + floats)
+    assert message.integers == [-1, 2, 3]
+    assert message.floats == [0.5, 2]
 
 
 def test_absent_and_mistyped_fields_have_defaults():
-    message = Message(protowire.int_field(1, 5))
-    assert (1 in message, 2 in message) == (True, False)
-    assert (message.blob(1), message.float32(1), message.integer(2), message.messages(2)) == (b"", 0, 0, [])
+    message = parse_event(protowire.int_field(1, 5))
+    assert (message.time, message.step, message.text) == (0, 0, "")
 
 
 @pytest.mark.parametrize(
     "data", [b"\x08", b"\x08" + b"\xff" * 11, b"\x0a\x05ab", b"\x09abc", b"\x0f", b"\x00\x00", b"\x80"]
 )
-def test_malformed_messages_name_the_byte(data):
-    with pytest.raises(WireError, match=r"not a protobuf message: .* at byte \d"):
-        Message(data)
+def test_malformed_messages_are_refused(data):
+    with pytest.raises(WireError, match="not a protobuf message"):
+        parse_event(data)
 
 
 def test_a_number_past_64_bits_is_refused():
@@ -68,4 +70,4 @@ def test_a_number_past_64_bits_is_refused():
 @given(st.binary(max_size=30))
 def test_any_bytes_decode_or_raise_wire_error(data):
     with contextlib.suppress(WireError):
-        assert all(number > 0 for number, _, _ in protowire.fields(data))
+        parse_tensor(data)
