@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -93,6 +93,11 @@ def describe_exception(error: BaseException) -> str:
     if isinstance(error, PipelineError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """A list for a message, cut short as in "a, b and 3 more"."""
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def did_you_mean(name: object, valid: Iterable[str]) -> str:

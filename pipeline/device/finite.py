@@ -22,11 +22,11 @@ from pipeline.definition.context import Context
 from pipeline.device.inspection import Inspector
 from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.device.options import TrainOptions
-from pipeline.device.state import Model, copied
+from pipeline.device.state import Model
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Shapes
 from pipeline.errors import describe_exception
-from pipeline.tracing.arrays import non_finite
+from pipeline.tracing.arrays import copied, non_finite
 from pipeline.tracing.errors import NumericsError
 
 _STEPS = 100

@@ -24,6 +24,7 @@ from pipeline.device.options import ModelOptions
 from pipeline.device.placement import Placement, put, whole
 from pipeline.distributed.host_group import HostGroup
 from pipeline.errors import CheckpointError
+from pipeline.tracing.arrays import copied
 from runners.jax_settings import JaxSettings
 
 
@@ -31,11 +32,6 @@ def key_of(seed: int, purpose: str) -> Any:
     """A PRNG key whose draws stay the same whatever JAX's default generator is."""
     bits: Any = stable(seed, purpose).randint(2**32, size=2, dtype=np.uint32)
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
-
-
-@jax.jit
-def copied(arrays: list[Any]) -> list[Any]:
-    return [jnp.copy(array) for array in arrays]
 
 
 class StateStructure:

@@ -31,10 +31,11 @@ from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.device.options import TrainOptions
 from pipeline.device.padding.training import PaddingGuard
 from pipeline.device.placement import whole
-from pipeline.device.state import Model, StateStructure, copied
+from pipeline.device.state import Model, StateStructure
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, prefetch_to_device
 from pipeline.errors import CheckpointError
+from pipeline.tracing.arrays import copied
 
 _FETCH_SECONDS = 0.1
 _FETCH_STEPS = 256

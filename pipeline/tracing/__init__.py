@@ -1,4 +1,4 @@
-"""See every tensor in a JAX function, and follow a NaN back to its line and its row.
+"""Measure every tensor in a JAX function, follow a NaN back to its line and its row, and check gradients.
 
 Reading and printing stored traces does not need JAX.
 """

@@ -1,4 +1,4 @@
-"""Named arrays with a JSON header, in an .npz file that NumPy opens without pickle."""
+"""The tracer's file formats: versioned JSON, and .npz files of named arrays that open without pickle."""
 
 from __future__ import annotations
 
@@ -34,11 +34,13 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    """Write `data` with the format's version, atomically."""
     with _replacing(path) as file:
         file.write(json.dumps({"format": FORMAT, **data}, indent=1).encode())
 
 
 def parse_json(text: bytes) -> dict[str, Any]:
+    """Parse what `write_json` wrote. Raises `ValueError` for another version of the format."""
     data: dict[str, Any] = json.loads(text)
     if data["format"] != FORMAT:
         raise ValueError(f"it has format {data['format']}, and this version of pipectl reads format {FORMAT}")
@@ -46,7 +48,7 @@ def parse_json(text: bytes) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], **header: Any) -> None:
-    """Writes the file whole or not at all."""
+    """Write named arrays and a JSON header to an .npz file, atomically."""
     widened = {}
     with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in arrays.items():

@@ -39,10 +39,12 @@ def named_arguments(
 
 def save_leaves(path: Path, leaves: Iterable[tuple[str, Any]]) -> None:
     """Stores the arrays and numbers among `leaves`; a random key is stored as its key data."""
-    arrays, keys = {}, {}
+    arrays = {}
+    keys = {}
     for name, leaf in leaves:
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            arrays[name], keys[name] = jax.random.key_data(leaf), str(jax.random.key_impl(leaf))
+            arrays[name] = jax.random.key_data(leaf)
+            keys[name] = str(jax.random.key_impl(leaf))
         elif is_numeric(leaf) and getattr(leaf, "is_fully_addressable", True):
             arrays[name] = leaf
     write_arrays(path, arrays, keys=keys)
@@ -62,6 +64,18 @@ def is_floating(leaf: Any) -> bool:
     if not hasattr(leaf, "dtype"):
         return isinstance(leaf, float | complex)
     return is_numeric(leaf) and bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
+
+
+def substitute(leaves: Iterable[Any], where: Callable[[Any], bool], values: Iterable[Any]) -> list[Any]:
+    """`leaves`, with the next of `values` in place of each one for which `where` holds."""
+    remaining = iter(values)
+    return [next(remaining) if where(leaf) else leaf for leaf in leaves]
+
+
+@jax.jit
+def copied(arrays: list[Any]) -> list[Any]:
+    """Copies on the same devices, which outlive the donation of the originals."""
+    return [jnp.copy(array) for array in arrays]
 
 
 def _flags(leaves: list[Any]) -> Any:
@@ -95,6 +109,7 @@ def is_measurable(aval: Any) -> bool:
 
 
 def is_inexact(aval: Any) -> bool:
+    """Whether the type is that of a measurable array of real or complex floating-point numbers."""
     return is_measurable(aval) and bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
@@ -105,7 +120,8 @@ def varying_axes(x: Any) -> frozenset[str]:
 
 def replicate(x: Any) -> Any:
     """Removes explicit sharding from the type of `x`, and brings it out of an `auto_axes` region."""
-    sharding, context = jax.typeof(x).sharding, jax.sharding.get_abstract_mesh()
+    sharding = jax.typeof(x).sharding
+    context = jax.sharding.get_abstract_mesh()
     if not (context.empty or sharding.mesh.empty) and context.explicit_axes != sharding.mesh.explicit_axes:
         return jax.reshard(x, NamedSharding(context, PartitionSpec()))
     if not any(sharding.spec) and not sharding.spec.reduced:
@@ -114,7 +130,10 @@ def replicate(x: Any) -> Any:
 
 
 def uniform(x: Any, manual: Sequence[str]) -> Any:
-    """`x`, replicated and varying along all manual axes: loops and branches need their types to agree."""
+    """`x`, replicated, and typed as varying along all the `manual` axes of a shard_map.
+
+    The tracer's own arrays pass through loops and branches, which need their types to agree.
+    """
     x = replicate(jnp.asarray(x))
     missing = tuple(axis for axis in manual if axis not in varying_axes(x))
     return jax.lax.pcast(x, missing, to="varying") if missing else x

@@ -1,10 +1,11 @@
-"""The account of where a NaN or an infinity came from."""
+"""`Blame`: where a NaN or an infinity came from."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 
+from pipeline.errors import first_few
 from pipeline.tracing.report import Operation, format_type
 
 _SHOWN = 4
@@ -33,12 +34,21 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Blame:
-    """`operation` made the first "nan" or "inf" (`kind`) on the way to the non-finite `outputs`.
+    """Where a NaN or an infinity came from. `explain` returns one, and it prints as a short report.
 
-    `code` is the text of its line, and `constant` says that it was given the value as a constant. If it made
-    an infinity that later turned into NaN, `became_nan` is where. `iteration` counts its earlier runs in a
-    loop. `rows` are the rows of the batch without which the fault goes away, and `records` say where a
-    pipeline read them.
+    Attributes:
+        operation: The operation that made the first non-finite value on the way to `outputs`.
+        kind: What it made: "nan" or "inf".
+        code: The text of its source line.
+        inputs: A summary of each of its inputs, with `shape`, `dtype`, `min`, `max`, `zeros`, `nans` and
+            `infs`.
+        outputs: The names of the function's results that are not finite.
+        constant: Whether the operation did not compute the value, but was given it as a constant.
+        became_nan: If it made an infinity that later turned into NaN, the operation where that happened.
+        iteration: If it is in a loop, the iteration, counted from 0.
+        rows: The rows of the batch without which the fault goes away, if they were searched for and found.
+        records: In a pipeline, the records that those rows came from.
+        step: In a pipeline, the training step.
     """
 
     operation: Operation
@@ -59,7 +69,8 @@ class Blame:
         return self.rows[0] if len(self.rows) == 1 else None
 
     def __str__(self) -> str:
-        operation, value = self.operation, "NaN" if self.kind == "nan" else "an infinity"
+        operation = self.operation
+        value = "NaN" if self.kind == "nan" else "an infinity"
         if operation.primitive == "input":
             lines = [f'the argument "{operation.name}" already held {value}']
         else:
@@ -71,8 +82,7 @@ class Blame:
         lines += [f"  input {position}: {operand}" for position, operand in enumerate(self.inputs)]
         if turn := self.became_nan:
             lines.append(f"  became NaN: in {turn.primitive} ({turn.direction}), at {turn.where}")
-        more = f" and {len(self.outputs) - _SHOWN} more" if len(self.outputs) > _SHOWN else ""
-        lines.append(f"  reached: {', '.join(self.outputs[:_SHOWN])}{more}")
+        lines.append(f"  reached: {first_few(self.outputs, _SHOWN)}")
         if self.rows:
             lines.append(f"  cause: row{'s' * (self.row is None)} {str(list(self.rows))[1:-1]} of the batch")
         lines += [f"  record: {record}" for record in self.records]

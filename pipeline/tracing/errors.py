@@ -11,10 +11,12 @@ if TYPE_CHECKING:
 
 
 class NumericsError(StageError):
-    """A checked function's result, or a training run's state, is not finite.
+    """Raised when a training run's state, or the result of a checked function, holds a NaN or an infinity.
 
-    `blame` is None if the cause was not looked for, or a second run did not repeat the fault. `step` is None
-    if it is not known exactly.
+    Attributes:
+        blame: Where the value came from. It is None if the cause was not looked for, or if the fault did not
+            happen again in the search.
+        step: The training step, or None if it is not known exactly.
     """
 
     def __init__(self, message: str, blame: Blame | None = None, step: int | None = None) -> None:

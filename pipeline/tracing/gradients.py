@@ -1,4 +1,4 @@
-"""Checks a loss's gradient against central differences."""
+"""`gradcheck`: compares a loss's gradient with central differences."""
 
 from __future__ import annotations
 
@@ -22,7 +22,14 @@ _IMAGINARY_SHARE = 0.618  # a complex loss is checked through a mix of its parts
 
 @dataclasses.dataclass(frozen=True)
 class LeafCheck:
-    """One leaf's worst direction: the slope by each method, and their relative `error` beyond rounding."""
+    """The result for one leaf of the parameters, in the direction where it was worst.
+
+    Attributes:
+        name: The leaf's path.
+        error: The relative difference between the two slopes, beyond what rounding explains.
+        analytic: The slope according to the gradient.
+        numeric: The slope according to central differences.
+    """
 
     name: str
     error: float
@@ -32,7 +39,14 @@ class LeafCheck:
 
 @dataclasses.dataclass(frozen=True)
 class GradCheck:
-    """True if every leaf is within `tolerance`. `precision` is the narrowest type that the gradient used."""
+    """The result of `gradcheck`. It is true if the gradient is right, and prints as a table.
+
+    Attributes:
+        leaves: For each leaf of the parameters: its `name`, its relative `error`, and the `analytic` and
+            `numeric` slopes in its worst direction.
+        tolerance: The largest relative error that passes.
+        precision: The narrowest floating-point type that the gradient used.
+    """
 
     leaves: tuple[LeafCheck, ...]
     tolerance: float
@@ -40,10 +54,12 @@ class GradCheck:
 
     @property
     def worst(self) -> LeafCheck:
+        """The leaf with the largest error."""
         return max(self.leaves, key=lambda leaf: leaf.error)
 
     @property
     def ok(self) -> bool:
+        """Whether every leaf is within `tolerance`."""
         return self.worst.error <= self.tolerance
 
     def __bool__(self) -> bool:
@@ -70,10 +86,23 @@ def gradcheck(
     directions: int = 4,
     seed: int = 0,
 ) -> GradCheck:
-    """Compares the gradient of `loss(params, *args)` with central differences, leaf by leaf of `params`.
+    """Compare the gradient of `loss(params, *args)` with central differences, for each leaf of `params`.
 
-    `loss` returns a scalar, or a tuple that starts with one. Each leaf is moved along its gradient and along
-    `directions` random directions. The check runs in 64 bits, unless the loss's own types rule that out.
+    The check runs in 64 bits, unless the loss's own types rule that out. Differences that rounding or a kink
+    (ReLU at zero) can explain do not count.
+
+    Args:
+        loss: A function that returns a scalar, or a tuple that starts with one.
+        params: A pytree. Its floating-point and complex leaves are checked.
+        *args: The other arguments of `loss`.
+        tolerance: The largest relative error that passes. By default it is 1e-4 in 64 bits, about 0.01 in 32
+            bits, and 0.1 in 16 bits.
+        directions: How many random directions each leaf is moved in, besides along its gradient.
+        seed: The seed of those directions.
+
+    Example:
+        check = gradcheck(lambda w, x: jnp.sum(jnp.tanh(x @ w)), jnp.ones(3), jnp.eye(3))
+        assert check, str(check)
     """
     if directions < 1 or (tolerance is not None and not tolerance > 0):
         raise DefinitionError("gradcheck needs at least one direction and a tolerance above 0")
@@ -139,7 +168,8 @@ class _RealLoss:
     def _check_leaf(
         self, place: int, gradient: NDArray[Any], centre: float, count: int, rng: np.random.Generator
     ) -> LeafCheck:
-        name, is_complex = self._names[place], np.iscomplexobj(gradient)
+        name = self._names[place]
+        is_complex = np.iscomplexobj(gradient)
         gradient = gradient.astype(np.complex128 if is_complex else np.float64)
         if not np.isfinite(gradient).all():
             return LeafCheck(name, math.inf, math.nan, math.nan)
@@ -159,8 +189,9 @@ class _RealLoss:
         return max(reversed(checks), key=lambda check: check.error)
 
     def _slopes(self, place: int, gradient: Any, direction: Any, centre: float) -> tuple[float, float, float]:
-        """The slope by the gradient and by differences, and the gap that rounding or a kink can explain."""
-        leaf, eps = self._leaves[place], float(self._precision.eps)
+        """The analytic and the numeric slope, and how far apart rounding or a kink could put them."""
+        leaf = self._leaves[place]
+        eps = float(self._precision.eps)
         start = np.asarray(leaf).astype(gradient.dtype)
 
         def at(offset: float) -> float:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from pipeline.errors import DefinitionError
 from pipeline.storage.paths import local_path
 from pipeline.tracing.archive import write_json
-from pipeline.tracing.arrays import all_finite, named_arguments, named_leaves, save_leaves
+from pipeline.tracing.arrays import all_finite, copied, named_arguments, named_leaves, save_leaves, substitute
 from pipeline.tracing.errors import NumericsError
 from pipeline.tracing.interpreter import Interpreter, Probe, compile_side_run
 from pipeline.tracing.nan_search import explain_call
@@ -38,11 +38,22 @@ _checking: ContextVar[bool] = ContextVar("check_numerics", default=False)
 
 
 def add_op_callback(callback: OpCallback) -> None:
-    """Calls `callback(operation, inputs, outputs)` after each operation of an instrumented function.
+    """Call `callback` after each operation of a function that is wrapped by `instrument`.
 
-    It returns None, or outputs of the same types to use instead. Callbacks run in the order in which they
-    were added, each on the outputs of the one before. Only this thread or task, and the tasks that it starts
-    from now on, are affected.
+    The function then runs one operation at a time. Callbacks run in the order in which they were added, each
+    on the outputs of the one before. Only this thread or task is affected, and tasks that it starts later.
+
+    Args:
+        callback: A function `callback(operation, inputs, outputs)`. It returns None, or a list of arrays of
+            the same types as `outputs`, which replace them.
+
+    Example:
+        def show(operation, inputs, outputs):
+            print(operation.primitive, outputs)
+
+        add_op_callback(show)
+        instrument(jnp.log)(1.0)
+        remove_op_callback(show)
     """
     if not callable(callback):
         raise DefinitionError(f"an op callback must be a function, not {callback!r}")
@@ -50,7 +61,15 @@ def add_op_callback(callback: OpCallback) -> None:
 
 
 def remove_op_callback(callback: OpCallback) -> None:
-    """Undoes the latest `add_op_callback` of it. It is an error if this thread or task has none."""
+    """Stop calling a callback. Raises `DefinitionError` if this thread or task has not added it.
+
+    Args:
+        callback: What `add_op_callback` was given. If it was added twice, the later one is removed.
+
+    Example:
+        add_op_callback(print)
+        remove_op_callback(print)
+    """
     stack = list(reversed(_callbacks.get()))
     if callback not in stack:
         raise DefinitionError(f"{_name(callback)} is not an op callback of this thread or task")
@@ -59,32 +78,74 @@ def remove_op_callback(callback: OpCallback) -> None:
 
 
 def enable_dump(folder: str | os.PathLike[str]) -> None:
-    """Dumps each call of an instrumented function into a new `run-NUMBER` under `folder`."""
+    """Save each call that this thread or task makes to a function that is wrapped by `instrument`.
+
+    A dump has the program, its inputs and outputs, and for each tensor the counts of NaN, -inf, +inf,
+    negative, zero and positive values.
+
+    Args:
+        folder: A local folder. Each call gets a new `run-NUMBER` in it.
+
+    Example:
+        enable_dump("dumps")
+        instrument(jnp.log)(1.0)
+        disable_dump()
+    """
     _dump_root.set(local_path(folder, "a folder for dumps").absolute())
 
 
 def disable_dump() -> None:
-    """Undoes `enable_dump`, if it is on."""
+    """Turn off `enable_dump` for this thread or task, if it is on.
+
+    Example:
+        disable_dump()
+    """
     _dump_root.set(None)
 
 
 def enable_check_numerics() -> None:
-    """Makes an instrumented function raise `NumericsError`, with the blame, if its result is not finite."""
+    """Make functions wrapped by `instrument` raise `NumericsError` if their result is not finite.
+
+    The error's `blame` says where the value came from. Only this thread or task is affected.
+
+    Example:
+        enable_check_numerics()
+        try:
+            instrument(jnp.log)(-1.0)
+        except NumericsError as error:
+            print(error.blame)
+        disable_check_numerics()
+    """
     _checking.set(True)
 
 
 def disable_check_numerics() -> None:
-    """Undoes `enable_check_numerics`, if it is on."""
+    """Turn off `enable_check_numerics` for this thread or task, if it is on.
+
+    Example:
+        disable_check_numerics()
+    """
     _checking.set(False)
 
 
 def instrument(fn: Callable[P, T]) -> Callable[P, T]:
-    """Wraps `fn` to obey the callbacks, dump and check that are on at each call, if any are."""
+    """Wrap a function so that `add_op_callback`, `enable_dump` and `enable_check_numerics` apply to it.
+
+    While all three are off, the wrapper only calls the function. It must be the outermost transform.
+
+    Args:
+        fn: A JAX function, jitted or not.
+
+    Example:
+        gradient = instrument(jax.jit(jax.grad(jnp.sqrt)))
+        gradient(4.0)
+    """
     programs: dict[Any, Program] = {}
     dumper_for = functools.cache(functools.partial(Dumper, fn))
 
     def run(call: TracedCall) -> Any:
-        callbacks, root = _callbacks.get(), _dump_root.get()
+        callbacks = _callbacks.get()
+        root = _dump_root.get()
         if not callbacks and root is None:
             return fn(*call.args, **call.kwargs)
         if (key := call.signature()) not in programs:
@@ -108,7 +169,7 @@ def instrument(fn: Callable[P, T]) -> Callable[P, T]:
             return fn(*args, **kwargs)
         call = TracedCall(args, kwargs)
         # `fn` may donate its arguments, and the blame needs them afterwards.
-        spare = TracedCall(*call.rebuild(_copies(call.arrays))) if _checking.get() else None
+        spare = _copy_of(call) if _checking.get() else None
         result: T = run(call)
         if spare is not None and not all_finite(result):
             blame = explain_call(fn, spare)
@@ -120,12 +181,9 @@ def instrument(fn: Callable[P, T]) -> Callable[P, T]:
     return instrumented
 
 
-_copy_all = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
-
-
-def _copies(arrays: Sequence[Any]) -> list[Any]:
-    copies = iter(_copy_all([array for array in arrays if isinstance(array, jax.Array)]))
-    return [next(copies) if isinstance(array, jax.Array) else array for array in arrays]
+def _copy_of(call: TracedCall) -> TracedCall:
+    copies = copied([array for array in call.arrays if isinstance(array, jax.Array)])
+    return TracedCall(*call.rebuild(substitute(call.arrays, lambda x: isinstance(x, jax.Array), copies)))
 
 
 def _run_eagerly(program: Program, call: TracedCall, probe: Probe, callbacks: Sequence[OpCallback]) -> Any:
@@ -168,8 +226,11 @@ def _name(fn: object) -> str:
 
 
 class Dumper:
+    """Saves the calls of one program: its inputs, outputs and counts of values, in a folder for each call."""
+
     def __init__(self, fn: Callable[..., Any], program: Program) -> None:
-        self._fn, self._program = fn, program
+        self._fn = fn
+        self._program = program
         everything = build_report(program, TraceOptions(include="*"))
         self._report = dataclasses.replace(everything, mode="health", statistics=HEALTH)
         self.probe = StatisticsProbe(program, self._report)
@@ -191,7 +252,7 @@ class Dumper:
 
 
 def _new_folder(root: Path) -> Path:
-    """Made atomically, so that threads and processes can share a root."""
+    """Create the next `run-NUMBER` under `root`. Threads and processes can share a root."""
     root.mkdir(parents=True, exist_ok=True)
     taken = [path.name.removeprefix("run-") for path in root.glob("run-*")]
     numbers = itertools.count(max((int(name) for name in taken if name.isdecimal()), default=-1) + 1)

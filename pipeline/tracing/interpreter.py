@@ -19,8 +19,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from pipeline.tracing.arrays import replicate, uniform
-from pipeline.tracing.primitives import PRINTING
-from pipeline.tracing.program import JaxprBlock, JaxprNode, Program, scan_layout
+from pipeline.tracing.primitives import PRINTING, scan_layout
+from pipeline.tracing.program import JaxprBlock, JaxprNode, Program
 
 Rewrite = Callable[[JaxprNode, list[Any], list[Any]], list[Any]]
 
@@ -34,30 +34,47 @@ class Value(NamedTuple):
 
 @dataclasses.dataclass
 class Notes:
-    """`rows` are stacks of rows in program order, merged over repeats. `kept` arrays are stacked instead."""
+    """What a probe has recorded so far.
+
+    Attributes:
+        rows: Stacks of rows of numbers, in program order. The rows of an operation that runs many times are
+            merged into one.
+        kept: Arrays by name. Those of a scan's iterations, or of a shard_map's shards, are stacked.
+    """
 
     rows: list[Any] = dataclasses.field(default_factory=list)
     kept: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Probe:
-    """Takes no notes. Subclasses say which rows and arrays they will note, before the program runs."""
+    """Observes each operation as the interpreter runs it. This base class records nothing.
 
-    blank: NDArray[Any] = np.zeros(1, np.float32)  # the row of an operation that has not run
-    row_owners: Sequence[int] = ()  # for each row, the number of the operation that notes it
+    Loops and branches need fixed shapes, so a subclass declares what it will record before the program runs.
+
+    Attributes:
+        blank: The row of an operation that has not run.
+        row_owners: For each row, the number of the operation that records it, in ascending order.
+        kept: For each array to keep, its operation and its shape and dtype.
+    """
+
+    blank: NDArray[Any] = np.zeros(1, np.float32)
+    row_owners: Sequence[int] = ()
     kept: Mapping[str, tuple[JaxprNode, jax.ShapeDtypeStruct]] = {}
 
     def constant(self, array: Any, reader: int) -> Value:
+        """The value of a constant that the operation numbered `reader` uses."""
         return Value(array)
 
     def carried(self, value: Value) -> Value:
-        """The value in a form whose structure depends only on the type of its array."""
+        """`value` as a loop or a branch can carry it: its structure depends only on its array's type."""
         return value
 
     def observe(self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
+        """Record what is wanted of an operation in `notes`, and return its outputs with their tags."""
         return [Value(array) for array in outputs]
 
     def merge(self, earlier: Any, later: Any) -> Any:
+        """Combine the rows of two runs of the same operations."""
         return later
 
 
@@ -88,14 +105,20 @@ def compile_side_run(
 
 
 class Interpreter:
-    """With `rewrite`, this is the program's real run: it prints, and `rewrite` may replace any output."""
+    """Runs a program one operation at a time, and shows each to `probe`.
+
+    Without `rewrite` this is a side run, which skips debug prints. With it, this is the program's real run:
+    it prints, and `rewrite` may replace the outputs of any operation.
+    """
 
     def __init__(self, probe: Probe, rewrite: Rewrite | None = None) -> None:
         self._probe = probe
         self._rewrite = rewrite
 
     def run(self, program: Program, arrays: Sequence[Any]) -> tuple[list[Value], Any, dict[str, Any]]:
-        notes, observe = Notes(), self._probe.observe
+        """Return the program's results, and the probe's rows and kept arrays."""
+        notes = Notes()
+        observe = self._probe.observe
         with _plain_settings():
             args = [observe(node, [], [x], notes)[0] for node, x in zip(program.inputs, arrays, strict=True)]
             results = self._inline(program.body, args, notes)
@@ -139,7 +162,8 @@ class Interpreter:
 
     def _enclosed(self, block: JaxprBlock, args: Sequence[Value]) -> tuple[list[Value], Any, dict[str, Any]]:
         """Runs a block whose results and notes must cross a loop's, a branch's or a shard_map's boundary."""
-        notes, manual = Notes(), block.region.manual
+        notes = Notes()
+        manual = block.region.manual
         results = self._carry(self._inline(block, args, notes))
         kept = {name: uniform(array, manual) for name, array in notes.kept.items()}
         return results, self._stack(notes.rows, manual), kept
@@ -152,12 +176,14 @@ class Interpreter:
         return jnp.concatenate(rows) if rows else None
 
     def _blank_rows(self, block: JaxprBlock) -> Any:
-        owners, blank = self._probe.row_owners, self._probe.blank
+        owners = self._probe.row_owners
+        blank = self._probe.blank
         count = bisect.bisect_left(owners, block.span.stop) - bisect.bisect_left(owners, block.span.start)
         return uniform(np.broadcast_to(blank, (count, *blank.shape)), block.region.manual) if count else None
 
     def _blank_kept(self, block: JaxprBlock) -> dict[str, Any]:
-        depth, manual = len(block.region.stacked), block.region.manual
+        depth = len(block.region.stacked)
+        manual = block.region.manual
         return {
             name: uniform(jnp.zeros(node.region.stacked[depth:] + like.shape, like.dtype), manual)
             for name, (node, like) in self._probe.kept.items()
@@ -173,8 +199,9 @@ class Interpreter:
         return _constrain(results, params.get("out_shardings"))
 
     def _scan(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
-        (body,), params = node.blocks, node.eqn.params
-        fixed, carried = scan_layout(node)
+        (body,) = node.blocks
+        params = node.eqn.params
+        fixed, carried = scan_layout(node.eqn, body.jaxpr)
 
         def iterate(carry: Any, xs: list[Value]) -> Any:
             results, rows, kept = self._enclosed(body, [*inputs[:fixed], *carry[0], *xs])
@@ -194,18 +221,18 @@ class Interpreter:
         fixed = split + node.eqn.params["body_nconsts"]
 
         def iterate(carry: Any) -> Any:
-            going, before, test_rows, body_rows, _ = carry
+            active, before, test_rows, body_rows, _ = carry
             after, new_body_rows, body_kept = self._enclosed(body, [*inputs[split:fixed], *before])
             # Under vmap each lane has its own condition, and a finished lane stands still.
-            if jnp.ndim(going):
-                after = jax.tree.map(lambda new, old: _select_lanes(going, new, old), after, before)
-            (verdict,), new_test_rows, test_kept = self._enclosed(test, [*inputs[:split], *after])
+            if jnp.ndim(active):
+                after = jax.tree.map(lambda new, old: _select_lanes(active, new, old), after, before)
+            (condition,), new_test_rows, test_kept = self._enclosed(test, [*inputs[:split], *after])
             rows = self._merge(test_rows, new_test_rows), self._merge(body_rows, new_body_rows)
-            return verdict.array, after, *rows, test_kept | body_kept
+            return condition.array, after, *rows, test_kept | body_kept
 
         start = self._carry(inputs[fixed:])
-        (verdict,), rows, kept = self._enclosed(test, [*inputs[:split], *start])
-        first = verdict.array, start, rows, self._blank_rows(body), kept | self._blank_kept(body)
+        (condition,), rows, kept = self._enclosed(test, [*inputs[:split], *start])
+        first = condition.array, start, rows, self._blank_rows(body), kept | self._blank_kept(body)
         _, final, test_rows, body_rows, kept = jax.lax.while_loop(lambda c: jnp.any(c[0]), iterate, first)
         notes.rows += [test_rows, body_rows]
         notes.kept |= kept
@@ -227,7 +254,8 @@ class Interpreter:
         return list(results)
 
     def _shard_map(self, node: JaxprNode, inputs: list[Value], notes: Notes) -> list[Value]:
-        (body,), params = node.blocks, node.eqn.params
+        (body,) = node.blocks
+        params = node.eqn.params
         axes = body.region.manual[len(node.region.manual) :]
 
         def shard(*args: Value) -> Any:
@@ -257,8 +285,8 @@ def bind(eqn: Any, arrays: Sequence[Any], **changes: Any) -> list[Any]:
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
-def _select_lanes(going: Any, new: Any, old: Any) -> Any:
-    return jnp.where(jnp.expand_dims(going, range(going.ndim, jnp.ndim(new))), new, old)
+def _select_lanes(active: Any, new: Any, old: Any) -> Any:
+    return jnp.where(jnp.expand_dims(active, range(active.ndim, jnp.ndim(new))), new, old)
 
 
 def _constrain(values: list[Value], shardings: Sequence[Any] | None) -> list[Value]:

@@ -27,7 +27,16 @@ from pipeline.tracing.blame import Blame, Operand
 from pipeline.tracing.interpreter import Notes, Probe, Value, bind, compile_side_run
 from pipeline.tracing.primitives import COPYING, ELEMENTWISE, REDUCING
 from pipeline.tracing.program import JaxprNode, Program, TracedCall
-from pipeline.tracing.statistics import Moments
+from pipeline.tracing.statistics import Statistics
+
+CONSTANT_INF, INF, CONSTANT_NAN, NAN = range(1, 5)
+_BITS = 24
+_LAST = (1 << _BITS) - 1
+_ANY_NAN = CONSTANT_NAN << _BITS
+_HEAD = 4  # An `OperandProbe`'s row starts with: found, runs, the cause's kind, the cause's operation.
+_OPERAND = 5  # Then for each operand: min, max, zeros, NaNs, infinities.
+_MOST_ROWS = 8  # with more bad rows than this, the cause is not in single records
+_DONOR_TRIALS = 32
 
 
 def explain(
@@ -36,10 +45,21 @@ def explain(
     batch_argnum: int | None = None,
     watch: Callable[[Any], Any] | None = None,
 ) -> Blame | None:
-    """Says where the NaN or infinity in `fn(*args)` came from, or returns None if the result is finite.
+    """Find where the NaN or infinity in the result of `fn(*args)` came from.
 
-    `watch` picks the part of the result that matters, such as `lambda result: result[0]`. With
-    `batch_argnum`, the rows of that argument are searched for the cause. No argument is donated.
+    Returns a `Blame`, or None if the result is finite. Non-finite values that do not reach the result,
+    such as those of an attention mask, are ignored. No argument is donated.
+
+    Args:
+        fn: A JAX function, jitted or not.
+        *args: Its arguments.
+        batch_argnum: The position of the batch in `args`. If given, the rows that cause the fault are
+            searched for, up to eight.
+        watch: A function that picks the part of the result that matters, such as `lambda result: result[0]`.
+
+    Example:
+        blame = explain(lambda x: jnp.log(x).sum(), jnp.array([1.0, -1.0, 2.0]), batch_argnum=0)
+        assert (blame.operation.primitive, blame.row) == ("log", 1)
     """
     if batch_argnum is not None and not 0 <= batch_argnum < len(args):
         raise DefinitionError(f"batch_argnum is {batch_argnum}, but there are {len(args)} arguments")
@@ -64,20 +84,22 @@ def explain_call(
     if not tags.any():
         return None
     reached = [program.outputs[place].operation.name for place, tag in zip(watched, tags, strict=True) if tag]
-    blame = _account(program, call, int(tags.max()), tuple(reached))
+    blame = _blame(program, call, int(tags.max()), tuple(reached))
     if batch_argnum is None:
         return blame
-    return dataclasses.replace(blame, rows=_guilty_rows(program, call, batch_argnum, watched, blame))
+    return dataclasses.replace(blame, rows=_rows_at_fault(program, call, batch_argnum, watched, blame))
 
 
-def _account(program: Program, call: TracedCall, tag: int, outputs: tuple[str, ...]) -> Blame:
-    iteration, cause, inputs = _witness(program, call, tag)
+def _blame(program: Program, call: TracedCall, tag: int, outputs: tuple[str, ...]) -> Blame:
+    """Describe the operation that `tag` names."""
+    iteration, cause, inputs = _operands(program, call, tag)
     became_nan = None
     # An infinity that was written as a constant is a mask; the fault is then where it turned into NaN.
-    if decode(tag)[0] == NAN and decode(cause)[0] == INF:
-        became_nan, tag = program.nodes[decode(tag)[1]].operation, cause
-        iteration, _, inputs = _witness(program, call, tag)
-    kind, index = decode(tag)
+    if _decode(tag)[0] == NAN and _decode(cause)[0] == INF:
+        became_nan = program.nodes[_decode(tag)[1]].operation
+        tag = cause
+        iteration, _, inputs = _operands(program, call, tag)
+    kind, index = _decode(tag)
     operation = program.nodes[index].operation
     return Blame(
         operation=operation,
@@ -91,15 +113,16 @@ def _account(program: Program, call: TracedCall, tag: int, outputs: tuple[str, .
     )
 
 
-def _witness(program: Program, call: TracedCall, tag: int) -> tuple[int | None, int, tuple[Operand, ...]]:
-    kind, index = decode(tag)
+def _operands(program: Program, call: TracedCall, tag: int) -> tuple[int | None, int, tuple[Operand, ...]]:
+    """Run the program again to see the inputs of the operation that `tag` names. See `OperandProbe.read`."""
+    kind, index = _decode(tag)
     if kind in (CONSTANT_INF, CONSTANT_NAN):
         return None, 0, ()
-    witness = OperandProbe(program.nodes[index], tag)
-    return witness.read(compile_side_run(program, witness, lambda _, rows, __: rows[0])(*call.arrays))
+    probe = OperandProbe(program.nodes[index], tag)
+    return probe.read(compile_side_run(program, probe, lambda _, rows, __: rows[0])(*call.arrays))
 
 
-def _guilty_rows(
+def _rows_at_fault(
     program: Program, call: TracedCall, argnum: int, watched: Sequence[int], blame: Blame
 ) -> tuple[int, ...]:
     start, stop = (sum(map(is_numeric, jax.tree.leaves(call.args[:end]))) for end in (argnum, argnum + 1))
@@ -109,38 +132,33 @@ def _guilty_rows(
     healthy = compile_side_run(
         program, Probe(), lambda results, *_: all_finite([results[place].array for place in watched])
     )
-    rows = find_rows(batch, lambda trial: not healthy(*call.arrays[:start], *trial, *call.arrays[stop:]))
+    rows = _find_rows(batch, lambda trial: not healthy(*call.arrays[:start], *trial, *call.arrays[stop:]))
     if not rows and start <= blame.operation.index < stop:
         # There was no healthy row to try, as in a batch of one, but the value came in with the batch.
         leaf = np.asarray(call.arrays[blame.operation.index])
         if leaf.shape[:1] == (batch_size(batch),):
             bad = np.isnan(leaf) if blame.kind == "nan" else np.isinf(leaf)
             rows = tuple(np.flatnonzero(bad.reshape(len(leaf), -1).any(axis=1)).tolist())
-    return rows if len(rows) <= MOST_ROWS else ()
+    return rows if len(rows) <= _MOST_ROWS else ()
 
 
-CONSTANT_INF, INF, CONSTANT_NAN, NAN = range(1, 5)
-_BITS = 24
-_LAST = (1 << _BITS) - 1
-_ANY_NAN = CONSTANT_NAN << _BITS
-_HEAD, _OPERAND = 4, 5  # a witness's row: found, runs, the cause's kind and operation; then each operand
-
-
-def encode(kind: int, operation: int) -> np.int32:
+def _encode(kind: int, operation: int) -> np.int32:
     return np.int32(kind << _BITS | _LAST - operation)
 
 
-def decode(tag: Any) -> tuple[Any, Any]:
+def _decode(tag: Any) -> tuple[Any, Any]:
     return tag >> _BITS, _LAST - (tag & _LAST)
 
 
 class OriginProbe(Probe):
+    """Tags each non-finite element with the operation that made it, and passes the tags on."""
+
     def constant(self, array: Any, reader: int) -> Value:
         if not is_inexact(jax.typeof(array)):
             return Value(array)
         if getattr(array, "is_fully_addressable", True) and np.isfinite(np.asarray(array)).all():
             return Value(array)
-        return Value(array, _tag(array, encode(CONSTANT_NAN, reader), encode(CONSTANT_INF, reader)))
+        return Value(array, _tag(array, _encode(CONSTANT_NAN, reader), _encode(CONSTANT_INF, reader)))
 
     def carried(self, value: Value) -> Value:
         if value.tag is None and is_inexact(jax.typeof(value.array)):
@@ -148,10 +166,12 @@ class OriginProbe(Probe):
         return value
 
     def observe(self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes) -> list[Value]:
-        primitive, index = node.operation.primitive, node.operation.index
+        primitive = node.operation.primitive
+        index = node.operation.index
         if primitive == "output" or not any(map(is_inexact, node.avals)):
             return [Value(array) for array in outputs]
-        nan, inf = encode(NAN, index), encode(INF, index)
+        nan = _encode(NAN, index)
+        inf = _encode(INF, index)
         if primitive in COPYING and all(map(is_inexact, node.avals)) and _copyable(inputs):
             tags = self._copy(node, inputs)
             if primitive == "gather":  # it fills what is out of bounds with NaN
@@ -161,7 +181,7 @@ class OriginProbe(Probe):
         for array, aval in zip(outputs, node.avals, strict=True):
             tag = None
             if is_inexact(aval):
-                nans, infs = inherited(node, inputs, array)
+                nans, infs = _inherited(node, inputs, array)
                 tag = _tag(array, jnp.where(nans >= _ANY_NAN, nans, nan), jnp.where(infs > 0, infs, inf))
             values.append(Value(array, tag))
         return values
@@ -180,7 +200,7 @@ def _tag(array: Any, if_nan: Any, if_inf: Any) -> Any:
     return jnp.where(jnp.isfinite(array), np.int32(0), jnp.where(jnp.isnan(array), if_nan, if_inf))
 
 
-def inherited(node: JaxprNode, inputs: Sequence[Value], output: Any) -> tuple[Any, Any]:
+def _inherited(node: JaxprNode, inputs: Sequence[Value], output: Any) -> tuple[Any, Any]:
     """The largest tag, and the largest tag of an infinity, among the elements that feed each of `output`."""
     primitive = node.operation.primitive
 
@@ -204,12 +224,13 @@ def _collective_axes(node: JaxprNode) -> frozenset[str]:
 
 
 class OperandProbe(OriginProbe):
-    """Also notes one operation's inputs, at the first run in which it hands out the given tag."""
+    """Also summarises one operation's inputs, the first time that the operation gives out `tag`."""
 
     def __init__(self, node: JaxprNode, tag: int) -> None:
-        self._node, self._wanted = node, tag
+        self._node = node
+        self._wanted = tag
         self._avals = [var.aval for var in node.eqn.invars] if node.eqn else list(node.avals)
-        self._counts = Moments(["zero", "nan", "inf"])
+        self._counts = Statistics(["zero", "nan", "inf"])
         self.blank = np.zeros(_HEAD + _OPERAND * sum(map(is_measurable, self._avals)), self._counts.dtype)
         self.row_owners = [node.operation.index]
 
@@ -222,9 +243,9 @@ class OperandProbe(OriginProbe):
                 if tag is not None:
                     made = tag == self._wanted
                     found |= made.any()
-                    infs = jnp.where(made, inherited(node, inputs, array)[1], 0)
+                    infs = jnp.where(made, _inherited(node, inputs, array)[1], 0)
                     cause = jnp.maximum(cause, jnp.max(infs, initial=0))
-            row = [found, 1, *decode(cause)]
+            row = [found, 1, *_decode(cause)]
             for array in [value.array for value in inputs] if node.eqn else outputs:
                 row += self._summarise(jnp.asarray(array)) if is_measurable(jax.typeof(array)) else []
             cells = [uniform(jnp.asarray(cell, self.blank.dtype), node.region.manual) for cell in row]
@@ -253,11 +274,7 @@ class OperandProbe(OriginProbe):
             operands.append(Operand(aval.shape, str(aval.dtype), low, high, *map(int, counts)))
         region = self._node.region
         iteration = int(runs) - 1 if region.looped and not region.manual else None
-        return iteration, int(encode(int(kind), int(source))) if kind else 0, tuple(operands)
-
-
-MOST_ROWS = 8  # with more bad rows than this, the cause is not in single records
-_DONOR_TRIALS = 32
+        return iteration, int(_encode(int(kind), int(source))) if kind else 0, tuple(operands)
 
 
 def batch_size(leaves: Sequence[Any]) -> int:
@@ -266,8 +283,12 @@ def batch_size(leaves: Sequence[Any]) -> int:
     return max(lengths, key=lambda length: (lengths[length], length), default=0)
 
 
-def find_rows(leaves: Sequence[Any], fails: Callable[[list[Any]], bool]) -> tuple[int, ...]:
-    """The rows that each bring the fault about, and without which it goes away. Of equal rows, the first."""
+def _find_rows(leaves: Sequence[Any], fails: Callable[[list[Any]], bool]) -> tuple[int, ...]:
+    """The rows that each cause the fault, and without which it goes away. Of equal rows, only the first.
+
+    Suspect rows are overwritten with healthy ones, the donors, and `fails` runs the function on the result.
+    Shapes never change, so every trial uses one compiled program, and a row under trial keeps its position.
+    """
     size = batch_size(leaves)
     columns = {
         place: np.asarray(leaf)
@@ -288,25 +309,25 @@ def find_rows(leaves: Sequence[Any], fails: Callable[[list[Any]], bool]) -> tupl
                 trial[place] = jax.device_put(trial[place], leaves[place].sharding)
         return fails(trial)
 
-    donors = next((part for part in _parts(distinct) if not fails_with(part, part)), None)
+    donors = next((part for part in _donor_candidates(distinct) if not fails_with(part, part)), None)
     if donors is None:
         return ()
-    guilty: list[int] = []
+    at_fault: list[int] = []
     suspects = [sorted(set(distinct) - set(donors))]
-    while suspects and len(guilty) <= MOST_ROWS:
+    while suspects and len(at_fault) <= _MOST_ROWS:
         group = suspects.pop()
         if not fails_with([*group, *donors], donors):
             continue
         if len(group) == 1:
-            guilty += group
+            at_fault += group
         else:
             suspects += [group[len(group) // 2 :], group[: len(group) // 2]]
-    if not 0 < len(guilty) <= MOST_ROWS or fails_with(sorted(set(distinct) - set(guilty)), donors):
+    if not 0 < len(at_fault) <= _MOST_ROWS or fails_with(sorted(set(distinct) - set(at_fault)), donors):
         return ()
-    return tuple(guilty)
+    return tuple(at_fault)
 
 
-def _parts(rows: list[int]) -> Iterator[list[int]]:
+def _donor_candidates(rows: list[int]) -> Iterator[list[int]]:
     """Halves, then quarters and so on: a large healthy part disturbs the batch's statistics the least."""
     groups = collections.deque([rows])
     for _ in range(_DONOR_TRIALS // 2):

@@ -1,4 +1,4 @@
-"""What to trace, and how often."""
+"""`TraceOptions`: what to trace and how often, from code or from `PIPECTL_TRACE`. It loads without JAX."""
 
 from __future__ import annotations
 
@@ -31,8 +31,28 @@ _WORDS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "
 class TraceOptions:
     """The tracer's settings. A value that is not valid raises `DefinitionError` here, not during the run.
 
-    `mode` defaults to "norm". With `check_numerics` alone, true or false, it stays None, and no statistics
-    are taken.
+    Args:
+        mode: What to record of each tensor: "norm" (the default), "max-abs", "nan-inf" (counts), "summary"
+            (several statistics), "history" (the norm, with a warning when it jumps), "part-tensor" (the first
+            three entries along each axis) or "full-tensor" (all values).
+        every: Trace one step in this many.
+        statistics: For "summary", which to take of "norm", "max-abs", "min", "max", "mean", "variance",
+            "size" and "sparsity". By default, all.
+        threshold: For "history", the change in a norm that counts as a jump, as a multiple of its last value.
+        include: Shell patterns, such as "grad/*". Only tensors whose names match are traced, whatever
+            `level`, `scalars` and `tracepoints` say.
+        exclude: Shell patterns. Tensors whose names match are never traced.
+        include_primitives: Like `include`, but for the name of the primitive, such as "reduce_*".
+        exclude_primitives: Like `exclude`, but for the name of the primitive.
+        op_range: The numbers of the first and the last operation to trace.
+        level: How much to trace. 0 is arguments and results; 1 adds matrix products; 2 non-linear functions
+            and reductions; 3 arithmetic; 4 max, min and select; 5 slices and gathers; 6 reshapes and casts;
+            7 integer and boolean tensors.
+        scalars: Whether to trace tensors without axes.
+        tracepoints: Whether a program that has tracepoints is traced only at them.
+        per_device: Whether to measure each device's part of a tensor too.
+        check_numerics: Whether a training state that turns non-finite is followed back to its operation and
+            its record. If this is the only option given, no statistics are taken.
     """
 
     mode: Mode | None = None
@@ -78,6 +98,7 @@ class TraceOptions:
         return DefinitionError(f"trace {message}", option=option)
 
     def _settle_mode(self) -> None:
+        """Fill in the default mode. It stays None if `check_numerics` is all that was asked for."""
         fields = [field for field in dataclasses.fields(TraceOptions) if field.name != "check_numerics"]
         asked = self.check_numerics is None or any(
             getattr(self, each.name) != each.default for each in fields

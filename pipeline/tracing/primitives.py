@@ -1,5 +1,7 @@
 """What the tracer knows about JAX's primitives. One that is not listed is still traced and blamed."""
 
+from typing import Any
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -41,3 +43,18 @@ _LEVELS = {
 def level_of(primitive: str) -> int:
     """From 0 to 6: the lower, the more a floating-point output of this primitive tells about a model."""
     return next((level for level, names in _LEVELS.items() if primitive in names), 2)
+
+
+def scan_layout(eqn: Any, body: Any) -> tuple[int, int]:
+    """The numbers of constants and of carried values in a scan, whose body is the jaxpr `body`.
+
+    The equation's parameters differ between versions of JAX, so this compares ranks: only what is scanned
+    over has one more axis outside the body than inside.
+    """
+
+    def unsliced(outer: Any, inner: Any) -> int:
+        ranks = [[getattr(var.aval, "ndim", 0) for var in side] for side in (outer, inner)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    carried = unsliced(eqn.outvars, body.outvars)
+    return unsliced(eqn.invars, body.invars) - carried, carried

@@ -21,27 +21,29 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pipeline.errors import DefinitionError
-from pipeline.tracing.arrays import is_numeric, named_arguments, named_leaves
+from pipeline.tracing.arrays import is_numeric, named_arguments, named_leaves, substitute
+from pipeline.tracing.primitives import scan_layout
 from pipeline.tracing.report import Operation
 
 _ARRAY = object()
 _CALLS = ("jit", "closed_call", "call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_PIPECTL = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 class TracedCall:
-    """A function's arguments, split into the arrays that are traced and the rest."""
+    """The arguments of one call, split into the arrays that are traced and the static rest."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
         self._leaves, self._tree = jax.tree.flatten((tuple(args), dict(kwargs)))
         self.arrays = [leaf for leaf in self._leaves if is_numeric(leaf)]
-        refuse_nesting(self._leaves)
+        _refuse_nesting(self._leaves)
 
     def signature(self) -> Any:
-        """Equal for calls that share a program."""
+        """A key that is equal for calls that can share a `Program`."""
         types = tuple(jax.typeof(leaf) if is_numeric(leaf) else leaf for leaf in self._leaves)
         try:
             hash(types)
@@ -50,13 +52,11 @@ class TracedCall:
         return self._tree, types, jax.sharding.get_abstract_mesh()
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
-        given = iter(arrays)
-        return jax.tree.unflatten(
-            self._tree, [next(given) if is_numeric(leaf) else leaf for leaf in self._leaves]
-        )
+        """`(args, kwargs)`, with `arrays` in place of the call's own."""
+        return jax.tree.unflatten(self._tree, substitute(self._leaves, is_numeric, arrays))
 
 
-def refuse_nesting(values: Sequence[Any]) -> None:
+def _refuse_nesting(values: Sequence[Any]) -> None:
     for value in values:
         if isinstance(value, jax.core.Tracer):
             raise DefinitionError(
@@ -69,7 +69,9 @@ def refuse_nesting(values: Sequence[Any]) -> None:
             )
 
 
-class Site(NamedTuple):
+class SourceLine(NamedTuple):
+    """A place in the source. `installed` is false if it is in the user's own files."""
+
     file: str | None = None
     line: int | None = None
     installed: bool = True
@@ -77,11 +79,11 @@ class Site(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """What surrounds an operation."""
+    """The scopes, transforms, loops and shard_maps around an operation."""
 
     scope: tuple[str, ...] = ()
     transforms: frozenset[str] = frozenset()
-    site: Site = dataclasses.field(default_factory=Site)
+    site: SourceLine = dataclasses.field(default_factory=SourceLine)
     stacked: tuple[int, ...] = ()  # the length of each scan and the shard count of each shard_map
     manual: tuple[str, ...] = ()  # the mesh axes that shard_map has split
     typed_variance: bool = True  # whether types say along which of those axes a value varies
@@ -104,7 +106,11 @@ class JaxprNode:
 
 @dataclasses.dataclass(eq=False)
 class JaxprBlock:
-    """A jaxpr. `span` numbers its operations, nested ones included, and `owner` the one that holds it."""
+    """A jaxpr and its nodes.
+
+    `span` has the numbers of its operations, nested ones included. `owner` is the number of the operation
+    whose body it is, or None for the whole program.
+    """
 
     jaxpr: Any
     consts: Sequence[Any]
@@ -114,19 +120,8 @@ class JaxprBlock:
     owner: int | None
 
 
-def scan_layout(node: JaxprNode) -> tuple[int, int]:
-    """How many constants and carried values a scan has, by rank: its parameters differ between versions."""
-
-    def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        ranks = [[getattr(var.aval, "ndim", 0) for var in side] for side in (outer, inner)]
-        return sum(a == b for a, b in zip(*ranks, strict=True))
-
-    body = node.blocks[0].jaxpr
-    carried = unsliced(node.eqn.outvars, body.outvars)
-    return unsliced(node.eqn.invars, body.invars) - carried, carried
-
-
 def is_recomputed(node: JaxprNode) -> bool:
+    """Whether the operation repeats a forward one, under `jax.checkpoint`."""
     return "rematted_computation" in node.region.transforms
 
 
@@ -145,37 +140,39 @@ class Program:
         returned: list[str] = []
         with jax.disable_jit(False):
             closed = jax.make_jaxpr(flat)(*call.arrays)
-        refuse_nesting(closed.consts)
+        _refuse_nesting(closed.consts)
         self.nodes: list[JaxprNode] = []
-        top = Region(site=definition_site(fn))
+        top = Region(site=_definition_site(fn))
         names = [name for name, leaf in named_arguments(fn, call.args, call.kwargs) if is_numeric(leaf)]
-        self.inputs = self._add_ends("input", names, closed.in_avals, top)
+        self.inputs = self._add_boundary("input", names, closed.in_avals, top)
         self.body = self._add_block(closed, top, owner=None, whole=True)
-        self.outputs = self._add_ends("output", returned, closed.out_avals, top)
-        find_backward(self.body, [{"forward"} for _ in self.outputs])
-        name_operations(self.nodes)
+        self.outputs = self._add_boundary("output", returned, closed.out_avals, top)
+        _find_backward(self.body, [{"forward"} for _ in self.outputs])
+        _name_operations(self.nodes)
 
     def result(self, outputs: Iterable[Any]) -> Any:
         """What `fn` returns, with these in the places of its arrays."""
-        given = iter(outputs)
-        leaves = [next(given) if leaf is _ARRAY else leaf for leaf in self._result_leaves]
+        leaves = substitute(self._result_leaves, lambda leaf: leaf is _ARRAY, outputs)
         return jax.tree.unflatten(self._result_tree, leaves)
 
     def _add(
         self, name: str, primitive: str, avals: Sequence[Any], region: Region, eqn: Any = None
     ) -> JaxprNode:
-        scope, (file, line, _) = "/".join(region.scope), region.site
+        scope = "/".join(region.scope)
+        (file, line, _) = region.site
         node = JaxprNode(Operation(len(self.nodes), name, primitive, scope, file, line), avals, region, eqn)
         self.nodes.append(node)
         return node
 
-    def _add_ends(
+    def _add_boundary(
         self, kind: str, names: Sequence[str], avals: Sequence[Any], top: Region
     ) -> list[JaxprNode]:
         return [self._add(name, kind, [aval], top) for name, aval in zip(names, avals, strict=True)]
 
     def _add_block(self, closed: Any, region: Region, owner: int | None, whole: bool) -> JaxprBlock:
-        jaxpr, first, nodes = getattr(closed, "jaxpr", closed), len(self.nodes), []
+        jaxpr = getattr(closed, "jaxpr", closed)
+        first = len(self.nodes)
+        nodes = []
         for eqn in jaxpr.eqns:
             here = _enter_equation(region, eqn)
             node = self._add("", eqn.primitive.name, [var.aval for var in eqn.outvars], here, eqn)
@@ -193,6 +190,7 @@ class Program:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the operations, their wiring, types and scalar constants, but not source lines."""
         numbers: dict[Any, int] = {}
 
         def atom(var: Any) -> str:
@@ -231,7 +229,8 @@ def _is_plain(value: Any) -> bool:
 
 def _bodies(eqn: Any) -> list[Any]:
     """The jaxprs to descend into. Any other primitive that holds one counts as a single operation."""
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if name == "while":
         return [params["cond_jaxpr"], params["body_jaxpr"]]
     if name == "cond":
@@ -245,18 +244,20 @@ def _bodies(eqn: Any) -> list[Any]:
 
 
 def _enter_equation(region: Region, eqn: Any) -> Region:
-    scope, transforms = list(region.scope), set(region.transforms)
+    scope = list(region.scope)
+    transforms = set(region.transforms)
     for entry in eqn.source_info.name_stack.stack:
         if type(entry).__name__ == "Transform" or entry.name == "rematted_computation":
             transforms.add(entry.name)
         else:
             scope.append(entry.name)
-    site = equation_site(eqn.source_info.traceback, region.site, boundary=__file__)
+    site = _equation_site(eqn.source_info.traceback, region.site, boundary=__file__)
     return dataclasses.replace(region, scope=tuple(scope), transforms=frozenset(transforms), site=site)
 
 
 def _enter_body(region: Region, eqn: Any) -> Region:
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     changes: dict[str, Any] = {"looped": region.looped or name in ("scan", "while")}
     if name == "jit":
         changes["scope"] = (*region.scope, params["name"].strip("_<>"))
@@ -273,7 +274,7 @@ def _enter_body(region: Region, eqn: Any) -> Region:
     return dataclasses.replace(region, **changes)
 
 
-def find_backward(block: JaxprBlock, result_uses: Sequence[set[str]]) -> list[set[str]]:
+def _find_backward(block: JaxprBlock, result_uses: Sequence[set[str]]) -> list[set[str]]:
     """Marks the backward operations, and returns the directions in which each of the block's inputs is used.
 
     JAX computes the factors of a derivative, such as the 0.5 / sqrt(x) of sqrt, during the forward pass.
@@ -288,26 +289,28 @@ def find_backward(block: JaxprBlock, result_uses: Sequence[set[str]]) -> list[se
 
     note(block.jaxpr.outvars, result_uses)
     for node in reversed(block.nodes):
-        eqn, transforms = node.eqn, node.region.transforms
+        eqn = node.eqn
+        transforms = node.region.transforms
         out = [uses[var] for var in eqn.outvars]
         backward = "transpose" in transforms or ("jvp" in transforms and set().union(*out) == {"backward"})
         node.operation = dataclasses.replace(node.operation, backward=backward)
         own = {node.operation.direction}
         if eqn.primitive.name == "scan" and node.blocks:
-            carried = scan_layout(node)[1]
+            carried = scan_layout(eqn, node.blocks[0].jaxpr)[1]
             out = [own] * carried + out[carried:]
         if not node.blocks or eqn.primitive.name == "while":
             for inner in node.blocks:
-                find_backward(inner, [own] * len(inner.jaxpr.outvars))
+                _find_backward(inner, [own] * len(inner.jaxpr.outvars))
             note(eqn.invars, [own] * len(eqn.invars))
             continue
         for inner in node.blocks:
-            found = find_backward(inner, out)
+            found = _find_backward(inner, out)
             note(eqn.invars, [own] * (len(eqn.invars) - len(found)) + found)
     return [uses[var] for var in block.jaxpr.invars]
 
 
-def name_operations(nodes: Sequence[JaxprNode]) -> None:
+def _name_operations(nodes: Sequence[JaxprNode]) -> None:
+    """Give each operation a unique name, from its tracepoint, or else its scope, primitive and number."""
     taken: set[str] = set()
     marked: dict[int, list[str]] = collections.defaultdict(list)
     for node in nodes:
@@ -322,7 +325,8 @@ def name_operations(nodes: Sequence[JaxprNode]) -> None:
             name = f"{values.pop() if values else node.eqn.params['name']}/grad"
         else:
             name = node.eqn.params["name"] + "/recomputed" * is_recomputed(node)
-        unique, repeat = name, 1
+        unique = name
+        repeat = 1
         while unique in taken:
             repeat += 1
             unique = f"{name}_{repeat}"
@@ -333,15 +337,15 @@ def name_operations(nodes: Sequence[JaxprNode]) -> None:
 
 
 @functools.cache
-def _owner(file: str) -> str:
-    if file.startswith((_JAX, _OURS)):
+def _file_kind(file: str) -> str:
+    if file.startswith((_JAX, _PIPECTL)):
         return "runtime"
     if "site-packages" in file or "dist-packages" in file:
         return "library"
-    return "runtime" if file.startswith(_STANDARD) else "user"
+    return "runtime" if file.startswith(_STDLIB) else "user"
 
 
-def equation_site(traceback: Any, caller: Site, boundary: str) -> Site:
+def _equation_site(traceback: Any, caller: SourceLine, boundary: str) -> SourceLine:
     """The innermost frame in the user's own files, or else `caller`: the site of the enclosing call.
 
     Frames of installed packages count only when there is nothing better. Frames from the file `boundary`
@@ -351,19 +355,20 @@ def equation_site(traceback: Any, caller: Site, boundary: str) -> Site:
     for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
         if code.co_filename == boundary:
             break
-        owner = _owner(code.co_filename)
+        owner = _file_kind(code.co_filename)
         if owner == "user":
-            return Site(code.co_filename, traceback.code_addr2line(code, offset), installed=False)
+            return SourceLine(code.co_filename, traceback.code_addr2line(code, offset), installed=False)
         if owner == "library" and library is None:
-            library = Site(code.co_filename, traceback.code_addr2line(code, offset))
+            library = SourceLine(code.co_filename, traceback.code_addr2line(code, offset))
     return library if library and caller.installed else caller
 
 
-def definition_site(fn: Callable[..., Any]) -> Site:
+def _definition_site(fn: Callable[..., Any]) -> SourceLine:
+    """The line where `fn` is defined, unless it is part of JAX, pipectl or the standard library."""
     fn = inspect.unwrap(fn)
     if isinstance(fn, functools.partial):
-        return definition_site(fn.func)
+        return _definition_site(fn.func)
     code = getattr(fn, "__code__", None)
-    if code is None or _owner(code.co_filename) == "runtime":
-        return Site()
-    return Site(code.co_filename, code.co_firstlineno)
+    if code is None or _file_kind(code.co_filename) == "runtime":
+        return SourceLine()
+    return SourceLine(code.co_filename, code.co_firstlineno)

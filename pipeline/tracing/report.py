@@ -12,10 +12,16 @@ FORMAT = 1
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """One primitive of the program, numbered in program order.
+    """One primitive of a traced program. The function's arguments and results count as operations too.
 
-    The function's arguments and results count too, with the primitives "input" and "output". `file` and
-    `line` are the innermost place in the user's code. `backward` holds for all that serves only a gradient.
+    Attributes:
+        index: Its number, in program order.
+        name: Its unique name, such as "attention/dot_general_38".
+        primitive: The name of the JAX primitive, or "input" or "output".
+        scope: The named scopes, jitted functions and control flow around it, joined by "/".
+        file: The file of the innermost line of your own code that made it, if that is known.
+        line: The number of that line.
+        backward: Whether it serves only to compute a gradient.
     """
 
     index: int
@@ -28,16 +34,27 @@ class Operation:
 
     @property
     def direction(self) -> str:
+        """The pass that it belongs to: "forward" or "backward"."""
         return "backward" if self.backward else "forward"
 
     @property
     def where(self) -> str:
+        """Its file and line, as text."""
         return f"{self.file}:{self.line}" if self.file else "an unknown line"
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """One output of an operation. `reason` says why it is traced, or why it is skipped."""
+    """One output of an operation.
+
+    Attributes:
+        name: Its name in a `Trace`.
+        shape: Its shape.
+        dtype: The name of its dtype.
+        operation: The operation that makes it.
+        traced: Whether the options select it.
+        reason: Why it is traced, or why it is skipped.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -48,15 +65,23 @@ class Tensor:
 
     @property
     def type(self) -> str:
+        """Its dtype and shape, as in "float32[8,3]"."""
         return format_type(self.dtype, self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Every tensor of one program.
+    """A description of every tensor in a program, traced or not.
 
-    `fingerprint` covers the operations, their wiring, types and scalar constants, but not source lines.
-    `sources` holds the user's files as they were when traced. `devices` is empty unless traced per device.
+    Attributes:
+        fingerprint: A digest of the operations, their wiring, types and scalar constants. Moving code to
+            other lines does not change it.
+        mode: The mode of tracing.
+        statistics: The names of the statistics that are taken.
+        threshold: The change in a norm that counts as a jump, in "history" mode.
+        devices: The devices that are measured one by one. It is empty without `per_device`.
+        tensors: Every tensor, in program order.
+        sources: The text of your source files when they were traced, by path.
     """
 
     fingerprint: str
@@ -69,6 +94,7 @@ class Report:
 
     @cached_property
     def traced(self) -> tuple[Tensor, ...]:
+        """The tensors that are traced."""
         return tuple(tensor for tensor in self.tensors if tensor.traced)
 
 
@@ -78,6 +104,7 @@ def stored_form(record: Any) -> dict[str, Any]:
 
 
 def restored_report(data: Mapping[str, Any]) -> Report:
+    """The `Report` that `stored_form` turned into `data`."""
     tensors = tuple(
         Tensor(**row | {"shape": tuple(row["shape"]), "operation": Operation(**row["operation"])})
         for row in data["tensors"]

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from pipeline.errors import did_you_mean
 from pipeline.tracing.report import Report, Tensor
 
+_CONTEXT = 2  # Lines of source shown around each annotated one.
+
 
 class Measured(NamedTuple):
     """The arrays behind a trace, on a device or read from a file.
@@ -29,10 +31,18 @@ class Measured(NamedTuple):
 
 
 class Trace(Mapping[str, dict[str, float]]):
-    """Maps the name of each traced tensor that ran in `step` to its statistics. It prints as a table.
+    """The statistics of one traced step: a mapping from each tensor's name to its statistics by name.
 
-    `report` describes every tensor, traced or not. The values stay on the device until they are first read,
-    so holding a trace does not wait for the step.
+    It prints as a table. A tensor in a branch that was not taken is absent. The values stay on the device
+    until they are first read, so holding a trace does not wait for the step.
+
+    Attributes:
+        step: The number of the step.
+        report: A description of every tensor, traced or not.
+
+    Example:
+        _, found = trace(jnp.tanh, mode="summary")(jnp.ones(3))
+        print(found["result"]["mean"])
     """
 
     def __init__(self, step: int, report: Report, measured: Measured) -> None:
@@ -79,14 +89,24 @@ class Trace(Mapping[str, dict[str, float]]):
         return tensor_table(self)
 
     def per_device(self, name: str) -> dict[str, dict[str, float]]:
-        """The statistics of the part of the tensor that each device holds."""
+        """The statistics of each device's part of a tensor, by device. It needs `per_device=True`.
+
+        Args:
+            name: The tensor's name.
+        """
         if not self.report.devices:
             raise KeyError("this trace has no statistics by device; trace with per_device=True")
         places = zip(self.report.devices, self._host[self._row(name), 1:], strict=True)
         return {device: self._named(columns) for device, columns in places if columns[0]}
 
     def tensor(self, name: str) -> NDArray[Any]:
-        """The tensor's values. Each scan and shard_map around it adds a leading axis."""
+        """A tensor's values, in the modes "part-tensor" and "full-tensor".
+
+        Each scan and shard_map around the tensor adds a leading axis.
+
+        Args:
+            name: The tensor's name.
+        """
         self._row(name)
         if name not in self._measured.tensors:
             raise KeyError(f'mode "{self.report.mode}" keeps no values; use "part-tensor" or "full-tensor"')
@@ -94,7 +114,7 @@ class Trace(Mapping[str, dict[str, float]]):
 
     @cached_property
     def jumps(self) -> dict[str, tuple[float, float]]:
-        """In "history" mode: the norm before and now of each tensor that moved beyond the threshold."""
+        """In "history" mode, the old and new norm of each tensor that moved beyond the threshold."""
         if self._measured.previous is None:
             return {}
         before = np.asarray(self._measured.previous)[:, 0, 1].tolist()
@@ -102,8 +122,8 @@ class Trace(Mapping[str, dict[str, float]]):
         return {name: pair for name, pair in pairs.items() if _jumped(*pair, self.report.threshold)}
 
 
-def arrays_of(trace: Trace) -> Measured:
-    """For storing a trace. Their layout is no promise, so the trace does not offer them itself."""
+def raw_arrays(trace: Trace) -> Measured:
+    """The arrays behind a trace, for storing it. Their layout is not public, so this is no method."""
     return trace._measured
 
 
@@ -112,9 +132,6 @@ def _jumped(before: float, now: float, threshold: float) -> bool:
         return False
     # Biases and optimiser moments start at zero, from where any first step is an infinite relative change.
     return not math.isfinite(now) or (before > 0 and abs(now - before) > threshold * before)
-
-
-_CONTEXT = 2
 
 
 def tensor_table(trace: Trace, *, skipped: bool = False) -> str:

@@ -16,6 +16,7 @@ from pipeline.tracing.interpreter import Interpreter, Notes, Probe, Value
 from pipeline.tracing.program import JaxprNode, Program, Region
 from pipeline.tracing.report import Report
 
+_CORNER = 3  # "part-tensor" keeps this many entries along each axis.
 HEALTH = ("nan", "-inf", "+inf", "negative", "zero", "positive")
 
 _COUNTS: dict[str, Callable[[Any], Any]] = {
@@ -30,8 +31,11 @@ _COUNTS: dict[str, Callable[[Any], Any]] = {
 _NEEDS = {"variance": ("mean", "variance"), "sparsity": ("zero",)}
 
 
-class Moments:
-    """Takes the named statistics. A complex tensor counts by its magnitudes."""
+class Statistics:
+    """Computes the named statistics of a tensor as one row of numbers. Complex values count by magnitude.
+
+    `measure` makes a row, `merge` combines the rows of two parts of a tensor, and `finish` gives the results.
+    """
 
     def __init__(self, statistics: Sequence[str]) -> None:
         self._statistics = statistics
@@ -101,11 +105,11 @@ class Moments:
         return jnp.stack([found[name] for name in ("size", *self._statistics)], axis=-1)
 
 
-_CORNER = 3
-
-
 class StatisticsProbe(Probe):
-    """A row has one line for the whole tensor, and then one for each of the report's devices."""
+    """Takes the statistics of the tensors that a report selects.
+
+    Each tensor's row has one entry for the whole tensor, and then one for each of the report's devices.
+    """
 
     def __init__(
         self,
@@ -114,11 +118,11 @@ class StatisticsProbe(Probe):
         mesh: Mesh | None = None,
         layouts: Mapping[str, PartitionSpec] | None = None,
     ) -> None:
-        self._moments = Moments(report.statistics)
+        self._statistics = Statistics(report.statistics)
         self._mesh = mesh
         self._layouts = layouts or {}
         self._traced = {tensor.name: tensor for tensor in report.traced}
-        self.blank = np.tile(self._moments.blank, (1 + len(report.devices), 1))
+        self.blank = np.tile(self._statistics.blank, (1 + len(report.devices), 1))
         self.row_owners = [tensor.operation.index for tensor in report.traced]
         kept = {}
         for tensor in report.traced if report.mode.endswith("-tensor") else ():
@@ -138,14 +142,15 @@ class StatisticsProbe(Probe):
         return [Value(array) for array in outputs]
 
     def merge(self, earlier: Any, later: Any) -> Any:
-        return self._moments.merge(earlier, later)
+        return self._statistics.merge(earlier, later)
 
     def finish(self, results: list[Value], rows: Any, kept: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return self._moments.finish(self.blank[None][:0] if rows is None else rows), kept
+        return self._statistics.finish(self.blank[None][:0] if rows is None else rows), kept
 
     def _row(self, name: str, array: Any, region: Region) -> Any:
-        blank, mesh = self._moments.blank, self._mesh
-        local = whole = uniform(self._moments.measure(array), region.manual)
+        blank = self._statistics.blank
+        mesh = self._mesh
+        local = whole = uniform(self._statistics.measure(array), region.manual)
         for axis in region.manual if region.typed_variance else ():
             if axis not in varying_axes(array):  # every shard holds the same values, which count once
                 whole = jnp.where(jax.lax.axis_index(axis) == 0, whole, blank)
@@ -157,7 +162,7 @@ class StatisticsProbe(Probe):
             parts = jnp.where(functools.reduce(jnp.logical_and, mine), local, blank)
         elif any(layout := self._layouts.get(name, PartitionSpec())):
             parts = jax.shard_map(
-                lambda part: self._moments.measure(part)[None],
+                lambda part: self._statistics.measure(part)[None],
                 mesh=mesh,
                 in_specs=layout,
                 out_specs=PartitionSpec(mesh.axis_names),
@@ -193,12 +198,13 @@ def find_layouts(
             if all(size % count == 0 for size, count in zip(shape, shards, strict=False)):
                 layouts[name] = PartitionSpec(*spec)
 
-    class Inspector(Probe):
+    class LayoutProbe(Probe):
         def observe(
             self, node: JaxprNode, inputs: list[Value], outputs: list[Any], notes: Notes
         ) -> list[Value]:
             for position, array in enumerate(outputs):
-                name, aval = node.tensor_name(position), node.avals[position]
+                name = node.tensor_name(position)
+                aval = node.avals[position]
                 if name in traced and not node.region.manual and aval.shape:
                     learn(name, aval.shape, aval.sharding)
                     if mesh.auto_axes:
@@ -207,7 +213,7 @@ def find_layouts(
             return super().observe(node, inputs, outputs, notes)
 
     with jax.disable_jit(False):
-        traced_run = jax.jit(lambda *args: Interpreter(Inspector()).run(program, args)[0]).trace(*arrays)
+        traced_run = jax.jit(lambda *args: Interpreter(LayoutProbe()).run(program, args)[0]).trace(*arrays)
         if mesh.auto_axes:
             traced_run.lower().compile()
     return layouts

@@ -1,4 +1,4 @@
-"""The tracer's side of a training loop."""
+"""`StepTracer`: traces the steps of a training loop, and explains a step that turns the state non-finite."""
 
 from __future__ import annotations
 
@@ -24,11 +24,12 @@ from pipeline.tracing.tracer import Tracer
 
 
 class StepTracer:
-    """Watches `step(state, batch, key) -> (state, metrics)` from the side; the loop still runs the step.
+    """Traces `step(state, batch, key) -> (state, metrics)` in side runs. The loop still runs the real step.
 
-    Traces go to `log` and to `run_dir/trace`, and what `explain` finds goes to `run_dir/failure`, with the
-    names of records passed through `redact`, and those of traced tensors through `redact_name`. Call it from
-    one thread, and not from an event loop: it compiles.
+    Traces go to `log` and to `run_dir/trace`, and what `explain` finds goes to `run_dir/failure`. Before they
+    are stored, names of records pass through `redact`, and names of tensors through `redact_name`.
+
+    Call it from one thread, and not from an event loop, since it compiles.
     """
 
     def __init__(
@@ -41,7 +42,8 @@ class StepTracer:
         redact: Callable[[str], str] = str,
         redact_name: Callable[[str], str] = str,
     ) -> None:
-        self._step, self._redact = step, redact
+        self._step = step
+        self._redact = redact
         self._run_dir = None if run_dir is None else local_path(run_dir, "a run folder")
         self._tracer = Tracer(step, options) if options else None
         self._writer = TraceWriter(self._run_dir and self._run_dir / "trace", log, redact_name)
@@ -74,7 +76,8 @@ class StepTracer:
             after, metrics = self._step(state, batch, key)
             before = dict(named_leaves(state))
             leaves = [
-                _changes(before[name], new) if name in mixed else new for name, new in named_leaves(after)
+                _newly_non_finite(before[name], new) if name in mixed else new
+                for name, new in named_leaves(after)
             ]
             return jax.tree.unflatten(jax.tree.structure(after), leaves), metrics
 
@@ -90,8 +93,7 @@ class StepTracer:
             blame = dataclasses.replace(blame, step=number, records=named)
         if self._run_dir is not None:
             stored = blame and stored_form(blame) | {"records": [*map(self._redact, blame.records)]}
-            account = {"step": number, "blame": stored}
-            write_json(self._run_dir / "failure" / "blame.json", account)
+            write_json(self._run_dir / "failure" / "blame.json", {"step": number, "blame": stored})
         return blame
 
     def close(self) -> None:
@@ -99,7 +101,7 @@ class StepTracer:
         self._writer.close()
 
 
-def _changes(before: Any, after: Any) -> Any:
-    """`after`, with 0 wherever it is not finite as `before` was not."""
+def _newly_non_finite(before: Any, after: Any) -> Any:
+    """`after`, with 0 wherever `before` was non-finite already, unless an infinity became NaN."""
     known = jnp.isnan(before) | (jnp.isinf(before) & ~jnp.isnan(after))
     return jnp.where(known, 0, after)

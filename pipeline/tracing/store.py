@@ -15,11 +15,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
-from pipeline.errors import DataError, PipelineError, PipelineWarning, did_you_mean
+from pipeline.errors import DataError, PipelineError, PipelineWarning, did_you_mean, first_few
 from pipeline.storage.paths import local_path
 from pipeline.tracing.archive import Archive, parse_json, reading, write_arrays, write_json
 from pipeline.tracing.report import Report, restored_report, stored_form
-from pipeline.tracing.results import Measured, Trace, arrays_of
+from pipeline.tracing.results import Measured, Trace, raw_arrays
 
 _PENDING_TABLES = 64
 _PENDING_TENSORS = 2  # these traces pin whole activations on the device
@@ -42,7 +42,8 @@ class TraceWriter:
         self, folder: str | os.PathLike[str] | None, log: ScalarLog | None, redact: Callable[[str], str] = str
     ) -> None:
         self._folder = None if folder is None else local_path(folder, "a folder of traces")
-        self._log, self._redact = log, redact
+        self._log = log
+        self._redact = redact
         self._thread: ThreadPoolExecutor | None = None
         self._pending: collections.deque[Future[str | None]] = collections.deque()
         self._reports: dict[int, tuple[Report, str]] = {}
@@ -50,7 +51,7 @@ class TraceWriter:
     def write(self, trace: Trace) -> None:
         if self._folder is None and self._log is None:
             return
-        self._collect(leave=(_PENDING_TENSORS if arrays_of(trace).tensors else _PENDING_TABLES) - 1)
+        self._collect(leave=(_PENDING_TENSORS if raw_arrays(trace).tensors else _PENDING_TABLES) - 1)
         self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="pipectl-trace")
         self._pending.append(self._thread.submit(self._store, trace))
 
@@ -80,7 +81,7 @@ class TraceWriter:
                     for statistic, value in own.items():
                         self._log.scalar(f"{tag}/{statistic}/{device}", value, step=trace.step)
         if self._folder is not None:
-            table, tensors, previous = arrays_of(trace)
+            table, tensors, previous = raw_arrays(trace)
             arrays = {"table": table}
             arrays |= {f"tensors/{self._redact(name)}": tensors[name] for name in tensors if name in trace}
             if previous is not None:
@@ -109,8 +110,7 @@ def _redacted(data: Any, redact: Callable[[str], str]) -> Any:
 
 def _describe_jumps(trace: Trace) -> str:
     jumps = [f"{name} {before:.4g} -> {now:.4g}" for name, (before, now) in trace.jumps.items()]
-    more = f" and {len(jumps) - _JUMPS_SHOWN} more" if len(jumps) > _JUMPS_SHOWN else ""
-    return f"norms jumped at step {trace.step}: {', '.join(jumps[:_JUMPS_SHOWN])}{more}"
+    return f"norms jumped at step {trace.step}: {first_few(jumps, _JUMPS_SHOWN)}"
 
 
 class StoredTraces(Mapping[int, Trace]):
@@ -129,7 +129,8 @@ class StoredTraces(Mapping[int, Trace]):
         path = self._files[step]
         arrays = Archive(path)
         with reading(path):
-            report, table = self._report(arrays.header["report"]), arrays["table"]
+            report = self._report(arrays.header["report"])
+            table = arrays["table"]
             if table.shape != (len(report.traced), 1 + len(report.devices), 1 + len(report.statistics)):
                 raise ValueError("its table does not fit its report")
         return Trace(step, report, Measured(table, Archive(path, "tensors/"), arrays.get("previous")))
@@ -152,6 +153,7 @@ class StoredTraces(Mapping[int, Trace]):
 
     @property
     def latest(self) -> Trace:
+        """The trace of the last step."""
         return self[max(self._files)]
 
     def series(self, name: str) -> dict[int, dict[str, float]]:
@@ -163,10 +165,18 @@ class StoredTraces(Mapping[int, Trace]):
 
 
 def read_traces(folder: str | os.PathLike[str]) -> StoredTraces:
-    """The traces in a trace folder, or in the `trace/` of a run folder. It is safe while the run goes on.
+    """Read stored traces, as a mapping from each step to its `Trace`.
 
-    The result maps each step to its `Trace`. Its `latest` is the last of them, and its `series(name)` gives
-    one tensor's statistics by step.
+    It needs no JAX, and is safe while the run goes on. The mapping's `latest` is the last trace, and its
+    `series(name)` gives one tensor's statistics by step. Raises `DataError` if there are no traces.
+
+    Args:
+        folder: A run's folder, or the `folder` that `trace` was given.
+
+    Example:
+        with trace(jnp.tanh, folder="traces") as traced:
+            traced(jnp.ones(3))
+        print(read_traces("traces").series("result"))
     """
     root = local_path(folder, "a folder of traces")
     for place in (root / "trace", root):

@@ -23,9 +23,17 @@ _serials = itertools.count()  # pairs a gradient with its value when one name is
 
 
 def tracepoint(x: T, name: str) -> T:
-    """Returns `x`, an array or a pytree, unchanged. The tracer lists it as `name`, and `name/grad`.
+    """Name a value for the tracer, and return it unchanged.
 
-    A program that has tracepoints is traced only at them. The compiled program is the same as without.
+    A program that has tracepoints is traced only at them. They compile to nothing, so can be left in.
+
+    Args:
+        x: An array, or a pytree of arrays.
+        name: Its name in traces. Its gradient is `name/grad`.
+
+    Example:
+        _, found = trace(lambda x: tracepoint(jnp.tanh(x), "hidden").sum())(jnp.ones(3))
+        assert list(found) == ["hidden"]
     """
     if not isinstance(name, str) or not name:
         raise DefinitionError(f"tracepoint(x, name) needs a name, not {name!r}")

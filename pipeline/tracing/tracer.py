@@ -1,4 +1,4 @@
-"""`trace`: selects a function's tensors, and measures them in a second run whose results are discarded."""
+"""`trace`: selects a function's tensors, and measures them in a side run whose results are discarded."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _CompiledTrace:
 
 
 class Tracer:
-    """Measures `fn` without calling it for its result. It compiles once for each type of arguments."""
+    """Measures the tensors of `fn` in a side run. It compiles once for each type of arguments."""
 
     def __init__(self, fn: Callable[..., Any], options: TraceOptions) -> None:
         self._fn = fn
@@ -67,7 +67,9 @@ class Tracer:
         return self._compiled[key]
 
     def _compile(self, call: TracedCall) -> _CompiledTrace:
-        program, mesh, devices = Program(self._fn, call), None, []
+        program = Program(self._fn, call)
+        mesh = None
+        devices = []
         if self._options.per_device:
             mesh = find_mesh(program, call.arrays)
             placed = [device for x in call.arrays if isinstance(x, jax.Array) for device in x.devices()]
@@ -82,7 +84,7 @@ class Tracer:
 
 
 class Traced(Generic[P, T]):
-    """A function under the tracer. `step` is the number that its next call will have."""
+    """What `trace` returns: a function that is measured when it is called. `step` numbers its next call."""
 
     def __init__(self, fn: Callable[P, T], options: TraceOptions, writer: TraceWriter) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -121,12 +123,23 @@ def trace(
     log: ScalarLog | None = None,
     **options: Any,
 ) -> Traced[P, T]:
-    """Wraps `fn` to return `(result, trace)`; the trace is None on the calls that `every` leaves out.
+    """Wrap a function so that it returns `(result, trace)`, where the `Trace` has statistics of its tensors.
 
-    The result comes from `fn` itself, so it is the same to the bit. `options` are those of a pipeline's
-    `trace`. With `folder` or `log`, traces are stored in the background: use `with`, or call `close()`.
+    The statistics come from a second, instrumented run. The result comes from `fn` itself, so it is the same
+    to the bit. The trace is None on the calls that `every` leaves out. It must be the outermost transform.
 
-    The wrapper's `step` numbers its next call, and its `report(*args)` says what that call would trace.
+    The wrapper's `step` is the number of its next call, and its `report(*args)` says what that call would
+    trace. With `folder` or `log`, traces are stored in the background: use `with`, or call `close()`.
+
+    Args:
+        fn: A JAX function, jitted or not.
+        folder: A local folder to store the traces in, for `read_traces`.
+        log: An `EventLog`, which gets each statistic as `trace/NAME/STATISTIC`.
+        **options: The options of a pipeline's `trace`, such as `mode`, `every`, `include` and `level`.
+
+    Example:
+        gradient, found = trace(jax.grad(lambda w: jnp.tanh(w).sum()), mode="summary")(jnp.ones(3))
+        print(found)
     """
     settings = TraceOptions.from_mapping(options)
     if settings.check_numerics:
@@ -135,13 +148,15 @@ def trace(
 
 
 def build_report(program: Program, options: TraceOptions, devices: Sequence[str] = ()) -> Report:
+    """Describe every tensor of `program`, and say which of them `options` select."""
     marked = options.tracepoints and any(node.operation.primitive == "tracepoint" for node in program.nodes)
     tensors = []
     for node, position in program.tensors():
         aval = node.avals[position]
-        shape, dtype = tuple(getattr(aval, "shape", ())), str(getattr(aval, "dtype", aval))
-        verdict = _judge(node, position, options, marked)
-        tensors.append(Tensor(node.tensor_name(position), shape, dtype, node.operation, *verdict))
+        shape = tuple(getattr(aval, "shape", ()))
+        dtype = str(getattr(aval, "dtype", aval))
+        choice = _select(node, position, options, marked)
+        tensors.append(Tensor(node.tensor_name(position), shape, dtype, node.operation, *choice))
     files = sorted({tensor.operation.file for tensor in tensors if tensor.operation.file})
     return Report(
         fingerprint=program.fingerprint,
@@ -154,8 +169,11 @@ def build_report(program: Program, options: TraceOptions, devices: Sequence[str]
     )
 
 
-def _judge(node: JaxprNode, position: int, options: TraceOptions, marked: bool) -> tuple[bool, str]:
-    aval, name, primitive = node.avals[position], node.tensor_name(position), node.operation.primitive
+def _select(node: JaxprNode, position: int, options: TraceOptions, marked: bool) -> tuple[bool, str]:
+    """Whether a tensor is traced, and why. `marked` says that the program's tracepoints limit the trace."""
+    aval = node.avals[position]
+    name = node.tensor_name(position)
+    primitive = node.operation.primitive
     if not is_measurable(aval):
         return False, "not an array of numbers"
     if not aval.size:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from pipeline.device.state import dotted
-from pipeline.tracing.primitives import COPYING, ELEMENTWISE
+from pipeline.tracing.primitives import COPYING, ELEMENTWISE, scan_layout
 
 Fields = frozenset[str]
 
@@ -142,15 +142,15 @@ def _as_used(eqn: Any, inputs: list[Flow]) -> list[Flow]:
 
 
 def _scanned(eqn: Any, body: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
-    """Only what is scanned over has an axis more outside the body. The carry comes just before it."""
-    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
-    stop = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
+    """Follows the body again and again, until the flows of the carried values no longer change."""
+    fixed, carried = scan_layout(eqn, body)
+    stop = fixed + carried
     while True:
         outputs = _follow(body, inputs, seen)
-        carry = [*map(_join, inputs[stop - carried : stop], outputs)]
-        if carry == inputs[stop - carried : stop]:
+        carry = [*map(_join, inputs[fixed:stop], outputs)]
+        if carry == inputs[fixed:stop]:
             return [*carry, *outputs[carried:]]
-        inputs = [*inputs[: stop - carried], *carry, *inputs[stop:]]
+        inputs = [*inputs[:fixed], *carry, *inputs[stop:]]
 
 
 def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
