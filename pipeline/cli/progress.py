@@ -8,15 +8,17 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from pipeline.cli import wording
-from pipeline.cli.messages import say
+from pipeline.cli.messages import printable, say
 from pipeline.engine.stats.meters import RunStats
 
 _TICK = 0.25
 _RATE_TICKS = 20
 _FIRST_LINE = 2.0
 _LONGEST_SILENCE = 60.0
+_BAR_WIDTH = 24
 
 
 class Progress:
@@ -79,10 +81,7 @@ def reporting(stats: Callable[[], RunStats], unit: str, *, prints: bool, verbose
         if prints or not sys.stderr.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
             _log(ticks(), _FIRST_LINE if verbose else _LONGEST_SILENCE)
         elif not ended.wait(_TICK):
-            # Imported here, so that the first batch does not wait for it.
-            from pipeline.cli.display import display
-
-            display(ticks())
+            _display(ticks())
 
     thread = threading.Thread(target=report, name="pipectl progress", daemon=True)
     thread.start()
@@ -99,3 +98,43 @@ def _log(ticks: Iterator[Progress], longest: float) -> None:
         if (seconds := progress.now.seconds) >= due:
             due = seconds + min(seconds, longest)
             say("; ".join(filter(None, [progress.headline(), wording.metrics(progress.now)])))
+
+
+def _display(ticks: Iterator[Progress]) -> None:
+    """Redraw at each tick, below whatever else is printed, and clear the display at the end."""
+    # Imported here, so that the first batch does not wait for it.
+    from rich.console import Console
+    from rich.live import Live
+
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
+    # A terminal that has gone away must not end the run.
+    with contextlib.suppress(OSError), live:
+        for progress in ticks:
+            live.update(_screen(progress, console.width), refresh=True)
+
+
+def _screen(progress: Progress, width: int) -> Any:
+    """All text goes in as `Text`, which rich never reads as markup."""
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def cell(text: str, style: str = "") -> Text:
+        return Text(printable(text, one_line=True), style, no_wrap=True, overflow="ellipsis")
+
+    top = Table.grid(padding=(0, 1))
+    total = progress.now.total
+    bar = [ProgressBar(total, progress.done, min(_BAR_WIDTH, width // 4))] if total else []
+    top.add_row(*bar, cell(progress.headline(), "bold"))
+    header, *rows = progress.stage_rows()
+    stages = Table(box=None, header_style="dim", pad_edge=False)
+    for i, title in enumerate(header):
+        stages.add_column(title, justify="right" if 0 < i < len(header) - 1 else "left")
+    for row in rows:
+        stages.add_row(*map(cell, row))
+    metrics = Table.grid()
+    if progress.now.metrics:
+        metrics.add_row(Text(wording.metrics(progress.now), no_wrap=False, overflow="fold"))
+    return Group(top, stages, metrics)

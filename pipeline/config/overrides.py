@@ -6,11 +6,9 @@ import os
 import re
 from collections.abc import Sequence
 
-from pipeline.config.forms import first_option, forms
-from pipeline.config.kinds import identify
+from pipeline.config.forms import first_option, forms, identify
 from pipeline.config.parsing import parse
-from pipeline.config.scalars import Variables
-from pipeline.config.tree import Origin, Scalar, Tree, YamlList, YamlMapping, is_null
+from pipeline.config.tree import Origin, Scalar, Tree, Variables, YamlList, YamlMapping, is_null
 from pipeline.definition.item_stage import ItemStage
 from pipeline.errors import DefinitionError, did_you_mean
 from pipeline.registry import Category

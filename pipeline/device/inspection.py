@@ -16,7 +16,7 @@ from pipeline.definition.context import Context
 from pipeline.device.padding.tokens import Sequences, arrays_of, find_sequences, token_padding
 from pipeline.device.state import Model, dotted
 from pipeline.device.step import TrainStep
-from pipeline.events.jaxpr import jaxpr_nodes
+from pipeline.events.graphs import jaxpr_nodes
 from pipeline.tracing.nan_search import batch_size
 
 if TYPE_CHECKING:

@@ -1,9 +1,12 @@
-"""The bounded buffer of a log, and the thread that empties it into a file."""
+"""The thread that writes a log: its bounded buffer, and the file that it appends to."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import io
+import os
+import re
 import sys
 import threading
 import time
@@ -22,7 +25,7 @@ import numpy as np
 from pipeline.errors import PipelineWarning
 from pipeline.events import encode
 from pipeline.events.errors import EventLogError
-from pipeline.events.file import EventFile
+from pipeline.formats.framing import OVERHEAD, frame
 
 # The wall time, the step, the bytes held, the function that makes the body, and its two arguments. A plain
 # scalar has no function: the garbage collector then ignores its entry, and the writer takes a short cut.
@@ -31,6 +34,7 @@ Entry = tuple[float, Any, int, Callable[[Any, Any], bytes] | None, Any, Any]
 # Each write gives up the GIL, and a busy caller keeps it for 5 ms: small writes would fall behind.
 _ENTRIES_PER_WRITE = 16384
 _BYTES_PER_WRITE = 1 << 20
+_STAMP = re.compile(r"events\.out\.tfevents\.(\d{10})(?!\d)")
 
 
 class EventWriter:
@@ -261,3 +265,56 @@ class EventWriter:
                 self._held -= freed
                 self._rounds += 1
                 self._progress.notify_all()
+
+
+class EventFile:
+    """A new file in `folder` that always holds whole records, and at most the start of one more.
+
+    Nothing is touched before the first `append`. A failed write loses its own records only: the rest of a
+    record that it cut is kept and written first next time, so the file stays readable once there is room.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.lost = 0
+        self._folder = folder
+        self._stream: io.FileIO | None = None
+        self._owed = b""
+
+    def promise(self, payload: bytes) -> None:
+        """Puts a record ahead of the next ones appended, and keeps it until it has been written."""
+        self._owed += frame([payload])
+
+    def append(self, payloads: list[bytes]) -> None:
+        """Hands the records to the operating system, or adds those it could not to `lost` and raises."""
+        data = self._owed + frame(payloads)
+        written = 0
+        try:
+            if self._stream is None:
+                self._stream = self._create()
+            while written < len(data):
+                written += self._stream.write(memoryview(data)[written:])
+        except OSError:
+            end, begun = len(self._owed), 0
+            while end < written:
+                end += len(payloads[begun]) + OVERHEAD
+                begun += 1
+            self._owed = data[written:end]
+            self.lost += len(payloads) - begun
+            raise
+        self._owed = b""
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+    def _create(self) -> io.FileIO:
+        # Readers take a folder's files in the order of their names, so the stamp must pass every earlier
+        # one, even within a second or after the clock was set back.
+        self._folder.mkdir(parents=True, exist_ok=True)
+        earlier = [int(match[1]) for name in os.listdir(self._folder) if (match := _STAMP.match(name))]
+        stamp = max(int(time.time()), max(earlier, default=0) + 1)
+        while True:
+            try:
+                return io.FileIO(self._folder / f"events.out.tfevents.{stamp:010d}.pipectl", "x")
+            except FileExistsError:
+                stamp += 1

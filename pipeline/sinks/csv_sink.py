@@ -19,8 +19,7 @@ from pipeline.formats import csv_text
 from pipeline.registry import register
 from pipeline.sinks.encoder import Encoder, RecordEncoder
 from pipeline.sinks.file_sink import RecordSink
-from pipeline.sinks.json_text import json_value, json_writer
-from pipeline.sinks.rows import fields_of, is_plain
+from pipeline.sinks.rows import fields_of, is_plain, json_value, json_writer
 
 _may_need_mark = re.compile(r'"\W*(?:\d|\Z)|\n').search
 

@@ -1,21 +1,53 @@
-"""What a format gives to the writer of files: rows to a spool, a spool to a file, and back."""
+"""What a file format gives the writer: an `Encoder`, which adds rows to a `Spool` and makes a file of it."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
+import dataclasses
 import gzip
 import itertools
 import shutil
+import zlib
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
 from pipeline.data.columns import Data, rows_of
 from pipeline.data.keys import Keys
 from pipeline.sinks.rows import REFUSALS, flat_columns, refusal
-from pipeline.sinks.spool import Extent, Spool
 
 _BLOCK = 1 << 20
+
+
+@dataclasses.dataclass
+class Extent:
+    """How much a spool holds.
+
+    `size` is what counts towards `part_bytes`, `length` the bytes on disk, and `digest` a checksum that
+    depends on the rows but not on how they were grouped.
+    """
+
+    rows: int = 0
+    size: int = 0
+    length: int = 0
+    digest: int = 0
+
+
+@dataclasses.dataclass
+class Spool:
+    """A file that only grows, so that cutting it gives any of its earlier states."""
+
+    file: IO[bytes]
+    extent: Extent = dataclasses.field(default_factory=Extent)
+
+    def add(self, blob: bytes, rows: int = 0, size: int = 0, witness: bytes | None = None) -> None:
+        """Append `blob`. `witness` stands in for it in the digest, if its bytes depend on the grouping."""
+        self.file.write(blob)
+        extent = self.extent
+        extent.rows += rows
+        extent.size += size
+        extent.length += len(blob)
+        extent.digest = zlib.crc32(blob if witness is None else witness, extent.digest)
 
 
 class Encoder:

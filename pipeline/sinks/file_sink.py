@@ -12,8 +12,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.nodes import Sink, Writer
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.sinks.encoder import Encoder
-from pipeline.sinks.file_writer import FileWriter, reporting
-from pipeline.sinks.place import OutputLocation
+from pipeline.sinks.file_writer import FileWriter, OutputLocation, reporting
 from pipeline.sinks.standard_output import PrintedFile, StreamWriter
 from pipeline.storage.locks import Busy
 

@@ -1,8 +1,8 @@
 """Exactly-once output to files, for any format.
 
-Part `k` is first the spool `k.spool` in the run's own hidden folder, then the finished file `k.ready` there,
-and is renamed into place once a checkpoint covers it. Whichever of the three exists is enough to put the part
-back as it was at any earlier checkpoint. Nothing published is removed before the output is complete.
+Part `k` starts as `k.spool` in a hidden folder of the run's own, becomes the finished file `k.ready` there,
+and is renamed into place once a checkpoint covers it. Any one of the three is enough to put the part back as
+it was at an earlier checkpoint. No published file is removed before the output is complete.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -22,13 +23,82 @@ from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Writer
 from pipeline.errors import CheckpointError, StageError
-from pipeline.sinks.encoder import Encoder
-from pipeline.sinks.place import OutputLocation
-from pipeline.sinks.spool import Extent, Spool
+from pipeline.sinks.encoder import Encoder, Extent, Spool
 from pipeline.storage.atomic import commit, sync
+from pipeline.storage.locks import Lock, check_free
+from pipeline.storage.paths import local_path
 
+_STAGING = ".pipectl"
+_SHARD = r"(?:-(\d{5,})-of-(\d{5,}))?"
 VERSION = 1
 _CHECKPOINTED = "checkpointed"
+
+
+class OutputLocation:
+    """One file, or one shard's part files in a folder. `suffix` is that of parts, such as `.jsonl.gz`."""
+
+    def __init__(self, path: str, suffix: str, shard: tuple[int, int]) -> None:
+        self.shown = path
+        self._path = local_path(path, "the output").resolve()
+        self.single = bool(Path(path).suffix) and not path.endswith(os.sep) and not self._path.is_dir()
+        self.folder = self._path.parent if self.single else self._path
+        self._suffix = suffix
+        self._shard = shard
+        self._stem = "part" if shard[1] == 1 else f"part-{shard[0]:05}-of-{shard[1]:05}"
+        self._format = "." + suffix.split(".")[1]
+        name = self._path.name if self.single else self._stem + self._format
+        self.staging = self.folder / f".{name}{_STAGING}"
+        self._lock: Lock | None = None
+
+    def file(self, index: int) -> Path:
+        return self._path if self.single else self.folder / f"{self._stem}-{index:05}{self._suffix}"
+
+    def existing(self) -> list[Path]:
+        """The files that this output would replace or be confused with. Other shards' parts are not."""
+        if self.single:
+            return [self._path] if self._path.exists() else []
+        pattern = re.compile(rf"part{_SHARD}-\d{{5,}}{re.escape(self._format)}(?:\.gz|\.zst)?")
+        return self._overlapping(pattern)
+
+    def _overlapping(self, pattern: re.Pattern[str]) -> list[Path]:
+        index, count = self._shard
+        return [
+            self.folder / match[0]
+            for match in map(pattern.fullmatch, sorted(os.listdir(self.folder)))
+            if match and (int(match[2] or 1) != count or int(match[1] or 0) == index)
+        ]
+
+    def lock(self) -> bool:
+        """Take the place until `unlock` or the end of the process. Raises `Busy`.
+
+        Returns whether the file system has locks, which some of those on clusters do not.
+        """
+        self._lock = Lock(self.staging / "lock")
+        if not self.single:
+            for other in self._overlapping(
+                re.compile(rf"\.part{_SHARD}{re.escape(self._format + _STAGING)}")
+            ):
+                if other != self.staging:
+                    check_free(other / "lock")
+        return self._lock.enforced
+
+    def lost(self) -> bool:
+        """Whether another run has taken the place over, on a file system without locks."""
+        return self._lock is not None and self._lock.lost()
+
+    def unlock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with contextlib.closing(lock), contextlib.suppress(OSError):
+                if not lock.lost():
+                    (self.staging / "lock").unlink()
+                    self.staging.rmdir()
+
+    def sweep(self, own: Path, unless: str | None = None) -> None:
+        """Remove what other runs left waiting, except the folders that hold a file named `unless`."""
+        for folder in self.staging.iterdir():
+            if folder != own and folder.is_dir() and not (unless and (folder / unless).exists()):
+                shutil.rmtree(folder)
 
 
 @contextlib.contextmanager

@@ -12,8 +12,7 @@ from pipeline.definition.context import Context
 from pipeline.registry import register
 from pipeline.sinks.encoder import Encoder, RecordEncoder
 from pipeline.sinks.file_sink import RecordSink
-from pipeline.sinks.json_text import json_writer
-from pipeline.sinks.rows import is_plain, named
+from pipeline.sinks.rows import is_plain, json_writer, named
 
 
 @register

@@ -19,11 +19,18 @@ from pipeline.data.columns import Data, take
 from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
 from pipeline.errors import DataError
-from pipeline.sinks.arrow_rows import to_arrow
-from pipeline.sinks.arrow_types import Unfit, conform, members, storable, weights, widen, with_zones
-from pipeline.sinks.encoder import Encoder
+from pipeline.sinks.encoder import Encoder, Extent, Spool
+from pipeline.sinks.parquet_columns import (
+    Unfit,
+    conform,
+    members,
+    storable,
+    to_arrow,
+    weights,
+    widen,
+    with_zones,
+)
 from pipeline.sinks.rows import VALUE_FIELD
-from pipeline.sinks.spool import Extent, Spool
 
 GROUP_ROWS = 1 << 17
 GROUP_BYTES = 32 << 20

@@ -1,4 +1,4 @@
-"""What every format does with a row: find its fields, simplify its values, and name the one at fault."""
+"""What the formats share: finding a row's fields, simplifying its values, and naming the one at fault."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import json
+import math
 import os
 import uuid
 from collections.abc import Callable, Mapping
@@ -15,12 +17,15 @@ import numpy as np
 
 from pipeline.data import exact, trees
 from pipeline.data.columns import Columns, Data
+from pipeline.data.exact import restored
 from pipeline.data.keys import Key
 from pipeline.errors import DataError
 
 VALUE_FIELD = "value"
 REFUSALS = (ValueError, TypeError, OverflowError, RecursionError)
 """What encoding raises for a value that the format cannot hold."""
+_REALS = frozenset({np.float16, np.float32, np.float64})
+_INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
 
 
 def named(value: Any) -> dict[Any, Any] | None:
@@ -110,3 +115,57 @@ def refusal(kind: str, row: Any, key: Key, error: Exception, encode: Callable[[A
         else:
             break
     return DataError(f"{trees.field_name(path):.200} cannot be written as {kind}: {error}", key=key)
+
+
+def json_value(value: Any) -> Any:
+    """What stands in JSON for a value that it has no type for. Raises `TypeError` or `ValueError`."""
+    if type(value) in _REALS:
+        return float(value)
+    if type(value) in _INTEGERS:
+        return int(value)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind == "M":
+            times: Any = np.asarray(value)
+            return np.where(np.isnat(times), np.array(None), np.datetime_as_string(times)).tolist()
+        if value.dtype.kind in "mc" or value.dtype == np.longdouble:
+            raise TypeError(f"it is of type {value.dtype}")
+        return restored(value).tolist()
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise ValueError("it holds bytes that are not UTF-8 text; use parquet or msgpack") from None
+    return simpler(value)
+
+
+def json_writer(allow_nan: bool) -> Callable[[Any], str]:
+    """A function that gives a value as one line of JSON. Unless `allow_nan`, NaN is `null`."""
+    encode = json.JSONEncoder(
+        ensure_ascii=False,
+        check_circular=False,
+        allow_nan=allow_nan,
+        separators=(",", ":"),
+        default=json_value,
+    ).encode
+
+    def write(value: Any) -> str:
+        try:
+            return encode(value)
+        except ValueError:
+            return encode(_without_nan(value))
+
+    return write
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, float):
+        if math.isinf(value):
+            raise ValueError(f"JSON has no {value}; allow_nan=True writes it as Python does")
+        return None if math.isnan(value) else value
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return {name: _without_nan(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return _without_nan(json_value(value))

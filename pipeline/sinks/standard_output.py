@@ -12,9 +12,8 @@ from typing import Any
 from pipeline.data.columns import Data, take
 from pipeline.data.keys import Keys
 from pipeline.definition.nodes import Writer
-from pipeline.sinks.encoder import Encoder
+from pipeline.sinks.encoder import Encoder, Spool
 from pipeline.sinks.file_writer import VERSION, check_version, reporting
-from pipeline.sinks.spool import Spool
 
 
 class _StdoutBuffer(io.BytesIO):

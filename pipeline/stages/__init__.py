@@ -6,7 +6,6 @@ from pipeline.registry import provide
 
 if TYPE_CHECKING:
     from pipeline.stages.batching import Batch as batch
-    from pipeline.stages.batching import Unbatch as unbatch
     from pipeline.stages.bucketing import Bucket as bucket
     from pipeline.stages.caching.stage import Cache as cache
     from pipeline.stages.flow import Prefetch as prefetch
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from pipeline.stages.selection import Select as select
     from pipeline.stages.shuffling import ShuffleBuffer as shuffle_buffer
     from pipeline.stages.splitting import Split as split
+    from pipeline.stages.unbatching import Unbatch as unbatch
 
 __all__ = [
     "batch",
@@ -57,6 +57,6 @@ provide(
         "skip": "flow:Skip",
         "split": "splitting:Split",
         "take": "flow:Take",
-        "unbatch": "batching:Unbatch",
+        "unbatch": "unbatching:Unbatch",
     },
 )

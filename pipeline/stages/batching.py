@@ -1,4 +1,4 @@
-"""`batch` and `unbatch`."""
+"""`batch`: stacks items into trees of arrays."""
 
 from __future__ import annotations
 
@@ -12,16 +12,14 @@ import numpy as np
 
 from pipeline.data import batches, columns
 from pipeline.data.batches import Batching
-from pipeline.data.chunk import Chunk, Marks, Position
+from pipeline.data.chunk import Chunk, Position
 from pipeline.data.journal import Journal, JournalEntry
 from pipeline.data.keys import BatchKeys, Keys, join_keys
-from pipeline.data.position import having_read
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Bottleneck, Stage
 from pipeline.definition.options import Duration, Size
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.stages.batch_rows import batch_rows
 
 
 @register
@@ -169,32 +167,3 @@ class Batch(Stage, kind="batch"):
 
 def _sizes_since(journal: Journal, entries: Sequence[JournalEntry]) -> Callable[[int], list[int]]:
     return lambda i: journal.since(entries[i])
-
-
-@register
-class Unbatch(Stage, kind="unbatch"):
-    """Split each batch along its first axis, without its padding. Rows get back the keys that they had."""
-
-    keeps_fields = True
-
-    def batching(self, upstream: Batching | None) -> None:
-        return None
-
-    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
-        """The state in a position is how many rows of the next batch are out."""
-        skip = state or 0
-        for chunk in chunks:
-            if not len(chunk):
-                yield chunk.with_state(context.name, lambda _, skip=skip: skip)  # type: ignore[misc]
-            for i, batch in enumerate(chunk.rows()):
-                data, keys = batch_rows(batch, chunk.keys[i], context.batching)
-                yield Chunk(data, keys, _row_marks(context.name, chunk.marks, i, len(data))).slice(
-                    skip, len(data)
-                )
-                skip = 0
-
-
-def _row_marks(name: str, marks: Marks, batch: int, rows: int) -> Marks:
-    return lambda i: (
-        having_read({**marks(batch), name: i}, marks(batch + 1)) if i < rows else marks(batch + 1)
-    )

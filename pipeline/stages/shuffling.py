@@ -1,4 +1,4 @@
-"""Shuffling a stream through a buffer."""
+"""`shuffle_buffer`: shuffles a stream through a buffer of bounded size."""
 
 from __future__ import annotations
 
@@ -8,23 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data import columns, randomness
+from pipeline.data import columns, exact, randomness, trees
 from pipeline.data.chunk import Chunk
-from pipeline.data.columns import Data
+from pipeline.data.columns import Columns, Data, objects, rows_of
 from pipeline.data.keys import NO_KEYS
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Stage
 from pipeline.definition.options import Size
 from pipeline.registry import register
-from pipeline.stages.slots import Slots
-from pipeline.stages.weights import weigh
 from pipeline.stages.window import Holding, Numbers, Window
+from runners import size_of
 
 _ROUNDS_PER_BUFFER = 4
 _OLDEST_IN_BUFFERS = 4
 _CHUNK_ITEMS = 8192
 _CHUNK_BYTES = 4 << 20
 _GOLDEN = 0x9E3779B97F4A7C15
+Array = np.ndarray[Any, Any]
+_SCALAR_BYTES = 8
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 
 @register
@@ -161,3 +163,106 @@ def _ranks(numbers: Numbers, salt: int, round: int) -> Numbers:
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
     return np.asarray((mixed ^ (mixed >> 31)) >> 1).view(np.int64)
+
+
+class Slots:
+    """Room for up to `limit` items, allocated as needed. They stay in columns while their fields match."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._store = Columns(objects([]), 0)
+        self._layout: list[Any] | None = None
+        self._free: Array = np.arange(0)
+
+    def put(self, data: Data) -> Array:
+        """Store the items, and return their slots."""
+        layout = _layout(data)
+        if not len(self._store) and isinstance(data, Columns):
+            self._store, self._layout = data.take(np.arange(0)), layout
+        elif self._layout is not None and layout != self._layout:
+            self._hold_rows()
+        if len(self._free) < len(data):
+            self._grow(len(data) - len(self._free))
+        slots, self._free = self._free[: len(data)], self._free[len(data) :]
+        if self._layout is None or not isinstance(data, Columns):
+            self._store.tree[slots] = objects(rows_of(data))
+            return slots
+        incoming = (leaf for _, leaf in trees.leaves(data.tree))
+
+        def write(stored: Array) -> Array:
+            leaf = next(incoming)
+            stored = _masked_like(leaf, stored)
+            stored[slots] = leaf
+            return stored
+
+        self._store.tree = trees.map_leaves(write, self._store.tree)
+        return slots
+
+    def pop(self, slots: Array) -> Data:
+        """Take out the items in `slots`."""
+        taken = self._store.take(slots)
+        self._free = np.concatenate([self._free, slots])
+        for _, leaf in trees.leaves(self._store.tree):
+            if leaf.dtype.kind == "O":
+                leaf[slots] = None
+        return taken if self._layout is not None else taken.rows()
+
+    def _hold_rows(self) -> None:
+        used = np.setdiff1d(np.arange(len(self._store)), self._free)
+        rows = np.empty(len(self._store), object)
+        rows[used] = objects(self._store.take(used).rows())
+        self._store, self._layout = Columns(rows, len(rows)), None
+
+    def _grow(self, least: int) -> None:
+        old = len(self._store)
+        new = max(old + least, min(2 * old, self._limit))
+
+        def longer(leaf: Array) -> Array:
+            grown = np.empty_like(np.ma.getdata(leaf), order="C", shape=(new, *leaf.shape[1:]))
+            grown = _masked_like(leaf, grown)
+            grown[:old] = leaf
+            return grown
+
+        self._store = Columns(trees.map_leaves(longer, self._store.tree), new)
+        self._free = np.concatenate([self._free, np.arange(old, new)])
+
+
+def _masked_like(leaf: Array, store: Array) -> Array:
+    """`store`, able to hold the missing cells of `leaf`."""
+    masked = isinstance(leaf, np.ma.MaskedArray) and not isinstance(store, np.ma.MaskedArray)
+    return store.view(np.ma.MaskedArray) if masked else store
+
+
+def _layout(data: Data) -> list[Any] | None:
+    if not isinstance(data, Columns):
+        return None
+    return [type(data.tree), *((path, exact.form(leaf)) for path, leaf in trees.leaves(data.tree))]
+
+
+def weigh(data: Data) -> np.ndarray[Any, Any]:
+    """Each item's bytes: the same as a row or in columns, and whatever its neighbours are."""
+    if not isinstance(data, Columns):
+        return np.fromiter(map(_weight, data), np.int64, len(data))
+    total = np.zeros(len(data), np.int64)
+    for _, leaf in trees.leaves(data.tree):
+        if leaf.dtype.kind not in "biufcmM":
+            total += weigh(Columns(leaf, len(data)).rows())
+        else:
+            total += _SCALAR_BYTES if leaf.ndim == 1 else leaf[:1].nbytes
+    return total
+
+
+def _weight(item: Any) -> int:
+    kind = type(item)
+    if kind in _SCALARS:
+        return _SCALAR_BYTES
+    if kind is dict:
+        return sum(map(_weight, item.values()))
+    if isinstance(item, str | bytes):
+        return len(item)
+    if isinstance(item, np.generic):
+        return _SCALAR_BYTES
+    if isinstance(item, np.ndarray) and item.dtype.kind != "O":
+        return item.nbytes
+    fields = trees.children(item)
+    return size_of(item) if fields is None else sum(map(_weight, fields.values()))

@@ -182,7 +182,7 @@ def test_gradcheck(pipectl, project, words, status, text):
 def test_a_function_that_is_differentiated_for_gradcheck_runs_once():
     import jax
 
-    from pipeline.cli.gradient_rules import keeping_rules
+    from pipeline.cli.commands.gradcheck import keeping_rules
 
     calls = []
 

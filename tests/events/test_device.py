@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pipeline.events import EventLog, Histogram, read_events
-from pipeline.events.jaxpr import jaxpr_nodes
+from pipeline.events.graphs import jaxpr_nodes
 
 pytestmark = pytest.mark.device
 

@@ -23,7 +23,7 @@ from pipeline.config.loader import build
 from pipeline.config.tree import Origin, Scalar, YamlMapping
 from pipeline.data import trees
 from pipeline.errors import did_you_mean
-from pipeline.sinks.json_text import json_value
+from pipeline.sinks.rows import json_value
 from pipeline.sources.file_source import source_for
 from pipeline.sources.filesystem.data_file import without_secrets
 

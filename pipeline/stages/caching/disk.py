@@ -1,177 +1,220 @@
-"""A cache in one file, named by the fingerprint of what made it.
+"""A cache on disk: the fingerprint that names its file, and the checks that the file is still up to date.
 
-The file is `MAGIC` and the version (u32); the records; an index of where each record starts, and where the
-last one ends (u64 each); the notes; the number of records and the start of the index (u64 each), and the
-notes' CRC-32 (u32); and `MAGIC` again. A record is its CRC-32C (u32) and its msgpack bytes. Numbers are
-little-endian. It is written under another name, and renamed once it is complete and durable.
+A stale cache would give wrong data in silence, so any doubt leads to a rebuild.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
+import glob
+import hashlib
 import os
-import shutil
-import struct
-import tempfile
-import zlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import google_crc32c
-import msgpack
+from pipeline.checkpoint.contents import Contents
+from pipeline.checkpoint.fingerprint.code import Code, Fingerprint
+from pipeline.checkpoint.fingerprint.data import InMemory
+from pipeline.checkpoint.fingerprint.paths import (
+    file_digest,
+    file_stamp,
+    files_being_written,
+    paths_in_folders,
+    possible_paths,
+)
+from pipeline.checkpoint.fingerprint.walker import Policy, digest
+from pipeline.checkpoint.secrets import without_credentials
+from pipeline.data.columns import Data
+from pipeline.data.keys import Index, Keys
+from pipeline.definition.context import Context, LeftOut
+from pipeline.definition.declaration import Declaration
+from pipeline.definition.nodes import Definition
+from pipeline.stages.caching.file import LEFT_OUT, READ, DiskStore, NotesFile, left_out
+from pipeline.storage.paths import local_path
 
-from pipeline.data.columns import Data, rows_of
-from pipeline.data.keys import Index, Keys, as_array
-from pipeline.errors import DataError, StageError
-from pipeline.stages.caching.notes import NotesFile
-from pipeline.stages.caching.records import CacheRecordEncoder, PackedKeys, decode
-from pipeline.storage.atomic import commit
-from pipeline.storage.locks import Busy, flock
-
-MAGIC = b"pipectl cache\n"
-VERSION = 2
-_HEAD = MAGIC + struct.pack("<I", VERSION)
-_FOOT = struct.Struct(f"<2QI{len(MAGIC)}s")
-_OFFSET = struct.Struct("<Q")
-_SPAN = struct.Struct("<2Q")
-_FETCH_BYTES = 4 << 20
+_SMALL_BYTES = 16 << 20
+_STORE_URL = re.compile(r"(?!https?:)([a-zA-Z][\w+.:-]*)://\S")
+_FILE_NAME = re.compile(r"\.\w{1,12}$")
+_NAMES_A_FOLDER = re.compile(r"(?i)dir|folder|root|path")
 
 
-class DiskStore:
-    """`length` is `None` until the file is there. Memory does not grow with the number of records."""
+class StoredCache:
+    """`find` must be called first. The file `is_provisional` if an outage kept records out of it: then it
+    serves the run that filled it and that run's resumes, and any other run fills it again.
+    """
 
-    def __init__(self, path: Path, journal: NotesFile) -> None:
-        self.path = path
-        self._journal = journal
-        self.length: int | None = None
-        self._file = -1
-        self._index_at = 0
-        self._notes = range(0)
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            self._open(os.open(path, os.O_RDONLY))
+    def __init__(self, declared: Declaration, folder: Any, context: Context) -> None:
+        self._declared = declared
+        self._folder = local_path(folder, "a cache")
+        self._context = context
+        self.journal = NotesFile.in_folder(self._folder)
+        self.is_provisional = False
+        self._left_out: list[LeftOut] | None = None
+        context.watch_left_out(self._note_left_out)
 
-    def _open(self, file: int) -> None:
-        self._file = file
-        size = os.fstat(file).st_size - _FOOT.size
-        foot = os.pread(file, _FOOT.size, size) if size > 0 else bytes(_FOOT.size)
-        count, self._index_at, expected, magic = _FOOT.unpack(foot)
-        self._notes = range(self._index_at + (count + 1) * _OFFSET.size, size, _FETCH_BYTES)
-        is_ours = magic == MAGIC and os.pread(file, len(_HEAD), 0) == _HEAD and self._notes.start <= size
-        if (
-            is_ours
-            and functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), self._note_bytes(), 0) == expected
-        ):
-            self.length = count
-        else:
-            # A copy that was cut short, say. It is as good as absent, and the next filling replaces it.
-            self.close()
+    def _note_left_out(self, record: LeftOut) -> None:
+        self.journal.note_left_out(record, self._context.redact(record.error.message))
 
-    def _note_bytes(self) -> Iterator[bytes]:
-        for start in self._notes:
-            yield os.pread(self._file, min(_FETCH_BYTES, self._notes.stop - start), start)
+    def find(self, upstream: Definition, facts: Mapping[str, Any], version: str | int | None) -> None:
+        key = self._key = CacheKey(upstream, {**facts, "#version": version}, self._folder, self._context)
+        if key.unknown and version is None:
+            raise self._declared.refuse(
+                f"cannot tell when it is out of date, because {key.unknown[0]}, which cannot be "
+                "fingerprinted; give the cache a version, and change that whenever this data changes",
+                "version",
+            )
+        self._store = DiskStore(self._folder / f"{key.name}.cache", self.journal)
+        self._left_out = []
+        for note in self._store.notes() if self.length is not None else ():
+            self._context.check()
+            if note[0] == LEFT_OUT:
+                self._left_out.append(left_out(note, self._store.path))
+                self.is_provisional |= note[-1]
+            elif key.stamp(note[1]) != note[2]:
+                self._store.close()
+                break
 
-    def notes(self) -> Iterator[list[Any]]:
-        """What the journal held when the filling ended."""
-        unpacker = msgpack.Unpacker(unicode_errors="surrogateescape")
-        for piece in self._note_bytes():
-            unpacker.feed(piece)
-            yield from unpacker
+    def take_up(self, resumed_length: int | None, listeners: Iterable[Callable[[str], None]]) -> None:
+        """Before the first reading: count what the file lacks as this run's, or else give the file up.
+
+        `listeners` are told of the files that it was made from, as if they were read again.
+        """
+        records, self._left_out = self._left_out, None
+        if records is None or self.length is None:
+            return
+        if (self.is_provisional and resumed_length != self.length) or not self._context.repeat(records):
+            self._store.close()
+            return
+        for tell in listeners:
+            for note in self._store.notes():
+                if note[0] == READ:
+                    tell(note[1])
+
+    @property
+    def length(self) -> int | None:
+        return self._store.length
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[Callable[[Data, Keys], None]]:
-        folder, encoder = self.path.parent, CacheRecordEncoder()
-        journal = self._journal
-        with contextlib.ExitStack() as cleanup:
-            with self._writing():
-                folder.mkdir(parents=True, exist_ok=True)
-                _remove_abandoned(folder)
-                file = journal.draft.open("x+b")
-                cleanup.callback(_close_draft, file)
-                cleanup.callback(journal.discard)
-                # The lock tells other runs that this file is in use.
-                flock(file.fileno())
-                index = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))
-                file.write(_HEAD)
-                file.flush()
-
-            def add(data: Data, keys: Keys) -> None:
-                records = [*map(encoder.encode, rows_of(data), keys)]
-                starts = itertools.accumulate(
-                    [4 + len(record) for record in records[:-1]], initial=file.tell()
-                )
-                with self._writing():
-                    index.write(b"".join(map(_OFFSET.pack, starts)))
-                    for record in records:
-                        file.write(_checksum(record))
-                        file.write(record)
-
+        stamps = {path: self._key.stamp(path) for path in self._key.inputs}
+        with self._store.filling() as add:
             yield add
-            with self._writing():
-                count = index.tell() // _OFFSET.size
-                index.write(_OFFSET.pack(index_at := file.tell()))
-                index.seek(0)
-                shutil.copyfileobj(index, file)
-                checksum = 0
-                with journal.path.open("a+b") as notes:
-                    notes.seek(0)
-                    while piece := notes.read(_FETCH_BYTES):
-                        checksum = zlib.crc32(piece, checksum)
-                        file.write(piece)
-                file.write(_FOOT.pack(count, index_at, checksum, MAGIC))
-                file.flush()
-                commit(journal.draft, self.path)
-            # Not by its name: another run may replace it at once, with a file that lacks other records.
-            self._open(os.dup(file.fileno()))
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StageError(f"cannot write the cache in {self.path.parent}: {error.strerror}") from error
+            for path, stamp in stamps.items():
+                # What changed meanwhile is the functions' own output, such as a log.
+                if stamp is not None and self._key.stamp(path) == stamp:
+                    self.journal.add([READ, path, stamp])
+        self.is_provisional = False
 
     def fetch(self, index: Index) -> tuple[Data, Keys]:
-        """The records at the start of `index`: at least one, and no more once they are large."""
-        items, keys, room = [], [], _FETCH_BYTES
-        for number in as_array(index).tolist():
-            span = os.pread(self._file, _SPAN.size, self._index_at + number * _OFFSET.size)
-            start, stop = _SPAN.unpack(span) if len(span) == _SPAN.size else (0, 0)
-            stored = os.pread(self._file, stop - start, start) if start < stop <= self._index_at else b""
-            record = stored[4:]
-            if stored[:4] != _checksum(record):
-                raise DataError(
-                    f"record {number} of {self.path} is damaged; delete the file to have it rebuilt"
-                )
-            item, key = decode(record)
-            items.append(item)
-            keys.append(key)
-            room -= len(record)
-            if room < 0:
-                break
-        return items, PackedKeys(keys)
+        return self._store.fetch(index)
 
     def close(self) -> None:
-        if self._file >= 0:
-            os.close(self._file)
-        self._file, self.length = -1, None
+        self._store.close()
 
 
-def _checksum(record: bytes) -> bytes:
-    return int(google_crc32c.value(record)).to_bytes(4, "little")
+class CacheKey:
+    """`name` is the digest. `unknown` says what could not be fingerprinted.
+
+    `inputs` are the paths that the code and the items mention. Unlike those in `args`, which are part of
+    the name, they may turn out to be the functions' output.
+    """
+
+    def __init__(
+        self, pipeline: Definition, facts: Mapping[str, Any], folder: Path, context: Context
+    ) -> None:
+        self._context = context
+        self._own_folders = [os.path.realpath(each) for each in (folder, context.run_dir) if each]
+        self._outputs = files_being_written()
+        self.unknown: list[str] = []
+        self.inputs: list[str] = []
+        described = [[name, self._fact(name, facts[name])] for name in sorted(facts)]
+        self.name = digest([described, [*_source_paths(pipeline)], context.order_version]).hex()
+
+    def _fact(self, name: str, value: Any) -> Any:
+        self._context.check()
+        if isinstance(value, InMemory):
+            # As an argument, since all the texts of those are gathered.
+            return self._code(Code(name.rpartition(".")[0], {}, {"items": value.data}), is_data=True)
+        if isinstance(value, Code):
+            return self._code(value, is_data=False)
+        return value.signature() if isinstance(value, Contents) else value
+
+    def _code(self, code: Code, is_data: bool) -> list[Any]:
+        fingerprint = Fingerprint(code, Policy.CACHE)
+        args = {
+            name if is_data else f"args.{name}": fingerprint.args[name] for name in sorted(fingerprint.args)
+        }
+        described: list[Any] = [sorted(fingerprint.initial_state())]
+        for label, part in (fingerprint.parts | args).items():
+            described.append([label, part.digest()])
+            self.unknown += [f'{label.strip("<>")} of "{code.stage}" holds a {kind}' for kind in part.unknown]
+            for path in possible_paths(part.texts):
+                if not is_data and self._is_output(path):
+                    continue
+                if label in args and not is_data:
+                    described.append(self._named_in_args(path, label, code.stage))
+                elif _FILE_NAME.search(path) or (label not in args and self._is_data_folder(path)):
+                    self.inputs.append(path)
+        if not is_data:
+            texts = fingerprint.texts()
+            found = [*paths_in_folders(texts), *_folders_of_patterns(texts)]
+            found = [path for path in found if os.path.isfile(path) or self._is_data_folder(path)]
+            self.inputs += [path for path in found if not self._is_output(path)]
+        return described
+
+    def _is_output(self, path: str) -> bool:
+        return os.path.isfile(path) and os.path.realpath(path) in self._outputs
+
+    def _is_data_folder(self, path: str) -> bool:
+        """A folder that holds the project or the cache is mentioned for other reasons than to read it all."""
+        if not os.path.isdir(path):
+            return False
+        inside = os.path.join(os.path.realpath(path), "")
+        return not any(f"{each}{os.sep}".startswith(inside) for each in (os.getcwd(), *self._own_folders))
+
+    def _named_in_args(self, path: str, label: str, stage: str) -> Any:
+        if url := _STORE_URL.match(path):
+            self.unknown.append(f'{label} of "{stage}" names data at {url[1]}://')
+            return None
+        if not path.strip("./") and not _NAMES_A_FOLDER.search(label):
+            return None  # It is a separator.
+        if glob.has_magic(path) and _FILE_NAME.search(path) and not os.path.exists(path):
+            return [[match, self.stamp(match)] for match in sorted(glob.iglob(path, recursive=True))]
+        stamp = self.stamp(path)
+        return file_digest(path) if isinstance(stamp, list) and stamp[0] <= _SMALL_BYTES else stamp
+
+    def stamp(self, path: str) -> Any:
+        """What changes when the file, or any file in the folder, does. `None` if there is neither."""
+        if (stamp := file_stamp(path)) or not os.path.isdir(path):
+            return stamp and list(stamp)
+        summed, seen = hashlib.sha256(), set(self._own_folders)
+        for folder, folders, names in os.walk(path, followlinks=True):
+            self._context.check()
+            is_of_a_run = folder != path and "lock" in names and "checkpoints" in folders
+            if (real := os.path.realpath(folder)) in seen or is_of_a_run:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+            for file in (os.path.join(folder, name) for name in sorted(names)):
+                summed.update(ascii((file[len(path) :], file_stamp(file))).encode())
+        return summed.digest()
 
 
-def _close_draft(file: IO[bytes]) -> None:
-    """On a full disk, closing would fail again to write what is in the buffer."""
-    with contextlib.suppress(OSError):
-        file.close()
+def _folders_of_patterns(texts: list[str]) -> Iterator[str]:
+    """The folder of a glob, of a template such as `images/{}.png`, or of the start of an f-string."""
+    for path in possible_paths(text for text in texts if os.sep in text):
+        start = re.split(r"[*?{%]", path)[0]
+        if (start != path or not _FILE_NAME.search(path)) and not os.path.exists(path):
+            yield os.path.dirname(start)
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """Remove what killed runs left. A file is locked before it is written, so an empty one may be in use."""
-    for path in folder.glob(f"*{'[0-9a-f]' * 32}.*.partial"):
-        with contextlib.suppress(OSError, Busy), open(path, "rb+") as file:
-            if os.fstat(file.fileno()).st_size and flock(file.fileno()):
-                NotesFile(path).discard()
+def _source_paths(pipeline: Definition) -> Iterator[str]:
+    """The items, and their keys, name their files."""
+    paths = getattr(pipeline.source, "path", ())
+    for path in [paths] if isinstance(paths, str) else paths:
+        yield without_credentials(str(path)).removeprefix(os.getcwd() + os.sep)
+    for inner in pipeline.source.inputs():
+        yield from _source_paths(inner)

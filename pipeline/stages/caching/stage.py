@@ -23,8 +23,8 @@ from pipeline.errors import StageError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import leaves_rest_unread
 from pipeline.stages.batching import Batch
+from pipeline.stages.caching.disk import StoredCache
 from pipeline.stages.caching.memory import MemoryStore
-from pipeline.stages.caching.stored import StoredCache
 from runners import size_of
 
 _BLOCK_ITEMS = 8192

@@ -1,21 +1,55 @@
-"""The rows of a batch, in whatever form a function has left it: arrays, lists, constants or a table."""
+"""`unbatch`: splits a batch into rows, in whatever form a function left it: arrays, lists or a table."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
 from pipeline.data import batches, trees
 from pipeline.data.batches import Batching
+from pipeline.data.chunk import Chunk, Marks
 from pipeline.data.columns import Columns, objects
 from pipeline.data.copies import derives
 from pipeline.data.keys import Key, Keys
+from pipeline.data.position import having_read
+from pipeline.definition.context import Context
+from pipeline.definition.nodes import Stage
 from pipeline.errors import DataError
+from pipeline.registry import register
 from pipeline.sources.objects.adapters import without_table
 
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
+
+
+@register
+class Unbatch(Stage, kind="unbatch"):
+    """Split each batch along its first axis, without its padding. Rows get back the keys that they had."""
+
+    keeps_fields = True
+
+    def batching(self, upstream: Batching | None) -> None:
+        return None
+
+    def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
+        """The state in a position is how many rows of the next batch are out."""
+        skip = state or 0
+        for chunk in chunks:
+            if not len(chunk):
+                yield chunk.with_state(context.name, lambda _, skip=skip: skip)  # type: ignore[misc]
+            for i, batch in enumerate(chunk.rows()):
+                data, keys = batch_rows(batch, chunk.keys[i], context.batching)
+                yield Chunk(data, keys, _row_marks(context.name, chunk.marks, i, len(data))).slice(
+                    skip, len(data)
+                )
+                skip = 0
+
+
+def _row_marks(name: str, marks: Marks, batch: int, rows: int) -> Marks:
+    return lambda i: (
+        having_read({**marks(batch), name: i}, marks(batch + 1)) if i < rows else marks(batch + 1)
+    )
 
 
 def is_one_row(batch: Any) -> bool:
