@@ -1,4 +1,4 @@
-"""The owner of a group of runners: it starts them, stops them and answers for their errors."""
+"""The coordinator, which starts runners, stops them and answers for their errors."""
 
 from __future__ import annotations
 
@@ -16,14 +16,18 @@ from typing import Any, NamedTuple, Protocol, Self
 import anyio
 
 from runners.jax_settings import JaxSettings
-from runners.loop import SIGNAL_SECONDS, Loop, as_in_a_task
-from runners.own_loop import OwnLoop
+from runners.loop import SIGNAL_SECONDS, Loop, OwnLoop, as_in_a_task
 
 logger = logging.getLogger("runners")
 
 
 class Straggler(NamedTuple):
-    """A runner that was still going a grace period after it was cancelled."""
+    """A runner that was still going a grace period after it was cancelled.
+
+    Attributes:
+        name: The runner's name.
+        stack: Where it was, as a traceback shows it.
+    """
 
     name: str
     stack: str
@@ -77,18 +81,31 @@ class Runner:
 
 
 class Coordinator:
-    """Runs runners for the length of an `async with` block, and leaves none behind.
+    """Owns tasks and threads for the length of an `async with` or `with` block, and leaves none behind.
 
-    Its cancellation covers the runners, never the block, whose exceptions pass through unwrapped. Leaving the
-    block cancels what still runs. A runner that outlasts its cancellation by `grace` seconds is logged with
-    its stack and listed in `stragglers`; a thread is then abandoned.
+    Leaving the block cancels what still runs. The cancellation covers the runners and never the block,
+    whose own exceptions pass through unwrapped. One task enters and leaves the block; any task or thread may
+    call the methods. Under a plain `with`, tasks run on a loop in another thread. Every thread has the JAX
+    contexts that held where the block was entered.
 
-    The first failure stops the producers and is `error`; later ones are in its `others`. It is raised on
-    leaving the block, unless a consumer already got it. An exception of a type in `clean_stop` only requests
-    a stop. One task enters and leaves the block; any task or thread may call the methods.
+    The first failure stops the producers and becomes `error`; later ones are in its `others`. It is raised
+    on leaving the block, unless a consumer already got it.
 
-    A plain `with` works too. Tasks then run on a loop in another thread. Every thread has the JAX contexts
-    that held where the block was entered.
+    Args:
+        grace: The seconds that a cancelled runner has to end. After that it is logged with its stack and
+            listed in `stragglers`, and a thread is abandoned.
+        clean_stop: The types of exception that only request a stop when a runner raises them.
+
+    Example:
+        from runners import Coordinator, Queue, QueueRunner
+
+        def numbers():
+            yield from range(5)
+
+        with Coordinator() as coordinator:
+            queue = Queue(capacity=2)
+            coordinator.start(QueueRunner(queue, [numbers]))
+            assert list(queue) == [0, 1, 2, 3, 4]
     """
 
     def __init__(self, *, grace: float = 5.0, clean_stop: tuple[type[BaseException], ...] = ()) -> None:
@@ -151,7 +168,8 @@ class Coordinator:
         if self._loop is not None:
             raise RuntimeError("a Coordinator is entered once")
         self._jax_settings = JaxSettings.of_this_thread()
-        self._loop, self._open = loop, True
+        self._loop = loop
+        self._open = True
 
     def _next_or_close(self) -> Runner | None:
         with self._lock:
@@ -183,7 +201,7 @@ class Coordinator:
         return self._cancelled.is_set()
 
     def start(self, runner: Runner | Iterable[Runner]) -> None:
-        """Start a `TaskRunner`, a `ThreadRunner` or a `QueueRunner`."""
+        """Start `runner`: a `TaskRunner`, a `ThreadRunner` or a `QueueRunner`. Call it inside the block."""
         with self._lock:
             if not self._open:
                 raise RuntimeError("runners start inside the Coordinator's `async with` block")
@@ -208,7 +226,11 @@ class Coordinator:
             buffer.cancel()
 
     def request_stop(self, error: BaseException | None = None) -> None:
-        """Stop the producers and let the queues drain. Consumers then get `error`, if one is given."""
+        """Stop the producers and let the queues drain.
+
+        Args:
+            error: What the consumers get after the last item, in place of a normal end.
+        """
         with self._lock:
             if error is not None and not isinstance(error, self._clean_stop):
                 self._record(error)
@@ -240,7 +262,7 @@ class Coordinator:
         self._end(discard=True)
 
     def sleep_blocking(self, seconds: float) -> bool:
-        """Sleep in a thread, but wake on cancellation. Returns whether the whole time passed."""
+        """Sleep for `seconds` in a thread, but wake on cancellation. Returns whether all the time passed."""
         return not self._cancelled.wait(seconds)
 
     async def join(self, runner: Runner | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Feeding JAX devices. JAX is imported only when a `DeviceWorker` is made."""
+"""The device worker, which keeps JAX devices busy. JAX is imported only when one is made."""
 
 from __future__ import annotations
 
@@ -14,11 +14,22 @@ _SLOW_SECONDS = 0.01
 
 
 class DeviceWorker:
-    """The devices of one platform, and a short queue of the computations in flight on them.
+    """Launches computations on the devices of one platform, and keeps only a few in flight.
 
-    `platform` is "cuda", "tpu" or "cpu", and by default the best there is; `LookupError` says that there is
-    no such device. Making one and calling it block, so give it a thread. `on_launch`, if set, is given each
-    computation's token and the `perf_counter` time of its launch.
+    Making one and calling it block, so give it a thread. Its `devices` are JAX's. If its `on_launch` is set,
+    it is called with each computation's token and the `perf_counter` time of the launch.
+
+    Args:
+        platform: "cuda", "tpu" or "cpu". By default it is the best there is. `LookupError` says that there
+            is no such device.
+
+    Example:
+        from runners import DeviceWorker
+
+        worker = DeviceWorker("cpu")
+        for number in range(4):
+            result = worker.launch(jax.jit(jnp.square), number)
+            worker.throttle()
     """
 
     def __init__(self, platform: str | None = None) -> None:
@@ -39,7 +50,13 @@ class DeviceWorker:
     def launch(
         self, function: Callable[..., T], *args: Any, token: Callable[[T], Any] = lambda out: out
     ) -> T:
-        """Call a jitted function without waiting. `token` picks an output that will not be donated."""
+        """Call a jitted function, and return its result without waiting for the device.
+
+        Args:
+            function: What to call.
+            *args: Its arguments.
+            token: Picks from the result an output to wait on, which must not be donated to a later call.
+        """
         result = function(*args)
         self._in_flight.append(token(result))
         self.announce(self._in_flight[-1])

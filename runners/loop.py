@@ -1,4 +1,4 @@
-"""Reaching an event loop from another thread without waiting for it."""
+"""Event loops as other threads see them: the caller's, or one that a coordinator starts for itself."""
 
 from __future__ import annotations
 
@@ -7,16 +7,22 @@ import contextvars
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import anyio
 import anyio.lowlevel
+
+from runners.jax_settings import JaxSettings
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
 
 SIGNAL_SECONDS = 0.2
 """The longest that the main thread sleeps at a time, since a signal to another thread cannot wake it."""
 
 
 class Loop:
-    """The running asyncio or trio loop.
+    """A handle on the running asyncio or trio loop, which any thread can call without waiting.
 
     `anyio.from_thread` blocks until the loop has run the call, which would tie every worker to a busy loop.
     """
@@ -34,6 +40,55 @@ class Loop:
         else:
             with contextlib.suppress(RuntimeError):
                 self._schedule(self._context.copy().run, function, *args)
+
+
+class OwnLoop:
+    """An event loop in a thread of its own, for a coordinator that was entered with a plain `with`.
+
+    It starts at the first call, so a program with no async work pays nothing for it.
+    """
+
+    group: TaskGroup
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._loop: Loop | None = None
+        self._early: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+        self._closed = False
+        self._thread: threading.Thread | None = None
+        self._jax_settings = JaxSettings.of_this_thread()
+
+    def call(self, function: Callable[..., object], *args: Any) -> None:
+        with self._lock:
+            if self._loop is None:
+                self._early.append((function, args))
+                if self._thread is None and not self._closed:
+                    self._thread = threading.Thread(target=self._run, name="pipectl loop", daemon=True)
+                    self._thread.start()
+                return
+        self._loop.call(function, *args)
+
+    def _run(self) -> None:
+        with self._jax_settings.applied():
+            anyio.run(self._serve)
+
+    async def _serve(self) -> None:
+        self._closing = anyio.Event()
+        async with anyio.create_task_group() as self.group:
+            with self._lock:
+                self._loop = Loop()
+            for function, args in self._early:
+                function(*args)
+            self._early.clear()
+            await self._closing.wait()
+
+    def close(self, wait: bool) -> None:
+        """The loop ends once its tasks have."""
+        with self._lock:
+            self._closed = True
+            self.call(lambda: self._closing.set())
+        if wait and self._thread is not None:
+            self._thread.join()
 
 
 @contextlib.contextmanager

@@ -34,6 +34,18 @@ class QueueClosed(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class QueueStatistics:
+    """A queue at one moment.
+
+    Attributes:
+        items: The number of items that it holds.
+        bytes: Their estimated size.
+        capacity: The most items that it may hold.
+        max_bytes: The most bytes that it may hold.
+        waiting_to_put: The number of tasks and threads that wait for room.
+        waiting_to_get: The number of those that wait for an item.
+        closed: Whether it has been closed.
+    """
+
     items: int
     bytes: int
     capacity: int
@@ -44,11 +56,24 @@ class QueueStatistics:
 
 
 class Queue(Generic[T]):
-    """First in, first out, holding at most `capacity` items and `max_bytes` bytes.
+    """A first-in, first-out queue with limits on its items and its bytes.
 
-    An empty queue admits any one item, however large. `count` says how many items an entry stands for.
-    Any task, on any loop, and any thread may use it. A `put` that is cancelled has added nothing, and a
-    `get` that is cancelled has taken nothing.
+    Any task, on any loop, and any thread may use it, and may iterate it with `async for` or `for`. A `put`
+    that is cancelled has added nothing, and a `get` that is cancelled has taken nothing.
+
+    Args:
+        capacity: The most items that it holds.
+        max_bytes: The most bytes that it holds, as `size_of` estimates them. An empty queue admits any one
+            item, however large.
+        count: A function that says how many items an entry stands for, such as `len`. By default, one.
+
+    Example:
+        from runners import Queue
+
+        queue = Queue(capacity=8)
+        queue.put_blocking("a")
+        queue.close()
+        assert list(queue) == ["a"]
     """
 
     def __init__(
@@ -56,7 +81,8 @@ class Queue(Generic[T]):
     ) -> None:
         if capacity < 1 or max_bytes < 1:
             raise ValueError(f"capacity and max_bytes must be at least 1, not {capacity} and {max_bytes}")
-        self._capacity, self._max_bytes, self._count = capacity, max_bytes, count
+        self._capacity, self._max_bytes = capacity, max_bytes
+        self._count = count
         self._entries: collections.deque[tuple[T, int, int]] = collections.deque()
         self._items = self._bytes = 0
         self._getters: collections.deque[_Wake] = collections.deque()
@@ -76,18 +102,21 @@ class Queue(Generic[T]):
 
     @property
     def closed(self) -> bool:
+        """Whether the queue takes no more items."""
         return self._closed
 
     @property
     def cancelled(self) -> bool:
+        """Whether the queue was closed by `cancel`, which discarded its items."""
         return self._cancelled
 
     @property
     def cause(self) -> BaseException | None:
-        """What the queue was closed with."""
+        """The error that the queue was closed with, if any."""
         return self._cause
 
     def statistics(self) -> QueueStatistics:
+        """What the queue holds now, and how many wait for it."""
         with self._lock:
             waiting = len(self._putters), len(self._getters)
             return QueueStatistics(

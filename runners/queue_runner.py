@@ -1,4 +1,4 @@
-"""Producers that fill one queue."""
+"""Producers that fill one bounded queue, and close it when the last of them has exited."""
 
 from __future__ import annotations
 
@@ -17,12 +17,35 @@ T = TypeVar("T")
 
 
 class QueueRunner(Generic[T]):
-    """Puts what each producer yields into `queue`, which closes when its last producer has exited.
+    """Runs producers that put what they yield into one queue, which closes when the last has exited.
 
-    An async generator function runs in a task, and a plain one in a thread. A producer that fails closes the
-    queue with its error and cancels the producers upstream of it. On a stop, a producer that has read from
-    another runner's queue goes on until that queue has drained. Nothing that a producer has yielded is lost
-    to a stop, so the queue may then hold one item a producer over its capacity.
+    A producer that fails closes the queue with its error, and cancels the producers upstream of it. On a
+    stop, a producer that has read from another runner's queue goes on until that queue has drained, and the
+    others are cancelled. Nothing that a producer has yielded is lost to a stop, so the queue may then be
+    over its capacity by one item for each producer.
+
+    Args:
+        queue: The queue to fill.
+        producers: Generator functions without arguments. An async one runs in a task, and a plain one in a
+            thread.
+        name: The name of their tasks and threads. By default each has its function's name.
+        stops_itself: Whether the producers watch for a stop and end by themselves. A stop then does not
+            cancel them, and another runner's error does not reach this queue.
+
+    Example:
+        from runners import Coordinator, Queue, QueueRunner
+
+        async def evens():
+            for number in range(0, 6, 2):
+                yield number
+
+        def odds():
+            yield from range(1, 6, 2)
+
+        with Coordinator() as coordinator:
+            queue = Queue(capacity=4)
+            coordinator.start(QueueRunner(queue, [evens, odds]))
+            assert sorted(queue) == [0, 1, 2, 3, 4, 5]
     """
 
     def __init__(

@@ -22,10 +22,18 @@ def expect_large_blocks() -> None:
 
 
 def size_of(item: Any, _depth: int = _DEPTH) -> int:
-    """Estimate the memory that `item` keeps alive.
+    """Estimate the bytes of memory that an item keeps alive.
 
     An object's own `nbytes` is trusted. Containers and attributes are followed, and a long sequence
     is estimated from an even sample, so the cost does not grow with its length.
+
+    Args:
+        item: Any object.
+
+    Example:
+        from runners import size_of
+
+        assert size_of({"x": np.zeros(1000, np.float32)}) > 4000
     """
     kind = type(item)
     if kind in _NUMBERS:

@@ -18,10 +18,23 @@ _current: contextvars.ContextVar[TaskRunner | None] = contextvars.ContextVar("ta
 
 
 class TaskRunner(Runner):
-    """Awaits `function(*args)` in a new task.
+    """Awaits an async function in a new task.
 
     A cancellation is delivered once, so that `finally: await close()` can finish. After the grace period
     every further `await` is cancelled too.
+
+    Args:
+        function: What to await.
+        *args: Its arguments.
+        name: The name of the task, in logs and errors. By default it is the function's.
+
+    Example:
+        import anyio
+        from runners import Coordinator, TaskRunner
+
+        with Coordinator() as coordinator:
+            coordinator.start(TaskRunner(anyio.sleep, 0.01))
+            coordinator.join_blocking()
     """
 
     def __init__(
@@ -41,6 +54,7 @@ class TaskRunner(Runner):
         self._shielded_for: set[str] = set()
 
     def stack(self) -> str:
+        """Where the task is now, as a traceback shows it."""
         frames = []
         awaited = self._coroutine
         while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "ag_frame", None):

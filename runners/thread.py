@@ -1,12 +1,14 @@
-"""Blocking work in a thread of its own."""
+"""Blocking work in threads: a runner, a single call, or a series of calls that must share one thread."""
 
 from __future__ import annotations
 
 import contextvars
+import queue
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from runners.coordinator import Coordinator, Runner
@@ -15,10 +17,22 @@ T = TypeVar("T")
 
 
 class ThreadRunner(Runner):
-    """Calls `function(*args)` in a new thread, with a copy of the starter's context variables.
+    """Calls a blocking function in a new thread, with a copy of the starter's context variables.
 
-    A thread cannot be interrupted: it ends when its queues close or it sees `should_stop`, and is abandoned
-    if it has not a grace period after being cancelled.
+    A thread cannot be interrupted: it ends when its queues close or it sees `should_stop`. One that is
+    still going a grace period after it was cancelled is abandoned.
+
+    Args:
+        function: What to call.
+        *args: Its arguments.
+        name: The name of the thread, in logs and errors. By default it is the function's.
+
+    Example:
+        from runners import Coordinator, ThreadRunner
+
+        with Coordinator() as coordinator:
+            coordinator.start(ThreadRunner(print, "hello"))
+            coordinator.join_blocking()
     """
 
     _on_loop = False
@@ -29,8 +43,8 @@ class ThreadRunner(Runner):
         self._thread: threading.Thread | None = None
 
     def stack(self) -> str:
-        frame = sys._current_frames().get(self._thread.ident or 0) if self._thread else None
-        return "".join(traceback.format_stack(frame)) if frame else ""
+        """Where the thread is now, as a traceback shows it."""
+        return stack_of(self._thread)
 
     def _launch(self, coordinator: Coordinator) -> None:
         context = contextvars.copy_context()
@@ -104,3 +118,57 @@ class _Call(ThreadRunner, Generic[T]):
         if self._error is not None:
             raise self._error
         return self._value
+
+
+class DedicatedThread:
+    """A thread for an object that must be used from one thread only, such as a database connection.
+
+    It runs calls from any thread, in order. It belongs to no coordinator, so that the object can be opened
+    before a coordinator's runners start and closed after they have ended.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any], bool]] = queue.SimpleQueue()
+        self._busy = False
+        # A daemon, so that a call that hangs cannot keep the process alive.
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=(self._serve,), name=name, daemon=True
+        )
+        self._thread.start()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Wait for `function()`, and return its result or raise its error."""
+        self._calls.put((function, result := Future[T](), False))
+        return result.result()
+
+    def close(self, cleanup: Callable[[], object]) -> None:
+        """Call `cleanup` and end the thread. If an earlier call is stuck, that happens whenever it ends."""
+        stuck = self._busy
+        self._calls.put((cleanup, result := Future[object](), True))
+        if not stuck:
+            self._thread.join()
+            result.result()
+
+    def stack(self) -> str:
+        return stack_of(self._thread)
+
+    def _serve(self) -> None:
+        last = False
+        while not last:
+            function, result, last = self._calls.get()
+            self._busy = True
+            try:
+                value = function()
+            except BaseException as error:
+                self._busy = False
+                result.set_exception(error)
+            else:
+                self._busy = False
+                result.set_result(value)
+            del function, result  # An idle thread holds no data.
+
+
+def stack_of(thread: threading.Thread | None) -> str:
+    """Where `thread` is now, as a traceback shows it. Nothing if it is not running."""
+    frame = sys._current_frames().get(thread.ident or 0) if thread else None
+    return "".join(traceback.format_stack(frame)) if frame else ""

@@ -17,7 +17,7 @@ from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Bottleneck, Sink, Stage, Writer
 from pipeline.errors import StageError, describe_exception
 from pipeline.stages.unbatching import batch_rows, is_one_row, is_table
-from runners.dedicated import DedicatedThread
+from runners.thread import DedicatedThread
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""Watching a run: the verdict, the timeline, the status file and the graph."""
+"""Measuring a run: meters for each stage, and the monitor, verdict, timeline and status that read them."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable
 
 from pipeline.data.keys import Key
 from pipeline.engine.stats.timeline import Timeline, Track
 from pipeline.engine.workers.gil_yielder import Clock, GilYielder, thread_clock
+from runners.thread import stack_of
 
 _SHORTEST_WAIT_SHOWN = 50e-6
 _numbers = itertools.count(1)
@@ -23,26 +22,30 @@ def new_track(name: str, process: str = "pipectl") -> Track:
 
 
 class Activity:
-    """One thread or task. It has been in `stage` since `since`; with no stage, it is idle or waiting.
-
-    `spent` is the time within the current stage's turn that went to other stages or to waiting. Entering the
-    lane marks a wait, and `waits_in` is then the stage that waits. A thread's `clock` counts its CPU time.
-    """
+    """What one thread or task is doing. Entering it with `with` marks a wait for another stage."""
 
     def __init__(self, stack: Callable[[], str], track: Track, timeline: Timeline | None) -> None:
         self.stack = self.own_stack = stack
         self.track, self._timeline = track, timeline
         self.clock: Clock | None = None
+        """Gives a thread's CPU time."""
         self.courtesy = GilYielder(None)
         self.stage: str | None = None
+        """The stage that it has been in `since` that time, or `None` if it is idle or waiting."""
         self.key: Callable[[], Key] | None = None
         self.since = self.moved = 0.0
-        self.spent = self.shown_until = 0.0
+        """When it entered the stage, and when it last showed that it is not stuck there."""
+        self.spent = 0.0
+        """The time within the current stage's turn that went to other stages or to waiting."""
+        self.shown_until = 0.0
+        """The end of its latest span on the timeline."""
         self.waits_in: str | None = None
+        """During a wait, the stage that waits."""
 
     def work(
         self, stage: str | None, key: Callable[[], Key] | None = None, stack: Callable[[], str] | None = None
     ) -> None:
+        """Begin work for `stage`, on the record that `key` gives. `stack` is that of a thread it awaits."""
         self.stage, self.key, self.since = stage, key, time.perf_counter()
         self.stack = stack or self.own_stack
 
@@ -58,7 +61,7 @@ class Activity:
 
 
 class Activities:
-    """The lanes of one run. A lane goes when its thread, or whoever added it, does."""
+    """The activities of one run. One is forgotten when its thread, or whoever added it, has gone."""
 
     def __init__(self, timeline: Timeline | None) -> None:
         self._timeline = timeline
@@ -73,17 +76,17 @@ class Activities:
         self._loop = thread_clock() or time.perf_counter
 
     def current(self) -> Activity:
-        """The calling thread's lane."""
+        """The calling thread's activity."""
         try:
             return self._local.lane  # type: ignore[no-any-return]
         except AttributeError:
-            thread = threading.get_ident()
-            lane = self._local.lane = self.add(lambda: _stack_of(thread), threading.current_thread().name)
+            thread = threading.current_thread()
+            lane = self._local.lane = self.add(lambda: stack_of(thread), thread.name)
             lane.clock, lane.courtesy = thread_clock(), GilYielder(self._loop)
             return lane
 
     def find(self) -> Activity | None:
-        """The calling thread's lane, if it has one."""
+        """The calling thread's activity, if it has one."""
         return getattr(self._local, "lane", None)
 
     def add(self, stack: Callable[[], str], name: str, process: str = "pipectl") -> Activity:
@@ -95,8 +98,3 @@ class Activities:
     def all(self) -> list[Activity]:
         with self._lock:
             return list(self._all)
-
-
-def _stack_of(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    return "".join(traceback.format_stack(frame)) if frame else ""

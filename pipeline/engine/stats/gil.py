@@ -23,23 +23,32 @@ _INTERVAL = 1.0
 
 
 class _Evidence:
-    """`cpu` was used in `seconds` of ordinary running, and `free` in the `held` seconds without the GIL."""
+    """What the probes of one stage have found."""
 
     probes: int = 0
     late: int = 0
+    """Probes for which the monitor had to wait for the GIL."""
     last: float = 0.0
+    """The time of the latest probe."""
     seconds: float = 0.0
+    """The time between probes, in which the stage ran as usual."""
     cpu: float = 0.0
+    """The CPU time that it used in those `seconds`."""
     held: float = 0.0
+    """The time for which the probes kept the GIL."""
     free: float = 0.0
+    """The CPU time that the stage used all the same."""
 
 
 class GilProbe:
+    """Collects evidence for each stage, from short probes by the monitor's thread."""
+
     def __init__(self) -> None:
         self._evidence: dict[str, _Evidence] = collections.defaultdict(_Evidence)
         self._seen: weakref.WeakKeyDictionary[Activity, tuple[float, float]] = weakref.WeakKeyDictionary()
 
     def holds_gil(self, stage: str) -> bool:
+        """Whether the stage's threads use the CPU, but stand still while another thread has the GIL."""
         found = self._evidence.get(stage)
         if found is None or found.probes < _FEWEST_PROBES or not found.seconds:
             return False
@@ -47,6 +56,7 @@ class GilProbe:
         return cores > 0.1 and found.late > found.probes / 3 and found.free / found.held < 0.25 * cores
 
     def due(self, stage: str) -> bool:
+        """Whether to probe the stage now: at every sample at first, then once a second."""
         found = self._evidence[stage]
         return found.probes < _EAGER_PROBES or time.perf_counter() > found.last + _INTERVAL
 
@@ -65,8 +75,10 @@ class GilProbe:
             # With no bytecode between the steps, no other thread can take the GIL however long they last.
             results: list[float] = list(map(operator.call, steps))  # type: ignore[arg-type]
             (_, started, *before), (_, now, *after) = results[: len(steps) // 2], results[len(steps) // 2 :]
-            found.probes, found.late = found.probes + 1, found.late + (lateness > _LATE_SECONDS)
-            found.held, found.free = found.held + now - started, found.free + sum(after) - sum(before)
+            found.probes += 1
+            found.late += lateness > _LATE_SECONDS
+            found.held += now - started
+            found.free += sum(after) - sum(before)
             cores = 0.0
             for lane, cpu in zip(clocks, after, strict=True):
                 then, earlier = self._seen.get(lane, (0.0, cpu))

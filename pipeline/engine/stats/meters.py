@@ -1,4 +1,4 @@
-"""Counts and times for each stage, and the frozen snapshots that users get."""
+"""Meters, which count and time each stage, and the frozen snapshots of them that users get."""
 
 from __future__ import annotations
 
@@ -18,12 +18,24 @@ FAILED = "#failed"
 
 @dataclasses.dataclass(frozen=True)
 class StageStats:
-    """One stage. Counts include earlier runs of the same folder or position; times are this run's.
+    """One stage's figures, from `run.stats().stages`.
 
-    `busy_seconds` is summed over the workers. `input_wait_seconds` went to waiting for the stages before it,
-    and `output_wait_seconds` to waiting for those after it. `queued` items wait in the queue that it fills.
-    `filtered` counts the items that a `filter` or `split` removed, `rejected` the records that were set
-    aside, and `dropped` those that `last="drop"` left out.
+    Counts include earlier runs of the same folder or position. Times are this run's.
+
+    Attributes:
+        kind: The stage's kind, such as "map".
+        workers: How many calls of its function may run at a time.
+        items_in: The items that it took.
+        items_out: The items that it put out.
+        filtered: The items that a `filter` or `split` removed.
+        rejected: The records that it set aside.
+        busy_seconds: Its time at work, summed over the workers.
+        input_wait_seconds: The time that it waited for the stages before it.
+        output_wait_seconds: The time that it waited for the stages after it.
+        queued: The items that wait in the queue that it fills.
+        queued_bytes: Their size.
+        notes: Facts that it has stated by name, such as its "device".
+        dropped: The sound records that it left out, as `last="drop"` does.
     """
 
     kind: str
@@ -43,11 +55,17 @@ class StageStats:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """What sets the run's pace. `str` gives it as one line.
+    """What sets the run's pace, and what to change. `str` gives it as one line.
 
-    `stage` is `None` if the consumer does. `cause` is "source", "workers", "gil", "stage", "transfer",
-    "device", "sink" or "consumer". `busy` is the share of time for which that thread, or those workers, were
-    at work, and `device_wait` the share for which the device waited for data, or `None` without a device.
+    Attributes:
+        stage: The name of the slowest stage, or `None` if the loop that iterates the run is slower still.
+        cause: "source", "workers", "gil", "stage", "transfer", "device", "sink" or "consumer".
+        busy: The share of time for which that stage's thread, or its workers, were at work.
+        device_wait: The share of time for which the device waited for data, or `None` without a device.
+        advice: What to change, for people to read.
+
+    Example:
+        print(Pipeline(range(1000)).map(str).run_sync().verdict)
     """
 
     stage: str | None
@@ -65,10 +83,29 @@ class Verdict:
 class RunStats:
     """A run at one moment, or its summary at the end.
 
-    `read` counts source records, `written` rows, and `items` what came out of the last stage, of `total`
-    where that is known. `metrics` has the last value of each tag. `bottleneck` names the slowest stage, and
-    `verdict` says whether it or the consumer limits the run, and what to change. `changes` lists each
-    `change` that a resume went on with, and the `step` or item after which it took effect.
+    Attributes:
+        name: The pipeline's name, if it has one.
+        status: "running", "finished", "stopped" or "failed"; or "incomplete" if the data ended before
+            training had taken its `steps`.
+        seconds: The time since this run started.
+        read: The records read from the source.
+        written: The rows written to the sinks.
+        items: The items that came out of the last stage.
+        total: How many items there will be at most, where that is known.
+        steps: The training steps taken.
+        rejected: The records set aside, in all stages.
+        metrics: The last value of each logged tag.
+        bottleneck: The name of the slowest stage, even if the consumer is slower still.
+        stages: Each stage's `StageStats`, by its name.
+        error: The text of the error that ended the run, if one did.
+        verdict: What limits the run, and what to change. It is `None` until the last stage has had a turn.
+        dropped: The sound records left out, in all stages.
+        failed_stage: The name of the stage that failed, if one did.
+        changes: Each `change` that a resume accepted, with the `step` or item after which it took effect.
+
+    Example:
+        stats = Pipeline(range(10)).batch(4).run_sync()
+        assert (stats.status, stats.read, stats.items) == ("finished", 10, 3)
     """
 
     name: str | None
@@ -251,6 +288,7 @@ class Meter:
         return self.node.trains or (self.upstream is not None and self.upstream.after_training)
 
     def calls(self) -> int:
+        """About how often its function has been called."""
         return max(self.items, self.upstream.items if self.upstream else 0)
 
     def idle_share(self) -> float:

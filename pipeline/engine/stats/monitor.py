@@ -1,4 +1,4 @@
-"""A thread that logs each stage's figures, keeps the status file, and says when the run has stalled."""
+"""The monitor: a runner that writes the stages' figures to the event log, and reports stalls."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from pipeline.definition.declaration import PACKAGE_FOLDER
 from pipeline.engine.plan import Plan
 from pipeline.engine.stats.activity import Activity
-from pipeline.engine.stats.compiles import noting_compiles
-from pipeline.engine.stats.devices import follow_devices
-from pipeline.engine.stats.graph import graph_nodes
-from pipeline.engine.stats.meters import RunStats, redacted
+from pipeline.engine.stats.devices import follow_devices, noting_compiles
+from pipeline.engine.stats.meters import Meter, RunStats, redacted
 from pipeline.engine.stats.status import write_status
 from pipeline.engine.stats.verdict import limit
 from pipeline.events import EventLogError
+from pipeline.events.graphs import GraphNode
 from runners import DeviceWorker
 
 _TICK = 0.047
@@ -28,7 +27,11 @@ logger = logging.getLogger("pipeline")
 
 
 class Monitor:
-    """`step` gives the step to log at. A call is reported after `stall` seconds, and as its age doubles."""
+    """Samples a run's meters about twenty times a second. Its `watch` ends when the run is cancelled.
+
+    `stats` gives a snapshot of the run, and `step` the step to log it at. A call that is stuck is reported
+    after `stall` seconds, and again each time that its age doubles.
+    """
 
     def __init__(
         self, plan: Plan, stats: Callable[[], RunStats], step: Callable[[], int], stall: float | None
@@ -39,7 +42,7 @@ class Monitor:
         self._logged, self._logged_step = stats(), step()
         self._shown = self._logged
         self._reported: dict[tuple[int, float], float] = {}
-        self._graph = graph_nodes(list(shared.meters.values()))
+        self._graph = _graph(list(shared.meters.values()))
         self._unwritable = False
         self._devices = [
             (shared.meters[part.context.name], worker)  # type: ignore[union-attr]
@@ -53,14 +56,14 @@ class Monitor:
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        """Enter it before any stage runs."""
+        """Start the log and the status file, and time JAX within the block. Enter it before stages run."""
         shared = self._shared
         if shared.log is not None:
             shared.log.graph(self._graph)
         self._write_status(self._shown)
-        for meter, worker in self._devices if shared.timeline else ():
-            assert shared.timeline is not None
-            follow_devices(shared.timeline, shared.coordinator, worker, meter)
+        if shared.timeline is not None:
+            for meter, worker in self._devices:
+                follow_devices(shared.timeline, shared.coordinator, worker, meter)
         with noting_compiles(shared):
             yield
 
@@ -154,7 +157,20 @@ class Monitor:
         self._reported = reported
 
 
+def _graph(meters: Sequence[Meter]) -> list[GraphNode]:
+    """The pipeline and its sub-pipelines as a graph. In `meters`, a sub-pipeline comes before its reader."""
+    inputs = {meter.name: [meter.upstream.name] if meter.upstream else [] for meter in meters}
+    read = {name for names in inputs.values() for name in names}
+    for at, meter in enumerate(meters[:-1]):
+        if meter.name not in read:
+            later = meters[at + 1 :]
+            reader = next((each for each in later if meter.name.startswith(f"{each.name}/")), later[0])
+            inputs[reader.name].append(meter.name)
+    return [GraphNode(meter.name, meter.node.kind, inputs[meter.name]) for meter in meters]
+
+
 def _figures(before: RunStats, now: RunStats) -> dict[str, dict[str, float]]:
+    """Each stage's rates and shares of time between two snapshots."""
     seconds = max(now.seconds - before.seconds, 1e-9)
     return {
         name: {

@@ -1,4 +1,4 @@
-"""`timeline.json`: what each lane did and when, in Chrome's trace format, which Perfetto opens."""
+"""`timeline.json`: what each thread did and when, in Chrome's trace format, which Perfetto opens."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ROUTE = ("stage", "transfer", "device")
 
 
 class Track(NamedTuple):
-    """A lane of the picture, shown under `process`. `number` is unique within it."""
+    """A row of the picture, shown under `process`. `number` is unique within it."""
 
     number: int
     name: str
@@ -34,7 +34,7 @@ class Track(NamedTuple):
 
 
 class _TimelineSpan(NamedTuple):
-    """The stage had put out `before` items at its start, and `after` at its end."""
+    """A bar on a track. The stage had put out `before` items at its start, and `after` at its end."""
 
     track: Track
     name: str
@@ -46,7 +46,7 @@ class _TimelineSpan(NamedTuple):
 
 
 class Timeline:
-    """Any thread may add to it. Times are `perf_counter`'s."""
+    """Collects spans, counters and arrows from any thread, and writes them. Times are `perf_counter`'s."""
 
     def __init__(self) -> None:
         self.last_stage: str | None = None

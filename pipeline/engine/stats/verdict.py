@@ -1,6 +1,6 @@
-"""Which part of a run sets its pace, and what to do about it.
+"""The verdict: which part of a run sets its pace, and what to do about it.
 
-Stages that share a thread, or a group's workers, add up. The busiest such set limits the run, and its
+Stages that share a thread, or a pool of workers, add up. The busiest such set limits the run, and its
 costliest stage is named. Compiling, and what the workers' first calls took beyond the usual, are left out.
 """
 
@@ -14,12 +14,17 @@ from pipeline.engine.stats.meters import ConsumerMeter, Meter, Verdict
 from runners.cores import cores
 
 _GENERATOR_SHARE = 0.2
+_NOTABLE_WAIT = 0.1
 _FAST_CALL = 20e-6
 _SHORT_SECONDS, _SHORT_SHARE = 1.0, 0.25
 
 
 class Cost(NamedTuple):
-    """Seconds of the run for which `meter` kept `place` busy, in the way that `role` says."""
+    """The `seconds` for which a stage kept one `place` busy: a thread or a pool of workers.
+
+    `role` says how: by "calls" of its function, by its "own" work, by a "transfer" to the device, or as a
+    source that is "awaited".
+    """
 
     meter: Meter
     role: str
@@ -57,20 +62,23 @@ def _costs(meters: Sequence[Meter]) -> Iterator[Cost]:
 def judge(
     meters: Sequence[Meter], consumer: ConsumerMeter, seconds: float, holds_gil: Callable[[str], bool]
 ) -> tuple[str | None, Verdict | None]:
-    """The limiting stage's name, which the consumer cannot take, and the verdict."""
+    """The name of the slowest stage, and the verdict, which may blame the consumer instead."""
     if (found := limit(meters)) is None:
         return None, None
     cost, total = found
     # Until the last stage has had a turn, which may be a long compilation, only the first ones have times.
     if not meters[-1].busy:
         return cost.meter.name, None
-    name, fed = cost.meter.name, [meter for meter in meters if meter.node.feeds_device]
+    name = cost.meter.name
+    fed = [meter for meter in meters if meter.node.feeds_device]
     seconds -= consumer.compiling + sum(meter.compiling for meter in meters)
     waited = _device_wait(fed[-1], consumer, seconds) if fed else None
     if (own := consumer.busy - consumer.compiling) > total:
-        advice = "the pipeline keeps up, so speed up the loop that takes its items"
+        advice = "the loop that takes the items is slower than the pipeline, so speed up that loop"
         return name, Verdict(None, "consumer", _share(own, seconds), waited, advice)
     cause, advice = _advise(cost, holds_gil(name))
+    if cause == "device" and waited is not None and waited > _NOTABLE_WAIT:
+        advice += "; batches also come late at times, so speed up the stages before it too"
     if seconds < _SHORT_SECONDS and total < _SHORT_SHARE * seconds:
         advice = "so little has been done that there is nothing to tune"
     return name, Verdict(name, cause, _share(total, seconds), waited, advice)
