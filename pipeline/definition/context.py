@@ -16,7 +16,6 @@ from pipeline.errors import StageError
 from runners import Coordinator
 
 if TYPE_CHECKING:
-    from pipeline.distributed.host_group import HostGroup
     from pipeline.events import EventLog
     from pipeline.tracing.options import TraceOptions
 
@@ -80,6 +79,22 @@ class Eager(Protocol):
         """The items of an async iterable, for plain code. Each is made only when it is asked for."""
 
 
+class Hosts(Protocol):
+    """The hosts that run a stage together. This one is number `index` of `count`."""
+
+    index: int
+    count: int
+
+    def all_gather(self, value: Any = None) -> list[Any]:
+        """Wait for every host to give a value that msgpack can hold, and return them all, in order.
+
+        Once a host has left, it raises `Stopped`, or `HostError` if that host failed.
+        """
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """Take no further part, without waiting."""
+
+
 class Context(Protocol):
     """One node's view of the run. It may be used from any thread."""
 
@@ -105,8 +120,8 @@ class Context(Protocol):
     def upstream(self) -> Definition:
         """For a stage: the pipeline that makes its input."""
 
-    hosts: HostGroup | None
-    """On several hosts, set for the one stage whose arrays span them, and which keeps them in step."""
+    hosts: Hosts
+    """The hosts that the node works with: this one alone, but for the stage that keeps several in step."""
 
     run_dir: Path | None
     coordinator: Coordinator

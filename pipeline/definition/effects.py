@@ -1,17 +1,20 @@
-"""Stages whose work outlasts the run, and so commits together with the position: training and output."""
+"""What the engine needs of the stages whose work outlasts a run: `train` and `write`.
+
+Their work is committed together with the position, so the engine drives their checkpoints.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from pipeline.data.chunk import Chunk, Position
+from pipeline.data.chunk import Position
 from pipeline.definition.nodes import Operator
 
 
 class StateSnapshot(Protocol):
-    """A model's state after `step` steps, safe from further training."""
+    """A copy of a model's state after `step` steps, which further training leaves alone."""
 
     step: int
 
@@ -19,22 +22,49 @@ class StateSnapshot(Protocol):
         """Write it into a new folder, and return the msgpack values that `Training.restore` needs."""
 
 
-class Training(Operator):
-    """What the engine needs of a `train` stage. The count of its items in a position is its step."""
+class CheckpointSchedule:
+    """The engine's checkpointer, as a stage that takes steps sees it. This base never saves."""
+
+    def wants_checkpoint(self, step: int) -> bool:
+        """Whether this host wants a checkpoint after `step`. It says yes once for each period."""
+        return False
+
+    def checkpoint_at(self, step: int, snapshot: StateSnapshot | None = None) -> None:
+        """Save a checkpoint once the output of `step` is consumed. The stage must end a chunk there."""
+
+
+class Stepping(Operator):
+    """A stage that takes one step for each batch, and can choose the steps at which the run is saved."""
+
+    _schedule = CheckpointSchedule()
+
+    def follow(self, schedule: CheckpointSchedule) -> None:
+        """Called before `run`, in a run that has a folder."""
+        self._schedule = schedule
+
+
+class Training(Stepping):
+    """A `train` stage. The count of its items in a position is its step."""
 
     step = 0
 
     reached: tuple[int, Callable[[], Position]] | None = None
     """The steps taken and the position upstream that goes with them, once any input has been read."""
 
-    snapshot: StateSnapshot | None = None
-    """Set when `due` said so. A chunk then ends at that step, and the engine takes the snapshot from here."""
+    def start_at(self, step: int) -> None:
+        """Count on from `step`, which is that of the position that the run starts from."""
+        raise NotImplementedError
 
-    due: Callable[[int], bool] | None = None
-    """Set by the engine: whether to checkpoint after this step."""
+    def restore(self, folder: Path, description: Any) -> None:
+        """Load a snapshot that this run saved. Raises `CheckpointError` if it does not fit."""
+        raise NotImplementedError
 
     def step_on_demand(self, wait_for_demand: Callable[[], None]) -> None:
         """Call `wait_for_demand` before each step, and yield each step's metrics at once."""
+        raise NotImplementedError
+
+    def replay(self, run_dir: Path) -> None:
+        """Run only as far as the fault noted in `run_dir`, and raise its cause. Call it after `start_at`."""
         raise NotImplementedError
 
     def state(self) -> Any:
@@ -53,17 +83,9 @@ class Training(Operator):
         """
         raise NotImplementedError
 
-    def replay(self, run_dir: Path) -> None:
-        """After any `restore`: run only as far as the fault noted in `run_dir`, and raise its cause."""
-        raise NotImplementedError
-
-    def restore(self, folder: Path, description: Any, step: int) -> None:
-        """Go on from a saved snapshot. Raises `CheckpointError` if it does not fit."""
-        raise NotImplementedError
-
 
 class Output(Operator):
-    """What the engine needs of a `write` stage. The calls are those of `Writer`, for all its sinks."""
+    """A `write` stage. Each call is that of `Writer`, made to all its sinks."""
 
     sound = True
     """Whether the sinks hold exactly the rows of the chunks yielded so far."""
@@ -71,9 +93,6 @@ class Output(Operator):
     written = 0
 
     def open(self, state: Any) -> None:
-        raise NotImplementedError
-
-    def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
         raise NotImplementedError
 
     def prepare(self, final: bool) -> Any:

@@ -17,10 +17,10 @@ from pipeline.definition.options import Args
 from pipeline.device.failures import call_model
 from pipeline.device.forward import Forward
 from pipeline.device.held_out import find_leak
-from pipeline.device.lockstep import Lockstep
 from pipeline.device.options import Evaluate
 from pipeline.device.padding.tokens import token_padding
 from pipeline.device.state import Model
+from pipeline.distributed.lockstep import Lockstep
 
 _Totals = list[tuple[str, float, int]]
 """For each output of each batch: its path, the sum of its values, and their number."""
@@ -47,8 +47,8 @@ class Evaluation:
         if not isinstance(data, Definition):
             data = Definition(data, seed=context.seed, where=declared.where)
         self._model = self._local = model
-        self._lockstep = Lockstep(context.hosts, context) if context.hosts else None
-        if (hosts := context.hosts) is not None:
+        self._lockstep = Lockstep(context) if context.hosts.count > 1 else None
+        if (hosts := context.hosts).count > 1:
             # Each host goes through its own shard on its own devices, so shards may be uneven or empty.
             data = dataclasses.replace(data, shard=data.shard or (hosts.index, hosts.count))
             self._local = model.on_this_host()
@@ -115,10 +115,10 @@ class Evaluation:
         ]
 
     def _pooled(self, lockstep: Lockstep) -> _Totals:
-        lockstep.exchange()
+        lockstep.all_gather()
         call_model(lambda: self._local.fill(self._model), None)
         try:
             own = self._totals()
         finally:
             self._local.arrays = []
-        return [entry for host in lockstep.exchange(own) for entry in host]
+        return [entry for host in lockstep.all_gather(own) for entry in host]

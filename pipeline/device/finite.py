@@ -177,7 +177,7 @@ class FiniteChecker:
             message += f"\n{blame}" if blame else f"; {lost}"
         error = NumericsError(message, blame, alarm.last if alarm.first == alarm.last else None)
         error.stage, error.where = context.name, self._stage.where
-        if not self._explains and context.hosts is None:
+        if not self._explains and context.hosts.count == 1:
             replay = "" if context.run_dir is None else "pipe.replay(run_dir), or "
             error.add_note(f"{replay}a run with .trace(check_numerics=True) finds the cause")
         return error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 
@@ -17,6 +16,7 @@ def load_state(run_dir: str | os.PathLike[str], like: Any = None) -> Any:
     import jax
     import numpy as np
 
+    from pipeline.checkpoint.store import RunFolder
     from pipeline.device import weights as storage
     from pipeline.device.state import StateStructure, dtype_asked
 
@@ -25,7 +25,7 @@ def load_state(run_dir: str | os.PathLike[str], like: Any = None) -> Any:
         abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
         return storage.Wanted(np.shape(leaf), dtype_asked(leaf), None if abstract else sharding)
 
-    saved = storage.newest(Path(run_dir))
+    saved = RunFolder.existing(run_dir).newest_weights().weights
     if like is None:
         like = storage.load_whole(*saved)
         layout = StateStructure(like)

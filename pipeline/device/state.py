@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeline.checkpoint.fingerprint.code import Code
-from pipeline.checkpoint.stored import unpack
+from pipeline.checkpoint.store import RunFolder
 from pipeline.data.randomness import stable
+from pipeline.definition.context import Hosts
 from pipeline.definition.functions import bind
 from pipeline.device import weights as storage
 from pipeline.device.numbers import narrowed
 from pipeline.device.options import ModelOptions
 from pipeline.device.placement import Placement, put, whole
-from pipeline.distributed.host_group import HostGroup
 from pipeline.errors import CheckpointError
 from pipeline.tracing.arrays import copied
 from runners.jax_settings import JaxSettings
@@ -102,22 +102,25 @@ def dtype_asked(leaf: Any) -> Any:
 class Model:
     """The state that a declaration asks for, on its devices. `arrays` are copies, so they can be donated."""
 
-    def __init__(self, declared: ModelOptions, seed: int, hosts: HostGroup | None = None) -> None:
+    def __init__(self, declared: ModelOptions, seed: int, hosts: Hosts | None = None) -> None:
         self._declared = declared
-        self.placement = Placement(declared, hosts is not None)
+        self.placement = Placement(declared, hosts is not None and hosts.count > 1)
         self._settings = JaxSettings.current()
         with self.placement.context():
             self._start(seed, hosts)
 
-    def _start(self, seed: int, hosts: HostGroup | None) -> None:
+    def _start(self, seed: int, hosts: Hosts | None) -> None:
         declared = self._declared
         state, saved = declared.state, None
+        self.origin: list[int] | None = None
+        """Checksums of the path that the state was restored from, and of the files of its weights."""
         if declared.restore is not None:
             try:
-                saved = storage.newest(Path(declared.restore))
+                checkpoint = RunFolder.existing(declared.restore).newest_weights()
             except CheckpointError as error:
                 raise declared.refuse(str(error), "restore") from None
-        self.origin = saved and _origin(Path(declared.restore or ""), saved[0].parent)
+            saved = checkpoint.weights
+            self.origin = [zlib.crc32(bytes(Path(declared.restore).resolve())), checkpoint.weights_checksum]
         if declared.init is not None:
             with jax.default_device(self.placement.mesh.local_devices[0]):
                 state = bind(declared.init, 1, declared.args)(key_of(seed, "init"))
@@ -134,7 +137,7 @@ class Model:
             for path, leaf in zip(self.structure.paths, leaves, strict=True)
         ]
         self._shapes = [np.shape(leaf) for leaf in leaves]
-        if hosts is not None:
+        if hosts is not None and hosts.count > 1:
             self._compare(hosts, leaves if saved is None else [])
         if saved is None:
             self.arrays = self.adopt(state)
@@ -154,10 +157,10 @@ class Model:
         with self._settings.applied(), self.placement.context():
             yield
 
-    def _compare(self, hosts: HostGroup, leaves: list[Any]) -> None:
+    def _compare(self, hosts: Hosts, leaves: list[Any]) -> None:
         """Copies that start apart would stay apart, and nothing else would notice."""
         sums = list(map(_checksum, leaves))
-        first, *others = hosts.steps.exchange(dict(zip(self.structure.paths, sums, strict=False)))
+        first, *others = hosts.all_gather(dict(zip(self.structure.paths, sums, strict=False)))
         for index, other in enumerate(others, 1):
             for path in {**first, **other}:
                 if first.get(path) != other.get(path):
@@ -216,12 +219,6 @@ class Model:
         sample = jax.jit(lambda arrays: [storage.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
         with self.placement.context():
             return [values.tobytes() for values in jax.device_get(sample(self.arrays))]
-
-
-def _origin(restore: Path, checkpoint: Path) -> list[int]:
-    """Checksums of the path that a state was restored from, and of the files of its weights."""
-    files = unpack((checkpoint / "checkpoint.msgpack").read_bytes(), f"the checkpoint {checkpoint}")["files"]
-    return [zlib.crc32(bytes(restore.resolve())), zlib.crc32(repr(sorted(files.items())).encode())]
 
 
 def _checksum(leaf: Any) -> int | None:

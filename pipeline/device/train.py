@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import operator
@@ -26,7 +25,6 @@ from pipeline.device.evaluate import Evaluation
 from pipeline.device.failures import call_model, describe_arrays
 from pipeline.device.finite import FiniteChecker
 from pipeline.device.inspection import Inspector
-from pipeline.device.lockstep import After, Lockstep
 from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.device.options import TrainOptions
 from pipeline.device.padding.training import PaddingGuard
@@ -34,6 +32,7 @@ from pipeline.device.placement import whole
 from pipeline.device.state import Model, StateStructure
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, prefetch_to_device
+from pipeline.distributed.lockstep import AfterStep, Lockstep
 from pipeline.errors import CheckpointError
 from pipeline.tracing.arrays import copied
 
@@ -69,7 +68,8 @@ class Trainer(Training):
     def __init__(self, stage: TrainOptions, context: Context) -> None:
         super().__init__(stage, context)
         model = self._model = Model(stage, context.seed, context.hosts)
-        self._lockstep = Lockstep(context.hosts, context) if context.hosts else None
+        self._lockstep = Lockstep(context)
+        self._alone = context.hosts.count == 1
         self.worker = model.placement.worker
         context.note("device", str(self.worker))
         self._step = TrainStep(stage, model, context.seed)
@@ -103,6 +103,9 @@ class Trainer(Training):
         text = f"a state of {size:,} values; metrics {describe_arrays(metrics)}"
         return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
 
+    def start_at(self, step: int) -> None:
+        self.step = step
+
     def step_on_demand(self, wait_for_demand: Callable[[], None]) -> None:
         self._wait_for_demand = wait_for_demand
 
@@ -135,7 +138,7 @@ class Trainer(Training):
         self._last_step, self._evaluation = alarm.last, None
         self._finite.replay(alarm)
 
-    def restore(self, folder: Path, description: Any, step: int) -> None:
+    def restore(self, folder: Path, description: Any) -> None:
         with self._model.context():
             self._finite.allow_infinities()
             self._model.resume(folder, description)
@@ -144,24 +147,20 @@ class Trainer(Training):
             self._evaluation.last = description["evaluated"]
 
     def _snapshot(self, arrays: list[Any]) -> _DeviceSnapshot:
-        if (hosts := self.context.hosts) is not None:
+        if not self._alone:
             # Host 0 saves alone. A split array goes to its memory, since a device may have room for only one.
             gathered = (
                 whole(array) if array.is_fully_replicated else storage.to_memory(whole(array))
                 for array in arrays
             )
-            arrays = [array for array in gathered if hosts.index == 0]
+            arrays = [array for array in gathered if self.context.hosts.index == 0]
         return _DeviceSnapshot(
             self.step, self._model.structure, arrays, self._evaluation.last if self._evaluation else None
         )
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
-        with self._lockstep.taking_part() if self._lockstep else contextlib.nullcontext():
+        with self._lockstep.taking_part():
             yield from self._model.placement.within(self._run(chunks))
-
-    def _meet(self) -> None:
-        if self._lockstep is not None:
-            self._lockstep.exchange()
 
     def _run(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
         if self.step and not self._restored:
@@ -170,9 +169,9 @@ class Trainer(Training):
                 "give train the state that goes with it, which is run.state, or use a run folder"
             )
         try:
-            self._meet()
+            self._lockstep.all_gather()
             yield from self._train(chunks)
-            self._meet()
+            self._lockstep.all_gather()
             call_model(self._finite.check, None)
             yield from self._fetch(0)
         except GeneratorExit:
@@ -200,23 +199,22 @@ class Trainer(Training):
                 if chunk is not None and not len(chunk):
                     self.reached = self.step, chunk.place(0)
                     continue
-                after = self._admit(chunk, feed)
-                if chunk is None or (self._lockstep and after is None):
+                batch = None if chunk is None else self._admit(chunk)
+                # Several hosts settle what follows a step before they take it. One alone decides afterwards.
+                agreed = None if self._alone else self._lockstep.agree(batch, feed, self._wish(self.step + 1))
+                if chunk is None or batch is None or not (self._alone or agreed):
                     return
                 taken = self._take_step(chunk)
-                checks = self._finite.record_step(self.step, chunk.rows()[0], taken.metrics)
+                checks = self._finite.record_step(self.step, batch, taken.metrics)
                 evaluates = evaluation and evaluation.due(self.step)
-                if after is None:
-                    saves, fetches = self.due is not None and self.due(self.step), self._fetch_is_due()
-                else:
-                    saves, fetches = After.SAVE in after, After.FETCH in after
+                saves, fetches = agreed or self._wish(self.step)
                 if checks or evaluates or saves:
                     call_model(self._finite.check, None)
                 if evaluation and evaluates:
                     evaluation.run(self.step)
                 if saves:
                     self._inspector.flush()
-                    self.snapshot = self._snapshot(copied(self._model.arrays))
+                    self._schedule.checkpoint_at(self.step, self._snapshot(copied(self._model.arrays)))
                 if saves or fetches:
                     yield from self._fetch(0 if saves else 1)
                 if self._wait_for_demand is not None:
@@ -228,26 +226,24 @@ class Trainer(Training):
         may lead to a check of the state, which they must all make together.
         """
         try:
-            return feed.get(_FETCH_SECONDS if self._taken and self._lockstep is None else None)
+            return feed.get(_FETCH_SECONDS if self._taken and self._alone else None)
         except TimeoutError:
             yield from self._fetch(0)
             return feed.get()
 
-    def _fetch_is_due(self) -> bool:
-        return len(self._taken) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
+    def _wish(self, step: int) -> AfterStep:
+        fetch = len(self._taken) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
+        return AfterStep(self._schedule.wants_checkpoint(step), fetch)
 
-    def _admit(self, chunk: Chunk | None, feed: ChunkQueue) -> After | None:
-        """Wait until the next step may be taken. Several hosts then say what follows it, if there is one."""
-        if chunk is not None:
-            if self._wait_for_demand is not None:
-                self._wait_for_demand()
-            self.context.check()
-        batch = None if chunk is None else chunk.rows()[0]
-        if batch is not None and batch.arrays is not None:
+    def _admit(self, chunk: Chunk) -> DeviceBatch:
+        """Wait until the consumer wants the next step, and return its batch."""
+        if self._wait_for_demand is not None:
+            self._wait_for_demand()
+        self.context.check()
+        batch: DeviceBatch = chunk.rows()[0]
+        if batch.arrays is not None:
             self._padding.check(batch)
-        if self._lockstep is None:
-            return None
-        return self._lockstep.agree(batch, feed, self.step + 1, self._fetch_is_due())
+        return batch
 
     def _take_step(self, chunk: Chunk) -> _Taken:
         batch: DeviceBatch = chunk.rows()[0]

@@ -17,11 +17,11 @@ from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk
 from pipeline.data.keys import Key
 from pipeline.definition.context import ChunkQueue, Context
-from pipeline.definition.nodes import Operator
-from pipeline.device.lockstep import After, Lockstep
+from pipeline.definition.effects import Stepping
 from pipeline.device.numbers import as_numbers, narrowed
 from pipeline.device.options import DeviceStage
 from pipeline.device.placement import Placement, host_counts, shard_count, uneven_axis
+from pipeline.distributed.lockstep import AfterStep, Lockstep
 from pipeline.errors import DataError
 from runners import size_of
 
@@ -233,16 +233,16 @@ class RecompileMonitor:
         )
 
 
-class Transfer(Operator):
+class Transfer(Stepping):
     def __init__(self, stage: DeviceStage, context: Context) -> None:
         super().__init__(stage, context)
-        self._placement = Placement(stage, context.hosts is not None)
+        self._placement = Placement(stage, context.hosts.count > 1)
         context.note("device", str(self._placement.worker))
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
         placer = Placer(self._placement, self.context.batching, self.context.shard[1])
-        if self.context.hosts is not None:
-            yield from self._in_step(chunks, placer, Lockstep(self.context.hosts, self.context))
+        if self.context.hosts.count > 1:
+            yield from self._in_step(chunks, placer, Lockstep(self.context))
             return
         with prefetch_to_device(chunks, functools.partial(placer.pack, keep_text=True), self.context) as feed:
             for chunk in feed:
@@ -256,9 +256,11 @@ class Transfer(Operator):
                     yield chunk
                     continue
                 batch, step = chunk.rows()[0], step + 1
-                if (after := lockstep.agree(batch, feed, step)) is None:
+                if (
+                    after := lockstep.agree(batch, feed, AfterStep(self._schedule.wants_checkpoint(step)))
+                ) is None:
                     return
-                if After.SAVE in after:
-                    lockstep.hosts.agreed.append(step)
+                if after.save:
+                    self._schedule.checkpoint_at(step)
                 yield Chunk([batch.arrays], chunk.keys, chunk.marks)
-            lockstep.agree(None, feed, step + 1)
+            lockstep.agree(None, feed, AfterStep())

@@ -7,7 +7,6 @@ import contextlib
 import glob
 import logging
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeline.checkpoint.stored import Damaged, load_checkpoint, numbered
 from pipeline.device.placement import put
-from pipeline.errors import CheckpointError, PipelineWarning
-from pipeline.storage.paths import local_path
+from pipeline.errors import CheckpointError
 from pipeline.storage.scratch import has_locks_and_sync, through_scratch
-
-logger = logging.getLogger("pipeline")
 
 
 class Wanted(NamedTuple):
@@ -200,31 +195,6 @@ def load_whole(folder: Path, description: Any) -> Any:
         )
     everything = {leaf["path"]: Wanted(_shape(leaf)) for leaf in description["leaves"]}
     return _filled(description["outline"], iter(load(folder, description, everything)))
-
-
-def newest(run_dir: Path) -> tuple[Path, Any]:
-    """The folder and description of the newest intact model of a run, or of one of its checkpoints."""
-    run_dir = local_path(run_dir, "a run folder")
-    if not run_dir.is_dir():
-        raise CheckpointError(f"the run folder {run_dir} does not exist")
-    single = (run_dir / "checkpoint.msgpack").exists()
-    for folder in [run_dir] if single else reversed(numbered(run_dir / "checkpoints")):
-        try:
-            record = load_checkpoint(folder).record
-        except Damaged as fault:
-            warnings.warn(f"{fault}; trying the one before", PipelineWarning, stacklevel=1)
-            continue
-        if record["model"] is not None:
-            unfinished = "" if record["finished"] else ", saved when that run had not finished"
-            logger.info("restoring step %d from %s%s", _step(record), folder, unfinished)
-            return folder / "model", record["model"]
-    raise CheckpointError(f"{run_dir} holds no checkpoint of a trained model")
-
-
-def _step(record: Mapping[str, Any]) -> int:
-    """The count of items out of the train stage, which is the one that has `steps`, whatever its name."""
-    counts = record["position"].get("#", {})
-    return next((count for name, count in counts.items() if f"{name}.steps.limit" in record["identity"]), 0)
 
 
 def _outline(node: Any) -> Any:

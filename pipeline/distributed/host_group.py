@@ -1,33 +1,41 @@
-"""How the hosts of one run agree on something.
+"""`HostGroup`: the hosts that take part in one run, and the channels over which they agree.
 
-They talk over sockets of their own, through host 0. A collective on the devices would queue behind the
+The hosts talk over sockets of their own, through host 0. A collective on the devices would queue behind the
 training steps, could not be started from a second thread, and might wait for ever for a host that has died.
+A run on one host has a group of one, with no sockets and no thread.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import dataclasses
-import socket
+import math
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import msgpack
-
-from pipeline.checkpoint import stored
+from pipeline.checkpoint.record import decode, encode
 from pipeline.data.chunk import Stopped
 from pipeline.errors import HostError, describe_exception
+from runners import Coordinator, ThreadRunner
+
+if TYPE_CHECKING:
+    from socket import socket
+
+CHANNELS = 3
+_SHUT_RDWR = 2  # As in `socket`, which a run on one host does not import.
 
 
 class Channel:
-    """One sequence of exchanges among all hosts, for one thread at a time. `links` are sockets by the host at
-    their other end: all the others on host 0, and host 0 elsewhere.
+    """One sequence of messages among all hosts, for one thread at a time. It implements `Hosts`.
+
+    `links` are sockets by the host at their other end: all the others on host 0, and host 0 elsewhere.
+    Once a host has left, a wait raises `Stopped` on all of them, or `HostError` if that host failed.
     """
 
-    def __init__(self, index: int, links: Mapping[int, socket.socket]) -> None:
-        self.links, self._index = dict(sorted(links.items())), index
+    def __init__(self, index: int, count: int, links: Mapping[int, socket]) -> None:
+        self.index = index
+        self.count = count
+        self.links = dict(sorted(links.items()))
         self._sending = threading.Lock()
         self._left = False
         self._reason: str | None = None
@@ -36,31 +44,31 @@ class Channel:
     def failed(self) -> bool:
         return self._reason is not None
 
-    def exchange(self, value: Any = None) -> list[Any]:
-        """Wait for every host to give a value that msgpack can hold, and return them all, in order.
-
-        All hosts get the same answer. Once one has left, it is `Stopped`, or `HostError` if that one failed.
-        """
+    def all_gather(self, value: Any = None) -> list[Any]:
+        """Wait for every host to give a value that msgpack can hold, and return them all, in order."""
+        if not self.links:
+            return [value]
         if self._left:
             raise HostError(self._reason) if self._reason else Stopped
-        if self._index:
-            self.send(True, value)
+        if self.index:
+            self.send(value)
             values: list[Any] = self.receive(0)
         else:
             values = [value, *map(self.receive, self.links)]
-            self.send(True, values)
+            self.send(values)
         return values
 
     def leave(self, error: BaseException | None = None) -> None:
         """Take no further part, without waiting. The first reason stands."""
-        if isinstance(error, Exception):
-            own = f"host {self._index} failed: {describe_exception(error)}"
-            self._end(str(error) if isinstance(error, HostError) else own)
+        if isinstance(error, HostError):
+            self._end(str(error))
+        elif isinstance(error, Exception):
+            self._end(f"host {self.index} failed: {describe_exception(error)}")
         else:
             self._end(None)
 
-    def send(self, staying: bool, value: Any) -> None:
-        body = msgpack.packb([staying, value], default=stored.plain, unicode_errors="surrogateescape")
+    def send(self, value: Any = None, *, staying: bool = True) -> None:
+        body = encode([staying, value])
         with self._sending:
             for link in self.links.values():
                 with contextlib.suppress(OSError):  # Receiving tells why the host has gone.
@@ -69,8 +77,8 @@ class Channel:
     def receive(self, host: int) -> Any:
         link = self.links[host]
         try:
-            body = read_exactly(link, int.from_bytes(read_exactly(link, 4), "big"))
-            staying, value = msgpack.unpackb(body, strict_map_key=False, unicode_errors="surrogateescape")
+            size = int.from_bytes(read_exactly(link, 4), "big")
+            staying, value = decode(read_exactly(link, size))
         except OSError:
             staying, value = False, f"host {host} is gone: its process ended, or the network failed"
         if staying:
@@ -82,7 +90,7 @@ class Channel:
         """Wake any thread that is reading, which closing would not."""
         for link in self.links.values():
             with contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+                link.shutdown(_SHUT_RDWR)
 
     def close(self) -> None:
         self.hang_up()
@@ -90,29 +98,119 @@ class Channel:
             link.close()
 
     def _end(self, reason: str | None) -> None:
-        if not self._left:
+        if self.links and not self._left:
             self._left, self._reason = True, reason
-            self.send(False, reason)
+            self.send(reason, staying=False)
 
 
-@dataclasses.dataclass
 class HostGroup:
-    """This host among the others. The stage that keeps them in step has `steps`, and the engine the rest."""
+    """This host among those of its run: host `index` of `count`. By default it is the only one.
 
-    index: int
-    count: int
-    steps: Channel
-    saves: Channel
-    alarms: Channel
+    There are three channels, since three threads talk independently. `all_gather` is the engine's, for
+    starting, checkpoints and the summary. The second is lent to the stage that keeps the hosts in step.
+    The third is read by the watcher, and carries only requests to stop and the news of a death.
+    """
 
-    due: Callable[[int], bool] | None = None
-    """Set by the engine on host 0: whether to checkpoint after this many steps."""
+    def __init__(
+        self, index: int = 0, count: int = 1, links: Sequence[Mapping[int, socket]] = ({},) * CHANNELS
+    ) -> None:
+        self.index = index
+        self.count = count
+        self._steps, self._engine, self._signals = (Channel(index, count, each) for each in links)
+        self.lockstep_stage: str | None = None
+        """The name of the stage whose arrays span the hosts, if there is one."""
+        self.fault: HostError | None = None
+        """The first failure of another host that this one has heard of."""
+        self._watcher = contextlib.ExitStack()
 
-    agreed: collections.deque[int] = dataclasses.field(default_factory=collections.deque)
-    """The steps after which the consumer of `to_device` is to checkpoint."""
+    def channel_for(self, stage: str) -> Channel:
+        """A stage's `Context.hosts`. Every stage but `lockstep_stage` works alone."""
+        return self._steps if stage == self.lockstep_stage else Channel(0, 1, {})
+
+    @property
+    def lost(self) -> bool:
+        """Whether a host is gone without having ended its run."""
+        return self._signals.failed
+
+    def all_gather(self, value: Any = None) -> list[Any]:
+        """See `Channel.all_gather`."""
+        return self._engine.all_gather(value)
+
+    def wait_for_host_0(self) -> None:
+        """Return once host 0 has called it too. Host 0 waits for nobody."""
+        if not self.index:
+            self._engine.send()
+        elif not self._engine.failed:
+            self._engine.receive(0)
+
+    def note_fault(self, error: HostError) -> None:
+        self.fault = self.fault or error
+
+    def stop_others(self) -> None:
+        self._signals.send()
+
+    def watch(self, cancel: Callable[[], None]) -> None:
+        """Until `close`, call `cancel` from a thread when another host asks for a stop, or is gone."""
+        if self.count > 1:
+            # Not the run's coordinator: a death must still be noticed while the last checkpoint is saved.
+            coordinator = self._watcher.enter_context(Coordinator(grace=math.inf))
+            coordinator.start(ThreadRunner(self._watch, cancel, name="pipectl hosts"))
+
+    def _watch(self, cancel: Callable[[], None]) -> None:
+        import selectors
+
+        with selectors.DefaultSelector() as selector, contextlib.suppress(Stopped):
+            for host, link in self._signals.links.items():
+                selector.register(link, selectors.EVENT_READ, host)
+            try:
+                while True:
+                    for key, _ in selector.select():
+                        self._signals.receive(key.data)
+                        if self.index == 0:
+                            self.stop_others()
+                        cancel()
+            except HostError as error:
+                self.note_fault(error)
+                self._steps.leave(error)
+                self._engine.leave(error)
+                cancel()
+
+    @contextlib.contextmanager
+    def leaving(self, error: BaseException | None, started: bool) -> Iterator[None]:
+        """Around the end of a run that failed with `error`, if any. Afterwards the group is closed.
+
+        Raises `fault`, unless this host has an error of its own to report.
+        """
+        if self.count == 1:
+            yield
+            return
+        self._steps.leave(error)
+        try:
+            yield
+        except Stopped:
+            self.note_fault(HostError("another host left before its run had started"))
+        except HostError as raised:
+            self.note_fault(raised)
+        finally:
+            # Read first, since the watcher takes the closing of its own sockets for a death.
+            fault, lost = self.fault, self.lost
+            # A run that has started gave its error with its summary.
+            self.close(None if started else error)
+        if fault is not None and not isinstance(error, HostError) and (error is None or lost):
+            raise fault
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Leave the group. The hosts that still wait for this one get `error`."""
+        channels = (self._steps, self._engine, self._signals)
+        for channel in channels:
+            channel.leave(error)
+        self._signals.hang_up()
+        self._watcher.close()
+        for channel in channels:
+            channel.close()
 
 
-def read_exactly(link: socket.socket, size: int) -> bytes:
+def read_exactly(link: socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
         if not (more := link.recv(size - len(data))):

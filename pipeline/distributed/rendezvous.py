@@ -1,4 +1,4 @@
-"""Connecting the processes of a `jax.distributed` job for one run."""
+"""The rendezvous: how the processes of a `jax.distributed` job find each other and open their sockets."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ import msgpack
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pipeline.distributed.host_group import Channel, HostGroup, read_exactly
+from pipeline.distributed.host_group import CHANNELS, HostGroup, read_exactly
 from pipeline.errors import HostError
 
-_CHANNELS = 3
 _TOKEN_BYTES = 16
 _INVITATION_BYTES = 512
 _SECONDS = 60.0
@@ -27,35 +26,39 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 _Links = list[dict[int, socket.socket]]
 
 
-def meet() -> HostGroup:
-    """Every host must call it. Host 0 tells the others where it listens, and a password, through JAX."""
+def connect() -> HostGroup:
+    """The group of all the job's processes, each of which must call it.
+
+    Host 0 tells the others where it listens, and a password, through JAX.
+    """
     index, count = jax.process_index(), jax.process_count()
-    links: _Links = [{} for _ in range(_CHANNELS)]
+    links: _Links = [{} for _ in range(CHANNELS)]
     # Traced here, by the same calls on every host. With JAX 0.12 on gloo, a collective that the hosts trace
     # from different call stacks hangs.
     _broadcast(b"")
     try:
         if index:
-            _join(links, index)
+            _dial(links, index)
         else:
-            _receive(links, count)
+            _accept(links, count)
     except OSError as error:
         for each in links:
-            Channel(index, each).close()
+            for link in each.values():
+                link.close()
         raise HostError(
             f"the hosts could not connect: {error}; JAX_COORDINATOR_ADDRESS must name host 0 by an address "
             "at which the others reach it, on any port"
         ) from None
-    return HostGroup(index, count, *(Channel(index, each) for each in links))  # type: ignore[arg-type]
+    return HostGroup(index, count, links)
 
 
-def _receive(links: _Links, count: int) -> None:
+def _accept(links: _Links, count: int) -> None:
     name = (
         os.environ.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")[0].strip("[]") or socket.gethostname()
     )
     try:
         family, *_, address = min(socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM))
-        listener = socket.create_server(address, family=family, backlog=count * _CHANNELS)
+        listener = socket.create_server(address, family=family, backlog=count * CHANNELS)
     except OSError:
         _broadcast(b"")
         raise
@@ -63,25 +66,25 @@ def _receive(links: _Links, count: int) -> None:
         token = secrets.token_bytes(_TOKEN_BYTES)
         _broadcast(msgpack.packb([*listener.getsockname()[:2], token]))
         deadline = time.monotonic() + _SECONDS
-        while sum(map(len, links)) < (count - 1) * _CHANNELS:
+        while sum(map(len, links)) < (count - 1) * CHANNELS:
             listener.settimeout(max(0.001, deadline - time.monotonic()))
             link, _ = listener.accept()
             with contextlib.suppress(OSError), contextlib.ExitStack() as stranger:
                 stranger.enter_context(link).settimeout(_GREETING_SECONDS)
                 greeting = read_exactly(link, _TOKEN_BYTES + 4)
                 if hmac.compare_digest(greeting[:_TOKEN_BYTES], token):
-                    host, channel = divmod(int.from_bytes(greeting[_TOKEN_BYTES:], "big"), _CHANNELS)
+                    host, channel = divmod(int.from_bytes(greeting[_TOKEN_BYTES:], "big"), CHANNELS)
                     links[channel][host] = _tuned(link)
                     stranger.pop_all()
 
 
-def _join(links: _Links, index: int) -> None:
+def _dial(links: _Links, index: int) -> None:
     if not (invitation := _broadcast(b"")):
         raise OSError("host 0 cannot listen")
     address, port, token = msgpack.unpackb(invitation)
     for channel, each in enumerate(links):
         each[0] = _tuned(socket.create_connection((address, port), _SECONDS))
-        each[0].sendall(token + (index * _CHANNELS + channel).to_bytes(4, "big"))
+        each[0].sendall(token + (index * CHANNELS + channel).to_bytes(4, "big"))
 
 
 def _broadcast(message: bytes) -> bytes:

@@ -1,139 +1,256 @@
-"""When a run saves itself, and the order that makes position, model and output commit together."""
+"""`Checkpointer`: when a run saves itself, and the order that commits position, model and output together."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import json
 import logging
+import math
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from pipeline.checkpoint.resumption import Resumption
-from pipeline.checkpoint.store import RunFolder
-from pipeline.checkpoint.stored import Saved
+from pipeline.checkpoint.store import Checkpoint, RunFolder
 from pipeline.data.chunk import Position
-from pipeline.data.position import losses_in, without_losses
-from pipeline.definition.effects import StateSnapshot
+from pipeline.data.position import count_in, losses_in, without_losses
+from pipeline.definition.effects import CheckpointSchedule, StateSnapshot, Stepping
 from pipeline.definition.nodes import Checkpointing
 from pipeline.engine.plan import Plan
+from pipeline.engine.stats.meters import Status
 from pipeline.errors import CheckpointError
 from pipeline.events import EventLogError
+from runners import Coordinator, Queue, ThreadRunner
 
 _LONGEST_VALUE = 1 << 16
+_Record = dict[str, Any]
 logger = logging.getLogger("pipeline")
 
 
-class Checkpointer:
-    """Sinks make their rows durable, then the checkpoint appears, then the sinks publish."""
+class Checkpointer(CheckpointSchedule):
+    """Saves and restores a run. Sinks make their rows durable, the checkpoint appears, and the sinks publish.
+
+    Saving is a round among the hosts: each gives its record, and host 0 writes them as one checkpoint. A host
+    that has ended goes on answering rounds until all have. If a stage keeps the hosts in step, their records
+    must be of the same step; otherwise any records go together.
+
+    Periodic rounds run in a thread. A stop does not interrupt one: `save_last` waits for it.
+    """
 
     def __init__(
         self, folder: RunFolder, plan: Plan, resumption: Resumption, progress: Callable[[Position], int]
     ) -> None:
-        self._folder, self._plan, self._shared, self._progress = folder, plan, plan.shared, progress
-        self._options = plan.definition.checkpointing or Checkpointing()
+        self._folder = folder
+        self._plan = plan
+        self._shared = plan.shared
+        self._hosts = plan.shared.hosts
         self._resumption = resumption
-        self._saver = ThreadPoolExecutor(1, thread_name_prefix="pipectl checkpoint")
-        self._saving: Future[None] | None = None
-        self._last_time, self._last_count = time.monotonic(), 0
+        self._progress = progress
+        self._options = plan.definition.checkpointing or Checkpointing()
+        self._in_lockstep = self._hosts.lockstep_stage is not None
         self.finished = False
+        """Whether an earlier run has done all the work."""
+        self._start: Position = {}
+        self._last_time = time.monotonic()
+        self._last_count = 0
+        self._snapshot: StateSnapshot | None = None
+        self._requested_steps: collections.deque[int] = collections.deque()
+        self._saved_record: _Record | None = None
+        self._all_ended = False
+        self._saves: Queue[tuple[_Record, StateSnapshot | None, Future[None]]] = Queue()
+        self._saving: Future[None] | None = None
 
-    def restore(self) -> dict[str, Any] | None:
-        """The newest checkpoint's record, with the model put back as it was then."""
-        saved = self._latest()
-        if saved is None:
+    def restore(self) -> _Record | None:
+        """This host's record in the newest checkpoint, with the model put back as it was then."""
+        checkpoint = self._newest()
+        if checkpoint is None:
             return None
-        record, advice = saved.record, "Undo the change, or use another run folder"
-        if self._plan.training is not None and record["model"] is not None:
-            advice += (
-                f"; there, the train stage's option restore={self._folder.path} starts from these weights"
-            )
-        what = f"the checkpoint in {self._folder.path}"
-        grew = self._resumption.check(record, what, self._failed_stage(), f"{advice}.")
+        record, training, path = checkpoint.record, self._plan.training, self._folder.path
+        advice = "Undo the change, or use another run folder"
+        if training is not None and checkpoint.has_weights:
+            advice += f"; there, the train stage's option restore={path} starts from these weights"
+        # A failure need not save a checkpoint, so only the summary tells of it.
+        failed_stage = (self._folder.read_summary() or {}).get("failed_stage")
+        grew = self._resumption.check(record, f"the checkpoint in {path}", failed_stage, f"{advice}.")
         # A live source has new items, however its last reading ended.
         self.finished = record["finished"] and not grew and not self._plan.live
         self._shared.metrics.update(record["metrics"])
         self._last_count = self._progress(record["position"])
-        if (training := self._plan.training) is not None:
-            training.restore(saved.folder / "model", record["model"], self._last_count)
+        if training is not None:
+            training.restore(*checkpoint.weights)
         return record
 
-    def _failed_stage(self) -> Any:
-        """A failure need not save a checkpoint, so only the summary tells of it."""
-        try:
-            return json.loads(self._folder.summary.read_bytes()).get("failed_stage")
-        except (OSError, ValueError):
-            return None
-
-    def _latest(self) -> Saved | None:
-        saved = self._folder.latest()
-        if saved and (hosts := 1 + len(saved.record.get("hosts", ()))) != self._host_count():
+    def _newest(self) -> Checkpoint | None:
+        hosts = self._hosts
+        checkpoint = self._folder.recover() if hosts.index == 0 else None
+        if checkpoint and (count := 1 + len(checkpoint.record.get("hosts", ()))) != hosts.count:
             raise CheckpointError(
-                f"the checkpoint in {self._folder.path} was saved by {hosts} host{'s' * (hosts > 1)}, and "
-                f"this run has {self._host_count()}. Use as many, or start from its weights with restore."
+                f"the checkpoint in {self._folder.path} was saved by {count} host{'s' * (count > 1)}, and "
+                f"this run has {hosts.count}. Use as many, or start from its weights with restore."
             )
-        return saved
+        if (found := hosts.all_gather(checkpoint and [checkpoint.folder.name, checkpoint.record])[0]) is None:
+            return None
+        name, record = found
+        if others := record.get("hosts"):
+            own = [record, *others][hosts.index]
+            # A host that had ended keeps its record, which may be of an earlier format.
+            self._saved_record = {key: own[key] for key in others[max(hosts.index - 1, 0)] if key in own}
+            record = {**record, **self._saved_record}
+        return self._folder.checkpoint_named(name, record)
 
-    def _host_count(self) -> int:
-        return 1
+    def agree_to_start(self, start: Position) -> None:
+        """Wait until every host has been set up. The run has `finished` only if it has on all of them."""
+        self._start = start
+        self.finished = all(self._hosts.all_gather(self.finished))
 
-    def due(self, count: int) -> bool:
-        """Whether to save now, after `count` steps or items. It says yes once for each period."""
-        every = self._options.every
-        if isinstance(every, int):
-            due = count // every > self._last_count // every
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Periodic checkpoints are saved within the block. Leaving it waits for those under way."""
+        for part in self._plan.parts:
+            if isinstance(part, Stepping):
+                part.follow(self)
+        # Not the run's coordinator, which would abandon a slow save at the end of its grace period.
+        with Coordinator(grace=math.inf) as coordinator:
+            coordinator.attach(self._saves)
+            coordinator.start(ThreadRunner(self._save_queued, name="pipectl checkpoint"))
+            yield
+
+    def wants_checkpoint(self, step: int) -> bool:
+        """Hosts in step go by host 0's clock. `to_device` has no part in checkpoints that go by count."""
+        if self._in_lockstep and self._hosts.index:
+            return False
+        return (self._plan.training is not None or self._is_timed) and self._period_has_passed(step)
+
+    def checkpoint_at(self, step: int, snapshot: StateSnapshot | None = None) -> None:
+        if snapshot is not None:
+            self._snapshot = snapshot
         else:
-            due = time.monotonic() - self._last_time >= float(every) and not self.busy
-        if due:
-            self._last_time, self._last_count = time.monotonic(), count
-        return due
+            # `to_device` counts its steps from where this run began.
+            self._requested_steps.append(self._progress(self._start) + step)
+
+    def save_if_due(self, count: int, place: Callable[[], Position]) -> None:
+        """Save if it is time to, now that `count` items are consumed and the position is `place()`."""
+        if self._plan.training is not None:
+            if (snapshot := self._snapshot) and self._progress(position := place()) == snapshot.step:
+                self._snapshot = None
+                self._save_periodic(position, snapshot)
+        elif self._in_lockstep and self._is_timed:
+            if self._requested_steps and count >= self._requested_steps[0]:
+                self._requested_steps.popleft()
+                self._save_periodic(place(), None)
+        elif self._period_has_passed(count):
+            self._save_periodic(place(), None)
 
     @property
     def busy(self) -> bool:
-        return self._saving is not None and not self._saving.done()
+        """Whether a new save is to be put off. Hosts in step must all save at the step agreed."""
+        return not self._in_lockstep and self._saving is not None and not self._saving.done()
 
-    def save_periodic(self, position: Position, snapshot: StateSnapshot | None = None) -> None:
-        """Save, in the background unless sinks must wait for it. A failure to save does not end the run."""
-        self._wait()
-        output = self._plan.output
-        record = self._record(position, output and output.prepare(False), finished=False)
+    @property
+    def _is_timed(self) -> bool:
+        return not isinstance(self._options.every, int)
 
-        def save() -> None:
-            try:
-                stored = self._store(record, snapshot)
-            except CheckpointError as error:
-                logger.warning("%s; the run goes on, and the last checkpoint stands", error)
-            else:
-                if stored and output is not None:
-                    output.commit()
-
-        if output is None:
-            self._saving = self._saver.submit(save)
+    def _period_has_passed(self, count: int) -> bool:
+        every = self._options.every
+        if isinstance(every, int):
+            passed = count // every > self._last_count // every
         else:
-            self._in_turn(save)
+            passed = time.monotonic() - self._last_time >= float(every) and not self.busy
+        if passed:
+            self._last_time = time.monotonic()
+            self._last_count = count
+        return passed
 
-    def _in_turn(self, save: Callable[[], None]) -> None:
-        save()
-
-    def save_last(
-        self, position: Position, snapshot: StateSnapshot | None, *, finished: bool, publish: bool
-    ) -> None:
-        self._wait()
+    def _save_periodic(self, position: Position, snapshot: StateSnapshot | None) -> None:
+        """Save in the background, unless sinks must wait for it."""
         output = self._plan.output
-        self._store(self._record(position, output and output.prepare(publish), finished), snapshot)
+        # The consumer of `to_device` must not wait for another host, so its rounds queue up.
+        may_queue = self._in_lockstep and self._plan.training is None and output is None
+        if not may_queue or (self._saving is not None and self._saving.done()):
+            self._wait_for_save()
+        record = self._record(position, output and output.prepare(False), finished=False)
+        self._saving = Future()
+        self._saves.put_nowait((record, snapshot, self._saving), force=True)
         if output is not None:
-            output.commit()
+            self._wait_for_save()
 
-    def close(self) -> None:
-        self._saver.shutdown()
+    def _save_queued(self) -> None:
+        for record, snapshot, done in self._saves:
+            try:
+                self._save_or_warn(record, snapshot)
+            except BaseException as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+            del snapshot  # It is a copy of the whole state.
 
-    def _wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving is not None:
-            saving.result()
+    def _save_or_warn(self, record: _Record, snapshot: StateSnapshot | None) -> None:
+        try:
+            saved = self._round(record, snapshot, ending=False)
+        except CheckpointError as error:
+            logger.warning("%s; the run goes on, and the last checkpoint stands", error)
+        else:
+            if saved and self._plan.output is not None:
+                self._plan.output.commit()
 
-    def _record(self, position: Position, sinks: Any, finished: bool) -> dict[str, Any]:
+    def _wait_for_save(self) -> None:
+        if (saving := self._saving) is not None:
+            # It is forgotten only once it is over, since this thread may be abandoned while it waits.
+            error = saving.exception()
+            self._saving = None
+            if error is not None:
+                raise error
+
+    def save_last(self, position: Position, status: Status, ended: bool) -> None:
+        """After every runner of the pipeline has ended: save what was done up to `position`, if it is fit."""
+        fit = self._agree_if_fit()
+        try:
+            if fit:
+                self._save_last(position, status, ended)
+        finally:
+            self._wait_for_other_hosts()
+
+    def _agree_if_fit(self) -> bool:
+        training, output = self._plan.training, self._plan.output
+        sound = output is None or output.sound
+        if training is None or self._hosts.count == 1:
+            return sound
+        # The last snapshot takes collectives, so it is taken by all hosts or by none.
+        self._wait_for_other_hosts()
+        self._all_ended = False
+        steps = set(self._hosts.all_gather(training.step if sound and training.intact else None))
+        return steps == {training.step}
+
+    def _save_last(self, position: Position, status: Status, ended: bool) -> None:
+        training, output, start = self._plan.training, self._plan.output, self._start
+        snapshot = None
+        if training is not None:
+            snapshot = training.final_snapshot()
+            if snapshot is None or snapshot.step != self._progress(position):
+                if status == "stopped" and training.step > self._progress(start):
+                    logger.warning("the run stopped in the middle of a step, so the last checkpoint stands")
+                return
+        # A run that failed before doing anything must not bind its folder to the mistake.
+        advanced = self._progress(position) != self._progress(start)
+        source = self._plan.contexts[0].name
+        has_read = training is None and count_in(position, source) != count_in(start, source)
+        if ended or advanced or has_read:
+            self._wait_for_save()
+            record = self._record(position, output and output.prepare(ended), status == "finished")
+            saved = False
+            while not saved and not self._all_ended:
+                saved = self._round(record, snapshot, ending=True)
+            if saved and output is not None:
+                output.commit()
+
+    def _wait_for_other_hosts(self) -> None:
+        if self._hosts.count > 1:
+            self._wait_for_save()
+            while not self._all_ended:
+                self._round(None, None, ending=True)
+
+    def _record(self, position: Position, sinks: Any, finished: bool) -> _Record:
         self._shared.ledger.count_losses(losses_in(position))
         return {
             **self._resumption.stored(_LONGEST_VALUE),
@@ -145,26 +262,61 @@ class Checkpointer:
             "finished": finished,
         }
 
-    def _store(self, record: dict[str, Any], snapshot: StateSnapshot | None) -> bool:
+    def _round(self, record: _Record | None, snapshot: StateSnapshot | None, *, ending: bool) -> bool:
+        """Take part in one round, and return whether it saved a checkpoint.
+
+        Without a new `record`, this host gives the one that it saved last.
+        """
+        hosts = self._hosts
+        if record is not None:
+            self._flush_logs()
+        own = record or self._saved_record or self._record(self._start, None, finished=False)
+        records, are_new, endings = zip(*hosts.all_gather([own, record is not None, ending]), strict=True)
+        self._all_ended = all(endings)
+        self._last_time = time.monotonic()
+        if not any(are_new):
+            return False
+        if (stage := hosts.lockstep_stage) is not None:
+            steps = {count_in(each["position"], stage) for each in records}
+            if not all(are_new) or len(steps) > 1:
+                if self._all_ended and hosts.index == 0:
+                    logger.warning("the hosts did not end at the same step, so the last checkpoint stands")
+                return False
+        if (error := self._write(records, snapshot)) is not None:
+            if ending and not self._all_ended:
+                return False  # A later round will try again.
+            raise error
+        self._saved_record = own
+        return True
+
+    def _flush_logs(self) -> None:
+        """What happened before a checkpoint is never logged again, so it goes to disk first."""
         try:
-            self._make_durable()
+            self._shared.ledger.write(durable=True)
         except OSError as error:
+            if self._hosts.count > 1:
+                raise  # The run cannot go on, since the other hosts are waiting in this round.
             raise CheckpointError(
                 f"the records set aside cannot be listed in {self._folder.path}: {error}"
             ) from error
-        self._write(record, snapshot)
-        return True
-
-    def _make_durable(self) -> None:
-        self._shared.ledger.write(durable=True)
         if (log := self._shared.log) is not None:
-            # Steps before a checkpoint are never logged again, so they go to disk first.
             with contextlib.suppress(EventLogError):
                 log.flush()
 
-    def _write(self, record: dict[str, Any], snapshot: StateSnapshot | None) -> None:
-        log, count = self._shared.log, self._progress(record["position"])
-        self._folder.save(record, snapshot, self._options.keep)
-        if log is not None:
-            log.mark("checkpoint", step=count)
-        logger.debug("saved a checkpoint at %d", count)
+    def _write(self, records: tuple[_Record, ...], snapshot: StateSnapshot | None) -> CheckpointError | None:
+        """Host 0 writes the checkpoint. If it cannot, every host gets the error."""
+        error = None
+        if self._hosts.index == 0:
+            first, *others = records
+            record = {**first, "hosts": others} if others else first
+            try:
+                self._folder.save(record, snapshot.save if snapshot else None, self._options.keep)
+            except CheckpointError as raised:
+                error = raised
+            else:
+                count = self._progress(record["position"])
+                if (log := self._shared.log) is not None:
+                    log.mark("checkpoint", step=count)
+                logger.debug("saved a checkpoint at %d", count)
+        message = self._hosts.all_gather(error and str(error))[0]
+        return error or (message and CheckpointError(message))

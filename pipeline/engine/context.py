@@ -63,7 +63,7 @@ class NodeContext:
         self.epochs = definition.epochs
         self.batching = batching
         self.schema: Callable[[], Schema] = Schema
-        self.hosts = shared.hosts if self.name == shared.leader else None
+        self.hosts = shared.hosts.channel_for(self.name)
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
         self.eager = shared.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
@@ -100,7 +100,7 @@ class NodeContext:
     @property
     def tracing(self) -> TraceOptions | None:
         options = TraceOptions.from_environment(self._definition.tracing)
-        if self.hosts is not None and options is not None and (options.mode or options.check_numerics):
+        if self.hosts.count > 1 and options is not None and (options.mode or options.check_numerics):
             self.warn("trace is off, since it works on one host only")
             return None
         return options
@@ -221,7 +221,7 @@ class NodeContext:
 
     def record(self, tag: str, value: Any, step: int) -> None:
         log, tag = self.shared.log, self.shared.redact_long(tag)
-        if self.hosts is not None and self.hosts.index:
+        if self.hosts.index:
             log = None  # Every host has the same metrics, and one set of curves is enough.
         if isinstance(value, numbers.Real):
             self.shared.metrics[tag] = float(value)

@@ -1,17 +1,21 @@
-"""The blocking side of a run: setting up, the last thread of the pipeline, and winding up."""
+"""`Execution`: the blocking side of a run. It sets up, runs the last stage, and winds up."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
+import os
+import sys
 import time
 from collections.abc import Callable, Generator
 from pathlib import Path
+from typing import Any
 
-from pipeline.checkpoint import stored
 from pipeline.checkpoint.identity import Identity
+from pipeline.checkpoint.record import pack, unpack
 from pipeline.checkpoint.resumption import Resumption, failed_stage
-from pipeline.checkpoint.store import RunFolder
+from pipeline.checkpoint.store import RunFolder, order_version_of
 from pipeline.data.chunk import Chunk, Position, Stopped
 from pipeline.data.position import COUNTS, count_in, losses_in, totals, with_counts, without_losses
 from pipeline.definition.effects import Output
@@ -22,18 +26,23 @@ from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import RunStats, Status, redacted
 from pipeline.engine.stats.monitor import Monitor
 from pipeline.engine.stats.verdict import judge
-from pipeline.errors import CheckpointError, StageError, describe_exception
+from pipeline.errors import CheckpointError, HostError, StageError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from runners import Coordinator, ThreadRunner
 from runners.sizes import expect_large_blocks
 
 _LONGEST_VALUE = 200
 _COUNTING_SECONDS = 0.05
+_SUMMED_OVER_HOSTS = ("read", "written", "rejected", "dropped")
 logger = logging.getLogger("pipeline")
 
 
 class Execution:
-    """`prepare`, then `chunks` in a thread, then in any case `conclude`, once all runners have ended."""
+    """One host's part of a run. `Run` calls `prepare`, iterates `chunks` in a thread, and calls `conclude`.
+
+    `conclude` comes however the run ends, once all its runners have. It saves the last checkpoint, publishes
+    the output, writes the summary, and releases whatever `prepare` took.
+    """
 
     plan: Plan
     monitor: Monitor
@@ -52,9 +61,15 @@ class Execution:
         self.checkpoints: Checkpointer | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
-        self.ready = self.ended = self.drained = self._concluded = False
+        self.ready = False
+        """Whether `prepare` has succeeded."""
+        self.ended = False
+        """Whether the last stage has given all its output."""
+        self._drained = False
+        self._concluded = False
+        self._iterated = True
         self.summary: RunStats | None = None
-        self._folder: RunFolder | None = None
+        self._folder = None if run_dir is None else RunFolder(run_dir)
         self._next_counting = 0.0
         self._cleanup = contextlib.ExitStack()
         self._started = time.perf_counter()
@@ -69,34 +84,81 @@ class Execution:
         return self.checkpoints is not None and self.checkpoints.finished
 
     def prepare(self, position: bytes | None, stall: float | None) -> None:
+        """Open everything, and restore the folder's newest checkpoint, or else `position`."""
         try:
             self._prepare(position, stall)
         finally:
             if self._concluded:  # It outlasted the grace period, so nobody else will release what it took.
                 self._cleanup.close()
+                self.shared.hosts.close()
 
     def _prepare(self, position: bytes | None, stall: float | None) -> None:
         shared = self.shared
+        self._join_hosts()
         expect_large_blocks()
         self._cleanup.callback(self._close_readers)
-        shared.started_with = stored.started_with(self._checkpoints_home(), position) or shared.started_with
+        shared.started_with = self._stored_order_version(position) or shared.started_with
         plan = self.plan = Plan(shared, self.definition)
-        identity, record = Identity(plan.identity(), shared.redact), None
+        record = self._restore(position)
+        plan.restore_counts(self.start)
+        if (output := plan.output) is not None:
+            self._cleanup.callback(output.close, self._folder is not None)
+            output.open(record and record.get("sinks"))
+        if (training := plan.training) is not None:
+            training.start_at(self.progress(self.start))
+        elif self.definition.tracing is not None and self._folder is not None:
+            plan.contexts[-1].warn("trace looks into a train stage, and this pipeline has none")
+        if self.checkpoints is None:
+            shared.hosts.all_gather()  # No host starts before all have been set up.
+        else:
+            self._start_saving(self.checkpoints, resumed=record is not None)
+        self._total = plan.length(at_most=True)
+        self._started = time.perf_counter()
+        self.ready = True
+        self.monitor = Monitor(plan, self.stats, self._step, stall)
+        self._cleanup.enter_context(self.monitor.observing())
+        shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
+        shared.hosts.watch(shared.coordinator.cancel)
+
+    def _join_hosts(self) -> None:
+        # Another thread may be importing JAX, so the module can still lack its parts.
+        distributed = getattr(sys.modules.get("jax"), "distributed", None)
+        if distributed is None or not distributed.is_initialized():
+            return
+        from pipeline.distributed.job import join
+
+        shared = self.shared
+        self.definition, shared.hosts = join(self.definition, self._folder is not None, shared.redact_long)
+        if self._folder is not None:
+            shared.run_dir = self._folder.of_host(shared.hosts.index).path
+
+    def _stored_order_version(self, position: bytes | None) -> int | None:
+        version = self._folder.order_version() if self._folder else None
+        if version is None and position is not None:
+            return order_version_of(unpack(position, "the position"))
+        return version
+
+    def _restore(self, position: bytes | None) -> dict[str, Any] | None:
+        """The record that the run goes on from, if there is one and the pipeline still fits it."""
+        shared, plan = self.shared, self.plan
+        identity = Identity(plan.identity(), shared.redact)
         self._cleanup.callback(identity.close)
         self._resumption = Resumption(identity, plan.contexts[0].name, self.progress, shared.accept_changes)
         plan.contexts[0].check()
         if plan.live:
             shared.ledger.never_repeats()
-        if shared.run_dir is not None:
-            self.checkpoints = self._open_checkpoints(shared.run_dir)
+        record = None
+        if self._folder is not None:
+            own_folder = self._lock(self._folder)
+            self.checkpoints = Checkpointer(self._folder, plan, self._resumption, self.progress)
             record = self.checkpoints.restore()
             # What was listed after the checkpoint will be read again, unless nothing can or will be.
             listed = {} if record is None else record.get("listed")
             if record is not None and (plan.live or self.already_finished):
                 listed = None
-            shared.ledger.use_folder(shared.run_dir, listed)
+            shared.ledger.use_folder(own_folder.path, listed)
         if record is None and position is not None:
-            record = stored.unpack(position, "the position")
+            record = unpack(position, "the position")
             advice = "Open it with the pipeline that saved it."
             self._resumption.check(record, "the position", record.get("failed_stage"), advice)
         if self.checkpoints is not None and not self.already_finished:
@@ -104,47 +166,40 @@ class Execution:
         if record is not None:
             self.start = record["position"]
             shared.ledger.restore(record)
-        plan.restore_counts(self.start)
-        if (output := plan.output) is not None:
-            self._cleanup.callback(output.close, self._folder is not None)
-            output.open(record and record.get("sinks"))
-        if (training := plan.training) is not None:
-            training.step = self.progress(self.start)
-            training.due = self.checkpoints.due if self.checkpoints else None
-        elif self.definition.tracing is not None and self._folder is not None:
-            plan.contexts[-1].warn("trace looks into a train stage, and this pipeline has none")
-        self._agree_to_start()
-        if self._folder is not None:
-            self._open_folder(self._folder, resumed=record is not None)
-        self._total, self._started, self.ready = plan.length(at_most=True), time.perf_counter(), True
-        self.monitor = Monitor(plan, self.stats, self._step, stall)
-        self._cleanup.enter_context(self.monitor.observing())
-        shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
+        return record
 
-    def _checkpoints_home(self) -> Path | None:
-        return self.shared.run_dir
+    def _lock(self, folder: RunFolder) -> RunFolder:
+        """Host 0 takes the folder, and the others check that they see its lock. Returns this host's own."""
+        hosts = self.shared.hosts
+        if hosts.index == 0:
+            folder.lock()
+            self._cleanup.callback(folder.unlock)
+        owner = hosts.all_gather(os.getpid())[0]
+        if hosts.index and owner != folder.owner():
+            raise CheckpointError(
+                f"{folder.path} on host {hosts.index} is not host 0's run folder; the hosts need one that "
+                "they share"
+            )
+        own = folder.of_host(hosts.index)
+        own.path.mkdir(parents=True, exist_ok=True)
+        return own
 
-    def _open_checkpoints(self, run_dir: Path) -> Checkpointer:
-        self._folder = self._cleanup.enter_context(contextlib.closing(RunFolder(run_dir)))
-        return Checkpointer(self._folder, self.plan, self._resumption, self.progress)
-
-    def _agree_to_start(self) -> None:
-        """Everything has been opened and restored. One host has nobody to wait for."""
-
-    def _open_folder(self, folder: RunFolder, resumed: bool) -> None:
-        assert self.checkpoints is not None and self.shared.run_dir is not None
-        done = self.progress(self.start)
+    def _start_saving(self, checkpoints: Checkpointer, resumed: bool) -> None:
+        assert self._folder is not None
+        folder, done = self._folder, self.progress(self.start)
+        checkpoints.agree_to_start(self.start)
         if self.already_finished:
             logger.info("the run in %s has already finished; there is nothing to do", folder.path)
-        else:
-            if resumed:
-                logger.info("resuming after %s %d", "step" if self.plan.training else "item", done)
-            elif (self.shared.run_dir / "events").exists():
-                logger.info("the last run in %s left no checkpoint, so this one starts over", folder.path)
-            folder.summary.unlink(missing_ok=True)
-            self.shared.log = EventLog(self.shared.run_dir / "events", start_step=done + 1 if resumed else 0)
-            self._cleanup.callback(self._close_log, self.shared.log)
-        self._cleanup.callback(self.checkpoints.close)
+            return
+        events = folder.of_host(self.shared.hosts.index).events
+        if resumed:
+            logger.info("resuming after %s %d", "step" if self.plan.training else "item", done)
+        elif events.exists():
+            logger.info("the last run in %s left no checkpoint, so this one starts over", folder.path)
+        folder.remove_summary()
+        self.shared.log = EventLog(events, start_step=done + 1 if resumed else 0)
+        self._cleanup.callback(self._close_log, self.shared.log)
+        self._cleanup.enter_context(checkpoints.saving())
 
     def progress(self, position: Position) -> int:
         """The steps taken at `position`, or for a pipeline that does not train, the items put out."""
@@ -156,6 +211,10 @@ class Execution:
 
     def chunks(self, wanted: bool) -> Generator[Chunk]:
         """The pipeline's output as rows, or if it is not `wanted`, nothing until it has all been made."""
+        self._iterated = wanted
+        return self._chunks(wanted)
+
+    def _chunks(self, wanted: bool) -> Generator[Chunk]:
         if self.already_finished:
             self.ended = True
             return
@@ -167,12 +226,12 @@ class Execution:
                 if self.has_effects or not wanted:
                     self.consumed_soon(self.reached)
                 if saves is not None:
-                    self._save_if_due(saves, last.items)
+                    saves.save_if_due(last.items, self.reached)
                 # After a cancel, training still hands on its last steps, and sinks must get them.
                 if wanted and not self.shared.coordinator.cancelled:
                     yield Chunk(chunk.rows(), chunk.keys, chunk.marks)
             self.ended = True
-        self.drained = not self.shared.coordinator.cancelled
+        self._drained = not self.shared.coordinator.cancelled
 
     def consumed(self, position: Position) -> None:
         """Count the records that were set aside or dropped before `position`."""
@@ -186,17 +245,8 @@ class Execution:
 
     def checkpoint_if_due(self, items: int, place: Callable[[], Position]) -> None:
         """For a consumer that is done with `items` items. It never waits for an earlier checkpoint."""
-        if self.checkpoints and not self.checkpoints.busy and self.checkpoints.due(items):
-            self.checkpoints.save_periodic(place())
-
-    def _save_if_due(self, checkpoints: Checkpointer, items: int) -> None:
-        training = self.plan.training
-        if training is None:
-            if checkpoints.due(items):
-                checkpoints.save_periodic(self.reached())
-        elif (snapshot := training.snapshot) and self.progress(position := self.reached()) == snapshot.step:
-            training.snapshot = None
-            checkpoints.save_periodic(position, snapshot)
+        if self.checkpoints and not self.checkpoints.busy:
+            self.checkpoints.save_if_due(items, place)
 
     def trained_position(self) -> Position:
         """The position that goes with the model's current state."""
@@ -208,15 +258,14 @@ class Execution:
         return with_counts(position(), {training.context.name: step})
 
     def encode(self, position: Position, error: BaseException | None) -> bytes:
+        """`position` as the bytes that `open(position=...)` takes. `error` is the run's failure so far."""
         if self.plan.live:
             raise CheckpointError("a live source, such as a Queue or standard input, has no position")
         self.consumed(position)
         record = {**self._resumption.stored(_LONGEST_VALUE), "position": without_losses(position)}
         if stage := failed_stage(error):
             record["failed_stage"] = stage
-        return stored.pack(
-            {**record, "started_with": self.shared.started_with, **self.shared.ledger.for_position()}
-        )
+        return pack({**record, "started_with": self.shared.started_with, **self.shared.ledger.for_position()})
 
     def stats(
         self,
@@ -257,23 +306,16 @@ class Execution:
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
         """Save and publish what was done up to `position`, write the summary, and release everything."""
         self._concluded = True
-        with self._cleanup:
+        hosts = self.shared.hosts
+        with hosts.leaving(error, started=self.ready), self._cleanup:
             if not self.ready:
                 return
-            self.consumed(position)
-            training = self.plan.training
-            if training and not self.plan.output:
-                trained = self.trained_position()
-                position = with_counts(trained, {**position.get(COUNTS, {}), **trained.get(COUNTS, {})})
-            if training and ended and not training.step and training.stage.bound() != 0:
-                logger.warning("training took no step, because no batch reached it")
-            stopping = self.shared.coordinator.stop_requested and not self.already_finished
-            status: Status = "failed" if error else "finished" if ended and not stopping else "stopped"
-            if status == "finished" and training and training.step < (steps := training.stage.bound() or 0):
-                status = "incomplete"
-                logger.warning(
-                    "the data ended after step %d of %d; give more epochs to go on", training.step, steps
-                )
+            # Hosts in step notice by themselves. A consumer that leaves early stops only its own host.
+            if hosts.lockstep_stage is None and (error or not (ended or self._iterated)):
+                hosts.stop_others()
+            position = self._last_position(position)
+            error = error or hosts.fault
+            status = self._last_status(ended, error)
             try:
                 self._commit(position, status, ended)
             except Exception as fault:
@@ -282,8 +324,36 @@ class Execution:
             finally:
                 self._list_losses(error)
                 self.summary = self.stats(status, position, error)
+                self.summary = self._combined_over_hosts(self.summary)
                 self._write_summary(self.summary)
                 self.monitor.finish(self.summary)
+
+    def _last_position(self, consumed: Position) -> Position:
+        """A model may have trained on more than its consumer has seen, and the position must go with it."""
+        self.consumed(consumed)
+        if self.plan.training is None or self.plan.output is not None:
+            return consumed
+        trained = self.trained_position()
+        if self.shared.hosts.count > 1:
+            # The stages after training may have got to other steps on each host, so their counts are lost.
+            self.consumed(trained)
+            return trained
+        return with_counts(trained, {**consumed.get(COUNTS, {}), **trained.get(COUNTS, {})})
+
+    def _last_status(self, ended: bool, error: BaseException | None) -> Status:
+        training = self.plan.training
+        if training and ended and not training.step and training.stage.bound() != 0:
+            logger.warning("training took no step, because no batch reached it")
+        if error:
+            return "failed"
+        if not ended or (self.shared.coordinator.stop_requested and not self.already_finished):
+            return "stopped"
+        if training and training.step < (steps := training.stage.bound() or 0):
+            logger.warning(
+                "the data ended after step %d of %d; give more epochs to go on", training.step, steps
+            )
+            return "incomplete"
+        return "finished"
 
     def _list_losses(self, error: BaseException | None) -> None:
         """A stage that failed shows the records that it had set aside, since they may be why."""
@@ -298,41 +368,52 @@ class Execution:
 
     def _commit(self, position: Position, status: Status, ended: bool) -> None:
         output = self.plan.output
-        if output is not None and not output.sound:
-            return
         if self.checkpoints is not None and not self.checkpoints.finished:
-            self._save_last(self.checkpoints, position, status, ended)
-        elif output is not None:
+            self.checkpoints.save_last(position, status, ended)
+        elif output is not None and output.sound:
             self._publish(output, status, ended)
 
     def _publish(self, output: Output, status: Status, ended: bool) -> None:
         """With no run to come that could finish the output, a stop that drained publishes it too."""
-        if ended or (status == "stopped" and self.drained):
+        if ended or (status == "stopped" and self._drained):
             output.prepare(True)
             output.commit()
         elif output.written and status == "stopped":
             logger.warning("the run was left before its end and has no run_dir, so its output is discarded")
 
-    def _save_last(self, checkpoints: Checkpointer, position: Position, status: Status, ended: bool) -> None:
-        training, snapshot = self.plan.training, None
-        if training is not None:
-            snapshot = training.final_snapshot()
-            if snapshot is None or snapshot.step != self.progress(position):
-                if status == "stopped" and training.step > self.progress(self.start):
-                    logger.warning("the run stopped in the middle of a step, so the last checkpoint stands")
-                return
-        # A run that failed before doing anything must not bind its folder to the mistake.
-        done = self.progress(position) != self.progress(self.start)
-        source = self.plan.contexts[0].name
-        read = training is None and count_in(position, source) != count_in(self.start, source)
-        if ended or done or read:
-            checkpoints.save_last(position, snapshot, finished=status == "finished", publish=ended)
+    def _combined_over_hosts(self, summary: RunStats) -> RunStats:
+        """The summary of the whole run: every host's counts added up, and the worst status."""
+        hosts = self.shared.hosts
+        own = {
+            name: getattr(summary, name) for name in (*_SUMMED_OVER_HOSTS, "status", "error", "failed_stage")
+        }
+        if hosts.index and self.plan.training is not None:
+            own["written"] = 0  # Only host 0's sinks are real.
+        try:
+            every = hosts.all_gather(own)
+        except HostError as error:
+            hosts.note_fault(error)
+            every = [own]
+        for index, host in enumerate(every):
+            if summary.error is None and host["error"] and not host["error"].startswith("host "):
+                hosts.note_fault(HostError(f"host {index} failed: {host['error']}"))
+        changes: dict[str, Any] = {name: sum(host[name] for host in every) for name in _SUMMED_OVER_HOSTS}
+        changes["failed_stage"] = next(filter(None, (host["failed_stage"] for host in every)), None)
+        statuses_differ = any(host["status"] != summary.status for host in every)
+        if hosts.fault is not None and (summary.error is None or hosts.lost):
+            changes.update(status="failed", error=describe_exception(hosts.fault))
+        elif summary.status in ("finished", "incomplete") and statuses_differ:
+            changes.update(status="stopped")
+        return dataclasses.replace(summary, **changes)
 
     def _write_summary(self, summary: RunStats) -> None:
-        if self._folder is None or (self.already_finished and self._folder.summary.exists()):
+        folder, hosts = self._folder, self.shared.hosts
+        # No host's run returns before the summary is there to read.
+        self._cleanup.callback(hosts.wait_for_host_0)
+        if folder is None or hosts.index or (self.already_finished and folder.read_summary()):
             return
         try:
-            self._folder.write_summary(redacted(summary, self.shared.redact).as_dict())
+            folder.write_summary(redacted(summary, self.shared.redact).as_dict())
         except OSError as error:
             logger.warning("the summary could not be written: %s", error)
 

@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import math
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from time import perf_counter
@@ -55,7 +54,7 @@ class Run:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
         self._coordinator = Coordinator(grace=_seconds("grace", grace))
         folder = None if run_dir is None else local_path(run_dir, "a run folder")
-        self._execution = _execution_type()(definition, self._coordinator, folder, timeline, accept_changes)
+        self._execution = Execution(definition, self._coordinator, folder, timeline, accept_changes)
         self._settings, self._iterated = (position, _seconds("stall", stall) if stall else None), iterated
         self._chunks: Queue[Chunk] | None = None
         self._demand: Queue[None] | None = None
@@ -345,16 +344,6 @@ def _seconds(name: str, value: float | str) -> float:
         return value if isinstance(value, int | float) and value >= 0 else seconds(value)
     except (TypeError, ValueError):
         raise PipelineError(f"{name} must be seconds, or a duration such as 30s, not {value!r}") from None
-
-
-def _execution_type() -> type[Execution]:
-    # Another thread may be importing JAX, so the module can still lack its parts.
-    distributed = getattr(sys.modules.get("jax"), "distributed", None)
-    if distributed is None or not distributed.is_initialized():
-        return Execution
-    from pipeline.engine.joint_execution import JointExecution
-
-    return JointExecution
 
 
 @atexit.register

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pipeline.checkpoint.redaction import Redaction, secrets_of, secrets_of_environment
 from pipeline.data.position import LostRecords
 from pipeline.definition.context import Eager
 from pipeline.definition.nodes import Definition, Reader
+from pipeline.distributed.host_group import HostGroup
 from pipeline.engine.rejected import RejectedRecords
 from pipeline.engine.stats.activity import Activities
 from pipeline.engine.stats.gil import GilProbe
@@ -18,9 +18,6 @@ from pipeline.engine.stats.timeline import Timeline
 from pipeline.errors import StageError
 from pipeline.events import EventLog
 from runners import Coordinator
-
-if TYPE_CHECKING:
-    from pipeline.distributed.host_group import HostGroup
 
 ORDER_VERSION = 2
 """Raised when a release changes the order of items, so that a stored run can keep its own."""
@@ -32,8 +29,7 @@ class RunState:
     """`failures` are the errors that stages have raised, whether or not the consumer has reached them.
 
     `redact` hides secrets and variables in free text, and `redact_long` variables in names and tags.
-    `leader` is the stage that keeps several `hosts` in step. `losses` has each node's newest, consumed or
-    not.
+    `losses` has each node's newest, consumed or not.
     """
 
     def __init__(
@@ -42,8 +38,7 @@ class RunState:
         self.coordinator = coordinator
         self.run_dir = run_dir
         self.log: EventLog | None = None
-        self.hosts: HostGroup | None = None
-        self.leader: str | None = None
+        self.hosts = HostGroup()
         self.eager: Eager | None = None
         self.timeline = Timeline() if timeline else None
         self.lanes = Activities(self.timeline)

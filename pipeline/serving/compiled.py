@@ -14,10 +14,10 @@ import jax
 import numpy as np
 from jax.experimental import checkify
 
+from pipeline.checkpoint.store import RunFolder
 from pipeline.data import trees
 from pipeline.data.keys import Key
 from pipeline.definition.functions import bind, function_name
-from pipeline.device import weights as storage
 from pipeline.device.failures import describe_failure, describe_value
 from pipeline.device.placement import shard_count
 from pipeline.device.state import Model, dotted
@@ -158,7 +158,8 @@ class CompiledModel:
             if restore is None:
                 arrays = model.adopt(self._fitted(state))
             else:
-                arrays = model.read(*storage.newest(restore), [array.dtype for array in model.arrays])
+                checkpoint = RunFolder.existing(restore).newest_weights()
+                arrays = model.read(*checkpoint.weights, [array.dtype for array in model.arrays])
             return jax.block_until_ready(arrays)  # type: ignore[no-any-return]
 
     def _fitted(self, state: Any) -> Any:

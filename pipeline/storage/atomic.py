@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -28,11 +29,16 @@ def sync(path: Path) -> bool:
     return True
 
 
+def move(source: Path, path: Path) -> None:
+    """Give `source` the name `path` in one step, replacing a file there. It is durable after a `sync`."""
+    source.replace(path)
+
+
 def commit(draft: Path, path: Path) -> None:
     """Make `draft`, a file or a folder with all that it holds, durable under the name `path`."""
     for each in [*draft.rglob("*"), draft]:
         sync(each)
-    draft.replace(path)
+    move(draft, path)
     sync(path.parent)
 
 
@@ -49,6 +55,39 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
         if durable:
             commit(draft, path)
         else:
-            draft.replace(path)
+            move(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that is committed as `path` when the block ends, or is removed if the block raises.
+
+    Until then it is `.NAME`, so the caller must hold a lock on the parent folder.
+    """
+    draft = _hidden(path)
+    try:
+        draft.mkdir()
+        yield draft
+        commit(draft, path)
+    except Exception:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+
+
+def remove_folder(path: Path) -> None:
+    """Remove a folder, if it exists, in such a way that a crash cannot leave half of it under its name."""
+    if path.exists():
+        move(path, _hidden(path))
+        shutil.rmtree(_hidden(path), ignore_errors=True)
+
+
+def remove_unfinished_folders(parent: Path) -> None:
+    """Remove what a crash in `new_folder` or `remove_folder` left in `parent`."""
+    for leftover in parent.glob(".*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _hidden(path: Path) -> Path:
+    return path.with_name(f".{path.name}")

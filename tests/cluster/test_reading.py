@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import DataError, Pipeline, StageError, sinks, sources
-from pipeline.checkpoint import stored
+from pipeline.checkpoint.record import unpack
 from runners.dask.tasks import Parcel
 
 ROWS = 600
@@ -110,7 +110,7 @@ def test_an_unreadable_file_counts_against_the_source(cluster, tmp_path):
         seen = []
         with pipe.open(cluster=cluster) as run, pytest.raises(DataError, match="over the limit") as caught:
             for item in run:
-                seen.append((item, stored.unpack(run.position(), "it")["position"]))
+                seen.append((item, unpack(run.position(), "it")["position"]))
         results.append((seen, str(caught.value), run.stats().read))
     assert results[0] == results[1]
     assert (len(seen), caught.value.stage, caught.value.key.part) == (7, "files", 9)

@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pipeline import CheckpointError, Pipeline, load_state
-from pipeline.checkpoint.stored import load_checkpoint, numbered
+from pipeline.checkpoint.store import Checkpoint, RunFolder
 from pipeline.cli import main
 
 pytestmark = pytest.mark.device
@@ -63,7 +63,7 @@ def curves(events):
 
 
 def parts(checkpoint):
-    record = load_checkpoint(checkpoint).record
+    record = Checkpoint.load(checkpoint).record
     return [record, *record["hosts"]]
 
 
@@ -132,7 +132,7 @@ def test_data_that_runs_out_unevenly_is_dropped_and_reported(pair):
 def test_checkpoints_by_the_clock_are_at_the_same_step_on_every_host(pair, folder, name, stage):
     saved = [
         [part["position"]["#"][stage] for part in parts(each)]
-        for each in numbered(folder / name / "checkpoints")
+        for each in RunFolder(folder / name).checkpoint_folders()
     ]
     assert len(saved) > 2 and all(first == second for first, second in saved)
 
@@ -150,7 +150,7 @@ def test_a_data_failure_on_one_host_stops_both_at_a_step_that_resumes(pair, fold
 
 def test_all_hosts_find_a_nan_at_the_same_step(pair, folder):
     assert all("turned non-finite at step 8" in host["error"] for host in pair["non_finite"])
-    assert not numbered(folder / "nan/checkpoints")
+    assert not RunFolder(folder / "nan").checkpoint_folders()
 
 
 def test_a_break_on_one_host_stops_the_other(pair, folder):
@@ -207,7 +207,7 @@ def test_the_same_commands_resume_after_a_death_and_a_signal(launch, tmp_path):
         return launch(tmp_path, 2, words, environments=environments)
 
     statuses, logs = run("broken", "SIGKILL@broken/checkpoints/000001")
-    since_saved = time.time() - numbered(tmp_path / "broken/checkpoints")[-1].stat().st_mtime
+    since_saved = time.time() - RunFolder(tmp_path / "broken").checkpoint_folders()[-1].stat().st_mtime
     assert statuses == [1, -signal.SIGKILL] and "host 1 is gone" in logs[0], logs
     assert since_saved < 25, "host 0 has waited for JAX's heartbeat"
     statuses, logs = run("broken", "SIGTERM@broken")

@@ -12,7 +12,7 @@ from typing import Any
 
 import anyio.lowlevel
 
-from pipeline.checkpoint import stored
+from pipeline.checkpoint.record import pack, unpack
 from pipeline.data.chunk import Stopped
 from pipeline.data.copies import NUMBERS, copy_item
 from pipeline.data.keys import Key
@@ -253,14 +253,14 @@ class IteratorProducer:
             return None
         if self._snapshot is not None:
             self._count = self._snapshot[0]
-            candidate.set_state(stored.unpack(self._snapshot[1], "the source's state")["state"])
+            candidate.set_state(unpack(self._snapshot[1], "the source's state")["state"])
         self._next_snapshot = (self._start, 0.0)
         return candidate
 
     def _take_snapshot(self, keeper: Any, count: int) -> None:
         at_count, at_time = self._next_snapshot
         if count >= self._start and (count >= at_count or time.perf_counter() >= at_time):
-            self.snapshots.append((count, stored.pack({"state": keeper.get_state()})))
+            self.snapshots.append((count, pack({"state": keeper.get_state()})))
             self._next_snapshot = (count + _SNAPSHOT_ITEMS, time.perf_counter() + _SNAPSHOT_SECONDS)
 
     async def _run_async(self) -> None:

@@ -1,76 +1,84 @@
-"""Keeping several hosts at the same step.
+"""`Lockstep`: keeping the hosts at the same step, and ending the data on all of them at once.
 
-Whatever launches a collective must follow an exchange that every host has taken part in, with nothing
+Whatever launches a collective must follow an `all_gather` that every host has taken part in, with nothing
 between the two that one host alone could fail at or decide.
 """
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import hashlib
-import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 from pipeline.data import trees
+from pipeline.data.keys import Key
 from pipeline.definition.context import ChunkQueue, Context
-from pipeline.distributed.host_group import HostGroup
 from pipeline.errors import DataError, PipelineError
 
-if TYPE_CHECKING:
-    from pipeline.device.transfer import DeviceBatch, Shapes
-
-_COUNTED = 256
-_PATIENCE = 2.0
+_MOST_BATCHES_COUNTED = 256
+_SECONDS_FOR_A_BATCH = 2.0
+_Shapes = tuple[tuple[str, Any, tuple[int, ...]], ...]
 
 
-class After(enum.IntFlag):
-    """What all hosts do after a step, if any one of them wishes it."""
+class OfferedBatch(Protocol):
+    """A host's batch for one step. `arrays` is `None` if it is too short to split among the devices."""
 
-    SAVE = 1
-    FETCH = 2
+    @property
+    def arrays(self) -> Any: ...
+
+    @property
+    def shapes(self) -> _Shapes: ...
+
+    @property
+    def key(self) -> Key: ...
+
+
+class AfterStep(NamedTuple):
+    """What to do after a step: save a checkpoint, or fetch the metrics from the devices."""
+
+    save: bool = False
+    fetch: bool = False
 
 
 class Lockstep:
-    def __init__(self, hosts: HostGroup, context: Context) -> None:
-        self.hosts, self._context = hosts, context
+    """One stage's dealings with the other hosts. Time spent waiting for them does not count as a stall."""
 
-    def exchange(self, value: Any = None) -> list[Any]:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def all_gather(self, value: Any = None) -> list[Any]:
         with self._context.waiting():
-            return self.hosts.steps.exchange(value)
+            return self._context.hosts.all_gather(value)
 
     @contextlib.contextmanager
     def taking_part(self) -> Iterator[None]:
-        """However the block ends, the other hosts stop at their next exchange."""
+        """If the block raises or is closed early, the other hosts stop at their next `all_gather`."""
         try:
             yield
         except BaseException as error:
-            self.hosts.steps.leave(error)
+            self._context.hosts.leave(error)
             raise
 
-    def agree(
-        self, batch: DeviceBatch | None, feed: ChunkQueue, step: int, fetch: bool = False
-    ) -> After | None:
-        """Offer this host's batch for `step`, or `None` at the end of its data.
+    def agree(self, batch: OfferedBatch | None, feed: ChunkQueue, wish: AfterStep) -> AfterStep | None:
+        """Offer this host's batch for the next step, or `None` at the end of its data.
 
-        The answer is `None` if the data has ended for all, and what is left in `feed` has then been reported.
+        Returns what any host wishes to do after that step, and all then must. It returns `None` if the data
+        has ended for all, and has then reported what was left in `feed` as dropped.
         """
-        due = self.hosts.due
         offer = _digest(batch.shapes) if batch is not None and batch.arrays is not None else None
-        wish = After.SAVE * (due is not None and due(step)) | After.FETCH * fetch
-        offers, wishes = zip(*self.exchange([offer, wish]), strict=True)
+        offers, saves, fetches = zip(*self.all_gather([offer, *wish]), strict=True)
         if offer is not None and len(set(offers)) == 1:
-            return After(functools.reduce(operator.or_, wishes))
+            return AfterStep(any(saves), any(fetches))
         self._end(batch, feed)
         return None
 
-    def _end(self, batch: DeviceBatch | None, feed: ChunkQueue) -> None:
+    def _end(self, batch: OfferedBatch | None, feed: ChunkQueue) -> None:
         rest, ended = ([], True) if batch is None else _rest(batch, feed)
         left = list(map(_rows, rest))
         shapes = {path: f"{dtype} {shape}" for path, dtype, shape in batch.shapes} if batch else {}
-        hosts = self.exchange({"left": left, "ended": ended, "shapes": shapes})
+        hosts = self.all_gather({"left": left, "ended": ended, "shapes": shapes})
         if not any(host["ended"] and len(host["left"]) <= 1 for host in hosts):
             assert batch is not None
             raise DataError(_difference([host["shapes"] for host in hosts]), key=batch.key)
@@ -80,7 +88,7 @@ class Lockstep:
             return
         amount = f"{'' if all(host['ended'] for host in hosts) else 'at least '}{rows} row{'s' * (rows > 1)}"
         self._context.note("dropped", amount)
-        if self.hosts.index == 0:
+        if self._context.hosts.index == 0:
             each = ", ".join(
                 f"{sum(host['left'])} on host {i}" for i, host in enumerate(hosts) if host["left"]
             )
@@ -88,22 +96,22 @@ class Lockstep:
 
 
 @functools.lru_cache(256)
-def _digest(shapes: Shapes) -> bytes:
+def _digest(shapes: _Shapes) -> bytes:
     return hashlib.blake2b(repr(sorted(shapes)).encode(errors="replace"), digest_size=8).digest()
 
 
-def _rest(first: DeviceBatch, feed: ChunkQueue) -> tuple[list[DeviceBatch], bool]:
+def _rest(first: OfferedBatch, feed: ChunkQueue) -> tuple[list[OfferedBatch], bool]:
     """The batches that are left, and whether that is all: the data may be endless, or slow."""
     left = [first]
     with contextlib.suppress(TimeoutError, PipelineError):
-        while len(left) < _COUNTED:
-            if (chunk := feed.get(_PATIENCE)) is None:
+        while len(left) < _MOST_BATCHES_COUNTED:
+            if (chunk := feed.get(_SECONDS_FOR_A_BATCH)) is None:
                 return left, True
             left += chunk.rows()
     return left, False
 
 
-def _rows(batch: DeviceBatch) -> int:
+def _rows(batch: OfferedBatch) -> int:
     if batch.key.members is not None:
         return len(batch.key.members)
     return next((shape[0] for _, _, shape in batch.shapes if shape), 1)
