@@ -1,4 +1,4 @@
-"""What a source, stage or sink of your own is built from. The built-in kinds use the same names."""
+"""What a source, stage or sink of your own is built from."""
 
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Block, Chunk, Stopped

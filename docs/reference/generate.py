@@ -110,7 +110,7 @@ def yaml_page():
 
 
 def cli_page():
-    parts = ["# Commands", f"{NOTICE} [The command line](../cli.md) explains them."]
+    parts = ["# Commands", f"{NOTICE} [The command line](../yaml.md#the-command-line) explains them."]
     for name in COMMANDS:
         parser, rows = parser_for(name), []
         for action in parser._actions:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 _INDENT = " " * 4
@@ -32,13 +32,14 @@ class Docstring(NamedTuple):
             example=sections.get("Example", ""),
         )
 
-    def completed(self, names: Iterable[str], others: Iterable[str | None]) -> Docstring:
+    def completed(self, names: Container[str], others: Iterable[str | None]) -> Docstring:
         """A copy that explains `names`, each from the first of this docstring and `others` to list it."""
-        known = dict(self.arguments)
+        arguments = dict(self.arguments)
         for other in others:
-            known = {**Docstring.parse(other).arguments, **known}
-        ordered = [*self.arguments, *names]
-        return self._replace(arguments={name: known[name] for name in ordered if name in known})
+            for name, meaning in Docstring.parse(other).arguments.items():
+                if name in names:
+                    arguments.setdefault(name, meaning)
+        return self._replace(arguments=arguments)
 
     def __str__(self) -> str:
         sections = {

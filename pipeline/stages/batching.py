@@ -26,9 +26,18 @@ from pipeline.registry import register
 class Batch(Stage, kind="batch"):
     """Stack `size` items at a time into one tree of arrays.
 
-    `last` says what becomes of a part-filled batch: it is kept short, dropped, or padded by repeating its
-    last row, and then every batch gets the boolean field `mask_field`. With `timeout`, a batch is also closed
-    that long after its first item came.
+    Items may be numbers, arrays, text, or dicts, tuples and dataclasses of those. `None` among numbers
+    becomes NaN, and text goes into an object array.
+
+    Args:
+        size: The number of items in a batch.
+        last: What becomes of a part-filled batch. "keep" leaves it short and "drop" drops it. "pad" repeats
+            its last row, and adds `mask_field` to every batch.
+        mask_field: With `last="pad"`, the name of the boolean field that is true for the real rows.
+        timeout: Also close a batch this long after its first item came.
+
+    Example:
+        Pipeline(range(10)).batch(4, last="drop")
     """
 
     when_slowest = Bottleneck(
@@ -130,7 +139,7 @@ class Batch(Stage, kind="batch"):
     def _timed(
         self, chunks: Iterator[Chunk], journal: Journal, timeout: float, context: Context
     ) -> Generator[Chunk]:
-        """The state in a position is the sizes of the batches that followed it."""
+        """Batches that also close by the clock. A position stores the sizes of those that followed it."""
         held: list[Chunk] = []
         count, deadline = 0, 0.0
         nullable = context.schema().nullable

@@ -1,4 +1,4 @@
-"""Batching sequences with others of about their length."""
+"""`bucket`: batches sequences with others of about the same length."""
 
 from __future__ import annotations
 
@@ -33,14 +33,24 @@ _WINDOW_IN_BATCHES = 64
 
 @register
 class Bucket(SequenceStage, kind="bucket"):
-    """Batch each item with others that need the same one of `lengths`, so that there is one shape per length.
+    """Batch sequences of about the same length together, so that there is one shape for each of `lengths`.
 
-    `size` is the items in a batch, or a list with one for each length. The sequences in `fields` (by default,
-    every list or array of numbers) are padded with `pad_value`, and `FIELD_length` gives their real lengths.
-    `too_long` says what happens to an item beyond the last length.
+    It takes the place of `batch`. Each sequence is padded on its first axis, and a new field `FIELD_length`
+    gives its real length. Other fields are stacked as by `batch`.
 
-    A batch leaves part-filled at the end of the data, or once its oldest item has waited for `window` inputs.
-    `last` then pads it to its shape, keeps it short or drops it, as in `batch`.
+    Args:
+        lengths: The lengths to pad to, in rising order. An item takes the shortest that holds it.
+        size: The number of items in a batch, or a list with one number for each length.
+        too_long: What becomes of an item beyond the last length. "error" fails the run, "truncate" cuts
+            the item, and "drop" sets it aside as a bad record, whatever their number.
+        last: What becomes of a part-filled batch. "pad" repeats its last row and adds `mask_field` to every
+            batch, "keep" leaves it short, and "drop" drops it.
+        mask_field: With `last="pad"`, the name of the boolean field that is true for the real rows.
+        window: A batch leaves part-filled once its oldest item has waited for this many inputs. By default,
+            64 times the sum of the sizes.
+
+    Example:
+        Pipeline([[1, 2], [3, 4, 5], [6]]).bucket([2, 4], size=2)
     """
 
     lengths: Sequence[Size]
@@ -86,12 +96,16 @@ class Bucket(SequenceStage, kind="bucket"):
 
 
 class _Waiting(NamedTuple):
+    """The items in one bucket, until they fill a batch."""
+
     numbers: list[int]
     sequences: list[dict[str, Array]]
     items: list[Mapping[str, Any]]
 
 
 class _Buckets(Gatherer):
+    """One run of `bucket`."""
+
     def __init__(self, stage: Bucket, window: Window, context: Context) -> None:
         super().__init__(stage, window, context)
         self._stage = stage

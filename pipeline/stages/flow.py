@@ -17,7 +17,14 @@ from pipeline.registry import register
 
 @register
 class Take(Stage, kind="take"):
-    """End after the first `n` items, and stop the stages before this one."""
+    """End after the first `n` items, and stop the stages before this one.
+
+    Args:
+        n: How many items to keep, over all epochs.
+
+    Example:
+        Pipeline(range(10), epochs=None).take(25)
+    """
 
     keeps_fields = True
     n: Count
@@ -38,7 +45,14 @@ class Take(Stage, kind="take"):
 
 @register
 class Skip(Stage, kind="skip"):
-    """Leave out the first `n` items."""
+    """Leave out the first `n` items.
+
+    Args:
+        n: How many items to leave out, over all epochs.
+
+    Example:
+        Pipeline(range(10)).skip(3)
+    """
 
     keeps_fields = True
     n: Count
@@ -56,7 +70,14 @@ class Skip(Stage, kind="skip"):
 
 @register
 class Prefetch(Stage, kind="prefetch"):
-    """Run the stages before this one in a thread of their own, up to `size` items (and 1 GiB) ahead."""
+    """Run the stages before this one in a thread of their own, ahead of the stages after it.
+
+    Args:
+        size: The most items that may wait. They are also limited to 1 GiB.
+
+    Example:
+        Pipeline(range(100)).map(np.sqrt).batch(10).prefetch(4)
+    """
 
     keeps_fields = True
     size: Annotated[Size, Role.TUNING] = 2

@@ -1,4 +1,4 @@
-"""`map`, `filter` and `flat_map`."""
+"""`map`, `filter` and `flat_map`: the stages that call the user's function on each item."""
 
 from __future__ import annotations
 
@@ -14,6 +14,14 @@ from pipeline.registry import register
 
 
 class _FunctionStage(ItemStage):
+    """A stage that calls `fn` on each item.
+
+    Args:
+        fn: A plain or async function of one item. If it has a parameter `rng`, it gets a NumPy generator
+            that depends only on the seed, the stage and the item's key.
+        args: Keyword arguments for `fn`.
+    """
+
     fn: Function
     _: KW_ONLY
     args: Args = None
@@ -35,12 +43,25 @@ class _FunctionStage(ItemStage):
 
 @register
 class Map(_FunctionStage, kind="map"):
-    """Replace each item with `fn(item)`, which may be a plain or an async function."""
+    """Replace each item with `fn(item)`.
+
+    Example:
+        def scale(item, factor):
+            return item * factor
+
+        Pipeline(range(10)).map(scale, args={"factor": 2}, workers=4)
+    """
 
 
 @register
 class Filter(_FunctionStage, kind="filter"):
-    """Keep the items for which `fn(item)` is true. It must be one truth value, also for a batch."""
+    """Keep the items for which `fn(item)` is true.
+
+    `fn` must return one truth value, also when the item is a batch.
+
+    Example:
+        Pipeline(range(10)).filter(lambda number: number % 2 == 0)
+    """
 
     removes_items = True
     action = "filter"
@@ -57,6 +78,12 @@ class Filter(_FunctionStage, kind="filter"):
 
 @register
 class FlatMap(_FunctionStage, kind="flat_map"):
-    """Replace each item with those that `fn(item)` yields or returns. They stream, so any number will do."""
+    """Replace each item with the items that `fn(item)` yields or returns.
+
+    They are passed on as they come, so there may be any number of them.
+
+    Example:
+        Pipeline(["a b", "c"]).flat_map(lambda line: line.split())
+    """
 
     action = "flat_map"

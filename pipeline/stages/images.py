@@ -1,4 +1,4 @@
-"""Decoding and resizing images."""
+"""`decode_image`: decodes and resizes images."""
 
 from __future__ import annotations
 
@@ -22,12 +22,23 @@ MAX_PIXELS = 1 << 28
 
 @register
 class DecodeImage(ItemStage, kind="decode_image"):
-    """Replace an image's bytes, path or Pillow object in `field` with upright sRGB: (height, width, 3) uint8.
+    """Decode an image into an upright sRGB array of uint8, of shape (height, width, 3).
 
-    Without `field`, the item itself is the image. `size` is one side or (height, width); `fit="crop"` keeps
-    the proportions and cuts the ends off. With `into`, the array takes that name in place of `field`.
-    Transparent parts show `background`, a grey level or (red, green, blue) from 0 to 255. Each axis that
-    shrinks is antialiased; `antialias=False` leaves that out while neither shrinks by two or more.
+    It reads the formats that Pillow reads, except EPS, and needs the extra `images`.
+
+    Args:
+        field: The field that holds the image, as bytes, a local path, a Pillow image or Hugging Face's
+            `{"bytes": ..., "path": ...}`. Without it, the item itself is the image.
+        size: The size to resize to: one side, or (height, width). Without it the image keeps its size.
+        fit: "stretch" changes the proportions. "crop" keeps them, and cuts equally from both ends.
+        antialias: Resizing is bilinear, and by default each axis that shrinks is antialiased, as in Pillow.
+            `False` skips that while neither axis shrinks by two or more, like OpenCV's `INTER_LINEAR`.
+        background: The colour behind transparent parts: a grey level or (red, green, blue), from 0 to 255.
+        into: The name that the array takes in place of `field`.
+        max_pixels: An image with more pixels than this is refused before it is decoded.
+
+    Example:
+        Pipeline(sources.files("photos/*.jpg")).decode_image("data", size=224, into="image").batch(32)
     """
 
     field: str | None = None

@@ -1,4 +1,4 @@
-"""Packing several sequences into each row of a fixed length."""
+"""`pack`: puts several sequences into each row of a fixed length."""
 
 from __future__ import annotations
 
@@ -25,14 +25,26 @@ _ADDED_FIELDS = ("segment_ids", "positions")
 
 @register
 class Pack(SequenceStage, kind="pack"):
-    """Fill rows of `row_length` with sequences, and add `segment_ids` (from 1; 0 is padding) and `positions`.
+    """Put several sequences into each row of a fixed length. Follow it with `batch`.
 
-    Each item goes whole into the fullest of `open_rows` rows that has room, and `too_long` says what happens
-    to one that is longer than a row. With `contiguous`, items are instead laid end to end and cut wherever a
-    row ends, so that nothing is too long and only the last row is padded.
+    Each row gains `segment_ids`, which count its items from 1 and are 0 for padding, and `positions`, which
+    start at 0 in each segment.
 
-    `fields` (by default, all of an item's) must be equally long; other fields are left out. A row leaves when
-    it is full, when a new one needs its place, or once its oldest item has waited for `window` inputs.
+    Args:
+        row_length: The length of a row.
+        fields: The fields to pack, which must be equally long in each item. The others are left out. By
+            default, all of them. An item that is itself a sequence is read as `{"tokens": item}`.
+        too_long: What becomes of an item that is longer than a row. "error" fails the run, "truncate" cuts
+            the item, "split" spreads it over several rows, and "drop" sets it aside as a bad record.
+        contiguous: Lay the items end to end and cut them wherever a row ends, as in language-model
+            pretraining. Nothing is then too long, and only the last row is padded.
+        open_rows: How many rows are being filled at a time. An item goes into the fullest that has room, so
+            more rows leave less padding.
+        window: A row leaves once its oldest item has waited for this many inputs. By default, 10,000 or
+            `row_length`, whichever is more.
+
+    Example:
+        Pipeline([[1, 2, 3], [4, 5, 6], [7, 8], [9]]).pack(5).batch(2)
     """
 
     row_length: Size
@@ -68,10 +80,10 @@ class _OpenRow:
 
 
 class _Rows(Gatherer):
-    """A held item is either the tail of a sequence in an open row, or the one being placed.
+    """One run of `pack`.
 
-    Only a piece that fills its row can end before its item does, and a full row leaves at once. So a position
-    needs only each piece's row and offset.
+    A held item is either the one being placed, or the last piece of an item in an open row: any earlier piece
+    filled its row, which left at once. So a position needs only each piece's row and offset.
     """
 
     def __init__(self, stage: Pack, window: Window, context: Context) -> None:

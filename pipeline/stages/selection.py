@@ -1,4 +1,4 @@
-"""Keeping, and renaming, some of an item's fields."""
+"""`select`: keeps, and renames, some of an item's fields."""
 
 from __future__ import annotations
 
@@ -18,10 +18,16 @@ from pipeline.registry import register
 
 @register
 class Select(Stage, kind="select"):
-    """Keep only the named fields of each item or batch, in that order. `{new: old}` also renames them.
+    """Keep only the named fields of each item or batch, in that order.
 
-    Tables stay in columns, and a padded batch keeps its mask. A field that the source knows to be missing
-    from some records is `None` in those.
+    A padded batch keeps its mask. A missing field is an error, unless the source knows that some records lack
+    it: it is then `None` in those.
+
+    Args:
+        fields: One name, a list of names, or a mapping `{new: old}` that also renames them.
+
+    Example:
+        Pipeline([{"image": 1, "label": 2, "id": 3}]).select({"x": "image", "y": "label"})
     """
 
     fields: str | Sequence[str] | Mapping[str, str]

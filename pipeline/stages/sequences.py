@@ -32,7 +32,14 @@ _TOKENS = re.compile("(token|(^|_)id|input|label|target|source|src|tgt)s?$", re.
 
 
 class SequenceStage(Stage):
-    """A stage that gathers sequences of different lengths into arrays of a fixed shape."""
+    """A stage that gathers sequences of different lengths into arrays of a fixed shape.
+
+    Args:
+        fields: The fields that hold the sequences. By default, every list or array of numbers. An item that
+            is itself a sequence is read as `{"tokens": item}`.
+        pad_value: What to pad with: a mapping by field, such as `{"labels": -100}`, or one number. One number
+            is used for the tokens only, and masks, weights and positions beside them get 0.
+    """
 
     _: KW_ONLY
     fields: str | Sequence[str] | None = None
@@ -89,7 +96,7 @@ def _describe(value: Any) -> str:
 
 
 class GatheredOutput(NamedTuple):
-    """A batch or row, the numbers of the inputs in it, and if inputs can be cut, where each piece began."""
+    """One batch or packed row, the numbers of its inputs, and where each piece began in a cut input."""
 
     item: Any
     members: list[int]
@@ -97,7 +104,7 @@ class GatheredOutput(NamedTuple):
 
 
 class Dropped(NamedTuple):
-    """The numbers of inputs that go into no output, and why. They may be `held` for a run that grows."""
+    """Inputs that go into no output, and why. If `held`, a resume with more epochs still gets them."""
 
     members: list[int]
     reason: str
@@ -117,7 +124,10 @@ class HeldItems(NamedTuple):
 
 
 class Gatherer:
-    """One run of a `SequenceStage`. A subclass's generators yield only when `snapshot` is up to date."""
+    """One run of a `SequenceStage`: the loop that feeds it items, and the chunks and positions of its output.
+
+    A subclass decides what to hold and what to emit. It must yield only when `snapshot` is up to date.
+    """
 
     def __init__(self, stage: SequenceStage, window: Window, context: Context) -> None:
         self.window = window
@@ -133,7 +143,7 @@ class Gatherer:
         raise NotImplementedError
 
     def settle(self) -> Iterator[GatheredOutput | Dropped]:
-        """What must leave before the next input."""
+        """The outputs that are due before the next input."""
         raise NotImplementedError
 
     def add(self, number: int, item: Any) -> Iterator[GatheredOutput | Dropped]:
@@ -141,9 +151,11 @@ class Gatherer:
         raise NotImplementedError
 
     def drain(self) -> Iterator[GatheredOutput | Dropped]:
+        """The outputs that remain at the end of the input."""
         raise NotImplementedError
 
     def snapshot(self) -> HeldItems:
+        """What is held now."""
         raise NotImplementedError
 
     def run(self) -> Generator[Chunk]:

@@ -33,8 +33,16 @@ _SCALARS = frozenset({int, float, bool, type(None)})
 class ShuffleBuffer(Stage, kind="shuffle_buffer"):
     """Keep up to `size` items, and let a random one out for each that comes in.
 
-    The buffer also counts as full once it holds `max_bytes` of data. An input that fits comes out in a
-    uniformly random order. The order depends only on the input, the seed, the shard and the stage's name.
+    Use it where the source cannot be shuffled, as after `flat_map` or `pack`; otherwise prefer the pipeline's
+    `shuffle`. The order depends only on the input, the seed, the shard and the stage's name. A resume refills
+    the buffer by running the earlier stages again, on up to about 4.5 times `size` items.
+
+    Args:
+        size: The most items in the buffer. An input that fits comes out in a uniformly random order.
+        max_bytes: The buffer also counts as full once it holds this much data, and then warns.
+
+    Example:
+        Pipeline(range(1000)).shuffle_buffer(100)
     """
 
     keeps_fields = True
@@ -166,7 +174,10 @@ def _ranks(numbers: Numbers, salt: int, round: int) -> Numbers:
 
 
 class Slots:
-    """Room for up to `limit` items, allocated as needed. They stay in columns while their fields match."""
+    """Room for up to `limit` items that come and go in any order, each copied once in and once out.
+
+    It is allocated as needed, and the items stay in columns while their fields match.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -240,7 +251,10 @@ def _layout(data: Data) -> list[Any] | None:
 
 
 def weigh(data: Data) -> np.ndarray[Any, Any]:
-    """Each item's bytes: the same as a row or in columns, and whatever its neighbours are."""
+    """The bytes of data in each item, which are the same for a row as for columns.
+
+    `max_bytes` decides the output, so an estimate that depends on the chunk would not do.
+    """
     if not isinstance(data, Columns):
         return np.fromiter(map(_weight, data), np.int64, len(data))
     total = np.zeros(len(data), np.int64)

@@ -17,10 +17,18 @@ from pipeline.registry import register
 
 @register
 class Split(Stage, kind="split"):
-    """Keep the records whose key hashes to a number from `start` up to `stop`, on a scale from 0 to 1.
+    """Keep a fixed share of the records, chosen by a hash of their keys.
 
     The same records are kept in every epoch and shard, with any shuffle and seed. So `split(0, 0.8)` keeps
-    about 80% of them, and `split(0.8, 1)` keeps exactly the others. In YAML that is `split: [0, 0.8]`.
+    about 80% of them, and `split(0.8, 1)` keeps exactly the others. In YAML, write `split: [0, 0.8]`.
+
+    Args:
+        start: Where the share starts, on a scale from 0 to 1; or the pair (start, stop).
+        stop: Where the share ends.
+
+    Example:
+        data = Pipeline(range(1000), shuffle=True)
+        training, validation = data.split(0, 0.8), data.split(0.8, 1)
     """
 
     removes_items = True

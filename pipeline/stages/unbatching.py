@@ -25,7 +25,11 @@ _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"
 
 @register
 class Unbatch(Stage, kind="unbatch"):
-    """Split each batch along its first axis, without its padding. Rows get back the keys that they had."""
+    """Split each batch into its rows, without its padding. The rows get their own keys back.
+
+    Example:
+        Pipeline(range(10)).batch(4).map(np.sqrt).unbatch()
+    """
 
     keeps_fields = True
 
@@ -53,7 +57,7 @@ def _row_marks(name: str, marks: Marks, batch: int, rows: int) -> Marks:
 
 
 def is_one_row(batch: Any) -> bool:
-    """Whether a function has boiled the batch down to single values, such as its mean."""
+    """Whether a function has reduced the batch to single values, such as its mean."""
     return not any(map(_is_column, _fields(batch)))
 
 
@@ -112,6 +116,7 @@ def _stacked_rows(values: list[Any]) -> int | None:
 
 
 def _count_rows(batch: Any, key: Key, batching: Batching | None) -> int:
+    """The number of rows. A list of arrays may hold one array for each row, or one for each column."""
     columns = list(filter(_is_column, _fields(batch)))
     for column in columns:
         if not isinstance(column, list) or _stacked_rows(column) is None:

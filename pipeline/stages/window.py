@@ -28,9 +28,12 @@ Numbers = np.ndarray[Any, Any]
 
 
 class Holding(NamedTuple):
-    """A stage between two outputs: it has read `read` inputs, and still holds those numbered in `held`.
+    """The state of a stage between two outputs.
 
-    `notes` is whatever else it needs to go on, in values that msgpack can hold.
+    Attributes:
+        read: How many inputs it has read.
+        held: The numbers of those that it still holds.
+        notes: Whatever else it needs to go on, in values that msgpack can hold.
     """
 
     read: int
@@ -46,7 +49,7 @@ class _WindowSpan(NamedTuple):
 
 
 class Window:
-    """A stage first takes everything from `refill`, then its new input through `peek` and `advance`."""
+    """A stage's numbered input. It takes everything from `refill`, then the rest by `peek` and `advance`."""
 
     def __init__(self, chunks: Iterator[Chunk], state: Any, context: Context) -> None:
         self._chunks = chunks
@@ -112,7 +115,7 @@ class Window:
         return join_keys([span.keys for span in self._spans]).take(numbers - self._spans[0].start)
 
     def marks(self, holding: Callable[[int], Holding]) -> Marks:
-        """The marks of a chunk after whose first `i` items the stage is as `holding(i)` says."""
+        """The marks of an output chunk. `holding(i)` is the stage's state after its first `i` items."""
         assert self._end is not None
         return functools.partial(_position, self._context.name, list(self._spans), self._end, holding)
 

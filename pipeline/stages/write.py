@@ -23,7 +23,11 @@ T = TypeVar("T")
 
 
 class Write(Stage, kind="write"):
-    """Write every item to each sink; a batch is written as its rows, without padding. The items pass on."""
+    """Write every item to each sink, and pass the items on. A batch is written as its rows, without padding.
+
+    Args:
+        sinks: Where the rows go.
+    """
 
     writes = True
     when_slowest = Bottleneck(
@@ -44,7 +48,7 @@ class Write(Stage, kind="write"):
 
 
 class _Writing(Output):
-    """Every call to a sink is in one thread, since a connection may be tied to the one that opened it."""
+    """One run's writers. They are called in one thread, since a connection may be tied to its thread."""
 
     stage: Write
 

@@ -1,1 +1,1 @@
-"""The `cache` stage and its two stores."""
+"""The `cache` stage, in memory and on disk."""

@@ -27,11 +27,11 @@ from pipeline.checkpoint.fingerprint.paths import (
 from pipeline.checkpoint.fingerprint.walker import Policy, digest
 from pipeline.checkpoint.secrets import without_credentials
 from pipeline.data.columns import Data
-from pipeline.data.keys import Index, Keys
+from pipeline.data.keys import Keys
 from pipeline.definition.context import Context, LeftOut
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.nodes import Definition
-from pipeline.stages.caching.file import LEFT_OUT, READ, DiskStore, NotesFile, left_out
+from pipeline.stages.caching.file import LEFT_OUT, READ, CacheFile, left_out
 from pipeline.storage.paths import local_path
 
 _SMALL_BYTES = 16 << 20
@@ -40,85 +40,81 @@ _FILE_NAME = re.compile(r"\.\w{1,12}$")
 _NAMES_A_FOLDER = re.compile(r"(?i)dir|folder|root|path")
 
 
-class StoredCache:
-    """`find` must be called first. The file `is_provisional` if an outage kept records out of it: then it
-    serves the run that filled it and that run's resumes, and any other run fills it again.
+class DiskCache(CacheFile):
+    """One run's use of a disk cache. Call `find` first.
+
+    The file `is_provisional` if a temporary failure kept records out of it. It then serves only the run that
+    filled it and that run's resumes, and any other run fills it again.
     """
 
     def __init__(self, declared: Declaration, folder: Any, context: Context) -> None:
-        self._declared = declared
-        self._folder = local_path(folder, "a cache")
-        self._context = context
-        self.journal = NotesFile.in_folder(self._folder)
+        super().__init__(local_path(folder, "a cache"))
         self.is_provisional = False
+        self._declared = declared
+        self._context = context
         self._left_out: list[LeftOut] | None = None
         context.watch_left_out(self._note_left_out)
 
     def _note_left_out(self, record: LeftOut) -> None:
-        self.journal.note_left_out(record, self._context.redact(record.error.message))
+        self.new_notes.note_left_out(record, self._context.redact(record.error.message))
 
     def find(self, upstream: Definition, facts: Mapping[str, Any], version: str | int | None) -> None:
-        key = self._key = CacheKey(upstream, {**facts, "#version": version}, self._folder, self._context)
+        """Open the file that the fingerprint names, unless a file that it was made from has changed."""
+        key = self._key = CacheKey(upstream, {**facts, "#version": version}, self.folder, self._context)
         if key.unknown and version is None:
             raise self._declared.refuse(
                 f"cannot tell when it is out of date, because {key.unknown[0]}, which cannot be "
                 "fingerprinted; give the cache a version, and change that whenever this data changes",
                 "version",
             )
-        self._store = DiskStore(self._folder / f"{key.name}.cache", self.journal)
+        self.open(f"{key.name}.cache")
         self._left_out = []
-        for note in self._store.notes() if self.length is not None else ():
+        for note in self.notes() if self.length is not None else ():
             self._context.check()
             if note[0] == LEFT_OUT:
-                self._left_out.append(left_out(note, self._store.path))
+                self._left_out.append(left_out(note, self.path))
                 self.is_provisional |= note[-1]
             elif key.stamp(note[1]) != note[2]:
-                self._store.close()
+                self.close()
                 break
 
-    def take_up(self, resumed_length: int | None, listeners: Iterable[Callable[[str], None]]) -> None:
-        """Before the first reading: count what the file lacks as this run's, or else give the file up.
+    def adopt(self, resumed_length: int | None, listeners: Iterable[Callable[[str], None]]) -> None:
+        """Before the first read, count the records that the file lacks as left out by this run too.
 
-        `listeners` are told of the files that it was made from, as if they were read again.
+        If this run may not leave them out, the file is closed, to be filled again. Otherwise `listeners` are
+        told of the files that it was made from, as if they were read again.
         """
         records, self._left_out = self._left_out, None
         if records is None or self.length is None:
             return
         if (self.is_provisional and resumed_length != self.length) or not self._context.repeat(records):
-            self._store.close()
+            self.close()
             return
         for tell in listeners:
-            for note in self._store.notes():
+            for note in self.notes():
                 if note[0] == READ:
                     tell(note[1])
-
-    @property
-    def length(self) -> int | None:
-        return self._store.length
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[Callable[[Data, Keys], None]]:
         stamps = {path: self._key.stamp(path) for path in self._key.inputs}
-        with self._store.filling() as add:
+        with super().filling() as add:
             yield add
             for path, stamp in stamps.items():
                 # What changed meanwhile is the functions' own output, such as a log.
                 if stamp is not None and self._key.stamp(path) == stamp:
-                    self.journal.add([READ, path, stamp])
+                    self.new_notes.add([READ, path, stamp])
         self.is_provisional = False
-
-    def fetch(self, index: Index) -> tuple[Data, Keys]:
-        return self._store.fetch(index)
-
-    def close(self) -> None:
-        self._store.close()
 
 
 class CacheKey:
-    """`name` is the digest. `unknown` says what could not be fingerprinted.
+    """The fingerprint of everything that a cache's items depend on.
 
-    `inputs` are the paths that the code and the items mention. Unlike those in `args`, which are part of
-    the name, they may turn out to be the functions' output.
+    Attributes:
+        name: The digest, which names the file.
+        unknown: What could not be fingerprinted.
+        inputs: The paths that the code and the items mention. They are checked when the cache is read and are
+            not part of `name`, because they may turn out to be the functions' own output.
     """
 
     def __init__(
@@ -135,7 +131,7 @@ class CacheKey:
     def _fact(self, name: str, value: Any) -> Any:
         self._context.check()
         if isinstance(value, InMemory):
-            # As an argument, since all the texts of those are gathered.
+            # Passed as an argument, because every text in an argument is examined as a possible path.
             return self._code(Code(name.rpartition(".")[0], {}, {"items": value.data}), is_data=True)
         if isinstance(value, Code):
             return self._code(value, is_data=False)
@@ -168,7 +164,7 @@ class CacheKey:
         return os.path.isfile(path) and os.path.realpath(path) in self._outputs
 
     def _is_data_folder(self, path: str) -> bool:
-        """A folder that holds the project or the cache is mentioned for other reasons than to read it all."""
+        """Whether `path` is a folder of data, and not one that holds the project or the cache."""
         if not os.path.isdir(path):
             return False
         inside = os.path.join(os.path.realpath(path), "")
@@ -212,7 +208,7 @@ def _folders_of_patterns(texts: list[str]) -> Iterator[str]:
 
 
 def _source_paths(pipeline: Definition) -> Iterator[str]:
-    """The items, and their keys, name their files."""
+    """The sources' paths. They are part of the fingerprint because keys hold them."""
     paths = getattr(pipeline.source, "path", ())
     for path in [paths] if isinstance(paths, str) else paths:
         yield without_credentials(str(path)).removeprefix(os.getcwd() + os.sep)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 import re
@@ -50,21 +49,29 @@ _OBJECT_ARRAY = msgpack.ExtType(2, b"")
 _NAN_FILLED = msgpack.ExtType(3, b"")
 _FILE_NAMES = "surrogateescape"
 READ, LEFT_OUT = "read", "left out"
-_PASSING = re.compile("Connect|Timeout|HTTP|RateLimit|Unavailable")
+_TEMPORARY_ERRORS = re.compile("Connect|Timeout|HTTP|RateLimit|Unavailable")
 
 
-class DiskStore:
-    """`length` is `None` until the file is there. Memory does not grow with the number of records."""
+class CacheFile:
+    """Reads and fills one cache file in `folder`, in memory that does not grow with the number of records.
 
-    def __init__(self, path: Path, journal: NotesFile) -> None:
-        self.path = path
-        self._journal = journal
+    The file is written under another name, and renamed once it is complete and durable. `length` is `None`
+    while there is no such file.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.new_notes = NotesFile(folder.absolute() / f".{os.urandom(16).hex()}.cache.partial")
         self.length: int | None = None
         self._file = -1
         self._index_at = 0
         self._notes = range(0)
+
+    def open(self, name: str) -> None:
+        """Use the file of this name, which need not exist yet."""
+        self.path = self.folder / name
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            self._open(os.open(path, os.O_RDONLY))
+            self._open(os.open(self.path, os.O_RDONLY))
 
     def _open(self, file: int) -> None:
         self._file = file
@@ -73,13 +80,13 @@ class DiskStore:
         count, self._index_at, expected, magic = _FOOT.unpack(foot)
         self._notes = range(self._index_at + (count + 1) * _OFFSET.size, size, _FETCH_BYTES)
         is_ours = magic == MAGIC and os.pread(file, len(_HEAD), 0) == _HEAD and self._notes.start <= size
-        if (
-            is_ours
-            and functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), self._note_bytes(), 0) == expected
-        ):
+        checksum = 0
+        for piece in self._note_bytes() if is_ours else ():
+            checksum = zlib.crc32(piece, checksum)
+        if is_ours and checksum == expected:
             self.length = count
         else:
-            # A copy that was cut short, say. It is as good as absent, and the next filling replaces it.
+            # A damaged file, such as a copy that was cut short, counts as absent and will be replaced.
             self.close()
 
     def _note_bytes(self) -> Iterator[bytes]:
@@ -87,7 +94,7 @@ class DiskStore:
             yield os.pread(self._file, min(_FETCH_BYTES, self._notes.stop - start), start)
 
     def notes(self) -> Iterator[list[Any]]:
-        """What the journal held when the filling ended."""
+        """The notes that were made while the file was filled."""
         unpacker = msgpack.Unpacker(unicode_errors="surrogateescape")
         for piece in self._note_bytes():
             unpacker.feed(piece)
@@ -95,18 +102,19 @@ class DiskStore:
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[Callable[[Data, Keys], None]]:
-        folder, encoder = self.path.parent, CacheRecordEncoder()
-        journal = self._journal
+        """Gives a function that adds items. The file is published if the block ends without an error."""
+        encoder = _RecordEncoder()
+        notes = self.new_notes
         with contextlib.ExitStack() as cleanup:
             with self._writing():
-                folder.mkdir(parents=True, exist_ok=True)
-                _remove_abandoned(folder)
-                file = journal.draft.open("x+b")
+                self.folder.mkdir(parents=True, exist_ok=True)
+                _remove_abandoned(self.folder)
+                file = notes.draft.open("x+b")
                 cleanup.callback(_close_draft, file)
-                cleanup.callback(journal.discard)
+                cleanup.callback(notes.discard)
                 # The lock tells other runs that this file is in use.
                 flock(file.fileno())
-                index = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))
+                index = cleanup.enter_context(tempfile.TemporaryFile(dir=self.folder))
                 file.write(_HEAD)
                 file.flush()
 
@@ -128,14 +136,14 @@ class DiskStore:
                 index.seek(0)
                 shutil.copyfileobj(index, file)
                 checksum = 0
-                with journal.path.open("a+b") as notes:
-                    notes.seek(0)
-                    while piece := notes.read(_FETCH_BYTES):
+                with notes.path.open("a+b") as noted:
+                    noted.seek(0)
+                    while piece := noted.read(_FETCH_BYTES):
                         checksum = zlib.crc32(piece, checksum)
                         file.write(piece)
                 file.write(_FOOT.pack(count, index_at, checksum, MAGIC))
                 file.flush()
-                commit(journal.draft, self.path)
+                commit(notes.draft, self.path)
             # Not by its name: another run may replace it at once, with a file that lacks other records.
             self._open(os.dup(file.fileno()))
 
@@ -144,11 +152,13 @@ class DiskStore:
         try:
             yield
         except OSError as error:
-            raise StageError(f"cannot write the cache in {self.path.parent}: {error.strerror}") from error
+            raise StageError(f"cannot write the cache in {self.folder}: {error.strerror}") from error
 
     def fetch(self, index: Index) -> tuple[Data, Keys]:
         """The records at the start of `index`: at least one, and no more once they are large."""
-        items, keys, room = [], [], _FETCH_BYTES
+        items = []
+        keys = []
+        room = _FETCH_BYTES
         for number in as_array(index).tolist():
             span = os.pread(self._file, _SPAN.size, self._index_at + number * _OFFSET.size)
             start, stop = _SPAN.unpack(span) if len(span) == _SPAN.size else (0, 0)
@@ -158,18 +168,19 @@ class DiskStore:
                 raise DataError(
                     f"record {number} of {self.path} is damaged; delete the file to have it rebuilt"
                 )
-            item, key = decode(record)
+            item, key = _decode(record)
             items.append(item)
             keys.append(key)
             room -= len(record)
             if room < 0:
                 break
-        return items, PackedKeys(keys)
+        return items, _PackedKeys(keys)
 
     def close(self) -> None:
         if self._file >= 0:
             os.close(self._file)
-        self._file, self.length = -1, None
+        self._file = -1
+        self.length = None
 
 
 def _checksum(record: bytes) -> bytes:
@@ -190,7 +201,9 @@ def _remove_abandoned(folder: Path) -> None:
                 NotesFile(path).discard()
 
 
-class CacheRecordEncoder:
+class _RecordEncoder:
+    """Encodes an item and its key so that the item comes back with the same types."""
+
     def __init__(self) -> None:
         self._pack = record_packer(lambda value: value)
         self._tagged = False
@@ -200,7 +213,7 @@ class CacheRecordEncoder:
         self._tagged = False
         try:
             plain = self._plain(item)
-            return self._pack([pack_key(key), self._tagged, plain])
+            return self._pack([_pack_key(key), self._tagged, plain])
         except (TypeError, ValueError, OverflowError) as error:
             raise DataError(
                 f"a disk cache cannot hold a value of this item: {error}. It holds numbers, text, bytes and "
@@ -230,8 +243,8 @@ class CacheRecordEncoder:
         raise TypeError(f"it is of type {kind.__name__}")
 
 
-def decode(record: bytes) -> tuple[Any, bytes]:
-    """The item, and its key in the form that `PackedKeys` holds."""
+def _decode(record: bytes) -> tuple[Any, bytes]:
+    """The item, and its key in the form that `_PackedKeys` holds."""
     key, tagged, item = unpack_record(record)
     return _untag(item) if tagged else item, key
 
@@ -250,14 +263,14 @@ def _untag(value: Any) -> Any:
     return objects(_untag(value[2])).reshape(value[1])
 
 
-def pack_key(key: Key) -> bytes:
-    members = key.members and [*map(pack_key, key.members)]
+def _pack_key(key: Key) -> bytes:
+    members = key.members and [*map(_pack_key, key.members)]
     fields = [key.source, key.row, key.epoch, key.file, key.part, key.child, key.line, members]
     return msgpack.packb(fields, unicode_errors=_FILE_NAMES, buf_size=256)  # type: ignore[no-any-return]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class PackedKeys(Keys):
+class _PackedKeys(Keys):
     """Keys that are decoded only when one is asked for."""
 
     packed: list[bytes]
@@ -267,28 +280,27 @@ class PackedKeys(Keys):
 
     def __getitem__(self, i: int) -> Key:
         *fields, members = msgpack.unpackb(self.packed[i], use_list=False, unicode_errors=_FILE_NAMES)
-        return Key(*fields, members=members and PackedKeys(list(members)))  # type: ignore[misc]
+        return Key(*fields, members=members and _PackedKeys(list(members)))  # type: ignore[misc]
 
     def take(self, index: Index) -> Keys:
-        return PackedKeys([self.packed[i] for i in as_array(index).tolist()])
+        return _PackedKeys([self.packed[i] for i in as_array(index).tolist()])
 
 
 @dataclasses.dataclass(frozen=True)
 class NotesFile:
-    """A file of msgpack lists beside a cache's `draft`. Any local thread or process may add to it."""
+    """The notes of a cache that is being filled, as msgpack lists in a file beside its `draft`.
+
+    Any thread or process on this machine may add to it.
+    """
 
     draft: Path
-
-    @classmethod
-    def in_folder(cls, folder: Path) -> NotesFile:
-        return cls(folder.absolute() / f".{os.urandom(16).hex()}.cache.partial")
 
     @property
     def path(self) -> Path:
         return self.draft.with_suffix(".notes")
 
     def discard(self) -> None:
-        """Remove the journal and the draft."""
+        """Remove the notes and the draft."""
         self.path.unlink(missing_ok=True)
         self.draft.unlink(missing_ok=True)
 
@@ -298,8 +310,8 @@ class NotesFile:
 
     def note_left_out(self, record: LeftOut, message: str) -> None:
         error = record.error
-        key = error.key and pack_key(error.key)
-        self.add([LEFT_OUT, record.fate, error.stage, key, message, may_pass(error)])
+        key = error.key and _pack_key(error.key)
+        self.add([LEFT_OUT, record.fate, error.stage, key, message, _is_temporary(error)])
 
     def add(self, note: list[Any]) -> None:
         if self.draft.exists():  # Otherwise the cache is not being filled.
@@ -307,16 +319,17 @@ class NotesFile:
                 file.write(msgpack.packb(note, unicode_errors="surrogateescape"))
 
 
-def may_pass(error: StageError) -> bool:
+def _is_temporary(error: StageError) -> bool:
     """Whether the record failed through an outage, and not through a fault of its own."""
     cause = error.__cause__
-    named = any(_PASSING.search(kind.__name__) for kind in type(cause).__mro__)
+    named = any(_TEMPORARY_ERRORS.search(kind.__name__) for kind in type(cause).__mro__)
     is_system = isinstance(cause, OSError) and cause.errno is not None
     return named or is_system
 
 
 def left_out(note: list[Any], cache: Path) -> LeftOut:
+    """The left-out record that a note describes."""
     _, fate, stage, key, message, _ = note
     if fate == "rejected":
         message += f" (when the cache was filled; delete {cache} to try again)"
-    return LeftOut(fate, DataError(message, stage=stage, key=key and PackedKeys([key])[0]))
+    return LeftOut(fate, DataError(message, stage=stage, key=key and _PackedKeys([key])[0]))

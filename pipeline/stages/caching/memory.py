@@ -12,15 +12,14 @@ import numpy as np
 
 from pipeline.data import columns, trees
 from pipeline.data.columns import Columns, Data
+from pipeline.data.copies import IMMUTABLE
 from pipeline.data.keys import NO_KEYS, Index, Keys, RowKeys, as_array, join_keys
 from pipeline.errors import StageError
 from runners import size_of
 
-_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
-
-class MemoryStore:
-    """`length` is `None` until a `filling` has ended without an exception."""
+class MemoryCache:
+    """Holds the items in memory. `length` is `None` until a `filling` has ended without an error."""
 
     def __init__(self, max_bytes: int) -> None:
         self.length: int | None = None
@@ -47,14 +46,17 @@ class MemoryStore:
             keys.append(more.compact())
 
         yield add
-        self._data, self._keys = columns.join(parts), _coalesce(keys)
+        self._data = columns.join(parts)
+        self._keys = _coalesce(keys)
         self.length = len(self._data)
 
     def fetch(self, index: Index) -> tuple[Data, Keys]:
         return _fetch(self._data, index), self._keys.take(index)
 
     def close(self) -> None:
-        self.length, self._data, self._keys = None, [], NO_KEYS
+        self.length = None
+        self._data = []
+        self._keys = NO_KEYS
 
 
 def _fetch(data: Data, index: Index) -> Data:
@@ -66,14 +68,17 @@ def _fetch(data: Data, index: Index) -> Data:
 
 
 def _copy(value: Any) -> Any:
-    """`copy.deepcopy`, but many times faster on what items are usually made of."""
+    """`copy.deepcopy`, but many times faster on what items are usually made of.
+
+    `copy_item` will not do: it leaves shared objects shared, and a change to one would reach the next epoch.
+    """
     kind = type(value)
-    if kind in _IMMUTABLE or isinstance(value, np.number | np.bool_):
+    if kind in IMMUTABLE:
         return value
     if kind is dict:
-        return {name: field if type(field) in _IMMUTABLE else _copy(field) for name, field in value.items()}
+        return {name: field if type(field) in IMMUTABLE else _copy(field) for name, field in value.items()}
     if kind is list or kind is tuple:
-        return kind(value if _IMMUTABLE.issuperset(map(type, value)) else map(_copy, value))
+        return kind(value if IMMUTABLE.issuperset(map(type, value)) else map(_copy, value))
     if kind is not np.ndarray:
         return copy.deepcopy(value)
     if value.dtype.kind != "O":

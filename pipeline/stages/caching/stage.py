@@ -1,18 +1,17 @@
-"""Computing the start of a pipeline once, and reading the result in every epoch."""
+"""`cache`: runs the start of a pipeline once, and reads the result in every epoch."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
 from pipeline.data.chunk import Block, Marks, Position, Stopped
+from pipeline.data.columns import Data
 from pipeline.data.keys import Index, Key, Keys
-from pipeline.data.randomness import Permutation
 from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
 from pipeline.definition.functions import keywords
@@ -22,28 +21,33 @@ from pipeline.definition.options import OnePath, Role, Size
 from pipeline.errors import StageError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import leaves_rest_unread
+from pipeline.sources.indexed import IndexedReader
 from pipeline.stages.batching import Batch
-from pipeline.stages.caching.disk import StoredCache
-from pipeline.stages.caching.memory import MemoryStore
-from runners import size_of
+from pipeline.stages.caching.disk import DiskCache
+from pipeline.stages.caching.memory import MemoryCache
 
-_BLOCK_ITEMS = 8192
-_BLOCK_BYTES = 4 << 20
-_BLOCK_SECONDS = 0.004
 _INNER_EPOCH_STEP = 1_000_000
 _WITHOUT_DRAWS = ("select", "batch", "unbatch", "take", "skip", "prefetch", "bucket", "pack")
 
 
 @register
 class Cache(Stage, kind="cache"):
-    """Run everything before it once, and keep the items in memory or, for later runs too, in `path`.
+    """Run everything before it once, and keep the items in memory or on disk.
 
-    What comes before runs as one unshuffled epoch; `shuffle` and `epochs` then apply to the cached items,
-    which keep their keys. So a function with `rng` before a cache draws once a record, not once an epoch.
+    What comes before runs as one unshuffled epoch. The pipeline's `shuffle` and `epochs` then apply to the
+    cached items, which keep their keys. So a function with `rng` before a cache draws once for each record,
+    not once in each epoch.
 
-    A memory cache fails once it would pass `max_bytes`. A disk cache is rebuilt when the data, the stages,
-    their code, anything that it refers to or `version` changes. If some of that cannot be fingerprinted, such
-    as a database connection, the cache is refused until it has a `version`.
+    A disk cache is rebuilt when the data, the stages, their code or anything that the code uses changes.
+
+    Args:
+        path: A local folder that keeps the items for later runs too. Without it they are kept in memory.
+        version: Change it to rebuild a disk cache. It is required if the stages use something that cannot
+            be fingerprinted, such as a database connection.
+        max_bytes: The most memory that a cache without `path` may take. Beyond that the run fails.
+
+    Example:
+        Pipeline(range(100), shuffle=True, epochs=3).map(np.sqrt).cache().batch(10)
     """
 
     path: Annotated[OnePath | None, Role.TUNING] = None
@@ -91,6 +95,8 @@ def _may_draw(pipeline: Definition) -> bool:
 
 
 class _Cached(Source, kind="cache"):
+    """The source that takes the place of a `cache` stage and of everything before it."""
+
     upstream: Annotated[Definition, Role.TUNING]
     folder: Annotated[OnePath | None, Role.TUNING]
     version: str | int | None
@@ -104,14 +110,17 @@ class _Cached(Source, kind="cache"):
         return [self.upstream]
 
 
-class _CacheReader(Reader):
-    """Its state is the items done, and then the cache's length or, while filling, the upstream position."""
+class _CacheReader(IndexedReader):
+    """Reads the cache, and fills it first if need be.
+
+    Its state is `[items done, the cache's length]`, or while it fills, `[items done, the upstream position]`.
+    """
 
     def __init__(self, source: _Cached, context: Context) -> None:
+        super().__init__(context, total=0)
         self._source = source
-        self._context = context
-        self._disk = None if source.folder is None else StoredCache(source, source.folder, context)
-        listeners = (*source.on_read, *([self._disk.journal.note_file] if self._disk else []))
+        self._disk = None if source.folder is None else DiskCache(source, source.folder, context)
+        listeners = (*source.on_read, *([self._disk.new_notes.note_file] if self._disk else []))
         self._branch = context.branch(self._reporting_files(source.upstream, listeners), "")
         if self._branch.live:
             raise source.refuse("a live source can be read only once, so there is nothing to cache it for")
@@ -126,7 +135,7 @@ class _CacheReader(Reader):
             context.warn(
                 "shuffle reorders the cached batches but not the rows in them; put cache before batch"
             )
-        self._store = MemoryStore(source.max_bytes) if self._disk is None else self._disk
+        self._store = MemoryCache(source.max_bytes) if self._disk is None else self._disk
         if self._disk is not None:
             self._disk.find(source.upstream, self._branch.identity(), source.version)
 
@@ -142,7 +151,7 @@ class _CacheReader(Reader):
             if not (listeners and hasattr(node, "on_read")):
                 return node
             if on_cluster(node):
-                # Workers on other machines cannot add to the journal, nor can their files be checked here.
+                # Workers on other machines cannot add to the notes, nor can their files be checked here.
                 unchecked = (_refuse_file,) if self._source.version is None else ()
                 return dataclasses.replace(node, on_read=unchecked)
             return dataclasses.replace(node, on_read=listeners)
@@ -151,8 +160,8 @@ class _CacheReader(Reader):
             pipeline, source=reporting(pipeline.source), stages=[*map(reporting, pipeline.stages)]
         )
 
-    def identity(self) -> Mapping[str, Any]:
-        return self._branch.identity()
+    def identity(self) -> dict[str, Any]:
+        return dict(self._branch.identity())
 
     def schema(self) -> Schema:
         return self._branch.schema()
@@ -173,19 +182,27 @@ class _CacheReader(Reader):
             yield from self._compute(epoch, done, mark)
             return
         if self._disk is not None:
-            self._disk.take_up(mark if done else None, self._source.on_read)
+            self._disk.adopt(mark if done else None, self._source.on_read)
         if self._store.length is None:
-            if not self._context.shuffle and not done:
+            if not self.context.shuffle and not done:
                 yield from self._compute(epoch, 0, None)
                 return
             for _ in self._compute(epoch, 0, None):
-                self._context.check()
-        total = self._store.length or 0
+                self.context.check()
+        total = self.total = self._store.length or 0
         if done and mark != total:
-            self._context.input_changed(
-                f"it had {mark} items when the position was saved and has {total} now"
-            )
-        yield from self._serve(epoch, done, total)
+            self.context.input_changed(f"it had {mark} items when the position was saved and has {total} now")
+        for block in super().read(epoch, done):
+            yield Block(block.data, block.keys, functools.partial(_serving, done, total))
+            done += len(block.data)
+
+    def _places(self) -> range:
+        # The stages before the cache have read only this shard.
+        return range(self.total)
+
+    def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
+        data, keys = self._store.fetch(index)
+        return data, _in_epoch(keys, epoch)
 
     def _compute(self, epoch: int, done: int, position: Position | None) -> Generator[Block]:
         """Run the stages before the cache, and fill it unless the start of their output is being skipped."""
@@ -201,26 +218,12 @@ class _CacheReader(Reader):
                 )
                 done += len(chunk)
             # A source that is asked to stop may end early, and that must not pass for the whole data.
-            if self._context.stopping:
+            if self.context.stopping:
                 raise Stopped
-
-    def _serve(self, epoch: int, done: int, total: int) -> Generator[Block]:
-        context, size = self._context, 1
-        order = Permutation(total, context.seed, "shuffle", epoch) if context.shuffle else None
-        while done < total:
-            began = time.perf_counter()
-            wanted = range(done, min(total, done + size))
-            data, keys = self._store.fetch(wanted if order is None else order[wanted])
-            growth = min(
-                16, _BLOCK_BYTES / size_of(data), _BLOCK_SECONDS / (time.perf_counter() - began + 1e-9)
-            )
-            size = min(_BLOCK_ITEMS, max(1, int(len(data) * growth)))
-            yield Block(data, _in_epoch(keys, epoch), functools.partial(_serving, done, total))
-            done += len(data)
 
     def _warn_of_frozen_draws(self) -> None:
         for stage in filter(_takes_rng, self._source.upstream.stages):
-            self._context.warn(
+            self.context.warn(
                 f'"{stage.name or stage.default_name()}" takes rng but comes before the cache, so every '
                 "epoch gets the same draws; move it after the cache for new ones"
             )
