@@ -57,3 +57,18 @@ def test_the_tutorial_can_be_followed(tmp_path):
     assert "resuming after step" in done.stderr
     guesses = pyarrow.parquet.read_table(tmp_path / "guesses.parquet").to_pydict()
     assert np.mean(np.equal(guesses["guess"], guesses["ring"])) > 0.9
+
+
+def test_the_first_yaml_example_runs_in_a_new_project(tmp_path):
+    example = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/yaml.md").read_text())[1]
+    pipectl = [sys.executable, "-m", "pipeline"]
+    subprocess.run([*pipectl, "init"], cwd=tmp_path, check=True)
+    (tmp_path / "pipeline.yaml").write_text(example)
+    done = subprocess.run([*pipectl, "run", "pipeline.yaml"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = [page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"]({page})" not in readme] == []
