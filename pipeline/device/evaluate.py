@@ -42,7 +42,8 @@ class Evaluation:
         context: Context,
         compiler_options: dict[str, Any] | None,
     ) -> None:
-        self._declared, self._context = declared, context
+        self._declared = declared
+        self._context = context
         data = declared.source
         if not isinstance(data, Definition):
             data = Definition(data, seed=context.seed, where=declared.where)
@@ -70,8 +71,8 @@ class Evaluation:
             declared,
             function,
             self._local,
-            context,
             self._branch.batching,
+            context.warn,
             averaged=True,
             padding=token_padding(data.nodes()),
             compiler_options=compiler_options,
@@ -93,7 +94,7 @@ class Evaluation:
         """Log the averages for the model as it is after `step`, unless that has been done."""
         if step == self.last:
             return
-        self._forward.non_finite.start()
+        self._forward.non_finite.reset()
         totals = self._totals() if self._lockstep is None else self._pooled(self._lockstep)
         self._forward.non_finite.warn(f"evaluated at step {step}")
         sums: dict[str, float] = collections.defaultdict(float)
@@ -110,13 +111,13 @@ class Evaluation:
     def _totals(self) -> _Totals:
         return [
             (path, _sum(values), int(np.ma.count(values)))
-            for _, outputs, _ in self._forward.run(self._branch.open())
+            for _, outputs, _ in self._forward.run(self._branch.open(), self._context)
             for path, values in trees.leaves(outputs)
         ]
 
     def _pooled(self, lockstep: Lockstep) -> _Totals:
         lockstep.all_gather()
-        call_model(lambda: self._local.fill(self._model), None)
+        call_model(lambda: self._local.copy_from(self._model), None)
         try:
             own = self._totals()
         finally:

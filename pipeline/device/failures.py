@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.data import trees
 from pipeline.data.keys import Key
+from pipeline.definition.functions import function_name
 from pipeline.device.numbers import as_numbers
 from pipeline.errors import PipelineError, StageError, describe_exception
 
@@ -53,3 +54,15 @@ def describe_value(value: Any) -> str:
     if hasattr(value, "shape"):
         return f"an array of shape {value.shape}" if value.shape else "a single number"
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def wrong_rows(function: Callable[..., Any], outputs: Any, rows: int | None) -> str | None:
+    """What is wrong with `function`'s `outputs`, unless each is an array with `rows` rows."""
+    for path, leaf in list(trees.leaves(outputs)) or [("", outputs)]:
+        if getattr(leaf, "shape", ())[:1] != (rows,):
+            what = f'"{path}" is' if path else "it returned"
+            return (
+                f"{function_name(function)} must return a value for each of the batch's {rows} rows, "
+                f"but {what} {describe_value(leaf)}"
+            )
+    return None

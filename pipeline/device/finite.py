@@ -35,7 +35,7 @@ _STATE_BYTES = 128 << 20
 _BATCH_BYTES = 64 << 20
 
 
-class _Past(NamedTuple):
+class _KeptStep(NamedTuple):
     number: int
     batch: Any
     key: Key
@@ -48,16 +48,19 @@ class FiniteChecker:
     def __init__(
         self, stage: TrainOptions, model: Model, step: TrainStep, inspector: Inspector, context: Context
     ) -> None:
-        self._stage, self._model, self._step = stage, model, step
-        self._inspector, self._context = inspector, context
+        self._stage = stage
+        self._model = model
+        self._step = step
+        self._inspector = inspector
+        self._context = context
         self._infinities: dict[str, tuple[int, int]] = {}
         self._replayed: NonFiniteReport | None = None
-        self._before: list[Any] | None = None
-        self._past: list[_Past] = []
+        self._healthy_state: list[Any] | None = None
+        self._kept: list[_KeptStep] = []
         self._sizes: tuple[Shapes, int] | None = None
         self._bad_metrics: set[str] = set()
         self._warned: set[str] = set()
-        self.healthy = self._latest = self._due_at = self._held = 0
+        self.healthy = self._latest = self._due_at = self._kept_bytes = 0
         self.failed = False
 
     @property
@@ -65,22 +68,22 @@ class FiniteChecker:
         return self._inspector.checks_numerics or self._replayed is not None
 
     @property
-    def _on(self) -> bool:
+    def _enabled(self) -> bool:
         return self._stage.check_finite or self._explains
 
-    def replay(self, alarm: NonFiniteReport) -> None:
-        """Check each of the steps that `alarm` names, and explain a fault."""
-        self._replayed = alarm
+    def replay(self, report: NonFiniteReport) -> None:
+        """Check each of the steps that `report` names, and explain a fault."""
+        self._replayed = report
 
     def allow_infinities(self) -> None:
         """Take the infinities that the state has now to be there on purpose. A leaf may keep as many."""
-        for path, (_, above, below) in self._counts(self._model.arrays).items() if self._on else ():
+        for path, (_, above, below) in self._counts(self._model.arrays).items() if self._enabled else ():
             before = self._infinities.get(path, (0, 0))
             self._infinities[path] = max(before[0], above), max(before[1], below)
 
     def start(self, step: int) -> None:
         self.allow_infinities()
-        for path in self._broken(self._model.arrays) if self._on else ():
+        for path in self._bad_leaves(self._model.arrays) if self._enabled else ():
             self.failed = True
             what = f'"{path}" in the state' if path else "the state"
             raise self._stage.refuse(
@@ -88,25 +91,26 @@ class FiniteChecker:
                 "infinity, or set check_finite to false"
             )
         self._latest = step
-        if self._on:
-            self._mark()
+        if self._enabled:
+            self._set_healthy()
             self._due_at = step + 1
 
     def record_step(self, number: int, batch: DeviceBatch, metrics: Any) -> bool:
         """Remember a step that has been launched, and say whether a check is due."""
-        if not self._on:
+        if not self._enabled:
             return False
         self._latest = number
-        if self._before is not None:
+        if self._healthy_state is not None:
             if self._sizes is None or self._sizes[0] != batch.shapes:
                 leaves = jax.tree.leaves((batch.arrays, metrics))
                 self._sizes = batch.shapes, sum(leaf.nbytes for leaf in leaves)
-            self._past.append(_Past(number, batch.arrays, batch.key, metrics))
-            self._held += self._sizes[1]
-            if self._held >= _BATCH_BYTES:
-                if self._explains or len(self._past) >= _FEW_STEPS:
+            self._kept.append(_KeptStep(number, batch.arrays, batch.key, metrics))
+            self._kept_bytes += self._sizes[1]
+            if self._kept_bytes >= _BATCH_BYTES:
+                if self._explains or len(self._kept) >= _FEW_STEPS:
                     return True
-                self._before, self._past = None, []
+                self._healthy_state = None
+                self._kept = []
         return number >= self._due_at
 
     def check_metrics(self, metrics: Iterable[tuple[int, str, Any]]) -> None:
@@ -115,97 +119,108 @@ class FiniteChecker:
         for number, name, value in metrics:
             if not (np.isfinite(value).all() if isinstance(value, np.ndarray) else math.isfinite(value)):
                 bad.setdefault(name, number)
-        fresh, self._bad_metrics = [name for name in bad if name not in self._bad_metrics], set(bad)
+        fresh = [name for name in bad if name not in self._bad_metrics]
+        self._bad_metrics = set(bad)
         if fresh:
             self.check()
         for name in fresh:
             if name not in self._warned and self._replayed is None:
                 self._warned.add(name)
-                healthy = "; the state is healthy, so the run goes on" if self._on else ""
+                healthy = "; the state is healthy, so the run goes on" if self._enabled else ""
                 self._context.warn(f'the metric "{name}" is not finite at step {bad[name]}{healthy}')
 
     def check(self) -> None:
         """Waits for the devices, and raises `NumericsError` unless the state is finite."""
-        if not self._on or self._latest == self.healthy:
+        if not self._enabled or self._latest == self.healthy:
             return
-        if leaves := self._broken(self._model.arrays):
+        if leaves := self._bad_leaves(self._model.arrays):
             error = self._error(NonFiniteReport(self.healthy + 1, self._latest, leaves))
             self.failed = not self._context.coordinator.cancelled
             raise error
-        self._mark()
+        self._set_healthy()
 
     def _counts(self, arrays: list[Any]) -> dict[str, list[int]]:
         """The NaNs, and the infinities above and below, of each leaf that has any."""
         leaves = dict(zip(self._model.structure.paths, arrays, strict=True))
         return {path: _count(leaves[path]).tolist() for path in non_finite(leaves)}
 
-    def _broken(self, arrays: list[Any]) -> list[str]:
+    def _bad_leaves(self, arrays: list[Any]) -> list[str]:
         return [
             path
             for path, (nans, *infinities) in self._counts(arrays).items()
             if nans or any(map(operator.gt, infinities, self._infinities.get(path, (0, 0))))
         ]
 
-    def _mark(self) -> None:
-        self.healthy, self._before, self._past, self._held = self._latest, None, [], 0
+    def _set_healthy(self) -> None:
+        self.healthy = self._latest
+        self._healthy_state = None
+        self._kept = []
+        self._kept_bytes = 0
         if self._explains or sum(array.nbytes for array in self._model.arrays) <= _STATE_BYTES:
-            self._before = copied(self._model.arrays)
+            self._healthy_state = copied(self._model.arrays)
         self._due_at = self.healthy + (_FEW_STEPS if self._explains else _STEPS)
         if self._replayed is not None:
             self._due_at = min(self._due_at, max(self._replayed.first - 1, self.healthy + 1))
         if self._step.jit_disabled:  # Running steps again would repeat their prints and breakpoints.
             self._due_at = self.healthy + 1
 
-    def _error(self, alarm: NonFiniteReport) -> NumericsError:
-        context, found, blame = self._context, self._rewind(alarm.leaves), None
+    def _error(self, report: NonFiniteReport) -> NumericsError:
+        context = self._context
+        found = self._find_step(report.leaves)
+        blame = None
         if found is not None:
-            arrays, past, leaves, faithful = found
-            alarm = NonFiniteReport(past.number, past.number, leaves) if faithful else alarm
+            arrays, kept, leaves, repeated = found
+            report = NonFiniteReport(kept.number, kept.number, leaves) if repeated else report
         if context.run_dir is not None and self._replayed is None:
             with contextlib.suppress(OSError):  # A full disk must not hide the fault itself.
-                alarm.save(context.run_dir)
-        message = str(alarm)
+                report.save(context.run_dir)
+        message = str(report)
         if self._explains:
-            lost = "it did not when the step was run again to find the cause"
+            no_cause = "it did not when the step was run again to find the cause"
             try:
                 if found is not None:
-                    fails = functools.partial(self._fails, past.number, arrays)
-                    sound = self._infinities.keys() - leaves
-                    blame = self._inspector.explain(past.number, arrays, past.batch, past.key, sound, fails)
+                    fails = functools.partial(self._fails, kept.number, arrays)
+                    deliberate = self._infinities.keys() - leaves
+                    blame = self._inspector.explain(
+                        kept.number, arrays, kept.batch, kept.key, deliberate, fails
+                    )
             except Exception as fault:  # The search takes more memory than the step, and a step that traces.
-                lost = f"the search for the cause failed with {describe_exception(fault)}"
-            message += f"\n{blame}" if blame else f"; {lost}"
-        error = NumericsError(message, blame, alarm.last if alarm.first == alarm.last else None)
-        error.stage, error.where = context.name, self._stage.where
+                no_cause = f"the search for the cause failed with {describe_exception(fault)}"
+            message += f"\n{blame}" if blame else f"; {no_cause}"
+        error = NumericsError(message, blame, report.last if report.first == report.last else None)
+        error.stage = context.name
+        error.where = self._stage.where
         if not self._explains and context.hosts.count == 1:
             replay = "" if context.run_dir is None else "pipe.replay(run_dir), or "
             error.add_note(f"{replay}a run with .trace(check_numerics=True) finds the cause")
         return error
 
     def _fails(self, number: int, arrays: list[Any], batch: Any) -> bool:
-        return bool(self._broken(self._step.jitted(copied(arrays), batch, self._step.number(number))[0]))
+        return bool(self._bad_leaves(self._step.jitted(copied(arrays), batch, self._step.number(number))[0]))
 
-    def _rewind(self, leaves: list[str]) -> tuple[list[Any], _Past, list[str], bool] | None:
+    def _find_step(self, leaves: list[str]) -> tuple[list[Any], _KeptStep, list[str], bool] | None:
         """The state before the bad step, that step, the leaves it breaks, and whether the steps up to it gave
         the same metrics as the first time.
         """
-        arrays, faithful = self._before, True
+        arrays = self._healthy_state
+        repeated = True
         if arrays is None:
             return None
-        if len(self._past) == 1:
-            return arrays, self._past[0], leaves, True
-        for past in self._past:
-            after, metrics, _ = self._step.jitted(copied(arrays), past.batch, self._step.number(past.number))
-            faithful = faithful and _bits(metrics) == _bits(past.metrics)
-            if broken := self._broken(after):
-                return arrays, past, broken, faithful
+        if len(self._kept) == 1:
+            return arrays, self._kept[0], leaves, True
+        for kept in self._kept:
+            after, metrics, _ = self._step.jitted(copied(arrays), kept.batch, self._step.number(kept.number))
+            repeated = repeated and _bits(metrics) == _bits(kept.metrics)
+            if broken := self._bad_leaves(after):
+                return arrays, kept, broken, repeated
             arrays = after
         return None
 
 
 @jax.jit
 def _count(array: Any) -> Any:
-    infinite, negative = jnp.isinf(array), jnp.real(array) < 0
+    infinite = jnp.isinf(array)
+    negative = jnp.real(array) < 0
     return jnp.stack([kind.sum() for kind in (jnp.isnan(array), infinite & ~negative, infinite & negative)])
 
 

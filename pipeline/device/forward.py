@@ -19,51 +19,53 @@ from pipeline.data.keys import Key
 from pipeline.definition.context import Context
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
-from pipeline.device.failures import call_model, describe_arrays, describe_value
+from pipeline.device.failures import call_model, describe_arrays, describe_value, wrong_rows
 from pipeline.device.padding.dataflow import Flow, flows_of
 from pipeline.device.padding.evaluation import TokenMasker
 from pipeline.device.placement import put
 from pipeline.device.state import Model, dotted
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, Shapes, prefetch_to_device
 from pipeline.errors import DefinitionError
-from runners import DeviceWorker
 
 
 class Forward:
-    """`owner` declared `function`, whose every output must have one row for each row of the batch.
+    """Jits a function whose every output has one value for each row, and runs it on padded batches.
 
-    Its computations are announced to `worker`, if that is set. `averaged` says that the outputs will be, and
-    the tokens that `padding` added are then masked in them.
+    Padded rows never reach the results.
+
+    Args:
+        owner: The declaration that errors point to.
+        function: The user's function, with its `args` bound.
+        model: The state that it is called with.
+        batching: How the batches were made.
+        warn: Gives a warning to the user.
+        passed_through: Fields that may stay on the host if the device cannot hold them.
+        averaged: Whether the outputs will be averaged. The tokens that `padding` added are then masked.
     """
-
-    worker: DeviceWorker | None = None
 
     def __init__(
         self,
         owner: Declaration,
         function: Callable[..., Any],
         model: Model,
-        context: Context,
         batching: Batching | None,
-        passed_through: Collection[str] = (),
+        warn: Callable[[str], None],
         *,
+        passed_through: Collection[str] = (),
         averaged: bool = False,
         padding: TokenPadding | None = None,
         compiler_options: dict[str, Any] | None = None,
     ) -> None:
-        self._owner, self._function, self._model, self._context = owner, function, model, context
-        self._placer = Placer(model.placement, batching)
-        self._placer.passed_through = passed_through
-        self._recompiles = RecompileMonitor(context.warn, function_name(function), batching)
+        self._owner = owner
+        self._function = function
+        self._model = model
+        self._placer = Placer(model.placement, batching, passed_through=passed_through)
+        self._recompiles = RecompileMonitor(warn, function_name(function), batching)
         self._jitted = jax.jit(self._checked, compiler_options=compiler_options)
-        self._checks_axes = averaged
-        self._tokens = (
-            TokenMasker(padding, batching or Batching(), self._output_shapes, self._flows, self._bad_output)
-            if averaged
-            else None
-        )
+        self._averaged = self._checks_axes = averaged
+        self._tokens = TokenMasker(padding, batching, self._output_shapes, self._flows, self._bad_output)
         self._mixes_rows: dict[Shapes, bool] = {}
-        self.non_finite = NonFiniteCounter(context, function_name(function))
+        self.non_finite = NonFiniteCounter(warn, function_name(function))
 
     def _output_shapes(self, batch: Any) -> dict[str, tuple[int, ...]]:
         with self._model.placement.context():
@@ -74,7 +76,7 @@ class Forward:
         try:
             with self._model.placement.context(), jax.disable_jit(False):
                 traced = self._jitted.trace(self._model.arrays, batch)
-        except Exception:  # It has run, so this is an eager run in which it branches on values.
+        except Exception:  # It has run before, so jit is disabled and the function branches on values.
             return {}
         paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(traced.out_info)]
         return dict(zip(paths, flows_of(traced.jaxpr, self._model.arrays, batch)[0], strict=True))
@@ -85,18 +87,15 @@ class Forward:
     def _checked(self, arrays: list[Any], batch: Any) -> Any:
         function = functools.partial(self._function, self._model.structure.build(arrays))
         outputs = function(batch)
-        name, rows = function_name(self._function), next((len(leaf) for leaf in jax.tree.leaves(batch)), None)
+        name = function_name(self._function)
+        rows = next((len(leaf) for leaf in jax.tree.leaves(batch)), None)
         if not isinstance(outputs, Mapping) or not outputs:
             raise self._owner.refuse(f"{name} must return a dict of arrays, not {describe_value(outputs)}")
-        for path, leaf in trees.leaves(outputs):
-            if not hasattr(leaf, "shape") or jnp.shape(leaf)[:1] != (rows,):
-                raise self._owner.refuse(
-                    f"{name} must return a value for each of the batch's {rows} rows, "
-                    f'but "{path}" is {describe_value(leaf)}'
-                )
+        if fault := wrong_rows(self._function, outputs, rows):
+            raise self._owner.refuse(fault)
         if self._checks_axes:
             self._checks_axes = False
-            for path, shape in crossed(function, batch, outputs):
+            for path, shape in _pairwise_outputs(function, batch, outputs):
                 raise self._owner.refuse(
                     f'{name}\'s output "{path}" has shape {shape}, a value for each pair of rows, so its '
                     f"average would depend on the batches; look for a ({rows}, 1) array that meets a "
@@ -111,46 +110,59 @@ class Forward:
         with self._model.context():
             return describe_arrays(call_model(trace, None, batch, self._model.stateless))
 
-    def run(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
-        """Each input chunk of one batch, with the outputs and the inputs of its real rows, on the host.
+    def apply(self, batch: Any, key: Key) -> tuple[dict[str, Any], Any]:
+        """The outputs and the inputs of one batch's real rows, on the host."""
+        placed = self._placer.pack_padded(batch, key).send()
+        return self._fetch(placed, self._launch(placed))
 
-        One batch runs on the devices while the one before is fetched, unless none is ready.
+    def run(self, chunks: Iterator[Chunk], context: Context) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
+        """Yield a chunk for each batch, with what `apply` gives for it.
+
+        The next batch is launched before the last is fetched, if it is ready. A failure or a stop is raised
+        after the results of the batches before it.
         """
+
+        def launch(chunk: Chunk) -> tuple[Chunk, Any]:
+            batch = chunk.rows()[0]
+            context.working_on(lambda: batch.key)
+            return chunk, self._launch(batch)
+
+        def fetch(chunk: Chunk, outputs: Any) -> tuple[Chunk, dict[str, Any], Any]:
+            return chunk, *self._fetch(chunk.rows()[0], outputs)
+
         running: tuple[Chunk, Any] | None = None
-        with prefetch_to_device(chunks, self._placer.pack_padded, self._context) as feed:
+        with prefetch_to_device(chunks, self._placer.pack_padded, context) as queue:
             while True:
                 try:
-                    chunk = feed.get(0 if running else None)
-                    following = chunk and (chunk, self._launch(chunk.rows()[0]))
+                    chunk = queue.get(0 if running else None)
+                    following = launch(chunk) if chunk else None
                 except BaseException as error:
                     if running:
-                        yield self._fetch(*running)
+                        yield fetch(*running)
                     if not isinstance(error, TimeoutError):
                         raise
                     running = None
                     continue
                 if running:
-                    yield self._fetch(*running)
+                    yield fetch(*running)
                 if chunk is None:
                     return
                 if not len(chunk):
                     yield chunk, {}, None
-                running = following or None
+                running = following
 
     def _launch(self, batch: DeviceBatch) -> Any:
-        self._context.working_on(lambda: batch.key)
         self._recompiles.check(batch.shapes)
         launch = functools.partial(self._jitted, self._model.arrays, batch.arrays)
         with self._model.placement.context():
             outputs = call_model(launch, batch.key, batch.host.tree, self._model.stateless)
-        if self.worker is not None:
-            self.worker.announce(outputs)
+        if not self._averaged:  # An evaluation does not count as the device's work on the stream.
+            self._model.placement.worker.announce(outputs)
         for leaf in jax.tree.leaves(outputs):
             leaf.copy_to_host_async()
         return outputs
 
-    def _fetch(self, chunk: Chunk, outputs: Any) -> tuple[Chunk, dict[str, Any], Any]:
-        batch: DeviceBatch = chunk.rows()[0]
+    def _fetch(self, batch: DeviceBatch, outputs: Any) -> tuple[dict[str, Any], Any]:
         real = batches.real_rows(batch.host.tree, len(batch.host), batch.key, self._placer.batching)
         rows = np.arange(len(batch.host)) if real is None else np.flatnonzero(real)
         fetched = call_model(
@@ -159,24 +171,24 @@ class Forward:
         if 0 < len(rows) < len(jax.tree.leaves(outputs)[0]):
             fetched = self._without_padding(fetched, batch, rows)
         inputs = batch.host if len(rows) == len(batch.host) else batch.host.take(rows)
-        if self._tokens is not None:
+        if self._averaged:
             fetched = self._tokens.masked(fetched, batch, inputs.tree)
-        self.non_finite.see(
+        self.non_finite.count(
             fetched,
             len(rows),
             lambda i: batches.unstack(batch.host.tree, batch.key, self._placer.batching)[1][i],
         )
-        return chunk, fetched, inputs
+        return fetched, inputs
 
     def _without_padding(self, fetched: Any, batch: DeviceBatch, rows: np.ndarray[Any, Any]) -> Any:
         """A function that sorts its rows, or compares or averages them, is run again on the real `rows`."""
         if batch.shapes not in self._mixes_rows:
-            other = jax.tree.map(lambda a: put(other_padding(np.asarray(a), rows), a.sharding), batch.arrays)
+            other = jax.tree.map(lambda a: put(_other_padding(np.asarray(a), rows), a.sharding), batch.arrays)
             try:
                 again = trees.map_leaves(lambda leaf: leaf[rows], self._call(other))
             except Exception:  # It checks its input, which the other padding does not pass.
                 again = fetched
-            self._mixes_rows[batch.shapes] = not agree(fetched, again)
+            self._mixes_rows[batch.shapes] = not _nearly_equal(fetched, again)
         if not self._mixes_rows[batch.shapes]:
             return fetched
         real = jax.tree.map(
@@ -196,7 +208,7 @@ class Forward:
 
 
 @dataclasses.dataclass
-class _Found:
+class _BadRows:
     first: Key
     rows: int = 0
 
@@ -204,16 +216,18 @@ class _Found:
 class NonFiniteCounter:
     """Counts the rows in which each output of the function `name` holds a NaN or an infinity."""
 
-    def __init__(self, context: Context, name: str) -> None:
-        self._context, self._name = context, name
-        self._found: dict[str, _Found] = {}
+    def __init__(self, warn: Callable[[str], None], name: str) -> None:
+        self._warn = warn
+        self._name = name
+        self._found: dict[str, _BadRows] = {}
         self._warned: set[str] = set()
         self._rows = 0
 
-    def start(self) -> None:
-        self._found, self._rows = {}, 0
+    def reset(self) -> None:
+        self._found = {}
+        self._rows = 0
 
-    def see(self, outputs: Any, rows: int, key_of: Callable[[int], Key]) -> None:
+    def count(self, outputs: Any, rows: int, key_of: Callable[[int], Key]) -> None:
         """`outputs` are on the host, without padded rows, and with padded tokens masked."""
         self._rows += rows
         for path, values in trees.leaves(outputs):
@@ -222,7 +236,7 @@ class NonFiniteCounter:
             if not (finite := np.isfinite(np.ma.filled(values, 0))).all():
                 bad = np.flatnonzero(~finite.reshape(rows, -1).all(axis=1))
                 if path not in self._found:
-                    self._found[path] = _Found(key_of(int(bad[0])))
+                    self._found[path] = _BadRows(key_of(int(bad[0])))
                 self._found[path].rows += len(bad)
 
     def warn(self, when: str) -> None:
@@ -231,13 +245,15 @@ class NonFiniteCounter:
             path = next(iter(self._found))
             found = self._found.pop(path)
             self._warned.add(path)
-            self._context.warn(
+            self._warn(
                 f'{self._name}\'s output "{path}" is not finite in {found.rows:,} of the {self._rows:,} rows '
                 f"{when}; the first is {found.first}"
             )
 
 
-def crossed(function: Callable[[Any], Any], batch: Any, outputs: Any) -> list[tuple[str, tuple[int, ...]]]:
+def _pairwise_outputs(
+    function: Callable[[Any], Any], batch: Any, outputs: Any
+) -> list[tuple[str, tuple[int, ...]]]:
     """The path and shape of each of `outputs` that has a second axis which grows with the batch."""
     suspects = {
         path: leaf.shape
@@ -255,16 +271,16 @@ def crossed(function: Callable[[Any], Any], batch: Any, outputs: Any) -> list[tu
     return [(path, shape) for path, shape in suspects.items() if larger.get(path, shape)[1:] != shape[1:]]
 
 
-def other_padding(leaf: np.ndarray[Any, Any], real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def _other_padding(leaf: np.ndarray[Any, Any], real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """`leaf` with other values in the rows that are not `real`, unless it marks them, as a mask does."""
     padding = np.setdiff1d(np.arange(len(leaf)), real)
     changed = leaf.copy()
-    if agree(leaf[padding], leaf[real[-1]]):
+    if _nearly_equal(leaf[padding], leaf[real[-1]]):
         changed[padding] = leaf[padding] == 0
     return changed
 
 
-def agree(one: Any, other: Any) -> bool:
+def _nearly_equal(one: Any, other: Any) -> bool:
     """Whether two trees of arrays are equal, but for the rounding that differs between calls on a GPU."""
     pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
     return all(

@@ -18,12 +18,12 @@ _SELECTING = ("filter", "split")
 
 
 @dataclasses.dataclass
-class _Cut:
+class _Slice:
     """The items from `start` to `stop` of a stream, and what decides which records those are."""
 
     start: int = 0
     stop: float = math.inf
-    made: bool = False
+    used: bool = False
     shuffled: bool = False
     repeated: bool = False
     selected: bool = False
@@ -31,11 +31,11 @@ class _Cut:
 
 
 @dataclasses.dataclass
-class _Reading:
-    """How a pipeline reads one source. Each of `cuts` is made in what the one before has left."""
+class _SourceUse:
+    """How a pipeline reads one source. Each of `slices` is made in what the one before has left."""
 
     source: Source
-    cuts: list[_Cut]
+    slices: list[_Slice]
     selections: list[Stage]
 
 
@@ -44,18 +44,20 @@ def find_leak(training: Definition, evaluation: Definition) -> str | None:
 
     Two pipelines that start at the same item are no split: the evaluation is then of training data by intent.
     """
-    for trained in _readings(training):
-        for held in _readings(evaluation):
-            if (reason := _crossing(trained, held)) and _same_data(trained.source, held.source):
+    for trained in _source_uses(training):
+        for held in _source_uses(evaluation):
+            if (reason := _split_overlap(trained, held)) and _same_data(trained.source, held.source):
                 return reason
             if trained.selections and held.selections and not _same(trained.selections, held.selections):
                 continue
-            if (reason := _overlap(trained.cuts, held.cuts)) and _same_data(trained.source, held.source):
+            if (reason := _slice_overlap(trained.slices, held.slices)) and _same_data(
+                trained.source, held.source
+            ):
                 return f"take and skip do not keep its records out of training, because {reason}"
     return None
 
 
-def _crossing(trained: _Reading, held: _Reading) -> str | None:
+def _split_overlap(trained: _SourceUse, held: _SourceUse) -> str | None:
     """A range that lies within the other is a sample of the training data, by intent."""
     ranges = [[s.bounds() for s in each.selections if isinstance(s, Split)] for each in (trained, held)]
     for pair in zip(*ranges, strict=False):
@@ -65,9 +67,9 @@ def _crossing(trained: _Reading, held: _Reading) -> str | None:
     return None
 
 
-def _overlap(trained: list[_Cut], held: list[_Cut]) -> str | None:
+def _slice_overlap(trained: list[_Slice], held: list[_Slice]) -> str | None:
     for pair in zip(trained, held, strict=False):
-        first, second = sorted(pair, key=lambda cut: cut.start)
+        first, second = sorted(pair, key=lambda part: part.start)
         if first.start == second.start:
             continue
         if first.shuffled or second.shuffled:
@@ -84,43 +86,44 @@ def _overlap(trained: list[_Cut], held: list[_Cut]) -> str | None:
     return None
 
 
-def _readings(pipeline: Definition) -> Iterator[_Reading]:
-    reading = _read(pipeline.absorbed())
-    reading.cuts = [cut for cut in reading.cuts if cut.made]
-    yield reading
-    for branch in reading.source.inputs():
-        yield from _readings(branch)
+def _source_uses(pipeline: Definition) -> Iterator[_SourceUse]:
+    use = _source_use(pipeline.absorbed())
+    use.slices = [part for part in use.slices if part.used]
+    yield use
+    for branch in use.source.inputs():
+        yield from _source_uses(branch)
 
 
-def _read(pipeline: Definition) -> _Reading:
+def _source_use(pipeline: Definition) -> _SourceUse:
     source = pipeline.source
-    reading = _read(source.inputs()[0]) if source.kind == "cache" else _Reading(source, [_Cut()], [])
+    use = _source_use(source.inputs()[0]) if source.kind == "cache" else _SourceUse(source, [_Slice()], [])
 
-    def next_cut() -> _Cut:
-        if (last := reading.cuts[-1]).made:
-            reading.cuts.append(_Cut(shuffled=last.shuffled, repeated=last.repeated))
-        return reading.cuts[-1]
+    def next_slice() -> _Slice:
+        if (last := use.slices[-1]).used:
+            use.slices.append(_Slice(shuffled=last.shuffled, repeated=last.repeated))
+        return use.slices[-1]
 
-    cut, rows = next_cut(), 1
-    cut.shuffled |= pipeline.shuffle
-    cut.repeated |= pipeline.epochs != 1
-    cut.shard = pipeline.shard or cut.shard
+    part = next_slice()
+    rows = 1
+    part.shuffled |= pipeline.shuffle
+    part.repeated |= pipeline.epochs != 1
+    part.shard = pipeline.shard or part.shard
     for stage in pipeline.stages:
-        cut = reading.cuts[-1]
+        part = use.slices[-1]
         if stage.kind == "take":
-            cut.stop = min(cut.stop, cut.start + stage.n * rows)  # type: ignore[attr-defined]
-            cut.made = True
+            part.stop = min(part.stop, part.start + stage.n * rows)  # type: ignore[attr-defined]
+            part.used = True
         elif stage.kind == "skip":
-            cut.start += stage.n * rows  # type: ignore[attr-defined]
-            cut.made = True
+            part.start += stage.n * rows  # type: ignore[attr-defined]
+            part.used = True
         elif stage.kind in ("batch", "unbatch"):
             rows = rows * stage.size if stage.kind == "batch" else 1  # type: ignore[attr-defined]
         elif stage.kind in _SELECTING:
-            reading.selections.append(stage)
-            next_cut().selected = True
+            use.selections.append(stage)
+            next_slice().selected = True
         elif stage.kind == "shuffle_buffer" or not getattr(stage, "ordered", True):
-            next_cut().shuffled = True
-    return reading
+            next_slice().shuffled = True
+    return use
 
 
 def _same_data(one: Source, other: Source) -> bool:

@@ -28,11 +28,13 @@ class Inspector:
     """Nothing here changes the step that trains: the tracer runs a copy of its own."""
 
     def __init__(self, model: Model, step: TrainStep, context: Context) -> None:
-        self._model, self._step, self._context = model, step, context
+        self._model = model
+        self._step = step
+        self._context = context
         options = self._options = context.tracing
         self.checks_numerics = bool(options and options.check_numerics)
         self._every = options.every if options and options.mode else None
-        self._drawn = False
+        self._graph_logged = False
         self._tracer: StepTracer | None = None
 
     def before_step(self, number: int, batch: Any) -> None:
@@ -41,8 +43,8 @@ class Inspector:
             if self._every is not None and self._context.run_dir is None:
                 self._context.warn("traces are kept in the run's folder, so none is taken without run_dir")
             return
-        if not self._drawn and not self._step.jit_disabled:
-            self._drawn = True
+        if not self._graph_logged and not self._step.jit_disabled:
+            self._graph_logged = True
             # The call that follows finds this trace in JAX's cache.
             traced = self._step.jitted.trace(self._model.arrays, batch, self._step.number(number))
             hide = self._context.redact_name
@@ -53,7 +55,7 @@ class Inspector:
             log.graph(nodes, name="step")
         if self._every is not None and number % self._every == 0:
             with jax.disable_jit(False):
-                self._opened().before_step(number, *self._arguments(number, self._model.arrays, batch))
+                self._step_tracer().before_step(number, *self._arguments(number, self._model.arrays, batch))
 
     def explain(
         self,
@@ -69,11 +71,11 @@ class Inspector:
         `fails` says whether that step does so with another batch.
         """
         records = functools.partial(
-            records_at_fault, batch=batch, key=key, context=self._context, fails=fails
+            _records_at_fault, batch=batch, key=key, context=self._context, fails=fails
         )
         with jax.disable_jit(False):
             arguments = self._arguments(number, arrays, batch)
-            return self._opened().explain(
+            return self._step_tracer().explain(
                 number, *arguments, records=records, ignore=map(_slashed, deliberate)
             )
 
@@ -90,11 +92,13 @@ class Inspector:
             return arrays[0]
         return collections.OrderedDict(zip(map(_slashed, self._model.structure.paths), arrays, strict=True))
 
-    def _opened(self) -> StepTracer:
+    def _step_tracer(self) -> StepTracer:
         if self._tracer is None:
             from pipeline.tracing.steps import StepTracer
 
-            layout, function, context = self._model.structure, self._step.function, self._context
+            layout = self._model.structure
+            function = self._step.function
+            context = self._context
 
             # The tracer is given only the state's arrays: it would take a module's numeric settings for more.
             @functools.wraps(function)
@@ -117,11 +121,13 @@ def _slashed(path: str) -> str:
     return path.replace(".", "/")
 
 
-def records_at_fault(
+def _records_at_fault(
     rows: Sequence[int], *, batch: Any, key: Key, context: Context, fails: Callable[[Any], bool]
 ) -> list[str]:
     """Words for the records in `rows` of `batch`. `fails` tries the step on another batch."""
-    size, batching, members = batch_size(jax.tree.leaves(batch)), context.batching, key.members
+    size = batch_size(jax.tree.leaves(batch))
+    batching = context.batching
+    members = key.members
     if members is None or batching is None:
         return [f"row {row} of the item at {key}" for row in rows]
     # A stage after the batching may have added or dropped rows, and then they cannot be matched.
@@ -136,9 +142,9 @@ def records_at_fault(
         # A single row has no healthy one to be compared with, but its documents have each other.
         for row in (suspects := rows or [0] * (size == 1)):
             documents = members[row].members or members.take(range(row, row + 1))
-            guilty = _guilty(documents, batch, groups[0], row, suspects, fails) if groups else []
-            if guilty and (rows or len(guilty) < len(documents)):
-                records += [str(documents[i]) for i in guilty]
+            failing = _failing_documents(documents, batch, groups[0], row, suspects, fails) if groups else []
+            if failing and (rows or len(failing) < len(documents)):
+                records += [str(documents[i]) for i in failing]
             elif rows:
                 records.append("one of " * (len(documents) > 1) + ", ".join(map(str, documents)))
     doubt = "unless a function has reordered the batch, " if batching.edited else ""
@@ -149,7 +155,7 @@ def _padded_sizes(batching: Batching) -> tuple[int | None, ...]:
     return (batching.size, *batching.padded_to) if batching.mask_field is not None else ()
 
 
-def _guilty(
+def _failing_documents(
     documents: Keys,
     batch: Any,
     packed: Sequences,

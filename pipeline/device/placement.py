@@ -6,7 +6,7 @@ import contextlib
 import fnmatch
 import functools
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -34,7 +34,8 @@ class Placement:
     def __init__(
         self, declared: PlacementOptions, spans_hosts: bool = False, mesh: Mesh | None = None
     ) -> None:
-        self._declared, self.spans_hosts = declared, spans_hosts
+        self._declared = declared
+        self.spans_hosts = spans_hosts
         try:
             self.worker = DeviceWorker(declared.device)
         except LookupError as error:
@@ -51,8 +52,8 @@ class Placement:
             raise declared.refuse(f"{message}; make one of its sizes -1", "mesh")
         self._sets_mesh = declared.mesh is not None or current_mesh() is not None
         alone = self.mesh.size == 1 and not self._sets_mesh
-        self._lone = make_single_device_sharding(self.mesh.devices.flat[0]) if alone else None
-        self.replicated: Sharding = self._lone or NamedSharding(self.mesh, PartitionSpec())
+        self._single_device = make_single_device_sharding(self.mesh.devices.flat[0]) if alone else None
+        self.replicated: Sharding = self._single_device or NamedSharding(self.mesh, PartitionSpec())
         self._batch_shardings: dict[tuple[str, int], Sharding] = {}
         self._by_rows = PartitionSpec(self.mesh.axis_names)
 
@@ -83,9 +84,9 @@ class Placement:
         if mesh is None:
             if isinstance(given := self._declared.sharding, NamedSharding):
                 return given.mesh  # type: ignore[return-value]
-            callers: Mesh | None = current_mesh()
-            if callers is not None and (self._declared.device is None or devices[0] in callers.local_devices):
-                return callers
+            current: Mesh | None = current_mesh()
+            if current is not None and (self._declared.device is None or devices[0] in current.local_devices):
+                return current
             return Mesh(devices, ("data",))
         sizes = list(mesh.values()) if isinstance(mesh, Mapping) else []
         if not sizes or not all(type(size) is int and (size > 0 or size == -1) for size in sizes):
@@ -99,11 +100,16 @@ class Placement:
 
     def for_batch(self, path: str, ndim: int) -> Sharding:
         if (path, ndim) not in self._batch_shardings:
-            layout = _matching(self._declared.sharding, path)
+            layout = _layout_for(self._declared.sharding, path)
             self._batch_shardings[path, ndim] = self._sharding(
                 self._by_rows if layout is None else layout, ndim, "sharding"
             )
         return self._batch_shardings[path, ndim]
+
+    def padded_size(self, rows: int, fields: Iterable[tuple[str, int]]) -> int:
+        """`rows`, rounded up to divide among the devices. `fields` are the batch's paths and ranks."""
+        parts = max(shard_count(self.for_batch(path, ndim), 0) for path, ndim in fields)
+        return -(-rows // parts) * parts
 
     def require_matches(self, layouts: Any, paths: Sequence[str]) -> None:
         """A misspelt pattern would leave a whole copy of its arrays on every device."""
@@ -115,7 +121,9 @@ class Placement:
 
     def for_state(self, layouts: Any, path: str, leaf: Any) -> Sharding:
         """A leaf that `layouts` does not name stays as it is, if it is already laid out on this mesh."""
-        layout, shape, own = _matching(layouts, path), np.shape(leaf), getattr(leaf, "sharding", None)
+        layout = _layout_for(layouts, path)
+        shape = np.shape(leaf)
+        own = getattr(leaf, "sharding", None)
         if layout is None and isinstance(own, NamedSharding) and any(own.spec):
             layout = own.spec if own.mesh.abstract_mesh == self.mesh.abstract_mesh else None
         sharding = self.replicated if layout is None else self._sharding(layout, len(shape), "state_sharding")
@@ -141,7 +149,7 @@ class Placement:
             )
             raise self._declared.refuse(message, option) from None
         # One layout serves a whole tree, so a leaf with too few dimensions for it is replicated.
-        return named if self._lone is None and len(spec) <= ndim else self.replicated
+        return named if self._single_device is None and len(spec) <= ndim else self.replicated
 
 
 def _matches(path: str, pattern: str) -> bool:
@@ -156,10 +164,10 @@ def _patterns(layouts: Any, prefix: str = "") -> Iterator[str]:
         yield prefix
 
 
-def _matching(layouts: Any, path: str, prefix: str = "") -> Any:
+def _layout_for(layouts: Any, path: str, prefix: str = "") -> Any:
     if not isinstance(layouts, Mapping):
         return layouts if not prefix or _matches(path, prefix) else None
-    found = (_matching(layout, path, trees.extend(prefix, name)) for name, layout in layouts.items())
+    found = (_layout_for(layout, path, trees.extend(prefix, name)) for name, layout in layouts.items())
     return next((layout for layout in found if layout is not None), None)
 
 
@@ -188,15 +196,15 @@ def put(array: Any, sharding: Sharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def whole(array: jax.Array) -> jax.Array:
+def gather(array: jax.Array) -> jax.Array:
     """All of an array that spans hosts, on one device of this host. If it is split, every host must ask."""
     if not array.is_fully_replicated:
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
-        array = jax.jit(_same, out_shardings=everywhere)(array)
+        array = jax.jit(_identity, out_shardings=everywhere)(array)
     return array.addressable_data(0)
 
 
-def _same(array: jax.Array) -> jax.Array:
+def _identity(array: jax.Array) -> jax.Array:
     return array
 
 

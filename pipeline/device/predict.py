@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,52 +26,40 @@ from pipeline.errors import PipelineWarning, did_you_mean
 
 
 class Predictor(Operator):
+    """Runs `predict` on this machine's devices."""
+
     stage: PredictOptions
 
     def __init__(self, stage: PredictOptions, context: Context) -> None:
         super().__init__(stage, context)
         self._model = Model(stage, context.seed)
-        self._passed = [stage.passthrough] if isinstance(stage.passthrough, str) else stage.passthrough
-        self._forward = Forward(
-            stage, bind(stage.fn, 2, stage.args), self._model, context, context.batching, self._passed
-        )
-        self.worker = self._forward.worker = self._model.placement.worker
+        self._forward = _forward(stage, self._model, context.batching, context.warn)
+        self.worker = self._model.placement.worker
         context.note("device", str(self.worker))
 
     def identity(self) -> Mapping[str, Any]:
-        weights = {"weights": self._model.fingerprint(), "#all weights": InMemory(self._model.arrays)}
-        return weights | self._model.code(self.context.name)
+        return _identity(self._model, self._model.arrays, self.context.name)
 
     def check(self, batch: Any) -> str:
-        self._passthrough(batch, {})
+        _with_passthrough(self.stage, {}, batch)
         return f"outputs {self._forward.check(batch, Key(self.context.name, 0))}"
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
-        for chunk, outputs, inputs in self._forward.run(chunks):
+        for chunk, outputs, inputs in self._forward.run(chunks, self.context):
             self._forward.non_finite.warn("so far")
-            rows = [{**self._passthrough(inputs.tree, outputs), **outputs}] if len(chunk) else []
+            rows = [_with_passthrough(self.stage, outputs, inputs.tree)] if len(chunk) else []
             yield Chunk(rows, chunk.keys, chunk.marks)
-
-    def _passthrough(self, batch: Any, outputs: Mapping[str, Any]) -> dict[str, Any]:
-        fields = batch if isinstance(batch, Mapping) else {}
-        for name in self._passed:
-            if name not in fields:
-                hint = did_you_mean(name, map(str, fields))
-                message = f'passthrough names "{name}", which the batch lacks; {hint}'
-                raise self.stage.refuse(message, "passthrough")
-            if name in outputs:
-                raise self.stage.refuse(f'"{name}" is both an output and in passthrough', "passthrough")
-        return {name: fields[name] for name in self._passed}
 
 
 class RemotePredictor(Delegated):
+    """Runs `predict` on a Dask cluster. The driver loads the weights, and each worker places them once."""
+
     def __init__(self, stage: PredictOptions, context: Context) -> None:
         # The devices and their layout are the workers', and the driver may have none like them.
         anywhere = dataclasses.replace(stage, device=None, mesh=None, sharding=None, state_sharding=None)
         model = Model(anywhere, context.seed)
         arrays = list(map(_on_host, model.arrays))
-        self._weights = {"weights": model.fingerprint(), "#all weights": InMemory(arrays)}
-        self._weights |= model.code(context.name)
+        self._identity = _identity(model, arrays, context.name)
         loaded = dataclasses.replace(
             stage,
             fn=bind(stage.fn, 2, stage.args),
@@ -80,22 +68,19 @@ class RemotePredictor(Delegated):
             restore=None,
             args=None,
         )
-        setting = _Setting(context.name, context.seed, context.batching)
-        function = _OnWorker(loaded, setting)
+        function = _WorkerPredictor(loaded, context.name, context.batching)
         workers = UNSET if stage.workers is None else stage.workers
         super().__init__(
-            stage, context, _Batches(function, runner="dask", workers=workers, where=stage.where)
+            stage, context, _RemoteStage(function, runner="dask", workers=workers, where=stage.where)
         )
 
     def identity(self) -> Mapping[str, Any]:
-        return self._weights
+        return self._identity
 
 
-def _on_host(array: Any) -> Any:
-    return array if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key) else np.asarray(array)
+class _RemoteStage(ItemStage, kind="predict"):
+    """The stage that the engine runs in place of `predict`: it sends each batch to a worker."""
 
-
-class _Batches(ItemStage, kind="predict"):
     keyed = True
     call: Any
 
@@ -103,51 +88,59 @@ class _Batches(ItemStage, kind="predict"):
         return self.call  # type: ignore[no-any-return]
 
 
-@dataclasses.dataclass
-class _Setting:
-    """As much of a `Context` as a `Predictor` needs."""
+class _WorkerPredictor:
+    """The function that a worker calls for each batch. The first call puts the model on its devices."""
 
-    name: str
-    seed: int
-    batching: Batching | None
-
-    def warn(self, message: str) -> None:
-        warnings.warn(f"{self.name}: {message}", PipelineWarning, stacklevel=2)
-
-    def note(self, name: str, value: str) -> None:
-        """Only the driver keeps statistics."""
-
-    def working_on(self, key: Callable[[], Key] | None) -> None:
-        """Only the driver watches for stalls."""
-
-    def feed(self, stream: Generator[Chunk], items: int) -> _Direct:
-        return _Direct(stream)
-
-
-class _Direct:
-    """A feed without a thread, since a call has only one batch to place."""
-
-    def __init__(self, stream: Generator[Chunk]) -> None:
-        self._stream, self.close = stream, stream.close
-
-    def get(self, timeout: float | None = None) -> Chunk | None:
-        return next(self._stream, None)
-
-
-class _OnWorker:
-    def __init__(self, stage: PredictOptions, setting: _Setting) -> None:
+    def __init__(self, stage: PredictOptions, name: str, batching: Batching | None) -> None:
         self._stage = stage
-        self._setting = setting
-        self._predictor: Predictor | None = None
+        self._name = name
+        self._batching = batching
+        self._forward: Forward | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> Any:
-        return _OnWorker, (self._stage, self._setting)
+        return _WorkerPredictor, (self._stage, self._name, self._batching)
 
     def __call__(self, batch: Any, keys: Keys) -> Any:
         # One batch at a time, as on one machine: the worker's threads share its devices.
         with self._lock:
-            self._predictor = self._predictor or Predictor(self._stage, cast(Context, self._setting))
-            chunks = (Chunk([batch], keys, lambda _: {}) for _ in range(1))
-            [output] = self._predictor.run(chunks, None)
-        return output.rows()[0]
+            if self._forward is None:
+                model = Model(self._stage, seed=0)  # Only `init` uses the seed, and the driver has run it.
+                self._forward = _forward(self._stage, model, self._batching, self._warn)
+            outputs, inputs = self._forward.apply(batch, keys[0])
+            self._forward.non_finite.warn("so far")
+        return _with_passthrough(self._stage, outputs, inputs.tree)
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"{self._name}: {message}", PipelineWarning, stacklevel=2)
+
+
+def _forward(
+    stage: PredictOptions, model: Model, batching: Batching | None, warn: Callable[[str], None]
+) -> Forward:
+    function = bind(stage.fn, 2, stage.args)
+    return Forward(stage, function, model, batching, warn, passed_through=_passthrough(stage))
+
+
+def _identity(model: Model, arrays: list[Any], name: str) -> dict[str, Any]:
+    return {"weights": model.fingerprint(), "#all weights": InMemory(arrays), **model.code(name)}
+
+
+def _on_host(array: Any) -> Any:
+    return array if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key) else np.asarray(array)
+
+
+def _passthrough(stage: PredictOptions) -> Sequence[str]:
+    return [stage.passthrough] if isinstance(stage.passthrough, str) else stage.passthrough
+
+
+def _with_passthrough(stage: PredictOptions, outputs: Mapping[str, Any], batch: Any) -> dict[str, Any]:
+    """The batch that the stage yields: the `passthrough` fields of `batch`, and then `outputs`."""
+    fields = batch if isinstance(batch, Mapping) else {}
+    for name in _passthrough(stage):
+        if name not in fields:
+            hint = did_you_mean(name, map(str, fields))
+            raise stage.refuse(f'passthrough names "{name}", which the batch lacks; {hint}', "passthrough")
+        if name in outputs:
+            raise stage.refuse(f'"{name}" is both an output and in passthrough', "passthrough")
+    return {**{name: fields[name] for name in _passthrough(stage)}, **outputs}

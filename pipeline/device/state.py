@@ -22,13 +22,13 @@ from pipeline.definition.functions import bind
 from pipeline.device import weights as storage
 from pipeline.device.numbers import narrowed
 from pipeline.device.options import ModelOptions
-from pipeline.device.placement import Placement, put, whole
+from pipeline.device.placement import Placement, gather, put
 from pipeline.errors import CheckpointError
 from pipeline.tracing.arrays import copied
 from runners.jax_settings import JaxSettings
 
 
-def key_of(seed: int, purpose: str) -> Any:
+def seeded_key(seed: int, purpose: str) -> Any:
     """A PRNG key whose draws stay the same whatever JAX's default generator is."""
     bits: Any = stable(seed, purpose).randint(2**32, size=2, dtype=np.uint32)
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
@@ -39,14 +39,14 @@ class StateStructure:
 
     def __init__(self, state: Any) -> None:
         found, self._tree = jax.tree.flatten_with_path(state)
-        moving = _moving(state)
-        self._fixed = [None if moves else leaf for (_, leaf), moves in zip(found, moving, strict=True)]
-        self._places = [i for i, moves in enumerate(moving) if moves]
+        flags = _array_flags(state)
+        self._static = [None if is_array else leaf for (_, leaf), is_array in zip(found, flags, strict=True)]
+        self._places = [i for i, is_array in enumerate(flags) if is_array]
         self._all_paths = [dotted(path) for path, _ in found]
         self.paths = [self._all_paths[i] for i in self._places]
 
     def build(self, arrays: Sequence[Any]) -> Any:
-        leaves = list(self._fixed)
+        leaves = list(self._static)
         for place, array in zip(self._places, arrays, strict=True):
             leaves[place] = array
         return jax.tree.unflatten(self._tree, leaves)
@@ -68,7 +68,7 @@ class StateStructure:
 
     def settings(self) -> list[Any]:
         """All that is not an array or a plain container: classes, their static fields, and other leaves."""
-        found = [leaf for leaf in self._fixed if leaf is not None]
+        found = [leaf for leaf in self._static if leaf is not None]
         pending: list[Any] = [self._tree]
         while pending:
             node = pending.pop()
@@ -82,7 +82,7 @@ def dotted(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def _moving(state: Any) -> list[bool]:
+def _array_flags(state: Any) -> list[bool]:
     """Python numbers count as arrays, except in an Equinox module, where they are settings."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
     arrays = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic
@@ -123,11 +123,12 @@ class Model:
             self.origin = [zlib.crc32(bytes(Path(declared.restore).resolve())), checkpoint.weights_checksum]
         if declared.init is not None:
             with jax.default_device(self.placement.mesh.local_devices[0]):
-                state = bind(declared.init, 1, declared.args)(key_of(seed, "init"))
+                state = bind(declared.init, 1, declared.args)(seeded_key(seed, "init"))
             if state is None:
                 raise declared.refuse("init must return the state, but it returned None", "init")
         elif state is None and saved is not None:
-            state, saved = storage.load_whole(*saved), None
+            state = storage.load_whole(*saved)
+            saved = None
         self.stateless = state is None
         self.structure = StateStructure(state)
         self.placement.require_matches(declared.state_sharding, self.structure.paths)
@@ -138,9 +139,9 @@ class Model:
         ]
         self._shapes = [np.shape(leaf) for leaf in leaves]
         if hosts is not None and hosts.count > 1:
-            self._compare(hosts, leaves if saved is None else [])
+            self._require_equal(hosts, leaves if saved is None else [])
         if saved is None:
-            self.arrays = self.adopt(state)
+            self.arrays = self.place(state)
         else:
             dtypes = list(map(dtype_asked, leaves))
             del state, leaves  # Frees the devices' memory before it is needed again.
@@ -157,7 +158,7 @@ class Model:
         with self._settings.applied(), self.placement.context():
             yield
 
-    def _compare(self, hosts: Hosts, leaves: list[Any]) -> None:
+    def _require_equal(self, hosts: Hosts, leaves: list[Any]) -> None:
         """Copies that start apart would stay apart, and nothing else would notice."""
         sums = list(map(_checksum, leaves))
         first, *others = hosts.all_gather(dict(zip(self.structure.paths, sums, strict=False)))
@@ -170,21 +171,22 @@ class Model:
                     )
 
     def on_this_host(self) -> Model:
-        """A model on this host's part of the mesh, without arrays until `fill` gives it some."""
+        """A model on this host's part of the mesh, without arrays until `copy_from` gives it some."""
         local = copy.copy(self)
-        local.placement, local.arrays = Placement(self._declared, mesh=self.placement.mesh), []
+        local.placement = Placement(self._declared, mesh=self.placement.mesh)
+        local.arrays = []
         local.shardings = [
             local.placement.for_state(self._declared.state_sharding, path, array)
             for path, array in zip(self.structure.paths, self.arrays, strict=True)
         ]
         return local
 
-    def fill(self, spanning: Model) -> None:
+    def copy_from(self, spanning: Model) -> None:
         """Take the values of a model that spans hosts, until its next step. Every host must call it."""
         pairs = zip(spanning.arrays, self.shardings, strict=True)
-        self.arrays = [jax.device_put(whole(array), sharding) for array, sharding in pairs]
+        self.arrays = [jax.device_put(gather(array), sharding) for array, sharding in pairs]
 
-    def adopt(self, state: Any) -> list[Any]:
+    def place(self, state: Any) -> list[Any]:
         """A copy of the arrays of `state`, each on its devices."""
         arrays = []
         for path, leaf in zip(self.structure.paths, self.structure.arrays(state), strict=True):

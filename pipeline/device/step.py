@@ -14,8 +14,10 @@ from pipeline.definition.functions import bind, function_name
 from pipeline.device.failures import describe_value
 from pipeline.device.options import TrainOptions
 from pipeline.device.placement import put
-from pipeline.device.state import Model, key_of
+from pipeline.device.state import Model, seeded_key
 from pipeline.errors import DefinitionError
+
+_REAL = (jnp.floating, jnp.integer, jnp.bool_)
 
 
 class TrainStep:
@@ -25,16 +27,18 @@ class TrainStep:
     """
 
     def __init__(self, stage: TrainOptions, model: Model, seed: int) -> None:
-        self._stage, self._model, self._seed = stage, model, seed
+        self._stage = stage
+        self._model = model
+        self._seed = seed
         self.function = bind(stage.step, 3, stage.args)
         # Fixing the state's placement keeps the compiler from choosing another, and then compiling again.
-        whole = model.placement.replicated
-        metrics = whole if model.placement.spans_hosts else None
+        replicated = model.placement.replicated
+        metrics = replicated if model.placement.spans_hosts else None
         self.compiler_options = {"xla_gpu_deterministic_ops": True} if stage.deterministic else None
         self.jitted = jax.jit(
             self.traced,
             donate_argnums=0,
-            out_shardings=(model.shardings, metrics, whole),
+            out_shardings=(model.shardings, metrics, replicated),
             compiler_options=self.compiler_options,
         )
 
@@ -44,7 +48,7 @@ class TrainStep:
         return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
 
     def key(self, number: Any) -> jax.Array:
-        return jax.random.fold_in(key_of(self._seed, "step"), number)
+        return jax.random.fold_in(seeded_key(self._seed, "step"), number)
 
     def number(self, number: int) -> jax.Array:
         return put(np.uint32(number), self._model.placement.replicated)
@@ -52,7 +56,7 @@ class TrainStep:
     def traced(self, arrays: list[Any], batch: Any, number: Any) -> tuple[list[Any], dict[str, Any], Any]:
         result = self.function(self._model.structure.build(arrays), batch, self.key(number))
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise self._wrong(f"it returned {describe_value(result)}")
+            raise self._bad_result(f"it returned {describe_value(result)}")
         return self._arrays(result[0], arrays), self._metrics(result[1]), number + 1
 
     def _arrays(self, state: Any, before: list[Any]) -> list[Any]:
@@ -60,10 +64,10 @@ class TrainStep:
         try:
             after = layout.arrays(state)
         except ValueError as difference:
-            raise self._wrong(f"the state that it returned {difference}") from None
+            raise self._bad_result(f"the state that it returned {difference}") from None
         for path, old, new in zip(layout.paths, before, after, strict=True):
             if jnp.shape(new) != old.shape:
-                raise self._wrong(
+                raise self._bad_result(
                     f'the state\'s "{path}" went in with shape {old.shape} and came out {jnp.shape(new)}'
                 )
         # A weakly typed leaf would make the next call compile again.
@@ -73,20 +77,17 @@ class TrainStep:
 
     def _metrics(self, metrics: Any) -> dict[str, Any]:
         if not isinstance(metrics, Mapping):
-            raise self._wrong(
+            raise self._bad_result(
                 f'its metrics are {describe_value(metrics)}, not a dict such as {{"loss": loss}}'
             )
         for path, leaf in trees.leaves(metrics):
             number = isinstance(leaf, int | float | np.generic | np.ndarray | jax.Array)
             if not number or not any(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in _REAL):
-                raise self._wrong(f'its metric "{path}" is {describe_value(leaf)}, not real numbers')
+                raise self._bad_result(f'its metric "{path}" is {describe_value(leaf)}, not real numbers')
         return dict(trees.map_leaves(jnp.asarray, metrics))  # Without jit, nothing else makes them arrays.
 
-    def _wrong(self, what: str) -> DefinitionError:
+    def _bad_result(self, what: str) -> DefinitionError:
         name = function_name(self.function)
         return self._stage.refuse(
             f"{name} must return (state, metrics), with the state as it came, but {what}", "step"
         )
-
-
-_REAL = (jnp.floating, jnp.integer, jnp.bool_)

@@ -28,7 +28,7 @@ from pipeline.device.inspection import Inspector
 from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.device.options import TrainOptions
 from pipeline.device.padding.training import PaddingGuard
-from pipeline.device.placement import whole
+from pipeline.device.placement import gather
 from pipeline.device.state import Model, StateStructure
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, prefetch_to_device
@@ -150,7 +150,7 @@ class Trainer(Training):
         if not self._alone:
             # Host 0 saves alone. A split array goes to its memory, since a device may have room for only one.
             gathered = (
-                whole(array) if array.is_fully_replicated else storage.to_memory(whole(array))
+                gather(array) if array.is_fully_replicated else storage.to_memory(gather(array))
                 for array in arrays
             )
             arrays = [array for array in gathered if self.context.hosts.index == 0]

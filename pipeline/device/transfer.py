@@ -20,7 +20,7 @@ from pipeline.definition.context import ChunkQueue, Context
 from pipeline.definition.effects import Stepping
 from pipeline.device.numbers import as_numbers, narrowed
 from pipeline.device.options import DeviceStage
-from pipeline.device.placement import Placement, host_counts, shard_count, uneven_axis
+from pipeline.device.placement import Placement, host_counts, uneven_axis
 from pipeline.distributed.lockstep import AfterStep, Lockstep
 from pipeline.errors import DataError
 from runners import size_of
@@ -28,11 +28,13 @@ from runners import size_of
 _PREFETCHED = 4
 """How many batches wait on the devices."""
 
-# A call of `device_put` has a high price of its own, so small batches that are ready together share one.
-_GROUP, _GROUP_BYTES = 16, 4 << 20
+# Each call of `device_put` has a high fixed cost, so small batches that are ready together share one.
+_GROUP = 16
+_GROUP_BYTES = 4 << 20
 _WARNINGS = 4
-_HOST: Any = object()
+_HOST: Any = object()  # Stands for a field that stays on the host.
 Shapes = tuple[tuple[str, Any, tuple[int, ...]], ...]
+"""The path, dtype and shape of each array of a batch: what decides whether JAX compiles again."""
 
 
 class DeviceBatch(NamedTuple):
@@ -63,20 +65,28 @@ class HostBatch(NamedTuple):
         return _send([self])[0]
 
 
-def _send(parcels: Sequence[HostBatch]) -> list[Any]:
-    arrays = [array for parcel in parcels for array in parcel.arrays]
-    arrived = iter(jax.device_put(arrays, [sharding for parcel in parcels for sharding in parcel.shardings]))
-    return [parcel.unpack(arrived) for parcel in parcels]
+def _send(packed: Sequence[HostBatch]) -> list[Any]:
+    arrays = [array for each in packed for array in each.arrays]
+    arrived = iter(jax.device_put(arrays, [sharding for each in packed for sharding in each.shardings]))
+    return [each.unpack(arrived) for each in packed]
 
 
 class Placer:
     """Readies one stream's batches for the devices. `shards` is how many different streams the hosts read."""
 
-    def __init__(self, placement: Placement, batching: Batching | None, shards: int = 1) -> None:
-        self._placement, self.batching, self._shards = placement, batching, shards
-        self._full = batching and batching.size
+    def __init__(
+        self,
+        placement: Placement,
+        batching: Batching | None,
+        shards: int = 1,
+        passed_through: Collection[str] = (),
+    ) -> None:
+        self._placement = placement
+        self.batching = batching
+        self._shards = shards
+        self._full_size = batching and batching.size
         self._padded_to: dict[Any, int] = {}
-        self.passed_through: Collection[str] = ()
+        self._passed_through = passed_through
         self._too_wide: set[str] = set()
 
     def _numbers(self, path: str, leaf: Any, key: Key) -> Any:
@@ -85,7 +95,7 @@ class Placer:
         try:
             return None if array is None else narrowed(array, trees.field_name(path), key)
         except DataError:
-            if path not in self.passed_through:
+            if path not in self._passed_through:
                 raise
             self._too_wide.add(path)
             return None
@@ -96,7 +106,7 @@ class Placer:
         arrays = [(path, a) for path, _, a in found if a is not None]
         shapes = tuple((path, array.dtype, array.shape) for path, array in arrays)
         shardings = [self._sharding(path, array.shape, key) for path, array in arrays]
-        self._full = self._full or next((len(array) for _, array in arrays if array.ndim), None)
+        self._full_size = self._full_size or next((len(array) for _, array in arrays if array.ndim), None)
         numbers = [array for _, array in arrays]
 
         def unpack(placed: Iterator[Any]) -> DeviceBatch:
@@ -109,7 +119,7 @@ class Placer:
             return HostBatch(numbers, shardings, unpack)
         if None in shardings:
             return HostBatch([], [], lambda _: DeviceBatch(None, shapes, batch, key))
-        return HostBatch([], [], lambda _: unpack(map(_joined, numbers, shardings)))
+        return HostBatch([], [], lambda _: unpack(map(_global_array, numbers, shardings)))
 
     def pack_padded(self, batch: Any, key: Key) -> HostBatch:
         """Pads the batch to a size that has been compiled for, and that divides among the devices."""
@@ -119,23 +129,23 @@ class Placer:
         leaves = list(trees.leaves(columns.tree))
         kind = tuple(leaf.shape[1:] for _, leaf in leaves)
         size = max(len(columns), self._padded_to.get(kind, 0), (self.batching and self.batching.size) or 0)
-        parts = max(shard_count(self._placement.for_batch(path, leaf.ndim), 0) for path, leaf in leaves)
-        size = self._padded_to[kind] = -(-size // parts) * parts
-        parcel = self.pack(batches.pad(columns.tree, size), key)
-        return parcel._replace(unpack=lambda placed: parcel.unpack(placed)._replace(host=columns))
+        size = self._placement.padded_size(size, [(path, leaf.ndim) for path, leaf in leaves])
+        self._padded_to[kind] = size
+        packed = self.pack(batches.pad(columns.tree, size), key)
+        return packed._replace(unpack=lambda placed: packed.unpack(placed)._replace(host=columns))
 
     def _sharding(self, path: str, shape: tuple[int, ...], key: Key) -> Any:
         sharding = self._placement.for_batch(path, len(shape))
         spans = self._placement.spans_hosts
-        hosts = self._host_ways(sharding, path, len(shape), key) if spans else None
-        if (fault := uneven_axis(sharding, _times(shape, hosts) if hosts else shape)) is None:
+        hosts = self._host_counts(sharding, path, len(shape), key) if spans else None
+        if (fault := uneven_axis(sharding, _global_shape(shape, hosts) if hosts else shape)) is None:
             return sharding
         axis, parts = fault
         parts //= hosts[axis] if hosts else 1
         # The short batch at the end of the data must not fail a run that was set up right.
-        if axis == 0 and self._full and shape[0] < self._full and not self._full % parts:
+        if axis == 0 and self._full_size and shape[0] < self._full_size and not self._full_size % parts:
             return None if spans else self._placement.replicated
-        size = max(shape[axis], self._full or 0) if axis == 0 else shape[axis]
+        size = max(shape[axis], self._full_size or 0) if axis == 0 else shape[axis]
         sizes = " or ".join(str(n) for n in (size // parts * parts, size // parts * parts + parts) if n)
         what = (
             f"a batch of {size}" if axis == 0 else f"axis {axis} of {trees.field_name(path)}, of size {size},"
@@ -143,7 +153,7 @@ class Placer:
         devices = f"{parts} devices{' a host' * spans}"
         raise DataError(f"{what} does not divide among {devices}; {sizes} would", key=key)
 
-    def _host_ways(self, sharding: Any, path: str, ndim: int, key: Key) -> tuple[int, ...]:
+    def _host_counts(self, sharding: Any, path: str, ndim: int, key: Key) -> tuple[int, ...]:
         hosts = host_counts(sharding, ndim)
         if (parts := math.prod(hosts)) not in (jax.process_count(), self._shards):
             raise DataError(
@@ -154,13 +164,13 @@ class Placer:
         return hosts
 
 
-def _times(shape: tuple[int, ...], hosts: tuple[int, ...]) -> tuple[int, ...]:
+def _global_shape(shape: tuple[int, ...], hosts: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(operator.mul, shape, hosts))
 
 
-def _joined(share: Any, sharding: Any) -> Any:
+def _global_array(share: Any, sharding: Any) -> Any:
     """The array of which this host has `share`. No other host is waited for."""
-    shape = _times(share.shape, host_counts(sharding, share.ndim))
+    shape = _global_shape(share.shape, host_counts(sharding, share.ndim))
     return jax.make_array_from_process_local_data(sharding, np.asarray(share), shape)
 
 
@@ -172,17 +182,17 @@ def _without_host(tree: Any) -> Any:
     return trees.rebuild(tree, list(kept), [_without_host(value) for value in kept.values()])
 
 
-def _placed(chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch]) -> Generator[Chunk]:
+def _send_chunks(chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch]) -> Generator[Chunk]:
     with contextlib.closing(chunks):  # type: ignore[type-var]
         for chunk in chunks:
             if not len(chunk):
                 yield chunk
                 continue
             for group in chunk.split(max(1, min(_GROUP, _GROUP_BYTES * len(chunk) // (chunk.nbytes + 1)))):
-                yield from _sent(group, pack)
+                yield from _send_group(group, pack)
 
 
-def _sent(group: Chunk, pack: Callable[[Any, Key], HostBatch]) -> Iterator[Chunk]:
+def _send_group(group: Chunk, pack: Callable[[Any, Key], HostBatch]) -> Iterator[Chunk]:
     try:
         sent = _send([pack(batch, key) for batch, key in zip(group.rows(), group.keys, strict=True)])
     except Exception:
@@ -193,14 +203,14 @@ def _sent(group: Chunk, pack: Callable[[Any, Key], HostBatch]) -> Iterator[Chunk
         return
     # A failure comes after the batches before it.
     for one in group.split(1):
-        yield from _sent(one, pack)
+        yield from _send_group(one, pack)
 
 
 def prefetch_to_device(
     chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch], context: Context
 ) -> contextlib.closing[ChunkQueue]:
     """A chunk for each batch, with what its parcel gives. A thread sends them, so that transfers overlap."""
-    return contextlib.closing(context.feed(_placed(chunks, pack), items=_PREFETCHED))
+    return contextlib.closing(context.feed(_send_chunks(chunks, pack), items=_PREFETCHED))
 
 
 class RecompileMonitor:
@@ -244,23 +254,26 @@ class Transfer(Stepping):
         if self.context.hosts.count > 1:
             yield from self._in_step(chunks, placer, Lockstep(self.context))
             return
-        with prefetch_to_device(chunks, functools.partial(placer.pack, keep_text=True), self.context) as feed:
-            for chunk in feed:
+        with prefetch_to_device(
+            chunks, functools.partial(placer.pack, keep_text=True), self.context
+        ) as queue:
+            for chunk in queue:
                 yield Chunk([batch.arrays for batch in chunk.rows()], chunk.keys, chunk.marks)
 
     def _in_step(self, chunks: Iterator[Chunk], placer: Placer, lockstep: Lockstep) -> Generator[Chunk]:
-        pack, step = functools.partial(placer.pack, keep_text=True), 0
-        with lockstep.taking_part(), prefetch_to_device(chunks, pack, self.context) as feed:
-            for chunk in feed:
+        pack = functools.partial(placer.pack, keep_text=True)
+        step = 0
+        with lockstep.taking_part(), prefetch_to_device(chunks, pack, self.context) as queue:
+            for chunk in queue:
                 if not len(chunk):
                     yield chunk
                     continue
                 batch, step = chunk.rows()[0], step + 1
                 if (
-                    after := lockstep.agree(batch, feed, AfterStep(self._schedule.wants_checkpoint(step)))
+                    after := lockstep.agree(batch, queue, AfterStep(self._schedule.wants_checkpoint(step)))
                 ) is None:
                     return
                 if after.save:
                     self._schedule.checkpoint_at(step)
                 yield Chunk([batch.arrays], chunk.keys, chunk.marks)
-            lockstep.agree(None, feed, AfterStep())
+            lockstep.agree(None, queue, AfterStep())

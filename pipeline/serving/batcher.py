@@ -30,7 +30,8 @@ class DynamicBatcher:
     """
 
     def __init__(self, full: int, max_wait: float) -> None:
-        self._full, self._max_wait = full, max_wait
+        self._full = full
+        self._max_wait = max_wait
         self._calls: collections.OrderedDict[Request, None] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)

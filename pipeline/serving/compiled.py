@@ -18,8 +18,7 @@ from pipeline.checkpoint.store import RunFolder
 from pipeline.data import trees
 from pipeline.data.keys import Key
 from pipeline.definition.functions import bind, function_name
-from pipeline.device.failures import describe_failure, describe_value
-from pipeline.device.placement import shard_count
+from pipeline.device.failures import describe_failure, wrong_rows
 from pipeline.device.state import Model, dotted
 from pipeline.device.transfer import Placer
 from pipeline.errors import DataError, DefinitionError, PipelineWarning, StageError
@@ -41,8 +40,8 @@ class CompiledModel:
         self._names: list[Any] | None = None
         self._calls_back = False
         try:
-            self.form = RequestSpec(declared.example)
-            row = self.form.read(declared.example, [])
+            self.request_spec = RequestSpec(declared.example)
+            row = self.request_spec.read(declared.example, [])
             if not row:
                 raise DataError("it holds no numbers")
             # An executable cannot be made or run without jit, whatever the caller has set.
@@ -61,20 +60,18 @@ class CompiledModel:
         self.sizes = sorted(self._executables)
         # An executable's first run sets up kernels and buffers, which no caller should wait for.
         for size in self.sizes:
-            self._blamed(functools.partial(self.run, self.model.arrays, [row] * size))
+            self._on_example(functools.partial(self.run, self.model.arrays, [row] * size))
 
     def _compile_all(self, row: list[Any]) -> dict[int, Any]:
-        placement, example = self.model.placement, self._declared.example
+        placement = self.model.placement
+        example = self._declared.example
         paths = [path for path, leaf in trees.leaves(example) if not isinstance(leaf, str | bytes)]
-        parts = max(
-            shard_count(placement.for_batch(path, leaf.ndim + 1), 0)
-            for path, leaf in zip(paths, row, strict=True)
-        )
+        fields = [(path, leaf.ndim + 1) for path, leaf in zip(paths, row, strict=True)]
         executables = {}
-        for size in {-(-bucket // parts) * parts for bucket in self._declared.buckets}:
+        for size in {placement.padded_size(bucket, fields) for bucket in self._declared.buckets}:
             batch = _refilled(example, [np.array([leaf] * size) for leaf in row])
             placed = Placer(placement, None).pack(batch, Key(self._declared.kind, 0)).send().arrays
-            executables[size] = self._blamed(functools.partial(self._compile, placed))
+            executables[size] = self._on_example(functools.partial(self._compile, placed))
         return executables
 
     def _compile(self, placed: Any) -> Any:
@@ -95,25 +92,18 @@ class CompiledModel:
         return lowered.compile()
 
     def _checked(self, outputs: Any, rows: int) -> list[Any]:
-        found = list(trees.leaves(outputs))
-        for path, leaf in found or [("", outputs)]:
-            if getattr(leaf, "shape", ())[:1] != (rows,):
-                what = f'"{path}" is' if path else "it returned"
-                raise self._declared.refuse(
-                    f"{function_name(self._function)} must return a value for each of the batch's {rows} "
-                    f"rows, but {what} {describe_value(leaf)}",
-                    "fn",
-                )
+        if fault := wrong_rows(self._function, outputs, rows):
+            raise self._declared.refuse(fault, "fn")
         self._outputs = trees.map_leaves(lambda _: True, outputs) if self._is_nested(outputs) else None
         self._names = list(outputs) if isinstance(outputs, dict) else None
-        return [leaf for _, leaf in found]
+        return [leaf for _, leaf in trees.leaves(outputs)]
 
     @staticmethod
     def _is_nested(outputs: Any) -> bool:
         parts = outputs.values() if isinstance(outputs, dict) else [outputs]
         return any(trees.children(part) is not None for part in parts)
 
-    def _blamed(self, work: Callable[[], Any]) -> Any:
+    def _on_example(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
         except DefinitionError:
@@ -134,7 +124,8 @@ class CompiledModel:
 
     def run(self, weights: list[Any], rows: list[list[Any]]) -> list[Any]:
         """The output for each of `rows`. Each owns its memory, so keeping one does not keep its batch."""
-        count, size = len(rows), self.size_for(len(rows))
+        count = len(rows)
+        size = self.size_for(len(rows))
         # Padding with zeros could trip a check in the function that no real row would.
         padded = rows + rows[-1:] * (size - count)
         stacked = [np.array(column) for column in zip(*padded, strict=True)]
@@ -151,46 +142,46 @@ class CompiledModel:
             return [dict(zip(self._names, row, strict=True)) for row in zip(*columns, strict=True)]
         return columns[0]
 
-    def weights(self, state: Any, restore: Path | None) -> list[Any]:
+    def load_weights(self, state: Any, restore: Path | None) -> list[Any]:
         """A new state on the devices. Raises `DefinitionError` unless the executables can take it."""
         model = self.model
         with model.context():
             if restore is None:
-                arrays = model.adopt(self._fitted(state))
+                arrays = model.place(self._like_served(state))
             else:
                 checkpoint = RunFolder.existing(restore).newest_weights()
                 arrays = model.read(*checkpoint.weights, [array.dtype for array in model.arrays])
             return jax.block_until_ready(arrays)  # type: ignore[no-any-return]
 
-    def _fitted(self, state: Any) -> Any:
+    def _like_served(self, state: Any) -> Any:
         model = self.model
         # By path, since two calls of one `init` may give unequal structures: Flax's hold closures.
-        served, given = _by_path(model.structure.build(model.arrays)), _by_path(state)
+        served = _by_path(model.structure.build(model.arrays))
+        given = _by_path(state)
         for verb, these, those in (("lacks", served, given), ("adds", given, served)):
             for path in (path for path in these if path not in those):
-                raise self._unfit(f'{verb} "{path}"' if path else "has another structure")
+                raise self._mismatch(f'{verb} "{path}"' if path else "has another structure")
         for path, old in served.items():
             new = given[path]
             if isinstance(old, jax.Array):
                 new = new if hasattr(new, "dtype") else np.asarray(new)
                 dtype = new.dtype if isinstance(new, jax.Array) else jax.dtypes.canonicalize_dtype(new.dtype)
                 if (dtype, new.shape) != (old.dtype, old.shape):
-                    raise self._unfit(
+                    raise self._mismatch(
                         f'has "{path}" as {dtype}{list(new.shape)} in place of {old.dtype}{list(old.shape)}'
                     )
             elif isinstance(old, str | int | float) and old != new:
-                raise self._unfit(
+                raise self._mismatch(
                     f'has "{path}" as {new!r:.60} in place of {old!r:.60}, which is compiled in'
                 )
         return model.structure.build([given[path] for path in model.structure.paths])
 
-    def _unfit(self, difference: str) -> DefinitionError:
+    def _mismatch(self, difference: str) -> DefinitionError:
         return self._declared.refuse(f"update needs a state like the one being served, but this {difference}")
 
 
 def _by_path(state: Any) -> dict[str, Any]:
-    found = jax.tree.leaves_with_path(state)
-    return {dotted(path): leaf for path, leaf in found}
+    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
 def _refilled(tree: Any, arrays: Sequence[Any]) -> Any:

@@ -61,12 +61,14 @@ class RequestSpec:
     def _numbers(self, value: Any) -> Any:
         array = as_numbers(value)
         # A request has no missing cells: not a `None` in a list, nor a masked value.
-        if array is None or _has_gaps(value, array):
+        if array is None or _has_nulls(value, array):
             raise DataError(f"{self._name} must be a number or an array of numbers, not {value!r:.60}")
         return np.asarray(array)
 
     def _converted(self, value: Any) -> Any:
-        array, shape, dtype = self._numbers(value), self._like.shape, self._like.dtype
+        array = self._numbers(value)
+        shape = self._like.shape
+        dtype = self._like.dtype
         if array.shape != shape:
             raise DataError(f"{self._name} has shape {array.shape}, but {shape} in the example")
         if array.dtype.kind == "c" and dtype.kind != "c":
@@ -89,7 +91,7 @@ class RequestSpec:
         return cast
 
 
-def _has_gaps(value: Any, array: Any) -> bool:
+def _has_nulls(value: Any, array: Any) -> bool:
     if array.dtype.kind == "O":
         return any(cell is None for cell in array.flat)
     return array is not value and bool(np.isnan(array).any() and np.ma.is_masked(exact.as_array(value)))

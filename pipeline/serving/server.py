@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Self
 
 import anyio
 import anyio.lowlevel
@@ -21,13 +21,14 @@ from pipeline.errors import DataError, Overloaded, PipelineError
 from pipeline.serving.batcher import DynamicBatcher, Request
 from pipeline.serving.declaration import Serve
 from runners import Coordinator, Queue, QueueClosed, TaskRunner, ThreadRunner
+from runners.thread import Abandoned, to_thread
 
 if TYPE_CHECKING:
     from pipeline.serving.compiled import CompiledModel
 
 P = ParamSpec("P")
-T = TypeVar("T")
 _LATENCIES = 4096
+_SET_UP_THREAD = "pipectl serve set-up"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,34 +66,37 @@ class Server:
         self._answered = self._failed = self._refused = self._cancelled = 0
         self._batches = self._rows = self._slots = 0
         self._entered = self._started = False
-        self._thread: int | None = None
+        self._loop_thread: int | None = None
 
     async def __aenter__(self) -> Self:
         if self._entered:
             raise PipelineError("a server is entered once; call serve() again for another")
         self._entered = True
-        declared, coordinator = self._declared, self._coordinator
+        declared = self._declared
+        coordinator = self._coordinator
         await coordinator.__aenter__()
         try:
-            self._compiled = await self._in_thread(functools.partial(_compile, declared))
+            self._compiled = await to_thread(coordinator, _compile, declared, name=_SET_UP_THREAD)
             full = min(self._compiled.sizes[-1], declared.max_pending)
-            self._gathering = DynamicBatcher(full, float(declared.max_wait))
-            self._updating, self._drained = anyio.Lock(), anyio.Event()
-            finished: Queue[Callable[[], None]] = Queue()
+            self._batcher = DynamicBatcher(full, float(declared.max_wait))
+            self._updating = anyio.Lock()
+            self._drained = anyio.Event()
+            finished: Queue[list[Request]] = Queue()
             coordinator.attach(finished)
             coordinator.start(TaskRunner(self._deliver, finished, name="pipectl serve answers"))
             coordinator.start(ThreadRunner(self._work, finished, name="pipectl serve"))
         except BaseException as error:
             await coordinator.__aexit__(type(error), error, error.__traceback__)
             raise
-        self._started, self._thread = True, threading.get_ident()
+        self._started = True
+        self._loop_thread = threading.get_ident()
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._thread = None
-        self._gathering.close()
+        self._loop_thread = None
+        self._batcher.close()
         try:
             await self._drain()
         finally:
@@ -105,7 +109,7 @@ class Server:
         Raises `Overloaded` if `max_pending` calls are unanswered, `DataError` if the request is not like the
         example, and `StageError` if the function fails on it. No failure or cancellation harms another call.
         """
-        if self._thread != threading.get_ident():
+        if self._loop_thread != threading.get_ident():
             raise self._unavailable()
         pending = self._pending
         if len(pending) >= self._declared.max_pending:
@@ -114,16 +118,16 @@ class Server:
             await anyio.lowlevel.checkpoint()
             raise Overloaded(f"{self._declared.max_pending} calls are pending, which is max_pending")
         try:
-            call = Request(self._compiled.form.read(request, []))
+            call = Request(self._compiled.request_spec.read(request, []))
         except DataError:
             self._failed += 1
             raise
         pending.add(call)
-        self._gathering.add(call)
+        self._batcher.add(call)
         try:
             await call.done.wait()
         except BaseException:
-            self._gathering.withdraw(call)
+            self._batcher.withdraw(call)
             self._cancelled += call in pending
             pending.discard(call)
             raise
@@ -143,11 +147,18 @@ class Server:
             raise self._declared.refuse(
                 f'update takes a state; for a folder, write update(restore="{state}")'
             )
-        if self._thread != threading.get_ident():
+        if self._loop_thread != threading.get_ident():
             raise self._unavailable()
-        load = functools.partial(self._compiled.weights, state, None if restore is None else Path(restore))
+        load = functools.partial(
+            self._compiled.load_weights, state, None if restore is None else Path(restore)
+        )
         async with self._updating:
-            self._compiled.model.arrays = await self._in_thread(load)
+            if not self._coordinator.cancelled:
+                with contextlib.suppress(Abandoned):
+                    arrays = await to_thread(self._coordinator, load, name=_SET_UP_THREAD)
+            if self._coordinator.cancelled:
+                raise self._unavailable()
+            self._compiled.model.arrays = arrays
 
     def stats(self) -> ServerStats:
         """A frozen snapshot. It is still there after the block."""
@@ -171,17 +182,17 @@ class Server:
     def _unavailable(self) -> PipelineError:
         if not self._started:
             return PipelineError("the server has not started: use `async with serve(...) as model`")
-        if self._thread is None:
+        if self._loop_thread is None:
             return PipelineError("the server has stopped: call it inside its `async with` block")
         return PipelineError(
             "the server belongs to the loop of another thread; reach it with anyio.from_thread.run"
         )
 
-    def _work(self, finished: Queue[Callable[[], None]]) -> None:
+    def _work(self, finished: Queue[list[Request]]) -> None:
         with contextlib.closing(finished), contextlib.suppress(QueueClosed):
-            while calls := self._gathering.take():
+            while calls := self._batcher.take():
                 self._run(self._compiled.model.arrays, calls)
-                finished.put_blocking(functools.partial(self._answer, calls))
+                finished.put_blocking(calls)
 
     def _run(self, weights: list[Any], calls: list[Request]) -> None:
         """A batch that fails is halved until the requests at fault stand alone."""
@@ -201,17 +212,18 @@ class Server:
         self._run(weights, calls[: len(calls) // 2])
         self._run(weights, calls[len(calls) // 2 :])
 
-    async def _deliver(self, finished: Queue[Callable[[], None]]) -> None:
+    async def _deliver(self, finished: Queue[list[Request]]) -> None:
         try:
-            async for answer in finished:
-                answer()
+            async for calls in finished:
+                self._answer(calls)
         finally:
-            self._thread = None
+            self._loop_thread = None
             self._abandon()
             self._drained.set()
 
     def _answer(self, calls: list[Request]) -> None:
-        now, pending = perf_counter(), self._pending
+        now = perf_counter()
+        pending = self._pending
         for call in calls:
             if call in pending:
                 pending.remove(call)
@@ -234,28 +246,9 @@ class Server:
     def _abandon(self) -> None:
         calls = list(self._pending)
         for call in calls:
-            self._gathering.withdraw(call)
+            self._batcher.withdraw(call)
             call.error = PipelineError("the server stopped before it had answered this call")
         self._answer(calls)
-
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        result: Queue[Callable[[], T]] = Queue()
-
-        def run() -> None:
-            try:
-                value = work()
-                result.put_nowait(lambda: value)
-            except BaseException as error:
-                result.close(error)
-
-        if self._coordinator.cancelled:
-            raise self._unavailable()
-        self._coordinator.attach(result)
-        self._coordinator.start(ThreadRunner(run, name="pipectl serve set-up"))
-        try:
-            return (await result.get())()
-        except QueueClosed:
-            raise self._unavailable() from None
 
 
 def _compile(declared: Serve) -> CompiledModel:
@@ -264,13 +257,14 @@ def _compile(declared: Serve) -> CompiledModel:
     return CompiledModel(declared)
 
 
-def _opener(declaration: Callable[P, Serve]) -> Callable[P, Server]:
+def _returning_server(declaration: Callable[P, Serve]) -> Callable[P, Server]:
     def serve(*positional: P.args, **named: P.kwargs) -> Server:
         return Server(declaration(*positional, **named))
 
-    serve.__doc__, serve.__qualname__ = declaration.__doc__, "serve"
+    serve.__doc__ = declaration.__doc__
+    serve.__qualname__ = "serve"
     serve.__wrapped__ = declaration  # type: ignore[attr-defined]
     return serve
 
 
-serve = _opener(Serve)
+serve = _returning_server(Serve)

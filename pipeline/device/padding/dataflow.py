@@ -108,7 +108,8 @@ def _follow(jaxpr: Any, inputs: Sequence[Flow], seen: set[Flow]) -> list[Flow]:
 
 
 def _outputs(eqn: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
-    name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+    name = eqn.primitive.name
+    bodies = list(jaxprs_in_params(eqn.params))
     if name == "cond":
         branches = [_follow(body, inputs[1:], seen) for body in bodies]
         return [joined([inputs[0], *each]) for each in zip(*branches, strict=True)]
@@ -173,7 +174,8 @@ def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
         flow = flow._replace(placed=flow.placed | flow.paired, masks=flow.masks | flow.paired)
     averages = name == "div" and limit is not None and eqn.invars[0].aval.ndim < 2
     if averages and "transpose(" not in str(eqn.source_info.name_stack):
-        axes, count = eqn.invars[0].aval.ndim, float(np.real(limit))
+        axes = eqn.invars[0].aval.ndim
+        count = float(np.real(limit))
         flow = flow._replace(means=flow.means | {(field, axes, count) for field in flow.reads})
     if (name in _KEEPING_ZERO and not averages) or (name == "max" and limit == 0):
         return flow

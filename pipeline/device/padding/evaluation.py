@@ -37,11 +37,12 @@ class TokenMasker:
     def __init__(
         self,
         padding: TokenPadding | None,
-        batching: Batching,
+        batching: Batching | None,
         shapes_for: Callable[[Any], _OutputShapes],
         flows_for: Callable[[Any], Mapping[str, Flow]],
         refuse: Callable[[str], DefinitionError],
     ) -> None:
+        batching = batching or Batching()
         # The padded rows of a batch within a batch lie along the second axis, just as tokens do.
         inner = TokenPadding(batching.inner_mask) if batching.inner_mask else None
         self._paddings = [each for each in (inner, padding) if each is not None]
@@ -127,7 +128,8 @@ class TokenMasker:
 
     def _along(self, path: str, values: Array, real: Array, axis: int) -> Array:
         """`real` with its tokens on `axis` of `values`."""
-        rows, length = real.shape[:-1], real.shape[-1]
+        rows = real.shape[:-1]
+        length = real.shape[-1]
         size = values.shape[axis]
         if values.shape[: len(rows)] != rows or length - size not in (0, 1):
             raise self._cannot_average(

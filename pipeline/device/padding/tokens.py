@@ -14,7 +14,7 @@ from pipeline.device.numbers import as_numbers
 from pipeline.device.padding.dataflow import Flow
 
 Array = np.ndarray[Any, Any]
-Fields = Mapping[str, Any]
+FieldArrays = Mapping[str, Any]
 _LENGTH = "_length"
 
 
@@ -45,18 +45,18 @@ def arrays_of(batch: Any) -> dict[str, Any]:
     return {path: array for path, leaf in trees.leaves(batch) if (array := as_numbers(leaf)) is not None}
 
 
-def named(fields: Fields, name: str) -> list[str]:
+def paths_named(fields: FieldArrays, name: str) -> list[str]:
     """The paths that end in `name`, since a function may have nested the batch in another."""
     return [path for path in fields if f".{path}".endswith(f".{name}")]
 
 
-def find_sequences(fields: Fields, padding: TokenPadding, edited: bool) -> list[Sequences]:
+def find_sequences(fields: FieldArrays, padding: TokenPadding, edited: bool) -> list[Sequences]:
     """One entry for each different set of real tokens, and none if the fields that tell them are gone.
 
     If the batch has been `edited`, it may hold sequences that the stage did not make.
     """
     if padding.segments is not None:
-        masks = {path: np.asarray(fields[path]) != 0 for path in named(fields, padding.segments)}
+        masks = {path: np.asarray(fields[path]) != 0 for path in paths_named(fields, padding.segments)}
         return [Sequences(real, shaped_like(fields, real.shape), (path,)) for path, real in masks.items()]
     groups: dict[bytes, Sequences] = {}
     for path, leaf in fields.items():
@@ -70,7 +70,7 @@ def find_sequences(fields: Fields, padding: TokenPadding, edited: bool) -> list[
     return list(groups.values())
 
 
-def shaped_like(fields: Fields, shape: tuple[int, ...]) -> tuple[str, ...]:
+def shaped_like(fields: FieldArrays, shape: tuple[int, ...]) -> tuple[str, ...]:
     """The fields that start with `shape`, give or take the token that a shift of inputs and targets drops."""
     axis = len(shape) - 1
     return tuple(
@@ -87,9 +87,10 @@ class TokenUse:
     """
 
     def __init__(
-        self, flow: Flow, fields: Fields, groups: list[Sequences], padding: TokenPadding, edited: bool
+        self, flow: Flow, fields: FieldArrays, groups: list[Sequences], padding: TokenPadding, edited: bool
     ) -> None:
-        self._flow, self._padding = flow, padding
+        self._flow = flow
+        self._padding = padding
         self._read = {path: np.asarray(fields[path]) for path in flow.reads & fields.keys()}
         self._groups: list[Sequences | None] = [*groups] or [None]
         self._arrays = {path for path, leaf in self._read.items() if leaf.ndim > 1}
@@ -106,13 +107,13 @@ class TokenUse:
             if self._masked(group, sequences):
                 continue
             if group.real.all() if group else self._padding.last_row_only:
-                if self._padding.segments or self._wrong(group, sequences, alone=True):
+                if self._padding.segments or self._affected(group, sequences, alone=True):
                     self.settled = False
             elif not self._masked_by_values(group, sequences):
                 unmasked.append((group, sequences))
         for group, sequences in unmasked:
-            if wrong := self._wrong(group, sequences, alone=len(unmasked) == len(self._groups)):
-                return self._describe(name, min(wrong), group)
+            if affected := self._affected(group, sequences, alone=len(unmasked) == len(self._groups)):
+                return self._describe(name, min(affected), group)
         return None
 
     def _masked(self, group: Sequences | None, sequences: set[str]) -> bool:
@@ -124,30 +125,35 @@ class TokenUse:
         return bool(masks & (sequences | self._others) or (group and flow.placed.intersection(group.markers)))
 
     def _masked_by_values(self, group: Sequences | None, sequences: set[str]) -> bool:
-        flow, read = self._flow, self._read
+        flow = self._flow
+        read = self._read
         # Labels such as -100 match no class, but as an index they count from the end.
         labels = (read[path] for path in (sequences | self._others) - flow.indices)
         if any(leaf.dtype.kind == "i" and leaf.min(initial=0) < 0 for leaf in labels):
             return True
         if group is None:
             return False
-        if any(t.field in sequences and t.singles_out(_ends(read[t.field], group.real)) for t in flow.tests):
+        if any(
+            t.field in sequences and t.singles_out(_last_tokens(read[t.field], group.real))
+            for t in flow.tests
+        ):
             return True
         lengths = group.real.sum(axis=-1)
         return any(np.array_equal(read[path], lengths) for path in flow.placed & read.keys())
 
-    def _wrong(self, group: Sequences | None, sequences: set[str], *, alone: bool) -> set[str]:
+    def _affected(self, group: Sequences | None, sequences: set[str], *, alone: bool) -> set[str]:
         """Unless the group is `alone`, a mean may be over the masked tokens of another."""
         flow = self._flow
         scored = sequences & flow.targets
         if not scored and group and alone and not flow.paired:
-            rows, length = group.real[..., 0].size, group.real.shape[-1]
+            rows = group.real[..., 0].size
+            length = group.real.shape[-1]
             over_tokens = {each for n in (length, length - 1) if n > 1 for each in ((0, rows * n), (1, n))}
             scored = sequences & {path for path, axes, count in flow.means if (axes, count) in over_tokens}
         # A row that is padded as a whole still is one example. It goes wrong where each token is scored.
         if scored or self._padding.segments is None or flow.paired:
             return scored
-        filled = [path for path in sequences if group and _ends(self._read[path], group.real).any()]
+        filled = [path for path in sequences if group and _last_tokens(self._read[path], group.real).any()]
         return sequences & flow.counted.union(filled)
 
     def _describe(self, name: str, path: str, group: Sequences | None) -> str:
@@ -165,6 +171,6 @@ class TokenUse:
         return f"{trees.field_name(path)} is padded, but {fault}. Weight each token's loss by {real}"
 
 
-def _ends(leaf: Array, real: Array) -> Any:
+def _last_tokens(leaf: Array, real: Array) -> Any:
     """The last token of each padded row of `leaf`."""
     return leaf.take(-1, axis=real.ndim - 1)[~real[..., -1]]

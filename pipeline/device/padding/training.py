@@ -18,11 +18,11 @@ from pipeline.device.options import TrainOptions
 from pipeline.device.padding.dataflow import Flow, flows_of, joined
 from pipeline.device.padding.tokens import (
     Array,
-    Fields,
+    FieldArrays,
     TokenUse,
     arrays_of,
     find_sequences,
-    named,
+    paths_named,
     token_padding,
 )
 from pipeline.device.state import Model
@@ -30,7 +30,7 @@ from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Shapes
 
 
-class _Use(NamedTuple):
+class _BatchUse(NamedTuple):
     """How a step uses its batch. `outputs` are the state's, or if that ignores the batch, the metrics'."""
 
     outputs: list[Flow]
@@ -59,7 +59,7 @@ class PaddingGuard:
         self._checks = [functools.partial(self._keeps_rows_out, mask=mask) for mask in masks]
         if (tokens := token_padding(context.upstream.nodes())) is not None:
             self._checks.append(functools.partial(self._keeps_tokens_out, padding=tokens))
-        self._uses: dict[Shapes, _Use | None] = {}
+        self._uses: dict[Shapes, _BatchUse | None] = {}
         self._passed: set[tuple[Shapes, object]] = set()
 
     def check(self, batch: DeviceBatch) -> None:
@@ -71,7 +71,7 @@ class PaddingGuard:
     def _keeps_rows_out(self, batch: DeviceBatch, mask: str) -> bool:
         """False if this batch cannot tell."""
         fields = arrays_of(batch.host)
-        paths = named(fields, mask)
+        paths = paths_named(fields, mask)
         real = np.asarray(fields[paths[0]], bool) if paths else self._real_rows(batch, fields, mask)
         padded = real is None or not real.all()
         if (use := self._use(batch, padded)) is None:
@@ -79,7 +79,7 @@ class PaddingGuard:
         if use.is_masked_by(paths):
             return True
         if padded:
-            if real is not None and use.is_masked_by([p for p in fields if _marks(fields[p], real)]):
+            if real is not None and use.is_masked_by([p for p in fields if _marks_padding(fields[p], real)]):
                 return True
         elif self._batching.edited or any(fields[p].dtype == bool for p in use.whole.reads & fields.keys()):
             return False
@@ -92,7 +92,7 @@ class PaddingGuard:
             "step",
         )
 
-    def _real_rows(self, batch: DeviceBatch, fields: Fields, mask: str) -> Array | None:
+    def _real_rows(self, batch: DeviceBatch, fields: FieldArrays, mask: str) -> Array | None:
         if mask != self._batching.mask_field:
             return None
         rows = next((len(leaf) for leaf in fields.values() if leaf.ndim), 0)
@@ -110,30 +110,30 @@ class PaddingGuard:
             raise self._stage.refuse(f"the padding would be trained on: {fault}", "step")
         return tokens.settled
 
-    def _use(self, batch: DeviceBatch, padded: bool) -> _Use | None:
+    def _use(self, batch: DeviceBatch, padded: bool) -> _BatchUse | None:
         """`None` in an eager run until it matters, since tracing repeats prints and breakpoints."""
         if batch.shapes not in self._uses and (padded or not self._step.jit_disabled):
             self._uses[batch.shapes] = self._trace(batch)
         return self._uses.get(batch.shapes)
 
-    def _trace(self, batch: DeviceBatch) -> _Use | None:
-        arrays, eager = self._model.arrays, self._step.jit_disabled
+    def _trace(self, batch: DeviceBatch) -> _BatchUse | None:
+        arrays = self._model.arrays
         arguments = arrays, batch.arrays, self._step.number(1)
         try:
             with jax.disable_jit(False):
                 # The step's first call finds this trace in JAX's cache.
                 traced = call_model(lambda: self._step.jitted.trace(*arguments), batch.key, batch.host)
         except Exception:
-            if eager:  # It may branch on values, as only an eager step can.
+            if self._step.jit_disabled:  # It may then branch on values, which cannot be traced.
                 return None
             raise
         outputs, everything = flows_of(traced.jaxpr, arrays, batch.arrays)
         state = outputs[: len(arrays)]
         deciding = state if joined(state).reads else outputs
-        return _Use(deciding, joined(deciding).scored_as(everything))
+        return _BatchUse(deciding, joined(deciding).scored_as(everything))
 
 
-def _marks(leaf: Any, real: Array) -> bool:
+def _marks_padding(leaf: Any, real: Array) -> bool:
     """Whether `leaf` tells padded rows from real ones, as a weight of 0 or a label of -100 does.
 
     Padding starts as copies of a real row, so it can differ from that row only through the mask.
