@@ -1,4 +1,4 @@
-"""`Pipeline`: a definition with methods that add to it and run it."""
+"""`Pipeline`: the class that users build a pipeline with, and run it from."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, cast
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar, cast
 
 from pipeline import device, stages
 from pipeline.definition.declaration import caller
+from pipeline.definition.docstrings import Docstring
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Checkpointing, Definition, Sink, Stage, Tracing
 from pipeline.engine.run import Run
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from pipeline.tracing import Blame
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 Folder = str | os.PathLike[str] | None
 GRACE = 5.0
 STALL = 60.0
@@ -42,9 +44,12 @@ class _StageMethod:
         def method(self: Pipeline, /, *positional: Any, **named: Any) -> Pipeline:
             return self.then(stage(*positional, **named))
 
-        signature = inspect.signature(stage.__init__).replace(return_annotation="Pipeline")
-        vars(method)["__signature__"] = signature
-        method.__name__, method.__doc__ = stage.kind, stage.__doc__
+        parameters = inspect.signature(stage.__init__).parameters.values()
+        options = [parameter for parameter in parameters if parameter.name != "where"]
+        vars(method)["__signature__"] = inspect.Signature(options, return_annotation="Pipeline")
+        method.__name__ = stage.kind
+        method.__qualname__ = f"Pipeline.{stage.kind}"
+        method.__doc__ = stage.__doc__
         return method
 
     def __get__(self, pipe: Pipeline | None, owner: type) -> Any:
@@ -55,30 +60,82 @@ def _method(load: Callable[[], Callable[P, Stage]]) -> Callable[Concatenate[Pipe
     return cast("Callable[Concatenate[Pipeline, P], Pipeline]", _StageMethod(load))
 
 
-def run_class(eager: bool) -> type[Run]:
-    if not eager:
-        return Run
-    from pipeline.engine.eager_run import EagerRun
+def _with_arguments_of(other: Any) -> Callable[[F], F]:
+    """Complete a method's `Args:` from the docstring of `other`, so that each is explained once."""
 
-    return EagerRun
+    def complete(method: F) -> F:
+        names = inspect.signature(method).parameters
+        wanted = other.__dataclass_fields__ if "options" in names else names
+        method.__doc__ = str(Docstring.parse(method.__doc__).completed(wanted, [other.__doc__]))
+        return method
+
+    return complete
+
+
+def new_run(
+    pipe: Pipeline,
+    run_dir: Folder,
+    grace: float,
+    stall: float | None,
+    timeline: bool,
+    eager: bool,
+    cluster: Any,
+    accept_changes: bool,
+    *,
+    position: bytes | None = None,
+    iterated: bool = False,
+) -> Run:
+    """A run with the arguments of `Pipeline.open`. Unless it is `iterated`, it discards its items."""
+    kind = Run
+    if eager:
+        from pipeline.engine.eager_run import EagerRun
+
+        kind = EagerRun
+    if cluster is not None:
+        pipe = dataclasses.replace(pipe, cluster=cluster)
+    return kind(
+        pipe,
+        run_dir,
+        position,
+        grace,
+        stall,
+        iterated=iterated,
+        timeline=timeline,
+        accept_changes=accept_changes,
+    )
 
 
 class Pipeline(Definition):
-    """Where items come from and what is done to them. It is immutable: each method returns a new one.
+    """A source of items and the stages that they pass through.
 
-    `source` is one of `pipeline.sources`, a sequence, a generator function or a `Queue`. Epochs follow one
-    another at the source, so batches span them; `epochs=None` never ends. `shuffle` gives a new order each
-    epoch, made from `seed`. `shard=(index, count)` reads one of `count` disjoint parts.
+    A pipeline is immutable: each method that adds a stage returns a new one. Nothing is read until you call
+    `open`, `run` or `run_sync`.
+
+    Args:
+        source: One of `pipeline.sources`, a sequence, an array, a dict of arrays, a generator function or a
+            `runners.Queue`.
+        shuffle: Read the source in a new random order in each epoch.
+        epochs: How many times to read the source, or `None` for no end. Batches run across epochs.
+        seed: Decides the shuffle, and the `rng` that functions get.
+        shard: `(index, count)`, to read only one of `count` disjoint parts of the source.
+        name: A name for the run's reports and its default folder.
+        stages: The stages, in order. In Python, methods such as `map` add them.
+
+    Example:
+        pipe = Pipeline(range(100), shuffle=True, epochs=2).map(np.sqrt).batch(10)
+        with pipe.open() as run:
+            for batch in run:
+                print(batch.mean())
     """
 
     def validate(self) -> None:
         object.__setattr__(self, "source", as_source(self.source, self.where))
         super().validate()
         for i, stage in enumerate(self.stages):
-            before = [earlier.kind for earlier in self.stages[:i]]
-            if "write" in before:
+            before = self.stages[:i]
+            if any(earlier.writes for earlier in before):
                 raise stage.refuse("nothing can follow write")
-            if "train" in before and not isinstance(stage, ItemStage | Write):
+            if any(earlier.trains for earlier in before) and not isinstance(stage, ItemStage | Write):
                 hint = "; give train the option steps" if stage.kind == "take" else ""
                 raise stage.refuse(f"only map, filter, flat_map and write can follow train{hint}")
 
@@ -91,7 +148,16 @@ class Pipeline(Definition):
         )
 
     def then(self, stage: Stage) -> Pipeline:
-        """Add any stage, such as one of your own."""
+        """Add a stage, such as one of your own.
+
+        Args:
+            stage: One of `pipeline.stages`, or an instance of your subclass of `Stage`.
+
+        Example:
+            from pipeline import stages
+
+            Pipeline(range(10)).then(stages.batch(4))
+        """
         return dataclasses.replace(self, stages=(*self.stages, stage))
 
     map = _method(lambda: stages.map)
@@ -114,18 +180,40 @@ class Pipeline(Definition):
     predict = _method(lambda: device.predict)
 
     def write(self, *sinks: Sink, name: str | None = None) -> Pipeline:
-        """Write every item to each of `sinks`. A batch is written as its rows."""
+        """Write every item to each of `sinks`. A batch is written as its rows, without padding.
+
+        It must be the last stage. With a run folder, each row is written once, however often the run resumes.
+
+        Args:
+            *sinks: Where the rows go: any of `pipeline.sinks`, or sinks of your own.
+            name: The stage's name in statistics and errors.
+
+        Example:
+            Pipeline([{"x": 1}, {"x": 2}]).write(sinks.jsonl("out.jsonl")).run_sync()
+        """
         return self.then(Write(sinks, name=name))
 
+    @_with_arguments_of(Checkpointing)
     def checkpoint(
         self, every: int | float | str = Checkpointing.every, keep: int = Checkpointing.keep
     ) -> Pipeline:
-        """How often a run with a folder saves itself: a time such as `"5m"`, or so many steps or items."""
+        """Say how often a run with a folder saves a checkpoint.
+
+        Example:
+            pipe.checkpoint(every="30s", keep=5).run_sync(run_dir="runs/first")
+        """
         return dataclasses.replace(self, checkpointing=Checkpointing(every, keep, where=caller()))
 
+    @_with_arguments_of(Tracing)
     def trace(self, mode: Mode | None = None, **options: Any) -> Pipeline:
-        """Measure the tensors of the training step, into the run's folder, or with `check_numerics=True`
-        trace a NaN to its operation and record. The options are those of the YAML section `trace`.
+        """Measure the tensors of the training step, and store the results in the run's folder.
+
+        Args:
+            **options: Any of those below, which are also those of the YAML section `trace`.
+
+        Example:
+            pipe.trace("norm", every=100)
+            pipe.trace(check_numerics=True)
         """
         return dataclasses.replace(self, tracing=Tracing(mode=mode, **options))
 
@@ -141,28 +229,30 @@ class Pipeline(Definition):
         cluster: Any = None,
         accept_changes: bool = False,
     ) -> Run:
-        """A run, to enter with `async with` or `with`.
+        """Make a `Run`, to enter with `with` or `async with` and then iterate.
 
-        With `run_dir` it keeps its log, checkpoints and summary there, and resumes from them; without, it
-        writes no files of its own. `position` is what `run.position()` gave. A function that is still going
-        `grace` seconds after the run ends is abandoned, and one that takes `stall` seconds over a record is
-        reported. `timeline` leaves a `timeline.json` for Perfetto in `run_dir`.
+        Args:
+            run_dir: The folder for the run's log, checkpoints and summary. If it has a checkpoint, the run
+                resumes from it. Without a folder, the run writes no files of its own.
+            position: Go on from what an earlier `run.position()` returned.
+            grace: How many seconds a function may go on after the run has ended, before it is abandoned.
+            stall: Report a function that spends this many seconds on one record. `None` never reports.
+            timeline: Write a `timeline.json` for Perfetto into `run_dir`.
+            eager: For debugging: use no jit, workers or timeouts, and call all your functions in one thread.
+            cluster: Where the stages with `runner="dask"` run: a scheduler's address, a Dask `Client`, or
+                "local" to start a cluster on this machine.
+            accept_changes: Resume although the code or the `args` of a stage have changed. Otherwise such a
+                resume is refused.
 
-        A resume is refused if the code or `args` of a stage have changed, unless `accept_changes` is true.
-
-        `eager` is for debugging: no jit, no workers, no timeouts, and your functions all in one thread.
-        `cluster` runs the stages with `runner="dask"`: a scheduler's address, `"local"` or a Dask `Client`.
+        Example:
+            with Pipeline(range(10)).batch(4).open() as run:
+                for batch in run:
+                    print(batch)
         """
-        return run_class(eager)(
-            self._on(cluster),
-            run_dir,
-            position,
-            grace,
-            stall,
-            timeline=timeline,
-            accept_changes=accept_changes,
-        )
+        settings = (run_dir, grace, stall, timeline, eager, cluster, accept_changes)
+        return new_run(self, *settings, position=position, iterated=True)
 
+    @_with_arguments_of(open)
     async def run(
         self,
         *,
@@ -174,20 +264,16 @@ class Pipeline(Definition):
         cluster: Any = None,
         accept_changes: bool = False,
     ) -> RunStats:
-        """Run to the end, and return the summary. See `open`."""
-        async with run_class(eager)(
-            self._on(cluster),
-            run_dir,
-            None,
-            grace,
-            stall,
-            iterated=False,
-            timeline=timeline,
-            accept_changes=accept_changes,
-        ) as run:
+        """Run to the end, and return the summary.
+
+        Example:
+            stats = await pipe.run(run_dir="runs/first")
+        """
+        async with new_run(self, run_dir, grace, stall, timeline, eager, cluster, accept_changes) as run:
             await anext(run, None)
         return run.stats()
 
+    @_with_arguments_of(open)
     def run_sync(
         self,
         *,
@@ -199,27 +285,26 @@ class Pipeline(Definition):
         cluster: Any = None,
         accept_changes: bool = False,
     ) -> RunStats:
-        """`run`, for a program that is not async."""
-        with run_class(eager)(
-            self._on(cluster),
-            run_dir,
-            None,
-            grace,
-            stall,
-            iterated=False,
-            timeline=timeline,
-            accept_changes=accept_changes,
-        ) as run:
+        """Run to the end from a program that is not async, and return the summary.
+
+        Example:
+            stats = Pipeline(range(10)).map(print).run_sync()
+        """
+        with new_run(self, run_dir, grace, stall, timeline, eager, cluster, accept_changes) as run:
             next(run, None)
         return run.stats()
 
-    def _on(self, cluster: Any) -> Pipeline:
-        return self if cluster is None else dataclasses.replace(self, cluster=cluster)
-
     def replay(self, run_dir: str | os.PathLike[str]) -> Blame | None:
-        """What turned the state non-finite in the run in `run_dir`, or None if it stays finite this time.
+        """Find the operation and the record that turned a run's state non-finite.
 
-        It blocks while it trains again from the last checkpoint, and writes only to `run_dir/failure`.
+        It blocks while it trains again from the last checkpoint, and writes only to `run_dir/failure`. It
+        returns a `Blame`, or `None` if the state stays finite this time.
+
+        Args:
+            run_dir: The folder of the run that failed.
+
+        Example:
+            print(pipe.replay("runs/first"))
         """
         from pipeline.engine.replay import replay
 

@@ -23,7 +23,7 @@ _built_in: dict[Category, dict[str, str]] = {category: {} for category in _BASES
 
 
 class _Kinds(Mapping[str, type[Node]]):
-    """A built-in kind is imported, and so registers, only when its class is asked for."""
+    """The kinds of one category. A built-in one is imported only when its class is asked for."""
 
     def __init__(self, category: Category) -> None:
         for package in _PACKAGES[category]:
@@ -46,15 +46,29 @@ class _Kinds(Mapping[str, type[Node]]):
 
 
 def provide(category: Category, package: str, places: Mapping[str, str]) -> None:
-    """Name the kinds that one of our packages exports, and where they are, without importing them."""
+    """Declare the kinds that one of our packages exports, and their modules, without importing them."""
     export_lazily(package, places)
     _built_in[category].update(dict.fromkeys(places, package))
 
 
 def register(node: NodeType) -> NodeType:
-    """Make a subclass of `Source`, `Stage` or `Sink` available under its kind. Use it as a decorator.
+    """Make your source, stage or sink available in YAML under its kind. Use it as a class decorator.
 
-    In YAML the kind's key has the options as its siblings, so no option may be named like a kind.
+    In YAML the options are written beside the kind's key, so no option may have the name of a kind.
+
+    Args:
+        node: A subclass of `Source`, `Stage` or `Sink` that has a `kind` of its own.
+
+    Example:
+        from pipeline import register
+        from pipeline.extend import ItemStage
+
+        @register
+        class Scale(ItemStage, kind="scale"):
+            factor: float
+
+            def function(self):
+                return lambda item: item * self.factor
     """
     frame = sys._getframe(1)
     where = f"{frame.f_code.co_filename}:{frame.f_lineno}"

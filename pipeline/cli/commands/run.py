@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
@@ -15,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from pipeline.builder import GRACE, STALL, Pipeline, run_class
+from pipeline.builder import GRACE, STALL, Pipeline, new_run
 from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
@@ -73,17 +72,17 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.run_dir == "":
         raise UsageError("--run-dir is empty")
     folder = given or _new_folder(pipe, arguments.file)
-    run = run_class(arguments.eager)(
-        dataclasses.replace(pipe, cluster=arguments.cluster),
+    run = new_run(
+        pipe,
         folder,
-        None,
         arguments.grace,
         arguments.stall or None,
-        iterated=False,
-        timeline=arguments.timeline,
-        accept_changes=arguments.accept_changes,
+        arguments.timeline,
+        arguments.eager,
+        arguments.cluster,
+        arguments.accept_changes,
     )
-    trains = any(stage.kind == "train" for stage in pipe.stages)
+    trains = any(stage.trains for stage in pipe.stages)
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
     prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
     signals, started, status, unexplained = arguments.signals, False, 0, False
