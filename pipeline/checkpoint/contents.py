@@ -1,8 +1,23 @@
-"""A fact in a reader's identity that is too costly to work out each time a run opens."""
+"""Telling whether a source's data is the same as when a run began, without reading it at every start."""
 
 from __future__ import annotations
 
+import functools
+import os
+import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from pipeline.checkpoint.fingerprint.libraries import is_sampled, mapped_file
+from pipeline.checkpoint.fingerprint.project import Project
+from pipeline.checkpoint.fingerprint.walker import Policy, Walker
+from pipeline.data import trees
+
+_KEPT_BYTES = 64
+"""Items that pack to less are kept packed, and their checksums are worked out only for a position."""
 
 
 class DataChange(NamedTuple):
@@ -29,3 +44,85 @@ class Contents:
     def signature(self) -> str:
         """A quick digest that differs whenever the data does. It may differ for a copy too."""
         raise NotImplementedError
+
+
+class InMemory(Contents):
+    """All of `data`. It is read only for a run that has a folder, or is asked for its position."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        return Walker(Policy.ITEMS, Project([])).add(self.data).digest()
+
+    @functools.cached_property
+    def _times(self) -> list[float]:
+        """Of the mapped files that are too large for the digest to cover."""
+        arrays = [] if type(self.data) is list else [leaf for _, leaf in trees.leaves(self.data)]
+        return [os.path.getmtime(mapped_file(array) or "") // 1 for array in arrays if is_sampled(array)]
+
+    def prepare(self) -> None:
+        self.stored()
+
+    def stored(self) -> list[Any]:
+        return [self._digest, *self._times]
+
+    def change_since(self, stored: Any) -> DataChange | None:
+        if stored[0] != self._digest:
+            return DataChange("it has other values, or another order", certain=True)
+        if stored[1:] != self._times:
+            return DataChange(
+                "a large mapped file has another time, so it was copied or edited", certain=False
+            )
+        return None
+
+
+class RunningChecksum:
+    """The CRC-32 of a stream of items. It does not depend on how they are grouped."""
+
+    def __init__(self) -> None:
+        self._value = 0
+        self._walker = Walker(Policy.ITEMS, Project([]))
+        self._packer = msgpack.Packer(default=self._described, unicode_errors="surrogatepass")
+
+    def add(self, items: list[Any]) -> Callable[[int], int]:
+        """Returns a function that gives the checksum after so many of `items`, whatever becomes of them."""
+        try:
+            packed = self._packer.pack(items)
+        except (ValueError, RecursionError):
+            packed = self._packer.pack([*map(self._packable, items)])
+        # msgpack's header of a list takes one, three or five bytes.
+        body = memoryview(packed)[1 if len(items) < 16 else 3 if len(items) < 1 << 16 else 5 :]
+        before, self._value = self._value, zlib.crc32(body, self._value)
+        after, total = self._value, len(items)
+        if len(body) > _KEPT_BYTES * total:
+            return _checksums(before, body, total).__getitem__
+        return lambda count: after if count == total else _checksums(before, body, count)[-1]
+
+    def _packable(self, item: Any) -> Any:
+        """An item that holds itself, or is too deep for msgpack, is left to the walker."""
+        try:
+            self._packer.pack(item)
+        except (ValueError, RecursionError):
+            return self._described(item)
+        return item
+
+    def _described(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype.kind in "biufc":
+            return [value.dtype.char, value.shape, zlib.crc32(np.ascontiguousarray(value).data)]
+        if issubclass(type(value), np.number):
+            return value.tobytes()
+        return self._walker.add(value).digest()
+
+
+def _checksums(before: int, body: memoryview, count: int) -> list[int]:
+    """The checksum after none, one, ... and `count` of the items that are packed in `body`."""
+    unpacker = msgpack.Unpacker(max_buffer_size=0)
+    unpacker.feed(body)
+    checksums = [before]
+    for _ in range(count):
+        start = unpacker.tell()
+        unpacker.skip()
+        checksums.append(zlib.crc32(body[start : unpacker.tell()], checksums[-1]))
+    return checksums

@@ -27,7 +27,7 @@ Facts = dict[str, Any]
 LIMIT = ".limit"
 """The ending of the names of facts that may grow."""
 
-DIGEST = "digest "
+_DIGEST = "digest "
 _BUILT_IN = tuple(
     f"pipeline.{package}." for package in ("sources", "stages", "sinks", "device", "serving", "engine")
 )
@@ -109,9 +109,14 @@ def plain(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    if isinstance(value, str) and value.startswith(DIGEST):
+    if isinstance(value, str) and value.startswith(_DIGEST):
         return value
     return (
-        DIGEST
+        _DIGEST
         + hashlib.blake2b(msgpack.packb(value, unicode_errors="surrogateescape"), digest_size=8).hexdigest()
     )
+
+
+def is_digest(value: Any) -> bool:
+    """Whether a stored fact is a digest of its value, by this module's `digest` or a fingerprint's."""
+    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith(_DIGEST))

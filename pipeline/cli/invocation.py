@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.checkpoint.redaction import Redaction, secrets_of
-from pipeline.checkpoint.secrets import secrets_in
+from pipeline.checkpoint.secrets import Redaction, secrets_in, secrets_of
 from pipeline.cli.failures import UsageError
 from pipeline.definition.nodes import Definition
 from pipeline.storage.atomic import replacing

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pipeline.checkpoint.fingerprint.data import InMemory
+from pipeline.checkpoint.contents import InMemory
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk
 from pipeline.data.keys import Key, Keys

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from pipeline.checkpoint.resumption import Resumption
+from pipeline.checkpoint.identity import Resumption
 from pipeline.checkpoint.store import Checkpoint, RunFolder
 from pipeline.data.chunk import Position
 from pipeline.data.position import count_in, losses_in, without_losses

@@ -12,9 +12,8 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
-from pipeline.checkpoint.identity import Identity
+from pipeline.checkpoint.identity import Identity, Resumption, failed_stage
 from pipeline.checkpoint.record import pack, unpack
-from pipeline.checkpoint.resumption import Resumption, failed_stage
 from pipeline.checkpoint.store import RunFolder, order_version_of
 from pipeline.data.chunk import Chunk, Position, Stopped
 from pipeline.data.position import COUNTS, count_in, losses_in, totals, with_counts, without_losses

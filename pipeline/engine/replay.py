@@ -7,8 +7,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.checkpoint.identity import Identity
-from pipeline.checkpoint.resumption import Resumption
+from pipeline.checkpoint.identity import Identity, Resumption
 from pipeline.checkpoint.store import RunFolder
 from pipeline.data.position import count_in
 from pipeline.definition.nodes import Definition

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from pathlib import Path
 
-from pipeline.checkpoint.redaction import Redaction, secrets_of, secrets_of_environment
+from pipeline.checkpoint.secrets import Redaction, secrets_of, secrets_of_environment
 from pipeline.data.position import LostRecords
 from pipeline.definition.context import Eager
 from pipeline.definition.nodes import Definition, Reader

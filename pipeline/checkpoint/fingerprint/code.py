@@ -1,25 +1,47 @@
-"""A node's functions and `args`, and their fingerprint."""
+"""The fingerprint of a stage's code: its functions, its `args`, and everything that they refer to.
+
+`Code` says what to cover, and `Fingerprint` covers it under either policy. `StageCode` is the form that a
+position stores, and says in words what has changed.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
+import os
 import re
 import sys
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pipeline.checkpoint.fingerprint.bytecode import Import, summarize
+from pipeline.checkpoint.fingerprint.paths import (
+    file_digest,
+    file_stamp,
+    files_being_written,
+    paths_in_folders,
+    possible_paths,
+    weights_in,
+)
 from pipeline.checkpoint.fingerprint.project import Project
-from pipeline.checkpoint.fingerprint.state import MISSING, WHOLE, Slot, changed_slots, functions_of
-from pipeline.checkpoint.fingerprint.walker import FingerprintPart, Policy, Walker, digest
+from pipeline.checkpoint.fingerprint.references import MISSING, WHOLE, Slot, changed_slots, functions_of
+from pipeline.checkpoint.fingerprint.walker import SECRET, FingerprintPart, Policy, Walker, digest
+from pipeline.definition.functions import function_name
 
 _REMEMBERED = 1024
 _MODULE = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*)(?::[\w.]+)?")
 _first_seen: dict[Any, tuple[Any, Initial]] = {}
+_PYTHON = "{}.{}".format(*sys.version_info)
+_NAMED_PARTS = 100
+_FILES = 1000
+_SHORT_TEXT = 7
+_before_runs: dict[tuple[int, bytes], bytes] = {}
+"""An object's digest from before a run changed it, by its id and by what that run left in it."""
 
 
 class Initial(NamedTuple):
@@ -109,3 +131,123 @@ def _forget_unused() -> None:
     for key, entry in list(_first_seen.items()):
         if type(entry[0]) is dict and sys.getrefcount(entry[0]) == sys.getrefcount(alone[0]):
             _first_seen.pop(key, None)
+
+
+class StageCode:
+    """The fingerprint is taken as the run opens, before any function can change what it refers to."""
+
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self._fingerprint = Fingerprint(code, Policy.RESUME)
+        for part in _every_part(self._fingerprint):
+            part.known_digest = _before_runs.get(_contents_key(part))
+        texts = self._fingerprint.texts()
+        named = (path for path in possible_paths(texts) if "." in path or os.sep in path)
+        found = [*itertools.islice(named, _FILES), *paths_in_folders(texts)]
+        folders = [path for path in itertools.islice(possible_paths(texts), _FILES) if path.strip("./")]
+        paths = map(os.path.abspath, [*found, *(file for each in folders for file in weights_in(each))])
+        self._stamps = {path: stamp for path in paths if (stamp := file_stamp(path))}
+        outputs = files_being_written() if self._stamps else ()
+        self._stamps = {
+            path: at for path, at in self._stamps.items() if os.path.realpath(path) not in outputs
+        }
+        self._tables = self._fingerprint.initial_tables()
+
+    def prepare(self) -> None:
+        """Take the digests of large values now, before the run can change them."""
+        for part in _every_part(self._fingerprint):
+            part.digest()
+
+    def note_own_changes(self) -> None:
+        """After a run: what it changed, such as a tokenizer's cache, must not count against the next."""
+        after = Fingerprint(self.code, Policy.RESUME)
+        pairs = [(self._fingerprint.parts.get(label), part) for label, part in after.parts.items()]
+        pairs += [(self._fingerprint.args[name], part) for name, part in after.args.items()]
+        for before, now in pairs:
+            if before is None or before.value is not now.value or before.described == now.described:
+                continue
+            if before.known_digest or not before.deferred:
+                if len(_before_runs) >= _REMEMBERED:
+                    _before_runs.clear()
+                _before_runs[_contents_key(now)] = before.digest()
+
+    @functools.cached_property
+    def args(self) -> dict[str, Any]:
+        return {name: _summary(part) for name, part in self._fingerprint.args.items()}
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, Any]:
+        parts = [(label, _summary(part)) for label, part in self._fingerprint.parts.items()]
+        rest = {"something that it uses": digest(parts[_NAMED_PARTS:])} if parts[_NAMED_PARTS:] else {}
+        names = {f"<{option}>": [function_name(value)] for option, value in self.code.options.items()}
+        return {
+            label: [*names[label], value] if label in names else value
+            for label, value in parts[:_NAMED_PARTS]
+        } | rest
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, Any]:
+        return {path: file_digest(path) for path in self._stamps}
+
+    def _files(self) -> dict[str, Any]:
+        """A file that changes during the run is its output, such as a log, and is left out."""
+        self._stamps = {path: stamp for path, stamp in self._stamps.items() if file_stamp(path) == stamp}
+        files = collections.defaultdict(set)
+        for path in self._stamps:
+            files[os.path.basename(path)].add(self._digests[path] or b"")
+        return {name: b"".join(sorted(digests)) for name, digests in files.items()}
+
+    def stored(self) -> list[Any]:
+        return [_PYTHON, self._parts, self._files(), self._tables]
+
+    def changes_since(self, stored: list[Any], owner: str) -> Iterator[str]:
+        """Each difference but those of `args`, in words."""
+        python, parts, files, tables = stored
+        # What was not there when the run began, or changed under it, stays an output.
+        self._stamps = {
+            path: stamp for path, stamp in self._stamps.items() if os.path.basename(path) in files
+        }
+        for name, value in self._files().items():
+            if value != files[name]:
+                yield f'the file "{name}" that {owner} names has changed'
+        if parts == self._parts:
+            # A memo that was saved and loaded again has grown.
+            pairs = zip(tables, self._tables, strict=False)
+            if any(entries == now.entries and value != now.digest for (entries, value), now in pairs):
+                yield f"the code of {owner} has changed (the first values of a dict that it adds to)"
+            return
+        if python != _PYTHON:
+            yield f"Python was {python} and is now {_PYTHON}, so the code of {owner} cannot be compared"
+        elif changes := [*_part_changes(parts, self._parts, owner)]:
+            yield f"the code of {owner} has changed ({', '.join(changes[:4])}{', ...' * (len(changes) > 4)})"
+
+
+def _part_changes(old: Mapping[str, Any], new: Mapping[str, Any], owner: str) -> Iterator[str]:
+    # A function that uses other things than before has itself changed, so the parts in common tell all.
+    for label in (label for label in new if label in old and repr(old[label]) != repr(new[label])):
+        before, now = old[label], new[label]
+        if label.startswith("<"):
+            same = before[0] == now[0]
+            yield label[1:-1] if same else f"{owner}.{label[1:-1]} was {before[0]!r} and is now {now[0]!r}"
+        elif isinstance(before, bytes) or isinstance(now, bytes):
+            yield label
+        else:
+            yield f"{label} was {before!r} and is now {now!r}"
+
+
+def _summary(part: FingerprintPart) -> Any:
+    """A number or a word as it is, for messages. Anything longer may be a secret, whatever its name."""
+    value = part.described
+    if value is None or type(value) in (bool, int, float) or value == SECRET:
+        return value
+    return value if type(value) is str and len(value) <= _SHORT_TEXT else part.digest()[:8]
+
+
+def _every_part(fingerprint: Fingerprint) -> list[FingerprintPart]:
+    return [*fingerprint.args.values(), *fingerprint.parts.values()]
+
+
+def _contents_key(part: FingerprintPart) -> tuple[int, bytes]:
+    # Each mention of `model.init` makes a new method of the same object.
+    owner = part.value.__self__ if type(part.value) is types.MethodType else part.value
+    return id(owner), digest(part.described)

@@ -22,7 +22,15 @@ import numpy as np
 from pipeline.checkpoint.fingerprint import libraries
 from pipeline.checkpoint.fingerprint.bytecode import summarize
 from pipeline.checkpoint.fingerprint.project import Project, namespace
-from pipeline.checkpoint.fingerprint.state import MISSING, WHOLE, Slot, Uses, attributes, follow, functions_of
+from pipeline.checkpoint.fingerprint.references import (
+    MISSING,
+    WHOLE,
+    Slot,
+    Uses,
+    attributes,
+    follow,
+    functions_of,
+)
 from pipeline.checkpoint.secrets import is_secret, without_credentials
 from pipeline.definition.declaration import Declaration
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pipeline.checkpoint.redaction import Redaction
+from pipeline.checkpoint.secrets import Redaction
 from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.messages import show

@@ -16,8 +16,8 @@ from typing import Any
 
 import anyio
 
+from pipeline.checkpoint.contents import RunningChecksum
 from pipeline.checkpoint.fingerprint.code import Code
-from pipeline.checkpoint.fingerprint.data import RunningChecksum
 from pipeline.data import columns
 from pipeline.data.chunk import Block
 from pipeline.data.keys import Key, RowKeys, as_array

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.checkpoint.contents import InMemory
 from pipeline.checkpoint.fingerprint.code import Code
-from pipeline.checkpoint.fingerprint.data import InMemory
 from pipeline.data import columns, trees
 from pipeline.data.chunk import Block
 from pipeline.data.columns import Columns, Data

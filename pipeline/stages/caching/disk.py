@@ -14,9 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.checkpoint.contents import Contents
+from pipeline.checkpoint.contents import Contents, InMemory
 from pipeline.checkpoint.fingerprint.code import Code, Fingerprint
-from pipeline.checkpoint.fingerprint.data import InMemory
 from pipeline.checkpoint.fingerprint.paths import (
     file_digest,
     file_stamp,
