@@ -49,15 +49,22 @@ from pipeline.sources.filesystem.locations import FileFinder
 from pipeline.sources.filesystem.names import is_bookkeeping, suffix_of, unpacked_name
 from pipeline.sources.filesystem.requests import each
 from pipeline.sources.reading.decoding import report
-from pipeline.sources.reading.format import Cursor, Format
-from pipeline.sources.reading.parts import Part, deal, split, whole
-from pipeline.sources.reading.pool import Pool, PoolReader
-from pipeline.sources.reading.remote_read import Delegable, Loader, RecordLoader, Scanned, Workers, visible
-from pipeline.sources.reading.streaming import LANES, Streaming
+from pipeline.sources.reading.format import Cursor, Format, NeedsOption
+from pipeline.sources.reading.parts import Part, assign_shards, split, whole
+from pipeline.sources.reading.pool import PoolReader, RecordPool
+from pipeline.sources.reading.remote_read import (
+    ClusterWorkers,
+    Delegable,
+    Loader,
+    RecordLoader,
+    RemoteScan,
+    visible,
+)
+from pipeline.sources.reading.streaming import STRIPES, StreamedRead
 from runners import size_of
 
 PIECE_BYTES = 1 << 20
-LANE_BYTES = 4 << 20
+STRIPE_BYTES = 4 << 20
 # Up to this size, every shard reads all the data, so that the shards differ by one record at most.
 SMALL_BYTES = 16 << 20
 # The most that is read an extra time, from a remote or compressed file, to find places to start from.
@@ -68,7 +75,7 @@ _COUNTED_BYTES = 4 << 20
 _FREE_SECONDS = 0.001
 
 
-class Located(Source):
+class PathSource(Source):
     """A source whose first option says where its files are.
 
     The files of a folder or glob are sorted by path. With `sort="number"`, `2.png` comes before `10.png`.
@@ -107,7 +114,7 @@ class Located(Source):
         return list(map(str, [self.path] if isinstance(self.path, str | os.PathLike) else self.path))
 
 
-class FileSource(Located):
+class FileSource(PathSource):
     """A subclass gives `suffixes` and `format`.
 
     Data that takes at most `shuffle_bytes` of memory is loaded once, for a full shuffle.
@@ -119,6 +126,13 @@ class FileSource(Located):
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         """How to read `files`. It may look into them, and `self.refuse` options that do not fit."""
         raise NotImplementedError
+
+    def checked_format(self, files: Sequence[DataFile], context: Context) -> Format:
+        """As `format`, with a `NeedsOption` turned into a `DefinitionError` that points to the option."""
+        try:
+            return self.format(files, context)
+        except NeedsOption as error:
+            raise self.refuse(error.message, error.option) from None
 
     def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
         return FileReader(self, files, context)
@@ -158,19 +172,21 @@ class FileReader(Reader, Delegable):
         self._files = files
         self._context = context
         self._bytes = sum([file.size or 0 for file in files])
-        self._size = min(LANE_BYTES if context.shuffle else PIECE_BYTES, 1 + source.shuffle_bytes // LANES)
+        self._size = min(
+            STRIPE_BYTES if context.shuffle else PIECE_BYTES, 1 + source.shuffle_bytes // STRIPES
+        )
         self._loaded: PoolReader | None = None
         self._watch = ChangeWatcher(files, context)
-        self._workers: Workers | None = None
+        self._workers: ClusterWorkers | None = None
         self._may_fit = context.shuffle and not self.live
         # A pipe may stay silent for long, and opening a run must not wait for it.
-        self._found = None if self.live else source.format(files, context)
+        self._found = None if self.live else source.checked_format(files, context)
         if self._found is not None and not context.shuffle:
-            self._size = max(self._size, min(self._found.piece_bytes, source.shuffle_bytes // LANES))
+            self._size = max(self._size, min(self._found.piece_bytes, source.shuffle_bytes // STRIPES))
 
     @functools.cached_property
     def _format(self) -> Format:
-        return self._found or self._source.format(self._files, self._context)
+        return self._found or self._source.checked_format(self._files, self._context)
 
     def identity(self) -> Mapping[str, Any]:
         return {
@@ -209,24 +225,24 @@ class FileReader(Reader, Delegable):
             self._watch.check()
         elif self._context.shuffle:
             self._may_fit = False
-            yield from self._streaming.mixed(epoch, state)
+            yield from self._streaming.shuffled(epoch, state)
         elif self._workers is not None:
             yield from self._delegated(self._workers, epoch, state)
         else:
             yield from self._streaming.in_order(epoch, state)
 
-    def delegate(self, workers: Workers) -> Loader | None:
+    def delegate(self, workers: ClusterWorkers) -> Loader | None:
         if self.live or self._context.shuffle or not visible(self._files[0], workers, self._format):
             return None
         self._workers = workers
         return RecordLoader(self._format, self._size)
 
-    def _delegated(self, workers: Workers, epoch: int, state: Any) -> Generator[Block]:
+    def _delegated(self, workers: ClusterWorkers, epoch: int, state: Any) -> Generator[Block]:
         first, cursor, *_ = state or (0, None)
         parts = list(self._streaming.parts[first:])
         if cursor:
             parts[0] = parts[0]._replace(start=Cursor(*cursor))
-        with contextlib.closing(Scanned(self._format, parts, workers, self._context)) as scanned:
+        with contextlib.closing(RemoteScan(self._format, parts, workers, self._context)) as scanned:
             yield from dataclasses.replace(self._streaming, format=scanned).in_order(epoch, state)
 
     def close(self) -> None:
@@ -241,7 +257,7 @@ class FileReader(Reader, Delegable):
         held = []
         for part in whole(self._files):
             with contextlib.closing(
-                part.read(self._format, max(LANE_BYTES, self._format.piece_bytes))
+                part.read(self._format, max(STRIPE_BYTES, self._format.piece_bytes))
             ) as pieces:
                 for piece in pieces:
                     context.check()
@@ -250,27 +266,27 @@ class FileReader(Reader, Delegable):
                         return None
                     report(context, part, piece, epoch)
                     held.append((part, piece))
-        return PoolReader(context, self._format, Pool(held))
+        return PoolReader(context, self._format, RecordPool(held))
 
     @functools.cached_property
-    def _streaming(self) -> Streaming:
+    def _streaming(self) -> StreamedRead:
         context, (index, count) = self._context, self._context.shard
         parts = whole(self._files)
-        dealt = count > 1 and self._bytes > SMALL_BYTES
+        by_parts = count > 1 and self._bytes > SMALL_BYTES
         if context.shuffle:
-            parts = self._split(parts, LANES * (count if dealt else 1))
-        mine = deal(parts, index, count) if dealt else None
-        if dealt and mine is None and not context.shuffle:
-            mine = deal(self._split(parts, LANES * count, seeking=True), index, count)
-        if context.shuffle and len(mine or parts) < LANES // 4 and self._bytes > SCAN_BYTES:
+            parts = self._split(parts, STRIPES * (count if by_parts else 1))
+        mine = assign_shards(parts, index, count) if by_parts else None
+        if by_parts and mine is None and not context.shuffle:
+            mine = assign_shards(self._split(parts, STRIPES * count, seeking=True), index, count)
+        if context.shuffle and len(mine or parts) < STRIPES // 4 and self._bytes > SCAN_BYTES:
             context.warn(
-                f"shuffle can mix only records within {LANES * self._size >> 20} MB of each other, because "
+                f"shuffle can mix only records within {STRIPES * self._size >> 20} MB of each other, because "
                 "these files are too large to load and can only be read from their start; if they are "
                 "sorted, store them as more files, or uncompressed on a local disk"
             )
         if mine is None:
-            return Streaming(context, self._format, parts, self._size, context.shard)
-        return Streaming(context, self._format, mine, self._size, (0, 1))
+            return StreamedRead(context, self._format, parts, self._size, context.shard)
+        return StreamedRead(context, self._format, mine, self._size, (0, 1))
 
     def _split(self, parts: list[Part], shares: int, seeking: bool = False) -> list[Part]:
         """`parts`, with each file that is over half of one of `shares` cut up, where that is affordable."""

@@ -8,8 +8,10 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from pipeline.data import trees
 from pipeline.data.chunk import Block
-from pipeline.data.columns import Data
+from pipeline.data.columns import Columns, Data
+from pipeline.data.copies import IMMUTABLE, copy_item
 from pipeline.data.keys import Index, Keys, as_array
 from pipeline.data.randomness import Permutation
 from pipeline.definition.context import Context
@@ -19,6 +21,17 @@ from runners import size_of
 BLOCK_ITEMS = 8192
 BLOCK_BYTES = 4 << 20
 BLOCK_SECONDS = 0.004
+
+
+def unshared(data: Data) -> Data:
+    """`data` with a copy of each mutable item or cell, which a function may then change in place.
+
+    Arrays of numbers are left alone, because picking rows by an index array has copied them.
+    """
+    if isinstance(data, Columns):
+        tree = trees.map_leaves(lambda leaf: copy_item(leaf) if leaf.dtype.hasobject else leaf, data.tree)
+        return Columns(tree, len(data))
+    return data if IMMUTABLE.issuperset(map(type, data)) else [copy_item(row) for row in data]
 
 
 class IndexedReader(Reader):

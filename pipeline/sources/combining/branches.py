@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,8 +23,6 @@ from pipeline.sources.objects.source import as_source
 _ENDLESS_EPOCHS = 1_000_000
 _BY_PLACE = ("take", "skip")
 _WHOLE = "#unsharded"
-
-Opener = Callable[[int, Position | None], Generator[Chunk]]
 
 ENDED = "ended"
 
@@ -290,20 +287,6 @@ class BranchCursor:
 
 def _standing_at(state: Any) -> Chunk:
     return Chunk([], NO_KEYS, lambda _: state)
-
-
-@contextlib.contextmanager
-def open_cursors(opener: Opener, states: Sequence[Any]) -> Iterator[list[BranchCursor]]:
-    with contextlib.ExitStack() as cleanup:
-        yield [
-            cleanup.enter_context(contextlib.closing(BranchCursor(functools.partial(opener, i), state)))
-            for i, state in enumerate(states)
-        ]
-
-
-def marks_of(cursors: Sequence[BranchCursor]) -> list[Marks]:
-    """Each cursor's state after any number of its ready items."""
-    return [cursor.ready.marks for cursor in cursors]
 
 
 class Openings:

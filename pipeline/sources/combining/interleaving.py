@@ -39,7 +39,7 @@ class Interleaver(BranchReader):
 
     def cursor(
         self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack
-    ) -> BranchCursor | Rotation:
+    ) -> BranchCursor | CyclicCursor:
         """The place in a branch for one epoch, at whose end `cleanup` runs."""
         opener = functools.partial(self.openings.open, epoch, index)
         return cleanup.enter_context(contextlib.closing(BranchCursor(opener, state)))
@@ -76,7 +76,7 @@ class Interleaver(BranchReader):
         epoch: int,
         picks: Picks,
         done: int,
-        cursors: Sequence[BranchCursor | Rotation],
+        cursors: Sequence[BranchCursor | CyclicCursor],
         start: dict[str, Any],
     ) -> Generator[Block, None, bool]:
         """Yield the round's items from pick number `done`, and return whether the epoch goes on."""
@@ -105,7 +105,7 @@ class Interleaver(BranchReader):
         return True
 
 
-def _gather(picks: Picks, cursors: Sequence[BranchCursor | Rotation]) -> tuple[Data, Keys]:
+def _gather(picks: Picks, cursors: Sequence[BranchCursor | CyclicCursor]) -> tuple[Data, Keys]:
     counts = np.bincount(picks, minlength=len(cursors)).tolist()
     parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])
@@ -131,7 +131,7 @@ def _state(
     return {**start, "done": int(places[i]), "at": at, "opened": opened()}
 
 
-class Rotation:
+class CyclicCursor:
     """A `BranchCursor` that stays open between epochs. It has `ended` once it is back where the epoch began.
 
     Each reading of the branch is a lap, which is also the epoch of its keys. A state is the lap, the items

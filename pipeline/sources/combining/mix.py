@@ -16,7 +16,7 @@ from pipeline.definition.nodes import Definition, Reader
 from pipeline.definition.options import AtLeast
 from pipeline.registry import register
 from pipeline.sources.combining.branches import BranchCursor, Combination
-from pipeline.sources.combining.interleaving import ROUND_ITEMS, Interleaver, Picks, Rotation
+from pipeline.sources.combining.interleaving import ROUND_ITEMS, CyclicCursor, Interleaver, Picks
 from pipeline.sources.objects.sequences import is_sequence
 from pipeline.sources.objects.source import Items, Python
 
@@ -71,11 +71,11 @@ class _MixReader(Interleaver):
             (context.shuffle or pipeline.shuffle) and not (_may_stream(pipeline) and branch.length() is None)
             for pipeline, branch in zip(self.pipelines, self.branches, strict=True)
         ]
-        self._rotations: dict[int, Rotation] = {}
+        self._cyclic: dict[int, CyclicCursor] = {}
 
     def cursor(
         self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack
-    ) -> BranchCursor | Rotation:
+    ) -> BranchCursor | CyclicCursor:
         if (
             self._shuffled[index]
             or self.live
@@ -83,19 +83,19 @@ class _MixReader(Interleaver):
             or self.context.order_version == 1
         ):
             return super().cursor(epoch, index, state, cleanup)
-        if index not in self._rotations:
-            self._rotations[index] = Rotation(self.openings, index, epoch, state)
-        return self._rotations[index]
+        if index not in self._cyclic:
+            self._cyclic[index] = CyclicCursor(self.openings, index, epoch, state)
+        return self._cyclic[index]
 
     def first_open_epoch(self, epoch: int) -> int:
-        return 0 if self._rotations else epoch
+        return 0 if self._cyclic else epoch
 
     def next_epoch(self) -> Callable[[], Any] | None:
-        if not self._rotations:
+        if not self._cyclic:
             return None
-        for rotation in self._rotations.values():
-            rotation.begin_epoch()
-        places = {index: rotation.ready.place(0) for index, rotation in self._rotations.items()}
+        for cursor in self._cyclic.values():
+            cursor.begin_epoch()
+        places = {index: cursor.ready.place(0) for index, cursor in self._cyclic.items()}
         start, opened = self.start_state(), self.openings.from_now(0)
 
         def state() -> Any:
@@ -106,8 +106,8 @@ class _MixReader(Interleaver):
 
     def end_reading(self) -> None:
         with contextlib.ExitStack() as closing:
-            while self._rotations:
-                closing.callback(self._rotations.popitem()[1].close)
+            while self._cyclic:
+                closing.callback(self._cyclic.popitem()[1].close)
 
     def length(self) -> int | None:
         return None if self.stops_at_first_end or not self._weights.all() else self.total_length()

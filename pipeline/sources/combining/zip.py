@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Generator, Mapping, Sequence
@@ -25,10 +26,8 @@ from pipeline.sources.combining.branches import (
     BranchReader,
     Combination,
     follows_timing,
-    marks_of,
-    open_cursors,
 )
-from pipeline.sources.file_source import Located
+from pipeline.sources.file_source import PathSource
 from pipeline.sources.filesystem.file_set import doubtful_order, unpaired_namesakes
 
 
@@ -100,7 +99,7 @@ class _ZipReader(BranchReader):
 
     def _refuse_doubtful_order(self) -> None:
         identities = [
-            branch.identity() if any(isinstance(node, Located) for node in pipeline.nodes()) else {}
+            branch.identity() if any(isinstance(node, PathSource) for node in pipeline.nodes()) else {}
             for pipeline, branch in zip(self.pipelines, self.branches, strict=True)
             if not pipeline.shuffle
         ]
@@ -128,13 +127,14 @@ class _ZipReader(BranchReader):
         return Schema.of_fields(dict(zip(names, [branch.schema() for branch in self.branches], strict=True)))
 
     def blocks(self, epoch: int, state: Any) -> Generator[Block]:
-        def opener(index: int, position: Any) -> Generator[Chunk]:
-            return self.open_branch(index, epoch, position)
-
-        with open_cursors(opener, state or [None] * len(self.branches)) as cursors:
+        with contextlib.ExitStack() as cleanup:
+            cursors = []
+            for index, place in enumerate(state or [None] * len(self.branches)):
+                cursors.append(BranchCursor(functools.partial(self.open_branch, index, epoch), place))
+                cleanup.callback(cursors[-1].close)
             while all(cursor.pull() for cursor in cursors):
                 count = min(len(cursor.ready) for cursor in cursors)
-                at = functools.partial(_state, marks_of(cursors))
+                at = functools.partial(_state, [cursor.ready.marks for cursor in cursors])
                 parts = [cursor.take(count) for cursor in cursors]
                 self._check_alignment(parts)
                 data, error = self._join(parts)

@@ -45,6 +45,85 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/@]*:[^/@]*@", "://", text))
 
 
+class Connection:
+    """One reader's way to a file. After any fault it is closed, and may then be used again."""
+
+    def __init__(self, file: DataFile, step: int = 0) -> None:
+        self.file = file
+        self.step = step
+
+    def read(self, at: int, size: int) -> bytes:
+        """At most `size` bytes from offset `at`, and none only at the end. Raises `FileChanged`."""
+        raise NotImplementedError
+
+    def verify(self) -> None:
+        """Ask the file system whether the file is still the same, and raise `FileChanged` if it is not."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Let go of descriptors and responses."""
+
+
+class LocalConnection(Connection):
+    _descriptor: int | None = None
+
+    def read(self, at: int, size: int) -> bytes:
+        if self._descriptor is None:
+            self._descriptor = os.open(self.file.path, os.O_RDONLY)
+        data = os.pread(self._descriptor, size, at)
+        check_local(self.file.name, self.file.size, self.file.version, os.fstat(self._descriptor))
+        return data
+
+    def verify(self) -> None:
+        check_local(self.file.name, self.file.size, self.file.version, os.stat(self.file.path))
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+class Interrupted(DataError):
+    """The run was asked to stop while a pipe was idle. As at any fault, whole records are handed on."""
+
+
+class Pipe:
+    """Bytes that arrive once. The first few megabytes are kept, so that a format can look before it reads."""
+
+    def __init__(self, descriptor: int, context: Context) -> None:
+        self._descriptor = descriptor
+        self._context = context
+        self._kept = bytearray()
+        self._taken = 0
+
+    def ready(self, offset: int, seconds: float) -> bool:
+        """Whether a read at `offset` would not block, after waiting at most `seconds` for that."""
+        if offset < self._taken:
+            return True
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < len(self._kept):
+            return bytes(self._kept[offset : offset + size])
+        if offset != self._taken:
+            raise OSError(errno.ESPIPE, "a pipe can be read only once, from start to end")
+        with self._context.waiting():
+            while not self.ready(offset, 0.05):
+                self._context.check()
+                if self._context.stopping:
+                    raise Interrupted("the run is stopping")
+        data = os.read(self._descriptor, size)
+        if self._taken < _PIPE_REPLAY:
+            self._kept += data
+        self._taken += len(data)
+        return data
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class DataFile:
     """One file of a source. Unless it is a pipe, it can be pickled and opened in another process.
@@ -60,6 +139,7 @@ class DataFile:
     filesystem: Any = None
     pipe: Pipe | None = None
     version: Version = dataclasses.field(default=None, compare=False)
+    connection: type[Connection] = LocalConnection
 
     def open(self, offset: int = 0, container: str | None = None) -> ByteStream:
         """Its content from byte `offset`: decompressed, and if it is an archive, that of the one file in it.
@@ -93,9 +173,9 @@ class DataFile:
             cleanup.pop_all()
         return stream
 
-    def open_stored(self) -> Stored:
+    def open_stored(self) -> RawFile:
         """Its bytes as they are stored, with `seek`. Close it when done."""
-        return Stored(self)
+        return RawFile(self)
 
     def read_stored(self) -> bytes:
         """All of its bytes as they are stored."""
@@ -124,12 +204,12 @@ def _next_piece(pieces: Iterator[bytes], size: int) -> bytes:
     return next(pieces, b"")
 
 
-class Stored(io.RawIOBase):
+class RawFile(io.RawIOBase):
     """A read that fails is tried again on a new connection; one that keeps failing raises `DataError`."""
 
     def __init__(self, file: DataFile) -> None:
         self.file = file
-        self._connection = connect(file, _STEP)
+        self._connection = file.connection(file, _STEP)
         self._at = 0
         self._size = file.size
 
@@ -218,7 +298,7 @@ class ByteStream:
     """
 
     def __init__(
-        self, read: Callable[[int], bytes], stored: Stored, offset: int = 0, plain: bool = False
+        self, read: Callable[[int], bytes], stored: RawFile, offset: int = 0, plain: bool = False
     ) -> None:
         self.stored = stored
         self.plain = plain
@@ -305,98 +385,3 @@ class ByteStream:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-class Connection:
-    """One reader's way to a file. After any fault it is closed, and may then be used again."""
-
-    def __init__(self, file: DataFile) -> None:
-        self.file = file
-
-    def read(self, at: int, size: int) -> bytes:
-        """At most `size` bytes from offset `at`, and none only at the end. Raises `FileChanged`."""
-        raise NotImplementedError
-
-    def verify(self) -> None:
-        """Ask the file system whether the file is still the same, and raise `FileChanged` if it is not."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """Let go of descriptors and responses."""
-
-
-class LocalConnection(Connection):
-    _descriptor: int | None = None
-
-    def read(self, at: int, size: int) -> bytes:
-        if self._descriptor is None:
-            self._descriptor = os.open(self.file.path, os.O_RDONLY)
-        data = os.pread(self._descriptor, size, at)
-        check_local(self.file.name, self.file.size, self.file.version, os.fstat(self._descriptor))
-        return data
-
-    def verify(self) -> None:
-        check_local(self.file.name, self.file.size, self.file.version, os.stat(self.file.path))
-
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-def protocols(filesystem: Any) -> set[str]:
-    protocol = type(filesystem).protocol
-    return {protocol} if isinstance(protocol, str) else set(protocol)
-
-
-def connect(file: DataFile, step: int) -> Connection:
-    """A remote file is fetched `step` bytes or more at a time."""
-    if file.filesystem is None:
-        return LocalConnection(file)
-    from pipeline.sources.filesystem.remote import FsspecConnection, S3Connection
-    from pipeline.sources.filesystem.web import WebConnection
-
-    names = protocols(file.filesystem)
-    kind = WebConnection if "http" in names else S3Connection if "s3" in names else FsspecConnection
-    return kind(file, step)
-
-
-class Interrupted(DataError):
-    """The run was asked to stop while a pipe was idle. As at any fault, whole records are handed on."""
-
-
-class Pipe:
-    """Bytes that arrive once. The first few megabytes are kept, so that a format can look before it reads."""
-
-    def __init__(self, descriptor: int, context: Context) -> None:
-        self._descriptor = descriptor
-        self._context = context
-        self._kept = bytearray()
-        self._taken = 0
-
-    def ready(self, offset: int, seconds: float) -> bool:
-        """Whether a read at `offset` would not block, after waiting at most `seconds` for that."""
-        if offset < self._taken:
-            return True
-        poll = select.poll()
-        poll.register(self._descriptor, select.POLLIN)
-        return bool(poll.poll(seconds * 1000))
-
-    def read(self, offset: int, size: int) -> bytes:
-        if offset < len(self._kept):
-            return bytes(self._kept[offset : offset + size])
-        if offset != self._taken:
-            raise OSError(errno.ESPIPE, "a pipe can be read only once, from start to end")
-        with self._context.waiting():
-            while not self.ready(offset, 0.05):
-                self._context.check()
-                if self._context.stopping:
-                    raise Interrupted("the run is stopping")
-        data = os.read(self._descriptor, size)
-        if self._taken < _PIPE_REPLAY:
-            self._kept += data
-        self._taken += len(data)
-        return data
-
-    def close(self) -> None:
-        os.close(self._descriptor)

@@ -23,7 +23,7 @@ from pipeline.checkpoint.contents import Contents, DataChange
 from pipeline.data.chunk import Stopped
 from pipeline.definition.context import Context
 from pipeline.errors import DataError, StageError
-from pipeline.sources.filesystem.data_file import DataFile, Stored
+from pipeline.sources.filesystem.data_file import DataFile, RawFile
 from pipeline.sources.filesystem.names import by_number, namesakes_apart, out_of_numeric_order
 from pipeline.sources.filesystem.requests import Retries, is_lasting
 from pipeline.sources.filesystem.versions import kept_by_a_move
@@ -137,7 +137,7 @@ class _FileGroup:
         return f'the file "{first}"' if len(self.files) == 1 else f'a file from "{first}" to "{last}"'
 
 
-def _next_block(stored: Stored) -> bytes:
+def _next_block(stored: RawFile) -> bytes:
     """A file that may not be read ends here, for the digest as for a run that sets it aside."""
     try:
         return stored.read(_BLOCK_BYTES)

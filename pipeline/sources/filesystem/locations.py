@@ -15,7 +15,7 @@ from pipeline.sources.filesystem.data_file import DataFile, Pipe, without_secret
 from pipeline.sources.filesystem.listing import BadLocation, Listing, ListingOfFormat1, NotFound
 from pipeline.sources.filesystem.names import by_number
 from pipeline.sources.filesystem.requests import Retries, each, is_lasting
-from pipeline.sources.filesystem.stores import LocalStore, Store, open_url
+from pipeline.sources.filesystem.stores import LocalStore, Store
 from pipeline.sources.filesystem.versions import wait_for_next_tick
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
@@ -37,7 +37,7 @@ class FileFinder:
         self._retries = Retries(retries, lambda: context.coordinator.cancelled)
         self._numeric_order = numeric_order
         self._context = context
-        self._began_with_1 = getattr(context, "order_version", None) == 1
+        self._began_with_1 = context.order_version == 1
         self._local = LocalStore(self._retries)
 
     def find(self, locations: Sequence[str]) -> list[DataFile]:
@@ -91,12 +91,8 @@ class FileFinder:
     def _at(self, location: str) -> list[DataFile]:
         self._context.check()
         shown = without_secrets(location)
-        store: Store
         try:
-            if _URL.match(location):
-                store, path = open_url(location, self._options, self._retries, self._context)
-            else:
-                store, path = self._local, os.path.expanduser(location)
+            store, path = self._store(location)
             kind = ListingOfFormat1 if self._began_with_1 else Listing
             files = kind(store, shown, self._suffixes, self._context.check).find(path)
         except (BadLocation, MemoryError):
@@ -112,6 +108,20 @@ class FileFinder:
         else:
             files.sort(key=lambda file: file.path if self._began_with_1 else store.spelled(file.path))
         return files
+
+    def _store(self, location: str) -> tuple[Store, str]:
+        """The store that `location` is in, and its path there. fsspec is imported only for a URL."""
+        if not _URL.match(location):
+            return self._local, os.path.expanduser(location)
+        from pipeline.sources.filesystem.remote import FsspecStore
+
+        if location.startswith(("http://", "https://")):
+            from pipeline.sources.filesystem.web import WebStore
+
+            store: FsspecStore = WebStore(location, self._options, self._retries, self._context)
+        else:
+            store = FsspecStore(location, self._options, self._retries)
+        return store, store.path
 
 
 def _is_pipe(path: str) -> bool:

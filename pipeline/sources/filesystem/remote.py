@@ -7,11 +7,14 @@ import concurrent.futures
 import contextlib
 import os
 import threading
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from pipeline.sources.filesystem.data_file import Connection, DataFile, protocols
-from pipeline.sources.filesystem.requests import POLL_SECONDS, Retries
+import fsspec
+
+from pipeline.sources.filesystem.data_file import Connection, DataFile, without_secrets
+from pipeline.sources.filesystem.requests import POLL_SECONDS, REQUESTS, Retries, retrying
+from pipeline.sources.filesystem.stores import DirectoryEntry, Store, join
 from pipeline.sources.filesystem.versions import check_remote, check_size, remote_version
 
 T = TypeVar("T")
@@ -23,11 +26,99 @@ _THREAD_SAFE = {"file", "memory", "hf", "hdfs", "webhdfs", "github"}
 _LOCKS: dict[type, threading.RLock] = {}
 
 
+class FsspecStore(Store):
+    def __init__(self, url: str, options: Mapping[str, Any], retries: Retries) -> None:
+        if url.startswith(("s3://", "s3a://")):
+            # The client would otherwise keep to ten connections.
+            pool = {"max_pool_connections": 4 * REQUESTS, **(options.get("config_kwargs") or {})}
+            options = {**options, "config_kwargs": pool}
+        filesystem, path = retrying(lambda: fsspec.core.url_to_fs(url, **options), retries)
+        filesystem.invalidate_cache()
+        if url.startswith("tar://") and path.partition("/")[0] != "." and filesystem.isdir("."):
+            # Every name in an archive that was packed from "." starts with that.
+            path = f"./{path}".removesuffix("/")
+        self.path: str = path
+        self._filesystem = filesystem
+        self._connection: type[Connection] = (
+            S3Connection if "s3" in _protocols(filesystem) else FsspecConnection
+        )
+        self._retries = retries
+        self._listed: dict[str, list[DirectoryEntry]] = {}
+
+    def _ask(self, method: str, path: str, **options: Any) -> Any:
+        with exclusive(self._filesystem):
+            return retrying(lambda: getattr(self._filesystem, method)(path, **options), self._retries)
+
+    def lookup(self, path: str) -> DirectoryEntry | None:
+        try:
+            details = self._ask("info", path)
+        except FileNotFoundError as error:
+            if getattr(error.__cause__, "status", 404) != 404 or isinstance(error.__cause__, ConnectionError):
+                raise
+            return None
+        # Some tools mark a folder with an empty object of its name.
+        may_mark = self._filesystem.async_impl and details.get("size") == 0
+        is_folder = details["type"] == "directory" or bool(may_mark and self.entries(path, deep=True))
+        return DirectoryEntry(path.rpartition("/")[2], path, is_folder, details)
+
+    def entries(self, folder: str, deep: bool = False) -> list[DirectoryEntry]:
+        if folder not in self._listed:
+            self._listed[folder] = []
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                # An object store lists everything below a prefix in far fewer requests than folder by folder.
+                if deep and self._filesystem.async_impl:
+                    self._list_tree(folder)
+                else:
+                    self._listed[folder] = list(self._list(folder))
+        return self._listed[folder]
+
+    def _list(self, folder: str) -> Iterator[DirectoryEntry]:
+        for details in self._ask("ls", folder, detail=True):
+            path = details["name"].rstrip("/")
+            # An object whose name ends in a slash only marks its folder.
+            if path != folder.rstrip("/"):
+                is_folder = details["type"] == "directory" or path != details["name"]
+                yield DirectoryEntry(path.rpartition("/")[2], path, is_folder, details)
+
+    def _list_tree(self, folder: str) -> None:
+        tree: dict[str, list[DirectoryEntry]] = {folder: []}
+        for path, details in self._ask("find", folder, detail=True).items():
+            if details["type"] == "directory" or path.endswith("/") or not path.startswith(join(folder, "")):
+                continue
+            is_folder, known = False, False
+            while not known:
+                parent, _, name = path.rpartition("/")
+                parent = parent if len(parent) > len(folder) else folder
+                known = parent in tree
+                tree.setdefault(parent, []).append(DirectoryEntry(name, path, is_folder, details))
+                path, is_folder = parent, True
+        for parent, inside in tree.items():
+            self._listed[parent] = [
+                entry
+                for entry in inside
+                if entry.is_folder or entry.path not in tree or entry.details["size"]
+            ]
+
+    def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
+        return [
+            self._file(entry.path, *size_and_version(self._filesystem, entry.details)) for entry in entries
+        ]
+
+    def _file(self, path: str, size: int | None, version: Any) -> DataFile:
+        name = without_secrets(self._filesystem.unstrip_protocol(path))
+        return DataFile(name, path, size, self._retries, self._filesystem, None, version, self._connection)
+
+
+def _protocols(filesystem: Any) -> set[str]:
+    protocol = type(filesystem).protocol
+    return {protocol} if isinstance(protocol, str) else set(protocol)
+
+
 def exclusive(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
     """Keeps other threads out of a file system that may have one seek position or socket, as `tar` has."""
     while (inner := getattr(filesystem, "fs", None)) is not None and hasattr(inner, "async_impl"):
         filesystem = inner
-    if filesystem.async_impl or protocols(filesystem) & _THREAD_SAFE:
+    if filesystem.async_impl or _protocols(filesystem) & _THREAD_SAFE:
         return contextlib.nullcontext()
     return _LOCKS.setdefault(type(filesystem), threading.RLock())
 
@@ -63,11 +154,8 @@ def _archive_version(archive: Any) -> str | None:
 class BufferedConnection(Connection):
     """Keeps the block that it fetched last, so that small reads do not each cost a request."""
 
-    def __init__(self, file: DataFile, step: int) -> None:
-        super().__init__(file)
-        self.step = step
-        self._start = 0
-        self._block = b""
+    _start = 0
+    _block = b""
 
     def fetch(self, at: int, size: int) -> tuple[int, bytes]:
         """A block that holds byte `at` unless the file ends before it, after the offset of its start."""

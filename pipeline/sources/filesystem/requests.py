@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from pipeline.data.chunk import Stopped
@@ -108,41 +109,34 @@ def ahead(
     items: Iterable[T],
     workers: int = REQUESTS,
     size: Callable[[T], int] = lambda _: 0,
-) -> Generator[concurrent.futures.Future[R]]:
+) -> Generator[Future[R]]:
     """The outcome of `request` for each item, once it is there. Close the generator to end its threads.
 
     The results that wait are bounded in number, and by the sum of their items' `size`.
     """
     tasks: Queue[Callable[[], None]] = Queue(_QUEUED * workers)
-    waiting: collections.deque[tuple[concurrent.futures.Future[R], int]] = collections.deque()
+    waiting: collections.deque[tuple[Future[R], int]] = collections.deque()
     held = started = 0
 
     def work() -> None:
         for task in tasks:
-            if not dropped:
+            if not tasks.closed:
                 task()
 
-    def submit(item: T) -> concurrent.futures.Future[R]:
-        future: concurrent.futures.Future[R] = concurrent.futures.Future()
+    def run(item: T, future: Future[R]) -> None:
+        try:
+            future.set_result(request(item))
+        except (Exception, Stopped) as error:
+            future.set_exception(error)
 
-        def task() -> None:
-            try:
-                future.set_result(request(item))
-            except (Exception, Stopped) as error:
-                future.set_exception(error)
-
-        tasks.put_nowait(task)
-        return future
-
-    def oldest() -> concurrent.futures.Future[R]:
+    def oldest() -> Future[R]:
         nonlocal held
         future, weight = waiting.popleft()
-        while not concurrent.futures.wait([future], 0.05).done:
+        while not wait([future], POLL_SECONDS).done:
             context.check()
         held -= weight
         return future
 
-    dropped = False
     try:
         for item in items:
             weight = size(item)
@@ -151,10 +145,11 @@ def ahead(
             if started < workers:
                 context.coordinator.start(ThreadRunner(work, name=f"pipectl {context.name} request"))
                 started += 1
-            waiting.append((submit(item), weight))
+            future: Future[R] = Future()
+            tasks.put_nowait(functools.partial(run, item, future))
+            waiting.append((future, weight))
             held += weight
         while waiting:
             yield oldest()
     finally:
-        dropped = True
         tasks.close()

@@ -10,21 +10,24 @@ import asyncio
 import contextlib
 import re
 import tempfile
+import urllib.parse
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import IO, Any, NamedTuple
 
+from pipeline.definition.context import Context
 from pipeline.sources.filesystem.data_file import DataFile
-from pipeline.sources.filesystem.remote import BufferedConnection, wait_for
-from pipeline.sources.filesystem.requests import Retries, is_lasting
+from pipeline.sources.filesystem.remote import BufferedConnection, FsspecStore, wait_for
+from pipeline.sources.filesystem.requests import Retries, each, is_lasting, retrying
+from pipeline.sources.filesystem.stores import DirectoryEntry, join
 from pipeline.sources.filesystem.versions import FileChanged, check_remote, check_size, remote_version
 
 STALL_SECONDS = 15
 _OVERLAP = 1024
 
 
-class Resource(NamedTuple):
+class UrlInfo(NamedTuple):
     """What a server says of a URL. `fresh` means that it was written within the last second."""
 
     size: int | None
@@ -33,12 +36,59 @@ class Resource(NamedTuple):
     fresh: bool
 
 
-def with_timeouts(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Storage options under which a silent server is given up, and a long download is not."""
-    import aiohttp
+class WebStore(FsspecStore):
+    """A folder is a page of links, which say nothing of their files' sizes."""
 
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
-    return {**options, "client_kwargs": {"timeout": timeout, **(options.get("client_kwargs") or {})}}
+    def __init__(self, url: str, options: Mapping[str, Any], retries: Retries, context: Context) -> None:
+        import aiohttp
+
+        # A silent server is given up, and a long download is not.
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+        client = {"timeout": timeout, **(options.get("client_kwargs") or {})}
+        super().__init__(url, {**options, "client_kwargs": client}, retries)
+        self._connection = WebConnection
+        self._context = context
+
+    def _describe(self, url: str) -> UrlInfo:
+        return retrying(lambda: describe_settled(self._filesystem, url, self._retries), self._retries)
+
+    def lookup(self, path: str) -> DirectoryEntry | None:
+        if path.endswith("/"):
+            return DirectoryEntry("", path, True)
+        if "*" in path.partition("?")[0]:
+            return None
+        try:
+            found = self._describe(path)
+        except FileNotFoundError:
+            return None
+        return DirectoryEntry(path.rpartition("/")[2], path, found.is_folder, found)
+
+    def entries(self, folder: str, deep: bool = False) -> list[DirectoryEntry]:
+        return super().entries(join(folder, ""))
+
+    def _list(self, folder: str) -> Iterator[DirectoryEntry]:
+        found, plain = {}, self.spelled(folder)
+        for link in self._ask("ls", folder, detail=False):
+            # Other links lead up, further down, or to the same page in another order.
+            link = urllib.parse.urljoin(folder, link).partition("#")[0]
+            name = self.spelled(link).removeprefix(plain).removesuffix("/")
+            if "?" not in link and name and "/" not in name:
+                found[name] = DirectoryEntry(name, link.removesuffix("/"), link.endswith("/"))
+        return iter(found.values())
+
+    def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
+        def file(entry: DirectoryEntry) -> list[DataFile]:
+            found = entry.details or self._describe(entry.path)
+            return [] if found.is_folder else [self._file(entry.path, found.size, found.version or {})]
+
+        listed: Sequence[DirectoryEntry] = list(entries)
+        return [found for some in each(self._context, file, listed, len(listed) > 1) for found in some]
+
+    def is_pattern(self, path: str) -> bool:
+        return any(mark in path.partition("?")[0] for mark in "*[")
+
+    def spelled(self, path: str) -> str:
+        return urllib.parse.unquote(path)
 
 
 async def _send(filesystem: Any, method: str, url: str, headers: Mapping[str, str]) -> Any:
@@ -69,7 +119,7 @@ def _version(response: Any) -> str | None:
     return remote_version({key: response.headers.get(key) for key in ("ETag", "Last-Modified")})
 
 
-async def _describe(filesystem: Any, method: str, url: str) -> Resource:
+async def _describe(filesystem: Any, method: str, url: str) -> UrlInfo:
     async with await _send(filesystem, method, url, {}) as response:
         headers, fresh = response.headers, False
         with contextlib.suppress(KeyError, ValueError, TypeError):
@@ -77,10 +127,10 @@ async def _describe(filesystem: Any, method: str, url: str) -> Resource:
             fresh = 0 <= age.total_seconds() < 1
         size = None if _is_encoded(response) else response.content_length
         is_folder = response.url.path.endswith("/") and response.content_type == "text/html"
-        return Resource(size, _version(response), is_folder, fresh)
+        return UrlInfo(size, _version(response), is_folder, fresh)
 
 
-def describe(filesystem: Any, url: str, retries: Retries) -> Resource:
+def describe(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
     try:
         found = wait_for(_describe(filesystem, "HEAD", url), filesystem, retries)
         if found.size or found.is_folder:
@@ -92,7 +142,7 @@ def describe(filesystem: Any, url: str, retries: Retries) -> Resource:
     return wait_for(_describe(filesystem, "GET", url), filesystem, retries)
 
 
-def describe_settled(filesystem: Any, url: str, retries: Retries) -> Resource:
+def describe_settled(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
     """As `describe`, with a version that any later write will change: most count whole seconds."""
     found = describe(filesystem, url, retries)
     if found.fresh and not found.is_folder:

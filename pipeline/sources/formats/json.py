@@ -16,9 +16,9 @@ from pipeline.definition.context import Context
 from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.filesystem.data_file import DataFile
-from pipeline.sources.formats.lines import Coding, Encoding, Ends, LineRun, is_utf8, read_runs
+from pipeline.sources.formats.lines import Encoding, Ends, FileEncoding, LineRun, is_utf8, read_runs
 from pipeline.sources.formats.sampling import sampled_schema
-from pipeline.sources.formats.text import EncodedSource, Lines, split_lines
+from pipeline.sources.formats.text import EncodedSource, TextFormat, split_lines
 from pipeline.sources.reading.format import Cursor, Format, Piece
 
 MAX_NESTING = 200
@@ -56,7 +56,7 @@ def _mark_exponents(records: list[str], run: LineRun) -> list[str]:
     return records
 
 
-class _JsonLines(Lines):
+class _JsonlFormat(TextFormat):
     raw = True
 
     def piece(self, file: DataFile, run: LineRun) -> Piece:
@@ -113,10 +113,10 @@ def _check_nesting(item: Any) -> None:
     raise _too_deep()
 
 
-class _JsonArray(_JsonLines):
+class _JsonFormat(_JsonlFormat):
     """Spark and Hugging Face name JSON Lines `.json` too, so a file that starts with `{` is read as that."""
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[FileEncoding, Generator[LineRun]]:
         coding = self.encoding.of(file)
         if not _is_array(file, coding):
             return super().runs(file, start, size)
@@ -141,7 +141,7 @@ class _JsonArray(_JsonLines):
             )
 
 
-def _is_array(file: DataFile, coding: Coding) -> bool:
+def _is_array(file: DataFile, coding: FileEncoding) -> bool:
     with contextlib.closing(coding.open(file, 0)) as stream:
         while head := stream.read1(_HEAD_BYTES):
             if head := head.lstrip(b" \t\r\n\xef\xbb\xbf"):
@@ -162,7 +162,7 @@ class JsonSource(EncodedSource, kind="json"):
     suffixes = (".json",)
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        return _JsonArray(Encoding(self.encoding, files), context.shuffle)
+        return _JsonFormat(Encoding(self.encoding, files), context.shuffle)
 
 
 @register
@@ -172,7 +172,7 @@ class JsonlSource(EncodedSource, kind="jsonl"):
     suffixes = (".jsonl", ".ndjson", ".jsonlines")
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        return _JsonLines(Encoding(self.encoding, files), context.shuffle)
+        return _JsonlFormat(Encoding(self.encoding, files), context.shuffle)
 
 
 def element_ends(buffer: bytes, final: bool) -> Ends:

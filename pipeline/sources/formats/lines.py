@@ -15,7 +15,7 @@ from pipeline.checkpoint.contents import Contents, DataChange
 from pipeline.definition.declaration import Declaration
 from pipeline.errors import DataError
 from pipeline.sources.filesystem.data_file import ByteStream, DataFile
-from pipeline.sources.reading.format import Cursor, Fault, Format
+from pipeline.sources.reading.format import BadRecord, Cursor, Format
 
 _HEAD = 1 << 16
 _COMPARED_FILES = 16
@@ -78,7 +78,7 @@ class Encoding(Contents):
         self.stored_offsets |= isinstance(stored, dict) and stored["stored offsets"]
         return None
 
-    def of(self, file: DataFile) -> Coding:
+    def of(self, file: DataFile) -> FileEncoding:
         """Raises `DataError` for a file that plainly is not text in this encoding."""
         head = _head(file)
         if self.name is None:
@@ -90,7 +90,7 @@ class Encoding(Contents):
             raise DataError(
                 'line 1 is not UTF-8 text; if the file was saved as "Unicode", set encoding="utf-16"'
             )
-        return Coding(self.codec, self.stored_offsets, b"\n" not in head and b"\r" in head[:-1])
+        return FileEncoding(self.codec, self.stored_offsets, b"\n" not in head and b"\r" in head[:-1])
 
 
 def _head(file: DataFile) -> bytes:
@@ -107,7 +107,7 @@ def _is_utf8(file: DataFile) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Coding:
+class FileEncoding:
     """How one file stores its text.
 
     With `stored_offsets`, `open` gives the bytes as they are stored, and otherwise turns them into UTF-8.
@@ -187,7 +187,7 @@ class LineRun(NamedTuple):
     lines: range | Array
     after: Cursor
     regular: bool = True
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[BadRecord, ...] = ()
     last: bool = False
     unterminated: bool = False
 
@@ -195,7 +195,7 @@ class LineRun(NamedTuple):
         stops = self.stops.tolist()
         return list(map(self.buffer.__getitem__, map(slice, [0, *stops], stops)))
 
-    def as_utf8(self, coding: Coding) -> LineRun:
+    def as_utf8(self, coding: FileEncoding) -> LineRun:
         """This run in valid UTF-8, with a fault in the place of each record that cannot be decoded."""
         codec = coding.opened_as
         if self.buffer.isascii() or (codec == "utf-8" and is_utf8(self.buffer)):
@@ -206,7 +206,7 @@ class LineRun(NamedTuple):
                 records[i] = record.decode(codec).encode()
             except UnicodeDecodeError as error:
                 line = int(self.lines[i]) + record.count(b"\n", 0, error.start)
-                faults.append(Fault(int(self.rows[i]), coding.complaint(), line))
+                faults.append(BadRecord(int(self.rows[i]), coding.complaint(), line))
                 records[i] = b""
         good = np.array(list(map(bool, records)))
         return self._replace(
@@ -229,7 +229,7 @@ def is_utf8(data: bytes) -> bool:
 
 def read_runs(
     file: DataFile,
-    coding: Coding,
+    coding: FileEncoding,
     start: Cursor,
     size: int,
     *,
@@ -349,7 +349,7 @@ class LineFormat(Format):
     def identity(self) -> Mapping[str, Any]:
         return {} if self.encoding.name is None else {"encoding": self.encoding}
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[FileEncoding, Generator[LineRun]]:
         raise NotImplementedError
 
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:

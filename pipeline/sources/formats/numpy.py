@@ -16,7 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -34,9 +34,9 @@ from pipeline.sources.file_source import ChangeWatcher, FileReader, FileSource
 from pipeline.sources.filesystem.data_file import DataFile
 from pipeline.sources.filesystem.names import suffix_of
 from pipeline.sources.formats.sampling import look_into
-from pipeline.sources.formats.tables import NeedsOption, Weighed, matching
+from pipeline.sources.formats.tables import WeightedColumns, matching
 from pipeline.sources.indexed import IndexedReader
-from pipeline.sources.reading.format import Cursor, Format, Piece
+from pipeline.sources.reading.format import Cursor, Format, NeedsOption, Piece
 from pipeline.sources.reading.pool import PoolKeys
 
 # Each mapped file holds a descriptor.
@@ -65,28 +65,25 @@ class NumpySource(FileSource, kind="numpy"):
     field: str = "data"
     columns: str | Sequence[str] | None = None
 
-    def format(self, files: Sequence[DataFile], context: Context) -> _Arrays:
+    def format(self, files: Sequence[DataFile], context: Context) -> _NumpyFormat:
         if files[0].pipe:
             raise self.refuse(f"arrays are read from files, not from {files[0].name}", "path")
-        format, names = _Arrays(self.field, self.columns), dict[str, None]()
+        format, names = _NumpyFormat(self.field, self.columns), dict[str, None]()
         # Named arrays are joined by name, so each file that may have some is looked at.
         surveyed = [files[0], *(file for file in files[1:] if self.columns or suffix_of(file.name) == ".npz")]
         forms: dict[Any, tuple[str, Form]] = {}
         found = look_into(surveyed, lambda file: (file.name, format.form(file, names)), {}, context)
-        try:
-            with contextlib.closing(found):
-                for name, form in found:
-                    forms.setdefault(frozenset(form.items()), (name, form))
-            if forms and self.columns is not None:
-                matching(self.columns, names, "columns")
-            joined = JoinedArrays.of(dict(forms.values())) if len(forms) > 1 else None
-        except NeedsOption as error:
-            raise self.refuse(error.message, error.option) from None
+        with contextlib.closing(found):
+            for name, form in found:
+                forms.setdefault(frozenset(form.items()), (name, form))
+        if forms and self.columns is not None:
+            matching(self.columns, names, "columns")
+        joined = JoinedArrays.of(dict(forms.values())) if len(forms) > 1 else None
         if len(surveyed) < len(files) <= _COMPARED_FILES and context.order_version != 1:
             self._refuse_unlike(format, files, context)
         return dataclasses.replace(format, joined=joined)
 
-    def _refuse_unlike(self, format: _Arrays, files: Sequence[DataFile], context: Context) -> None:
+    def _refuse_unlike(self, format: _NumpyFormat, files: Sequence[DataFile], context: Context) -> None:
         """A few files such as `x.npy` and `y.npy` hold the fields of the same items, not further items."""
         forms = look_into(files, lambda file: (file.name, format.form(file, {})), {}, context)
         axes = {form[self.field].ndim: name for name, form in forms if self.field in form}
@@ -100,7 +97,7 @@ class NumpySource(FileSource, kind="numpy"):
 
     def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
         if context.shuffle and len(files) <= _MAPPED_FILES:
-            format = self.format(files, context)
+            format = cast(_NumpyFormat, self.checked_format(files, context))
             tables = [] if format.joined else list(filter(None, map(format.table, files)))
             forms = [table.form() for table in tables]
             if forms and forms.count(forms[0]) == len(files):
@@ -200,7 +197,7 @@ def _native(array: np.ndarray[Any, Any]) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Arrays(Format):
+class _NumpyFormat(Format):
     indexed = True
     container = "zip"
     field: str
@@ -331,7 +328,7 @@ def _step(members: Mapping[str, _StoredArray], size: int) -> int:
 class _NpyRows:
     """The rows of an uncompressed local file."""
 
-    def __init__(self, format: _Arrays, file: DataFile, members: Mapping[str, _StoredArray]) -> None:
+    def __init__(self, format: _NumpyFormat, file: DataFile, members: Mapping[str, _StoredArray]) -> None:
         self.file = file
         self.length = next(iter(members.values())).shape[0]
         self.nbytes = sum(member.nbytes for member in members.values())
@@ -453,7 +450,7 @@ class JoinedArrays(NamedTuple):
             elif isinstance(array, np.ndarray) and array.dtype != dtype.base:
                 array = exact.converted(array, dtype.base)
             fields[name] = array
-        return Weighed(fields, stored)
+        return WeightedColumns(fields, stored)
 
 
 class MappedFile:

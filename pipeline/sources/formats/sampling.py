@@ -14,8 +14,7 @@ from pipeline.definition.context import Context
 from pipeline.errors import DataError
 from pipeline.sources.filesystem.data_file import DataFile
 from pipeline.sources.filesystem.requests import ahead
-from pipeline.sources.formats.tables import NeedsOption
-from pipeline.sources.reading.format import Cursor, Format
+from pipeline.sources.reading.format import Cursor, Format, NeedsOption
 
 T = TypeVar("T")
 
@@ -54,14 +53,15 @@ def look_into(
             yield from outcome.result()
 
 
-def sampled_files(files: Sequence[DataFile]) -> Sequence[DataFile]:
-    """A few evenly spaced files, which begin with the first."""
-    return files[:: -(-len(files) // (_REMOTE_FILES if files[0].filesystem else _LOCAL_FILES))]
+def evenly_spaced(files: Sequence[DataFile], most: int | None = None) -> Sequence[DataFile]:
+    """At most `most` files from all over the list, starting with the first; by default, fewer if remote."""
+    most = most or (_REMOTE_FILES if files[0].filesystem else _LOCAL_FILES)
+    return files[:: -(-len(files) // most)]
 
 
 def sampled_schema(format: Format, files: Sequence[DataFile], records: int = 10_000) -> Schema:
     """Names the fields that some, but not all, of the first records of a few files have a value in."""
-    chosen, items = sampled_files(files), []
+    chosen, items = evenly_spaced(files), []
     for file in chosen:
         pieces = format.read(file, Cursor(), _SAMPLED_BYTES // len(chosen))
         # Reading meets a fault again, in its place among the records.

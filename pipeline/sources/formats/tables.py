@@ -14,8 +14,9 @@ import numpy as np
 from pipeline.data import exact
 from pipeline.data.columns import Columns
 from pipeline.data.keys import Index
-from pipeline.errors import DataError, did_you_mean
+from pipeline.errors import did_you_mean
 from pipeline.sources.file_source import FileSource
+from pipeline.sources.reading.format import NeedsOption
 
 MAX_COLUMNS = 100_000
 _HINTED_NAMES = 2000
@@ -37,14 +38,6 @@ class TableSource(FileSource):
         for field, names in (self.stack or {}).items():
             if not names:
                 raise self.refuse(f'stack gives no columns for "{field}"', "stack")
-
-
-class NeedsOption(DataError):
-    """A file cannot be read until `option` is set, or set otherwise."""
-
-    def __init__(self, message: str, option: str) -> None:
-        super().__init__(message)
-        self.option = option
 
 
 class NoSuchColumn(NeedsOption):
@@ -111,8 +104,8 @@ class Fields:
         for field, patterns in (self.stack or {}).items():
             planned = set(plan[field])
             for pattern in [pattern for pattern in _listed(patterns) if pattern not in planned]:
-                here, elsewhere = _matches(pattern, names, hidden), _matches(pattern, planned, hidden)
-                for name in sorted(set(here) ^ set(elsewhere))[:1]:
+                in_file = set(_matches(pattern, names, hidden))
+                for name in sorted(in_file.symmetric_difference(_matches(pattern, planned, hidden)))[:1]:
                     raise NoSuchColumn(
                         f'"{pattern}" in stack matches column "{name}", which only some of the files have; '
                         "list the columns by name, and one that a file lacks is missing there",
@@ -163,10 +156,10 @@ def _stacked(leaves: list[Any], nullable: bool) -> Any:
     others = (leaf for leaf in leaves if leaf.dtype != dtype)
     if dtype is not None and not any(exact.misfits(leaf, dtype).any() for leaf in others):
         matrix: Any = np.ascontiguousarray(np.array(leaves, dtype).T)
-        if gaps := any(type(leaf) is not np.ndarray for leaf in leaves):
+        if nulls := any(type(leaf) is not np.ndarray for leaf in leaves):
             matrix = np.ma.MaskedArray(matrix, np.array(list(map(np.ma.getmaskarray, leaves))).T.copy())
         matrix = _with_nan(matrix, nullable)
-        if matrix.dtype.kind != "O" and (nullable or not gaps or dtype.kind == "f"):
+        if matrix.dtype.kind != "O" and (nullable or not nulls or dtype.kind == "f"):
             return matrix
     rows = map(exact.from_cells, zip(*map(exact.cells, leaves), strict=True))
     return exact.objects([_with_nan(row, nullable) for row in rows])
@@ -178,7 +171,7 @@ def _with_nan(values: Any, nullable: bool) -> Any:
     return exact.nan_filled(values) if nullable and values.dtype.kind in "biu" else exact.filled(values)
 
 
-class Weighed(Columns):
+class WeightedColumns(Columns):
     """A piece's items, which count as the memory of `weight`: the same rows as their file stores them.
 
     The windows of a streamed shuffle go by that memory. If a filled, widened or hidden column changed it, a
@@ -197,4 +190,4 @@ class Weighed(Columns):
 
     def take(self, index: Index) -> Columns:
         taken = super().take(index)
-        return Weighed(taken.tree, self._weight.take(index)) if isinstance(index, range) else taken
+        return WeightedColumns(taken.tree, self._weight.take(index)) if isinstance(index, range) else taken

@@ -12,17 +12,24 @@ from pipeline.definition.context import Context
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.filesystem.data_file import DataFile
-from pipeline.sources.formats.lines import Coding, Encoding, LineFormat, LineRun, check_encoding, read_runs
+from pipeline.sources.formats.lines import (
+    Encoding,
+    FileEncoding,
+    LineFormat,
+    LineRun,
+    check_encoding,
+    read_runs,
+)
 from pipeline.sources.reading.format import Cursor, Format, Piece
 
 
 @dataclasses.dataclass(frozen=True)
-class Lines(LineFormat):
+class TextFormat(LineFormat):
     """A record on each line. A subclass gives `piece` to make something else of them than text."""
 
     keep_blank: bool = False
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[FileEncoding, Generator[LineRun]]:
         coding = self.encoding.of(file)
         blank = b"" if self.keep_blank else b" \t\r\n"
         return coding, read_runs(file, coding, start, size, blank=blank, patience=self.patience)
@@ -66,4 +73,4 @@ class TextSource(EncodedSource, kind="text"):
     skip_blank: bool = False
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        return Lines(Encoding(self.encoding, files), context.shuffle, keep_blank=not self.skip_blank)
+        return TextFormat(Encoding(self.encoding, files), context.shuffle, keep_blank=not self.skip_blank)

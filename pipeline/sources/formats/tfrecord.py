@@ -17,7 +17,7 @@ from pipeline.formats.framing import FramingError, RecordReader
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource
 from pipeline.sources.filesystem.data_file import ByteStream, DataFile
-from pipeline.sources.formats.sampling import sampled_files, sampled_schema
+from pipeline.sources.formats.sampling import evenly_spaced, sampled_schema
 from pipeline.sources.reading.format import Cursor, Format, RecordFormat
 
 _SURVEY_RECORDS = 2048
@@ -47,14 +47,14 @@ class TFRecordSource(FileSource, kind="tfrecord"):
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         if self.raw:
-            return _Records()
+            return _TFRecordFormat()
         longest = _longest(files)
         # A feature that has only been seen empty is no single value either.
         lists = {*(self.lists or ()), *(name for name, length in longest.items() if length not in (1, None))}
         return _ExampleFormat(self.fields, frozenset(lists), frozenset(longest))
 
 
-class _Records(RecordFormat):
+class _TFRecordFormat(RecordFormat):
     def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
         reader = RecordReader(types.SimpleNamespace(read=stream.read1), offset=start.offset, index=start.row)
         while True:
@@ -74,7 +74,7 @@ class _Records(RecordFormat):
 
 
 @dataclasses.dataclass
-class _ExampleFormat(_Records):
+class _ExampleFormat(_TFRecordFormat):
     """`known` are the features that the first records have."""
 
     fields: Sequence[str] | None
@@ -102,7 +102,7 @@ class _ExampleFormat(_Records):
 def _longest(files: Sequence[DataFile]) -> dict[str, int | None]:
     """The most values of each feature in the first records of a few files; `None` if it has no list."""
     longest: dict[str, int | None] = {}
-    chosen = sampled_files(files)
+    chosen = evenly_spaced(files)
     for file in chosen:
         share = 1 if file is chosen[0] else len(chosen)
         for features in _first_features(file, _SURVEY_RECORDS // share, _SURVEY_BYTES // share):
@@ -116,7 +116,7 @@ def _longest(files: Sequence[DataFile]) -> dict[str, int | None]:
 def _first_features(file: DataFile, records: int, size: int) -> Iterator[dict[str, Any]]:
     # A bad record is reported when it is read in its turn.
     with contextlib.suppress(DataError), file.open() as stream:
-        for count, (record, offset) in enumerate(_Records().records(stream, Cursor()), 1):
+        for count, (record, offset) in enumerate(_TFRecordFormat().records(stream, Cursor()), 1):
             with contextlib.suppress(DataError):
                 if not isinstance(record, DataError):
                     yield read_features(record)[0]

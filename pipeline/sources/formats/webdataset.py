@@ -64,18 +64,22 @@ class WebDatasetSource(FileSource, kind="webdataset"):
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         # With `fields`, a sample that was grouped wrongly lacks one. A stored run keeps its samples.
         began_with_1 = context.order_version == 1
-        review = None if self.fields is not None or began_with_1 else Review.survey(files[0], self.key_ends)
-        return _Samples(self.fields, self.decode, self.key_ends == "last_dot", began_with_1, review)
+        grouping = (
+            None if self.fields is not None or began_with_1 else GroupingCheck.survey(files[0], self.key_ends)
+        )
+        return _WebDatasetFormat(
+            self.fields, self.decode, self.key_ends == "last_dot", began_with_1, grouping
+        )
 
 
 @dataclasses.dataclass
-class _Samples(RecordFormat):
+class _WebDatasetFormat(RecordFormat):
     container = "tar"
     fields: Sequence[str] | None
     decoding: bool
     last_dot: bool
     keeps_notes: bool
-    review: Review | None
+    grouping: GroupingCheck | None
 
     def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
         reader = TarReader(stream, start.offset, stream.skip if stream.rereads else None)
@@ -117,8 +121,8 @@ class _Samples(RecordFormat):
             return DataError(problem)
         for name, place in later.items():
             sample[name] = stream.reread(*place)
-        if self.review and (fields := sample.keys() - {KEY_FIELD}) != self.review.usual:
-            self.review.check(stream.stored.file, sample[KEY_FIELD], fields)
+        if self.grouping and (fields := sample.keys() - {KEY_FIELD}) != self.grouping.usual:
+            self.grouping.check(stream.stored.file, sample[KEY_FIELD], fields)
         for name in self.fields or ():
             if name not in sample:
                 return DataError(
@@ -185,7 +189,7 @@ def _samples(stream: ByteStream, last_dot: bool) -> Iterator[Sample]:
             yield key, frozenset(field for _, field, _ in group)
 
 
-class _Order:
+class _AdjacencyCheck:
     """Refuses an archive in which the members of one sample lie apart."""
 
     def __init__(self, file: DataFile) -> None:
@@ -224,7 +228,7 @@ class _Order:
 
 
 @dataclasses.dataclass
-class Review:
+class GroupingCheck:
     """Refuses samples that may have been grouped wrongly. A sample like those of the survey costs nothing.
 
     `usual` are the fields of most samples, and `parts` the words between two dots, such as `left` in
@@ -234,35 +238,35 @@ class Review:
     last_dot: bool
     parts: frozenset[str] | None
     usual: frozenset[str] = frozenset()
-    _orders: dict[str, _Order | None] = dataclasses.field(default_factory=dict)
+    _orders: dict[str, _AdjacencyCheck | None] = dataclasses.field(default_factory=dict)
     _halves: dict[tuple[str, bool], tuple[str, str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def survey(cls, file: DataFile, key_ends: str | None) -> Review:
+    def survey(cls, file: DataFile, key_ends: str | None) -> GroupingCheck:
         """Looks at the start of the first archive."""
-        review = cls(key_ends == "last_dot", None if key_ends else frozenset())
+        grouping = cls(key_ends == "last_dot", None if key_ends else frozenset())
         if file.pipe:
-            return review
-        order, kinds = _Order(file), collections.Counter[frozenset[str]]()
+            return grouping
+        order, kinds = _AdjacencyCheck(file), collections.Counter[frozenset[str]]()
         with contextlib.suppress(DataError), file.open(container="tar") as stream:
             # Lone members may be the first of several runs, one for each suffix.
             cheap = stream.plain and file.filesystem is None
             farthest = (file.size or 0) if cheap else 8 * _SURVEY_BYTES
-            for count, (key, fields) in enumerate(_samples(stream, review.last_dot), 1):
+            for count, (key, fields) in enumerate(_samples(stream, grouping.last_dot), 1):
                 order.add(key, fields)
-                review._compare(file, key, fields)
+                grouping._compare(file, key, fields)
                 kinds[fields] += 1
                 limit = farthest if len(fields) == 1 else _SURVEY_BYTES
                 if count >= _SURVEY_SAMPLES or (count > 2 and stream.tell() > limit):
                     break
-        if review.parts is not None:
+        if grouping.parts is not None:
             counts = collections.Counter[str]()
             for fields, count in kinds.items():
                 counts.update(dict.fromkeys(_by_part(fields), count))
-            review.parts = frozenset(p for p, count in counts.items() if count > 1 and not p[:1].isdigit())
+            grouping.parts = frozenset(p for p, count in counts.items() if count > 1 and not p[:1].isdigit())
         usual = max(kinds, key=lambda fields: (kinds[fields], len(fields)), default=frozenset())
-        review.usual = frozenset() if review._doubtful(usual) else usual
-        return review
+        grouping.usual = frozenset() if grouping._doubtful(usual) else usual
+        return grouping
 
     def check(self, file: DataFile, key: str, fields: Collection[str]) -> None:
         """For a sample whose fields are not the `usual` ones."""
@@ -273,10 +277,10 @@ class Review:
             )
         self._compare(file, key, fields)
         if file.pipe:
-            order = self._orders[file.path] = self._orders.get(file.path) or _Order(file)
+            order = self._orders[file.path] = self._orders.get(file.path) or _AdjacencyCheck(file)
             order.add(key, frozenset(fields))
         elif file.path not in self._orders and not (self.usual and self.usual.issubset(fields)):
-            order = _Order(file)
+            order = _AdjacencyCheck(file)
             with contextlib.suppress(DataError), file.open(container="tar") as stream:
                 for sample in _samples(stream, self.last_dot):
                     order.add(*sample)

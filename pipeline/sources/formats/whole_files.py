@@ -17,17 +17,17 @@ from pipeline.definition.nodes import Reader
 from pipeline.definition.options import Role, Size
 from pipeline.errors import DataError
 from pipeline.registry import register
-from pipeline.sources.file_source import Located
+from pipeline.sources.file_source import PathSource
 from pipeline.sources.filesystem.data_file import DataFile
 from pipeline.sources.filesystem.requests import REQUESTS, ahead
 from pipeline.sources.filesystem.versions import FileChanged
 from pipeline.sources.indexed import BLOCK_BYTES, IndexedReader
 from pipeline.sources.reading.remote_read import (
+    ClusterWorkers,
     Delegable,
     Loader,
     Unread,
     Unreadable,
-    Workers,
     require_folder,
     visible,
 )
@@ -37,7 +37,7 @@ _FETCH_SECONDS = 0.02
 
 
 @register
-class Files(Located, kind="files"):
+class Files(PathSource, kind="files"):
     """`{"path": ..., "data": bytes}` for each file, as it is stored. `shuffle` permutes all of them.
 
     `requests` is how many remote files are fetched at once.
@@ -122,7 +122,7 @@ class _FilesReader(IndexedReader, Delegable):
         self._files = files
         self._delegated = False
 
-    def delegate(self, workers: Workers) -> Loader | None:
+    def delegate(self, workers: ClusterWorkers) -> Loader | None:
         self._delegated = visible(self._files[0], workers)
         return _load if self._delegated else None
 

@@ -15,12 +15,12 @@ from pipeline.checkpoint.fingerprint.code import Code
 from pipeline.data import columns, trees
 from pipeline.data.chunk import Block
 from pipeline.data.columns import Columns, Data
-from pipeline.data.copies import IMMUTABLE, copy_item, derives, detach
+from pipeline.data.copies import derives, detach
 from pipeline.data.keys import Index, Keys, RowKeys, as_array, pick
 from pipeline.data.schema import Schema
 from pipeline.definition.context import Context
 from pipeline.errors import DefinitionError, StageError, describe_exception
-from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader
+from pipeline.sources.indexed import BLOCK_SECONDS, IndexedReader, unshared
 from pipeline.sources.objects.adapters import set_epoch, without_table
 
 _SAMPLED = 8
@@ -84,9 +84,7 @@ class _RangeReader(_SequenceReader):
 
 class _ListReader(_SequenceReader):
     def _take(self, index: Index, epoch: int) -> Data:
-        rows = columns.rows_of(columns.take(self.items, index))
-        # A function that changes an item in place must not change it for the next epoch too.
-        return rows if IMMUTABLE.issuperset(map(type, rows)) else [copy_item(row) for row in rows]
+        return unshared(columns.rows_of(columns.take(self.items, index)))
 
 
 class _ColumnsReader(_SequenceReader):
@@ -101,9 +99,7 @@ class _ColumnsReader(_SequenceReader):
         return Schema(nullable=_masked(self.items.tree))
 
     def _take(self, index: Index, epoch: int) -> Data:
-        # An array index copies, so that a function which changes a batch in place leaves the source alone.
-        taken = self.items.take(as_array(index))
-        return Columns(trees.map_leaves(_with_own_cells, taken.tree), len(taken))
+        return unshared(self.items.take(as_array(index)))
 
 
 def _masked(tree: Any) -> Any:
@@ -111,10 +107,6 @@ def _masked(tree: Any) -> Any:
     if fields is None:
         return np.dtype((tree.dtype, tree.shape[1:])) if np.ma.isMaskedArray(tree) else None
     return {name: found for name, field in fields.items() if (found := _masked(field)) is not None} or None
-
-
-def _with_own_cells(column: Any) -> Any:
-    return copy_item(column) if column.dtype.hasobject else column
 
 
 def _as_columns(value: Any, path: str) -> Any:

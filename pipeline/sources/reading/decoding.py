@@ -10,12 +10,12 @@ from pipeline.data.chunk import Block
 from pipeline.data.keys import Key
 from pipeline.definition.context import Context
 from pipeline.errors import DataError
-from pipeline.sources.reading.format import Fault, Format, Piece
+from pipeline.sources.reading.format import BadRecord, Format, Piece
 from pipeline.sources.reading.parts import Part
 from pipeline.sources.reading.remote_read import UnreadRecords
 
 
-def reject(context: Context, part: Part, fault: Fault, epoch: int) -> None:
+def reject(context: Context, part: Part, fault: BadRecord, epoch: int) -> None:
     key = Key(context.name, fault.row, epoch, part.file.name, part.number, line=fault.line)
     context.reject(DataError(fault.message, key=key))
 

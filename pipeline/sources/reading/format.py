@@ -28,7 +28,7 @@ class Cursor(NamedTuple):
     line: int = 0
 
 
-class Fault(NamedTuple):
+class BadRecord(NamedTuple):
     """A record that cannot be read. It has a row like any other, and `max_errors` decides what happens."""
 
     row: int
@@ -47,8 +47,16 @@ class Piece(NamedTuple):
     rows: Index
     after: Cursor
     lines: Index | None = None
-    faults: Sequence[Fault] = ()
+    faults: Sequence[BadRecord] = ()
     notes: Sequence[str] = ()
+
+
+class NeedsOption(DataError):
+    """A file cannot be read until `option` is set, or set otherwise."""
+
+    def __init__(self, message: str, option: str) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 class Format:
@@ -79,11 +87,11 @@ class Format:
         """
         raise NotImplementedError
 
-    def resumable(self, file: DataFile) -> bool:
-        """Whether a `visit` for each piece costs little more than one `read` of them all."""
+    def reopens_cheaply(self, file: DataFile) -> bool:
+        """Whether a `read_one` for each piece costs little more than one `read` of them all."""
         return file.filesystem is None and file.pipe is None and self.seeks(file)
 
-    def visit(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+    def read_one(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         """As `read`, for a caller that wants only the first piece."""
         return self.read(file, start, size)
 
@@ -134,14 +142,14 @@ class RecordFormat(Format):
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
         data: list[Any] = []
         rows: list[int] = []
-        faults: list[Fault] = []
+        faults: list[BadRecord] = []
         offset, row, _ = start
         failure = None
         with file.open(offset, self.container) as stream:
             try:
                 for record, offset in self.records(stream, start):
                     if isinstance(record, DataError):
-                        faults.append(Fault(row, record.message))
+                        faults.append(BadRecord(row, record.message))
                     else:
                         data.append(record)
                         rows.append(row)

@@ -14,7 +14,7 @@ from pipeline.data import columns
 from pipeline.data.keys import as_array, pick
 from pipeline.errors import DataError
 from pipeline.sources.filesystem.data_file import DataFile, Interrupted
-from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
+from pipeline.sources.reading.format import BadRecord, Cursor, Format, Piece
 
 END = Cursor(-1)
 
@@ -29,7 +29,7 @@ class Part(NamedTuple):
     stop: int | None = None
 
     def read(
-        self, format: Format, size: int, start: Cursor | None = None, brief: bool = False
+        self, format: Format, size: int, start: Cursor | None = None, only_first: bool = False
     ) -> Generator[Piece]:
         """Its pieces, from `start` if that is given. A piece whose `after` is `END` is the last.
 
@@ -39,7 +39,7 @@ class Part(NamedTuple):
         if cursor == END:
             return
         try:
-            read = format.visit if brief else format.read
+            read = format.read_one if only_first else format.read
             with contextlib.closing(verified(self.file, read(self.file, cursor, size))) as pieces:
                 for piece in pieces:
                     cursor = piece.after
@@ -51,19 +51,19 @@ class Part(NamedTuple):
             return
         except DataError as error:
             line = cursor.line + 1 if cursor.line else None
-            yield Piece([], range(0), END, None, [Fault(cursor.row, error.message, line)])
+            yield Piece([], range(0), END, None, [BadRecord(cursor.row, error.message, line)])
 
-    def sip(self, format: Format, size: int, start: Cursor | None) -> Generator[list[Piece]]:
+    def read_singly(self, format: Format, size: int, start: Cursor | None) -> Generator[list[Piece]]:
         """As `read`, but each piece comes in a list, and emptying that lets go of it.
 
         Where the format allows, nothing else is held between pieces either, not even an open file.
         """
-        brief = False
+        only_first = False
         with contextlib.suppress(DataError):
-            brief = format.resumable(self.file)
+            only_first = format.reopens_cheaply(self.file)
         while True:
-            with contextlib.closing(self.read(format, size, start, brief)) as pieces:
-                if not brief:
+            with contextlib.closing(self.read(format, size, start, only_first)) as pieces:
+                if not only_first:
                     yield from ([piece] for piece in pieces)
                     return
                 held = list(itertools.islice(pieces, 1))
@@ -112,8 +112,8 @@ def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[]
     if len(cursors) == 1:
         return [part]
     rows = cursors[-1].row
-    if wanted > 1 and format.indexed and format.resumable(part.file):
-        # Finer parts add up to more equal stretches, whose lanes then end together.
+    if wanted > 1 and format.indexed and format.reopens_cheaply(part.file):
+        # Finer parts add up to more equal stretches, whose stripes then end together.
         wanted = max(wanted, min(8 * wanted, part.size // (2 * size)))
     starts = []
     for start, stop in itertools.pairwise(cursors):
@@ -129,7 +129,7 @@ def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[]
     ]
 
 
-def deal(parts: Sequence[Part], index: int, count: int) -> list[Part] | None:
+def assign_shards(parts: Sequence[Part], index: int, count: int) -> list[Part] | None:
     """Shard `index`'s parts, or `None` if the shards' sizes would differ by more than a twentieth."""
     loads = [(0, shard) for shard in range(count)]
     mine = []

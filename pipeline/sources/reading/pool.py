@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -14,13 +13,12 @@ from pipeline.data.chunk import Block
 from pipeline.data.columns import Columns, Data
 from pipeline.data.keys import Index, Key, Keys, as_array, hash_rows, pick
 from pipeline.definition.context import Context
-from pipeline.sources.indexed import IndexedReader
+from pipeline.sources.indexed import IndexedReader, unshared
 from pipeline.sources.reading.decoding import decoded
 from pipeline.sources.reading.format import Format, Piece
 from pipeline.sources.reading.parts import Part
 from runners import size_of
 
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _COLUMNS_A_BLOCK = 128
 
 _CACHED_BYTES = 1 << 18
@@ -71,7 +69,7 @@ class PoolKeys(Keys):
         return PoolKeys(self.source, self.epoch, origins, starts, np.argsort(order))
 
 
-class Pool:
+class RecordPool:
     """The records of many pieces, laid end to end. It empties the list that it is made from."""
 
     def __init__(self, pieces: list[tuple[Part, Piece]]) -> None:
@@ -83,21 +81,21 @@ class Pool:
         tables = (part.tree for part in parts[:1] if isinstance(part, Columns))
         self.width = sum(1 for tree in tables for _ in trees.leaves(tree))
         self.nbytes = sum(map(size_of, parts))
-        self._data = Packed.of(parts) or columns.join(parts)
+        self._data = PackedTable.of(parts) or columns.join(parts)
 
     def __len__(self) -> int:
         return len(self._data)
 
     def take(self, index: Index, source: str, epoch: int) -> tuple[Data, Keys]:
         held, places = self._data, as_array(index)
-        data = held.take(places) if isinstance(held, Packed) else columns.take(held, places)
+        data = held.take(places) if isinstance(held, PackedTable) else columns.take(held, places)
         return data, PoolKeys(source, epoch, self._origins, self._starts, index)
 
 
 class PoolReader(IndexedReader):
     """Serves a pool for many epochs. No item shares memory with it, so functions may change their input."""
 
-    def __init__(self, context: Context, format: Format, pool: Pool) -> None:
+    def __init__(self, context: Context, format: Format, pool: RecordPool) -> None:
         super().__init__(context, len(pool))
         self._format = format
         self._pool = pool
@@ -106,21 +104,13 @@ class PoolReader(IndexedReader):
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
         data, keys = self._pool.take(index, self.context.name, epoch)
-        if isinstance(data, Columns):
-            return Columns(trees.map_leaves(_unshared, data.tree), len(data)), keys
         if not self._format.raw:
-            return copy.deepcopy(data), keys
+            return unshared(data), keys
         first = next(decoded(self._format, Block(data, keys, int), self.context))
         return first.data, first.keys
 
 
-def _unshared(leaf: Any) -> Any:
-    if leaf.dtype.kind != "O" or _IMMUTABLE.issuperset(map(type, leaf.ravel().tolist())):
-        return leaf
-    return copy.deepcopy(leaf)
-
-
-class Packed:
+class PackedTable:
     """Numeric columns of one dtype lie side by side, so a row costs one cache miss, not one a column."""
 
     def __init__(self, layout: Any, parts: list[dict[str, Any]], lengths: list[int]) -> None:
@@ -141,7 +131,7 @@ class Packed:
         }
 
     @classmethod
-    def of(cls, parts: list[Data]) -> Packed | None:
+    def of(cls, parts: list[Data]) -> PackedTable | None:
         """`parts` as one table, emptying the list; `None` unless they are tables with the same fields."""
         tables = [part for part in parts if isinstance(part, Columns)]
         if not tables or len(tables) < len(parts):

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import dataclasses
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pipeline.data import columns
 from pipeline.data.columns import Columns
+from pipeline.data.copies import copy_item
 from pipeline.data.keys import Index, as_array, pick
 from pipeline.definition.context import Context
 from pipeline.errors import DataError, StageError
@@ -39,7 +39,7 @@ _SCANNED_AHEAD = 256
 _KEPT_PIECES = 4
 
 
-class Workers(Protocol):
+class ClusterWorkers(Protocol):
     """The workers of the stages that follow a source."""
 
     @property
@@ -69,12 +69,12 @@ class Unreadable(NamedTuple):
 class Delegable:
     """A reader that can leave the reading to others."""
 
-    def delegate(self, workers: Workers) -> Loader | None:
+    def delegate(self, workers: ClusterWorkers) -> Loader | None:
         """From now on yield `Unread` items, and return their loader; or return `None`, and read as before."""
         raise NotImplementedError
 
 
-def visible(file: DataFile, workers: Workers, format: Format | None = None) -> bool:
+def visible(file: DataFile, workers: ClusterWorkers, format: Format | None = None) -> bool:
     """Whether a worker finds the same file under the same path, and can be sent its `format`."""
     for _ in range(_TRIES):
         try:
@@ -165,10 +165,12 @@ def _undecodable(format: Format, piece: Piece) -> Iterator[tuple[int, str]]:
             yield i, error.message
 
 
-class Scanned(Format):
+class RemoteScan(Format):
     """`format`, for one pass through `parts` in order, with workers scanning a few parts ahead."""
 
-    def __init__(self, format: Format, parts: Sequence[Part], workers: Workers, context: Context) -> None:
+    def __init__(
+        self, format: Format, parts: Sequence[Part], workers: ClusterWorkers, context: Context
+    ) -> None:
         self.raw, self._format = format.raw, format
         self._parts, self._workers, self._context = iter(parts), workers, context
         self._scans: collections.deque[Queue[Piece | None]] = collections.deque()
@@ -243,7 +245,7 @@ class RecordLoader:
         if self._format.raw:
             return list(map(self._format.decode, columns.rows_of(data)))
         # Functions may change their input, and the piece may serve a retry or another epoch.
-        return columns.rows_of(pickle.loads(pickle.dumps(data, protocol=4)))
+        return [copy_item(row) for row in columns.rows_of(data)]
 
     def _piece(self, origin: _PieceLocation) -> Piece:
         path = origin.file.path

@@ -1,4 +1,4 @@
-"""Reading parts in bounded memory: in order, or through several lanes that are mixed in a window."""
+"""Reading parts in bounded memory: in order, or through several stripes that are mixed in a window."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ from pipeline.definition.context import Context
 from pipeline.sources.reading.decoding import decoded, reject, report, sliced
 from pipeline.sources.reading.format import Cursor, Format, Piece
 from pipeline.sources.reading.parts import END, Part, split
-from pipeline.sources.reading.pool import Pool
+from pipeline.sources.reading.pool import RecordPool
 from runners import size_of
 
-LANES = 16
+STRIPES = 16
 _BLOCK_BYTES = 1 << 20
 _READERS_BYTES = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
-class Streaming:
+class StreamedRead:
     """One shard's way through `parts`, read `size` bytes at a time.
 
     `turn` is `(index, count)` if all shards read the same parts and take records in turn, else `(0, 1)`.
@@ -78,18 +78,20 @@ class Streaming:
         index, count = self.turn
         return range(passed + (index - before - passed) % count, length, count)
 
-    def mixed(self, epoch: int, state: Any) -> Generator[Block]:
-        """A state is the lanes' places before a window, the records before it, and those passed in it."""
+    def shuffled(self, epoch: int, state: Any) -> Generator[Block]:
+        """A state is the stripes' places before a window, the records before it, and those passed in it."""
         context = self.context
-        stretches = self._stretches(epoch)
+        stretches = self._stripe_parts(epoch)
         places, before, passed = state or ([[0, 0, None]] * len(stretches), 0, 0)
-        lanes = [self._lane(parts, place, epoch) for parts, place in zip(stretches, places, strict=True)]
+        stripes = [
+            self._read_stripe(parts, place, epoch) for parts, place in zip(stretches, places, strict=True)
+        ]
         with contextlib.ExitStack() as cleanup:
-            for lane in lanes:
-                cleanup.callback(lane.close)
+            for stripe in stripes:
+                cleanup.callback(stripe.close)
             while any(places):
                 began, places = places, list(places)
-                pool = Pool(self._fill(lanes, places, epoch))
+                pool = RecordPool(self._fill_window(stripes, places, epoch))
                 order = stable(context.seed, "window", epoch, before, *self._salt()).permutation(len(pool))
                 mine = self._mine(before, passed, len(pool))
                 step = min(8192, 1 + _BLOCK_BYTES * len(pool) // max(1, pool.nbytes))
@@ -105,20 +107,20 @@ class Streaming:
         """Shards that take turns must agree on the order, and the others should not."""
         return () if self.turn[1] > 1 else self.context.shard
 
-    def _stretches(self, epoch: int) -> list[list[Part]]:
-        """Each lane gets an equal stretch of the data, so that every window samples all of a sorted file."""
+    def _stripe_parts(self, epoch: int) -> list[list[Part]]:
+        """The parts of each stripe. Stripes are equal in size, so a window samples all of a sorted file."""
         random = stable(self.context.seed, "parts", epoch, *self._salt())
         first = random.randint(len(self.parts))
         parts = [*self.parts[first:], *self.parts[:first]]
         total, done = sum([part.size for part in parts]), 0
-        lanes = max(2, min(LANES, _READERS_BYTES // max(1, self.format.reader_bytes)))
-        stretches: list[list[Part]] = [[] for _ in range(lanes)]
+        stripes = max(2, min(STRIPES, _READERS_BYTES // max(1, self.format.reader_bytes)))
+        stretches: list[list[Part]] = [[] for _ in range(stripes)]
         for part in parts:
-            stretches[(2 * done + part.size) * lanes // (2 * total)].append(part)
+            stretches[(2 * done + part.size) * stripes // (2 * total)].append(part)
             done += part.size
         return [[stretch[i] for i in random.permutation(len(stretch))] for stretch in stretches if stretch]
 
-    def _lane(self, parts: list[Part], place: Any, epoch: int) -> Generator[tuple[Part, Piece, Any]]:
+    def _read_stripe(self, parts: list[Part], place: Any, epoch: int) -> Generator[tuple[Part, Piece, Any]]:
         first, first_inner, cursor = place
         for outer in range(first, len(parts)):
             inside = [parts[outer]]
@@ -128,7 +130,7 @@ class Streaming:
                 inside = [inside[i] for i in order]
             for inner in range(first_inner, len(inside)):
                 with contextlib.closing(
-                    inside[inner].sip(self.format, self.size, cursor and Cursor(*cursor))
+                    inside[inner].read_singly(self.format, self.size, cursor and Cursor(*cursor))
                 ) as pieces:
                     for held in pieces:
                         after = held[0].after
@@ -137,24 +139,24 @@ class Streaming:
                 cursor = None
             first_inner = 0
 
-    def _fill(
-        self, lanes: Sequence[Generator[Any]], places: list[Any], epoch: int
+    def _fill_window(
+        self, stripes: Sequence[Generator[Any]], places: list[Any], epoch: int
     ) -> list[tuple[Part, Piece]]:
-        """The pieces of one window. `places` is moved on, to `None` for a lane that has ended."""
+        """The pieces of one window. `places` is moved on, to `None` for a stripe that has ended."""
         pieces: list[tuple[Part, Piece]] = []
         held = 0
         while live := len(places) - places.count(None):
             usual = held // max(1, len(pieces))
-            # The spare quarter takes in what the last few lanes have left, which would not mix on its own.
-            room = max(self.size * LANES, usual * len(lanes)) * 5 // 4
+            # The spare quarter takes in what the last few stripes have left, which would not mix on its own.
+            room = max(self.size * STRIPES, usual * len(stripes)) * 5 // 4
             if held + live * usual > room:
                 break
-            for i, lane in enumerate(lanes):
+            for i, stripe in enumerate(stripes):
                 self.context.check()
                 if places[i] is None:
                     continue
                 places[i] = None
-                for part, piece, place in itertools.islice(lane, 1):
+                for part, piece, place in itertools.islice(stripe, 1):
                     places[i] = place
                     report(self.context, part, piece, epoch)
                     pieces.append((part, piece))

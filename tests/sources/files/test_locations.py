@@ -117,7 +117,10 @@ def test_a_list_of_files_takes_little_more_than_their_paths(tmp_path, pattern):
     paths = [tmp_path / f"{n}.txt" for n in range(count)]
     for path in paths:
         path.touch()
-    source, context = sources.files(tmp_path / pattern), types.SimpleNamespace(check=lambda: None)
+    source, context = (
+        sources.files(tmp_path / pattern),
+        types.SimpleNamespace(order_version=2, check=lambda: None),
+    )
     tracemalloc.start()
     try:
         assert len(source.find(context)) == count

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import DefinitionError, Pipeline, StageError, sources
-from pipeline.sources.file_source import LANE_BYTES
+from pipeline.sources.file_source import STRIPE_BYTES
 from pipeline.sources.formats.arrow import dataset, ipc, parquet, parquet_memory
 
 ROWS, LIMIT = 3000, 1 << 20
@@ -51,7 +51,7 @@ def test_pieces_are_bounded_by_their_decoded_size(tmp_path, monkeypatch, read, c
     shuffled = read(source(path, shuffle_bytes=LIMIT), shuffle=True)
     assert sorted(shuffled, key=lambda row: row["n"]) == table.to_pylist()
     largest = max(np.sum(np.asarray(rows) >= ROWS // 2) for rows in lengths) * len(LONG)
-    assert largest <= (LANE_BYTES if options is None else 1.1 * LIMIT)
+    assert largest <= (STRIPE_BYTES if options is None else 1.1 * LIMIT)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])

@@ -160,7 +160,7 @@ def _structs(column: Any, kind: Any) -> Any:
 
 
 def _lists(column: Any, kind: Any) -> Any:
-    """Lists of numbers as arrays, or as lists where they have gaps; `None` for any others, or ragged ones."""
+    """Lists of numbers as arrays, or as lists if they hold nulls. `None` for other or ragged lists."""
     inner, inner_kind = column.flatten(), None if kind is None else kind.value_type
     if is_number(inner.type if kind is None else inner_kind):
         values = to_numpy(inner, inner_kind)
@@ -181,7 +181,7 @@ def _lists(column: Any, kind: Any) -> Any:
 
 
 def _irregular(values: Any) -> Any:
-    """One list, from among some that have gaps or values of another type, as it would be without those."""
+    """One list, from among some that have nulls or values of another type, as it would be without those."""
     if values.dtype.kind == "O" and len(values):
         values = exact.from_cells(exact.cells(values))
     odd = np.ma.is_masked(values) or (values.dtype.kind == "O" and len(values))

@@ -17,20 +17,23 @@ import pyarrow as pa
 from pipeline.data import exact, trees
 from pipeline.data.columns import Columns
 from pipeline.data.schema import Schema
+from pipeline.definition.context import Context
 from pipeline.errors import DataError
 from pipeline.sources.filesystem.data_file import DataFile
 from pipeline.sources.filesystem.requests import retrying
 from pipeline.sources.formats.arrow.arrays import dtype_of, is_list, is_number, plain_type, to_numpy
+from pipeline.sources.formats.sampling import look_into
 from pipeline.sources.formats.tables import (
     MAX_COLUMNS,
     Fields,
-    NeedsOption,
     NoSuchColumn,
-    Weighed,
+    TableSource,
+    WeightedColumns,
     assemble,
     needed,
     refuse_stacking,
 )
+from pipeline.sources.reading.format import NeedsOption
 
 BLOCK_BYTES = 64 << 20
 """The most that a piece may take once it is decoded, unless it is one row."""
@@ -141,11 +144,11 @@ def too_many_columns(name: str) -> NeedsOption:
     )
 
 
-def may_need(fields: Fields) -> Callable[[str], bool]:
+def may_need(source: TableSource) -> Callable[[str], bool]:
     """Tells whether the options can pick a column of some name, whatever other columns there are."""
-    if fields.columns is None:
+    if source.columns is None:
         return lambda _: True
-    groups = (fields.columns, *(fields.stack or {}).values())
+    groups = (source.columns, *(source.stack or {}).values())
     names = {name for group in groups for name in ([group] if isinstance(group, str) else group)}
     patterns = list(filter(glob.has_magic, names))
     return lambda name: name in names or any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
@@ -162,29 +165,35 @@ class JoinedTable:
     plan: Plan
     kinds: dict[str, Any]
     nulls: frozenset[str]
-    constants: tuple[str, ...]
+    partitions: Partitions
+    unread: dict[str, str]
 
     @classmethod
-    def of(
+    def survey(
         cls,
-        headers: Iterable[FileSchema],
-        fields: Fields,
-        constants: Mapping[str, Any],
-        nulls: Collection[str],
+        data_files: Sequence[DataFile],
+        read_schema: Callable[[DataFile], FileSchema],
+        source: TableSource,
+        context: Context,
     ) -> JoinedTable:
-        """`constants` gives their types. Raises `NeedsOption` if the options or the types do not fit."""
+        """Reads every file's schema. Raises `NeedsOption` if the options or the files' types do not fit."""
+        fields = Fields(source.columns, source.stack)
+        partitions = Partitions.of(data_files, source.path)
+        constants = partitions.kinds
+        nulls = set(partitions.nulls)
+        unread: dict[str, str] = {}
         distinct: dict[Any, FileSchema] = {}
-        nulls = set(nulls)
-        for header in headers:
-            nulls.update(header.nulls)
-            form = (
-                header.schema.remove_metadata().serialize().to_pybytes(),
-                tuple(header.empty),
-                header.has_rows,
-            )
-            distinct.setdefault(form, header._replace(nulls=()))
+        with contextlib.closing(look_into(data_files, read_schema, unread, context)) as headers:
+            for header in headers:
+                nulls.update(header.nulls)
+                form = (
+                    header.schema.remove_metadata().serialize().to_pybytes(),
+                    tuple(header.empty),
+                    header.has_rows,
+                )
+                distinct.setdefault(form, header._replace(nulls=()))
         if not distinct:
-            return cls(fields, {}, {}, frozenset(), ())
+            return cls(fields, {}, {}, frozenset(), partitions, unread)
         files = list(distinct.values())
         names = dict.fromkeys(itertools.chain(*(file.schema.names for file in files), constants))
         if len(names) > MAX_COLUMNS:
@@ -196,7 +205,7 @@ class JoinedTable:
         for file in filled:
             nulls.update(_lacking({**constants, **_members(file.schema)}, kinds, ""))
         refuse_stacking(plan, [n for n, kind in kinds.items() if not is_number(kind) and kind != pa.null()])
-        return cls(fields, plan, kinds, frozenset(nulls), tuple(constants))
+        return cls(fields, plan, kinds, frozenset(nulls), partitions, unread)
 
     def schema(self) -> Schema:
         single = {field: self.kinds[field] for field, source in self.plan.items() if isinstance(source, str)}
@@ -236,26 +245,26 @@ class JoinedTable:
     def own_plan(self, schema: Any) -> Plan:
         """The plan that the options make of one file's columns alone, with none of them hidden."""
         try:
-            return self.fields.plan(dict.fromkeys([*schema.names, *self.constants]))
+            return self.fields.plan(dict.fromkeys([*schema.names, *self.partitions.kinds]))
         except NoSuchColumn:
             return self.plan
 
-    def weighed(self, batch: Any, constants: Mapping[str, Any], own_plan: Plan) -> Columns:
+    def weighted(self, batch: Any, constants: Mapping[str, Any], own_plan: Plan) -> Columns:
         """As `columns`, but counting as the memory that the rows have in order version 1."""
         leaves = self._leaves(batch, constants)
         stored = leaves | dict(zip(batch.schema.names, map(_unjoined, batch.columns), strict=True))
         weight = Columns(assemble(own_plan, stored, self.nulls), len(batch))
-        return Weighed(assemble(self.plan, leaves, self.nulls), weight)
+        return WeightedColumns(assemble(self.plan, leaves, self.nulls), weight)
 
 
 def _unjoined(column: Any) -> Any:
-    """A column by itself, with Python's values where a struct or a list has gaps."""
+    """A column by itself, with Python's values where a struct or a list has nulls."""
     if _types.is_struct(column.type) and column.type.num_fields and not column.null_count:
         return {
             field.name: _unjoined(child) for field, child in zip(column.type, column.flatten(), strict=True)
         }
-    gaps = _types.is_struct(column.type) or (is_list(column.type) and column.flatten().null_count)
-    return exact.objects(column.to_pylist()) if gaps else to_numpy(column)
+    nulls = _types.is_struct(column.type) or (is_list(column.type) and column.flatten().null_count)
+    return exact.objects(column.to_pylist()) if nulls else to_numpy(column)
 
 
 def _plan(

@@ -24,14 +24,13 @@ from pipeline.sources.formats.arrow.arrays import row_bytes
 from pipeline.sources.formats.arrow.dataset import (
     FileSchema,
     JoinedTable,
-    Partitions,
     decoding,
     may_need,
     open_seekable,
     too_many_columns,
 )
-from pipeline.sources.formats.sampling import look_into
-from pipeline.sources.formats.tables import MAX_COLUMNS, Fields
+from pipeline.sources.formats.sampling import evenly_spaced
+from pipeline.sources.formats.tables import MAX_COLUMNS, TableSource
 from pipeline.sources.reading.format import Cursor, Format, Piece
 
 _PIECES = 1 << 24
@@ -47,32 +46,28 @@ _NOT_ARROW = "this is not a whole Arrow file: "
 
 
 @dataclasses.dataclass(frozen=True)
-class RecordBatches(Format):
+class IpcFormat(Format):
     """`unread` says why the schemas of some files could not be read, by path."""
 
     table: JoinedTable
-    partitions: Partitions
-    unread: dict[str, str]
     reader_bytes: int = 0
     piece_bytes: int = 0
 
     @classmethod
-    def survey(
-        cls, files: Sequence[DataFile], fields: Fields, given: object, context: Context
-    ) -> RecordBatches:
+    def survey(cls, files: Sequence[DataFile], source: TableSource, context: Context) -> IpcFormat:
         """Reads every file's schema, and the start of a few to see which columns have missing cells.
 
         Raises `NeedsOption` if the options or the files' types do not fit.
         """
-        sampled = {file.path for file in files[:: -(-len(files) // _SAMPLED_FILES)]}
-        partitions, wanted, largest = Partitions.of(files, given), may_need(fields), [0]
-        unread: dict[str, str] = {}
+        sampled = {file.path for file in evenly_spaced(files, _SAMPLED_FILES)}
+        wanted = may_need(source)
+        largest = [0]
 
         def header(file: DataFile) -> FileSchema:
             nulls: set[str] = set()
-            with _opened(file) as (source, schema):
+            with _opened(file) as (opened, schema):
                 room = _SAMPLED_BYTES // len(sampled) if file.path in sampled else 0
-                batches = _batches(file, source, schema, list(filter(wanted, schema.names)), 0)
+                batches = _batches(file, opened, schema, list(filter(wanted, schema.names)), 0)
                 # Reading meets a fault again, in its place among the records.
                 with contextlib.suppress(DataError):
                     while room > 0 and (found := next(batches, None)):
@@ -82,18 +77,17 @@ class RecordBatches(Format):
                         room -= size + 256 * found[1].num_columns
             return FileSchema(file.name, schema, nulls)
 
-        with contextlib.closing(look_into(files, header, unread, context)) as headers:
-            table = JoinedTable.of(headers, fields, *partitions)
-        return cls(table, partitions, unread, max(largest), table.piece_bytes())
+        table = JoinedTable.survey(files, header, source, context)
+        return cls(table, max(largest), table.piece_bytes())
 
     def schema(self, files: Sequence[DataFile]) -> Schema:
         return self.table.schema()
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
-        if file.path in self.unread:
-            raise DataError(self.unread[file.path])
+        if file.path in self.table.unread:
+            raise DataError(self.table.unread[file.path])
         (place, done), row = divmod(start.offset, _PIECES), start.row
-        constants = self.partitions.values(file)
+        constants = self.table.partitions.values(file)
         with _opened(file) as (source, schema):
             for after, batch in _batches(file, source, schema, self.table.stored(schema), place):
                 cuts = _cuts(batch, size)
@@ -105,8 +99,8 @@ class RecordBatches(Format):
                     yield Piece(data, rows, Cursor(offset, row))
                 place, done = after, 0
 
-    def resumable(self, file: DataFile) -> bool:
-        # Each visit would read a whole record batch for one piece of it.
+    def reopens_cheaply(self, file: DataFile) -> bool:
+        # Each read_one would read a whole record batch for one piece of it.
         return False
 
     def seeks(self, file: DataFile) -> bool:

@@ -22,7 +22,6 @@ from pipeline.sources.formats.arrow.dataset import (
     DamagedArrowFile,
     FileSchema,
     JoinedTable,
-    Partitions,
     Plan,
     decoding,
     may_need,
@@ -31,9 +30,9 @@ from pipeline.sources.formats.arrow.dataset import (
 )
 from pipeline.sources.formats.arrow.parquet_memory import safe_rows, stored_memory
 from pipeline.sources.formats.arrow.parquet_pages import Pages, Unreachable, read_rows
-from pipeline.sources.formats.sampling import look_into
-from pipeline.sources.formats.tables import MAX_COLUMNS, Fields, needed
-from pipeline.sources.reading.format import Cursor, Fault, Format, Piece
+from pipeline.sources.formats.sampling import evenly_spaced
+from pipeline.sources.formats.tables import MAX_COLUMNS, TableSource, needed
+from pipeline.sources.reading.format import BadRecord, Cursor, Format, Piece
 
 _BUFFER_BYTES = 1 << 18
 _KEPT_FOOTERS = 32
@@ -191,7 +190,7 @@ class _Walk(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class RowGroups(Format):
+class ParquetFormat(Format):
     """`unread` says why the footers of some files could not be read, by path.
 
     `expansion` is the memory for each stored byte. `first_order` says that this is a shuffle of order version
@@ -200,9 +199,7 @@ class RowGroups(Format):
 
     indexed = True
     table: JoinedTable
-    partitions: Partitions
     first_order: bool
-    unread: dict[str, str]
     _footers: dict[str, Any]
     piece_bytes: int = 0
     expansion: float = 0
@@ -211,23 +208,21 @@ class RowGroups(Format):
     _safe: dict[tuple[str, int, int], int] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def survey(cls, files: Sequence[DataFile], fields: Fields, given: object, context: Context) -> RowGroups:
+    def survey(cls, files: Sequence[DataFile], source: TableSource, context: Context) -> ParquetFormat:
         """Reads every file's footer. Raises `NeedsOption` if the options or the files' types do not fit."""
-        partitions, wanted = Partitions.of(files, given), may_need(fields)
+        wanted = may_need(source)
         footers: dict[str, Any] = {}
-        unread: dict[str, str] = {}
 
         def header(file: DataFile) -> Any:
             with open_parquet(file, footers) as parquet:
                 return parquet.header(file.name, wanted)
 
-        with contextlib.closing(look_into(files, header, unread, context)) as headers:
-            table = JoinedTable.of(headers, fields, *partitions)
+        table = JoinedTable.survey(files, header, source, context)
         first_order = context.shuffle and context.order_version == 1
-        format = cls(table, partitions, first_order, unread, footers, table.piece_bytes())
-        return format._with_sizes(files[:: -(-len(files) // _SIZED_FILES)]) if context.shuffle else format
+        format = cls(table, first_order, footers, table.piece_bytes())
+        return format._with_sizes(evenly_spaced(files, _SIZED_FILES)) if context.shuffle else format
 
-    def _with_sizes(self, files: Sequence[DataFile]) -> RowGroups:
+    def _with_sizes(self, files: Sequence[DataFile]) -> ParquetFormat:
         stored = memory = reader = 0
         for file in files:
             with contextlib.suppress(DataError), self._open(file) as parquet:
@@ -246,14 +241,14 @@ class RowGroups(Format):
         return self.table.schema()
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
-        return self._read(file, start, size, brief=False)
+        return self._read(file, start, size, only_first=False)
 
-    def resumable(self, file: DataFile) -> bool:
+    def reopens_cheaply(self, file: DataFile) -> bool:
         with self._open(file) as parquet:
             return bool(parquet.flat(self._chosen(parquet)[0]))
 
-    def visit(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
-        return self._read(file, start, size, brief=True)
+    def read_one(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
+        return self._read(file, start, size, only_first=True)
 
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:
         with self._open(file) as parquet:
@@ -266,23 +261,23 @@ class RowGroups(Format):
         return int(super().least_memory(files) * self.expansion * 0.8)
 
     def _open(self, file: DataFile) -> contextlib.AbstractContextManager[ParquetFile]:
-        if file.path in self.unread:
-            raise DataError(self.unread[file.path])
+        if file.path in self.table.unread:
+            raise DataError(self.table.unread[file.path])
         return open_parquet(file, self._footers)
 
     def _chosen(self, parquet: ParquetFile) -> tuple[list[str], Plan | None]:
-        """The columns to read, and the plan that their rows are weighed by, if not by their own."""
+        """The columns to read, and the plan that their rows are weighted by, if not by their own."""
         names = self.table.stored(parquet.schema)
         if not self.first_order:
             return names, None
         plan, present = self.table.own_plan(parquet.schema), set(parquet.schema.names)
         return [name for name in dict.fromkeys([*names, *needed(plan)]) if name in present], plan
 
-    def _read(self, file: DataFile, start: Cursor, size: int, brief: bool) -> Generator[Piece]:
+    def _read(self, file: DataFile, start: Cursor, size: int, only_first: bool) -> Generator[Piece]:
         with self._open(file) as parquet:
             names, own_plan = self._chosen(parquet)
             places, stops = parquet.places(names), parquet.stops()
-            constants = self.partitions.values(file)
+            constants = self.table.partitions.values(file)
             for group in range(start.offset, len(stops)):
                 first, stop = stops[group - 1] if group else 0, stops[group]
                 row, chunks = max(first, start.row), parquet.chunks(group, places)
@@ -291,20 +286,20 @@ class RowGroups(Format):
                 try:
                     with decoding():
                         step, safe = self._steps(file, parquet, group, chunks, size)
-                        by_pages = step < stop - first and (brief or row - first >= step)
+                        by_pages = step < stop - first and (only_first or row - first >= step)
                         walk = _Walk(group, row - first, step, safe, by_pages)
                         with contextlib.closing(self._batches(file, parquet, walk, names, places)) as batches:
                             for batch in batches:
                                 data = (
                                     self.table.columns(batch, constants)
                                     if own_plan is None
-                                    else self.table.weighed(batch, constants, own_plan)
+                                    else self.table.weighted(batch, constants, own_plan)
                                 )
                                 rows = range(row, row := row + len(batch))
                                 yield Piece(data, rows, Cursor(group + (row == stop), row))
                 except DamagedArrowFile as error:
                     message = f"row group {group} is damaged, so rows {row} to {stop - 1} are lost"
-                    fault = Fault(row, f"{message}: {error.message}")
+                    fault = BadRecord(row, f"{message}: {error.message}")
                     yield Piece([], range(0), Cursor(group + 1, stop), None, [fault])
 
     def _steps(

@@ -12,9 +12,8 @@ from pipeline.definition.context import Context
 from pipeline.errors import describe_exception
 from pipeline.registry import register
 from pipeline.sources.filesystem.data_file import DataFile, without_secrets
-from pipeline.sources.filesystem.remote import exclusive
 from pipeline.sources.filesystem.requests import retrying
-from pipeline.sources.formats.tables import Fields, NeedsOption, TableSource
+from pipeline.sources.formats.tables import TableSource
 from pipeline.sources.reading.format import Format
 
 
@@ -28,16 +27,13 @@ class ParquetSource(TableSource, kind="parquet"):
     suffixes = (".parquet", ".parq", ".pq")
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        from pipeline.sources.formats.arrow.parquet import RowGroups
+        from pipeline.sources.formats.arrow.parquet import ParquetFormat
 
         if files[0].pipe:
             raise self.refuse(
                 f"a Parquet file is read from its end, which {files[0].name} does not allow", "path"
             )
-        try:
-            return RowGroups.survey(files, Fields(self.columns, self.stack), self.path, context)
-        except NeedsOption as error:
-            raise self.refuse(error.message, error.option) from None
+        return ParquetFormat.survey(files, self, context)
 
 
 @register
@@ -103,6 +99,8 @@ class ArrowSource(TableSource, kind="arrow"):
         try:
             if filesystem is None:
                 return json.loads(pathlib.Path(path).read_bytes())
+            from pipeline.sources.filesystem.remote import exclusive
+
             with exclusive(filesystem):
                 return json.loads(retrying(lambda: filesystem.cat_file(path), neighbour.retries))
         except FileNotFoundError:
@@ -112,11 +110,8 @@ class ArrowSource(TableSource, kind="arrow"):
             raise self.refuse(without_secrets(message), "path") from None
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        from pipeline.sources.formats.arrow.ipc import RecordBatches
+        from pipeline.sources.formats.arrow.ipc import IpcFormat
 
         if files[0].pipe:
             raise self.refuse(f"Arrow data is read from files, not from {files[0].name}", "path")
-        try:
-            return RecordBatches.survey(files, Fields(self.columns, self.stack), self.path, context)
-        except NeedsOption as error:
-            raise self.refuse(error.message, error.option) from None
+        return IpcFormat.survey(files, self, context)

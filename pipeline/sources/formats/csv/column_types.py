@@ -20,7 +20,7 @@ from pipeline.sources.formats.csv.grid import Grid
 from pipeline.sources.formats.csv.layout import CsvLayout
 from pipeline.sources.formats.csv.numbers import NUMBER, Notation, could_be_lists, matches, shows_grouping
 from pipeline.sources.formats.lines import Array
-from pipeline.sources.formats.tables import NeedsOption
+from pipeline.sources.reading.format import NeedsOption
 
 # A leading zero, or a plus before many digits, marks a code such as a postcode or a telephone number.
 IDENTIFIER = r"^(0[0-9]|\+[0-9]{7,}$)"
@@ -247,8 +247,8 @@ class Inference(NamedTuple):
         for sample in samples:
             dialects.setdefault((sample.delimiter, sample.decimal), []).append(sample)
         if declared is not None and not declared.startswith(("int", "uint", "float")):
-            gaps = any(among(sample.cells, missing_numbers(self.missing)).any() for sample in samples)
-            return Column(declared, declared=True, nullable=gaps)
+            nulls = any(among(sample.cells, missing_numbers(self.missing)).any() for sample in samples)
+            return Column(declared, declared=True, nullable=nulls)
         guesses = [self._guess(name, alike, declared is not None) for alike in dialects.values()]
         kinds = {guess.kind for guess in guesses} - {None}
         if len(kinds) > 1:

@@ -31,17 +31,10 @@ from pipeline.sources.formats.csv.column_types import (
 from pipeline.sources.formats.csv.grid import Grid
 from pipeline.sources.formats.csv.layout import CsvLayout, Dialect, find_layout
 from pipeline.sources.formats.csv.numbers import is_number
-from pipeline.sources.formats.lines import Coding, LineFormat, LineRun, read_runs
-from pipeline.sources.formats.tables import (
-    Fields,
-    NeedsOption,
-    NoSuchColumn,
-    assemble,
-    matching,
-    needed,
-    refuse_stacking,
-)
-from pipeline.sources.reading.format import Cursor, Fault, Piece
+from pipeline.sources.formats.lines import FileEncoding, LineFormat, LineRun, read_runs
+from pipeline.sources.formats.sampling import evenly_spaced
+from pipeline.sources.formats.tables import Fields, NoSuchColumn, assemble, matching, needed, refuse_stacking
+from pipeline.sources.reading.format import BadRecord, Cursor, NeedsOption, Piece
 
 _SURVEY_BYTES = 32 << 20
 _SURVEY_FILES = 16
@@ -55,7 +48,7 @@ _ARROW_NUMBERS = {"float64", *(f"{kind}{bits}" for kind in ("int", "uint") for b
 
 
 @dataclasses.dataclass(frozen=True)
-class Delimited(LineFormat):
+class CsvFormat(LineFormat):
     """`survey` must be called once before reading.
 
     It fills in `names`, the columns of the files that it has seen, each with whether it is pandas' index;
@@ -78,7 +71,7 @@ class Delimited(LineFormat):
         """
         small = sum([file.size or _SURVEY_BYTES for file in files if file.size != 0]) < _SURVEY_BYTES
         every = small and len(files) <= _KEPT_LAYOUTS and not files[0].filesystem
-        chosen = dict(self._tables(files if every else files[:: -(-len(files) // _SURVEY_FILES)]))
+        chosen = dict(self._tables(files if every else evenly_spaced(files, _SURVEY_FILES)))
         if not chosen:
             return
         declared = self._choose_columns(chosen, self._tables(files[:_SEARCHED_FILES]))
@@ -97,10 +90,10 @@ class Delimited(LineFormat):
             with contextlib.suppress(NeedsOption):
                 self.columns[name] = inference.column(name, found, declared.get(name))
         common = set.intersection(*[set(layout.names) for layout in chosen.values()])
-        gaps = (samples.keys() - common) | self._sample_the_rest(unread, samples)
+        nulls = (samples.keys() - common) | self._sample_the_rest(unread, samples)
         for name, found in samples.items():
             column = self.columns.get(name) or inference.column(name, found, declared.get(name))
-            self.columns[name] = column._replace(nullable=True) if name in gaps else column
+            self.columns[name] = column._replace(nullable=True) if name in nulls else column
         others = [name for name, column in self.columns.items() if column.dtype.kind not in "biuf"]
         refuse_stacking(self.plan, others)
 
@@ -166,9 +159,9 @@ class Delimited(LineFormat):
     def _sample_the_rest(
         self, unread: Mapping[DataFile, CsvLayout], samples: dict[str, list[Sample]]
     ) -> set[str]:
-        """Sample the cells that `columns` do not hold, and forget those columns. Returns those with gaps."""
+        """Sample the cells that `columns` do not hold, and forget those columns. Returns those with nulls."""
         columns = {name: self.columns.get(name, Column()) for name in samples}
-        gaps = set()
+        nulls = set()
         # Floats take most of the time, and only text could change their type.
         quick = sum([file.size or 0 for file in unread]) < _SURVEY_BYTES // 4
         settled = ("str", "json") if quick else ("str", "json", "float64")
@@ -182,13 +175,13 @@ class Delimited(LineFormat):
                     for name, (values, misfits) in self._convert(grid, columns).items():
                         absent = np.ma.getmaskarray(values)
                         if absent.any():
-                            gaps.add(name)
+                            nulls.add(name)
                         if not absent.all() and (
                             misfits or values.dtype.kind == "O" or not columns[name].kind
                         ):
                             samples[name].append(Sample.of(file.name, grid, name))
                             self.columns.pop(name, None)
-        return gaps
+        return nulls
 
     @contextlib.contextmanager
     def _grids(
@@ -205,7 +198,7 @@ class Delimited(LineFormat):
         }
         return Schema({field: column.dtype for field, column in single.items() if column.nullable} or None)
 
-    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[Coding, Generator[LineRun]]:
+    def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[FileEncoding, Generator[LineRun]]:
         layout = self._layout(file)
         return layout.coding, self._runs(
             file, layout, start if start.offset else layout.start, size, self.patience
@@ -293,7 +286,7 @@ class Delimited(LineFormat):
             f"{what}; delete it, or set it aside by max_errors; "
             f'if it is data, make column "{name}" "str" in types='
         )
-        faults = [Fault(int(run.rows[i]), message, int(run.lines[i])) for i in range(-count, 0)]
+        faults = [BadRecord(int(run.rows[i]), message, int(run.lines[i])) for i in range(-count, 0)]
         return run._replace(
             buffer=run.buffer[: starts[-count]],
             stops=run.stops[:-count],
@@ -344,7 +337,9 @@ class Delimited(LineFormat):
         data = Columns(assemble(plan, leaves, nullable), len(run.rows))
         if not grid.problems:
             return Piece(data, run.rows, run.after, run.lines, run.faults)
-        faults = [Fault(int(run.rows[i]), message, int(run.lines[i])) for i, message in grid.problems.items()]
+        faults = [
+            BadRecord(int(run.rows[i]), message, int(run.lines[i])) for i, message in grid.problems.items()
+        ]
         good = np.delete(np.arange(len(data)), list(grid.problems))
         faults = sorted([*run.faults, *faults])
         return Piece(data.take(good), pick(run.rows, good), run.after, pick(run.lines, good), faults)

@@ -20,8 +20,7 @@ from pipeline.formats.csv_text import (
 )
 from pipeline.sources.formats.csv.numbers import is_number
 from pipeline.sources.formats.csv.quoting import Quoted
-from pipeline.sources.formats.tables import NeedsOption
-from pipeline.sources.reading.format import Cursor
+from pipeline.sources.reading.format import Cursor, NeedsOption
 
 TITLE_ROWS = 30
 _NO_VALUE = frozenset([*MISSING_NUMBER, "?", "-"])

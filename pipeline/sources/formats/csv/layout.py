@@ -30,9 +30,9 @@ from pipeline.sources.formats.csv.header import (
 )
 from pipeline.sources.formats.csv.numbers import NUMBER, could_be_lists, is_number
 from pipeline.sources.formats.csv.quoting import NO_DELIMITER, TOO_WIDE, Quoted, Quoting
-from pipeline.sources.formats.lines import Coding, Encoding, Ends, line_ends, read_runs
-from pipeline.sources.formats.tables import MAX_COLUMNS, NeedsOption
-from pipeline.sources.reading.format import Cursor
+from pipeline.sources.formats.lines import Encoding, Ends, FileEncoding, line_ends, read_runs
+from pipeline.sources.formats.tables import MAX_COLUMNS
+from pipeline.sources.reading.format import Cursor, NeedsOption
 
 _SELDOM_IN_CELLS = ("\t", "::")
 # In the order that settles a tie.
@@ -258,7 +258,7 @@ class Head:
         )
 
 
-def _opening(file: DataFile, encoding: Encoding) -> tuple[Coding, Cursor]:
+def _opening(file: DataFile, encoding: Encoding) -> tuple[FileEncoding, Cursor]:
     """How the text is stored, and where it begins."""
     coding = encoding.of(file)
     with coding.open(file, 0) as stream:
@@ -277,7 +277,7 @@ def _numeric_share(rows: Sequence[CsvRow]) -> float:
 class CsvLayout(NamedTuple):
     """Rows begin at `start`, and usually have `width` cells: one for each of `names`, then empty ones."""
 
-    coding: Coding
+    coding: FileEncoding
     quoting: Quoting
     start: Cursor
     names: list[str]

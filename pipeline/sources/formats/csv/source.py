@@ -12,7 +12,7 @@ from pipeline.errors import did_you_mean
 from pipeline.registry import register
 from pipeline.sources.filesystem.data_file import DataFile
 from pipeline.sources.formats.lines import Encoding, check_encoding
-from pipeline.sources.formats.tables import Fields, NeedsOption, TableSource
+from pipeline.sources.formats.tables import Fields, TableSource
 from pipeline.sources.reading.format import Format
 
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "\\s+": " "}
@@ -75,7 +75,7 @@ class CsvSource(TableSource, kind="csv"):
         return {name: _TYPES.get(kind, kind) for name, kind in types.items()}
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        from pipeline.sources.formats.csv.format import Delimited
+        from pipeline.sources.formats.csv.format import CsvFormat
         from pipeline.sources.formats.csv.layout import Dialect
 
         dialect = Dialect(
@@ -89,11 +89,8 @@ class CsvSource(TableSource, kind="csv"):
         )
         fields = Fields(self.columns, self.stack)
         encoding = Encoding(self.encoding, files)
-        format = Delimited(encoding, context.shuffle, dialect, fields, self._types, self.missing)
-        try:
-            format.survey(files)
-        except NeedsOption as error:
-            raise self.refuse(error.message, error.option) from None
+        format = CsvFormat(encoding, context.shuffle, dialect, fields, self._types, self.missing)
+        format.survey(files)
         amounts = {name: column.amount for name, column in format.columns.items() if column.amount}
         if amounts and not dialect.version_1:
             name, cell = next(iter(amounts.items()))
