@@ -1,7 +1,8 @@
 """The members of a tar stream (ustar, GNU or pax).
 
-The standard library's reader takes a damaged or missing header for the end of the archive, which would lose
-the rest in silence.
+This does not use `tarfile`, for speed: with it, reading a WebDataset takes about 1.5 times the CPU for
+samples of 100 KB, and 2 to 3 times for samples of 1 KB. By default `tarfile` also takes a damaged or missing
+header for the end of the archive, which would lose the rest in silence.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _STEP = 1 << 20
 
 
 class TarMember(NamedTuple):
-    """`kind` is tar's type flag, and `start` the offset of the first header that describes the member.
+    """A member of an archive. `kind` is tar's type flag, and `start` the offset of its first header.
 
     A sparse member stores only its `regions`, each an offset and a length; the rest of its `size` is zeros.
     """

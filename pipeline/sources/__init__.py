@@ -1,4 +1,13 @@
-"""Where items come from."""
+"""Sources: where a pipeline's items come from.
+
+objects/       Python objects: sequences, iterables, queues, and functions that give one
+file_source    the base of the sources that read files, which joins the next three
+filesystem/    finding files and opening their bytes, local or remote
+formats/       turning bytes into records; a new file format goes here
+reading/       the order of records: shuffles, shards and positions, for every format
+combining/     sources made of other pipelines
+indexed        the reader of anything that allows random access
+"""
 
 from typing import TYPE_CHECKING
 

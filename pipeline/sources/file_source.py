@@ -1,27 +1,6 @@
-"""The base of the sources that read files.
+"""The base classes of the sources that read files, and the reader that chooses how to go through them.
 
-A format of consecutive records needs three methods. Everything else comes from here: paths, globs, folders,
-URLs and standard input, decompression, retries, shuffling, shards, positions, keys and `max_errors`.
-
-    class Sized(RecordFormat):
-        def records(self, stream, start):
-            while header := stream.read(4):
-                body = stream.read(size := int.from_bytes(header))
-                if len(header) < 4 or len(body) < size:
-                    raise DataError(f"the record that ends at byte {stream.tell()} is cut short")
-                yield body, stream.tell()
-
-        def decode(self, record):
-            return {"data": record}
-
-    @register
-    class SizedSource(FileSource, kind="sized"):
-        suffixes = (".sized",)
-
-        def format(self, files, context):
-            return Sized()
-
-A format that reads many records at once, as columns, subclasses `Format` and gives `read`.
+`formats/__init__.py` shows how to add a file format.
 """
 
 from __future__ import annotations
@@ -78,7 +57,14 @@ _FREE_SECONDS = 0.001
 class PathSource(Source):
     """A source whose first option says where its files are.
 
-    The files of a folder or glob are sorted by path. With `sort="number"`, `2.png` comes before `10.png`.
+    Args:
+        path: A file, a folder, a glob, a URL that fsspec can open, or a list of these. Braces such as
+            `{000..127}` and `{train,val}` are expanded. A folder gives the files below it that have the
+            format's suffix. `"-"` is standard input, for the formats that can be read from a pipe.
+        storage_options: Options for the fsspec file system of a URL, such as `{"anon": True}`.
+        retries: How many more times a request is tried after a temporary failure.
+        sort: The order of the files in a folder or glob, which is by name unless this is set. `"number"` puts
+            `2.png` before `10.png`. `"name"` confirms the default where `zip` would doubt it.
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
@@ -96,7 +82,7 @@ class PathSource(Source):
         return without_secrets(super().__repr__().replace(hidden, "..."))
 
     def find(self, context: Context) -> list[DataFile]:
-        """At least one file. Raises `DefinitionError` otherwise."""
+        """List the files, of which there is at least one. Raises `DefinitionError` otherwise."""
         finder = FileFinder(
             self.suffixes, self.storage_options or {}, self.retries, self.sort == "number", context
         )
@@ -106,7 +92,7 @@ class PathSource(Source):
             raise self.refuse(str(error), "path") from None
 
     def describe(self, files: Sequence[DataFile], context: Context) -> dict[str, Any]:
-        """The identity of a reader of `files`."""
+        """The facts about `files` that a resume compares, for `Reader.identity`."""
         ordered = self.sort is not None or len(self._locations()) == len(files)
         return describe_files(files, context, ordered)
 
@@ -115,16 +101,18 @@ class PathSource(Source):
 
 
 class FileSource(PathSource):
-    """A subclass gives `suffixes` and `format`.
+    """A source that reads records from files. A subclass sets `suffixes` and implements `format`.
 
-    Data that takes at most `shuffle_bytes` of memory is loaded once, for a full shuffle.
+    Args:
+        shuffle_bytes: The most memory that a full shuffle may take. Data that fits is loaded once and
+            permuted in each epoch. Larger data is streamed, and mixed in windows that draw from all over it.
     """
 
     _: KW_ONLY
     shuffle_bytes: Size = 1 << 30
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        """How to read `files`. It may look into them, and `self.refuse` options that do not fit."""
+        """The `Format` that reads `files`. It may look into them, and refuse options that do not fit."""
         raise NotImplementedError
 
     def checked_format(self, files: Sequence[DataFile], context: Context) -> Format:
@@ -135,6 +123,7 @@ class FileSource(PathSource):
             raise self.refuse(error.message, error.option) from None
 
     def reader(self, files: Sequence[DataFile], context: Context) -> Reader:
+        """The reader of `files`. A format with a better way to shuffle, as NumPy has, returns its own."""
         return FileReader(self, files, context)
 
     def open(self, context: Context) -> Reader:
@@ -164,7 +153,11 @@ def source_for(path: str) -> FileSource | None:
 
 
 class FileReader(Reader, Delegable):
-    """Chooses how the files are read. Only the data and the options decide, so all shards agree."""
+    """Reads a `FileSource` in a full shuffle, in a streamed shuffle, in order, or on a cluster's workers.
+
+    Only the data and the options decide between them, never free memory, so all shards and resumed runs
+    agree.
+    """
 
     def __init__(self, source: FileSource, files: Sequence[DataFile], context: Context) -> None:
         self.live = files[0].pipe is not None
@@ -251,6 +244,7 @@ class FileReader(Reader, Delegable):
             self._files[0].pipe.close()
 
     def _load(self, epoch: int) -> PoolReader | None:
+        """Load all records for a full shuffle, or return `None` if they take more than `shuffle_bytes`."""
         context, room = self._context, self._source.shuffle_bytes
         if self._format.least_memory(self._files) > room:
             return None
@@ -270,6 +264,7 @@ class FileReader(Reader, Delegable):
 
     @functools.cached_property
     def _streaming(self) -> StreamedRead:
+        """This shard's read: of its own parts if the data is large and divides evenly, else of all."""
         context, (index, count) = self._context, self._context.shard
         parts = whole(self._files)
         by_parts = count > 1 and self._bytes > SMALL_BYTES
@@ -289,7 +284,7 @@ class FileReader(Reader, Delegable):
         return StreamedRead(context, self._format, mine, self._size, (0, 1))
 
     def _split(self, parts: list[Part], shares: int, seeking: bool = False) -> list[Part]:
-        """`parts`, with each file that is over half of one of `shares` cut up, where that is affordable."""
+        """`parts`, with each file over half of an equal share cut up, if that is affordable."""
         result = []
         for part in parts:
             wanted = part.size * shares / max(self._bytes, 1)
@@ -300,6 +295,7 @@ class FileReader(Reader, Delegable):
         return result
 
     def _affords(self, file: DataFile, seeking: bool) -> bool:
+        """Whether `file` is worth cutting into parts. With `seeking`, only if it can seek."""
         try:
             seeks = self._format.seeks(file)
         except DataError:
@@ -310,7 +306,10 @@ class FileReader(Reader, Delegable):
 
 
 class ChangeWatcher:
-    """Epochs from memory can be very short, so a check is left out soon after a costly one."""
+    """Notices that files have changed after their records were loaded into memory.
+
+    Epochs from memory can be very short, so it skips checks to keep them under a twentieth of the time.
+    """
 
     def __init__(self, files: Sequence[DataFile], context: Context) -> None:
         self._files = files
@@ -318,7 +317,7 @@ class ChangeWatcher:
         self._due = 0.0
 
     def check(self) -> None:
-        """Raises `FileChanged`."""
+        """Raise `FileChanged` if a check is due and a file has changed."""
         if (began := time.monotonic()) >= self._due:
             remote = len(self._files) > 1 and self._files[0].filesystem is not None
             each(self._context, DataFile.verify, self._files, remote)

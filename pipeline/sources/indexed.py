@@ -35,7 +35,30 @@ def unshared(data: Data) -> Data:
 
 
 class IndexedReader(Reader):
-    """A subclass gives `fetch`. Shards take turns through an epoch's order, so they are even to one item."""
+    """A reader of data that allows random access. A subclass implements `fetch`.
+
+    It provides the rest: a full shuffle in each epoch, shards that differ by one item at most, and a position
+    that is one number, so that a resume seeks.
+
+    Args:
+        context: The `Context` that the source's `open` was given.
+        total: The number of records, in all shards together.
+
+    Example:
+        from pipeline.extend import IndexedReader, RowKeys, Source
+
+        class SquaresReader(IndexedReader):
+            def fetch(self, index, epoch):
+                return [int(i) ** 2 for i in index], RowKeys(self.context.name, index, epoch)
+
+        class Squares(Source, kind="squares"):
+            count: int
+
+            def open(self, context):
+                return SquaresReader(context, self.count)
+
+        Pipeline(Squares(100), shuffle=True)
+    """
 
     block_scale: float = 1
     """How many times the usual seconds a block may take, and up to 16 times the bytes, if each is costly."""
@@ -46,10 +69,15 @@ class IndexedReader(Reader):
         self._block_items = 1
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
-        """The records at the start of `index`, in memory of their own, and their keys.
+        """Return the records with the numbers in `index`, and their keys.
 
-        It may return fewer than were asked for, to bound its time or to stop before a bad record. Returning
-        none says that the first was set aside with `context.reject`.
+        Later stages may change the items in place, so return copies of anything that the reader keeps. To
+        bound its time or to stop before a bad record, it may return only the first few; the rest are asked
+        for again. To skip a bad first record, call `context.reject` and return none.
+
+        Args:
+            index: The numbers of the records, as a `range` or an array of integers.
+            epoch: The number of the epoch, for the keys.
         """
         raise NotImplementedError
 
@@ -67,7 +95,12 @@ class IndexedReader(Reader):
         return Permutation(self.total, self.context.seed, "shuffle", epoch) if self.context.shuffle else None
 
     def upcoming(self, epoch: int, done: int) -> Iterator[int]:
-        """The records that `read` will fetch after the first `done`, for a subclass that reads ahead."""
+        """The numbers of the records that will be fetched next, in order, for a subclass that reads ahead.
+
+        Args:
+            epoch: The number of the epoch.
+            done: How many of this shard's records have been read in it.
+        """
         order, places = self._order(epoch), self._places()
         for at in range(done, len(places), BLOCK_ITEMS):
             wanted = places[at : at + BLOCK_ITEMS]

@@ -1,1 +1,1 @@
-"""Sources that read several pipelines as one."""
+"""Sources that read several pipelines as one. Each of those pipelines is called a branch."""

@@ -1,4 +1,4 @@
-"""The combining sources' base: how the outer `shuffle`, `seed`, `shard` and `epochs` reach a branch."""
+"""What the combining sources share: passing the outer options to each branch, and reading a branch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,13 @@ ENDED = "ended"
 
 
 class Combination(Source):
-    """A source made of `pipelines`; a bare source among them is a pipeline with no stages."""
+    """A source that is made of other pipelines.
+
+    Args:
+        pipelines: The pipelines to read, each with its own stages and options. A bare source stands for a
+            pipeline without stages. They must all give single items, or all give batches that are padded
+            alike.
+    """
 
     pipelines: Sequence[Definition]
 
@@ -64,7 +70,7 @@ class Combination(Source):
         return context.branch(self._adapt(self.pipelines[index], label, context, sharded), label)
 
     def leaves_rest_unread(self) -> bool:
-        """Whether each reading from the start ends before the same records."""
+        """Whether reading it from the start, again and again, would never reach some records."""
         return any(map(leaves_rest_unread, self.pipelines))
 
     def seed_for(self, pipeline: Definition, label: str, context: Context) -> int:
@@ -78,6 +84,7 @@ class Combination(Source):
         return counting[-1] + 1 if counting else None
 
     def _adapt(self, pipeline: Definition, label: str, context: Context, sharded: bool) -> Definition:
+        """`pipeline` with the outer `seed`, `shuffle`, `shard` and `max_errors` applied to it."""
         changes: dict[str, Any] = {"seed": self.seed_for(pipeline, label, context)}
         counting = None
         for stage in pipeline.stages:
@@ -157,6 +164,7 @@ class _Share(Stage, kind="shard"):
 
 
 def _either(one: Batching, other: Batching) -> Batching:
+    """The batching of a stream whose batches come from either of two branches."""
     sizes = {size for each in (one, other) for size in (each.size, *each.padded_to) if size}
     return one._replace(
         size=one.size if one.size == other.size else None,
@@ -166,7 +174,7 @@ def _either(one: Batching, other: Batching) -> Batching:
 
 
 class BranchReader(Reader):
-    """Reads the branches of a `Combination`. A subclass gives `blocks`."""
+    """The base of the readers of a `Combination`. A subclass implements `blocks`."""
 
     def __init__(self, source: Combination, context: Context) -> None:
         self.context = context
@@ -206,11 +214,11 @@ class BranchReader(Reader):
                 raise
 
     def blocks(self, epoch: int, state: Any) -> Generator[Block]:
-        """As `read`, but it may leave `Stopped` to pass."""
+        """As `read`, but it may raise `Stopped` when the run is asked to stop."""
         raise NotImplementedError
 
     def restart(self, state: Any) -> Any:
-        """For a list of the branches' places. Those that are not live go on from theirs."""
+        """Take a list of the branches' positions, and keep those of the branches that are not live."""
         return [
             at if not branch.live else branch.restart(at) if isinstance(at, dict) else None
             for branch, at in zip(self.branches, state, strict=True)
@@ -242,9 +250,10 @@ class BranchReader(Reader):
 
 
 class BranchCursor:
-    """A place in a branch, which is opened when first needed.
+    """Takes any number of items at a time from a branch, which it opens when first needed.
 
-    `state` is `None` at the start, a position, or `ENDED`. `ready` is computed and not yet taken.
+    `state` is `None` at the start, a position, or `ENDED`. `ready` is the chunk of items that have been
+    computed and not yet taken; its marks give the position after each of them.
     """
 
     def __init__(self, opener: Callable[[Position | None], Generator[Chunk]], state: Any) -> None:
@@ -261,7 +270,7 @@ class BranchCursor:
         return self._start is None and self._chunks is None
 
     def pull(self) -> bool:
-        """Make sure that `ready` has an item, unless the branch has ended."""
+        """Make sure that `ready` has an item, and return `False` if the branch has ended instead."""
         while not len(self.ready) and not self.ended:
             self._chunks = self._chunks or self._opener(self._start)
             chunk = next(self._chunks, None)
@@ -290,6 +299,14 @@ def _standing_at(state: Any) -> Chunk:
 
 
 class Openings:
+    """Records where branches start whose order depends on timing, so that a resume repeats that order.
+
+    A stage that holds items resumes from an earlier position than the consumer's, and needs its input in the
+    same order again. Such a branch records its order in its own positions. But if it was not yet open at the
+    earlier position, nothing there would refer to that record. So the position also lists the starts of the
+    branches that were opened after it.
+    """
+
     def __init__(self, reader: BranchReader) -> None:
         self._reader = reader
         self._timed = [any(map(follows_timing, pipeline.nodes())) for pipeline in reader.pipelines]
@@ -297,7 +314,7 @@ class Openings:
         self._restored: dict[tuple[int, int], Position] = {}
 
     def restore(self, opened: Sequence[Any]) -> None:
-        """Take back what the result of `from_now` returned in an earlier run."""
+        """Restore the starts that a position of an earlier run lists."""
         self._restored = {(epoch, index): position for epoch, index, position in opened}
 
     def open(self, epoch: int, index: int, position: Position | None) -> Generator[Chunk]:
@@ -305,7 +322,7 @@ class Openings:
         return self._reader.open_branch(index, epoch, position or self._restored.get((epoch, index)))
 
     def note(self, epoch: int, index: int, marks: Marks) -> None:
-        """Give the marks of a branch's first items, before any position that refers to the branch is made."""
+        """Record a branch's start from its first chunk's `marks`. Call it before making a position in it."""
         if self._timed[index]:
             self._journal.record((epoch, index, marks))
             # The journal keeps its last entry alive, and marks keep every later choice of their branch.

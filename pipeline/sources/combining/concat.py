@@ -16,10 +16,14 @@ from pipeline.sources.combining.interleaving import ROUND_ITEMS, Interleaver, Pi
 
 @register
 class Concat(Combination, kind="concat"):
-    """All the items of the first pipeline, then of the second, and so on.
+    """Read several pipelines one after another.
 
     With `shuffle=True` around it, each pipeline is shuffled and they are interleaved in proportion to what
-    each has left, which shuffles the whole. If one does not know its length, they take equal turns instead.
+    each has left, which shuffles the whole. If one does not know its length, they are drawn equally, with a
+    warning.
+
+    Example:
+        Pipeline(sources.concat([range(3), Pipeline(range(10, 20)).take(2)]))
     """
 
     def validate(self) -> None:

@@ -1,4 +1,4 @@
-"""Reading branches in an order that a schedule sets, whatever the size of their chunks."""
+"""The base of `concat` and `mix`: taking each item from the branch that a schedule names."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ ROUND_ITEMS = 8192
 
 
 class Interleaver(BranchReader):
-    """A subclass gives `schedule`. An epoch goes in rounds, so that a resume draws only its own round."""
+    """Reads branches in the order that a subclass's `schedule` gives, whatever the size of their chunks.
+
+    An epoch is scheduled in rounds of `ROUND_ITEMS`, so that a resume draws only the round that it is in.
+    """
 
     stops_at_first_end = False
 
@@ -31,16 +34,17 @@ class Interleaver(BranchReader):
         self.openings = Openings(self)
 
     def schedule(self, epoch: int, round: int, taken: Sequence[int], ended: Sequence[bool]) -> Picks | None:
-        """The branch of each item in a round, or `None` at the end, given how things stood at its start.
+        """The index of the branch for each item of a round, or `None` if the epoch is over.
 
-        A pick of a branch that has run out is passed over.
+        `taken` counts each branch's picks in earlier rounds, and `ended` says which have run out. A pick of a
+        branch that has run out is skipped.
         """
         raise NotImplementedError
 
     def cursor(
         self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack
     ) -> BranchCursor | CyclicCursor:
-        """The place in a branch for one epoch, at whose end `cleanup` runs."""
+        """The cursor of branch `index` for one epoch. `cleanup` runs at the epoch's end."""
         opener = functools.partial(self.openings.open, epoch, index)
         return cleanup.enter_context(contextlib.closing(BranchCursor(opener, state)))
 
@@ -132,10 +136,11 @@ def _state(
 
 
 class CyclicCursor:
-    """A `BranchCursor` that stays open between epochs. It has `ended` once it is back where the epoch began.
+    """A cursor that stays open between the epochs of a `mix`, and starts its branch again at the end.
 
-    Each reading of the branch is a lap, which is also the epoch of its keys. A state is the lap, the items
-    taken in it, those two at the epoch's start, and the branch's position.
+    So each epoch goes on where the last one stopped. It has `ended` once it is back where the epoch began.
+    Each reading of the branch is a lap, which is also the epoch of its keys. A state is `[lap, items taken in
+    it, those two at the epoch's start, the branch's position]`.
     """
 
     fresh = False

@@ -23,12 +23,21 @@ from pipeline.sources.objects.source import Items, Python
 
 @register
 class Mix(Combination, kind="mix"):
-    """Each item comes from a pipeline drawn by `weights` (equal by default), in an order that the seed sets.
+    """Draw each item from one of several pipelines at random, in set proportions.
 
-    With `until="first"` an epoch ends when a pipeline is drawn that has run out, so the proportions hold
-    throughout, and the next epoch reads on where each pipeline that is not shuffled in full was left.
-    With `until="all"` the rest go on, so every item is read.
-    A pipeline of weight 0 is never read.
+    The seed sets the draws, so the order is repeatable.
+
+    Args:
+        weights: Each pipeline's share of the items. They need not add up to 1, and are equal by default. A
+            pipeline of weight 0 is never read.
+        until: When an epoch ends. With `"first"`, it ends when a pipeline is drawn that has run out, so the
+            proportions hold throughout; the next epoch reads on in each pipeline that is not shuffled in
+            full. With `"all"`, the others go on, so every item is read.
+
+    Example:
+        web = Pipeline(["a", "b", "c"], epochs=None)
+        code = Pipeline(["x", "y"], epochs=None)
+        Pipeline(sources.mix([web, code], weights=[0.8, 0.2])).take(100)
     """
 
     _: KW_ONLY

@@ -33,11 +33,19 @@ from pipeline.sources.filesystem.file_set import doubtful_order, unpaired_namesa
 
 @register
 class Zip(Combination, kind="zip"):
-    """Item `i` joins item `i` of every pipeline, and has the key of the first pipeline's.
+    """Read several pipelines in step, joining the first item of each, then the second, and so on.
 
-    It is a tuple, or a dict with the names in `fields`, or with `fields="merged"`, one dict of all the items'
-    fields. Pipelines of unequal lengths are an error; with `strict=False` the shortest ends the epoch.
-    `shuffle` and `shard` around a zip keep its rows together, and where they cannot, the run fails.
+    An item has the key of the first pipeline's record. `shuffle` and `shard` around a zip keep its rows
+    together, and where they cannot, the run fails. Anything inside it that would shift one pipeline's rows,
+    such as `max_errors` or `ordered=False`, is refused.
+
+    Args:
+        fields: A name for each pipeline, which makes an item a dict; or `"merged"`, for one dict of all the
+            pipelines' fields. By default an item is a tuple.
+        strict: Whether pipelines of unequal lengths are an error. If not, the shortest ends the epoch.
+
+    Example:
+        Pipeline(sources.zip([np.eye(3), ["a", "b", "c"]], fields=["x", "label"]))
     """
 
     _: KW_ONLY
@@ -155,7 +163,7 @@ class _ZipReader(BranchReader):
                 )
 
     def _check_alignment(self, parts: Sequence[Chunk]) -> None:
-        """Each source shuffles by itself, so only the keys can show that they all chose the same order."""
+        """Check by their keys that shuffled branches chose the same order, since each shuffles by itself."""
         if len(self._aligned) < 2:
             return
         first, *others = (parts[i].keys for i in self._aligned)

@@ -1,4 +1,8 @@
-"""A file's bytes, wherever it is stored and however it is compressed."""
+"""A source's file and its bytes, wherever it is stored and however it is compressed.
+
+Each layer reads from the one before: a `Connection` or a `Pipe` fetches bytes, a `RawFile` adds retries and
+seeking, and a `ByteStream` decompresses. `DataFile.open` puts them together.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +50,11 @@ def without_secrets(text: str) -> str:
 
 
 class Connection:
-    """One reader's way to a file. After any fault it is closed, and may then be used again."""
+    """Reads ranges of one file's stored bytes, which always belong to the version that was listed.
+
+    A remote one fetches at least `step` bytes at a time. After a failure it is closed, and may then be used
+    again.
+    """
 
     def __init__(self, file: DataFile, step: int = 0) -> None:
         self.file = file
@@ -61,7 +69,7 @@ class Connection:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Let go of descriptors and responses."""
+        """Release descriptors and responses."""
 
 
 class LocalConnection(Connection):
@@ -84,11 +92,14 @@ class LocalConnection(Connection):
 
 
 class Interrupted(DataError):
-    """The run was asked to stop while a pipe was idle. As at any fault, whole records are handed on."""
+    """The run was asked to stop while a pipe was idle. As a `DataError`, it lets whole records through."""
 
 
 class Pipe:
-    """Bytes that arrive once. The first few megabytes are kept, so that a format can look before it reads."""
+    """Standard input or a named pipe, which can be read only once.
+
+    The first few megabytes are kept, so that a format can look at them before it reads.
+    """
 
     def __init__(self, descriptor: int, context: Context) -> None:
         self._descriptor = descriptor
@@ -142,9 +153,10 @@ class DataFile:
     connection: type[Connection] = LocalConnection
 
     def open(self, offset: int = 0, container: str | None = None) -> ByteStream:
-        """Its content from byte `offset`: decompressed, and if it is an archive, that of the one file in it.
+        """Open the content at byte `offset`: decompressed, and for an archive, that of the one file in it.
 
-        `container` is the kind of archive, `"zip"` or `"tar"`, that the caller reads by itself.
+        `container` is a kind of archive, `"zip"` or `"tar"`, to leave packed because the caller reads it
+        itself.
         """
         stored = self.open_stored()
         with contextlib.ExitStack() as cleanup:
@@ -205,7 +217,10 @@ def _next_piece(pieces: Iterator[bytes], size: int) -> bytes:
 
 
 class RawFile(io.RawIOBase):
-    """A read that fails is tried again on a new connection; one that keeps failing raises `DataError`."""
+    """A file's stored bytes, as a seekable file object.
+
+    A read that fails is tried again on a new connection. One that keeps failing raises `DataError`.
+    """
 
     def __init__(self, file: DataFile) -> None:
         self.file = file
@@ -291,10 +306,11 @@ class RawFile(io.RawIOBase):
 
 
 class ByteStream:
-    """A file's content, read forwards. `plain` says that opening it at any offset is cheap.
+    """A file's content, read forwards. `plain` says that it is not compressed, so seeking is cheap.
 
-    A fault raises `DataError`, but only once the bytes before it have been returned. So only an empty result
-    means that the file has ended. `holes` counts the bytes that a format has made up, for sparse data.
+    A failure raises `DataError`, but only once the bytes before it have been returned. So only an empty
+    result means that the file has ended. `holes` counts the zeros that a format has filled in for sparse
+    data, which take memory without advancing the offset.
     """
 
     def __init__(
@@ -365,7 +381,7 @@ class ByteStream:
         return self.plain and not self.stored.file.filesystem and not self.stored.file.pipe
 
     def reread(self, offset: int, size: int) -> bytes:
-        """Bytes of a plain file that have been passed."""
+        """Read again `size` bytes at `offset` of a plain file, without moving the stream."""
         with self.stored.file.open_stored() as stored:
             stored.seek(offset)
             return stored.read(size)

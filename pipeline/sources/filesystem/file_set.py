@@ -84,6 +84,8 @@ class _DigestProgress(NamedTuple):
 
 
 class _FileGroup:
+    """Consecutive files that share one signature and one digest."""
+
     def __init__(self, files: Sequence[DataFile]) -> None:
         self.files = files
         self.progress = _DigestProgress()
@@ -94,7 +96,7 @@ class _FileGroup:
 
     @functools.cached_property
     def signatures(self) -> tuple[bytes, bytes] | None:
-        """Of the files' versions, and of what a move keeps of those. `None` if a file has no version."""
+        """Hashes of the files' versions, and of what a move keeps of those. `None` if a file has none."""
         versions = [file.version for file in self.files if isinstance(file.version, bytes | str)]
         if len(versions) < len(self.files):
             return None
@@ -103,7 +105,7 @@ class _FileGroup:
         return _hash([*versions, *urls]), _hash(map(kept_by_a_move, versions))
 
     def cost(self, limit: int) -> int:
-        """Of finishing the digest, in bytes read from a local disk. Counting ends beyond `limit`."""
+        """The cost of finishing the digest, in bytes read from a local disk. Counting stops at `limit`."""
         total = -self.progress.offset
         for place in range(self.progress.files, len(self.files)):
             file = self.files[place]
@@ -114,7 +116,7 @@ class _FileGroup:
         return total
 
     def steps(self, cancelled: Callable[[], bool]) -> Generator[_DigestProgress]:
-        """Goes on with the digest, a block at a time. Several threads may, and get the same results."""
+        """Continue the digest, yielding after each block. It is safe in several threads at once."""
         done, offset, digest = self.progress
         while done < len(self.files):
             file = self.files[done]
@@ -138,7 +140,7 @@ class _FileGroup:
 
 
 def _next_block(stored: RawFile) -> bytes:
-    """A file that may not be read ends here, for the digest as for a run that sets it aside."""
+    """The next block to digest. A file that may not be read counts as ending here, as it does for the run."""
     try:
         return stored.read(_BLOCK_BYTES)
     except DataError as error:
@@ -155,6 +157,11 @@ def _hash(values: Iterable[bytes | str]) -> bytes:
 
 
 class FileSet(Contents):
+    """The contents of a source's files, as a fact that a resume compares.
+
+    `ordered` says that the user has settled their order, which `zip` asks.
+    """
+
     def __init__(self, files: Sequence[DataFile], context: Context, ordered: bool) -> None:
         self.files = files
         self._context = context
@@ -251,9 +258,9 @@ class FileSet(Contents):
 
 
 def doubtful_order(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
-    """Two files that sorting by name has put out of the order of their numbers, for pipelines read in step.
+    """Two files such as `10.png` and `2.png`, which sorting by name has swapped, in the pipelines of a `zip`.
 
-    There is no doubt if the user has settled the order, or all the pipelines' files are misplaced alike.
+    There is no doubt if the user has settled the order, or if all the pipelines' files are misplaced alike.
     """
     sets = list(map(_file_sets, identities))
     unsettled = (each.files for some in sets for each in some if not each.ordered)
@@ -265,7 +272,7 @@ def doubtful_order(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] |
 
 
 def unpaired_namesakes(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
-    """Two files of one name that pipelines read in step would not join, unless the user settled the order."""
+    """Two files of one name that a `zip` would not pair, unless the user has settled the order."""
     lone = [some[0] for some in map(_file_sets, identities) if len(some) == 1]
     names = [[file.name for file in each.files] for each in lone if not each.ordered]
     return next(filter(None, itertools.starmap(namesakes_apart, itertools.pairwise(names))), None)

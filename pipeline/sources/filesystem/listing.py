@@ -159,7 +159,7 @@ class Listing:
                 yield from self._matches(entry.path, rest)
 
     def _named(self, folder: str, step: str, last: bool) -> Iterator[DirectoryEntry]:
-        """What one step of a glob matches in `folder`. A hidden name must be spelled out, or its dot."""
+        """The entries of `folder` that match one step of a glob. A glob's `*` skips hidden ones."""
         may_be_name = step in (".", "..") or ("[" in step and "*" not in step)
         if may_be_name and (named := self.exact(join(folder, step))):
             yield named
@@ -173,7 +173,7 @@ class Listing:
                 yield entry
 
     def reviewed(self, root: str, files: list[DataFile], whole_folder: bool) -> list[DataFile]:
-        """`files`, found below `root`, unless reading them as one data set would give the wrong records."""
+        """Return `files`, found below `root`, or raise `BadLocation` if they are not one data set."""
         if ".parquet" in self.suffixes:
             self._refuse_logged_tables(root, files)
         if not whole_folder:
@@ -201,7 +201,7 @@ class Listing:
         return ".arrow" in self.suffixes and self.exact(state) is not None
 
     def _without_copies(self, files: list[DataFile]) -> list[DataFile]:
-        """An archive beside what was unpacked from it is left out. A compressed copy is refused."""
+        """Leave out an archive that lies beside its unpacked file, and refuse a compressed copy of a file."""
         packed = [file for file in files if not file.path.lower().endswith(tuple(self.suffixes))]
         paths = {file.path for file in files} if packed else set()
         copies = set()
@@ -249,7 +249,7 @@ class Listing:
 
 
 class _NeverUntarred(DataFile):
-    """Format 1 read a tar archive as it is stored, and its positions count those bytes."""
+    """A file of a run that began with stored format 1, whose positions count a tar archive's own bytes."""
 
     __slots__ = ()
 
@@ -258,7 +258,7 @@ class _NeverUntarred(DataFile):
 
 
 class ListingOfFormat1(Listing):
-    """The rules under which a run that began with stored format 1 found its files, and still must."""
+    """The rules by which stored format 1 found files. A run that began with it must find the same ones."""
 
     def find(self, path: str) -> list[DataFile]:
         fields = [field.name for field in dataclasses.fields(DataFile)]

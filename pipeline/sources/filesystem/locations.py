@@ -64,6 +64,7 @@ class FileFinder:
     def _in_turn(
         self, find: Callable[[str], list[DataFile]], locations: Iterable[str], remote: bool
     ) -> list[DataFile]:
+        """Join what `find` gives for each location, in order. Remote locations are listed in parallel."""
         rest = iter(locations)
         # The first is found alone, so that the others share its connection to the file system.
         files = find(next(rest))

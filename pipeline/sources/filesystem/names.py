@@ -48,6 +48,7 @@ def has_suffix(name: str, suffixes: Sequence[str]) -> bool:
 
 
 def is_bookkeeping(name: str) -> bool:
+    """Whether a file or folder is hidden, or is one that an operating system or a job leaves beside data."""
     return _BOOKKEEPING.match(name) is not None or name.endswith(("_$folder$", ":Zone.Identifier"))
 
 
@@ -113,7 +114,7 @@ def out_of_numeric_order(paths: Iterable[str]) -> tuple[str, str] | None:
 
 
 def namesakes_apart(these: Sequence[str], those: Sequence[str]) -> tuple[str, str] | None:
-    """A path from each list, such as `images/b.jpg` and `masks/b_mask.png`, of one name but at two places."""
+    """A path from each list with the same name but another index, such as `b.jpg` and `b_mask.png`."""
     for marks in ("/", "/_-"):
         mine, theirs = _own_parts(these, marks), _own_parts(those, marks)
         if mine == theirs:
@@ -127,7 +128,7 @@ def namesakes_apart(these: Sequence[str], those: Sequence[str]) -> tuple[str, st
 
 
 def _own_parts(paths: Sequence[str], marks: str) -> list[str]:
-    """The paths without their suffixes, the words that all end with, and their shared start up to a mark."""
+    """The distinctive part of each path: without its suffix, and the start and end that all of them share."""
     stems = [os.path.splitext(path)[0] for path in paths]
     start = max(map(os.path.commonprefix(stems).rfind, marks)) + 1  # noqa: RUF071 - it is cut back to a mark
     ending = os.path.commonprefix([stem[start:][::-1] for stem in stems])  # noqa: RUF071 - as above

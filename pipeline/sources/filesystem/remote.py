@@ -1,4 +1,4 @@
-"""Reading files through fsspec."""
+"""Listing and reading files through fsspec, with a faster way to read from S3."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _LOCKS: dict[type, threading.RLock] = {}
 
 
 class FsspecStore(Store):
+    """The fsspec file system of `url`. `path` is the URL's path within it."""
+
     def __init__(self, url: str, options: Mapping[str, Any], retries: Retries) -> None:
         if url.startswith(("s3://", "s3a://")):
             # The client would otherwise keep to ten connections.
@@ -115,7 +117,7 @@ def _protocols(filesystem: Any) -> set[str]:
 
 
 def exclusive(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
-    """Keeps other threads out of a file system that may have one seek position or socket, as `tar` has."""
+    """A lock around a file system that may not be thread-safe, as `tar` is not; otherwise a null context."""
     while (inner := getattr(filesystem, "fs", None)) is not None and hasattr(inner, "async_impl"):
         filesystem = inner
     if filesystem.async_impl or _protocols(filesystem) & _THREAD_SAFE:
@@ -135,7 +137,7 @@ def wait_for(request: Coroutine[Any, Any, T], filesystem: Any, retries: Retries)
 
 
 def size_and_version(filesystem: Any, details: Mapping[str, Any]) -> tuple[int | None, str | None]:
-    """What `details`, from `info` or a listing, say of a file."""
+    """A file's size and version, from the `details` that fsspec's `info` or `ls` gave."""
     # Google's store unpacks such an object as it sends it, so neither its size nor a range applies.
     size = None if details.get("contentEncoding") == "gzip" else details.get("size")
     lines = [remote_version(details), _archive_version(getattr(filesystem, "fo", None))]
@@ -143,7 +145,7 @@ def size_and_version(filesystem: Any, details: Mapping[str, Any]) -> tuple[int |
 
 
 def _archive_version(archive: Any) -> str | None:
-    """A member's details come from an index in memory, which does not see the archive being rewritten."""
+    """The version of the archive that a file is in. The member's own details would not show a rewrite."""
     if hasattr(archive, "details"):
         return f"archive={remote_version(archive.details)!r}"
     with contextlib.suppress(OSError, AttributeError):
@@ -158,7 +160,7 @@ class BufferedConnection(Connection):
     _block = b""
 
     def fetch(self, at: int, size: int) -> tuple[int, bytes]:
-        """A block that holds byte `at` unless the file ends before it, after the offset of its start."""
+        """Fetch a block that holds byte `at`, unless the file ends before that. Returns `(offset, block)`."""
         raise NotImplementedError
 
     def read(self, at: int, size: int) -> bytes:
@@ -174,7 +176,7 @@ class BufferedConnection(Connection):
 
 
 class FsspecConnection(BufferedConnection):
-    """Any file system. It is asked for the file's version after each block."""
+    """Reads from any fsspec file system, and asks for the file's version after each block."""
 
     _handle: Any = None
     _whole: bytes | None = None
@@ -233,7 +235,7 @@ def _is_async(filesystem: Any) -> bool:
 
 
 class S3Connection(FsspecConnection):
-    """An answer from S3 names the version that it is a part of, so one request a block is enough."""
+    """Reads from S3, whose answers name the file's version, so that one request a block is enough."""
 
     def fetch(self, at: int, size: int) -> tuple[int, bytes]:
         try:

@@ -1,4 +1,4 @@
-"""Trying a request again after a fault that may pass."""
+"""Requests to a file system: trying them again after temporary failures, and making many at once."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _QUEUED = 4
 
 @dataclasses.dataclass(frozen=True)
 class Retries:
-    """How many further tries a request gets. Waiting ends as soon as `cancelled()` is true."""
+    """How many more times a request is tried. A pause ends, raising `Stopped`, once `cancelled()` is true."""
 
     count: int = 0
     cancelled: Callable[[], bool] = bool
@@ -58,7 +58,7 @@ class Retries:
 
 
 def retrying(action: Callable[[], T], retries: Retries) -> T:
-    """The result of `action`, which is tried again after faults that may pass, with growing pauses."""
+    """Call `action`, and again after each temporary failure, with growing pauses."""
     pause = _FIRST_PAUSE
     for _ in range(retries.count):
         try:
@@ -73,7 +73,7 @@ def retrying(action: Callable[[], T], retries: Retries) -> T:
 
 
 def is_lasting(error: BaseException) -> bool:
-    """Whether another try would meet the same fault."""
+    """Whether `error` is permanent, so that another try would meet it again."""
     if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, OSError):
         # fsspec reports any failure to reach an HTTP server as a missing file, caused by the real one.
         return is_lasting(error.__cause__)
@@ -96,7 +96,7 @@ def _retry_after(error: BaseException) -> float:
 
 
 def each(context: Context, request: Callable[[T], R], items: Iterable[T], at_once: bool) -> list[R]:
-    """The result of `request` for each item, made one after another or, if `at_once`, by several threads."""
+    """Call `request` for each item and list the results. With `at_once`, several threads make the calls."""
     if not at_once:
         return list(map(request, items))
     with contextlib.closing(ahead(context, request, items)) as outcomes:
@@ -110,9 +110,10 @@ def ahead(
     workers: int = REQUESTS,
     size: Callable[[T], int] = lambda _: 0,
 ) -> Generator[Future[R]]:
-    """The outcome of `request` for each item, once it is there. Close the generator to end its threads.
+    """Call `request` for the items in `workers` threads, and yield their finished futures in order.
 
-    The results that wait are bounded in number, and by the sum of their items' `size`.
+    The results that wait are bounded in number, and by the sum of their items' `size`. Closing the generator
+    drops the requests that have not begun, and ends the threads.
     """
     tasks: Queue[Callable[[], None]] = Queue(_QUEUED * workers)
     waiting: collections.deque[tuple[Future[R], int]] = collections.deque()

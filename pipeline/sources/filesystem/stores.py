@@ -1,4 +1,4 @@
-"""The few questions that finding files asks of a local disk, an fsspec file system or an HTTP server."""
+"""The interface through which files are listed, and its implementation for the local disk."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pipeline.sources.filesystem.versions import local_version
 
 
 class DirectoryEntry(NamedTuple):
-    """A file or folder. `details` are the store's own."""
+    """A file or folder in a store. `details` is whatever the store needs to make a `DataFile` of it."""
 
     name: str
     path: str
@@ -23,28 +23,31 @@ class DirectoryEntry(NamedTuple):
 
 
 class Store:
+    """A place that holds files. It answers simple questions, and `Listing` applies the rules."""
+
     is_remote = True
 
     def lookup(self, path: str) -> DirectoryEntry | None:
-        """What is at exactly `path`, if anything is."""
+        """The file or folder at exactly `path`, or `None`."""
         raise NotImplementedError
 
     def entries(self, folder: str, deep: bool = False) -> Iterable[DirectoryEntry]:
-        """What is in `folder`. `deep` says that the folders below it will be asked for as well."""
+        """The files and folders in `folder`. `deep` is a hint that the folders below will be listed too."""
         raise NotImplementedError
 
     def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
+        """A `DataFile` for each of `entries` that is a regular file."""
         raise NotImplementedError
 
     def real_path(self, folder: str) -> str:
-        """The same for all the paths that lead to one folder."""
+        """`folder` with links resolved, so that a loop of links can be noticed."""
         return folder
 
     def is_pattern(self, path: str) -> bool:
         return any(mark in path for mark in "*?[")
 
     def spelled(self, path: str) -> str:
-        """`path` with its names as the user wrote them."""
+        """`path` without the escapes of a URL, as patterns match it and files are sorted by it."""
         return path
 
 
@@ -53,7 +56,7 @@ def join(folder: str, name: str) -> str:
 
 
 class LocalStore(Store):
-    """`newest` is the latest ctime of the files that it has given."""
+    """The local disk. `newest` is the latest ctime among the files that it has listed."""
 
     is_remote = False
 

@@ -1,4 +1,4 @@
-"""Recognising compressed bytes by their content, and decompressing them."""
+"""Unpacking a file: recognising compression and archives by their content, and reading what is inside."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def codec_of(head: bytes, name: str) -> str | None:
 
 
 def decompressed(codec: str, stored: Readable) -> Iterator[bytes]:
-    """The content of every stream in `stored`. Zeros may pad the streams; anything else is a `DataError`.
+    """Yield the content of every stream in `stored`. Zeros may pad them; other bytes are a `DataError`.
 
-    The standard library's files take a damaged later stream for the end of the data.
+    The standard library's file objects will not do: they take a damaged later stream for the end of the data.
     """
     begin, data = _decompressor(codec), stored.read(_STEP)
     with as_damage(f"the file's {codec} data is cut short or damaged"):
@@ -61,7 +61,7 @@ def decompressed(codec: str, stored: Readable) -> Iterator[bytes]:
 
 @contextlib.contextmanager
 def as_damage(message: str) -> Iterator[None]:
-    """Turns what a decoder raises into a `DataError`, unless the fault is not the data's."""
+    """Raise a decoder's errors as `DataError`, after `message`, unless they are for lack of memory."""
     try:
         yield
     except (StageError, MemoryError):
@@ -99,6 +99,7 @@ def archive_of(head: bytes) -> str | None:
 
 
 def unzipped(stored: Any, name: str) -> Iterator[bytes]:
+    """Yield the content of the one data file in a zip archive. More or fewer are an error."""
     import zipfile
 
     with as_damage("this zip archive, or Excel workbook, cannot be read"), zipfile.ZipFile(stored) as archive:
@@ -112,6 +113,7 @@ def unzipped(stored: Any, name: str) -> Iterator[bytes]:
 
 
 def untarred(stream: Readable, name: str) -> Iterator[bytes]:
+    """Yield the content of the one data file in a tar archive. More or fewer are an error."""
     reader, found = TarReader(stream), []
     for member in reader:
         if member.is_file and _is_data(member.name):

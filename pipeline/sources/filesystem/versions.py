@@ -1,4 +1,4 @@
-"""Telling that a file is no longer the one that was listed, from what its file system says of it."""
+"""A file's version, which shows that it has changed since it was listed: its times, or a store's checksum."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _TIMES = ("mtime", "created", "last_modified", "LastModified", "Last-Modified", 
 
 
 class FileChanged(StageError):
-    """It is no `DataError`, because no record is at fault and `max_errors` must not set it aside."""
+    """A file changed during the run. It is no `DataError`, because `max_errors` must not skip it."""
 
     @classmethod
     def of(cls, name: str, how: str) -> FileChanged:
@@ -76,7 +76,7 @@ def remote_version(details: Mapping[str, Any]) -> str | None:
 
 
 def _text(value: Any) -> str:
-    """A listing and a single request may spell one value in two ways, as may a server that compresses."""
+    """`value` in one spelling. Listings, single requests and compressing servers each have their own."""
     if isinstance(value, datetime.datetime):
         return str(value.timestamp())
     return str(value).removeprefix("W/").strip('"').removesuffix("-gzip")

@@ -1,6 +1,6 @@
-"""Reading files over HTTP, through fsspec's session.
+"""Listing and reading files over HTTP, through fsspec's session.
 
-fsspec's own files do not show a response's headers, which say whether it is the range that was asked for, in
+fsspec's own file objects hide a response's headers, which say whether it is the range that was asked for, in
 which encoding, and of which version.
 """
 
@@ -37,7 +37,7 @@ class UrlInfo(NamedTuple):
 
 
 class WebStore(FsspecStore):
-    """A folder is a page of links, which say nothing of their files' sizes."""
+    """An HTTP server. A folder is a page of links, and each file's size takes a request of its own."""
 
     def __init__(self, url: str, options: Mapping[str, Any], retries: Retries, context: Context) -> None:
         import aiohttp
@@ -107,7 +107,7 @@ async def _send(filesystem: Any, method: str, url: str, headers: Mapping[str, st
 
 
 def _is_named_gzip(url: str) -> bool:
-    """Servers label such files with `Content-Encoding`, though the compressed bytes are the file itself."""
+    """Whether the URL names a gzip file. The `Content-Encoding` of those must be ignored."""
     return url.partition("?")[0].lower().endswith((".gz", ".tgz"))
 
 
@@ -131,6 +131,7 @@ async def _describe(filesystem: Any, method: str, url: str) -> UrlInfo:
 
 
 def describe(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
+    """Ask the server about `url`, with HEAD, or with GET if that does not tell."""
     try:
         found = wait_for(_describe(filesystem, "HEAD", url), filesystem, retries)
         if found.size or found.is_folder:
@@ -143,7 +144,7 @@ def describe(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
 
 
 def describe_settled(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
-    """As `describe`, with a version that any later write will change: most count whole seconds."""
+    """As `describe`, but waits out a file's first second, in which a write would not change its version."""
     found = describe(filesystem, url, retries)
     if found.fresh and not found.is_folder:
         retries.sleep(1)
@@ -154,7 +155,7 @@ def describe_settled(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
 
 
 class WebConnection(BufferedConnection):
-    """Reads blocks at multiples of `step`: as ranges, or from a server without those, by reading on.
+    """Reads blocks at multiples of `step`: by range requests, or from a server without those, by reading on.
 
     Once such a server's file has been read backwards, it is kept in a temporary file as it arrives.
     """

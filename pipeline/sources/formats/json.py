@@ -48,6 +48,7 @@ class _WithExponent(str):
 
 
 def _mark_exponents(records: list[str], run: LineRun) -> list[str]:
+    """Mark the records that may have an exponent of three digits, to check only those for overflow."""
     octets = np.frombuffer(run.buffer, np.uint8)
     digit = octets - ord("0") < 10
     found = digit[:-4] & (octets[1:-3] | 32 == ord("e")) & digit[3:-1] & digit[4:]
@@ -114,7 +115,7 @@ def _check_nesting(item: Any) -> None:
 
 
 class _JsonFormat(_JsonlFormat):
-    """Spark and Hugging Face name JSON Lines `.json` too, so a file that starts with `{` is read as that."""
+    """Reads one JSON array. A file that starts with `{` is JSON Lines, which Spark also names `.json`."""
 
     def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[FileEncoding, Generator[LineRun]]:
         coding = self.encoding.of(file)
@@ -154,9 +155,13 @@ def _is_array(file: DataFile, coding: FileEncoding) -> bool:
 
 @register
 class JsonSource(EncodedSource, kind="json"):
-    """The records of files that each hold one JSON array. A file need not fit in memory.
+    """Read files that each hold one JSON array, giving an item for each element.
 
-    A file with an object on each line is read too. The files are UTF-8 unless `encoding` names another.
+    The array is read an element at a time, so a file need not fit in memory. A `.json` file with an object on
+    each line is read too. A file that is one object, such as `{"data": [...]}`, is refused.
+
+    Example:
+        Pipeline(sources.json("annotations.json"))
     """
 
     suffixes = (".json",)
@@ -167,7 +172,11 @@ class JsonSource(EncodedSource, kind="json"):
 
 @register
 class JsonlSource(EncodedSource, kind="jsonl"):
-    """The JSON value on each line that is not blank. The files are UTF-8 unless `encoding` names another."""
+    """Read JSON Lines files, giving the value on each line that is not blank.
+
+    Example:
+        Pipeline(sources.jsonl("logs/*.jsonl.gz", max_errors=10), shuffle=True)
+    """
 
     suffixes = (".jsonl", ".ndjson", ".jsonlines")
 
@@ -176,9 +185,10 @@ class JsonlSource(EncodedSource, kind="jsonl"):
 
 
 def element_ends(buffer: bytes, final: bool) -> Ends:
-    """Where the whole elements in `buffer` stop. Each begins with the `[` or the comma before it.
+    """Find where the whole elements of an array stop in `buffer`, without parsing them.
 
-    Raises `DataError`, once no element is left, unless the array is closed and nothing follows it.
+    Each element begins with the `[` or the comma before it. Once no element is left, raises `DataError`
+    unless the array is closed and nothing follows it.
     """
     if len(buffer) > _LONG and not final and _is_one_unfinished(buffer):
         return Ends(np.zeros(0, np.int64))
@@ -211,7 +221,7 @@ def element_ends(buffer: bytes, final: bool) -> Ends:
 
 
 def _is_one_unfinished(buffer: bytes) -> bool:
-    """Whether the first element surely goes on beyond `buffer`. It takes little memory to see."""
+    """Whether the first element surely goes on beyond `buffer`. The test takes little memory."""
     start = re.match(rb"\s*[\[,]", buffer)
     if start is None:
         return False

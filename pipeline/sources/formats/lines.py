@@ -1,4 +1,4 @@
-"""Reading a text file as UTF-8, whichever encoding the user says that it has."""
+"""What the text formats share: decoding a file's encoding, and cutting it into runs of whole records."""
 
 from __future__ import annotations
 
@@ -46,10 +46,11 @@ def _codec(name: str | None) -> str:
 
 
 class Encoding(Contents):
-    """A source's `encoding` option, which is also a fact of its identity, since a run may add it later.
+    """A source's `encoding` option, as a fact that a resume compares.
 
-    Offsets count the bytes of a file's UTF-8 form. But a run that began without the option has counted the
-    stored bytes of a file such as Windows-1252. It goes on doing so, and so keeps its place and its order.
+    Offsets in a position count the bytes of a file's UTF-8 form. But a run that began without the option has
+    counted the stored bytes, even of a file in Windows-1252. If the option is added for a resume, the run
+    goes on counting those, and so keeps its place and its order.
     """
 
     def __init__(self, name: str | None, files: Sequence[DataFile]) -> None:
@@ -79,7 +80,7 @@ class Encoding(Contents):
         return None
 
     def of(self, file: DataFile) -> FileEncoding:
-        """Raises `DataError` for a file that plainly is not text in this encoding."""
+        """How `file` stores its text. Raises `DataError` if it plainly is not text in this encoding."""
         head = _head(file)
         if self.name is None:
             for magic, kind in _BINARY.items():
@@ -110,8 +111,8 @@ def _is_utf8(file: DataFile) -> bool:
 class FileEncoding:
     """How one file stores its text.
 
-    With `stored_offsets`, `open` gives the bytes as they are stored, and otherwise turns them into UTF-8.
-    `carriage_returns` says that its lines end in those.
+    With `stored_offsets`, `open` gives the bytes as they are stored; otherwise it turns them into UTF-8.
+    `carriage_returns` says that lines end in a carriage return alone.
     """
 
     codec: str
@@ -124,7 +125,7 @@ class FileEncoding:
         return self.codec if self.stored_offsets else "utf-8"
 
     def complaint(self) -> str:
-        """What to say of text that cannot be decoded."""
+        """The error message for text that cannot be decoded."""
         if self.codec != "utf-8":
             return f"the text is not valid {self.codec}; set encoding= to the file's encoding"
         return (
@@ -160,10 +161,10 @@ class FileEncoding:
 
 
 class Ends(NamedTuple):
-    """Where a buffer's whole records stop, each after its line break.
+    """Where the whole records in a buffer stop, each after its line break.
 
-    `lines` counts the line breaks up to each stop, if a record may hold some. `regular` is false if the
-    records need more care than usual.
+    `lines` counts the line breaks up to each stop, if a record may span several lines. `regular` is false if
+    the format's fast parser cannot be used on the records.
     """
 
     stops: Array
@@ -176,7 +177,7 @@ def line_ends(buffer: bytes, final: bool) -> Ends:
 
 
 class LineRun(NamedTuple):
-    """Record `i` ends at `stops[i]`, after its line break. The buffer holds nothing else.
+    """Consecutive whole records of a text file, in one buffer. Record `i` ends at `stops[i]`.
 
     `last` says that the file ends with this run, and `unterminated` that it does so without a line break.
     """
@@ -238,10 +239,10 @@ def read_runs(
     ignored: Sequence[bytes] = (),
     patience: float | None = 0,
 ) -> Generator[LineRun]:
-    """The records from `start`, about `size` bytes at a time, without those made only of `blank` bytes.
+    """Yield the records from `start`, about `size` bytes at a time. `ends` finds where records stop.
 
-    Lines that are among `ignored` are left out too. On a pipe, a run waits at most `patience` seconds for
-    more bytes.
+    Records made only of `blank` bytes are left out, as are the lines in `ignored`. On a pipe, a run waits at
+    most `patience` seconds for more bytes, or until it is full if that is `None`.
     """
     pending, ended, failure = b"", False, None
     with coding.open(file, start.offset) as stream:
@@ -300,6 +301,7 @@ def read_runs(
 def _number(
     buffer: bytes, found: Ends, start: Cursor, used: int, blank: bytes, ignored: Sequence[bytes]
 ) -> LineRun:
+    """Make a run of the `found` records, numbering their rows and lines and dropping the unwanted ones."""
     stops, first = found.stops, start.line + 1
     buffer = buffer[: stops[-1]]
     lines: range | Array = range(first, first + len(stops))
@@ -325,7 +327,7 @@ def _number(
 
 
 def _places(line: bytes, buffer: bytes, starts: Array, stops: Array) -> Iterator[int]:
-    """The records that are `line`. Files that were joined end to end keep each one's byte-order mark."""
+    """The indexes of the records that equal `line`, but for a byte-order mark that joining files left."""
     at = 0
     while (at := buffer.find(line, at)) >= 0:
         i = int(stops.searchsorted(at, "right"))
@@ -336,7 +338,10 @@ def _places(line: bytes, buffer: bytes, starts: Array, stops: Array) -> Iterator
 
 @dataclasses.dataclass(frozen=True)
 class LineFormat(Format):
-    """A format of text. With `shuffled`, runs are the same however the bytes of a pipe arrive."""
+    """The base of the text formats. A subclass implements `runs` and `read`.
+
+    With `shuffled`, the runs are the same however the bytes of a pipe arrive, so the order is repeatable.
+    """
 
     encoding: Encoding
     shuffled: bool
@@ -350,6 +355,7 @@ class LineFormat(Format):
         return {} if self.encoding.name is None else {"encoding": self.encoding}
 
     def runs(self, file: DataFile, start: Cursor, size: int) -> tuple[FileEncoding, Generator[LineRun]]:
+        """The file's encoding, and its records from `start` in runs of about `size` bytes."""
         raise NotImplementedError
 
     def boundaries(self, file: DataFile, size: int) -> Iterator[Cursor]:

@@ -17,7 +17,13 @@ from pipeline.sources.reading.format import Cursor, Format, RecordFormat
 
 @register
 class MsgpackSource(FileSource, kind="msgpack"):
-    """Read files of msgpack values, one item each. Arrays from the msgpack sink keep shape and dtype."""
+    """Read files of msgpack values, giving an item for each value.
+
+    Arrays that the msgpack sink wrote keep their shape and dtype. Tuples come back as lists.
+
+    Example:
+        Pipeline(sources.msgpack("features/"), shuffle=True).batch(256)
+    """
 
     suffixes = (".msgpack", ".mpk")
 

@@ -54,10 +54,19 @@ _AT_ONCE = 1024
 
 @register
 class NumpySource(FileSource, kind="numpy"):
-    """The rows of arrays, as dicts: an .npy file's under `field`, and an .npz file's under their own names.
+    """Read NumPy's .npy and .npz files, giving a dict for each row of their arrays.
 
-    `columns` picks arrays of an .npz file, or fields of a structured array. Uncompressed local files are
-    fully shuffled at any size. Nothing is unpickled.
+    The first axis counts the items. The arrays of an .npz file, and the fields of a structured array, keep
+    their own names. Up to 128 uncompressed local files are shuffled in full at any size. Nothing is
+    unpickled, so arrays of Python objects are refused.
+
+    Args:
+        field: The name that a row of a plain .npy file gets in an item.
+        columns: The arrays of an .npz file, or the fields of a structured array, to read, as names or
+            patterns. By default, all.
+
+    Example:
+        Pipeline(sources.numpy("mnist.npz", columns=["x_train", "y_train"]), shuffle=True).batch(128)
     """
 
     suffixes = (".npy", ".npz")
@@ -84,7 +93,7 @@ class NumpySource(FileSource, kind="numpy"):
         return dataclasses.replace(format, joined=joined)
 
     def _refuse_unlike(self, format: _NumpyFormat, files: Sequence[DataFile], context: Context) -> None:
-        """A few files such as `x.npy` and `y.npy` hold the fields of the same items, not further items."""
+        """Refuse files such as `x.npy` and `y.npy`, which hold further fields, not further items."""
         forms = look_into(files, lambda file: (file.name, format.form(file, {})), {}, context)
         axes = {form[self.field].ndim: name for name, form in forms if self.field in form}
         if len(axes) > 1:
@@ -106,7 +115,7 @@ class NumpySource(FileSource, kind="numpy"):
 
 
 class _StoredArray(NamedTuple):
-    """An array whose values come next in `stream`, and at `offset` in the file unless they are compressed."""
+    """An array in a file. Its values come next in `stream`, and lie at `offset` unless compressed."""
 
     stream: Any
     shape: tuple[int, ...]
@@ -176,7 +185,7 @@ def _member(stream: Any, name: str, offset: int | None, size: int | None) -> _St
 
 
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The arrays by name, without what zipping them by hand adds."""
+    """An .npz file's arrays by name, without the folders and macOS metadata that zipping by hand adds."""
     files = (entry for entry in archive.infolist() if not entry.is_dir())
     return {e.filename.removesuffix(".npy"): e for e in files if not e.filename.startswith("__MACOSX/")}
 
@@ -205,7 +214,7 @@ class _NumpyFormat(Format):
     joined: JoinedArrays | None = None
 
     def form(self, file: DataFile, names: dict[str, None]) -> Form:
-        """The fields that are read from the file. The names of all that it has are added to `names`."""
+        """The dtype and shape of each field read from `file`. Adds all its arrays' names to `names`."""
         with self.members(file, names) as members:
             empty = self.fields({name: member.over(b"", 0) for name, member in members.items()})
         kept = {name: empty[name] for name in self._chosen(list(empty))}
@@ -221,7 +230,7 @@ class _NumpyFormat(Format):
     def members(
         self, file: DataFile, names: dict[str, None] | None = None
     ) -> Iterator[dict[str, _StoredArray]]:
-        """The file's arrays, which have the same length. An .npy file's is under the empty name."""
+        """Open the file's arrays, which all have one length. That of an .npy file has the empty name."""
         with contextlib.ExitStack() as cleanup:
             try:
                 with file.open(container="zip") as stream:
@@ -326,7 +335,7 @@ def _step(members: Mapping[str, _StoredArray], size: int) -> int:
 
 
 class _NpyRows:
-    """The rows of an uncompressed local file."""
+    """Random access to the rows of an uncompressed local file."""
 
     def __init__(self, format: _NumpyFormat, file: DataFile, members: Mapping[str, _StoredArray]) -> None:
         self.file = file
@@ -412,14 +421,14 @@ class _ShuffledReader(IndexedReader):
 
 
 class JoinedArrays(NamedTuple):
-    """`form` holds the fields of all the files, and `lacking` are those that some file does not have."""
+    """Several files' arrays as one table. `form` has all fields, and `lacking` those that a file lacks."""
 
     form: Form
     lacking: frozenset[str]
 
     @classmethod
     def of(cls, forms: Mapping[str, Form]) -> JoinedArrays:
-        """`forms` are by the name of a file. Raises `NeedsOption` if a field has unrelated dtypes."""
+        """Join `forms`, keyed by file name. Raises `NeedsOption` if a field has unrelated dtypes."""
         joined: Form = {}
         first: dict[str, str] = {}
         for file, form in forms.items():
@@ -441,7 +450,7 @@ class JoinedArrays(NamedTuple):
         return Schema(nullable={name: self.form[name] for name in self.form if name in self.lacking} or None)
 
     def columns(self, stored: Columns) -> Columns:
-        """The items of the table, from some rows of one file."""
+        """Convert some rows of one file to the table's fields and dtypes."""
         fields = {}
         for name, dtype in self.form.items():
             array = stored.tree.get(name)
@@ -454,10 +463,10 @@ class JoinedArrays(NamedTuple):
 
 
 class MappedFile:
-    """A file that is mapped into memory, but that only the kernel reads.
+    """Gathers many small byte ranges of a local file, through a memory map that only the kernel reads.
 
     A process that touches the mapping of a file that has been cut short dies of SIGBUS, whereas a system call
-    fails. So the stretches are written to a scratch file, a thousand to a call, and read back from there.
+    only fails. So the ranges are written to a scratch file, a thousand to a call, and read back from there.
     """
 
     def __init__(self, file: DataFile) -> None:

@@ -1,4 +1,4 @@
-"""A source's first look at its files: all their headers, or the first records of a few."""
+"""Looking into a source's files before reading: at all headers, or at the first records of a few."""
 
 from __future__ import annotations
 
@@ -28,9 +28,10 @@ _DEEPEST = 16
 def look_into(
     files: Sequence[DataFile], look: Callable[[DataFile], T], unread: dict[str, str], context: Context
 ) -> Generator[T]:
-    """What `look` finds in each file. One that it cannot read is put in `unread` instead, with the reason.
+    """Yield `look(file)` for each file, in parallel if they are remote.
 
-    Reading reports that in its place among the records, so that `max_errors` can set the file aside.
+    A file that raises `DataError` is put in `unread` instead, with the reason. The reader reports that when
+    it gets to the file, so that `max_errors` can skip it.
     """
 
     def attempt(file: DataFile) -> list[T]:
@@ -60,7 +61,7 @@ def evenly_spaced(files: Sequence[DataFile], most: int | None = None) -> Sequenc
 
 
 def sampled_schema(format: Format, files: Sequence[DataFile], records: int = 10_000) -> Schema:
-    """Names the fields that some, but not all, of the first records of a few files have a value in."""
+    """A schema whose nullable fields are those that only some of the first records have a value in."""
     chosen, items = evenly_spaced(files), []
     for file in chosen:
         pieces = format.read(file, Cursor(), _SAMPLED_BYTES // len(chosen))
@@ -74,7 +75,7 @@ def sampled_schema(format: Format, files: Sequence[DataFile], records: int = 10_
 
 
 def _nullable(values: list[Any], records: int, depth: int) -> Any:
-    """`values` are those that one field has in some of so many `records`."""
+    """The dtypes of the nullable parts of a field, which has `values` in a sample of so many `records`."""
     if depth < _DEEPEST and all(type(value) is dict for value in values):
         fields: dict[Any, list[Any]] = {}
         for value in values:

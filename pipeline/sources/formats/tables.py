@@ -1,4 +1,4 @@
-"""The options that every source of named columns has."""
+"""What the sources of tables share: choosing columns by name or pattern, and stacking them."""
 
 from __future__ import annotations
 
@@ -23,9 +23,13 @@ _HINTED_NAMES = 2000
 
 
 class TableSource(FileSource):
-    """`columns` are the ones to read. `stack` makes fields that each hold several columns, as one array.
+    """A source whose files have named columns.
 
-    Both take names, or patterns such as `pixel*`, whose matches come in the file's order.
+    Args:
+        columns: The columns to read, as names or as patterns such as `"pixel_*"`, whose matches come in the
+            file's order. By default, all.
+        stack: Fields that each hold several numeric columns as one array, as `{field: names or pattern}`.
+            Those columns are then no fields of their own, unless `columns` names them.
     """
 
     _: KW_ONLY
@@ -50,7 +54,10 @@ class NoSuchColumn(NeedsOption):
 def matching(
     patterns: str | Iterable[str], names: Collection[str], option: str, hidden: Collection[str] = ()
 ) -> list[str]:
-    """The names that each of `patterns` is or matches, in turn. No pattern matches a `hidden` name."""
+    """The names that match each of `patterns` in turn. A `hidden` name matches only when spelled out.
+
+    Raises `NoSuchColumn`, which points to `option`, for a pattern that matches nothing.
+    """
     known, found = dict.fromkeys(names), []
     for pattern in _listed(patterns):
         matches = [pattern] if pattern in known else _matches(pattern, known, hidden)
@@ -79,10 +86,10 @@ class Fields:
     stack: Mapping[str, str | Sequence[str]] | None
 
     def plan(self, names: Collection[str], hidden: Collection[str] = ()) -> dict[str, str | list[str]]:
-        """Each field of an item, with the column or the list of columns that it is made of.
+        """Map each field of an item to the column, or the list of stacked columns, that it is made of.
 
         `names` are the columns of all the files. The `hidden` ones, such as pandas' index, are read only if
-        an option gives their very name.
+        an option spells out their name.
         """
         groups = {
             field: matching(patterns, names, "stack", hidden)
@@ -114,6 +121,7 @@ class Fields:
 
 
 def needed(plan: Mapping[str, str | list[str]]) -> list[str]:
+    """The columns that must be read to make the fields of `plan`."""
     groups = ([source] if isinstance(source, str) else source for source in plan.values())
     return list(dict.fromkeys(name for group in groups for name in group))
 
@@ -131,7 +139,7 @@ def refuse_stacking(plan: Mapping[str, str | list[str]], others: Sequence[str]) 
 def assemble(
     plan: Mapping[str, str | list[str]], leaves: Mapping[str, Any], nullable: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The fields of `plan`. `nullable` is the set of the columns that are known to have missing cells."""
+    """Make the fields of `plan` from the columns' arrays. `nullable` names those known to have nulls."""
     stacked = [name for source in plan.values() if isinstance(source, list) for name in source]
     refuse_stacking(plan, [name for name in stacked if not _is_numbers(leaves[name])])
     return {
@@ -172,10 +180,10 @@ def _with_nan(values: Any, nullable: bool) -> Any:
 
 
 class WeightedColumns(Columns):
-    """A piece's items, which count as the memory of `weight`: the same rows as their file stores them.
+    """Columns that report the memory of `weight`, which is the same rows as their own file stores them.
 
-    The windows of a streamed shuffle go by that memory. If a filled, widened or hidden column changed it, a
-    stored position would stand for other records.
+    A streamed shuffle fills its windows by memory. If a column that was filled in, widened or hidden to join
+    the files changed that, a stored position would stand for other records.
     """
 
     __slots__ = ("_weight",)

@@ -25,7 +25,7 @@ from pipeline.sources.reading.format import Cursor, Format, Piece
 
 @dataclasses.dataclass(frozen=True)
 class TextFormat(LineFormat):
-    """A record on each line. A subclass gives `piece` to make something else of them than text."""
+    """A format with a record on each line. A subclass overrides `piece` to parse the lines."""
 
     keep_blank: bool = False
 
@@ -52,7 +52,12 @@ def split_lines(run: LineRun) -> list[str]:
 
 
 class EncodedSource(FileSource):
-    """A source of text files, which are UTF-8 unless `encoding` names another."""
+    """A source of text files.
+
+    Args:
+        encoding: Python's name of the files' encoding, such as `"cp1252"` or `"utf-16"`. By default UTF-8,
+            with or without a byte-order mark.
+    """
 
     _: KW_ONLY
     encoding: str | None = None
@@ -63,9 +68,13 @@ class EncodedSource(FileSource):
 
 @register
 class TextSource(EncodedSource, kind="text"):
-    """`{"text": line}` for each line, without its line break. `skip_blank` leaves out blank ones.
+    """Read text files, giving `{"text": line}` for each line, without its line break.
 
-    The files are UTF-8 unless `encoding` names another.
+    Args:
+        skip_blank: Whether to leave out lines that are empty or hold only spaces and tabs.
+
+    Example:
+        Pipeline(sources.text("corpus/*.txt", skip_blank=True))
     """
 
     suffixes = (".txt", ".text")

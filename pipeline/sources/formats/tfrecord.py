@@ -26,12 +26,19 @@ _SURVEY_BYTES = 1 << 20
 
 @register
 class TFRecordSource(FileSource, kind="tfrecord"):
-    """Read `tf.train.Example` or `SequenceExample` records, with their checksums verified.
+    """Read TFRecord files of `tf.train.Example` or `SequenceExample` records, giving a dict for each.
 
-    A feature is either one value in every record, or an array or a list of bytes in every record. It is the
-    latter if it is in `lists`, or has several values in one of the files' first records; several values in
-    any other feature are an error. `fields` keeps only some features. With `raw`, an item is
-    `{"data": bytes}`, whatever the records hold.
+    Checksums are verified, and TensorFlow is not needed. A feature is either a single value in every record,
+    or a list in every record: an array of numbers, or a list of bytes.
+
+    Args:
+        fields: The features to keep. By default, all. One that a record lacks is `None`.
+        lists: Features to read as lists, besides those that have several values in one of the files' first
+            records. Several values in any other feature are an error.
+        raw: Whether to give `{"data": bytes}` for each record, without parsing it.
+
+    Example:
+        Pipeline(sources.tfrecord("data/train-*", fields=["label", "tokens"], lists=["tokens"]))
     """
 
     suffixes = (".tfrecord", ".tfrecords", ".tfrec")
@@ -55,6 +62,8 @@ class TFRecordSource(FileSource, kind="tfrecord"):
 
 
 class _TFRecordFormat(RecordFormat):
+    """Reads the records' bytes, and verifies their checksums."""
+
     def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
         reader = RecordReader(types.SimpleNamespace(read=stream.read1), offset=start.offset, index=start.row)
         while True:
@@ -75,7 +84,7 @@ class _TFRecordFormat(RecordFormat):
 
 @dataclasses.dataclass
 class _ExampleFormat(_TFRecordFormat):
-    """`known` are the features that the first records have."""
+    """Parses each record as an Example. `known` are the features that the files' first records have."""
 
     fields: Sequence[str] | None
     lists: frozenset[str]

@@ -1,4 +1,4 @@
-"""The WebDataset source."""
+"""The WebDataset source: grouping a tar file's members into samples, and refusing doubtful groups."""
 
 from __future__ import annotations
 
@@ -47,12 +47,19 @@ Sample = tuple[str, frozenset[str]]
 
 @register
 class WebDatasetSource(FileSource, kind="webdataset"):
-    """Read tar files in which neighbouring members with the same name up to the first dot are one item.
+    """Read tar files in which neighbouring members with the same name, up to its first dot, are one item.
 
-    The rest of a member's name is its field, and `__key__` the shared part. With `decode`, labels, text,
-    JSON, msgpack and .npy become values; everything else, images included, stays bytes.
-    `fields` keeps only some fields. `key_ends` is `"first_dot"` or `"last_dot"`, for names such as
-    `22.05.png`, which are refused until it says where the shared part ends.
+    `cats/7.jpg` and `cats/7.cls` give `{"__key__": "cats/7", "jpg": b"...", "cls": 3}`.
+
+    Args:
+        fields: The fields to keep. By default, all, and `__key__`. A sample that lacks one is a bad record.
+        decode: Whether labels, text, JSON, msgpack and .npy members become values. Everything else, images
+            included, stays bytes.
+        key_ends: `"first_dot"` or `"last_dot"`: where the shared part of a name ends. Names such as
+            `22.05.png` are refused until this or `fields` is set.
+
+    Example:
+        Pipeline(sources.webdataset("shards/train-{000..127}.tar", fields=["jpg", "cls"]), shuffle=True)
     """
 
     suffixes = (".tar", ".tgz")
@@ -165,7 +172,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 def sample_members(
     reader: TarReader, last_dot: bool, keeps_notes: bool = False
 ) -> Iterator[tuple[str, str, TarMember]]:
-    """The members that belong to samples, each after its sample's key and its field."""
+    """Yield the sample's key, the field's name and the member, for each member that belongs to a sample."""
     for member in reader:
         folder, slash, name = member.name.rpartition("/")
         if _ABOUT.fullmatch(name) and not keeps_notes:
@@ -190,7 +197,7 @@ def _samples(stream: ByteStream, last_dot: bool) -> Iterator[Sample]:
 
 
 class _AdjacencyCheck:
-    """Refuses an archive in which the members of one sample lie apart."""
+    """Refuses an archive in which the members of one sample are not next to each other."""
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
@@ -229,10 +236,11 @@ class _AdjacencyCheck:
 
 @dataclasses.dataclass
 class GroupingCheck:
-    """Refuses samples that may have been grouped wrongly. A sample like those of the survey costs nothing.
+    """Refuses samples whose members may have been grouped wrongly.
 
-    `usual` are the fields of most samples, and `parts` the words between two dots, such as `left` in
-    `7.left.png`, that several samples share. Without `parts`, the user has said what the dots mean.
+    `usual` are the fields of most samples, and a sample that has just those is not checked. `parts` are the
+    words between two dots that several samples share, such as `left` in `7.left.png`. It is `None` if
+    `key_ends` has settled what the dots mean.
     """
 
     last_dot: bool
@@ -243,7 +251,7 @@ class GroupingCheck:
 
     @classmethod
     def survey(cls, file: DataFile, key_ends: str | None) -> GroupingCheck:
-        """Looks at the start of the first archive."""
+        """Learn the usual fields from the start of `file`, and check the samples there."""
         grouping = cls(key_ends == "last_dot", None if key_ends else frozenset())
         if file.pipe:
             return grouping
@@ -269,7 +277,7 @@ class GroupingCheck:
         return grouping
 
     def check(self, file: DataFile, key: str, fields: Collection[str]) -> None:
-        """For a sample whose fields are not the `usual` ones."""
+        """Check a sample whose fields are not the `usual` ones. Raises `StageError`."""
         if field := self._doubtful(fields):
             raise StageError(
                 f'in {file.name}, the name "{key}.{field}" has several dots, so its sample may be "{key}" or '
@@ -299,7 +307,7 @@ class GroupingCheck:
                 self._halves[key, labels] = file.name, min(fields)
 
     def _doubtful(self, fields: Collection[str]) -> str | None:
-        """A field whose start may belong to the key: it has members of its own, or it numbers lone files."""
+        """A field whose start may belong to the key, as `05` may in `22.05.png`; `None` if there is none."""
         if self.parts is None:
             return None
         groups = _by_part(fields)

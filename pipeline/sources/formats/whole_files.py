@@ -38,9 +38,15 @@ _FETCH_SECONDS = 0.02
 
 @register
 class Files(PathSource, kind="files"):
-    """`{"path": ..., "data": bytes}` for each file, as it is stored. `shuffle` permutes all of them.
+    """Read whole files, giving `{"path": ..., "data": bytes}` for each, with its bytes as they are stored.
 
-    `requests` is how many remote files are fetched at once.
+    A folder gives files of every suffix. `shuffle` permutes all of them, however many there are.
+
+    Args:
+        requests: How many remote files are fetched at once. They still come out in order.
+
+    Example:
+        Pipeline(sources.files("photos/*.jpg"), shuffle=True).decode_image("data", size=224)
     """
 
     _: KW_ONLY
@@ -59,6 +65,8 @@ class Files(PathSource, kind="files"):
 
 
 class _FileKeys(Keys):
+    """The keys of the files at `index`, each of which is one record."""
+
     __slots__ = ("_epoch", "_files", "_index", "_source")
 
     def __init__(self, source: str, epoch: int, files: Sequence[DataFile], index: Index) -> None:
@@ -88,6 +96,8 @@ def _read(file: DataFile) -> dict[str, Any]:
 
 
 class _UnreadFiles(Unread):
+    """Files that a cluster's worker will read."""
+
     __slots__ = ("files",)
 
     def __init__(self, files: list[DataFile]) -> None:
@@ -155,6 +165,8 @@ class _FilesReader(IndexedReader, Delegable):
 
 
 class _RemoteFilesReader(_FilesReader):
+    """Fetches the upcoming files in several threads."""
+
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         numbers, self._failed = self.upcoming(epoch, state or 0), dict[int, DataError]()
         self._fetched = ahead(self.context, super()._item, numbers, self._source.requests, self._size)

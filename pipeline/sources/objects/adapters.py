@@ -1,4 +1,4 @@
-"""Tables and columns of pandas, Polars and Arrow that are in memory, as NumPy arrays."""
+"""Objects of other libraries: data frames, and data sets that choose their own order."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from pipeline.errors import DefinitionError
 
 
 def without_table(value: Any) -> Any:
-    """A table or a column as arrays. Its own index would give columns, or go by labels."""
+    """Convert a pandas, Polars or Arrow table or column to arrays, and return anything else as it is.
+
+    Indexing such an object would give columns, or go by labels, where rows by position are wanted.
+    """
     kind: type = type(value)
     if derives(kind, "DataFrame", "pandas"):
         _refuse_repeats(list(value.columns))
@@ -42,6 +45,7 @@ def _refuse_repeats(names: list[Any]) -> None:
 
 
 def _parts(data: Any) -> list[Any]:
+    """The objects that may decide the order of `data`: itself, and a loader's data set and samplers."""
     if not derives(type(data), "DataLoader", "torch"):
         return [data]
     samplers = data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None)

@@ -50,7 +50,7 @@ def read_sequence(value: Any, context: Context) -> IndexedReader:
 
 
 def _is_tuple_of_arrays(value: Any) -> bool:
-    """`(x, y)` stands for pairs, as it does for other loaders, and not for two items."""
+    """Whether `value` is like `(x, y)`, which stands for pairs as in other loaders, not for two items."""
     if not isinstance(value, tuple) or not any(getattr(field, "ndim", 0) for field in value):
         return False
     return all(getattr(field, "ndim", 0) or isinstance(field, list | Mapping) for field in value)
@@ -126,7 +126,7 @@ def _as_columns(value: Any, path: str) -> Any:
 
 
 class _DataSetReader(_SequenceReader):
-    """Calls the user's `__getitem__`, which may be slow, fail, or reuse a buffer."""
+    """Reads a data set through its own `__getitem__`, which may be slow, fail, or reuse a buffer."""
 
     def __init__(self, context: Context, items: Any) -> None:
         super().__init__(context, items)
@@ -170,7 +170,7 @@ class _DataSetReader(_SequenceReader):
 
 
 class _GrainReader(_DataSetReader):
-    """A `MapDataset` has `None` in the place of what a filter removed, and counts that in its length."""
+    """Reads a Grain `MapDataset`, which has `None` in place of what a filter removed, and counts that too."""
 
     def length(self) -> int | None:
         return None if self.total == sys.maxsize or _has_holes(self.items) else super().length()

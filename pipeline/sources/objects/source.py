@@ -1,4 +1,4 @@
-"""Sources that are Python objects: sequences, iterables, queues, and functions that give one."""
+"""The sources that are Python objects: a function that gives items, or the items themselves."""
 
 from __future__ import annotations
 
@@ -24,10 +24,24 @@ from runners import Queue
 
 @register
 class Python(Source, kind="python"):
-    """A function that returns a sequence, and is called once; or that yields items, and is called each epoch.
+    """Read the items that a function returns or yields.
 
-    A generator is replayed and skipped on a resume, unless what the function returns has `get_state` and
-    `set_state`.
+    A function that returns a sequence is called once. One that yields items, which may be async, is called
+    for each epoch. On a resume it is called again, and the items that are done are skipped, so it must give
+    the same ones each time. If what it returns has `get_state` and `set_state`, those are used to seek
+    instead.
+
+    Args:
+        fn: The function, or in YAML its name as `module:function`. If it has a parameter `rng`, that gets a
+            NumPy generator seeded by the pipeline's seed and the epoch.
+        args: Keyword arguments for the function.
+
+    Example:
+        def noise(count, rng):
+            for _ in range(count):
+                yield rng.normal(size=3)
+
+        Pipeline(sources.python(noise, args={"count": 100}))
     """
 
     fn: Function
@@ -62,7 +76,7 @@ class Python(Source, kind="python"):
 
 
 class Items(Source, kind="source"):
-    """An object that was given to `Pipeline` as it is."""
+    """A sequence, iterable or queue that was given to `Pipeline` directly."""
 
     items: Annotated[Any, Role.SOURCE]
 
@@ -100,7 +114,7 @@ class Items(Source, kind="source"):
 
 
 def as_source(value: Any, where: str = "") -> Source:
-    """`value`, which is anything that `Pipeline` takes as its source, as a declaration."""
+    """Turn anything that `Pipeline` takes as its source into a `Source` declaration."""
     if isinstance(value, Source):
         return value
     where = where or caller()
@@ -114,7 +128,10 @@ def as_source(value: Any, where: str = "") -> Source:
 
 
 def _read(value: Any, context: Context, make: Callable[[int], Any], given: Any = None) -> Reader | None:
-    """`given` is the value if the user gave it as it is, and not a function that makes it."""
+    """The reader of `value`, or `None` if it has no items. `make(epoch)` gives an iterable for each epoch.
+
+    `given` is `value` again if the user gave it directly, and not through a function.
+    """
     if isinstance(value, Queue):
         return QueueReader(context, value)
     set_epoch(value, 0, context)

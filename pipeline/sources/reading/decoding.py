@@ -1,4 +1,4 @@
-"""Handing records on: decoding the raw ones, and setting the bad ones aside."""
+"""Turning a format's records into items: decoding the raw ones, and rejecting the bad ones."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from pipeline.sources.reading.remote_read import UnreadRecords
 
 
 def reject(context: Context, part: Part, fault: BadRecord, epoch: int) -> None:
+    """Pass a bad record to `context.reject`, which raises unless `max_errors` allows it."""
     key = Key(context.name, fault.row, epoch, part.file.name, part.number, line=fault.line)
     context.reject(DataError(fault.message, key=key))
 
 
 def report(context: Context, part: Part, piece: Piece, epoch: int) -> None:
-    """Pass on what is wrong with a piece whose records are about to lose their order."""
+    """Report all of a piece's warnings and bad records at once, before a shuffle mixes its records."""
     for note in piece.notes:
         context.warn(note)
     for fault in piece.faults:
@@ -29,7 +30,7 @@ def report(context: Context, part: Part, piece: Piece, epoch: int) -> None:
 
 
 def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
-    """`block` with its raw records decoded, in several blocks if some are bad."""
+    """Yield `block` with its raw records decoded. A bad record is rejected, and splits the block."""
     if not format.raw:
         yield block
         return
@@ -55,6 +56,7 @@ def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
 
 
 def _around_failures(block: Block, failures: list[tuple[int, str]], context: Context) -> Generator[Block]:
+    """As `decoded`, for records that a cluster's worker has already tried to decode."""
     first = 0
     for at, message in failures:
         if at > first:

@@ -1,4 +1,4 @@
-"""What a file format must do. Order, shuffling, shards, positions and keys are done for it."""
+"""The interface that a file format implements. `formats/__init__.py` shows how to add one."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Cursor(NamedTuple):
 
 
 class BadRecord(NamedTuple):
-    """A record that cannot be read. It has a row like any other, and `max_errors` decides what happens."""
+    """A record that cannot be read. It has a row number like any other, and `max_errors` decides its fate."""
 
     row: int
     message: str
@@ -39,8 +39,8 @@ class BadRecord(NamedTuple):
 class Piece(NamedTuple):
     """Consecutive records of a file, and the cursor `after` them.
 
-    `rows`, ascending, and `lines` run parallel to `data`; the bad records among them are in `faults` instead.
-    `notes` are warnings for the user.
+    `rows` and `lines` hold each record's row and line number, ascending. Bad records are not in `data` but in
+    `faults`. `notes` are warnings for the user.
     """
 
     data: Data
@@ -52,7 +52,7 @@ class Piece(NamedTuple):
 
 
 class NeedsOption(DataError):
-    """A file cannot be read until `option` is set, or set otherwise."""
+    """A file cannot be read until the user sets or changes `option`."""
 
     def __init__(self, message: str, option: str) -> None:
         super().__init__(message)
@@ -60,7 +60,11 @@ class NeedsOption(DataError):
 
 
 class Format:
-    """Reads files of one kind. It can be pickled, and knows nothing of the run."""
+    """Reads the records of files of one kind. A subclass must implement `read`, and `decode` if it is `raw`.
+
+    The other members have defaults that are right for any format, and overriding them only makes it faster. A
+    format can be pickled for a cluster's workers, and knows nothing of the run.
+    """
 
     indexed = False
     """Whether `boundaries` costs no more than reading a header or footer, and a boundary's `row` may be
@@ -79,16 +83,16 @@ class Format:
     """The least size of a piece that is worth reading, if large. It is used unless a shuffle streams."""
 
     def read(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
-        """The records from `start` to the end of the file, in pieces of about `size` bytes.
+        """Yield the records from `start` to the end of the file, in pieces of about `size` bytes.
 
-        Reading from a piece's `after` must give the very pieces that followed it. Raise `DataError`, after
-        yielding the good records, if the rest of the file cannot be read. The key is filled in, so the
-        message need not name the file.
+        Reading again from a piece's `after` must give exactly the pieces that followed it. If the rest of the
+        file cannot be read, yield the good records and then raise `DataError`. Its message need not name the
+        file or the row.
         """
         raise NotImplementedError
 
     def reopens_cheaply(self, file: DataFile) -> bool:
-        """Whether a `read_one` for each piece costs little more than one `read` of them all."""
+        """Whether calling `read_one` for each piece costs little more than one `read` of them all."""
         return file.filesystem is None and file.pipe is None and self.seeks(file)
 
     def read_one(self, file: DataFile, start: Cursor, size: int) -> Generator[Piece]:
@@ -96,7 +100,7 @@ class Format:
         return self.read(file, start, size)
 
     def decode(self, record: Any) -> Any:
-        """A new item from a raw record, which must stay as it is. Raise `DataError` for a bad one.
+        """Make a new item from a raw record, without changing the record. Raise `DataError` for a bad one.
 
         Records are held and shuffled raw, and only those of this shard are decoded.
         """
@@ -122,17 +126,17 @@ class Format:
         return {}
 
     def least_memory(self, files: Sequence[DataFile]) -> int:
-        """A lower estimate of the bytes that all records take, which spares loading data that cannot fit."""
+        """A lower estimate of the memory that all records take, which spares loading data that cannot fit."""
         return sum([file.size or 0 for file in files])
 
 
 class RecordFormat(Format):
-    """For files that hold one record after another. A subclass gives `records` and `decode`."""
+    """A format of one record after another. A subclass implements `records` and `decode`."""
 
     raw = True
 
     def records(self, stream: ByteStream, start: Cursor) -> Iterator[tuple[Any, int]]:
-        """Each raw record from `start`, where `stream` stands, with the offset at which the next one begins.
+        """Yield each raw record with the offset at which the next begins. `stream` stands at `start`.
 
         Yield a `DataError` in place of a bad record that can be stepped over, and raise one if the rest of
         the file is lost. Fill buffers with `stream.read1`, so that records on a pipe are not held back.

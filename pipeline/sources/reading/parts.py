@@ -1,4 +1,4 @@
-"""Cutting files into parts that are read independently, and dealing them to shards."""
+"""Cutting files into parts that can be read independently, and assigning them to shards."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ END = Cursor(-1)
 
 
 class Part(NamedTuple):
-    """The records of the source's file number `number`, from `start` up to row `stop`; about `size` bytes."""
+    """A range of one file's records, from `start` up to row `stop`, of about `size` bytes.
+
+    `number` is the file's index among the source's files.
+    """
 
     number: int
     file: DataFile
@@ -31,9 +34,9 @@ class Part(NamedTuple):
     def read(
         self, format: Format, size: int, start: Cursor | None = None, only_first: bool = False
     ) -> Generator[Piece]:
-        """Its pieces, from `start` if that is given. A piece whose `after` is `END` is the last.
+        """Yield the part's pieces, from `start` if that is given. A piece whose `after` is `END` is the last.
 
-        A failure that loses the rest of the part comes as a fault, not as an exception.
+        A failure that loses the rest of the part comes as a bad record, not as an exception.
         """
         cursor = start or self.start
         if cursor == END:
@@ -54,9 +57,10 @@ class Part(NamedTuple):
             yield Piece([], range(0), END, None, [BadRecord(cursor.row, error.message, line)])
 
     def read_singly(self, format: Format, size: int, start: Cursor | None) -> Generator[list[Piece]]:
-        """As `read`, but each piece comes in a list, and emptying that lets go of it.
+        """As `read`, but holding no piece while it is suspended, for a shuffle that has many parts open.
 
-        Where the format allows, nothing else is held between pieces either, not even an open file.
+        Each piece comes in a list, which the caller empties to take the only reference. If the format reopens
+        cheaply, the file is closed between pieces too.
         """
         only_first = False
         with contextlib.suppress(DataError):
@@ -74,7 +78,10 @@ class Part(NamedTuple):
 
 
 def verified(file: DataFile, pieces: Generator[Piece]) -> Generator[Piece]:
-    """`pieces`, for as long as `file` has not changed. A format may read a local file by its path."""
+    """Yield `pieces`, checking after each that a local file has not changed.
+
+    A remote file's connection checks that itself, but a format may open a local file by its path.
+    """
     with contextlib.closing(pieces):
         if file.filesystem is not None:
             yield from pieces
@@ -97,11 +104,12 @@ def _before(piece: Piece, stop: int) -> Piece:
 
 
 def whole(files: Sequence[DataFile]) -> list[Part]:
+    """One part for each file."""
     return [Part(number, file, file.size or 1) for number, file in enumerate(files)]
 
 
 def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[], None]) -> list[Part]:
-    """A whole file in parts: as many as it has boundaries, or `wanted` if reaching one is costly."""
+    """Cut a whole file into parts: one for each boundary, or only `wanted` if it cannot seek to them."""
     cursors = [Cursor()]
     # The reader meets the same failure again, in its place among the records.
     with contextlib.suppress(DataError):
@@ -130,7 +138,7 @@ def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[]
 
 
 def assign_shards(parts: Sequence[Part], index: int, count: int) -> list[Part] | None:
-    """Shard `index`'s parts, or `None` if the shards' sizes would differ by more than a twentieth."""
+    """The parts of shard `index` of `count`, or `None` if the shards' sizes would differ by more than 5%."""
     loads = [(0, shard) for shard in range(count)]
     mine = []
     for place in sorted(range(len(parts)), key=lambda place: -parts[place].size):

@@ -1,4 +1,4 @@
-"""Records that are held in memory to be handed on in another order."""
+"""Records that are held in memory for a shuffle: all of the data, or one window of it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _CACHED_BYTES = 1 << 18
 
 @dataclasses.dataclass(slots=True, eq=False)
 class PoolKeys(Keys):
-    """Item `i` is record `index[i]` of the pieces that begin at `starts`. It refers to no data."""
+    """The keys of the records at `index` of a pool. They do not keep the pool's data alive.
+
+    For each piece, `starts` has its first index, and `origins` its file's name and number, rows and lines.
+    """
 
     source: str
     epoch: int
@@ -70,7 +73,7 @@ class PoolKeys(Keys):
 
 
 class RecordPool:
-    """The records of many pieces, laid end to end. It empties the list that it is made from."""
+    """The records of many pieces, for picking at random. It empties `pieces`, to save memory."""
 
     def __init__(self, pieces: list[tuple[Part, Piece]]) -> None:
         pieces[:] = [(part, piece) for part, piece in pieces if len(piece.data)]
@@ -93,7 +96,7 @@ class RecordPool:
 
 
 class PoolReader(IndexedReader):
-    """Serves a pool for many epochs. No item shares memory with it, so functions may change their input."""
+    """A full shuffle of a pool, for many epochs. Its items are copies, which functions may change."""
 
     def __init__(self, context: Context, format: Format, pool: RecordPool) -> None:
         super().__init__(context, len(pool))
@@ -111,7 +114,10 @@ class PoolReader(IndexedReader):
 
 
 class PackedTable:
-    """Numeric columns of one dtype lie side by side, so a row costs one cache miss, not one a column."""
+    """A table laid out for picking rows at random.
+
+    Numeric columns of one dtype lie side by side, so a row costs one cache miss and not one for each column.
+    """
 
     def __init__(self, layout: Any, parts: list[dict[str, Any]], lengths: list[int]) -> None:
         self._layout = layout
@@ -132,7 +138,7 @@ class PackedTable:
 
     @classmethod
     def of(cls, parts: list[Data]) -> PackedTable | None:
-        """`parts` as one table, emptying the list; `None` unless they are tables with the same fields."""
+        """Join `parts` and empty the list; or return `None` unless they are tables with the same fields."""
         tables = [part for part in parts if isinstance(part, Columns)]
         if not tables or len(tables) < len(parts):
             return None

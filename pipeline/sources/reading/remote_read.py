@@ -1,6 +1,8 @@
-"""Reading on a cluster's workers. The source hands on references, with the keys and states of a local read.
+"""Reading files on a cluster's workers, so that their data does not pass through the driver.
 
-Whole files need nothing more; `scanning` has the rest for files of records.
+The source yields references to records, with the same keys and positions as a local read, and a `Loader`
+turns them into items on a worker. For files of many records, a worker first scans each file and sends back
+only where its pieces and bad records are. The records can then be divided into tasks of any size.
 """
 
 from __future__ import annotations
@@ -40,17 +42,17 @@ _KEPT_PIECES = 4
 
 
 class ClusterWorkers(Protocol):
-    """The workers of the stages that follow a source."""
+    """The workers of the stages that follow a source, as the source sees them."""
 
     @property
     def size(self) -> int: ...
 
     def stream(self, function: Callable[..., Any], *args: Any) -> Generator[Any]:
-        """What `function(*args)` yields on one of them. Raises `WorkerDied` if that one is lost."""
+        """Yield what `function(*args)` yields on one worker. Raises `WorkerDied` if that worker is lost."""
 
 
 class Unread(Columns):
-    """Items that are still in their files, and would take `nbytes` in memory."""
+    """References to items that are still in their files. `nbytes` is the memory that they will take."""
 
     __slots__ = ()
 
@@ -63,14 +65,16 @@ Loader = Callable[[Any], list[Any]]
 
 
 class Unreadable(NamedTuple):
+    """What a `Loader` gives in place of a bad record."""
+
     message: str
 
 
 class Delegable:
-    """A reader that can leave the reading to others."""
+    """A reader that can leave the reading to a cluster's workers."""
 
     def delegate(self, workers: ClusterWorkers) -> Loader | None:
-        """From now on yield `Unread` items, and return their loader; or return `None`, and read as before."""
+        """Switch to yielding `Unread` items and return their loader, or return `None` and read as before."""
         raise NotImplementedError
 
 
@@ -96,13 +100,16 @@ def _look_for(file: DataFile, format: Format | None) -> Iterator[bool]:
 
 
 def require_folder(file: DataFile) -> None:
-    """A worker that lacks the disk must fail the run, not have every record set aside."""
+    """Fail the run if this worker lacks the file's folder. Otherwise `max_errors` would skip every record."""
     if file.filesystem is None and not os.path.isdir(folder := os.path.dirname(file.path)):
         raise StageError(f"one of the cluster's workers cannot see the folder {folder}, though another can")
 
 
 class _PieceLocation(NamedTuple):
-    """The piece of `length` records from `start`. Reading it goes through all that follows `entry`."""
+    """Where a piece of `length` records lies: from `start` to `after`.
+
+    `entry` is the last place before it that can be reached without reading what lies in between.
+    """
 
     file: DataFile
     start: Cursor
@@ -137,7 +144,7 @@ class UnreadRecords(Unread):
 def _scan(
     format: Format, file: DataFile, start: Cursor, stop: int | None, size: int
 ) -> Iterator[Piece | None]:
-    """The pieces without their data, or one `None` for a file that the driver should read."""
+    """On a worker: yield the pieces with references for data, or one `None` if the driver should read it."""
     require_folder(file)
     seeks = format.seeks(file)
     if not seeks and (file.size is None or file.size > COMPRESSED_BYTES):
@@ -166,7 +173,10 @@ def _undecodable(format: Format, piece: Piece) -> Iterator[tuple[int, str]]:
 
 
 class RemoteScan(Format):
-    """`format`, for one pass through `parts` in order, with workers scanning a few parts ahead."""
+    """A stand-in for `format` whose pieces hold references. Workers scan a few parts ahead of it.
+
+    It serves one pass through `parts`, in order.
+    """
 
     def __init__(
         self, format: Format, parts: Sequence[Part], workers: ClusterWorkers, context: Context
@@ -225,7 +235,7 @@ class RemoteScan(Format):
 
 
 class RecordLoader:
-    """Keeps its place in the file, since a worker's next records usually lie a little further on."""
+    """The `Loader` of `UnreadRecords`. It keeps its file open, as the next records usually lie nearby."""
 
     def __init__(self, format: Format, size: int) -> None:
         self._format, self._size = format, size

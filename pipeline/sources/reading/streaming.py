@@ -1,4 +1,8 @@
-"""Reading parts in bounded memory: in order, or through several stripes that are mixed in a window."""
+"""Reading parts in bounded memory, in order or shuffled.
+
+The shuffle cuts the data into up to 16 equal *stripes*, and reads each in a random order of its parts. A
+*window* takes a piece or a few from every stripe, and is permuted. So even a sorted file gives mixed batches.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +33,10 @@ _READERS_BYTES = 1 << 30
 
 @dataclasses.dataclass(frozen=True)
 class StreamedRead:
-    """One shard's way through `parts`, read `size` bytes at a time.
+    """One shard's read of `parts`, in pieces of `size` bytes.
 
-    `turn` is `(index, count)` if all shards read the same parts and take records in turn, else `(0, 1)`.
+    If all shards read the same parts and take records in turn, `turn` is this shard's `(index, count)`. If
+    the parts are this shard's own, it is `(0, 1)`.
     """
 
     context: Context
@@ -41,7 +46,10 @@ class StreamedRead:
     turn: tuple[int, int]
 
     def in_order(self, epoch: int, state: Any) -> Generator[Block]:
-        """A state is the part, the cursor of a piece, the records before it, and those passed in it."""
+        """Yield the records in order.
+
+        A state is `[part's index, piece's cursor, records before the piece, records passed in it]`.
+        """
         context = self.context
         first, cursor, before, passed = state or (0, None, 0, 0)
         for place in range(first, len(self.parts)):
@@ -75,11 +83,15 @@ class StreamedRead:
         yield from decoded(self.format, sliced(block, done, len(mine)), self.context)
 
     def _mine(self, before: int, passed: int, length: int) -> range:
+        """This shard's indexes among `length` records that follow `before` others, from index `passed` on."""
         index, count = self.turn
         return range(passed + (index - before - passed) % count, length, count)
 
     def shuffled(self, epoch: int, state: Any) -> Generator[Block]:
-        """A state is the stripes' places before a window, the records before it, and those passed in it."""
+        """Yield the records a permuted window at a time.
+
+        A state is `[each stripe's place before the window, records before it, records passed in it]`.
+        """
         context = self.context
         stretches = self._stripe_parts(epoch)
         places, before, passed = state or ([[0, 0, None]] * len(stretches), 0, 0)
@@ -104,7 +116,7 @@ class StreamedRead:
                 del pool
 
     def _salt(self) -> tuple[int, ...]:
-        """Shards that take turns must agree on the order, and the others should not."""
+        """What the shard adds to the seed: nothing if shards take turns, and so must share one order."""
         return () if self.turn[1] > 1 else self.context.shard
 
     def _stripe_parts(self, epoch: int) -> list[list[Part]]:
@@ -121,6 +133,7 @@ class StreamedRead:
         return [[stretch[i] for i in random.permutation(len(stretch))] for stretch in stretches if stretch]
 
     def _read_stripe(self, parts: list[Part], place: Any, epoch: int) -> Generator[tuple[Part, Piece, Any]]:
+        """Yield a stripe's pieces from `place`, each between its part and the stripe's place after it."""
         first, first_inner, cursor = place
         for outer in range(first, len(parts)):
             inside = [parts[outer]]
@@ -142,7 +155,7 @@ class StreamedRead:
     def _fill_window(
         self, stripes: Sequence[Generator[Any]], places: list[Any], epoch: int
     ) -> list[tuple[Part, Piece]]:
-        """The pieces of one window. `places` is moved on, to `None` for a stripe that has ended."""
+        """Read the pieces of one window, and advance `places`. That of a finished stripe becomes `None`."""
         pieces: list[tuple[Part, Piece]] = []
         held = 0
         while live := len(places) - places.count(None):

@@ -1,1 +1,8 @@
-"""The Parquet and Arrow sources."""
+"""The Parquet and Arrow sources. Only `sources` is imported before a run opens: the others need pyarrow.
+
+sources          the options
+dataset          joins many files into one table, for both formats
+arrays           converts Arrow's columns to NumPy
+ipc              reads Arrow's own format
+parquet          reads Parquet, with `parquet_pages` to seek and `parquet_memory` to bound memory
+"""

@@ -20,11 +20,11 @@ _VIEWS = (pa.string_view(), pa.binary_view())
 
 
 def to_numpy(column: Any, kind: Any = None) -> Any:
-    """A writable leaf of `Columns`, or a dict of them for a struct, with the values of `column`.
+    """Convert an Arrow column to a writable array, or a struct to a dict of arrays.
 
-    Numbers and times are masked if some are missing. Lists of numbers become arrays: one with a further axis
-    if they have the same length. `kind` is a wider type to convert to, as `plain_type` writes it; a value
-    that it cannot hold keeps its own type.
+    Numbers and times are masked if some are null. Lists of numbers become arrays: one with a further axis if
+    they have the same length. `kind` is a wider type to convert to, as `plain_type` writes it; a value that
+    it cannot hold keeps its own type.
     """
     if isinstance(column, pa.ChunkedArray):
         if kind is None and is_number(column.type) and not column.null_count and column.num_chunks:
@@ -127,7 +127,7 @@ def _scalar_dtype(kind: Any) -> np.dtype[Any]:
 
 
 def _without_views(column: Any) -> Any:
-    """Few of Arrow's functions take the views in which Polars stores text."""
+    """Cast Polars' text views to plain text, because few of Arrow's functions take views."""
     if column.type not in _VIEWS:
         return column
     return column.cast(pa.large_string() if _types.is_string_view(column.type) else pa.large_binary())
@@ -181,7 +181,7 @@ def _lists(column: Any, kind: Any) -> Any:
 
 
 def _irregular(values: Any) -> Any:
-    """One list, from among some that have nulls or values of another type, as it would be without those."""
+    """One list of a column in which some have nulls or odd types, converted as if it stood alone."""
     if values.dtype.kind == "O" and len(values):
         values = exact.from_cells(exact.cells(values))
     odd = np.ma.is_masked(values) or (values.dtype.kind == "O" and len(values))

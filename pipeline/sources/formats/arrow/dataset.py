@@ -1,4 +1,4 @@
-"""Handing files to Arrow's readers, and telling a damaged file from a lack of memory."""
+"""Parquet or Arrow files as one table: opening them, their partition folders, and joining their schemas."""
 
 from __future__ import annotations
 
@@ -87,14 +87,17 @@ def open_seekable(file: DataFile) -> Any:
 
 
 class Partitions(NamedTuple):
-    """`kinds` has each field's Arrow type, and `nulls` are the fields that some file has no value of."""
+    """The fields that folders named `NAME=VALUE` give to the files below them.
+
+    `kinds` has each field's Arrow type, and `nulls` are the fields that some file has no value of.
+    """
 
     kinds: dict[str, Any]
     nulls: frozenset[str]
 
     @classmethod
     def of(cls, files: Sequence[DataFile], given: object) -> Partitions:
-        """A folder that the path `given` names outright gives no field."""
+        """Find the fields in the files' paths. A folder that the path `given` spells out gives none."""
         found = [dict(pairs) for pairs in {tuple(_folders(file).items()): None for file in files}]
         kinds = {}
         for name in {name: None for values in found for name in values}:
@@ -145,7 +148,7 @@ def too_many_columns(name: str) -> NeedsOption:
 
 
 def may_need(source: TableSource) -> Callable[[str], bool]:
-    """Tells whether the options can pick a column of some name, whatever other columns there are."""
+    """A test of whether the options could pick a column of a given name, whatever other columns there are."""
     if source.columns is None:
         return lambda _: True
     groups = (source.columns, *(source.stack or {}).values())
@@ -156,9 +159,10 @@ def may_need(source: TableSource) -> Callable[[str], bool]:
 
 @dataclasses.dataclass(frozen=True)
 class JoinedTable:
-    """`kinds` has the type of each column that is read, and `nulls` the paths that are missing somewhere.
+    """The one schema of many files. Columns match by name, and each gets a type that holds all its values.
 
-    `constants` are columns that a file need not store, because all its rows have the same value in them.
+    `kinds` has the type of each column that is read, and `nulls` the dotted paths that are null somewhere.
+    `unread` maps the path of each file whose schema could not be read to the reason.
     """
 
     fields: Fields
@@ -219,7 +223,7 @@ class JoinedTable:
         return Schema(dtype_of(kind) if nullable and kind != pa.null() else None, getattr(kind, "tz", None))
 
     def piece_bytes(self) -> int:
-        """The least size of a piece in which the work for each column is small beside that for its cells."""
+        """The least size of a piece at which the fixed cost of each column no longer matters."""
         return min(_COLUMN_BYTES * len(self.kinds), BLOCK_BYTES)
 
     def stored(self, schema: Any) -> list[str]:
@@ -233,7 +237,7 @@ class JoinedTable:
         return [name for name in self.kinds if name in present]
 
     def columns(self, batch: Any, constants: Mapping[str, Any]) -> Columns:
-        """The items in a record batch of a file, whose values of the `constants` are given."""
+        """Convert a record batch to items. `constants` are the values of its file's partition fields."""
         return Columns(assemble(self.plan, self._leaves(batch, constants), self.nulls), len(batch))
 
     def _leaves(self, batch: Any, constants: Mapping[str, Any]) -> dict[str, Any]:
@@ -250,7 +254,7 @@ class JoinedTable:
             return self.plan
 
     def weighted(self, batch: Any, constants: Mapping[str, Any], own_plan: Plan) -> Columns:
-        """As `columns`, but counting as the memory that the rows have in order version 1."""
+        """As `columns`, but reporting the memory that the rows had in order version 1."""
         leaves = self._leaves(batch, constants)
         stored = leaves | dict(zip(batch.schema.names, map(_unjoined, batch.columns), strict=True))
         weight = Columns(assemble(own_plan, stored, self.nulls), len(batch))
@@ -258,7 +262,7 @@ class JoinedTable:
 
 
 def _unjoined(column: Any) -> Any:
-    """A column by itself, with Python's values where a struct or a list has nulls."""
+    """A column as order version 1 converted it: to Python's values where a struct or a list has nulls."""
     if _types.is_struct(column.type) and column.type.num_fields and not column.null_count:
         return {
             field.name: _unjoined(child) for field, child in zip(column.type, column.flatten(), strict=True)
@@ -270,7 +274,7 @@ def _unjoined(column: Any) -> Any:
 def _plan(
     fields: Fields, names: Collection[str], files: list[FileSchema], constants: Collection[str]
 ) -> Plan:
-    """No pattern of `stack` takes pandas' index. One without a name is not a field of its own either."""
+    """Plan the fields. No pattern of `stack` matches pandas' index, and an unnamed index is no field."""
     unnamed = set(filter(_UNNAMED_INDEX.fullmatch, names))
     index = unnamed.union(*map(_pandas_index, files))
     plan = fields.plan(names, index)

@@ -47,7 +47,7 @@ _NOT_ARROW = "this is not a whole Arrow file: "
 
 @dataclasses.dataclass(frozen=True)
 class IpcFormat(Format):
-    """`unread` says why the schemas of some files could not be read, by path."""
+    """Reads Arrow IPC files and streams as one `table`."""
 
     table: JoinedTable
     reader_bytes: int = 0
@@ -145,7 +145,7 @@ def _reader(source: Any, **options: Any) -> Any:
 
 
 def _batches(file: DataFile, source: Any, schema: Any, names: list[str], place: int) -> Iterator[Any]:
-    """The columns `names` of each record batch from `place`, after the place of the batch that follows it."""
+    """Yield each record batch from `place`, with only the columns `names`, as `(next place, batch)`."""
     chosen = set(names)
     numbers = [i for i, name in enumerate(schema.names) if name in chosen]
     with decoding("a record batch is damaged, or the file is cut short: "):
@@ -162,7 +162,7 @@ def _batches(file: DataFile, source: Any, schema: Any, names: list[str], place: 
 
 
 def _refuse_unindexed_bytes(source: Any) -> None:
-    """Of files that `cat` has joined, Arrow would read the first one's batches by the last one's index."""
+    """Refuse concatenated files. Arrow would read the first one's batches by the last one's index."""
     tail = source.seek(-len(_FILE_MAGIC) - 4, 2)
     start = source.seek(tail - (length := int.from_bytes(source.read(4), "little")))
     footer = source.read(length)

@@ -1,4 +1,4 @@
-"""Opening a Parquet file, and what its footer says."""
+"""Reading Parquet: a file's footer, and its row groups. A cursor's offset is the number of a row group."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class ParquetFile(NamedTuple):
         return list(itertools.accumulate(group.num_rows for group in groups))
 
     def places(self, names: Iterable[str]) -> dict[int, str]:
-        """The number of each stored column that is one of `names` or is nested in one, with that name."""
+        """Map the index of each stored column that is one of `names`, or is nested in one, to that name."""
         wanted, places = set(names), {}
         for i, leaf in enumerate(self.leaves):
             path = leaf.path
@@ -89,9 +89,10 @@ class ParquetFile(NamedTuple):
         return chunks
 
     def flat(self, names: list[str]) -> dict[str, int]:
-        """Each column's place in a row group, if all of them can be read by pages; else nothing.
+        """Map each of `names` to its index in a row group if all can be read page by page; else return `{}`.
 
-        A page of lists does not say how many rows it holds, and a remote page's header would cost a request.
+        Lists cannot, because a page does not say how many rows it holds. Nor can a remote file, where each
+        page's header would cost a request.
         """
         if not isinstance(self.source, pa.OSFile) or len(names) > _PAGED_COLUMNS:
             return {}
@@ -105,7 +106,7 @@ class ParquetFile(NamedTuple):
         return list({name: None for i, name in places.items() if self.leaves[i].physical_type == "INT96"})
 
     def _refuse_joined(self) -> None:
-        """In files joined end to end, the last one's footer would be used on the first one's pages."""
+        """Refuse concatenated files. Arrow would read the first one's pages by the last one's footer."""
         groups, end = self.footer.num_row_groups, 0
         for chunk in self.chunks(groups - 1, range(len(self.leaves))[-1:]).values() if groups else ():
             end = (chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size
@@ -117,7 +118,7 @@ class ParquetFile(NamedTuple):
                 raise DataError("these are several Parquet files joined end to end; give the separate files")
 
     def header(self, name: str, wanted: Callable[[str], bool]) -> FileSchema:
-        """Only the columns that are `wanted` are looked at for missing cells."""
+        """What the footer says of the columns. Nulls are counted only in those that are `wanted`."""
         places = self.places(filter(wanted, self.schema.names))
         # In a list, the count of nulls takes in the lists that are empty.
         optional = [i for i in places if self.leaves[i].max_definition_level]
@@ -139,7 +140,7 @@ class ParquetFile(NamedTuple):
 
 @contextlib.contextmanager
 def open_parquet(file: DataFile, footers: dict[str, Any]) -> Iterator[ParquetFile]:
-    """`footers` keeps those of a few files, by path."""
+    """Open `file`. `footers` is a small cache of parsed footers, by path."""
     with contextlib.ExitStack() as cleanup:
         with decoding("this is not a whole Parquet file: "):
             source = cleanup.enter_context(open_seekable(file))
@@ -163,7 +164,7 @@ def _reader(source: Any, **options: Any) -> Any:
 
 
 def _first_reader(source: Any, file: DataFile) -> Any:
-    """Counts the columns at the start of the footer, since parsing all of it takes kilobytes for each."""
+    """Parse the footer, after checking its count of columns, each of which takes kilobytes to parse."""
     size = source.seek(0, 2)
     source.seek(max(0, size - 8))
     end = source.read(8)
@@ -177,7 +178,7 @@ def _first_reader(source: Any, file: DataFile) -> Any:
 
 
 class _Walk(NamedTuple):
-    """A way through a row group: after its first `done` rows, in batches that end at multiples of `step`.
+    """How to read one row group: from row `done`, in batches that end at multiples of `step`.
 
     `safe` rows may be decoded at once. `by_pages` says that it is worth skipping the pages before `done`.
     """
@@ -191,10 +192,10 @@ class _Walk(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ParquetFormat(Format):
-    """`unread` says why the footers of some files could not be read, by path.
+    """Reads Parquet files as one `table`.
 
-    `expansion` is the memory for each stored byte. `first_order` says that this is a shuffle of order version
-    1, whose pieces must keep the rows and the weight that they had there.
+    `expansion` is the memory that each stored byte takes once decoded. `first_order` is set for a shuffle of
+    order version 1, whose pieces must keep the rows and the weight that they had there.
     """
 
     indexed = True
@@ -223,6 +224,7 @@ class ParquetFormat(Format):
         return format._with_sizes(evenly_spaced(files, _SIZED_FILES)) if context.shuffle else format
 
     def _with_sizes(self, files: Sequence[DataFile]) -> ParquetFormat:
+        """This format, with `expansion` and `reader_bytes` estimated from the footers of `files`."""
         stored = memory = reader = 0
         for file in files:
             with contextlib.suppress(DataError), self._open(file) as parquet:
@@ -266,7 +268,7 @@ class ParquetFormat(Format):
         return open_parquet(file, self._footers)
 
     def _chosen(self, parquet: ParquetFile) -> tuple[list[str], Plan | None]:
-        """The columns to read, and the plan that their rows are weighted by, if not by their own."""
+        """The columns to read, and for order version 1, the plan by which their memory is counted."""
         names = self.table.stored(parquet.schema)
         if not self.first_order:
             return names, None

@@ -77,7 +77,7 @@ def _at_most(longest: int, chunk: Any, rows: int, step: int) -> _Size:
 
 
 def _by_dictionary(parquet: Any, group: int, chunk: Any, step: int, enough: int) -> _Size:
-    """Decodes no text but the dictionary's, and no more rows than it takes to find `enough` bytes plenty."""
+    """Bound a column's size from its dictionary. Rows are looked at only if that bound is over `enough`."""
     rows = parquet.metadata.row_group(group).num_rows
     first = _dictionary(next(_columns(parquet, group, chunk, 1)))
     if first is None:
@@ -98,6 +98,7 @@ def _by_dictionary(parquet: Any, group: int, chunk: Any, step: int, enough: int)
 
 
 def _by_decoding(parquet: Any, group: int, chunk: Any, step: int) -> _Size:
+    """Measure a column's size by decoding it, a few rows at a time."""
     rows = min(step, _MEASURED_ROWS)
     sizes: Sequence[int] = [column.nbytes for column in _columns(parquet, group, chunk, rows)]
     totals = [0, *itertools.accumulate(sizes)]

@@ -23,7 +23,7 @@ class Unreachable(Exception):
 
 
 class Pages:
-    """The pages of a column of single values in one row group, found only as far as they are asked for."""
+    """An index of one column's pages in a row group. It reads their headers only as far as needed."""
 
     def __init__(self, chunk: Any) -> None:
         self.start: int = chunk.data_page_offset

@@ -1,4 +1,4 @@
-"""The source that reads Parquet files."""
+"""The sources that read Parquet files, Arrow files, and folders from Hugging Face's `save_to_disk`."""
 
 from __future__ import annotations
 
@@ -19,9 +19,14 @@ from pipeline.sources.reading.format import Format
 
 @register
 class ParquetSource(TableSource, kind="parquet"):
-    """Rows of Parquet files, as dicts. Only the `columns` asked for are read.
+    """Read Parquet files, giving a dict for each row.
 
-    Folders named `NAME=VALUE` below the given path add those fields.
+    Only the columns that are asked for are read. Several files are one table, whose columns match by name.
+    Folders such as `year=2024/` below the given path add a field. Lists of numbers become arrays, and structs
+    become dicts.
+
+    Example:
+        Pipeline(sources.parquet("data/train/", columns=["tokens", "label"]), shuffle=True).batch(256)
     """
 
     suffixes = (".parquet", ".parq", ".pq")
@@ -38,10 +43,13 @@ class ParquetSource(TableSource, kind="parquet"):
 
 @register
 class ArrowSource(TableSource, kind="arrow"):
-    """Rows of Arrow IPC files and streams, and of Feather files, as dicts.
+    """Read Arrow IPC files and streams, and Feather files, giving a dict for each row.
 
-    A folder that Hugging Face's `save_to_disk` wrote gives the rows of that data set. If it holds several
-    splits, give the folder of one.
+    Values and the joining of files are as for `parquet`. A folder that Hugging Face's `save_to_disk` wrote
+    gives the rows of that data set; if it holds several splits, give the folder of one.
+
+    Example:
+        Pipeline(sources.arrow("imdb/train", columns=["text", "label"]), shuffle=True)
     """
 
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
@@ -74,7 +82,7 @@ class ArrowSource(TableSource, kind="arrow"):
         return [file for file in files if file.path not in unlisted]
 
     def _saved_files(self, folder: str, inside: list[DataFile], whole: bool) -> set[str] | None:
-        """The names of the files of the data set that was saved in `folder`, if `inside` has some of them.
+        """The file names that `folder`'s state.json lists, or `None` if `inside` is no saved data set.
 
         The folder may also hold the caches of later calls of `map`, and the shards of an earlier save.
         """
@@ -94,7 +102,7 @@ class ArrowSource(TableSource, kind="arrow"):
         return listed if listed & found else None
 
     def _json(self, neighbour: DataFile, path: str) -> Any:
-        """The value in the file at `path` of the file system of `neighbour`, or `None` if there is none."""
+        """Parse the JSON file at `path`, on the file system of `neighbour`. `None` if it does not exist."""
         filesystem = neighbour.filesystem
         try:
             if filesystem is None:

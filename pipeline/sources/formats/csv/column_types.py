@@ -1,4 +1,4 @@
-"""The cells of a CSV column as values of its type."""
+"""The type of a CSV column: inferring it from samples, and converting cells to it."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ _CODE = (
 
 
 class Column(NamedTuple):
-    """`kind` is a NumPy dtype's name, "str", "json", "date", "datetime" or a `strptime` format.
+    """A column's type. `kind` is a NumPy name, "str", "json", "date", "datetime" or a `strptime` format.
 
-    It is `None` if no value has been seen, and then each cell is a number or text on its own. A number that
-    the kind cannot hold is a fault if the kind is `declared`, and otherwise keeps its own type.
+    It is `None` if no value has been seen; each cell is then a number or text on its own. A number that the
+    kind cannot hold makes a bad record if the user `declared` the kind, and otherwise keeps its own type.
     """
 
     kind: str | None = None
@@ -210,7 +210,7 @@ def _times(cells: list[str], kind: str, dtype: np.dtype[Any]) -> tuple[Any, Arra
 
 
 class Sample(NamedTuple):
-    """Cells of a column, with which of them are `quoted`, and which are thereby `marked` as text."""
+    """Some cells of a column, from one file. `quoted` and `marked` are as in `Grid`."""
 
     file: str
     lines: range | Array
@@ -235,14 +235,17 @@ class Sample(NamedTuple):
 
 
 class Inference(NamedTuple):
-    """`missing` and `decimal` are the user's options. `guess` is for a run that began with version 1."""
+    """Infers columns' types. `missing` and `decimal` are the user's options.
+
+    With `guess`, which is for a run that began with stored format 1, an unclear column is not refused.
+    """
 
     missing: Sequence[str] | None
     decimal: str | None
     guess: bool
 
     def column(self, name: str, samples: Sequence[Sample], declared: str | None) -> Column:
-        """The column that holds all of `samples`. Raises `NeedsOption` if its decimal mark is unclear."""
+        """The type that holds all of `samples`. Raises `NeedsOption` if the decimal mark is unclear."""
         dialects: dict[Any, list[Sample]] = {}
         for sample in samples:
             dialects.setdefault((sample.delimiter, sample.decimal), []).append(sample)

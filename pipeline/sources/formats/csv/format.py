@@ -49,10 +49,10 @@ _ARROW_NUMBERS = {"float64", *(f"{kind}{bits}" for kind in ("int", "uint") for b
 
 @dataclasses.dataclass(frozen=True)
 class CsvFormat(LineFormat):
-    """`survey` must be called once before reading.
+    """Reads CSV files as one table. Call `survey` once before reading, which fills in three fields.
 
-    It fills in `names`, the columns of the files that it has seen, each with whether it is pandas' index;
-    `plan`, the fields that are made of them; and `columns`, the types of those that are read.
+    `names` maps each column of the surveyed files to whether it is pandas' index. `plan` maps each field of
+    an item to its columns. `columns` holds the type of each column that is read.
     """
 
     dialect: Dialect
@@ -112,7 +112,10 @@ class CsvFormat(LineFormat):
     def _choose_columns(
         self, chosen: dict[DataFile, CsvLayout], others: Iterator[tuple[DataFile, CsvLayout]]
     ) -> dict[str, str]:
-        """Make the plan, and return the declared types. `others` join `chosen` while a column lacks."""
+        """Fill in `plan`, and return the types that the user declared, by column.
+
+        While an option names a column that no `chosen` file has, files from `others` are added to them.
+        """
         for file, layout in chosen.items():
             self._check_related(file, layout)
             self._add_names(layout)
@@ -139,7 +142,7 @@ class CsvFormat(LineFormat):
         return declared
 
     def _check_related(self, file: DataFile, layout: CsvLayout) -> None:
-        """Only the first of the pieces that `split` makes has a header."""
+        """Refuse a file that shares no column with the others, as when `split` left it without a header."""
         if self.names and self.names.keys().isdisjoint(layout.names) and not self.dialect.version_1:
             raise NeedsOption(
                 f"{file.name} shares no column with the other files; if it has no header, "
@@ -159,7 +162,10 @@ class CsvFormat(LineFormat):
     def _sample_the_rest(
         self, unread: Mapping[DataFile, CsvLayout], samples: dict[str, list[Sample]]
     ) -> set[str]:
-        """Sample the cells that `columns` do not hold, and forget those columns. Returns those with nulls."""
+        """Read on in small files to check the types so far, and return the columns that have nulls there.
+
+        A column with cells that do not fit its type gets a further sample, and its type is forgotten.
+        """
         columns = {name: self.columns.get(name, Column()) for name in samples}
         nulls = set()
         # Floats take most of the time, and only text could change their type.
@@ -187,7 +193,7 @@ class CsvFormat(LineFormat):
     def _grids(
         self, file: DataFile, layout: CsvLayout, names: list[str], size: int
     ) -> Iterator[Iterator[Grid]]:
-        """The rows for a survey, which passes over faults: reading meets them again."""
+        """The file's rows, for a survey. Bad data ends them quietly, because the reader will report it."""
         runs = self._runs(file, layout, layout.start, _scaled(size, layout), 0.05)
         with contextlib.closing(runs), contextlib.suppress(DataError):
             yield (Grid(self._cleaned(run, layout), layout, names) for run in runs)
@@ -258,7 +264,7 @@ class CsvFormat(LineFormat):
         )
 
     def _cleaned(self, run: LineRun, layout: CsvLayout) -> LineRun:
-        """`run` in UTF-8, and with faults in the place of last rows that are notes or add up the others."""
+        """`run` in UTF-8. Last rows that are notes or totals become bad records."""
         run = run.as_utf8(layout.coding)
         if not run.last or not len(run.rows) or run.rows[-1] < 2 or self.dialect.version_1:
             return run
@@ -346,12 +352,12 @@ class CsvFormat(LineFormat):
 
 
 def _scaled(size: int, layout: CsvLayout) -> int:
-    """Each column of a piece has a cost, so a wide table gets larger pieces, and its time stays linear."""
+    """`size`, made larger for a wide table, because each column of a piece has a fixed cost."""
     return size * min(32, 1 + layout.width // _NARROW_COLUMNS)
 
 
 def _count_notes(records: list[bytes], rows: list[list[str]], run: LineRun, layout: CsvLayout) -> int:
-    """How many of the last `rows` are only words in the first cell, and are set apart or short."""
+    """How many of the last `rows` are notes: words in the first cell only, set apart or in a short row."""
     notes = 0
     for i in range(-1, -len(rows), -1):
         if len(layout.names) < 2 or not rows[i] or " " not in rows[i][0].strip() or any(rows[i][1:]):

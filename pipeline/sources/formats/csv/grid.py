@@ -24,9 +24,9 @@ _COLUMNS_AT_ONCE = 10_000
 
 
 class Grid:
-    """The columns `names` of a run in UTF-8. Those that the file lacks are not among them.
+    """A run of records, in UTF-8, split into the columns `names`. Names that the file lacks are left out.
 
-    `problems` says what is wrong with some rows, by their place. The cells of those rows are empty.
+    `problems` maps the index of each bad row to what is wrong with it. The cells of those rows are empty.
     """
 
     def __init__(self, run: LineRun, layout: CsvLayout, names: Sequence[str]) -> None:
@@ -42,7 +42,7 @@ class Grid:
     def numbers(
         self, types: Mapping[str, str], missing: Sequence[str], decimal: str
     ) -> dict[str, Any] | None:
-        """The columns, as text unless `types` has them; `None` unless Arrow is sure to read those right."""
+        """The columns, with those in `types` parsed as numbers by Arrow; `None` if it might misread one."""
         if _has_codes(self.run.buffer, self.layout):
             return None
         return self._by_arrow(self.run.buffer, types, missing, decimal)
@@ -64,7 +64,7 @@ class Grid:
         return self._quoted[name]
 
     def marked(self, name: str) -> Array:
-        """Which cells of a column have quotes that say that they are text."""
+        """Which cells of a column are quoted to mark them as text, as the CSV sink does with `"12"`."""
         quoted = self.quoted(name) if self.layout.quotes_mark_text else np.zeros(len(self.run.rows), bool)
         if not quoted.any():
             return quoted

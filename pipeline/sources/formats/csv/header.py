@@ -28,9 +28,9 @@ _is_year = re.compile(r"(1[89]|20)[0-9]{2}|2100").fullmatch
 
 
 class CsvRow(NamedTuple):
-    """`raw` are the cells of `record`, or none if its quotes are broken.
+    """One of a file's first rows. `raw` are its cells as stored, or none if its quotes are broken.
 
-    `cells` is trimmed and has no empty ones at its end.
+    `cells` are the same without spaces around them, and without the empty ones at the end.
     """
 
     record: bytes
@@ -74,7 +74,7 @@ def _could_name(row: CsvRow) -> bool:
 
 
 def _is_marked(rows: Sequence[CsvRow]) -> bool:
-    """Whether the first row has quotes, unlike the others, to show that odd-looking cells are names."""
+    """Whether the first row is quoted as the CSV sink quotes a header whose names look like data."""
     top, body = rows[0].raw, [cell for row in rows[1:] for cell in row.raw]
     return (
         any(type(cell) is Quoted and not has_special_character(cell) for cell in top)

@@ -1,4 +1,4 @@
-"""The first rows of a CSV file, and the delimiter and quoting that they show."""
+"""Working out from its first rows how a CSV file was saved: its delimiter, quoting and column names."""
 
 from __future__ import annotations
 
@@ -50,10 +50,11 @@ _ROW_WITH_RETURN = re.compile(rb'(?:[^"\r\n]++|"[^"]*+")*+\r++[^\n]')
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """What the user has said about the files. `None` is to be worked out; `verbatim` cells stay as typed.
+    """The user's options that bear on a file's layout. `None` is to be worked out.
 
-    A run that began with `version_1` counted repeated headers as rows and pandas' index as a column. It
-    also guessed where a file is unclear, and goes on doing so, since it cannot resume with another option.
+    `verbatim` cells stay as they were typed. `version_1` is set for a run that began with stored format 1,
+    which counted repeated headers as rows and pandas' index as a column, and guessed where a file is unclear.
+    Such a run goes on doing so, since it cannot resume with other options.
     """
 
     delimiter: str | None
@@ -66,7 +67,7 @@ class Dialect:
 
 
 class Head:
-    """A file's first whole lines, which begin at `start`."""
+    """A file's first whole lines, which begin at `start`, and the guess of its delimiter and quoting."""
 
     def __init__(self, file: DataFile, encoding: Encoding, dialect: Dialect) -> None:
         self._dialect = dialect
@@ -83,7 +84,7 @@ class Head:
             self._delimiter = self._delimiter or hint[1].decode()
 
     def _read(self, file: DataFile) -> tuple[bytes, bool]:
-        """The lines, and whether they are all that there is."""
+        """Read the first lines. Also returns whether they are the whole file."""
         text, filled, header = b"", 0, self._dialect.header
         # A pipe's first row is not kept waiting for the next.
         enough = 1 if header is False or isinstance(header, Sequence) else 2
@@ -133,7 +134,7 @@ class Head:
             line = following
 
     def quoting(self) -> Quoting:
-        """Raises `NeedsOption` if the delimiter is unclear."""
+        """The delimiter and quoting that fit the first rows best. Raises `NeedsOption` if two fit equally."""
         if self._delimiter:
             return self._with(self._delimiter)
         tried = [self._with(mark) for mark in _DELIMITERS if mark.encode() in self.text]
@@ -159,7 +160,7 @@ class Head:
         return dataclasses.replace(quoting, padding=self._padding(quoting))
 
     def _padding(self, quoting: Quoting) -> str:
-        """The separator of a spreadsheet that took whole rows for one cell, and filled them up."""
+        """The second separator that rows end in, if a spreadsheet saved each row as one cell."""
         rows = [row for row in self.rows(quoting) if len(row.raw) != 1]
         lines = [row.record.rstrip(b"\r\n").decode(errors="replace") for row in rows]
         for mark in ",;\t" if rows and quoting.delimiter != " " else "":
@@ -175,7 +176,7 @@ class Head:
         return ""
 
     def _with_stray_quotes(self, quoting: Quoting, quote: str) -> Quoting:
-        """Many programs write TSV without any quoting, so its quotes are text unless it shows otherwise."""
+        """Decide whether quotes are just text, as they are in the many TSV files written without quoting."""
         most = _QUOTED_ROWS if quote.encode() in self.text else 1 + TITLE_ROWS
         rows = list(itertools.islice(self._rows(quoting), most))
         top = next((row.raw for row in rows if len(row.raw) > 1), [])
@@ -275,7 +276,10 @@ def _numeric_share(rows: Sequence[CsvRow]) -> float:
 
 
 class CsvLayout(NamedTuple):
-    """Rows begin at `start`, and usually have `width` cells: one for each of `names`, then empty ones."""
+    """How one file was saved. Its rows begin at `start`, and usually have `width` cells.
+
+    There is a cell for each of `names`, and any further ones are empty.
+    """
 
     coding: FileEncoding
     quoting: Quoting
@@ -309,7 +313,7 @@ class CsvLayout(NamedTuple):
 
 
 def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> CsvLayout:
-    """Raises `NeedsOption` if the file can be read in two ways, and `DataError` if in none."""
+    """Work out a file's layout. Raises `NeedsOption` if two readings fit, and `DataError` if none does."""
     head = Head(file, encoding, dialect)
     quoting = head.quoting()
     rows, header = head.rows(quoting), dialect.header
@@ -370,7 +374,7 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> CsvLayo
 
 
 def _check_encoding(head: Head, start: Cursor) -> None:
-    """The titles and the header are not read as rows, so no row's fault would show a wrong encoding."""
+    """Check that the titles and the header can be decoded. They are no records, so nothing else would."""
     try:
         head.text[: start.offset - head.start.offset].decode(head.coding.opened_as)
     except UnicodeDecodeError as error:
@@ -384,7 +388,7 @@ def _has_formulas(rows: Sequence[CsvRow]) -> bool:
 
 
 def _ignored(titles: Sequence[CsvRow], header: CsvRow | None, body: Sequence[CsvRow]) -> tuple[bytes, ...]:
-    """What `cat` repeats, unless a row could be the same; and the end of a Markdown block."""
+    """The lines to skip wherever they stand: titles and a header that `cat` repeats, and a Markdown fence."""
     lines = [b"```"] if titles and titles[0].record.startswith(b"```") else []
     if header and not all(map(is_number, header.cells)) and (len(header.cells) > 1 or numeric_columns(body)):
         lines += [row.record.rstrip(b"\r\n") for row in [*titles, header]]
@@ -414,7 +418,7 @@ def _is_padded(top: CsvRow, rows: Sequence[CsvRow]) -> bool:
 
 
 def _decimal(rows: Sequence[CsvRow], delimiter: str, marks_text: bool) -> str | None:
-    """The mark that whole columns of numbers call for, or the usual one if they call for both."""
+    """The decimal mark that whole columns of numbers prove; the delimiter's usual one if they prove both."""
     if delimiter == ",":
         return "."
     proven = set()

@@ -25,7 +25,7 @@ def matches(cells: Any, pattern: str) -> Array:
 
 
 class Notation(NamedTuple):
-    """If `grouped`, spaces or the mark that is not `decimal` may set digits apart in threes."""
+    """Patterns for numbers with the mark `decimal`. If `grouped`, thousands may be set apart."""
 
     decimal: str = "."
     grouped: bool = False
@@ -54,7 +54,7 @@ class Notation(NamedTuple):
         return f"^{_SIGN}{self._digits}(?:[{self.decimal}]0*)?$"
 
     def standard(self, numbers: Any) -> Any:
-        """Well-formed `numbers` as Python writes them."""
+        """Rewrite `numbers`, which are valid in this notation, as Python would write them."""
         if not matches(numbers, "[^0-9eE.-]" if self.decimal == "." else "[^0-9eE-]").any():
             return numbers
         numbers = pc.replace_substring_regex(numbers, f"^[+]|[{self.other}{GROUPING_SPACES}]", "")

@@ -26,11 +26,12 @@ class Quoted(str):
 
 @dataclasses.dataclass(frozen=True)
 class Quoting:
-    """A cell that starts with `quote` runs to the next one that is not doubled. Elsewhere a quote is text.
+    """The rules that split a file into records and cells.
 
-    A `delimiter` of one space stands for any run of spaces and tabs. `padding` is another separator, which
-    rows may end with. `header` holds the first row's cells, once that is known. With `stray_quotes`, the
-    quotes of a row are text unless a program that writes CSV could have put them there.
+    A cell that starts with `quote` runs to the next quote that is not doubled. Anywhere else a quote is text.
+    A `delimiter` of one space stands for any run of spaces and tabs. `padding` is a second separator, which
+    rows may end with. `header` holds the first row's cells, once they are known. With `stray_quotes`, a row's
+    quotes are text unless a program that writes CSV could have put them there.
     """
 
     delimiter: str
@@ -80,7 +81,7 @@ class Quoting:
                 raise DataError(f"a row {TOO_WIDE}")
 
     def ends(self, buffer: bytes, final: bool) -> Ends:
-        """A record whose quotes are broken ends with its first line, so it cannot swallow its neighbours."""
+        """Find where records stop. One with broken quotes ends with its first line, to swallow no others."""
         self.refuse_long_row(buffer)
         first = buffer.find(b"\n") + 1
         if self.quote and not final and first and len(buffer) - first >= _LONG_LINE:

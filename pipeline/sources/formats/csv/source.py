@@ -26,14 +26,28 @@ _TYPES = {
 
 @register
 class CsvSource(TableSource, kind="csv"):
-    """Rows of delimited text, as dicts. A missing cell is `None` in a row and NaN in a numeric batch.
+    """Read CSV and other delimited text, giving a dict for each row.
 
-    `delimiter`, `decimal`, `header` and `types` are worked out from the data unless they are given; a file
-    that can be read in two ways is refused, with the option that settles it. `header` is `True`, the header's
-    line number, or for a file without one, `False` or the names. `types` is one type for all columns, or
-    types by name or pattern. `missing` lists the cells that stand for no value. The files are UTF-8 unless
-    `encoding` names another. With `escape_formulas`, the apostrophe that the CSV sink puts before a formula
-    is taken away again.
+    The delimiter, the decimal mark, the header and the types are worked out from the data unless they are
+    given. A file that can be read in two ways is refused, and the error names the option that settles it.
+    Several files are one table, whose columns match by name. A missing cell is `None` in a row, and NaN in a
+    batch of numbers.
+
+    Args:
+        delimiter: What separates the cells. `" "` stands for any run of spaces and tabs.
+        quote: The character that quotes a cell. `None` makes quotes ordinary text.
+        decimal: The decimal mark, `"."` or `","`. The other one may then group thousands.
+        encoding: Python's name of the files' encoding, such as `"cp1252"` or `"utf-16"`. By default UTF-8.
+        header: `True` if the first row holds the names, or the header's line number. For files without a
+            header, `False` or the list of names.
+        types: One type for all columns, or `{name or pattern: type}`. A type is `"str"`, `"bool"`, `"int"`,
+            `"float"`, a NumPy name such as `"uint8"` or `"float32"`, `"json"`, `"date"`, `"datetime"`, or a
+            `strptime` format. A row with a cell that does not fit is a bad record.
+        missing: The cells that stand for no value, in place of the usual ones such as `NA`.
+        escape_formulas: Whether to remove the apostrophe that the CSV sink puts before a formula.
+
+    Example:
+        Pipeline(sources.csv("digits.csv", stack={"image": "pixel_*"}, types={"pixel_*": "float32"}))
     """
 
     suffixes = (".csv", ".tsv", ".tab", ".psv")
