@@ -13,7 +13,10 @@ class PipelineError(Exception):
 class DefinitionError(PipelineError):
     """The pipeline cannot run as it is declared.
 
-    `where` is the file and line of the declaration, and `option` the option at fault, if it is one.
+    Attributes:
+        message: What is wrong.
+        where: The file and line of the declaration.
+        option: The option at fault, if it is one.
     """
 
     def __init__(self, message: str, *, where: str | None = None, option: str | None = None) -> None:
@@ -27,7 +30,7 @@ class DefinitionError(PipelineError):
 
 
 class HostError(PipelineError):
-    """Another of the run's hosts has failed, or is gone."""
+    """In a run on several hosts, another host has failed or is gone."""
 
 
 class CheckpointError(PipelineError):
@@ -45,9 +48,14 @@ class ChangedError(CheckpointError):
 class StageError(PipelineError):
     """A stage failed. The user's exception, if there was one, is `__cause__`.
 
-    `stage` is the stage's name, `where` the file and line that declared it, and `key` the record it was
-    working on, where there is one. `others` holds the failures of the same run that came later in the
-    data. Code that raises one may leave out `stage` and `where`: the engine fills them in.
+    Code that raises one may leave out `stage` and `where`: the engine fills them in.
+
+    Attributes:
+        message: What went wrong.
+        stage: The stage's name.
+        key: The `Key` of the record that it was working on, if there is one.
+        where: The file and line that declared the stage.
+        others: The failures of the same run that came later in the data.
     """
 
     def __init__(
@@ -69,7 +77,7 @@ class StageError(PipelineError):
 
 
 class DataError(StageError):
-    """A record or a file is not what its format, or the stage that got it, requires."""
+    """A `StageError` for a record or a file that is not what its format, or the stage, requires."""
 
 
 class Overloaded(PipelineError):

@@ -38,16 +38,27 @@ _STAGE_GAUGES = {
 
 
 class RunCollector(Collector):
-    """Register it with a `prometheus_client` registry. Each scrape reads `stats()` of each of the `runs`.
+    """Gives runs' statistics to a `prometheus_client` registry, reading `stats()` at each scrape.
 
-    Their `pipeline` label is the pipeline's name, or else its place among them, from 0. A run that has not
-    started is left out.
+    Args:
+        *runs: The runs to show. Each one's `pipeline` label is its pipeline's name, or else its place among
+            them, from 0. A run that has not started is left out.
+
+    Example:
+        from prometheus_client import CollectorRegistry, generate_latest
+        from pipeline.prometheus import RunCollector
+
+        registry = CollectorRegistry()
+        with Pipeline(range(10), name="numbers").open() as run:
+            registry.register(RunCollector(run))
+            print(generate_latest(registry).decode())
     """
 
     def __init__(self, *runs: Run) -> None:
         self._runs = runs
 
     def collect(self) -> Iterator[Metric]:
+        """The metric families of this moment. The registry calls it."""
         runs: dict[str, RunStats] = {}
         for number, run in enumerate(self._runs):
             try:

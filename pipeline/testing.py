@@ -20,14 +20,24 @@ def check_resume(
     at: Iterable[int] | None = None,
     ordered: bool = True,
 ) -> list[Any]:
-    """Assert that `pipe` resumes exactly after each of its items, and return them.
+    """Assert that a pipeline resumes exactly after each of its items, and return the items.
 
-    `at` lists the numbers of items after which to try, if not all. Each resumed run is saved and resumed
-    again, at once or one item later. `resume_with` is the same pipeline with other workers or another runner.
-    With `ordered=False` the rest may come in any order.
+    Each resumed run is saved and resumed again, at once or one item later.
+
+    Args:
+        pipe: The pipeline to check. It runs twice for each item, so keep it short.
+        resume_with: The same pipeline with other workers or another runner, to resume with.
+        at: The numbers of items after which to try. By default, all.
+        ordered: If false, the remaining items may come in any order.
+
+    Example:
+        from pipeline.testing import check_resume
+
+        assert check_resume(Pipeline(range(6)).filter(lambda x: x % 2)) == [1, 3, 5]
     """
     with pipe.open() as run:
-        items, positions = [], [run.position()]
+        items = []
+        positions = [run.position()]
         for item in run:
             items.append(item)
             positions.append(run.position())

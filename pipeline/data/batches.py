@@ -17,11 +17,20 @@ from pipeline.errors import DataError
 
 
 class Batching(NamedTuple):
-    """Says that a stream's items are batches: of `size` rows when full, and padded if there is a mask.
+    """Says that a stream's items are batches, and of what form. `Stage.batching` returns one.
 
-    `shapes` is how many shapes they have by design, each of which costs a compilation. If each row is itself
-    a padded batch, `inner_mask` is the mask of that one. `padded_to` lists the sizes of full batches.
-    `edited` says that a function has made the batches, so that they may have any form.
+    Attributes:
+        size: The number of rows in a full batch, if it is known.
+        mask_field: For padded batches, the boolean field that marks the real rows.
+        shapes: How many shapes the batches have by design. Each costs a compilation.
+        inner_mask: If each row is itself a padded batch, the mask field of that one.
+        padded_to: The sizes of full batches, where there are several.
+        edited: Whether a function has made the batches, so that they may have any form.
+
+    Example:
+        from pipeline.extend import Batching
+
+        Batching(size=32, mask_field="valid")
     """
 
     size: int | None = None

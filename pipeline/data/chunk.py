@@ -1,4 +1,4 @@
-"""What crosses between stages: a run of items, their keys, and the position at each of them."""
+"""Chunks, which are what passes between stages: a run of items, their keys, and the position at each."""
 
 from __future__ import annotations
 
@@ -25,13 +25,28 @@ changes afterwards, and refer to the upstream chunk's `marks` rather than to the
 
 
 class Stopped(BaseException):
-    """The run is stopping. It passes through stages, which must not mistake it for the end of the data."""
+    """Raised in a stage's input when the run stops or is cancelled.
+
+    Let it pass. It is not the end of the data, so flush nothing: a resumed run reads the held items again.
+    """
 
 
 class Chunk:
-    """Items in rows or columns, with their keys and marks.
+    """A run of items that passes from one stage to the next, with their keys and positions.
 
     A chunk may be empty: it then only moves the position past input that gave no output.
+
+    Args:
+        data: The items, as a list or as `Columns`.
+        keys: The key of each item.
+        marks: A function from `i` to the position once the first `i` items are consumed. It is called
+            late and from any thread, so it must depend on nothing that changes afterwards.
+
+    Example:
+        from pipeline.extend import Chunk
+
+        def doubled(chunk):
+            return Chunk([2 * item for item in chunk.rows()], chunk.keys, chunk.marks)
     """
 
     __slots__ = ("data", "keys", "marks")
@@ -43,6 +58,7 @@ class Chunk:
 
     @classmethod
     def empty(cls, position: Callable[[], Position]) -> Chunk:
+        """A chunk without items, which moves the position on to `position()`."""
         return cls([], NO_KEYS, lambda _: position())
 
     def __len__(self) -> int:
@@ -50,9 +66,11 @@ class Chunk:
 
     @property
     def nbytes(self) -> int:
+        """An estimate of the memory that the items hold."""
         return size_of(self.data)
 
     def rows(self) -> list[Any]:
+        """The items as a list, whether they are held as rows or as columns."""
         return columns.rows_of(self.data)
 
     def place(self, i: int) -> Callable[[], Position]:
@@ -60,6 +78,7 @@ class Chunk:
         return functools.partial(self.marks, i)
 
     def slice(self, start: int, stop: int) -> Chunk:
+        """The items from `start` up to `stop`, with their keys and marks."""
         if start == 0 and stop >= len(self.data):
             return self
         index, marks = range(start, min(stop, len(self.data))), self.marks
@@ -92,7 +111,19 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
 
 
 class Block(NamedTuple):
-    """What a source reads at a time. `state(i)`, which is like `Marks`, resumes the epoch after `i` items."""
+    """The items that a source's `Reader` yields at a time.
+
+    Attributes:
+        data: The items, as a list or as `Columns`.
+        keys: The key of each item.
+        state: A function from `i` to the state, in msgpack values, from which `read` resumes the epoch after
+            the block's first `i` items. It is called late and from any thread.
+
+    Example:
+        from pipeline.extend import Block, RowKeys
+
+        Block(["a", "b"], RowKeys("letters", range(2)), lambda i: i)
+    """
 
     data: Data
     keys: Keys

@@ -14,10 +14,20 @@ from runners import size_of
 
 
 class Columns:
-    """`length` items as a tree (an array, or a dict of them) whose leaves have the items on the first axis.
+    """Items held as one array for each field, which is much faster than a list of rows.
 
-    A column with missing cells is a `numpy.ma.MaskedArray`, whose cells are `None` in a row. Text, bytes and
-    ragged values are object arrays. Items give the same batch whether they are held as columns or as rows.
+    Items give the same batch whether they are held as columns or as rows.
+
+    Args:
+        tree: An array, or a dict of them, with the items on the first axis. A column with missing cells is a
+            `numpy.ma.MaskedArray`, whose masked cells are `None` in a row. Text, bytes and ragged values are
+            object arrays.
+        length: The number of items.
+
+    Example:
+        from pipeline.extend import Columns
+
+        assert Columns({"x": np.arange(2)}, 2).rows() == [{"x": 0}, {"x": 1}]
     """
 
     __slots__ = ("length", "tree")
@@ -31,6 +41,7 @@ class Columns:
 
     @property
     def nbytes(self) -> int:
+        """An estimate of the memory that the arrays hold."""
         return sum([size_of(leaf) for _, leaf in trees.leaves(self.tree)])
 
     def take(self, index: Index) -> Columns:
@@ -41,6 +52,7 @@ class Columns:
         return Columns(trees.map_leaves(lambda leaf: _gather(leaf, index), self.tree), len(index))
 
     def rows(self) -> list[Any]:
+        """The items as a list."""
         return _rows(self.tree, self.length)
 
 
@@ -48,7 +60,16 @@ Data: TypeAlias = list[Any] | Columns
 
 
 def rows_of(data: Data) -> list[Any]:
-    """The items one by one, whether they are held as rows or as columns."""
+    """The items as a list, whether they are held as rows or as columns.
+
+    Args:
+        data: A list or a `Columns`, such as a `Writer` is given.
+
+    Example:
+        from pipeline.extend import Columns, rows_of
+
+        assert rows_of(Columns(np.arange(3), 3)) == rows_of([0, 1, 2])
+    """
     return data.rows() if isinstance(data, Columns) else data
 
 

@@ -1,4 +1,4 @@
-"""Keeping items independent of one another, since users' code may edit an item or refill a buffer."""
+"""Copying items, so that one stays as it is when users' code edits another or refills a buffer."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ Copier = Callable[[Any, int], Any]
 
 
 def copy_item(item: Any, objects: bool = True) -> Any:
-    """`item` with its own copy of each array, tensor, image, table and container in it.
+    """A copy of `item` that has its own arrays, tensors, images, tables and containers.
 
-    With `objects`, so are instances of users' classes. One that many refer to, such as a tokenizer or a
-    client in every item, stays shared.
+    With `objects`, instances of users' classes are copied too. One that many refer to, such as a tokenizer
+    or a client in every item, stays shared.
     """
     if type(item) is dict and IMMUTABLE.issuperset(map(type, item.values())):
         return item.copy()

@@ -24,8 +24,11 @@ class JournalEntry:
 
 
 class Journal:
-    """`replay` is a list that `since` returned in an earlier run. While `owed` is not empty, the stage must
-    make the choice `owed[0]` next."""
+    """The choices of one stage, in order.
+
+    `replay` is a list that `since` returned in an earlier run. Those choices are `owed`: while any is left,
+    the stage must make the choice `owed[0]` next.
+    """
 
     def __init__(self, replay: Iterable[Any] = ()) -> None:
         self.owed = collections.deque(replay)

@@ -16,11 +16,25 @@ Index: TypeAlias = range | np.ndarray[Any, Any]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Key:
-    """The identity of one item.
+    """Which record an item came from. Errors hold one, and `str` gives it in words.
 
-    `row` counts the records of the file, or of the source if it has no files, from 0. `part` is the file's
-    place in the source's sorted list, and `line` the record's first line in a text file, from 1. `child`
-    gains an index at each `flat_map`. A batch has its first member's key, and all of them in `members`.
+    Attributes:
+        source: The name of the source.
+        row: The record's number, from 0, in its file, or in the source if that has no files.
+        epoch: The epoch in which it was read, from 0.
+        file: The file's path, if it came from one.
+        part: The file's place in the source's sorted list, from 0.
+        child: Its index among the outputs of each `flat_map` that it came through.
+        line: The record's first line in a text file, from 1.
+        members: For a batch, the keys of all its items. The other fields are then those of the first.
+
+    Example:
+        from pipeline import StageError
+
+        try:
+            Pipeline([1, 0]).map(lambda x: 1 / x).run_sync()
+        except StageError as error:
+            assert error.key.row == 1
     """
 
     source: str
@@ -73,7 +87,16 @@ def pick(values: Index, index: Index) -> Index:
 
 
 class Keys(abc.ABC):
-    """The keys of a run of items. Immutable; picking and joining cost no work per item."""
+    """The keys of a run of items: an immutable sequence that makes each `Key` only when it is asked for.
+
+    Picking and joining keys cost no work for each item. A source makes them as `RowKeys`.
+
+    Example:
+        from pipeline.extend import RowKeys
+
+        keys = RowKeys("numbers", range(100)).take(np.array([7, 3]))
+        assert [key.row for key in keys] == [7, 3]
+    """
 
     __slots__ = ()
 
@@ -92,7 +115,7 @@ class Keys(abc.ABC):
         return self
 
     def hashes(self) -> np.ndarray[Any, Any]:
-        """A uint64 for each record, from its part, row and child numbers. The source's name has no say."""
+        """A uint64 for each record, from its part, row and child numbers, but not from the source's name."""
         keys = list(self)
         hashes = hash_rows(np.array([key.part for key in keys]), np.array([key.row for key in keys]))
         for depth in range(max((len(key.child) for key in keys), default=0)):
@@ -106,7 +129,21 @@ class Keys(abc.ABC):
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class RowKeys(Keys):
-    """Rows of one file, or of a source without files. `lines`, if given, runs parallel to `rows`."""
+    """The keys of some rows of one file, or of a source without files.
+
+    Args:
+        source: The source's name, which is `context.name`.
+        rows: The rows' numbers, as a range or an array of integers.
+        epoch: The epoch in which they are read.
+        file: The file's path.
+        part: The file's place in the source's sorted list.
+        lines: For a text file, each row's first line, from 1.
+
+    Example:
+        from pipeline.extend import RowKeys
+
+        assert str(RowKeys("csv", range(5), file="a.csv")[2]) == "a.csv row 2"
+    """
 
     source: str
     rows: Index
@@ -132,7 +169,7 @@ class RowKeys(Keys):
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class ChildKeys(Keys):
-    """Item `i` is child number `children[i]` of `parents[i]`."""
+    """The keys of a `flat_map`'s output: item `i` is child number `children[i]` of `parents[i]`."""
 
     parents: Keys
     children: Index
@@ -156,7 +193,7 @@ class ChildKeys(Keys):
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class BatchKeys(Keys):
-    """Batch `i` holds `members[starts[i]:stops[i]]`, at least one; padding has no keys."""
+    """The keys of batches: batch `i` holds `members[starts[i]:stops[i]]`. Padding has no keys."""
 
     members: Keys
     starts: Index
@@ -183,7 +220,7 @@ class BatchKeys(Keys):
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class _JoinedKeys(Keys):
-    """`index` picks from `parts` laid end to end; part `p` begins at `starts[p]`."""
+    """Keys from several `parts` laid end to end, which `index` picks from. Part `p` begins at `starts[p]`."""
 
     parts: Sequence[Keys]
     starts: Sequence[int]

@@ -1,4 +1,4 @@
-"""What a position says about the records before it: how many each node put out, and which were lost.
+"""A position's own entries: how many items each node had put out, and which records were lost.
 
 Stages work ahead of their consumer, so nothing counts until a position that includes it has been consumed.
 """
@@ -23,7 +23,7 @@ LOSSES = "#losses"
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class LostRecords:
-    """Records that a node set aside or dropped, and the losses before them."""
+    """Records that a node set aside or dropped, linked to the losses before them."""
 
     entries: Sequence[Any]
     earlier: tuple[LostRecords, ...]

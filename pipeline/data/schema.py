@@ -9,7 +9,9 @@ import numpy as np
 
 
 class Schema(NamedTuple):
-    """Two trees of dicts, which follow the items' structure but name only the fields that they are about.
+    """Which fields can be null, and the time zones of the fields that hold times.
+
+    Each is a tree of dicts that follows the items' structure, but names only the fields that it is about.
 
     `nullable` has a dtype for each field that is missing from some records; for an array of a fixed shape, a
     dtype with that shape. Such a field is in every batch, and in the same form whether or not the batch has a

@@ -13,16 +13,17 @@ from pipeline.errors import did_you_mean
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
+def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _unbound(function.func) if isinstance(function, functools.partial) else function
+
+
 def function_name(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = _unbound(function)
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def _is(test: Callable[[Any], bool], function: Callable[..., Any]) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return test(function) or test(type(function).__call__)
+    return test(_unbound(function)) or test(type(_unbound(function)).__call__)
 
 
 def is_async_generator(function: Callable[..., Any]) -> bool:

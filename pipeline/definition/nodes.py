@@ -29,7 +29,12 @@ class Bottleneck(NamedTuple):
 
 
 class Node(Declaration):
-    """A source, stage or sink. Other layers ask its traits, the class variables below, and never its kind."""
+    """A source, stage or sink. Other layers ask its traits, the class variables below, and never its kind.
+
+    Args:
+        name: Its name in errors, statistics and positions. The default is its function's name, or else its
+            kind, and repeats get `_2`, `_3` and so on.
+    """
 
     trains: ClassVar[bool] = False
     """Whether it trains a model, so that its items are steps."""
@@ -60,7 +65,27 @@ class NoItems(DataError):
 
 
 class Reader:
-    """One run's access to a source's data."""
+    """One run's access to a source's data. A subclass gives `read`, and `Source.open` returns it.
+
+    Example:
+        from pipeline.extend import Block, Reader, RowKeys, Source
+
+        class Squares(Source, kind="squares"):
+            count: int
+
+            def open(self, context):
+                rows = range(self.count)
+
+                class SquareReader(Reader):
+                    def read(self, epoch, state):
+                        done = state or 0
+                        keys = RowKeys(context.name, rows[done:], epoch)
+                        yield Block([row * row for row in rows[done:]], keys, lambda i: done + i)
+
+                return SquareReader()
+
+        assert Pipeline(Squares(4)).run_sync().items == 4
+    """
 
     live = False
     """Whether the data can be read only once, so that there is no position in it."""
@@ -69,12 +94,17 @@ class Reader:
     """Whether `read` answers `context.on_stop` itself, by yielding what it holds and returning."""
 
     batching: Batching | None = None
+    """Set if the source's items are batches already."""
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
-        """The blocks of one epoch, shuffled and sharded as the context says.
+        """Yield the `Block`s of one epoch, shuffled and sharded as the context says.
 
-        `state` is `None`, or what a block's `state` returned in an earlier run. This runs in a worker thread,
-        and the generator is closed when the run ends. Yield at least every few tens of milliseconds.
+        It runs in a worker thread, and is closed when the run ends. Yield at least every few tens of
+        milliseconds.
+
+        Args:
+            epoch: The epoch's number, from 0.
+            state: `None` at the epoch's start, or what a block's `state` returned in an earlier run.
         """
         raise NotImplementedError
 
@@ -106,14 +136,41 @@ class Reader:
 
 
 class Source(Node):
-    """Where items come from. `max_errors` is how many unreadable records may be set aside."""
+    """The base of every source: a declaration of where items come from. A subclass gives `open`.
+
+    Args:
+        max_errors: How many unreadable records may be set aside before the run fails, or "unlimited".
+
+    Example:
+        from pipeline.extend import IndexedReader, RowKeys, Source
+
+        class Multiples(Source, kind="multiples"):
+            of: int
+
+            def open(self, context):
+                of = self.of
+
+                class MultipleReader(IndexedReader):
+                    def fetch(self, index, epoch):
+                        return [of * int(i) for i in index], RowKeys(context.name, index, epoch)
+
+                return MultipleReader(context, 10)
+
+        assert Pipeline(Multiples(3), shuffle=True).run_sync().items == 10
+    """
 
     described_as: ClassVar[str] = "a source"
     _: KW_ONLY
     max_errors: MaxErrors = 0
 
     def open(self, context: Context) -> Reader:
-        """Find the data, once a run and in a worker thread. Raise `self.refuse(...)` if it is not there."""
+        """Find the data, and return its `Reader`. Raise `self.refuse(...)` if it is not there.
+
+        It is called once a run, in a worker thread.
+
+        Args:
+            context: The source's view of the run.
+        """
         raise NotImplementedError
 
     def reorders_itself(self) -> bool:
@@ -146,7 +203,20 @@ class Operator:
 
 
 class Stage(Node):
-    """A step between the source and the consumer. A subclass gives `run`."""
+    """The base of every stage: a step between the source and the consumer. A subclass gives `run`.
+
+    Its annotated fields are its options. To call a function on each item, subclass `ItemStage` instead.
+
+    Example:
+        from pipeline.extend import Chunk, Stage
+
+        class Negate(Stage, kind="negate"):
+            def run(self, chunks, state, context):
+                for chunk in chunks:
+                    yield Chunk([-number for number in chunk.rows()], chunk.keys, chunk.marks)
+
+        Pipeline(range(10)).then(Negate())
+    """
 
     described_as: ClassVar[str] = "a stage"
     own_thread: ClassVar[bool] = False
@@ -162,18 +232,22 @@ class Stage(Node):
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         """Turn chunks into chunks, in a worker thread that neighbouring stages share.
 
-        `state` is `None`, or what this stage stored under `context.name` in the position being resumed;
-        `chunks` then starts from that same position. The output must not depend on where chunks begin and
-        end. A failure upstream, and `Stopped`, are raised by `chunks` and should be left to pass.
+        The output must not depend on where chunks begin and end.
+
+        Args:
+            chunks: The input. It raises a failure upstream, and `Stopped`; let both pass, and flush nothing.
+            state: `None`, or what this stage stored under `context.name` in the position being resumed.
+                `chunks` then starts from that same position.
+            context: The stage's view of the run.
         """
         raise NotImplementedError
 
     def batching(self, upstream: Batching | None) -> Batching | None:
-        """Whether this stage's items are batches, given whether its input's are."""
+        """Whether this stage's items are batches. `upstream` says the same of its input."""
         return upstream
 
     def schema(self, upstream: Schema) -> Schema:
-        """What is known of the fields of this stage's items, given what is known of its input's."""
+        """What is known of the fields of this stage's items. `upstream` says the same of its input."""
         return upstream if self.keeps_fields else upstream._replace(nullable=None)
 
     def token_padding(self) -> TokenPadding | None:
@@ -194,47 +268,97 @@ class Stage(Node):
 
 
 class Writer:
-    """One run's output to a sink. `Sink.open` and every method here are called from the same thread."""
+    """One run's output to a sink. `Sink.open` and every method here are called from the same thread.
+
+    At each checkpoint the run calls `prepare`, saves the state that it returns, and then calls `commit`.
+
+    Example:
+        from pipeline.extend import Writer, rows_of
+
+        class Printer(Writer):
+            def write(self, data, keys):
+                for row, key in zip(rows_of(data), keys):
+                    print(key, row)
+    """
 
     def write(self, data: Data, keys: Keys) -> None:
-        """Take some rows. They must stay out of readers' sight until they are committed."""
+        """Take some rows. They must stay out of readers' sight until they are committed.
+
+        Args:
+            data: The rows, as a list or as `Columns`, without padding. `rows_of` gives a list for both.
+            keys: The key of each row.
+        """
         raise NotImplementedError
 
     def prepare(self, final: bool) -> Any:
-        """Make all rows so far durable, and return the state, in msgpack values, that resumes after them."""
+        """Make all rows so far durable, and return the state, in msgpack values, that resumes after them.
+
+        Args:
+            final: Whether the data has ended, so that no more rows will come.
+        """
         return None
 
     def commit(self) -> None:
         """Publish what is complete: all of it, if `prepare` was final. Its state is now in a checkpoint."""
 
     def close(self, resumable: bool) -> None:
-        """Release files. Unless a checkpoint may refer to it, remove what was not published."""
+        """Release files.
+
+        Args:
+            resumable: Whether a checkpoint may refer to what was not published. If not, remove that.
+        """
 
 
 class Sink(Node):
-    """Where rows go."""
+    """The base of every sink: a declaration of where rows go. A subclass gives `open`.
+
+    Example:
+        from pipeline.extend import Sink, Writer
+
+        class Discard(Sink, kind="discard"):
+            def open(self, state, context):
+                class Discarder(Writer):
+                    def write(self, data, keys):
+                        pass
+
+                return Discarder()
+
+        assert Pipeline(range(10)).write(Discard()).run_sync().written == 10
+    """
 
     described_as: ClassVar[str] = "a sink"
 
     def open(self, state: Any, context: Context) -> Writer:
-        """Start the output, or with a `state` from `Writer.prepare`, put it back as it was then.
+        """Start the output, or put it back as it was at a checkpoint, and return its `Writer`.
 
-        The run may have died before the `commit` that followed, or long after it.
+        Args:
+            state: `None`, or what `Writer.prepare` returned for the checkpoint. The run may have died
+                before the `commit` that followed, or long after it.
+            context: The `write` stage's view of the run.
         """
         raise NotImplementedError
 
 
 class Checkpointing(Section, kind="checkpoint"):
-    """How often a run with a folder saves itself: a duration, or a number of steps or items."""
+    """How often a run with a folder saves itself. It also does so when it stops or ends.
+
+    Args:
+        every: A duration such as "5m", or a whole number: of steps if the pipeline trains, else of items.
+        keep: How many of the newest checkpoints to keep.
+
+    Example:
+        Pipeline(range(10_000)).checkpoint(every=1000, keep=2)
+    """
 
     every: Size | Duration = 300.0
     keep: Size = 3
 
 
 class Tracing(Section, TraceOptions, kind="trace"):
-    """Measure the tensors of the training step, in `mode`, `every` so many steps, into the run's folder.
+    """Measure the tensors of the training step, into the run's folder.
 
-    With `check_numerics`, a state that turns non-finite is traced to its operation and record.
+    Example:
+        pipe.trace("norm", every=100)
     """
 
     def validate(self) -> None:
@@ -245,7 +369,19 @@ class Tracing(Section, TraceOptions, kind="trace"):
 
 
 class Definition(Declaration, kind="pipeline"):
-    """A whole pipeline. `variables` are the environment variables that its YAML used, by name."""
+    """A whole pipeline, as plain data.
+
+    Args:
+        source: Where items come from: one of `pipeline.sources`, a sequence, a generator function or a
+            `Queue`.
+        shuffle: Whether each epoch has a new random order, made from `seed`.
+        epochs: How many times the source is read, or `None` for ever. Epochs follow one another at the
+            source, so batches span them.
+        seed: The seed of the shuffles, and of each function's `rng`.
+        shard: `(index, count)`, to read only one of `count` disjoint parts of the source.
+        name: The pipeline's name in its statistics and reports.
+        stages: What is done to the items, in order. In Python, methods such as `map` add them.
+    """
 
     described_as: ClassVar[str] = "a pipeline"
     source: Annotated[Any, Role.SOURCE]
@@ -259,6 +395,7 @@ class Definition(Declaration, kind="pipeline"):
     checkpointing: Checkpointing | None = dataclasses.field(default=None, metadata={"option": False})
     tracing: Tracing | None = dataclasses.field(default=None, metadata={"option": False})
     variables: Mapping[str, str] | None = dataclasses.field(default=None, metadata={"option": False})
+    """The environment variables that its YAML used, by name."""
     cluster: Any = dataclasses.field(default=None, metadata={"option": False})
 
     def validate(self) -> None:
@@ -300,7 +437,8 @@ class Definition(Declaration, kind="pipeline"):
             taken[node.name] = node
         names = []
         for node in nodes:
-            name, repeat = node.name or node.default_name(), 1
+            name = node.name or node.default_name()
+            repeat = 1
             while node.name is None and name in taken:
                 repeat += 1
                 name = f"{node.default_name()}_{repeat}"

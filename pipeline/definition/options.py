@@ -21,7 +21,23 @@ from pipeline.errors import did_you_mean
 
 
 class Role(enum.Enum):
-    """What an option means beyond its type. Attach one with `Annotated`."""
+    """What an option means beyond its type. Attach one with `Annotated`.
+
+    Attributes:
+        PATH: A path, which in YAML is relative to the file.
+        DURATION: Seconds, or text such as "500ms", "30s", "5m" or "2h". It is stored as seconds.
+        SOURCE: Anything that a pipeline can read. In YAML it is a source mapping.
+        OBJECT: Any Python object. In YAML it is `module:name`.
+        TUNING: It leaves the output as it is, so it may change when a run resumes.
+        LIMIT: It says when to end, and may grow when a run resumes.
+
+    Example:
+        from typing import Annotated
+        from pipeline.extend import Role, Stage
+
+        class Lookup(Stage, kind="lookup"):
+            connections: Annotated[int, Role.TUNING] = 4
+    """
 
     PATH = "a path, which in YAML is relative to the file"
     DURATION = "seconds, or text such as 500ms, 30s, 5m or 2h; stored as seconds"

@@ -1,4 +1,4 @@
-"""A definition made ready to run: its data found, its stages set up, fused and given their threads."""
+"""The plan: a definition made ready to run, with its data found and its stages set up and fused."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ from pipeline.sources.objects.source import as_source
 
 
 class Plan:
-    """Implements `Branch`. Making one does blocking work.
+    """Opens a pipeline's source and sets up its stages, which blocks. `stream` then chains their generators.
 
-    A sub-pipeline has a `prefix` for its nodes' names, is read by the node `owner`, shares the main
-    one's `executors`, and ignores a stop if it is read `whole`.
+    The plan of a sub-pipeline is the `Branch` that the node `owner` reads. It has a `prefix` for its nodes'
+    names, shares the main plan's `executors`, and ignores a stop if it is read `whole`.
     """
 
     def __init__(
@@ -42,15 +42,15 @@ class Plan:
         owner: NodeContext | None = None,
         executors: ExecutorSelector | None = None,
     ) -> None:
+        self._prefix = prefix
         self._whole = whole
         self._owner = owner
         self._executors = executors or ExecutorSelector(definition.cluster)
-        self._delegated: list[Operator] = []
-        if not isinstance(definition.source, Source):
-            definition = dataclasses.replace(
-                definition, source=as_source(definition.source, definition.where)
-            )
-        self.shared, self.definition, self._prefix = shared, definition.absorbed(), prefix
+        self._operators: list[Operator] = []
+        if not isinstance(source := definition.source, Source):
+            definition = dataclasses.replace(definition, source=as_source(source, definition.where))
+        self.shared = shared
+        self.definition = definition.absorbed()
         self.contexts: list[NodeContext] = []
         self.parts: list[Operator | StageGroup] = []
         self.batching: Batching | None = None
@@ -59,7 +59,8 @@ class Plan:
         with self._adding(self.definition.source, names[0]) as context:
             self.reader = self.definition.source.open(context)
         shared.readers.append(self.reader)
-        self.batching, self.live = self.reader.batching, self.reader.live
+        self.batching = self.reader.batching
+        self.live = self.reader.live
         self.schema = functools.cache(self.reader.schema)
         if self.live and self.definition.epochs not in (1, None):
             raise self.definition.refuse(
@@ -83,6 +84,7 @@ class Plan:
 
     @contextlib.contextmanager
     def _adding(self, node: Node, name: str) -> Iterator[NodeContext]:
+        """Make the node's context and meter. An error raised in the block gets the node's name and line."""
         name = (self._prefix or "") + self.shared.redact_long(name)
         meter = Meter(name, node, self.contexts[-1].meter if self.contexts else None)
         plan = functools.partial(Plan, self.shared, executors=self._executors)
@@ -103,16 +105,17 @@ class Plan:
         self.shared.meters[name] = meter
 
     def _add(self, stage: Stage, context: NodeContext) -> None:
+        """Set up a stage, or fuse it with the stages before if they all call a function on each item."""
         last = self.parts[-1] if self.parts else None
         stage = self._executors.place(stage, context)
         if not isinstance(stage, ItemStage):
             operator = stage.prepare(context)
+            self._operators.append(operator)
             if not isinstance(operator, Delegated):
                 self.parts.append(operator)
                 if self._prefix is not None and isinstance(operator, Training | Output):
                     raise stage.refuse("belongs in the main pipeline, not in one that another reads")
                 return
-            self._delegated.append(operator)
             stage = operator.delegate
         if isinstance(last, StageGroup) and fuses(last.stages[-1], stage):
             last.stages.append(stage)
@@ -152,10 +155,8 @@ class Plan:
     def stream(self, position: Position, first_epoch: int = 0) -> Stream:
         """The last node's output. Nothing starts until it is iterated."""
         self.restore_counts(position)
-        source, epochs = self.contexts[0], self.definition.epochs
-        read = functools.partial(
-            read_epochs, self.reader, source, first_epoch, epochs, position.get(source.name)
-        )
+        source = self.contexts[0]
+        read = functools.partial(read_epochs, self.reader, source, first_epoch, position.get(source.name))
         stream = Stream(read, [source], count_in(position, source.name))
         trained = False
         for part in self.parts:
@@ -172,7 +173,8 @@ class Plan:
         return stream
 
     def identity(self) -> Facts:
-        definition, top = self.definition, self._prefix is None
+        definition = self.definition
+        top = self._prefix is None
         facts: Facts = {
             "stages": [f"{context.name} ({context.node.kind})" for context in self.contexts],
             "seed": definition.seed,
@@ -182,11 +184,7 @@ class Plan:
         }
         for context in self.contexts:
             facts.update(describe_options(context.node, context.name, may_grow=top))
-        operators = [
-            (part.context.name, part.identity())
-            for part in [*self.parts, *self._delegated]
-            if isinstance(part, Operator)
-        ]
+        operators = [(operator.context.name, operator.identity()) for operator in self._operators]
         for name, own in [(self.contexts[0].name, self.reader.identity()), *operators]:
             facts.update({f"{name}.{fact}": value for fact, value in own.items()})
         return {name: as_fact(value) for name, value in facts.items()}
@@ -210,6 +208,7 @@ def _schema_after(stage: Stage, upstream: Callable[[], Schema]) -> Schema:
 def _operate(
     operator: Operator, context: NodeContext, upstream: Stream, state: object, apart: bool
 ) -> Generator[Chunk]:
+    """Run a stage. If it is `apart`, the stages before it run in a thread of their own."""
     if not apart:
         yield from operator.run(upstream, state)
         return

@@ -33,6 +33,8 @@ Fate = Literal["rejected", "dropped"]
 
 
 class _ListedRecord(NamedTuple):
+    """One lost record. One that is `held` is still in its stage's position, so a longer run gets it back."""
+
     fate: Fate
     stage: str
     digest: str
@@ -48,6 +50,7 @@ class _RecordList:
     def __init__(self) -> None:
         self.records: dict[str, dict[str, None]] = collections.defaultdict(dict)
         self.forgotten: dict[str, int] = {}
+        """For each stage, how many more records a position counted but did not name."""
         self.path: Path | None = None
         self.lines = 0
         self.unwritten: collections.deque[bytes] = collections.deque()
@@ -90,12 +93,16 @@ class _RecordList:
 
 
 class RejectedRecords:
-    """Keeps a short digest of each record, so that epochs and resumes count it once."""
+    """Counts and lists a run's lost records, and holds each stage to its `max_errors`.
+
+    It keeps a short digest of each record, so that epochs and resumes count it once. Any thread may call it.
+    """
 
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
         self._listings: dict[Fate, _RecordList] = {"rejected": _RecordList(), "dropped": _RecordList()}
         self._charged: dict[str, set[str]] = {}
+        """For each stage with a limit, the records that count against it, consumed or not."""
         self._pending: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
         self._writing = threading.Lock()
@@ -108,7 +115,7 @@ class RejectedRecords:
         return bool(self._pending)
 
     def never_repeats(self) -> None:
-        """The source is live: each run numbers its rows from 0, yet none is a record met before."""
+        """Treat every record as new. A live source numbers its rows from 0 in each run, yet repeats none."""
         self._salt = os.urandom(8)
 
     def use_folder(self, folder: Path, lines: Mapping[str, int] | None) -> None:
@@ -117,42 +124,30 @@ class RejectedRecords:
             listing.open(folder / f"{fate}.jsonl", None if lines is None else lines.get(fate, 0))
 
     def reject(self, error: StageError, limit: int | str) -> list[Any] | None:
-        """The entries that set the error's records aside, or `None` if `limit` forbids that."""
+        """The entries of a `LostRecords` for the error's records, or `None` if that would pass `limit`."""
         if limit == 0:
             return None
         stage = error.stage or ""
-        entries = [
-            _ListedRecord(
-                "rejected",
-                stage,
-                self._digest(key.record if key else error.message),
-                key,
-                error.message,
-                error.where,
-            )
-            for key in (_records(error.key) if error.key else [None])
-        ]
+        entries = []
+        for key in _records(error.key) if error.key else [None]:
+            digest = self._digest(key.record if key else error.message)
+            entries.append(_ListedRecord("rejected", stage, digest, key, error.message, error.where))
         with self._lock:
             if isinstance(limit, int):
-                charged = self._charged.setdefault(stage, set(self._listings["rejected"].records[stage]))
+                listing = self._listings["rejected"]
+                charged = self._charged.setdefault(stage, set(listing.records[stage]))
                 new = {entry.digest for entry in entries} - charged
-                if (
-                    new
-                    and len(charged) + len(new) + self._listings["rejected"].forgotten.get(stage, 0) > limit
-                ):
+                if new and len(charged) + len(new) + listing.forgotten.get(stage, 0) > limit:
                     return None
                 charged |= new
             return self._uncounted(entries)
 
     def drop(self, stage: str, keys: Iterable[Key], reason: str, held: bool) -> list[Any]:
-        """The entries of a `LostRecords`. Other records are dropped in each epoch, so each time counts."""
-        entries = [
-            _ListedRecord(
-                "dropped", stage, self._digest((record.epoch, *record.record)), record, reason, None, held
-            )
-            for key in keys
-            for record in _records(key)
-        ]
+        """The entries of a `LostRecords` for dropped records. A record counts anew in each epoch."""
+        entries = []
+        for key in itertools.chain.from_iterable(map(_records, keys)):
+            digest = self._digest((key.epoch, *key.record))
+            entries.append(_ListedRecord("dropped", stage, digest, key, reason, None, held))
         with self._lock:
             return self._uncounted(entries)
 
@@ -168,7 +163,7 @@ class RejectedRecords:
         return entries
 
     def count_losses(self, losses: Iterable[LostRecords]) -> None:
-        """These losses, and all before them, have been consumed."""
+        """Count and list `losses`, which have been consumed, and all the losses before them."""
         with self._lock:
             found: list[_ListedRecord] = []
             waiting = list(losses)
@@ -231,7 +226,7 @@ class RejectedRecords:
         return len(listing.records.get(stage, ())) + listing.forgotten.get(stage, 0)
 
     def for_checkpoint(self) -> dict[str, Any]:
-        """The files have all the records. Those that count against a limit are needed without them too."""
+        """What a checkpoint stores: the files' lengths, and the records that count against a limit."""
         with self._lock:
             rejected = self._listings["rejected"].records
             return {
@@ -240,6 +235,7 @@ class RejectedRecords:
             }
 
     def for_position(self) -> dict[str, Any]:
+        """What a position stores. It has no files beside it, so it holds the newest records itself."""
         state: dict[str, Any] = {"forgotten": {}}
         with self._lock:
             for fate, listing in self._listings.items():

@@ -1,4 +1,4 @@
-"""The wrapper around each node's output: it counts and times it, names its errors and closes it."""
+"""The stream of one node's chunks, which counts and times them, names the node in errors, and closes it."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ from pipeline.errors import StageError
 
 
 class Stream:
-    """The chunks of one node, or of a fused group that does its own counting (`count` is then `None`).
+    """An iterator over the chunks of one node, or of stages that are fused.
 
     The generator is made by the first thread that asks for a chunk, and only that thread closes it, since
-    users' code may be tied to its thread. An end or a failure closes everything upstream.
+    users' code may be tied to its thread. An end, a stop or a failure closes everything upstream.
+
+    `count` is how many items the node put out in earlier runs. It is `None` for fused stages, which count
+    their own items and time.
     """
 
     def __init__(
@@ -28,7 +31,8 @@ class Stream:
     ) -> None:
         self._start = start
         self._chunks: Generator[Chunk] | None = None
-        self._contexts, self._context = contexts, contexts[-1]
+        self._contexts = contexts
+        self._context = contexts[-1]
         self._count = count
         self._upstream = upstream
         self._thread: int | None = None
@@ -48,7 +52,9 @@ class Stream:
         lane = context.shared.lanes.current()
         outer_stage, outer_key, outer_spent = lane.stage, lane.key, lane.spent
         lane.work(context.name)
-        started, lane.spent, before = lane.since, 0.0, context.meter.items
+        lane.spent = 0.0
+        started = lane.since
+        before = context.meter.items
         try:
             if self._chunks is None:
                 for each in self._contexts:
@@ -61,7 +67,11 @@ class Stream:
             context.check()
             raise
         except BaseException as error:
-            raise self._failed(error)  # noqa: B904 - the cause is already set
+            blamed = context.blame(error)
+            if isinstance(blamed, StageError):
+                context.shared.fail(blamed)
+            self.close()
+            raise blamed  # noqa: B904 - the cause is already set
         finally:
             waited = lane.spent
             if not self._handed_over:
@@ -84,13 +94,6 @@ class Stream:
             if context.name == timeline.last_stage and len(chunk):
                 timeline.arrow(lambda: chunk.marks(len(chunk)).get(COUNTS, {}))
         return chunk
-
-    def _failed(self, error: BaseException) -> BaseException:
-        blamed = self._context.blame(error)
-        if isinstance(blamed, StageError):
-            self._context.shared.fail(blamed)
-        self.close()
-        return blamed
 
     def close(self) -> None:
         with self._lock:
