@@ -1,91 +1,73 @@
-"""Calling a function on a batch: keeping padding out of its result, and finding the rows that it fails on.
+"""Calling a function on a batch: keeping padding out of its result, finding the rows that it fails on, and
+following the rows that it moves.
 
-Both need further calls, on some of the rows. They are planned here as generators, which yield each batch to
-call the function on and are sent the outcome, so that plain and async workers share them.
+The first two take further calls, on some of the rows. `BatchCall` makes them from coroutines, so that plain
+and async functions share its code.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import traceback
-from collections.abc import Awaitable, Callable, Generator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data import batches, trees
+from pipeline.data.batches import Batching
 from pipeline.data.copies import copy_item
-from pipeline.data.keys import Key
+from pipeline.data.keys import Key, Keys
 from pipeline.engine.workers.results import BadRows, StageCall
 from pipeline.errors import DataError
 
 Rows = np.ndarray[Any, Any]
-T = TypeVar("T")
 
 _OTHER_ROWS_TRIED = 4
+_COMPARED_VALUES = 64
+"""To recognise a row by a large field, such as an image, only so many of its values are compared."""
 
 
 class Outcome(NamedTuple):
+    """What a call returned, or what it raised."""
+
     result: Any = None
     error: Exception | None = None
 
-
-Calls = Generator[Any, Outcome, T]
-
-
-def make_calls(plan: Calls[Outcome], attempt: Callable[[Any], Any]) -> Any:
-    """Carry out `plan`, and return its result or raise its error."""
-    outcome: Any = None
-    while True:
-        try:
-            batch = plan.send(outcome)
-        except StopIteration as end:
-            outcome = end.value
-            break
-        try:
-            outcome = Outcome(attempt(batch))
-        except Exception as error:
-            outcome = Outcome(error=error)
-    if outcome.error is not None:
-        raise outcome.error
-    return outcome.result
+    def unwrap(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.result
 
 
-async def await_calls(plan: Calls[Outcome], attempt: Callable[[Any], Awaitable[Any]]) -> Any:
-    """`make_calls` for an async function."""
-    outcome: Any = None
-    while True:
-        try:
-            batch = plan.send(outcome)
-        except StopIteration as end:
-            outcome = end.value
-            break
-        try:
-            outcome = Outcome(await attempt(batch))
-        except Exception as error:
-            outcome = Outcome(error=error)
-    if outcome.error is not None:
-        raise outcome.error
-    return outcome.result
-
-
-def is_plain(call: StageCall) -> bool:
-    """Whether a batch needs a `BatchCall` only once the function has failed, given its `fields_of`."""
-    return call.batching is not None and call.batching.mask_field is None and not call.tolerant
+def run_plainly(calls: Coroutine[Any, Any, Outcome]) -> Any:
+    """The result of a `BatchCall` on a plain function. It needs no event loop, since it never suspends."""
+    try:
+        calls.send(None)
+    except StopIteration as end:
+        outcome = end.value
+    return outcome.unwrap()
 
 
 def fields_of(batch: Any) -> Any:
-    """What is kept of a batch only to name a bad record: a function may remove or replace its fields."""
+    """A shallow copy of a batch, which survives a function that removes or replaces the fields."""
     return batch.copy() if type(batch) is dict else batch
 
 
 class BatchCall:
-    """One stage's work on one batch. Make it before the function is called, which may edit the batch."""
+    """One stage's work on one batch. Make it before the function is called, which may edit the batch.
 
-    def __init__(self, call: StageCall, batch: Any, key: Key) -> None:
+    `function` calls the stage's function, with its retries, on the batch or on some of its rows.
+    """
+
+    def __init__(
+        self, call: StageCall, batch: Any, key: Key, function: Callable[[Any], Any], is_async: bool = False
+    ) -> None:
         assert call.batching is not None
         self._call, self._batching = call, call.batching
         self._batch, self._key = batch, key
+        self._function, self._is_async = function, is_async
         self._rest: Any = None
         self._length = _length(batch, call.batching.edited)
         self._real = self._real_rows()
@@ -97,28 +79,35 @@ class BatchCall:
         """Whether another call may replace the first one's result, so that a `flat_map` cannot stream."""
         return self._padded or self._call.tolerant
 
-    def run(self) -> Calls[Outcome]:
-        outcome = yield self._batch
+    async def run(self) -> Outcome:
+        """Call the function on the batch, and again on some of its rows if that is needed."""
+        outcome = await self._try(self._batch)
         if outcome.error is not None:
-            return (yield from self.explain(outcome.error))
-        return (yield from self._checked(outcome.result))
+            return await self.explain(outcome.error)
+        return await self._checked(outcome.result)
 
-    def _checked(self, result: Any) -> Calls[Outcome]:
-        return (yield from self._without_padding(result)) if self._padded else self._all_real(result)
+    async def _try(self, batch: Any) -> Outcome:
+        try:
+            return Outcome(await self._function(batch) if self._is_async else self._function(batch))
+        except Exception as error:
+            return Outcome(error=error)
 
-    def explain(self, error: Exception) -> Calls[Outcome]:
-        """The function has failed on the batch. The outcome's error is `BadRows` if rows are to blame."""
+    async def _checked(self, result: Any) -> Outcome:
+        return await self._without_padding(result) if self._padded else self._all_real(result)
+
+    async def explain(self, error: Exception) -> Outcome:
+        """Search for the rows that made the function fail with `error`. If found, the error is `BadRows`."""
         members = len(self._key.members or ())
         if not members or members != len(self._real) or not _length(self._intact, self._batching.edited):
             return Outcome(error=error)
         bad: dict[int, Exception] = {}
-        yield from self._halve(np.arange(members), error, bad)
-        if not bad or (yield from self._fails_on_any(members, bad)):
+        await self._halve(np.arange(members), error, bad)
+        if not bad or await self._fails_on_any(members, bad):
             return Outcome(error=error)
         kept = np.setdiff1d(np.arange(members), list(bad))
-        if not len(kept) or len(bad) > self._call.most_errors:
+        if not len(kept) or len(bad) > self._call.max_errors:
             return Outcome(error=BadRows(bad))
-        rest = yield from self._call_on(kept)
+        rest = await self._call_on(kept)
         if rest.error is not None:
             return Outcome(error=BadRows(bad | dict.fromkeys(kept.tolist(), rest.error)))
         return Outcome(error=BadRows(bad, kept, rest.result, self._rest))
@@ -137,32 +126,32 @@ class BatchCall:
         taken = _take(self._intact, self._real[members], self._length, self._batching.edited)
         return copy_item(taken)
 
-    def _halve(self, members: Rows, error: Exception, bad: dict[int, Exception]) -> Calls[None]:
-        """The function fails on `members` with `error`. Add those to `bad` that it fails on by themselves."""
+    async def _halve(self, members: Rows, error: Exception, bad: dict[int, Exception]) -> None:
+        """Bisect `members`, on which the function fails, and add to `bad` each that fails by itself."""
         if len(members) == 1:
             bad[int(members[0])] = error
             return
         for half in np.array_split(members, 2):
-            if len(bad) > self._call.most_errors:
+            if len(bad) > self._call.max_errors:
                 return
-            failure = (yield self._rows(half)).error
+            failure = (await self._try(self._rows(half))).error
             if failure is not None and _origin(failure) != _origin(error):
                 # The function may take one size of batch only, which repeats of these rows can make up.
-                failure = (yield self._rows(np.resize(half, self._length))).error
+                failure = (await self._try(self._rows(np.resize(half, self._length)))).error
             if failure is not None:
-                yield from self._halve(half, failure, bad)
+                await self._halve(half, failure, bad)
 
-    def _fails_on_any(self, members: int, bad: dict[int, Exception]) -> Calls[bool]:
-        """Whether a search that ended at the first row found a fault that is not that row's own."""
+    async def _fails_on_any(self, members: int, bad: dict[int, Exception]) -> bool:
+        """Whether the function fails the same way on any row, so that the first row is not to blame."""
         if self._call.tolerant or members == 1 or 0 not in bad:
             return False
         for other in np.unique(np.linspace(1, members - 1, _OTHER_ROWS_TRIED).astype(int)):
-            failure = (yield self._rows(np.array([other]))).error
+            failure = (await self._try(self._rows(np.array([other])))).error
             if failure is None or _origin(failure) != _origin(bad[0]):
                 return False
         return True
 
-    def _call_on(self, kept: Rows) -> Calls[Outcome]:
+    async def _call_on(self, kept: Rows) -> Outcome:
         """The result for a batch of the `kept` members, which stays at its size if it has a mask."""
         count, mask = len(kept), self._batching.mask_field
         assert self._key.members is not None
@@ -171,14 +160,14 @@ class BatchCall:
         if isinstance(self._intact, Mapping) and mask in self._intact:
             batch = {**self._rows(filled), mask: np.arange(self._length) < count}
             self._rest = self._before_call(batch)
-            again = BatchCall(self._call, batch, key)
-            outcome = yield batch
-            return outcome if outcome.error is not None else (yield from again._checked(outcome.result))
+            again = BatchCall(self._call, batch, key, self._function, self._is_async)
+            outcome = await self._try(batch)
+            return outcome if outcome.error is not None else await again._checked(outcome.result)
         batch = self._rows(kept)
         self._rest = self._before_call(batch)
-        outcome = yield batch
+        outcome = await self._try(batch)
         if outcome.error is not None and self._call.action == "map":
-            full = yield self._rows(filled)
+            full = await self._try(self._rows(filled))
             if full.error is None and _repeats_last(full.result, count, self._length):
                 return Outcome(_take(full.result, np.arange(count), self._length, True))
         return outcome
@@ -187,23 +176,23 @@ class BatchCall:
         """A filter passes on the batch itself, with any edits. A map's result is compared with its input."""
         return fields_of(batch) if self._call.action == "map" else batch
 
-    def _without_padding(self, padded: Any) -> Calls[Outcome]:
-        """`padded` is the result for the whole batch. It stands if the real rows alone give the same."""
+    async def _without_padding(self, padded: Any) -> Outcome:
+        """Check `padded`, the result for a padded batch, against the result for its real rows alone."""
         count, length, name = len(self._real), self._length, self._batching.mask_field
         if self._call.action == "filter":
-            real, error = yield self._rows(np.arange(count))
+            real, error = await self._try(self._rows(np.arange(count)))
             return Outcome(real if error is None else padded)
         if self._call.action == "flat_map":
             if padded and all(np.ndim(_mask_in(child, name)) for child in padded):
                 return Outcome(padded)
-            return (yield self._rows(np.arange(count)))
+            return await self._try(self._rows(np.arange(count)))
         given, mask = _mask_in(self._batch, name), _mask_in(padded, name)
         moved = mask is not None and not np.array_equal(mask, np.arange(length) < count)
         carried = mask is not None or any(leaf is given is not None for _, leaf in trees.leaves(padded))
         in_place = _repeats_last(padded, count, length, but=given if mask is None else mask)
         if carried and in_place and not moved and self._computes_nothing(padded):
             return Outcome(padded)
-        real, error = yield self._rows(np.arange(count))
+        real, error = await self._try(self._rows(np.arange(count)))
         if error is None and moved:
             return Outcome(_padded_like(real, padded, mask, name))
         if error is None:
@@ -216,7 +205,10 @@ class BatchCall:
         return self._refusal(f"fails on the real rows alone ({type(error).__name__}: {error})")
 
     def _computes_nothing(self, result: Any) -> bool:
-        """Whether `result` has only numbers that the batch had. What is on a device would compile again."""
+        """Whether `result` has only numbers that the batch had, so that padding cannot have affected it.
+
+        Arrays on a device are trusted, because a second call at another size would compile again.
+        """
         before, after = ([leaf for _, leaf in trees.leaves(tree)] for tree in (self._intact, result))
         if any(hasattr(leaf, "sharding") for leaf in (*before, *after)):
             return True
@@ -260,7 +252,10 @@ def _origin(error: Exception) -> tuple[Any, ...]:
 
 
 def _is_column(node: Any, edited: bool) -> bool:
-    """`batch` gives a list of arrays for a list in each item, but a function's list has an entry a row."""
+    """Whether `node` is a list with an entry for each row.
+
+    Straight after `batch`, a list may instead hold a column for each place in the items' own lists.
+    """
     return isinstance(node, list) and (edited or trees.children(node) is None)
 
 
@@ -345,3 +340,74 @@ def _joined(real: Any, padded: Any) -> Any:
     if real.dtype.kind in "biuf" and (real == 1).all() and np.count_nonzero(padded) == real.size:
         tail = np.zeros_like(tail)  # The mask under another name, perhaps sorted along with the rows.
     return np.concatenate([real, tail])
+
+
+def row_origins(batch: Any, result: Any, batching: Batching, keys: Keys, i: int) -> list[int] | None:
+    """The member of batch `i` of `keys` that each real row of `result` came from.
+
+    This keeps keys right through a function that sorts, drops or repeats rows. A row is recognised by the
+    fields that the function passed on under their own names. It is `None` if the rows have not moved, or
+    cannot be recognised.
+    """
+    before, after = _named_columns(batch), _named_columns(result)
+    mask = batching.mask_field
+    pairs = [(before[name], after[name]) for name in after if name in before and name != mask]
+    if any(old is new and getattr(old, "ndim", 0) for old, new in pairs):
+        return None
+    passed_on = []
+    for old, new in pairs:
+        if _comparable(old, new) and _may_come_from(old, new):
+            old_rows, new_rows = _summaries(old, before.get(mask)), _summaries(new, after.get(mask))
+            if old_rows == new_rows and len(set(old_rows)) == len(old_rows):
+                return None
+            if set(new_rows) <= set(old_rows):
+                passed_on.append((old_rows, new_rows))
+    if not passed_on:
+        return None
+    old_columns, new_columns = zip(*passed_on, strict=True)
+    if len(set(map(len, old_columns))) > 1 or len(set(map(len, new_columns))) > 1:
+        return None
+    places = {row: place for place, row in enumerate(zip(*old_columns, strict=True))}
+    origins = [places.get(row, -1) for row in zip(*new_columns, strict=True)]
+    if not origins or -1 in origins or not len(places) == len(old_columns[0]) == len(keys[i].members or ()):
+        return None
+    # Once the mask is gone, only the number of keys tells the padding from the real rows.
+    if mask in before and mask not in after and len(origins) == len(before[mask]) > len(places):
+        origins = origins[: len(places)]
+    return origins
+
+
+def _named_columns(batch: Any) -> Mapping[Any, Any]:
+    if isinstance(batch, Mapping):
+        return batch
+    if hasattr(batch, "iloc") and hasattr(batch, "columns"):
+        return {name: column.to_numpy() for name, column in batch.items()}
+    return dict(enumerate(batch)) if type(batch) is tuple else {0: batch}
+
+
+def _comparable(old: Any, new: Any) -> bool:
+    if not (isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and old.ndim and new.ndim):
+        return False
+    return bool(old.dtype == new.dtype and old.shape[1:] == new.shape[1:] and old.size and new.size)
+
+
+def _may_come_from(old: Any, new: Any) -> bool:
+    """Whether the first row of `new` is in `old`. This quickly rules out most fields that were computed."""
+    if old.dtype.kind not in "iuf":
+        return True
+    first = _sample(new[:1])
+    return bool(((_sample(old) == first) | (first != first)).all(axis=1).any())
+
+
+def _sample(column: Any) -> Any:
+    rows = column.reshape(len(column), -1)
+    return rows[:, :: -(-rows.shape[1] // _COMPARED_VALUES)]
+
+
+def _summaries(column: Any, mask: Any) -> list[Any]:
+    """Something hashable for each real row, which is equal for equal rows."""
+    if column.dtype.kind in "OT":
+        rows = [cell if isinstance(cell, str | bytes | int) else id(cell) for cell in column.tolist()]
+    else:
+        rows = [row.tobytes() for row in _sample(column)]
+    return list(itertools.compress(rows, np.asarray(mask))) if np.shape(mask) == (len(rows),) else rows

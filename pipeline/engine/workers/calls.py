@@ -1,4 +1,8 @@
-"""The loop in which a worker calls users' plain functions. Neighbouring stages run in it back to back."""
+"""Calling users' functions on items, with retries. This is the innermost loop of every executor.
+
+Fused stages run in it back to back. `detach` copies a result if anything else refers to it, so code here must
+not keep a reference to a result that it does not need.
+"""
 
 from __future__ import annotations
 
@@ -12,101 +16,329 @@ from typing import Any, Protocol
 import numpy as np
 
 from pipeline.data.batches import Batching
-from pipeline.data.chunk import Stopped
+from pipeline.data.chunk import Chunk, Stopped
 from pipeline.data.copies import IMMUTABLE, copy_item, detach
 from pipeline.data.keys import Key, Keys, as_array
 from pipeline.data.randomness import item_generator
-from pipeline.engine.workers.batch_calls import BatchCall, fields_of, is_plain, make_calls
+from pipeline.engine.workers.batch_calls import BatchCall, fields_of, row_origins, run_plainly
 from pipeline.engine.workers.gil_yielder import GilYielder
-from pipeline.engine.workers.results import BadRows, Lineage, PartialResult, StageCall, backoff, failures_of
-from pipeline.engine.workers.row_origins import row_origins
+from pipeline.engine.workers.results import BadRows, Lineage, PartialResult, StageCall, failures_of
 
-PIECE_SECONDS = 0.002
-"""The work in one piece. It bounds the piece's bytes, its items' wait, and the time to cancel."""
+RESULT_SECONDS = 0.002
+"""The work in one partial result. It bounds the result's bytes, its items' wait, and the time to cancel."""
 
 _STRIDE_SECONDS = 0.00005
 _LONGEST_STRIDE = 32
 
+Finished = tuple[PartialResult, BaseException | None]
+"""A stage's outputs, and the error of the input after them, if it failed."""
+
 
 class WorkerLink(Protocol):
-    """A worker's link to the run."""
+    """What the loop needs from the run that it works for."""
 
-    def courtesy(self) -> GilYielder:
-        """The calling thread's, towards any event loop of the user's that shares its GIL."""
+    def gil_yielder(self) -> GilYielder:
+        """The calling thread's `GilYielder`."""
 
     def begin(self, call: StageCall, key: Callable[[], Key]) -> None:
-        """A piece starts, and `key` gives the record in hand from now on. Raises `Stopped` if the run is."""
+        """Say that work on a result starts, and that `key` gives the current record. May raise `Stopped`."""
 
     def pause(self, seconds: float) -> None:
-        """Sleep between attempts. Raises `Stopped` if the run is."""
+        """Sleep between attempts. May raise `Stopped`."""
 
 
 def run_calls(
     calls: Sequence[StageCall],
-    items: list[Any],
-    keys: Keys,
+    chunk: Chunk,
     skips: Mapping[str, int],
-    watch: WorkerLink,
-    piece_seconds: float = PIECE_SECONDS,
+    link: WorkerLink,
+    result_seconds: float = RESULT_SECONDS,
 ) -> Iterator[PartialResult]:
-    """Take `items` through `calls`, in at least one piece.
-
-    `skips` gives, for a `flat_map` being resumed, how many children of its first input are already out.
-    """
-    pieces: Iterator[PartialResult] = iter([PartialResult(items, keys)])
+    """Take `chunk` through `calls`, giving at least one result. `skips` is that of a `WorkItem`."""
+    results: Iterator[PartialResult] = iter([PartialResult(chunk.data, chunk.keys)])
     for stage, call in enumerate(calls):
-        loop = StageLoop(stage, call, skips.get(call.name, 0), watch)
-        loop.piece_seconds = piece_seconds
-        pieces = loop.run(pieces)
-    return pieces
+        results = StageLoop(stage, call, skips.get(call.name, 0), link, result_seconds).run(results)
+    return results
 
 
-def finish(
-    call: StageCall, source: PartialResult, start: int, results: list[Any], before: int, kept: Any = None
-) -> tuple[PartialResult, Any]:
-    """The piece for a `map` or `filter` whose function gave `results` for the items of `source` from `start`.
+def invoke(call: StageCall, item: Any, keys: Keys, i: int) -> Any:
+    """Call the function once on `item`, which is input number `i` or a part of it."""
+    if call.keyed:
+        return call.function(item, keys.take(range(i, i + 1)))
+    if call.seed is None:
+        return call.function(item)
+    return call.function(item, rng=item_generator(call.seed, call.name, keys[i]))
 
-    A filter's result that is not one truth value ends the piece early, and its error is returned too.
+
+def backoff(attempt: int) -> float:
+    """Seconds to wait after failed attempt number `attempt`, counted from 0."""
+    return min(10.0, 0.05 * 2.0 ** min(attempt, 8))
+
+
+def timed_out(call: StageCall) -> TimeoutError:
+    return TimeoutError(f"no result within the timeout of {call.timeout:g} s")
+
+
+class Attempts:
+    """The retries of one call on `items[at]`, whether it is plain or async, and whatever its action.
+
+    Make each attempt in a `with` block. If it fails and a retry is left, the block swallows the error and
+    puts the item back as it was, since the function may have edited it. Wait `delay` seconds, and try again.
     """
-    error: Exception | None = None
-    if results and inspect.iscoroutine(results[0]):
-        for result in filter(inspect.iscoroutine, results):
-            result.close()
-        results, error = (
-            [],
-            TypeError("the function returned a coroutine; declare it `async def` and await that"),
-        )
-    parents: Any = range(start, start + len(results))
-    if call.action == "filter":
-        verdicts, error = (b"", error) if error else _verdicts(results, call.batching is not None)
-        stop = start + len(verdicts)
-        results = list(itertools.compress(source.items[start:stop], verdicts))
-        parents = np.frombuffer(verdicts, np.uint8).astype(bool).nonzero()[0] + start
-    else:
-        stop = parents.stop
-    step = Lineage(parents, None, stop, 0, before, {0: kept} if kept is not None and results else None)
-    if call.batching is not None and call.action == "map":
-        step = _following_rows(step, call.batching, source, results)
-    return PartialResult(results, step.keys(source.keys), (*source.steps, step)), error
+
+    __slots__ = ("_at", "_intact", "_items", "_retries", "delay", "number")
+
+    def __init__(self, retries: int, items: list[Any], at: int, first: int = 0) -> None:
+        self.number = first
+        self._retries = retries
+        self._items, self._at = items, at
+        self._intact = copy_item(items[at]) if first < retries else None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self.number >= self._retries or not isinstance(error, Exception):
+            return False
+        self._items[self._at] = copy_item(self._intact)
+        self.delay = backoff(self.number)
+        self.number += 1
+        return True
 
 
-def _following_rows(step: Lineage, batching: Batching, source: PartialResult, results: list[Any]) -> Lineage:
-    members, keys = dict(step.members or {}), step.keys(source.keys)
-    for i, result in enumerate(results):
-        if origins := row_origins(source.items[step.parents[i]], result, batching, keys, i):
-            members[i] = as_array(members[i])[origins] if i in members else np.array(origins)
-    return step._replace(members=members)
+class StageLoop:
+    """One stage's part in a work item: it turns the previous stage's results into its own.
+
+    A result ends after `result_seconds`, or at a record that fails. The loop ends at such a record too,
+    unless the stage is tolerant.
+    """
+
+    def __init__(
+        self, stage: int, call: StageCall, skip: int, link: WorkerLink, result_seconds: float
+    ) -> None:
+        self.stage = stage
+        self.call = call
+        self.link = link
+        self.first = 0
+        """The input to begin at."""
+        self.before = 0
+        """How many outputs are already out."""
+        self.direct = call.seed is None and not (call.retries or call.keyed) and call.batching is None
+        """Whether the loop calls the function itself, with nothing in between."""
+        self._skip = skip
+        self._result_seconds = result_seconds
+
+    def run(self, sources: Iterator[PartialResult]) -> Iterator[PartialResult]:
+        work = self._expand if self.call.action == "flat_map" else self._apply
+        for source in sources:
+            earlier = source.seconds
+            for result, error, seconds in work(source):
+                stop = result.lineage[-1].stop
+                result.seconds, earlier = (*earlier, seconds), (0.0,) * self.stage
+                self.before += len(result.data)
+                fatal = error is not None and not self.call.tolerant
+                own = [] if error is None else failures_of(self.stage, source.keys[stop], error)
+                result.failures = [*own, *source.failures] if fatal or stop == len(source.data) else own
+                yield result
+                if fatal:
+                    return
+
+    def new_attempts(self, items: list[Any], at: int, i: int) -> Attempts:
+        return Attempts(self.call.retries, items, at)
+
+    def attempt(self, item: Any, keys: Keys, i: int, number: int) -> Any:
+        """Attempt `number` of a `map` or `filter`."""
+        return invoke(self.call, item, keys, i)
+
+    def attempt_children(self, item: Any, keys: Keys, i: int, number: int, done: int) -> Iterable[Any]:
+        """Attempt `number` of a `flat_map`: all its children, of which the first `done` are already out."""
+        return children_of(invoke(self.call, item, keys, i))
+
+    def retried(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
+        """The result of a `map` or `filter` for `items[at]`, which is input number `i` or a part of it."""
+        if not self.call.retries:
+            return self.attempt(items[at], keys, i, 0)
+        attempts = self.new_attempts(items, at, i)
+        while True:
+            with attempts:
+                return self.attempt(items[at], keys, i, attempts.number)
+            self.link.pause(attempts.delay)
+
+    def retried_children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
+        """The item's children after the first `done`. A retry leaves out those that earlier attempts gave."""
+        given = [item]
+        attempts = self.new_attempts(given, 0, i)
+        try:
+            while True:
+                with attempts:
+                    children = self.attempt_children(given[0], keys, i, attempts.number, done)
+                    for child in itertools.islice(children, done, None):
+                        done += 1
+                        yield child
+                    return
+                self.link.pause(attempts.delay)
+        except Exception as error:
+            raise _Raised(error) from None
+
+    def _apply(self, source: PartialResult) -> Iterator[tuple[PartialResult, BaseException | None, float]]:
+        """The loop of a `map` or `filter`."""
+        call, keys, rows = self.call, source.keys, source.rows()
+        total = len(rows)
+        function: Callable[[Any], Any] = call.function
+        inputs: Sequence[Any] = rows
+        if not self.direct:
+            inputs = range(total)
+            function = (
+                (lambda i: self.retried(rows, i, keys, i))
+                if call.batching is None
+                else (lambda i: self._batch_result(rows, keys, i))
+            )
+        start = self.first
+        stride = 1
+        limit = self._result_seconds
+        yielder = self.link.gil_yielder()
+        mapping = call.action == "map"
+        immutable = None
+        while True:
+            results: list[Any] = []
+            error: BaseException | None = None
+            self.link.begin(call, lambda start=start, results=results: keys[start + len(results)])  # type: ignore[misc]
+            started = now = perf_counter()
+            at = start
+            try:
+                # Reading the clock costs as much as a small function, so fast ones run in strides.
+                while at < total and now - started < limit:
+                    if mapping:
+                        for item in inputs[at : at + stride]:
+                            results.append(result := function(item))
+                            if type(result) is immutable:
+                                continue
+                            if type(result) in IMMUTABLE:
+                                immutable = type(result)
+                            else:
+                                del result
+                                detach(results, -1, rows[start + len(results) - 1])
+                    else:
+                        for item in inputs[at : at + stride]:
+                            results.append(function(item))
+                    at += stride
+                    last, now = now, perf_counter()
+                    stride = (
+                        min(2 * stride, _LONGEST_STRIDE) if now - last < _STRIDE_SECONDS else 1 + stride // 4
+                    )
+                    if now > yielder.due:
+                        yielder.offer(now)
+            except Stopped:
+                raise
+            except BaseException as raised:
+                error = raised
+            finished = finish(call, source, start, results, error, self.before)
+            seconds = perf_counter() - started
+            for outputs, error in finished:
+                yield outputs, error, seconds
+                seconds = 0.0
+            start = outputs.lineage[-1].stop + (error is not None)
+            if start >= total and error is None:
+                return
+
+    def _batch_result(self, batches: list[Any], keys: Keys, i: int) -> Any:
+        call = self.call
+        assert call.batching is not None
+        intact = fields_of(batches[i])
+
+        def on_part(part: Any) -> Any:
+            return self.retried([part], 0, keys, i)
+
+        try:
+            if call.tolerant or call.batching.mask_field is not None:
+                return run_plainly(BatchCall(call, batches[i], keys[i], on_part).run())
+            # With no padding and no rows to set aside, a `BatchCall` is needed only to explain a failure.
+            try:
+                return self.retried(batches, i, keys, i)
+            except Exception as error:
+                search = BatchCall(call, intact, keys[i], on_part).explain(error)
+            return run_plainly(search)
+        finally:
+            if call.action == "map":  # `finish` compares the result with it.
+                batches[i] = intact
+
+    def _expand(self, source: PartialResult) -> Iterator[tuple[PartialResult, BaseException | None, float]]:
+        """The loop of a `flat_map`."""
+        keys, rows = source.keys, source.rows()
+        total = len(rows)
+        at, child = self.first, self._skip
+        # The children to leave out are those of the first record, even if it has now failed further up.
+        self._skip = 0 if total or source.failures else self._skip
+        children_from = self.retried_children if self.call.batching is None else self._batch_children
+        children: Iterator[Any] | None = None
+        yielder = self.link.gil_yielder()
+        while True:
+            items: list[Any] = []
+            parents: list[int] = []
+            numbers: list[int] = []
+            error: BaseException | None = None
+            self.link.begin(self.call, lambda: keys[at])  # noqa: B023 - it follows the loop on purpose
+            started = now = perf_counter()
+            deadline = started + RESULT_SECONDS
+            try:
+                while at < total and now < deadline:
+                    children = children or children_from(rows[at], keys, at, child)
+                    for item in children:
+                        items.append(item if type(item) in IMMUTABLE else copy_item(item))
+                        parents.append(at)
+                        numbers.append(child)
+                        child += 1
+                        if (now := perf_counter()) >= deadline or now > yielder.due:
+                            break
+                    else:
+                        at, child, children = at + 1, 0, None
+                        now = perf_counter()
+                    if now > yielder.due:
+                        yielder.offer(now)
+            except Stopped:
+                raise
+            except BaseException as raised:
+                error = raised.error if isinstance(raised, _Raised) else raised
+            step = Lineage(np.array(parents, np.int64), np.array(numbers, np.int64), at, child, self.before)
+            outputs = PartialResult(items, step.keys(keys), (*source.lineage, step))
+            yield outputs, error, perf_counter() - started
+            if isinstance(error, BadRows) and error.kept is not None:
+                children = iter(error.result[child:])
+            elif error is not None:
+                at, child, children = at + 1, 0, None
+            elif at >= total:
+                return
+
+    def _batch_children(self, batch: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
+        def on_part(part: Any) -> list[Any]:
+            try:
+                return [copy_item(child) for child in self.retried_children(part, keys, i, 0)]
+            except _Raised as raised:
+                error = raised.error
+            raise error
+
+        batch_call = BatchCall(self.call, batch, keys[i], on_part)
+        try:
+            if batch_call.may_call_again:
+                yield from run_plainly(batch_call.run())[done:]
+            else:
+                try:
+                    yield from self.retried_children(batch, keys, i, done)
+                except _Raised as raised:
+                    run_plainly(batch_call.explain(raised.error))
+        except Exception as error:
+            raise _Raised(error) from None
 
 
-def finish_rest(
-    call: StageCall, source: PartialResult, at: int, bad: BadRows, before: int
-) -> tuple[PartialResult, Any]:
-    """`finish` for what is left of the batch at `at`, once its bad rows have been reported."""
-    source.items[at] = bad.batch
-    return finish(call, source, at, [bad.result], before, bad.kept)
+class _Raised(Exception):
+    """Carries a user's exception out of a generator, which would turn `StopIteration` into another error."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 def children_of(result: Any) -> Iterable[Any]:
+    """The items in what a `flat_map`'s function returned. Refuses text and mappings, which are mistakes."""
     if isinstance(result, str | bytes | Mapping) or not (
         isinstance(result, Iterable) or hasattr(result, "__getitem__")
     ):
@@ -118,7 +350,65 @@ def children_of(result: Any) -> Iterable[Any]:
     return result  # type: ignore[no-any-return]
 
 
+def finish(
+    call: StageCall,
+    source: PartialResult,
+    start: int,
+    results: list[Any],
+    error: BaseException | None,
+    before: int,
+) -> list[Finished]:
+    """The outputs of a `map` or `filter` that returned `results` for the items of `source` from `start`.
+
+    `error` is what it then raised, if anything. If that names a batch's bad rows, a second entry holds the
+    output for the batch's other rows.
+    """
+    outputs, misuse = _outputs(call, source, start, results, before)
+    error = misuse or error
+    if not isinstance(error, BadRows) or error.kept is None:
+        return [(outputs, error)]
+    at = outputs.lineage[-1].stop
+    source.rows()[at] = error.batch
+    rest = _outputs(call, source, at, [error.result], before + len(outputs.data), error.kept)
+    return [(outputs, error), rest]
+
+
+def _outputs(
+    call: StageCall, source: PartialResult, start: int, results: list[Any], before: int, kept: Any = None
+) -> Finished:
+    """The outputs end early, with an error, at a result that the action cannot use."""
+    error: Exception | None = None
+    if results and inspect.iscoroutine(results[0]):
+        for result in filter(inspect.iscoroutine, results):
+            result.close()
+        results = []
+        error = TypeError("the function returned a coroutine; declare it `async def` and await that")
+    parents: Any = range(start, start + len(results))
+    if call.action == "filter":
+        verdicts, error = (b"", error) if error else _verdicts(results, call.batching is not None)
+        stop = start + len(verdicts)
+        results = list(itertools.compress(source.rows()[start:stop], verdicts))
+        parents = np.frombuffer(verdicts, np.uint8).astype(bool).nonzero()[0] + start
+    else:
+        stop = parents.stop
+    step = Lineage(parents, None, stop, 0, before, {0: kept} if kept is not None and results else None)
+    if call.batching is not None and call.action == "map":
+        step = _following_rows(step, call.batching, source, results)
+    return PartialResult(results, step.keys(source.keys), (*source.lineage, step)), error
+
+
+def _following_rows(step: Lineage, batching: Batching, source: PartialResult, results: list[Any]) -> Lineage:
+    """`step`, with the origins of the rows that the function has moved within each batch."""
+    members = dict(step.members or {})
+    keys, batches = step.keys(source.keys), source.rows()
+    for i, result in enumerate(results):
+        if origins := row_origins(batches[step.parents[i]], result, batching, keys, i):
+            members[i] = as_array(members[i])[origins] if i in members else np.array(origins)
+    return step._replace(members=members)
+
+
 def _verdicts(results: list[Any], of_batches: bool) -> tuple[bytes, Exception | None]:
+    """A byte for each of a filter's results, up to the first that is not one truth value, and its error."""
     try:
         return bytes(results), None
     except (TypeError, ValueError):
@@ -132,7 +422,7 @@ def _verdicts(results: list[Any], of_batches: bool) -> tuple[bytes, Exception | 
 
 
 def _truth(result: Any, of_batch: bool) -> bool:
-    """A list of values, or something not yet evaluated, would be true whatever it says."""
+    """`bool(result)`, but refusing a list of values or a lazy object, which would always be true."""
     if type(result) in IMMUTABLE:
         return bool(result)
     if isinstance(result, Mapping):
@@ -152,218 +442,3 @@ def _truth(result: Any, of_batch: bool) -> bool:
             f"a filter must return one truth value, not a {type(result).__name__}, which is always true"
         )
     return bool(result)
-
-
-def attempts_on(items: list[Any], i: int, retries: int) -> Iterator[int]:
-    """Number the attempts on `items[i]`, and put it back as it was for each: one may have edited it."""
-    intact = copy_item(items[i]) if retries else None
-    yield 0
-    for attempt in range(1, retries + 1):
-        items[i] = copy_item(intact)
-        yield attempt
-
-
-class StageLoop:
-    """One stage's part in a task. It begins at input `first`, with `before` outputs already out."""
-
-    def __init__(self, stage: int, call: StageCall, skip: int, watch: WorkerLink) -> None:
-        self.stage, self.call, self.skip, self.watch = stage, call, skip, watch
-        self.first = self.before = 0
-        self.piece_seconds = PIECE_SECONDS
-        self.direct = call.seed is None and not call.retries and call.batching is None
-        self._plain_batches = is_plain(call)
-
-    def run(self, sources: Iterator[PartialResult]) -> Iterator[PartialResult]:
-        work = self._expand if self.call.action == "flat_map" else self._apply
-        for source in sources:
-            earlier = source.seconds
-            for piece, seconds, error in work(source):
-                stop = piece.steps[-1].stop
-                piece.seconds, earlier = (*earlier, seconds), (0.0,) * self.stage
-                self.before += len(piece.items)
-                fatal = error is not None and not self.call.tolerant
-                own = [] if error is None else failures_of(self.stage, source.keys[stop], error)
-                piece.failures = [*own, *source.failures] if fatal or stop == len(source.items) else own
-                yield piece
-                if fatal:
-                    return
-
-    def _apply(self, source: PartialResult) -> Iterator[tuple[PartialResult, float, BaseException | None]]:
-        call, keys, total = self.call, source.keys, len(source.items)
-        function, inputs = call.function, source.items
-        if not self.direct:
-            function, inputs = (lambda i: self._result(source.items, keys, i)), range(total)  # type: ignore[assignment]
-        start, stride, limit = self.first, 1, self.piece_seconds
-        courtesy = self.watch.courtesy()
-        mapping, immutable = call.action == "map", None
-        while True:
-            results: list[Any] = []
-            error: BaseException | None = None
-            self.watch.begin(call, lambda start=start, results=results: keys[start + len(results)])  # type: ignore[misc]
-            started = now = perf_counter()
-            at = start
-            try:
-                # Reading the clock costs as much as a small function, so fast ones run in strides.
-                while at < total and now - started < limit:
-                    if mapping:
-                        for item in inputs[at : at + stride]:
-                            results.append(result := function(item))
-                            if type(result) is immutable:
-                                continue
-                            if type(result) in IMMUTABLE:
-                                immutable = type(result)
-                            else:
-                                del result
-                                detach(results, -1, source.items[start + len(results) - 1])
-                    else:
-                        for item in inputs[at : at + stride]:
-                            results.append(function(item))
-                    at += stride
-                    last, now = now, perf_counter()
-                    stride = (
-                        min(2 * stride, _LONGEST_STRIDE) if now - last < _STRIDE_SECONDS else 1 + stride // 4
-                    )
-                    if now > courtesy.due:
-                        courtesy.offer(now)
-            except Stopped:
-                raise
-            except BaseException as raised:
-                error = raised
-            piece, misuse = finish(call, source, start, results, self.before)
-            error = misuse or error
-            yield piece, perf_counter() - started, error
-            if isinstance(error, BadRows) and error.kept is not None:
-                piece, error = finish_rest(call, source, piece.steps[-1].stop, error, self.before)
-                yield piece, 0.0, error
-            start = piece.steps[-1].stop + (error is not None)
-            if start >= total and error is None:
-                return
-
-    def _invoke(self, item: Any, keys: Keys, i: int) -> Any:
-        call = self.call
-        if call.keyed:
-            return call.function(item, keys.take(range(i, i + 1)))
-        if call.seed is None:
-            return call.function(item)
-        return call.function(item, rng=item_generator(call.seed, call.name, keys[i]))
-
-    def _result(self, items: list[Any], keys: Keys, i: int) -> Any:
-        if self.call.batching is None:
-            return self._attempts(items, i, keys, i)
-        intact = fields_of(items[i])
-        try:
-            if self._plain_batches:
-                try:
-                    return self._attempts(items, i, keys, i)
-                except Exception as error:
-                    plan = BatchCall(self.call, intact, keys[i]).explain(error)
-            else:
-                plan = BatchCall(self.call, items[i], keys[i]).run()
-            return make_calls(plan, lambda batch: self._attempts([batch], 0, keys, i))
-        finally:
-            if self.call.action == "map":  # `finish` compares the result with it.
-                items[i] = intact
-
-    def _attempts(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
-        """The function's result for `items[at]`, which is input `i` or a part of it."""
-        attempts = attempts_on(items, at, self.call.retries)
-        while self.call.retries and (attempt := next(attempts)) < self.call.retries:
-            try:
-                return self._invoke(items[at], keys, i)
-            except Exception:
-                self.watch.pause(backoff(attempt))
-        return self._invoke(items[at], keys, i)
-
-    def _outputs(self, items: list[Any], keys: Keys, i: int, done: int) -> Iterator[Any]:
-        if self.call.batching is None:
-            return self._children(items[i], keys, i, done)
-        return self._batch_children(items[i], keys, i, done)
-
-    def _batch_children(self, batch: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
-        def listed(part: Any) -> list[Any]:
-            try:
-                return [copy_item(child) for child in self._children(part, keys, i, 0)]
-            except Raised as raised:
-                error = raised.error
-            raise error
-
-        plan = BatchCall(self.call, batch, keys[i])
-        try:
-            if plan.may_call_again:
-                yield from make_calls(plan.run(), listed)[done:]
-            else:
-                try:
-                    yield from self._children(batch, keys, i, done)
-                except Raised as raised:
-                    make_calls(plan.explain(raised.error), listed)
-        except Exception as error:
-            raise Raised(error) from None
-
-    def _children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
-        """The item's children after the first `done`. A retry leaves out those that earlier attempts gave."""
-        given = [item]
-        for attempt in attempts_on(given, 0, self.call.retries):
-            try:
-                for child in itertools.islice(children_of(self._invoke(given[0], keys, i)), done, None):
-                    done += 1
-                    yield child
-            except Exception as error:
-                if attempt == self.call.retries:
-                    # A generator would turn the user's StopIteration into another error.
-                    raise Raised(error) from None
-                self.watch.pause(backoff(attempt))
-            else:
-                return
-
-    def _expand(self, source: PartialResult) -> Iterator[tuple[PartialResult, float, BaseException | None]]:
-        keys, total = source.keys, len(source.items)
-        at, child = self.first, self.skip
-        # The children to leave out are those of the first record, even if it has now failed further up.
-        self.skip = 0 if total or source.failures else self.skip
-        children: Iterator[Any] | None = None
-        courtesy = self.watch.courtesy()
-        while True:
-            items: list[Any] = []
-            parents: list[int] = []
-            numbers: list[int] = []
-            error: BaseException | None = None
-            self.watch.begin(self.call, lambda: keys[at])  # noqa: B023 - it follows the loop on purpose
-            started = now = perf_counter()
-            deadline = started + PIECE_SECONDS
-            try:
-                while at < total and now < deadline:
-                    children = children or self._outputs(source.items, keys, at, child)
-                    for item in children:
-                        items.append(item if type(item) in IMMUTABLE else copy_item(item))
-                        parents.append(at)
-                        numbers.append(child)
-                        child += 1
-                        if (now := perf_counter()) >= deadline or now > courtesy.due:
-                            break
-                    else:
-                        at, child, children, now = at + 1, 0, None, perf_counter()
-                    if now > courtesy.due:
-                        courtesy.offer(now)
-            except Stopped:
-                raise
-            except BaseException as raised:
-                error = raised.error if isinstance(raised, Raised) else raised
-            step = Lineage(np.array(parents, np.int64), np.array(numbers, np.int64), at, child, self.before)
-            yield (
-                PartialResult(items, step.keys(keys), (*source.steps, step)),
-                perf_counter() - started,
-                error,
-            )
-            if isinstance(error, BadRows) and error.kept is not None:
-                children = iter(error.result[child:])
-            elif error is not None:
-                at, child, children = at + 1, 0, None
-            elif at >= total:
-                return
-
-
-class Raised(Exception):
-    """Carries a user's exception out of a generator."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error

@@ -1,61 +1,97 @@
-"""Sharing a group's input among its workers, and putting their output back together."""
+"""The dispatcher, which cuts a group's input into work items and puts the results back together."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import sys
 import threading
 import time
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeline.data.chunk import Chunk, Stopped, join_chunks
-from pipeline.data.position import with_counts
+from pipeline.data.chunk import Chunk, Marks, Position, Stopped, join_chunks
+from pipeline.data.journal import Journal
+from pipeline.data.position import having_read, with_counts
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.autotune import Tuner
 from pipeline.engine.workers.executor import Executor, WorkItem
-from pipeline.engine.workers.fused import FusedStages
+from pipeline.engine.workers.fused import Upstream
 from pipeline.engine.workers.results import PartialResult
-from pipeline.engine.workers.unordered import Unordered
 from runners import Queue, QueueClosed, ThreadRunner
 
 WINDOW = 4
-"""The items in hand, finished or not, are at most this many times what keeps the workers busy..."""
+"""The items under way or waiting to be collected are at most this many times the executor's capacity."""
 
 WINDOW_BYTES = 64 << 20
-"""...and no more than keep them busy, once they hold this much."""
+"""Once those items hold this many bytes, they are no more than the executor's capacity."""
 
-_TASK_ITEMS = 2048
-_TASK_BYTES = 4 << 20
+_WORK_ITEMS = 2048
+_WORK_BYTES = 4 << 20
 _JOINED_BYTES = 1 << 20
 
 
 class Dispatcher:
-    """A thread cuts the input into tickets, sized by what earlier ones cost, and `run` collects them."""
+    """Gives an executor its work, and yields the output in the input's order, or as it finishes.
 
-    def __init__(self, group: FusedStages, crew: Executor, state: Any) -> None:
-        self._group, self._crew, self._state = group, crew, state
-        self._unordered = None if group.ordered else Unordered(group.calls[0].name)
+    For an executor with workers, a thread reads the input ahead and cuts it into work items, sized by what
+    earlier ones cost. `WINDOW` and `WINDOW_BYTES` bound how far. A stop cancels the work that is under way.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._stages = stages = executor.stages
+        self._unordered = None if stages.ordered else _FinishingOrder(stages.calls[0].name)
         self._ready: Queue[WorkItem] = Queue(sys.maxsize)
+        """The work items to collect, in the order of the output."""
         self._room = threading.Condition()
         self._open: set[WorkItem] = set()
         self._items = self._uncollected = 0
-        self._task_size = 1
+        self._work_size = 1
         self._seconds: float | None = None
         self._item_bytes = self._input_bytes = 0.0
         self._tuning = threading.Lock()
 
-    def run(self, upstream: Stream) -> Generator[Chunk]:
-        """Output that is already waiting goes on as one chunk, or chunks would only ever get smaller."""
+    def run(self, upstream: Stream, state: Any) -> Generator[Chunk]:
+        """The output for `upstream`. `state` is the first stage's entry in the position to resume from."""
+        if self._executor.capacity(self._work_size):
+            return self._joined(self._collect(upstream, state))
+        return self._in_turn(upstream, state)
+
+    def _in_turn(self, upstream: Stream, state: Any) -> Generator[Chunk]:
+        """Without workers, each work item is done when its output is asked for."""
+        self._work_size = self._executor.work_size(0.0)
+        for work in self._work_items(upstream, state):
+            results = map(self._stages.account, self._executor.submit(work))
+            yield from self._stages.chunks(results, self._position_before(work))
+        yield from self._ending()
+
+    def _position_before(self, work: WorkItem) -> Upstream:
+        """Call it once for each work item, when its output comes next."""
+        return (
+            self._unordered.hand_on(work.start)
+            if self._unordered
+            else self._stages.in_order(work.chunk.marks)
+        )
+
+    def _ending(self) -> list[Chunk]:
+        """For an unordered stage, an empty chunk that moves the position past the end of the input."""
+        if self._unordered is None or (end := self._unordered.end()) is None:
+            return []
+        counts = {self._stages.calls[0].name: self._stages.counts[0]}
+        return [Chunk.empty(lambda: with_counts(end, counts))]
+
+    def _joined(self, collected: Generator[tuple[Chunk, bool]]) -> Generator[Chunk]:
+        """Joins the chunks that are already waiting into one, or chunks would only ever get smaller."""
         gathered: list[Chunk] = []
         items = 0
-        with contextlib.closing(self._collect(upstream)) as collected:
+        with contextlib.closing(collected):
             try:
                 for chunk, more in collected:
                     gathered += [chunk] if len(chunk) else []
                     items += len(chunk)
-                    full = items >= _TASK_ITEMS or items * self._item_bytes >= _JOINED_BYTES
+                    full = items >= _WORK_ITEMS or items * self._item_bytes >= _JOINED_BYTES
                     if gathered and (full or not more or not len(chunk)):
                         joined, gathered, items = join_chunks(gathered), [], 0
                         yield joined
@@ -66,89 +102,88 @@ class Dispatcher:
                     yield join_chunks(gathered)
                 raise
 
-    def _has_more(self, ticket: WorkItem) -> bool:
-        if len(ticket.pieces) or not ticket.pieces.closed:
-            return len(ticket.pieces) > 0
-        return any(len(following.pieces) for following in self._ready.peek(1))
+    def _has_more(self, work: WorkItem) -> bool:
+        if len(work.results) or not work.results.closed:
+            return len(work.results) > 0
+        return any(len(following.results) for following in self._ready.peek(1))
 
-    def _collect(self, upstream: Stream) -> Generator[tuple[Chunk, bool]]:
+    def _collect(self, upstream: Stream, state: Any) -> Generator[tuple[Chunk, bool]]:
         """Each chunk, and whether the next is ready too."""
-        group, context = self._group, self._group.contexts[-1]
+        stages, context = self._stages, self._stages.contexts[-1]
         context.coordinator.attach(self)
         context.meter.watch_queue(self._held)
-        context.coordinator.start(ThreadRunner(self._feed, upstream, name=f"pipectl {context.name} input"))
+        context.coordinator.start(
+            ThreadRunner(self._submit_all, upstream, state, name=f"pipectl {context.name} input")
+        )
         try:
             while True:
                 with context.waiting():
-                    ticket = next(self._ready, None)
-                if ticket is None:
+                    work = next(self._ready, None)
+                if work is None:
                     break
-                order = self._unordered
-                before = order.hand_on(ticket.start) if order else group.in_order(ticket.chunk.marks)
-                for chunk in group.chunks(self._pieces(ticket), before):
-                    yield chunk, self._has_more(ticket)
+                for chunk in stages.chunks(self._results(work), self._position_before(work)):
+                    yield chunk, self._has_more(work)
                 with self._room:
-                    self._open.discard(ticket)
-                    self._items -= len(ticket.chunk) or 1
+                    self._open.discard(work)
+                    self._items -= len(work.chunk) or 1
                     self._room.notify()
-            if group.cancelled:
+            if stages.cancelled:
                 raise Stopped
-            if self._unordered and (end := self._unordered.end()) is not None:
-                counts = {context.name: group.counts[0]}
-                yield Chunk.empty(lambda: with_counts(end, counts)), False
+            for chunk in self._ending():
+                yield chunk, False
         finally:
             self.cancel()
 
     def cancel(self) -> None:
         with self._room:
-            self._group.cancelled = True
-            tickets, self._open, self._items = self._open, set(), 0
+            self._stages.cancelled = True
+            abandoned, self._open = self._open, set()
+            self._items = 0
             self._room.notify()
         self._ready.cancel()
-        for ticket in tickets:
-            ticket.pieces.cancel()
-        self._crew.close()
+        for work in abandoned:
+            work.results.cancel()
+        self._executor.close()
 
     close = cancel
 
     def _held(self) -> tuple[int, int]:
         return self._items, int(self._items * self._item_bytes)
 
-    def _pieces(self, ticket: WorkItem) -> Iterator[PartialResult]:
-        waiting = self._group.contexts[-1].waiting
+    def _results(self, work: WorkItem) -> Iterator[PartialResult]:
+        waiting = self._stages.contexts[-1].waiting
         while True:
             with waiting():
-                piece = next(ticket.pieces, None)
-            if self._group.cancelled:
+                result = next(work.results, None)
+            if self._stages.cancelled:
                 raise Stopped
-            if piece is None:
+            if result is None:
                 return
-            self._hold(-piece.nbytes)
-            yield piece
+            self._hold(-result.nbytes)
+            yield result
 
     def _hold(self, size: int) -> None:
-        """Count the bytes of pieces that wait, since items may have grown after their tickets were cut."""
+        """Count the bytes of results that wait, since an item's output may be larger than expected."""
         with self._room:
             self._uncollected += size
-            was, self._group.over_budget = self._group.over_budget, self._uncollected > WINDOW_BYTES
-        if was and not self._group.over_budget:
-            self._crew.resume()
+            was, self._stages.over_budget = self._stages.over_budget, self._uncollected > WINDOW_BYTES
+        if was and not self._stages.over_budget:
+            self._executor.resume()
 
-    def _feed(self, upstream: Stream) -> None:
+    def _submit_all(self, upstream: Stream, state: Any) -> None:
+        """Runs in a thread of its own. An error of the input is raised after the output before it."""
         cause = None
         try:
-            for chunk, start, skips, in_turn in self._tasks(upstream):
-                ticket = WorkItem(chunk, start, skips, self._made)
+            for work in self._work_items(map(self._weigh, upstream), state):
                 with self._room:
-                    self._room.wait_for(lambda: self._items < self._window() or self._group.cancelled)
-                    if self._group.cancelled:
+                    self._room.wait_for(lambda: self._items < self._window() or self._stages.cancelled)
+                    if self._stages.cancelled:
                         return
-                    self._open.add(ticket)
-                    self._items += len(chunk) or 1
-                if in_turn:
-                    ticket.announced = True
-                    self._ready.put_blocking(ticket)
-                self._crew.submit(ticket)
+                    self._open.add(work)
+                    self._items += len(work.chunk) or 1
+                if work.queued:
+                    self._ready.put_blocking(work)
+                self._executor.submit(work)
         except QueueClosed:
             return
         except BaseException as error:
@@ -159,75 +194,172 @@ class Dispatcher:
             self._room.wait_for(lambda: not self._open)
         self._ready.close(cause)
 
-    def _tasks(self, upstream: Iterator[Chunk]) -> Iterator[tuple[Chunk, int, Mapping[str, int], bool]]:
-        """Each task's input, its first item's number, its skips, and whether it must come out in its turn."""
-        group, order, start = self._group, self._unordered, 0
-        if order and self._state:
-            owed, rest = order.replay(self._state, upstream)
-            group.skips = {group.calls[0].name: self._state["children"]}
+    def _weigh(self, chunk: Chunk) -> Chunk:
+        if len(chunk):
+            self._input_bytes = chunk.nbytes / len(chunk)
+        return chunk
+
+    def _work_items(self, upstream: Iterator[Chunk], state: Any) -> Iterator[WorkItem]:
+        stages, order = self._stages, self._unordered
+        start = 0
+        if order and state:
+            owed, rest = order.replay(state, upstream)
+            stages.skips = {stages.calls[0].name: state["children"]}
             for at, item in owed:
-                yield item, at, group.take_skips(1), True
-            upstream, start = itertools.chain([rest] if rest else [], upstream), self._state["read"]
+                yield WorkItem(item, at, stages.take_skips(1), True, self._on_result)
+            upstream = itertools.chain([rest] if rest else [], upstream)
+            start = state["read"]
         for chunk in upstream:
             at, total = 0, len(chunk)
-            self._input_bytes = chunk.nbytes / total if total else self._input_bytes
             while True:
-                task = chunk.slice(at, at + self._task_size)
+                part = chunk.slice(at, at + self._work_size)
                 if order:
-                    order.read(task, start + at)
+                    order.read(part, start + at)
                 if total or not order:
-                    yield task, start + at, group.take_skips(len(task)), not order
-                at += len(task)
+                    yield WorkItem(part, start + at, stages.take_skips(len(part)), not order, self._on_result)
+                at += len(part)
                 if at >= total:
                     break
             start += total
 
     def _window(self) -> int:
-        busy = self._crew.capacity(self._task_size)
+        busy = self._executor.capacity(self._work_size)
         if self._seconds is None:
             return busy
         return max(busy, min(WINDOW * busy, int(WINDOW_BYTES / (self._item_bytes + 1))))
 
-    def _made(self, ticket: WorkItem, piece: PartialResult | None) -> None:
-        if piece is not None:
-            self._group.account(piece)
-            ticket.seconds += sum(piece.seconds)
-            ticket.output_bytes += piece.nbytes
-            self._hold(piece.nbytes)
-            if done := piece.steps[0].stop:
-                self._measure(ticket.seconds, ticket.output_bytes, done)
-            if self._group.tuner is not None:
-                self._tune(self._group.tuner, done - ticket.done, sum(piece.seconds))
-                ticket.done = done
-        if not ticket.announced and (piece is None or self._worth_collecting(ticket, piece)):
-            ticket.announced = True
-            self._ready.put_blocking(ticket)
+    def _on_result(self, work: WorkItem, result: PartialResult | None) -> None:
+        """Called by a worker with each result, or with `None` if the worker itself has failed."""
+        if result is not None:
+            self._stages.account(result)
+            work.seconds += sum(result.seconds)
+            work.output_bytes += result.nbytes
+            self._hold(result.nbytes)
+            if done := result.lineage[0].stop:
+                self._measure(work.seconds, work.output_bytes, done)
+            if self._stages.tuner is not None:
+                self._tune(self._stages.tuner, done - work.done, sum(result.seconds))
+                work.done = done
+        if not work.queued and (result is None or self._worth_collecting(work, result)):
+            work.queued = True
+            self._ready.put_blocking(work)
 
     def _tune(self, tuner: Tuner, items: int, seconds: float) -> None:
-        group = self._group
+        stages = self._stages
         room = int(WINDOW_BYTES / (self._item_bytes + 1))
         with self._tuning:
-            tuner.observe(time.perf_counter(), items, seconds, room, bool(group.warming))
-            if tuner.workers == group.workers:
+            tuner.observe(time.perf_counter(), items, seconds, room, bool(stages.warming))
+            if tuner.workers == stages.workers:
                 return
-            group.set_workers(tuner.workers)
+            stages.set_workers(tuner.workers)
         with self._room:
             self._room.notify()
 
-    def _worth_collecting(self, ticket: WorkItem, piece: PartialResult) -> bool:
-        """An unordered ticket is collected to its end, so it waits until it cannot hold the others up."""
-        if piece.steps[0].stop == len(ticket.chunk) or ticket.output_bytes > _TASK_BYTES:
+    def _worth_collecting(self, work: WorkItem, result: PartialResult) -> bool:
+        """Whether an unordered work item may come out next. The others then wait for its end."""
+        if result.lineage[0].stop == len(work.chunk) or work.output_bytes > _WORK_BYTES:
             return True
-        call = self._group.calls[0]
-        return call.action == "flat_map" or (bool(piece.failures) and not call.tolerant)
+        call = self._stages.calls[0]
+        return call.action == "flat_map" or (bool(result.failures) and not call.tolerant)
 
     def _measure(self, seconds: float, size: int, items: int) -> None:
         first = self._seconds is None
-        # A rise counts at once and a fall slowly, since a task that is too large leaves workers idle.
+        # A rise counts at once and a fall slowly, since a work item that is too large leaves workers idle.
         self._seconds = max(seconds / items, 0.7 * (self._seconds or 0))
         self._item_bytes = max(size / items + self._input_bytes, 0.9 * self._item_bytes)
-        limits = _TASK_ITEMS, 2 * self._task_size, int(_TASK_BYTES / (self._item_bytes + 1))
-        self._task_size = max(1, min(self._crew.task_size(self._seconds), *limits))
+        limits = _WORK_ITEMS, 2 * self._work_size, int(_WORK_BYTES / (self._item_bytes + 1))
+        self._work_size = max(1, min(self._executor.work_size(self._seconds), *limits))
         if first:
             with self._room:
                 self._room.notify()
+
+
+class _InputSpan(NamedTuple):
+    """`size` inputs from number `start` on."""
+
+    start: int
+    size: int
+    marks: Marks
+
+
+class _FinishingOrder:
+    """Exact positions for a stage with `ordered=False`, whose output comes in the order in which it finishes.
+
+    The stage's state has how many inputs had been `read`, and those that are still `owed`. As far as is
+    known, they are listed in the order in which they went on to come out. A resume reads them again, and
+    repeats that order.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._journal = Journal()
+        self._waiting: dict[int, _InputSpan] = {}
+        self._frontier: _InputSpan | None = None
+        self._furthest: _InputSpan | None = None
+        self._lock = threading.Lock()
+
+    def read(self, chunk: Chunk, start: int) -> None:
+        """Note that `chunk`, whose first input is number `start`, is under way."""
+        span = _InputSpan(start, len(chunk), chunk.marks)
+        with self._lock:
+            self._frontier = span
+            if span.size:
+                self._waiting[start] = span
+
+    def replay(
+        self, state: Mapping[str, Any], chunks: Iterator[Chunk]
+    ) -> tuple[list[tuple[int, Chunk]], Chunk | None]:
+        """Read the inputs of `state` again. Returns those still owed, in order, and the last chunk's rest."""
+        wanted = sorted((start, start + size, rank) for rank, (start, size) in enumerate(state["owed"]))
+        ends = [stop for _, stop, _ in wanted]
+        found: list[tuple[int, int, Chunk]] = []
+        done, rest = 0, None
+        while done < state["read"] and (chunk := next(chunks, None)) is not None:
+            size = min(len(chunk), state["read"] - done)
+            for start, stop, rank in wanted[bisect.bisect_right(ends, done) :]:
+                if start >= done + size:
+                    break
+                # Single items, since these workers may differ from those that made the order.
+                for at in range(max(start, done), min(stop, done + size)):
+                    found.append((rank, at, chunk.slice(at - done, at - done + 1)))
+            self._frontier = _InputSpan(done, size, chunk.marks)
+            done += size
+            rest = chunk.slice(size, len(chunk)) if size < len(chunk) else None
+        owed = [(start, chunk) for _, start, chunk in sorted(found, key=lambda entry: entry[:2])]
+        self._waiting = {start: _InputSpan(start, 1, chunk.marks) for start, chunk in owed}
+        return owed, rest
+
+    def hand_on(self, start: int) -> Upstream:
+        """The span at `start` comes out next."""
+        with self._lock:
+            span = self._waiting.pop(start)
+            entry = self._journal.record(span)
+            later = self._furthest if self._furthest and self._furthest.start > start else None
+            self._furthest = later or span
+
+        def upstream(done: int, children: int) -> Position:
+            rest = _InputSpan(span.start + done, span.size - done, lambda i: span.marks(done + i))
+            with self._lock:
+                spans = [rest, *self._journal.since(entry), *self._waiting.values()]
+                position = self._position([each for each in spans if each.size], children)
+            return having_read(position, later.marks(later.size)) if later else position
+
+        return upstream
+
+    def end(self) -> Position | None:
+        """The position once everything is out, if anything was read."""
+        return self._frontier and self._position([], 0)
+
+    def _position(self, spans: list[_InputSpan], children: int) -> Position:
+        assert self._frontier is not None
+        if not spans:
+            return self._frontier.marks(self._frontier.size)
+        oldest = min(spans, key=lambda span: span.start)
+        owed: list[list[int]] = []
+        for span in spans:
+            if owed and sum(owed[-1]) == span.start - oldest.start:
+                owed[-1][1] += span.size
+            else:
+                owed.append([span.start - oldest.start, span.size])
+        read = self._frontier.start + self._frontier.size - oldest.start
+        return {**oldest.marks(0), self._name: {"owed": owed, "read": read, "children": children}}

@@ -1,73 +1,91 @@
-"""The unit of work between a dispatcher and its workers."""
+"""The `Executor` protocol, which every kind of worker implements, and the `WorkItem` that it is given."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from pipeline.data.chunk import Chunk
+from pipeline.engine.workers.fused import FusedStages
 from pipeline.engine.workers.results import PartialResult
 from runners import Queue
 
-_PIECES = 64
-_PIECE_BYTES = 16 << 20
+_QUEUED_RESULTS = 64
+_QUEUED_BYTES = 16 << 20
 
 
 class WorkItem:
-    """A slice of the input, and the queue for its output.
+    """A slice of a group's input, in rows or in columns, and the queue for its results.
 
-    A worker puts `ticket.made(piece)` into `pieces` for each piece, then closes the queue. It is cancelled if
-    nobody wants the rest.
+    A worker puts `work.report(result)` into `results` for each result, and then closes the queue. The queue
+    is cancelled if the rest is no longer wanted.
     """
 
     __slots__ = (
-        "_on_piece",
-        "announced",
+        "_on_result",
         "chunk",
         "done",
         "output_bytes",
-        "pieces",
+        "queued",
+        "results",
         "seconds",
         "skips",
         "start",
     )
-    nbytes = 0  # The dispatcher's window bounds the tickets, so the queues that pass them on need not.
+    nbytes = 0  # The dispatcher bounds the bytes of work items, so the queues that pass them on need not.
 
     def __init__(
         self,
         chunk: Chunk,
         start: int,
         skips: Mapping[str, int],
-        on_piece: Callable[[WorkItem, PartialResult | None], None],
+        queued: bool,
+        on_result: Callable[[WorkItem, PartialResult | None], None],
     ) -> None:
-        self.chunk, self.start, self.skips, self._on_piece = chunk, start, skips, on_piece
-        self.pieces: Queue[PartialResult] = Queue(_PIECES + 2 * len(chunk), max_bytes=_PIECE_BYTES)
-        self.announced = False
-        self.seconds, self.output_bytes, self.done = 0.0, 0, 0
+        self.chunk = chunk
+        self.start = start
+        """The number of the slice's first item in the group's input."""
+        self.skips = skips
+        """For each `flat_map` that is being resumed, how many children of its first input are already out."""
+        self.results: Queue[PartialResult] = Queue(_QUEUED_RESULTS + 2 * len(chunk), max_bytes=_QUEUED_BYTES)
+        self._on_result = on_result
+        # The rest is the dispatcher's.
+        self.queued = queued
+        """Whether it has its place in the output. Unordered work gets one when it finishes."""
+        self.seconds = 0.0
+        self.output_bytes = self.done = 0
 
-    def made(self, piece: PartialResult) -> PartialResult:
-        self._on_piece(self, piece)
-        return piece
+    def report(self, result: PartialResult) -> PartialResult:
+        """Tell the dispatcher of `result`, before the worker waits for room for it."""
+        self._on_result(self, result)
+        return result
 
     def fail(self, error: BaseException) -> None:
-        """The worker itself broke, rather than a user's function."""
-        self.pieces.close(error)
-        self._on_piece(self, None)
+        """End with an error of the worker itself. An error of a user's function is a `Failure` instead."""
+        self.results.close(error)
+        self._on_result(self, None)
 
 
 class Executor(Protocol):
-    """The workers of one group. They take tickets in the order given."""
+    """The workers of one reading of a group of stages.
 
-    def task_size(self, seconds_per_item: float) -> int:
-        """How many items make a ticket that is worth its cost."""
+    They start work items in the order given. Every executor gives the same outputs, failures and lineage for
+    the same work, so the positions do not depend on which is used.
+    """
 
-    def capacity(self, task_size: int) -> int:
-        """How many items it takes to keep every worker busy."""
+    stages: FusedStages
 
-    def submit(self, ticket: WorkItem) -> None: ...
+    def work_size(self, seconds_per_item: float) -> int:
+        """How many items make a work item large enough to be worth its overhead."""
+
+    def capacity(self, work_size: int) -> int:
+        """How many items it takes to keep every worker busy. It is 0 if there are no workers."""
+
+    def submit(self, work: WorkItem) -> Iterator[PartialResult]:
+        """The results of `work`. Workers fill `work.results`; without any, iterating does the work."""
 
     def resume(self) -> None:
-        """The group is no longer over its budget of bytes."""
+        """Go on with any work that was paused while `stages.over_budget` was set."""
 
     def close(self) -> None:
         """End the workers, without waiting for them. Any thread may call it."""

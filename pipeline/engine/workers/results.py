@@ -1,4 +1,4 @@
-"""What a worker gives back: outputs, and enough about their origins to name any position among them."""
+"""What a worker is asked to call, and what it gives back: outputs, failures, and where each came from."""
 
 from __future__ import annotations
 
@@ -7,32 +7,37 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.data.batches import Batching
+from pipeline.data.columns import Data, rows_of
 from pipeline.data.keys import BatchKeys, ChildKeys, Index, Key, Keys, join_keys
 from runners import size_of
 
 
 class StageCall(NamedTuple):
-    """One per-item stage, as a worker needs it. `seed` is `None` unless the function takes `rng`."""
+    """One per-item stage, reduced to what a worker needs to call its function."""
 
     name: str
     action: str
     function: Callable[..., Any]
     seed: int | None
+    """`None` unless the function takes `rng`."""
+
     retries: int
     timeout: float | None
-    most_errors: float
-    keyed: bool = False
-    batching: Batching | None = None
+    max_errors: float
+    keyed: bool
+    batching: Batching | None
+    """Set if the items are batches, whose padding and bad rows need care."""
 
     @property
     def tolerant(self) -> bool:
-        return self.most_errors > 0
+        """Whether the stage goes on after a record fails."""
+        return self.max_errors > 0
 
 
 class BadRows(Exception):
-    """A function fails on a batch because of the members in `errors`, by their place among its keys.
+    """A function fails on a batch because of some of its rows. `errors` has their errors, by row number.
 
-    If the other members are `kept`, the function gave `result` for the `batch` of those.
+    If `kept` is set, it numbers the other rows, `batch` holds them, and the function gave `result` for them.
     """
 
     def __init__(
@@ -49,38 +54,42 @@ class BadRows(Exception):
 
 
 class Failure(NamedTuple):
-    """The last attempt of stage number `stage` of a group on the record `key` raised `error`.
-
-    If the record is one of a batch's, `member` is its place among them.
-    """
+    """The record `key` failed with `error` on its last attempt, in stage number `stage` of a group."""
 
     stage: int
     key: Key
     error: BaseException
     member: int | None = None
+    """The record's row number, if it is in a batch."""
 
 
 def failures_of(stage: int, key: Key, error: BaseException) -> list[Failure]:
+    """One failure for the item `key`, or one for each of its bad rows."""
     if not isinstance(error, BadRows) or key.members is None:
         return [Failure(stage, key, error)]
     return [Failure(stage, key.members[i], error.errors[i], i) for i in sorted(error.errors)]
 
 
 class Lineage(NamedTuple):
-    """How one stage's outputs in a piece came from the items of the piece before it.
-
-    Output `i` came from input `parents[i]`, as its child number `children[i]` for `flat_map`. After the last
-    output, `stop` inputs are done with and `partial` children of the next are out. `before` outputs of the
-    same task came in earlier pieces. For an output that is a batch whose rows have left their places,
-    `members` says which members of its input they are.
-    """
+    """Which input each of one stage's outputs came from. Keys and positions are worked out from it."""
 
     parents: Index
+    """The number of each output's input."""
+
     children: Index | None
+    """For a `flat_map`, each output's number among the children of its input."""
+
     stop: int
+    """How many inputs are done with after the last output."""
+
     partial: int
+    """How many children of the next input are out after the last output."""
+
     before: int
+    """How many outputs the stage gave in earlier results of the same work item."""
+
     members: Mapping[int, Index] | None = None
+    """For each output that is a batch whose rows have moved, the input row that each came from."""
 
     def keys(self, inputs: Keys) -> Keys:
         """The outputs' keys."""
@@ -111,26 +120,28 @@ class Lineage(NamedTuple):
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class PartialResult:
-    """A few milliseconds of a task's output. `steps` and `seconds` have an entry for each stage so far.
+    """The output of a few milliseconds of work on a `WorkItem`, in rows or in columns."""
 
-    `seconds` is work not yet reported in an earlier piece. `failures` come straight after the items.
-    """
-
-    items: list[Any]
+    data: Data
     keys: Keys
-    steps: tuple[Lineage, ...] = ()
+    lineage: tuple[Lineage, ...] = ()
+    """An entry for each stage that the data has been through."""
+
     seconds: tuple[float, ...] = ()
+    """Each of those stages' time since the previous result."""
+
     failures: Sequence[Failure] = ()
+    """The records that failed straight after the last output."""
 
     _nbytes: int | None = None
+
+    def rows(self) -> list[Any]:
+        """The data as a list, which is the same list each time, so an edit to it lasts."""
+        rows = self.data = rows_of(self.data)
+        return rows
 
     @property
     def nbytes(self) -> int:
         if self._nbytes is None:
-            self._nbytes = size_of(self.items)
+            self._nbytes = size_of(self.data)
         return self._nbytes
-
-
-def backoff(attempt: int) -> float:
-    """Seconds to wait after failed attempt number `attempt`, counted from 0."""
-    return min(10.0, 0.05 * 2.0 ** min(attempt, 8))

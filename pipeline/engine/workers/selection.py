@@ -1,11 +1,10 @@
 """Choosing the executor of each group of per-item stages: inline, threads, tasks, processes or Dask.
 
-Each kind of executor is imported only by a run that uses it.
+Tasks, processes and Dask are imported only by a run that uses them.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import logging
 import threading
@@ -13,30 +12,20 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 from pipeline.data.chunk import Chunk, Position
-from pipeline.definition.item_stage import ItemStage, off_cluster, on_cluster
-from pipeline.definition.nodes import Reader, Stage
+from pipeline.definition.item_stage import off_cluster, on_cluster
+from pipeline.definition.nodes import Stage
 from pipeline.engine.context import NodeContext
 from pipeline.engine.stream import Stream
-from pipeline.engine.workers.fused import FusedStages
+from pipeline.engine.workers.dispatch import Dispatcher
+from pipeline.engine.workers.executor import Executor
+from pipeline.engine.workers.fused import FusedStages, StageGroup
+from pipeline.engine.workers.local import InlineExecutor, ThreadExecutor
 
 if TYPE_CHECKING:
     from pipeline.engine.workers.dask import ClusterJob
-    from pipeline.engine.workers.executor import Executor
     from runners.dask.cluster import DaskCluster
 
 logger = logging.getLogger("pipeline")
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class StageGroup:
-    """Neighbouring per-item stages that share their workers. It lasts for the whole run."""
-
-    stages: list[ItemStage]
-    contexts: list[NodeContext]
-    source: tuple[Reader, NodeContext] | None
-    """The source, if it comes straight before the first stage."""
-
-    job: ClusterJob | None = None
 
 
 class ExecutorSelector:
@@ -49,6 +38,7 @@ class ExecutorSelector:
     def __init__(self, target: Any) -> None:
         self._target = target
         self._cluster: DaskCluster | None = None
+        self._jobs: dict[StageGroup, ClusterJob] = {}
         self._lock = threading.Lock()
 
     def place(self, stage: Stage, context: NodeContext) -> Stage:
@@ -77,33 +67,27 @@ class ExecutorSelector:
 
     def run(self, group: StageGroup, upstream: Stream, position: Position) -> Generator[Chunk]:
         """The output of `group` from `position` on."""
+        state = position.get(group.contexts[0].name)
+        return Dispatcher(self._executor(group, position)).run(upstream, state)
+
+    def _executor(self, group: StageGroup, position: Position) -> Executor:
         if on_cluster(group.stages[0]):
-            from pipeline.engine.workers.dask import ClusterJob
+            from pipeline.engine.workers.dask import ClusterJob, DaskExecutor
 
             assert self._cluster is not None
-            group.job = group.job or ClusterJob(self._cluster, group.stages, group.contexts, group.source)
-            return group.job.run(upstream, position)
-        fused = FusedStages(group.stages, group.contexts, position)
-        if (eager := group.contexts[0].eager) is not None:
-            from pipeline.engine.workers.eager_group import run_eagerly
+            if group not in self._jobs:
+                self._jobs[group] = ClusterJob(self._cluster, group)
+            return DaskExecutor(self._jobs[group], position)
+        eager = group.contexts[0].eager
+        stages = FusedStages(group, position, force_inline=eager is not None)
+        if stages.inline:
+            return InlineExecutor(stages, eager)
+        if stages.runner == "process":
+            from pipeline.engine.workers.process import ProcessExecutor
 
-            return run_eagerly(fused, eager, upstream, position.get(group.contexts[0].name))
-        if fused.inline:
-            return fused.run_inline(upstream)
-        from pipeline.engine.workers.dispatch import Dispatcher
+            return ProcessExecutor(stages)
+        if stages.is_async:
+            from pipeline.engine.workers.tasks import TaskExecutor
 
-        return Dispatcher(fused, _executor(fused), position.get(group.contexts[0].name)).run(upstream)
-
-
-def _executor(group: FusedStages) -> Executor:
-    if group.runner == "process":
-        from pipeline.engine.workers.process import ProcessExecutor
-
-        return ProcessExecutor(group)
-    if group.is_async:
-        from pipeline.engine.workers.tasks import TaskExecutor
-
-        return TaskExecutor(group)
-    from pipeline.engine.workers.threads import ThreadExecutor
-
-    return ThreadExecutor(group)
+            return TaskExecutor(stages)
+        return ThreadExecutor(stages)

@@ -1,4 +1,8 @@
-"""Calls in a worker that may die: it posts the record in hand, and can go on where another left off."""
+"""The calling loop inside a worker that may die: a worker process, or a worker of a Dask cluster.
+
+Before each call it writes the record to a status board, which the driver can read even after a crash. It can
+also start in the middle of a work item, where a dead worker left off. `remote` is the driver's side.
+"""
 
 from __future__ import annotations
 
@@ -6,67 +10,78 @@ import itertools
 import math
 import struct
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.data.columns import Data, rows_of
+from pipeline.data.columns import Data
 from pipeline.data.keys import Key, Keys, as_array
-from pipeline.engine.workers.calls import Raised, StageLoop, attempts_on, children_of
+from pipeline.engine.workers.calls import Attempts, StageLoop, children_of, invoke, timed_out
 from pipeline.engine.workers.gil_yielder import GilYielder
-from pipeline.engine.workers.results import Lineage, PartialResult, StageCall, backoff
+from pipeline.engine.workers.results import Lineage, PartialResult, StageCall
 from runners.process.pickling import NotSendable, round_trip
 from runners.process.remote_errors import portable_error
 from runners.process.server import WorkerScope
 
-Path = tuple[int, ...]
-"""A record within a task: the number of its input, then its child number at each `flat_map`."""
+RecordPath = tuple[int, ...]
+"""A record within a work item: the number of its input, then its child number at each `flat_map`."""
 
-_PIECE_SECONDS = 0.01
-"""Longer than in a thread, since each piece costs the parent a message."""
+_RESULT_SECONDS = 0.01
+"""Longer than in a thread, since each result costs the driver a message."""
 
 _END: Any = object()
-_POST = "=?ddqqqq"
+_BOARD_LAYOUT = "=?ddqqqq"
 BOARD_BYTES = 1024
 
 
-class Fate(NamedTuple):
-    """A record begins at attempt number `attempt`, and is given up once it has `last_child` children."""
+class RecordLimits(NamedTuple):
+    """What earlier workers' deaths and timeouts have left a record."""
 
-    attempt: int = 0
-    last_child: float = math.inf
-
-
-_UNTRIED = Fate()
+    first_attempt: int = 0
+    max_children: float = math.inf
+    """The record is given up once it has this many children. With 0, its function is not called at all."""
 
 
-class Task(NamedTuple):
-    """Work from input `first` on, of which each stage has already put out `before` items.
+GIVEN_UP = RecordLimits(max_children=0)
+_UNLIMITED = RecordLimits()
 
-    A `careful` task checks each result, to find the one that cannot be sent.
-    """
+
+class WorkProgress(NamedTuple):
+    """How far a work item has got."""
+
+    first: int
+    """The first input that is not done with."""
+
+    before: Sequence[int]
+    """How many outputs each stage has given."""
+
+    skips: Mapping[str, int]
+    """How many children of its next input each `flat_map` has given."""
+
+
+class WorkRequest(NamedTuple):
+    """A work item as it is sent to a worker."""
 
     data: Data
     keys: Keys
-    first: int
-    before: Sequence[int]
-    skips: Mapping[str, int]
-    fates: Mapping[tuple[int, Path], Fate]
-    careful: bool
+    progress: WorkProgress
+    limits: Mapping[tuple[int, RecordPath], RecordLimits]
+    """By the number of the stage and the record."""
+
+    check_picklable: bool
+    """Whether to pickle each output at once, to find the one that cannot be sent."""
 
 
 class ResultMessage(NamedTuple):
-    """A piece without its keys.
+    """A `PartialResult` as it is sent back: without its keys, which the driver works out."""
 
-    A failure is a stage, its error or `None` for a record given up, and `Failure.member`.
-    """
-
-    items: list[Any]
-    steps: tuple[Lineage, ...]
+    data: Data
+    lineage: tuple[Lineage, ...]
     seconds: tuple[float, ...]
     failures: list[tuple[int, BaseException | None, int | None]]
+    """Each `Failure`'s stage, error and member. The error is `None` for a record that was given up."""
 
 
 class CurrentCall(NamedTuple):
@@ -77,58 +92,57 @@ class CurrentCall(NamedTuple):
     stage: int
     attempt: int
     child: int
-    path: Path
+    path: RecordPath
 
 
-def read_place(board: bytes) -> CurrentCall | None:
-    busy, since, deadline, stage, attempt, child, depth = struct.unpack_from(_POST, board)
+def read_board(board: bytes) -> CurrentCall | None:
+    """The call that a worker's status board shows, or `None` between calls."""
+    busy, since, deadline, stage, attempt, child, depth = struct.unpack_from(_BOARD_LAYOUT, board)
     if not busy:
         return None
-    path = struct.unpack_from(f"={depth}q", board, struct.calcsize(_POST))
+    path = struct.unpack_from(f"={depth}q", board, struct.calcsize(_BOARD_LAYOUT))
     return CurrentCall(since, deadline, stage, attempt, child, path)
 
 
-def paths_of(steps: Sequence[Lineage], index: np.ndarray[Any, Any]) -> list[Path]:
-    """The paths of the items at `index` of a piece with `steps`."""
+def paths_of(lineage: Sequence[Lineage], index: np.ndarray[Any, Any]) -> list[RecordPath]:
+    """The paths of the items at `index` of a result with `lineage`."""
     columns = []
-    for step in reversed(steps):
+    for step in reversed(lineage):
         if step.children is not None:
             columns.append(as_array(step.children)[index].tolist())
         index = as_array(step.parents)[index]
     return list(zip(index.tolist(), *reversed(columns), strict=True))
 
 
-def timed_out(call: StageCall) -> TimeoutError:
-    return TimeoutError(f"no result within the timeout of {call.timeout:g} s")
-
-
 def install(scope: WorkerScope, calls: Sequence[StageCall]) -> tuple[()]:
+    """Keep `calls` in the worker for later requests."""
     scope.state = calls
     return ()
 
 
-def run_task(scope: WorkerScope, task: Task) -> Iterator[ResultMessage]:
+def run_request(scope: WorkerScope, request: WorkRequest) -> Iterator[ResultMessage]:
+    """Take the request's data through the calls that were installed."""
     calls = scope.state
-    pieces: Iterator[PartialResult] = iter([PartialResult(rows_of(task.data), task.keys)])
+    results: Iterator[PartialResult] = iter([PartialResult(request.data, request.keys)])
     for stage, call in enumerate(calls):
-        checked = task.careful and stage == len(calls) - 1
-        pieces = _SupervisedLoop(stage, call, task, scope.board, checked).run(pieces)
-    for piece in pieces:
+        check_picklable = request.check_picklable and stage == len(calls) - 1
+        results = _SupervisedLoop(stage, call, request, scope.board, check_picklable).run(results)
+    for result in results:
         failures = [
             (stage, None if isinstance(error, _GivenUp) else portable_error(error), member)
-            for stage, _, error, member in piece.failures
+            for stage, _, error, member in result.failures
         ]
-        yield ResultMessage(piece.items, piece.steps, piece.seconds, failures)
+        yield ResultMessage(result.data, result.lineage, result.seconds, failures)
 
 
 class _GivenUp(BaseException):
     """No further call is to be made for the record, not even on some of a batch's rows."""
 
 
-class _Unwatched:
-    """A worker that is no longer wanted is killed, so it has nothing to check."""
+class _NoLink:
+    """A `WorkerLink` that checks nothing, since a worker that is no longer wanted is killed."""
 
-    def courtesy(self) -> GilYielder:
+    def gil_yielder(self) -> GilYielder:
         return GilYielder(None)
 
     def begin(self, call: StageCall, key: Callable[[], Key]) -> None:
@@ -139,25 +153,35 @@ class _Unwatched:
 
 
 class _SupervisedLoop(StageLoop):
-    def __init__(self, stage: int, call: StageCall, task: Task, board: memoryview, checked: bool) -> None:
-        super().__init__(stage, call, task.skips.get(call.name, 0), _Unwatched())
-        self.first, self.before = 0 if stage else task.first, task.before[stage]
-        self.piece_seconds, self.direct = _PIECE_SECONDS, False
-        self._fates = {path: fate for (owner, path), fate in task.fates.items() if owner == stage}
-        self._board, self._checked = board, checked
+    """Shows each attempt on the board, and keeps to the request's limits and the stage's timeout."""
+
+    def __init__(
+        self, stage: int, call: StageCall, request: WorkRequest, board: memoryview, check_picklable: bool
+    ) -> None:
+        first, before, skips = request.progress
+        super().__init__(stage, call, skips.get(call.name, 0), _NoLink(), _RESULT_SECONDS)
+        self.first = 0 if stage else first
+        self.before = before[stage]
+        self.direct = False
+        self._limits = {path: limits for (owner, path), limits in request.limits.items() if owner == stage}
+        self._board = board
+        self._check_picklable = check_picklable
         self._timeout = call.timeout or math.inf
 
     def run(self, sources: Iterator[PartialResult]) -> Iterator[PartialResult]:
         return super().run(map(self._enter, sources))
 
     def _enter(self, source: PartialResult) -> PartialResult:
-        self._paths = paths_of(source.steps, np.arange(len(source.items)))
-        depth = 1 + sum(step.children is not None for step in source.steps)
-        self._layout = struct.Struct(f"{_POST}{depth}q")
+        self._paths = paths_of(source.lineage, np.arange(len(source.data)))
+        depth = 1 + sum(step.children is not None for step in source.lineage)
+        self._layout = struct.Struct(f"{_BOARD_LAYOUT}{depth}q")
         return source
 
-    def _post(self, path: Path, attempt: int, child: int, allowed: float) -> float:
-        """Say which call begins. Returns its deadline."""
+    def _post(self, i: int, attempt: int, child: int, allowed: float) -> float:
+        """Show on the board that a call on input `i` begins, unless it is given up. Returns the deadline."""
+        path = self._paths[i]
+        if self._limits and child >= self._limits.get(path, _UNLIMITED).max_children:
+            raise _GivenUp
         now = monotonic()
         self._layout.pack_into(
             self._board, 0, False, now, now + allowed, self.stage, attempt, child, len(path), *path
@@ -165,65 +189,58 @@ class _SupervisedLoop(StageLoop):
         self._board[0] = True
         return now + allowed
 
-    def _attempts(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
-        path = self._paths[i]
-        first, last_child = self._fates.get(path, _UNTRIED)
-        if not last_child:
+    def new_attempts(self, items: list[Any], at: int, i: int) -> Attempts:
+        first = self._limits.get(self._paths[i], _UNLIMITED).first_attempt
+        return Attempts(self.call.retries, items, at, first)
+
+    def attempt(self, item: Any, keys: Keys, i: int, number: int) -> Any:
+        deadline = self._post(i, number, 0, self._timeout)
+        try:
+            result = invoke(self.call, item, keys, i)
+            if monotonic() > deadline:
+                raise timed_out(self.call)
+            return result
+        finally:
+            self._board[0] = False
+
+    def attempt_children(self, item: Any, keys: Keys, i: int, number: int, done: int) -> Iterable[Any]:
+        if done >= self._limits.get(self._paths[i], _UNLIMITED).max_children:
             raise _GivenUp
-        for tried in attempts_on(items, at, self.call.retries - first):
-            attempt = first + tried
-            deadline = self._post(path, attempt, 0, self._timeout)
+        deadline = self._post(i, number, 0, self._timeout)
+        try:
+            children = iter(children_of(invoke(self.call, item, keys, i)))
+            return self._posting(children, i, number, deadline - monotonic())
+        finally:
+            self._board[0] = False
+
+    def _posting(self, children: Iterator[Any], i: int, attempt: int, allowed: float) -> Iterator[Any]:
+        for number in itertools.count():
+            # Only the function's own time counts, not the wait for room for its children.
+            deadline = self._post(i, attempt, number, allowed)
             try:
-                result = self._invoke(items[at], keys, i)
-                if monotonic() > deadline:
+                child = next(children, _END)
+                if (allowed := deadline - monotonic()) < 0:
                     raise timed_out(self.call)
-                break
-            except Exception:
-                if attempt >= self.call.retries:
-                    raise
             finally:
                 self._board[0] = False
-            self.watch.pause(backoff(attempt))
-        if self._checked and (self.call.action == "map" or result):
-            _check(result if self.call.action == "map" else items[at])
+            if child is _END:
+                return
+            yield child
+
+    def retried(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
+        result = StageLoop.retried(self, items, at, keys, i)
+        if self._check_picklable and (self.call.action == "map" or result):
+            _picklable(result if self.call.action == "map" else items[at])
         return result
 
-    def _children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
-        path = self._paths[i]
-        first, last_child = self._fates.get(path, _UNTRIED)
-        given = [item]
-        for tried in attempts_on(given, 0, self.call.retries - first):
-            attempt = first + tried
-            children, allowed = None, self._timeout
-            for number in itertools.count():
-                if done >= last_child:
-                    raise _GivenUp
-                # Only the function's own time counts, not the wait for room for its children.
-                deadline = self._post(path, attempt, number, allowed)
-                try:
-                    if children is None:
-                        children = iter(children_of(self._invoke(given[0], keys, i)))
-                    child = next(children, _END)
-                    if (allowed := deadline - monotonic()) < 0:
-                        raise timed_out(self.call)
-                except Exception as error:
-                    if attempt >= self.call.retries:
-                        raise Raised(error) from None
-                    break
-                finally:
-                    self._board[0] = False
-                if child is _END:
-                    return
-                if number >= done:
-                    if self._checked:
-                        _check(child)
-                    done += 1
-                    yield child
-            self.watch.pause(backoff(attempt))
+    def retried_children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
+        children = super().retried_children(item, keys, i, done)
+        return map(_picklable, children) if self._check_picklable else children
 
 
-def _check(result: Any) -> None:
+def _picklable(result: Any) -> Any:
     try:
         round_trip(result)
     except NotSendable as error:
         raise NotSendable(f"the result cannot be sent back from the worker process: {error}") from None
+    return result

@@ -1,4 +1,4 @@
-"""Workers that are tasks on the caller's loop, for async functions."""
+"""The executor for async functions, whose workers are tasks on the caller's event loop."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
+from pipeline.data.chunk import Stopped
 from pipeline.data.copies import IMMUTABLE, copy_item, detach
-from pipeline.data.keys import ChildKeys
-from pipeline.data.randomness import item_generator
-from pipeline.engine.workers.batch_calls import BatchCall, await_calls, fields_of
-from pipeline.engine.workers.calls import PIECE_SECONDS, attempts_on, children_of, finish, finish_rest
+from pipeline.engine.stats.activity import Activity
+from pipeline.engine.workers.batch_calls import BatchCall, fields_of
+from pipeline.engine.workers.calls import RESULT_SECONDS, Attempts, children_of, finish, invoke, timed_out
 from pipeline.engine.workers.executor import WorkItem
 from pipeline.engine.workers.fused import FusedStages
-from pipeline.engine.workers.results import BadRows, Lineage, PartialResult, backoff, failures_of
+from pipeline.engine.workers.results import BadRows, Lineage, PartialResult, failures_of
 from runners import Queue, QueueClosed, TaskRunner
 from runners.task import consume
 
@@ -33,26 +33,42 @@ _FEWEST_ITEMS = 16
 
 
 class _Job:
-    """A ticket's results as they come in. Those before `sent` have been handed on, as `outputs` items."""
+    """A work item, and its function's results as they come in, in any order."""
 
-    __slots__ = ("errors", "outputs", "results", "scope", "seconds", "sent", "source", "ticket")
+    __slots__ = ("errors", "outputs", "results", "scope", "seconds", "sent", "source", "work")
     nbytes = 0
 
-    def __init__(self, ticket: WorkItem, items: list[Any]) -> None:
-        self.ticket = ticket
-        self.source = PartialResult(items, ticket.chunk.keys)
-        self.results = [_PENDING] * len(items)
+    def __init__(self, work: WorkItem) -> None:
+        self.work = work
+        self.source = PartialResult(work.chunk.rows(), work.chunk.keys)
+        self.results = [_PENDING] * len(work.chunk)
         self.errors: dict[int, BaseException] = {}
-        self.sent = self.outputs = 0
+        self.sent = 0
+        """How many inputs have been handed on."""
+        self.outputs = 0
+        """How many outputs those gave."""
         self.seconds = 0.0
         self.scope: anyio.CancelScope | None = None
+        """The timeout of the latest attempt."""
+
+    def report(self, outputs: PartialResult, error: BaseException | None) -> PartialResult:
+        """`outputs`, with their time and the `error` of the input after them, made ready to hand on."""
+        outputs.seconds, self.seconds = (self.seconds,), 0.0
+        if error is not None:
+            outputs.failures = failures_of(0, self.source.keys[outputs.lineage[0].stop], error)
+        self.outputs += len(outputs.data)
+        return self.work.report(outputs)
 
 
 class TaskExecutor:
-    """Long-lived tasks take items one at a time; one more hands on what finished in each turn of the loop."""
+    """Worker tasks take items one at a time. One more task receives the work, and one hands on the results.
 
-    def __init__(self, group: FusedStages) -> None:
-        self._group, self._call = group, group.calls[0]
+    Closing it cancels the calls under way. An async stage never fuses, so there is one function.
+    """
+
+    def __init__(self, stages: FusedStages) -> None:
+        self.stages = stages
+        self._call = stages.calls[0]
         self._jobs: Queue[_Job | None] = Queue(sys.maxsize)
         self._runners: list[TaskRunner] = []
         self._closed = False
@@ -63,21 +79,22 @@ class TaskExecutor:
         self._wake_sender: anyio.Event | None = None
         self._last_checkpoint = 0.0
 
-    def task_size(self, seconds_per_item: float) -> int:
-        if not self._group.ordered or self._call.action == "flat_map":
+    def work_size(self, seconds_per_item: float) -> int:
+        if not self.stages.ordered or self._call.action == "flat_map":
             return 1
-        # A call's time includes its wait for a busy loop, which small tickets would only make busier.
-        workers = self._group.workers
-        return max(_FEWEST_ITEMS, workers, int(PIECE_SECONDS * workers / (seconds_per_item + 1e-9)))
+        # A call's time includes its wait for a busy loop, which small work items would only make busier.
+        workers = self.stages.workers
+        return max(_FEWEST_ITEMS, workers, int(RESULT_SECONDS * workers / (seconds_per_item + 1e-9)))
 
-    def capacity(self, task_size: int) -> int:
-        return max(self._group.workers, 2 * task_size)
+    def capacity(self, work_size: int) -> int:
+        return max(self.stages.workers, 2 * work_size)
 
-    def submit(self, ticket: WorkItem) -> None:
+    def submit(self, work: WorkItem) -> Iterator[PartialResult]:
         if not self._runners:
             self._start("input", self._receive)
             self._start("output", self._send)
-        self._jobs.put_blocking(_Job(ticket, ticket.chunk.rows()))
+        self._jobs.put_blocking(_Job(work))
+        return work.results
 
     def resume(self) -> None:
         with contextlib.suppress(QueueClosed):
@@ -90,7 +107,7 @@ class TaskExecutor:
             runner.cancel()
 
     def _start(self, role: str, function: Callable[[TaskRunner], Awaitable[None]]) -> None:
-        coordinator = self._group.shared.coordinator
+        coordinator = self.stages.shared.coordinator
 
         async def run() -> None:
             try:
@@ -98,7 +115,7 @@ class TaskExecutor:
                 self._runners.remove(runner)
             except QueueClosed:
                 pass
-            except Exception as error:  # Its tickets would never close.
+            except Exception as error:  # Its work items would never close.
                 coordinator.request_stop(error)
                 coordinator.cancel()
 
@@ -112,61 +129,63 @@ class TaskExecutor:
         async for job in self._jobs:
             if job is not None:
                 if not job.results:
-                    await self._hand_on_children(job, [], job.ticket.skips.get(self._call.name, 0), 0)
-                    job.ticket.pieces.close()
+                    await self._hand_on_children(job, [], job.work.skips.get(self._call.name, 0), 0)
+                    job.work.results.close()
                 self._items.extend(zip(itertools.repeat(job), range(len(job.results))))
             for _ in self._items:
                 if self._idle:
                     self._idle.pop().set()
-                elif self._workers < self._group.workers:
+                elif self._workers < self.stages.workers:
                     self._workers += 1
-                    self._start(f"worker {self._workers}", self._work)
+                    self._start(f"worker {self._workers}", self._serve)
                 else:
                     break
 
-    async def _work(self, runner: TaskRunner) -> None:
-        group, call, timeline = self._group, self._call, self._group.shared.timeline
-        lane = group.shared.lanes.add(runner.stack, runner.name, f"{call.name} tasks")
+    async def _serve(self, runner: TaskRunner) -> None:
+        stages, call, timeline = self.stages, self._call, self.stages.shared.timeline
+        activity = stages.shared.lanes.add(runner.stack, runner.name, f"{call.name} tasks")
         job: Any = None
+        rows: Any = None
         i = 0
-        lane.key = lambda: job.source.keys[i]
+        activity.key = lambda: job.source.keys[i]
         while not self._closed:
-            if not self._items or group.over_budget:
-                job = lane.stage = None
+            if not self._items or stages.over_budget:
+                job = rows = activity.stage = None
                 self._idle.append(anyio.Event())
                 await self._idle[-1].wait()
                 continue
-            # One that has just been woken owes an item its turn, so only one that has done an item leaves.
-            if self._workers > group.workers and job is not None:
+            # A worker that has just been woken was woken for an item, so it may leave only after that.
+            if self._workers > stages.workers and job is not None:
                 self._workers -= 1
                 return
             job, i = self._items.popleft()
-            lane.stage, lane.since, suspensions = call.name, perf_counter(), runner.suspensions
+            activity.stage, activity.since, suspensions = call.name, perf_counter(), runner.suspensions
             if call.action == "flat_map":
-                started = lane.since
-                await self._expand(job, lane)
+                started = activity.since
+                await self._expand(job, activity)
                 if timeline is not None:
-                    timeline.span(lane.track, call.name, "calls", started, perf_counter())
+                    timeline.span(activity.track, call.name, "calls", started, perf_counter())
                 continue
+            rows = job.source.data
             try:
                 if call.batching is not None:
-                    job.results[i] = await self._on_batch(job, i)
+                    job.results[i] = await self._batch_result(job, i)
                 elif call.retries or call.timeout or call.seed is not None:
-                    job.results[i] = await self._attempts(job, i, self._await)
+                    job.results[i] = await self._retried(job, rows, i, i, _awaited)
                 else:
-                    job.results[i] = await call.function(job.source.items[i])
+                    job.results[i] = await call.function(rows[i])
                 if type(job.results[i]) not in IMMUTABLE:
-                    detach(job.results, i, job.source.items[i])
+                    detach(job.results, i, rows[i])
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                if runner.cancelled:  # Nobody will consume this item, so its failure is nobody's either.
+                if self._closed or runner.cancelled:  # Nobody will consume this item, or its failure.
                     return
                 job.results[i], job.errors[i] = None, error
             now = perf_counter()
-            job.seconds += now - lane.since
+            job.seconds += now - activity.since
             if timeline is not None:
-                timeline.span(lane.track, call.name, "calls", lane.since, now)
+                timeline.span(activity.track, call.name, "calls", activity.since, now)
             if i == job.sent:
                 self._advanced[job] = None
                 if self._wake_sender is not None:
@@ -175,42 +194,37 @@ class TaskExecutor:
             if job.errors and not isinstance(job.errors.get(i), Exception | None):
                 return
             # A function that never suspends would otherwise keep the loop to itself.
-            if runner.suspensions == suspensions and now - self._last_checkpoint > PIECE_SECONDS / 2:
+            if runner.suspensions == suspensions and now - self._last_checkpoint > RESULT_SECONDS / 2:
                 self._last_checkpoint = now
                 await anyio.lowlevel.checkpoint()
 
-    async def _await(self, result: Any) -> Any:
-        return await result
+    async def _batch_result(self, job: _Job, i: int) -> Any:
+        batches = job.source.rows()
 
-    async def _on_batch(self, job: _Job, i: int) -> Any:
-        plan = BatchCall(self._call, job.source.items[i], job.source.keys[i]).run()
+        def on_part(part: Any) -> Awaitable[Any]:
+            return self._retried(job, [part], 0, i, _awaited)
+
+        batch_call = BatchCall(self._call, batches[i], job.source.keys[i], on_part, is_async=True)
         if self._call.action == "map":  # `finish` compares the result with it.
-            job.source.items[i] = fields_of(job.source.items[i])
-        return await await_calls(plan, lambda batch: self._attempts(job, i, self._await, [batch]))
+            batches[i] = fields_of(batches[i])
+        return (await batch_call.run()).unwrap()
 
-    async def _attempts(
-        self, job: _Job, i: int, use: Callable[[Any], Awaitable[Any]], part: list[Any] | None = None
+    async def _retried(
+        self, job: _Job, items: list[Any], at: int, i: int, use: Callable[[Any], Awaitable[Any]]
     ) -> Any:
-        """Call the function on input `i`, or in its place on the one item in `part`."""
-        call = self._call
-        items, at = (job.source.items, i) if part is None else (part, 0)
-        attempts = attempts_on(items, at, call.retries)
+        """`await use(function(items[at]))`, with retries. The item is input number `i`, or a part of it."""
+        call, keys = self._call, job.source.keys
+        attempts = Attempts(call.retries, items, at)
         while True:
-            attempt = next(attempts)
-            item = items[at]
-            extra = (
-                {} if call.seed is None else {"rng": item_generator(call.seed, call.name, job.source.keys[i])}
-            )
-            try:
+            with attempts:
                 if call.timeout is None:
-                    return await use(call.function(item, **extra))
+                    return await use(invoke(call, items[at], keys, i))
                 with anyio.move_on_after(call.timeout) as job.scope:
-                    return await use(call.function(item, **extra))
-                raise TimeoutError(f"no result within the timeout of {call.timeout:g} s")
-            except Exception:
-                if attempt >= call.retries or self._closed:
-                    raise
-            await anyio.sleep(backoff(attempt))
+                    return await use(invoke(call, items[at], keys, i))
+                raise timed_out(call)
+            if self._closed:
+                raise Stopped
+            await anyio.sleep(attempts.delay)
 
     async def _send(self, runner: TaskRunner) -> None:
         while True:
@@ -223,89 +237,86 @@ class TaskExecutor:
             jobs = job = None  # type: ignore[assignment]
 
     def _hand_on(self, job: _Job) -> None:
-        results, ticket = job.results, job.ticket
-        while not ticket.pieces.closed:
+        """Hand on the results of a `map` or `filter` that have no unfinished call before them."""
+        results, work = job.results, job.work
+        while not work.results.closed:
             start = stop = job.sent
             while stop < len(results) and results[stop] is not _PENDING and stop not in job.errors:
                 stop += 1
             if start == stop < len(results) and stop not in job.errors:
                 return
-            piece, error = finish(self._call, job.source, start, results[start:stop], job.outputs)
-            error = error or job.errors.get(stop)
-            stop = piece.steps[0].stop
-            piece.seconds, job.seconds = (job.seconds,), 0.0
-            if error is not None:
-                piece.failures = failures_of(0, job.source.keys[stop], error)
-            if isinstance(error, BadRows) and error.kept is not None:
-                job.outputs += len(piece.items)
-                ticket.pieces.put_nowait(ticket.made(piece), force=True)
-                piece, error = finish_rest(self._call, job.source, stop, error, job.outputs)
-                stop, piece.seconds = piece.steps[0].stop, (0.0,)
-                piece.failures = [] if error is None else failures_of(0, job.source.keys[stop], error)
-            job.sent, job.outputs = stop + (error is not None), job.outputs + len(piece.items)
-            # The results are in memory already, so waiting for room would save nothing.
-            ticket.pieces.put_nowait(ticket.made(piece), force=True)
+            finished = finish(
+                self._call, job.source, start, results[start:stop], job.errors.get(stop), job.outputs
+            )
+            for outputs, error in finished:
+                # The results are in memory already, so waiting for room would save nothing.
+                work.results.put_nowait(job.report(outputs, error), force=True)
+            stop = outputs.lineage[0].stop
+            job.sent = stop + (error is not None)
             if stop == len(results):
-                ticket.pieces.close()
+                work.results.close()
 
-    async def _expand(self, job: _Job, lane: Any) -> None:
+    async def _expand(self, job: _Job, activity: Activity) -> None:
         """A `flat_map` of one item, whose children are handed on as they come."""
-        sent, seen = job.ticket.skips.get(self._call.name, 0), 0
+        sent, seen = job.work.skips.get(self._call.name, 0), 0
 
         async def hand_on(children: list[Any]) -> None:
             nonlocal sent, seen
             fresh = children[max(0, sent - seen) :]
             seen += len(children)
             if fresh:
-                job.seconds += perf_counter() - lane.since
-                with lane, _clock_stopped(job.scope):
+                job.seconds += perf_counter() - activity.since
+                with activity, _clock_stopped(job.scope):
                     await self._hand_on_children(job, fresh, sent, 0)
                 sent += len(fresh)
 
         async def use(result: Any) -> None:
             nonlocal seen
             seen = 0
-            await _each_run(result, hand_on)
+            await _for_children(result, hand_on)
 
-        async def listed(part: Any) -> list[Any]:
-            return await self._attempts(job, 0, _all_children, [part])  # type: ignore[no-any-return]
+        def on_part(part: Any) -> Awaitable[list[Any]]:
+            return self._retried(job, [part], 0, 0, _all_children)
 
-        call, key = self._call, job.source.keys[0]
-        plan = None if call.batching is None else BatchCall(call, job.source.items[0], key)
+        call, rows = self._call, job.source.rows()
+        batch_call = None
+        if call.batching is not None:
+            batch_call = BatchCall(call, rows[0], job.source.keys[0], on_part, is_async=True)
         try:
-            if plan is not None and plan.may_call_again:
-                await use(await await_calls(plan.run(), listed))
+            if batch_call is not None and batch_call.may_call_again:
+                await use((await batch_call.run()).unwrap())
             else:
                 try:
-                    await self._attempts(job, 0, use)
+                    await self._retried(job, rows, 0, 0, use)
                 except Exception as error:
-                    if plan is None or self._closed:
+                    if batch_call is None or self._closed:
                         raise
-                    await await_calls(plan.explain(error), listed)
+                    (await batch_call.explain(error)).unwrap()
         except BaseException as error:
-            if self._closed or self._group.shared.coordinator.cancelled:
+            if self._closed or self.stages.shared.coordinator.cancelled:
                 return
             await self._hand_on_children(job, [], sent, 0, error)
             if isinstance(error, BadRows) and error.kept is not None:
                 await use(error.result)
-        job.seconds += perf_counter() - lane.since
+        job.seconds += perf_counter() - activity.since
         await self._hand_on_children(job, [], 0, 1)
-        job.ticket.pieces.close()
+        job.work.results.close()
 
     async def _hand_on_children(
         self, job: _Job, children: list[Any], first: int, done: int, error: BaseException | None = None
     ) -> None:
+        """Hand on `children`, numbered from `first`. `done` is 1 once the input is done with."""
         parents, numbers = np.zeros(len(children), np.int64), range(first, first + len(children))
         step = Lineage(parents, numbers, done, numbers.stop, job.outputs)
-        failures = [] if error is None else failures_of(0, job.source.keys[0], error)
-        piece = PartialResult(
-            children, ChildKeys(job.source.keys.take(parents), numbers), (step,), (job.seconds,), failures
-        )
-        job.outputs, job.seconds = job.outputs + len(children), 0.0
-        await job.ticket.pieces.put(job.ticket.made(piece))
+        outputs = PartialResult(children, step.keys(job.source.keys), (step,))
+        await job.work.results.put(job.report(outputs, error))
 
 
-async def _each_run(result: Any, take: Callable[[list[Any]], Awaitable[None]]) -> None:
+async def _awaited(result: Any) -> Any:
+    return await result
+
+
+async def _for_children(result: Any, take: Callable[[list[Any]], Awaitable[None]]) -> None:
     """Give `take` copies of the children in what a `flat_map`'s function returned, some at a time."""
     if inspect.isawaitable(result):
         result = await result
@@ -323,7 +334,7 @@ async def _all_children(result: Any) -> list[Any]:
     async def take(some: list[Any]) -> None:
         children.extend(some)
 
-    await _each_run(result, take)
+    await _for_children(result, take)
     return children
 
 

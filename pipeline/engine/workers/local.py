@@ -1,0 +1,146 @@
+"""The executors that call plain functions in this process: inline, and in a pool of threads."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import sys
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from typing import Any
+
+from pipeline.data.chunk import Stopped
+from pipeline.definition.context import Eager
+from pipeline.engine.workers.calls import children_of, run_calls
+from pipeline.engine.workers.executor import WorkItem
+from pipeline.engine.workers.fused import FusedStages
+from pipeline.engine.workers.results import PartialResult, StageCall
+from runners import Queue, QueueClosed, ThreadRunner
+
+_THREAD_RESULT_SECONDS = 0.008
+"""Each result of a thread wakes two other threads. For shorter results, that costs a tenth of the work."""
+
+
+class InlineExecutor:
+    """Does the work in the thread that asks for the results, with no workers and nothing read ahead.
+
+    A plain stage with one worker uses it, and so does every stage of an `eager` run.
+    """
+
+    def __init__(self, stages: FusedStages, eager: Eager | None) -> None:
+        self.stages = stages
+        self._calls = stages.calls
+        if eager is not None and stages.is_async:
+            self._calls = [call._replace(function=_blocking(call, eager)) for call in stages.calls]
+
+    def work_size(self, seconds_per_item: float) -> int:
+        # The position of an unordered stage must suit a run with workers too, which starts with single items.
+        return sys.maxsize if self.stages.ordered else 1
+
+    def capacity(self, work_size: int) -> int:
+        return 0
+
+    def submit(self, work: WorkItem) -> Iterator[PartialResult]:
+        return run_calls(self._calls, work.chunk, work.skips, self.stages)
+
+    def resume(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def _blocking(call: StageCall, eager: Eager) -> Callable[..., Any]:
+    """A plain function that waits for the async function of `call`."""
+
+    async def outputs(item: Any, extra: dict[str, Any]) -> AsyncIterator[Any]:
+        result = call.function(item, **extra)
+        if inspect.isawaitable(result):
+            result = await result
+        if call.action != "flat_map":
+            yield result
+        elif isinstance(result, AsyncIterable):
+            async for child in result:
+                yield child
+        else:
+            for child in children_of(result):
+                yield child
+
+    def function(item: Any, **extra: Any) -> Any:
+        results: Iterator[Any] = eager.iterate(outputs(item, extra))
+        if call.action == "flat_map":
+            return results
+        (result,) = results
+        return result
+
+    return function
+
+
+class ThreadExecutor:
+    """A pool of threads that grows as work comes, up to `stages.workers`, and shrinks if that falls."""
+
+    work_seconds = 0.016
+    """How long a work item should take."""
+
+    def __init__(self, stages: FusedStages) -> None:
+        self.stages = stages
+        self._waiting: Queue[WorkItem] = Queue(sys.maxsize)
+        self._threads = 0
+        self._numbers = itertools.count(1)
+        self._resizing = threading.Lock()
+
+    def execute(self, work: WorkItem) -> Iterator[PartialResult]:
+        """Do `work`, in one of the pool's threads."""
+        return run_calls(self.stages.calls, work.chunk, work.skips, self.stages, _THREAD_RESULT_SECONDS)
+
+    def work_size(self, seconds_per_item: float) -> int:
+        return int(self.work_seconds / (seconds_per_item + 1e-9))
+
+    def capacity(self, work_size: int) -> int:
+        return self.stages.workers * work_size
+
+    def submit(self, work: WorkItem) -> Iterator[PartialResult]:
+        self._waiting.put_blocking(work)
+        if self._threads < self.stages.workers:
+            with self._resizing:
+                self._threads += 1
+            number = next(self._numbers)
+            name = f"pipectl {self.stages.calls[-1].name} worker {number}"
+            self.stages.shared.coordinator.start(ThreadRunner(self._serve, number, name=name))
+        return work.results
+
+    def resume(self) -> None:
+        """Threads do not pause for the budget: each waits for room in its own work item's queue."""
+
+    def close(self) -> None:
+        self._waiting.cancel()
+
+    def _is_spare(self) -> bool:
+        """Whether the calling thread must leave, now that there are to be fewer."""
+        with self._resizing:
+            spare = self._threads > self.stages.workers
+            self._threads -= spare
+        return spare
+
+    def _serve(self, number: int) -> None:
+        activity = self.stages.shared.lanes.current()
+        warm = False
+        with contextlib.suppress(Stopped, QueueClosed):
+            for work in self._waiting:
+                if not warm:
+                    self.stages.warming.add(number)
+                try:
+                    for result in self.execute(work):
+                        activity.work(None)
+                        work.results.put_blocking(work.report(result))
+                except Exception as error:
+                    work.fail(error)
+                if not warm:
+                    self.stages.warming.discard(number)
+                    warm = True
+                work.results.close()
+                activity.work(None)
+                work = result = None  # type: ignore[assignment]  # An idle worker holds no data.
+                if self._threads > self.stages.workers and self._is_spare():
+                    return
