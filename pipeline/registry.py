@@ -15,11 +15,11 @@ from runners.exports import export_lazily
 Category = Literal["source", "stage", "sink"]
 NodeType = TypeVar("NodeType", bound=type[Node])
 
-_BASES: dict[Category, type[Node]] = {"source": Source, "stage": Stage, "sink": Sink}
+BASES: dict[Category, type[Node]] = {"source": Source, "stage": Stage, "sink": Sink}
 _PACKAGES = {"source": ["sources"], "stage": ["stages", "device"], "sink": ["sinks"]}
-_kinds: dict[Category, dict[str, type[Node]]] = {category: {} for category in _BASES}
+_kinds: dict[Category, dict[str, type[Node]]] = {category: {} for category in BASES}
 _places: dict[tuple[Category, str], str] = {}
-_built_in: dict[Category, dict[str, str]] = {category: {} for category in _BASES}
+_built_in: dict[Category, dict[str, str]] = {category: {} for category in BASES}
 
 
 class _Kinds(Mapping[str, type[Node]]):
@@ -72,7 +72,7 @@ def register(node: NodeType) -> NodeType:
     """
     frame = sys._getframe(1)
     where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    categories = [name for name, base in _BASES.items() if isinstance(node, type) and issubclass(node, base)]
+    categories = [name for name, base in BASES.items() if isinstance(node, type) and issubclass(node, base)]
     if not categories or "kind" not in vars(node):
         raise DefinitionError(
             'register takes a class such as `class Mine(Stage, kind="mine")`, from Source, Stage or Sink',

@@ -23,11 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _loading() -> Iterator[None]:
-    """Modules make no garbage worth the collector's time, which would be a tenth of the time to start."""
+    """Pause the garbage collector while modules load. It would take a tenth of the time to start."""
     with contextlib.ExitStack() as afterwards:
         if gc.isenabled() and not gc.get_freeze_count():
             gc.disable()
-            # Thawed objects count as old, so the first collection does not go through them all either.
+            # Freezing and unfreezing makes the new objects old, so the first collection skips them too.
             for step in (gc.enable, gc.unfreeze, gc.freeze):
                 afterwards.callback(step)
         yield

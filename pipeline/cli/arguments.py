@@ -15,13 +15,12 @@ from pipeline.config.imports import put_on_path
 
 def add_pipeline(parser: argparse.ArgumentParser, what: str = "the pipeline's YAML file") -> None:
     parser.add_argument("file", metavar="FILE", help=what)
-    parser.add_argument(
-        "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as stages.train.args.lr=3e-4"
-    )
+    text = "change a value in the YAML, such as stages.train.args.lr=3e-4"
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help=text)
 
 
 def load_pipeline(arguments: argparse.Namespace, more: Iterable[str] = ()) -> Pipeline:
-    """Its modules are found beside the file, then among those installed, then in the working directory."""
+    """Load FILE. Modules are looked for beside it, among those installed, then in the working directory."""
     path = arguments.file
     if os.path.isdir(path):
         inside = os.path.join(path, "pipeline.yaml")

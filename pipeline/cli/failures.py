@@ -1,4 +1,4 @@
-"""An exception as one message, with a traceback only where it leads into the user's code."""
+"""Reports an exception as one message, with a traceback only if it leads into the user's code."""
 
 from __future__ import annotations
 
@@ -48,12 +48,12 @@ def report(error: BaseException) -> int:
     if len(others) > _OTHERS_SHOWN:
         say(f"and {len(others) - _OTHERS_SHOWN} more")
     if not isinstance(error, PipelineError | OSError) and not logger.isEnabledFor(logging.DEBUG):
-        say("pipectl did not expect this; -vv shows the whole traceback")
+        say("this error was unexpected; run again with -vv to see the whole traceback")
     return USAGE if isinstance(error, DefinitionError | UsageError) else FAILED
 
 
 def _reader_left(error: BaseException) -> bool:
-    """Whether `error` only says that standard output's reader has gone, and not some socket's."""
+    """Whether `error` is a broken pipe on standard output, as when `head` has read enough."""
     if isinstance(error, BrokenPipeError) or isinstance(error.__cause__, BrokenPipeError):
         with contextlib.suppress(OSError, ValueError):
             poll = select.poll()

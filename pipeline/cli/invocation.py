@@ -1,4 +1,4 @@
-"""A run folder's memory of the command that ran in it. It holds no secrets, nor variables' values."""
+"""Stores the command line of a run in its folder, for `replay`, without secrets or variables' values."""
 
 from __future__ import annotations
 
@@ -23,9 +23,13 @@ _Pieces = list[str | dict[str, str]]
 
 
 class Invocation(NamedTuple):
-    """`file` and the paths in `overrides` are relative to `directory`. The shard is one of the overrides.
+    """The command line of a run.
 
-    `withheld` are the keys of the overrides that were not stored, because their values may be secret.
+    Attributes:
+        directory: The working directory, which the paths below are relative to.
+        file: The pipeline's YAML file.
+        overrides: The `KEY=VALUE` arguments, with the shard as one of them.
+        withheld: The keys of the overrides that were not stored, because their values may be secret.
     """
 
     directory: str
@@ -81,13 +85,14 @@ class Invocation(NamedTuple):
 
 
 def _has_secret(override: str, redact: Redaction) -> bool:
-    """The pipeline lacks a value that a later override replaced, so the text is examined too."""
+    """Whether an override holds one of the pipeline's secrets, or looks like one that was replaced later."""
     key, _, value = override.partition("=")
     named = [(key.rpartition(".")[2], value.strip()), *_FLOW_ENTRY.findall(value)]
     return redact(value) != value or any(any(secrets_in(text, name)) for name, text in named)
 
 
 def _split(text: str, names: Mapping[str, str]) -> _Pieces:
+    """`text` in pieces, with the value of each variable in `names` replaced by the variable's name."""
     values = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
     pieces = re.split(f"({values})", text)
     return [{"variable": names[piece]} if i % 2 else piece for i, piece in enumerate(pieces) if piece]

@@ -1,4 +1,4 @@
-"""What goes to standard error: messages, log records and warnings, none of which can steer the terminal."""
+"""Prints messages, log records and warnings, with control characters escaped to protect the terminal."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ def printable(text: str, *, one_line: bool = False) -> str:
 
 
 def say(text: str) -> None:
-    """Tell the user. A standard error that has been closed is no reason to end a run."""
+    """Print a message to standard error. If that is closed, the run goes on without it."""
     with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(printable(text) + "\n")
 
 
 def show(text: str) -> None:
-    """Print a line for a person to standard output, whatever its encoding."""
+    """Print a line of a command's result to standard output, whatever its encoding."""
     encoding = sys.stdout.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 

@@ -66,7 +66,7 @@ def parser_for(name: str) -> argparse.ArgumentParser:
         "--verbose",
         action="count",
         default=0,
-        help="say more; twice for debug lines and whole tracebacks",
+        help="show more detail; -vv also shows debug lines and whole tracebacks",
     )
     parser.set_defaults(execute=command.execute)
     return parser

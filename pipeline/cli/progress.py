@@ -46,7 +46,8 @@ class Progress:
         return max(0.0, change) / max(self.now.seconds - self._seen[0].seconds, 1e-9)
 
     def headline(self) -> str:
-        total, speed = self.now.total, self._per_second(self.done - self._done(self._seen[0]))
+        total = self.now.total
+        speed = self._per_second(self.done - self._done(self._seen[0]))
         parts = [f"{self._unit} {self.done:,}" + (f" of {total:,}" if total else ""), wording.rate(speed)]
         parts.append(wording.duration(self.now.seconds))
         if total and speed and total > self.done:
@@ -69,7 +70,8 @@ class Progress:
 @contextlib.contextmanager
 def reporting(stats: Callable[[], RunStats], unit: str, *, prints: bool, verbose: bool) -> Iterator[None]:
     """Show progress until the block ends. A run that `prints` its rows gets lines, never a display."""
-    ended, progress = threading.Event(), Progress(unit)
+    ended = threading.Event()
+    progress = Progress(unit)
     progress.add(stats())
 
     def ticks() -> Iterator[Progress]:
@@ -93,6 +95,7 @@ def reporting(stats: Callable[[], RunStats], unit: str, *, prints: bool, verbose
 
 
 def _log(ticks: Iterator[Progress], longest: float) -> None:
+    """Print a line at doubling intervals, of at most `longest` seconds."""
     due = _FIRST_LINE
     for progress in ticks:
         if (seconds := progress.now.seconds) >= due:

@@ -13,7 +13,10 @@ _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 class Signals:
-    """`received` is the first signal. Outside `calling` there is nothing to save, so one exits at once."""
+    """Handles SIGINT and SIGTERM. `received` is the first signal, if one has come.
+
+    Outside a `calling` block there is nothing to save, so a signal ends the process at once.
+    """
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -56,6 +59,7 @@ class Signals:
 
 @contextlib.contextmanager
 def handling() -> Iterator[Signals]:
+    """Install the handlers until the block ends."""
     signals = Signals()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

@@ -1,4 +1,4 @@
-"""A pipeline made harmless, for the commands that read a few of its items."""
+"""Reads a few items of a pipeline without side effects, for `check`, `peek` and `gradcheck`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _harmless(stage: Stage) -> Stage | None:
 
 
 def first_items(pipe: Pipeline, count: int, signals: Signals) -> Generator[Any]:
-    """Raises `KeyboardInterrupt` if a signal cut the reading short."""
+    """The pipeline's first `count` items. Raises `KeyboardInterrupt` if a signal cut the reading short."""
     run = pipe.open(grace=_GRACE, stall=_STALL)
     try:
         with signals.calling(lambda _: run.cancel()), run:

@@ -1,4 +1,4 @@
-"""Figures and items as people read them."""
+"""Formats numbers, tables and items for people to read."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.cli.messages import printable
+from pipeline.cli.messages import printable, show
 from pipeline.data import trees
 from pipeline.engine.stats.meters import RunStats
 from pipeline.engine.stats.status import Status
@@ -46,12 +46,13 @@ def size(count: float) -> str:
 
 
 def standing(status: Status) -> str:
-    """Where a run in another process stands."""
-    stats, state, age = status.stats, status.state, duration(max(0.0, time.time() - status.updated))
+    """One line on the state and the progress of a run in another process."""
+    stats, state = status.stats, status.state
+    age = duration(max(0.0, time.time() - status.updated))
     opening = {
         "running": "running for",
         "killed": f"killed {age} ago, after",
-        "silent": f"no word from process {status.process} for {age}, after",
+        "silent": f"process {status.process} has not reported for {age}, after",
     }.get(state, f"{state} after")
     trains = any(stage.kind == "train" for stage in stats.stages.values())
     done = f"step {stats.steps:,}" if trains else f"item {stats.items:,}"
@@ -72,6 +73,11 @@ def columns(rows: Iterable[Sequence[str]], indent: str = "  ") -> list[str]:
     table = [[printable(cell, one_line=True) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
+
+
+def show_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    for line in columns(rows, indent):
+        show(line)
 
 
 def leaf_type(leaf: Any) -> str:

@@ -9,10 +9,10 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from pipeline.config.tree import Scalar, Tree, YamlMapping, is_null, shown
 from pipeline.definition.declaration import Declaration
-from pipeline.definition.nodes import Checkpointing, Node, Sink, Source, Stage, Tracing
+from pipeline.definition.nodes import Checkpointing, Node, Tracing
 from pipeline.definition.options import Role
 from pipeline.errors import DefinitionError, did_you_mean
-from pipeline.registry import Category, kinds
+from pipeline.registry import BASES, Category, kinds
 
 SECTIONS: dict[str, tuple[str, type[Declaration]]] = {
     "checkpoint": ("checkpointing", Checkpointing),
@@ -21,14 +21,19 @@ SECTIONS: dict[str, tuple[str, type[Declaration]]] = {
 """The top-level keys that hold a mapping of options, each with its field of `Definition` and its class."""
 
 SPARE_PREFIX = "x-"
-"""Top-level keys that start so are ignored, which makes them a home for anchors."""
+"""Top-level keys with this prefix are ignored, so that they can hold YAML anchors."""
 
-_CATEGORIES: dict[Category, type] = {"source": Source, "stage": Stage, "sink": Sink}
 _EXAMPLES = {"source": "{csv: train.csv}", "stage": "{batch: 64}", "sink": "{jsonl: out.jsonl}"}
 
 
 class Form(NamedTuple):
-    """One member of a union: a class or `Literal` or `Any`, its parameters, and what `Annotated` added."""
+    """One of the types that an option's annotation allows.
+
+    Attributes:
+        base: A class, `Literal` or `Any`.
+        parts: Its type parameters.
+        marks: What `Annotated` added to it.
+    """
 
     base: Any
     parts: tuple[Any, ...]
@@ -42,7 +47,7 @@ class Form(NamedTuple):
         """Whether the value is a source, a stage or a sink."""
         if Role.SOURCE in self.marks:
             return "source"
-        return next((name for name, base in _CATEGORIES.items() if self.is_a(base)), None)
+        return next((name for name, base in BASES.items() if self.is_a(base)), None)
 
     @property
     def imported(self) -> bool:
@@ -99,15 +104,15 @@ def identify(tree: Tree, category: Category) -> tuple[type[Node], YamlMapping]:
     raise _unknown(tree, category)
 
 
-def _unknown(table: YamlMapping, category: Category) -> DefinitionError:
+def _unknown(mapping: YamlMapping, category: Category) -> DefinitionError:
     from pipeline.sources.file_source import source_for
 
     known = kinds(category)
     options = {option for kind in known.values() for option in kind.options()}
-    name = next((name for name in table.entries if name not in options), None)
+    name = next((name for name in mapping.entries if name not in options), None)
     if name is None:
-        return table.origin.refuse(
-            f'"{next(iter(table.entries))}" is an option, but no key beside it names a kind of {category}, '
+        return mapping.origin.refuse(
+            f'"{next(iter(mapping.entries))}" is an option, but no key beside it names a kind of {category}, '
             f"as in {_EXAMPLES[category]}"
         )
     hint = did_you_mean(name, known)
@@ -117,4 +122,4 @@ def _unknown(table: YamlMapping, category: Category) -> DefinitionError:
         hint = f'put a space after "{kind}:"'
     elif category != "stage" and (source := source_for(name)) and source.kind in known:
         hint = f"name the format, as in {{{source.kind}: {name}}}"
-    return table.entries[name].key.origin.refuse(f'there is no {category} "{name}"; {hint}')
+    return mapping.entries[name].key.origin.refuse(f'there is no {category} "{name}"; {hint}')

@@ -40,18 +40,28 @@ _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
 
 
 def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pipeline:
-    """The pipeline that a YAML file declares, after `overrides` such as `"stages.train.args.lr=3e-4"`.
+    """Build the pipeline that a YAML file declares.
 
-    It imports the modules that the file names, and opens no data. A fault raises `DefinitionError`, with the
-    file and line.
+    It imports the modules that the file names, and opens no data. A mistake in the file raises
+    `DefinitionError`, with its line.
+
+    Args:
+        path: The YAML file. Paths and modules in it are looked for beside it.
+        overrides: Changes to make first, each written `KEY=VALUE` as on the command line.
+
+    Example:
+        import pipeline
+
+        pipeline.load("pipeline.yaml", ["epochs=3", "stages.train.args.lr=3e-4"]).run_sync()
     """
     return build(parse_file(path), [overrides] if isinstance(overrides, str) else list(overrides))
 
 
 def build(tree: Tree, overrides: Sequence[str]) -> Pipeline:
+    """The pipeline that a parsed document declares, after `overrides`."""
     if not isinstance(tree, YamlMapping):
         raise tree.origin.refuse(f'a pipeline is a mapping with "source" and "stages", not {shown(tree)}')
-    builder = Builder(tree.origin.folder)
+    builder = _Builder(tree.origin.folder)
     try:
         # Plugins come first, since the other overrides may address their stages.
         early = [override for override in overrides if override.startswith("plugins")]
@@ -73,7 +83,7 @@ def _listed(entry: YamlEntry | None) -> Sequence[Tree]:
     return entry.value.items if isinstance(entry.value, YamlList) else [entry.value]
 
 
-def _import_plugins(builder: Builder, tree: Tree) -> None:
+def _import_plugins(builder: _Builder, tree: Tree) -> None:
     assert isinstance(tree, YamlMapping)
     for plugin in _listed(tree.entries.get("plugins")):
         if not isinstance(plugin, Scalar):
@@ -81,14 +91,14 @@ def _import_plugins(builder: Builder, tree: Tree) -> None:
         import_module(builder.variables.fill(plugin).text, builder.folder, plugin.origin)
 
 
-def _pipeline(builder: Builder, table: YamlMapping) -> Pipeline:
-    own, entries = ["plugins", "sink", *SECTIONS], table.entries
+def _pipeline(builder: _Builder, mapping: YamlMapping) -> Pipeline:
+    own, entries = ["plugins", "sink", *SECTIONS], mapping.entries
     rest = {
         name: entry
         for name, entry in entries.items()
         if name not in own and not name.startswith(SPARE_PREFIX)
     }
-    arguments = builder.options(Pipeline, rest, table.origin, own)
+    arguments = builder.options(Pipeline, rest, mapping.origin, own)
     sinks = [builder.value(sink, Sink) for sink in _listed(entries.get("sink"))]
     stages = arguments.get("stages", [])
     if sinks and isinstance(stages, list):
@@ -99,18 +109,22 @@ def _pipeline(builder: Builder, table: YamlMapping) -> Pipeline:
     return Pipeline(**arguments, variables=builder.variables.used)
 
 
-class Builder:
-    """Modules are looked for in `folder` first. A value of the wrong type is left to its declaration."""
+class _Builder:
+    """Turns trees into declarations, and looks for their modules in `folder` first.
+
+    It does not check types: a value of the wrong type is passed on, for its declaration to refuse.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.variables = Variables()
 
     def node(self, tree: Tree, category: Category) -> Node:
+        """A source, stage or sink. The key that names its kind may hold its first option."""
         filled = self.variables.fill(tree) if isinstance(tree, Scalar) else tree
-        declaration, table = identify(filled, category)
+        declaration, mapping = identify(filled, category)
         kind, first = declaration.kind, first_option(declaration)
-        entries = dict(table.entries)
+        entries = dict(mapping.entries)
         key, held = entries.pop(kind)
         given = not is_null(held)
         if isinstance(held, YamlMapping) and not (first and _takes_mapping(declaration, first)):
@@ -170,7 +184,7 @@ class Builder:
         return arguments
 
     def value(self, tree: Tree, annotation: Any, origin: Origin | None = None) -> Any:
-        """`origin` is that of the key, which a mapping on the lines below it goes by."""
+        """An option's value. Errors in a nested mapping name `origin`, the line of the key above it."""
         choices, origin = forms(annotation), origin or tree.origin
         if is_null(tree) and any(form.base is type(None) for form in choices):
             return None
@@ -200,6 +214,7 @@ class Builder:
         return Pipeline(source, where=source.where)
 
     def _scalar(self, scalar: Scalar, choices: list[Form]) -> Any:
+        """A scalar as the option wants it: a number, text, a path or an imported object."""
         value, bases = meaning(scalar), [form.base for form in choices]
         if isinstance(value, float) and int in bases and value.is_integer() and "e" in scalar.text.lower():
             return int(value)

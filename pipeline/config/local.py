@@ -1,6 +1,6 @@
-"""A private package for each folder that holds a YAML file, so that its modules clash with no others.
+"""Imports the modules beside a YAML file as a private package, so that their names clash with no others.
 
-The package's name spells the folder. A worker process that unpickles one of its functions therefore imports
+The package's name encodes the folder. A worker process that unpickles one of its functions therefore imports
 this module first, and can then find the function's module from the name alone.
 """
 

@@ -1,4 +1,4 @@
-"""`KEY=VALUE`: a change to a tree, made before anything in it is checked."""
+"""Applies a `KEY=VALUE` override to a YAML tree, before anything in the tree is checked."""
 
 from __future__ import annotations
 
@@ -91,10 +91,10 @@ def _names(tree: YamlList, category: Category | None) -> list[str]:
 
 
 def _default_name(tree: Tree, category: Category) -> str:
-    declaration, table = identify(tree, category)
+    declaration, mapping = identify(tree, category)
     first = first_option(declaration)
     if issubclass(declaration, ItemStage) and first and forms(declaration.options()[first][0])[0].imported:
-        reference = _text(table, declaration.kind) or _text(table, first)
+        reference = _text(mapping, declaration.kind) or _text(mapping, first)
         if reference:
             return re.split("[:.]", reference)[-1]
     return declaration.kind

@@ -123,6 +123,8 @@ def _syntax_error(error: MarkedYAMLError, text: str, origin: Callable[[int], Ori
 
 
 class _Converter:
+    """Turns ruamel's nodes into a tree, and limits how far aliases may expand it."""
+
     def __init__(self, text: str, origin: Callable[[int], Origin]) -> None:
         self._text = text
         self._origin = origin
@@ -142,18 +144,18 @@ class _Converter:
             return tree
         before, self._count = self._count, self._count + 1
         self._open.add(id(node))
-        tree = self._fresh(node, origin)
+        tree = self._new_tree(node, origin)
         self._open.remove(id(node))
         self._done[id(node)] = tree, self._count - before
         return tree
 
-    def _fresh(self, node: Any, origin: Origin) -> Tree:
+    def _new_tree(self, node: Any, origin: Origin) -> Tree:
         tagged = _TAGGED.match(self._text, node.start_mark.index) is not None
         tag = str(node.tag).removeprefix(_TAG) if tagged else None
         if tag not in (None, "str", "int", "float", "bool", "null", "seq", "map"):
             raise origin.refuse(f'the tag "{tag}" is not supported; name a Python object as module:name')
         if isinstance(node, MappingNode):
-            return self._table(node, origin)
+            return self._mapping(node, origin)
         if not isinstance(node, ScalarNode):
             return YamlList(tuple(map(self.convert, node.value)), origin)
         plain = not node.style if tag is None else tag != "str"
@@ -164,7 +166,7 @@ class _Converter:
         whole = tag == "float" and node.value.lstrip("+-").isdigit()
         return Scalar(f"{node.value}.0" if whole else node.value, plain, origin)
 
-    def _table(self, node: Any, origin: Origin) -> YamlMapping:
+    def _mapping(self, node: Any, origin: Origin) -> YamlMapping:
         entries: dict[str, YamlEntry] = {}
         for key_node, value_node in node.value:
             key, value = self.convert(key_node), self.convert(value_node)
@@ -178,8 +180,10 @@ class _Converter:
             entries[key.text] = YamlEntry(key, value)
         if "<<" in entries and entries["<<"].key.plain:
             key, merged = entries.pop("<<")
-            for table in merged.items if isinstance(merged, YamlList) else [merged]:
-                if not isinstance(table, YamlMapping):
+            for mapping in merged.items if isinstance(merged, YamlList) else [merged]:
+                if not isinstance(mapping, YamlMapping):
                     raise key.origin.refuse("<< takes a mapping or a list of them, such as *defaults")
-                entries.update({name: entry for name, entry in table.entries.items() if name not in entries})
+                entries.update(
+                    {name: entry for name, entry in mapping.entries.items() if name not in entries}
+                )
         return YamlMapping(entries, origin)

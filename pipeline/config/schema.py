@@ -11,15 +11,14 @@ from pipeline.config.forms import SECTIONS, SPARE_PREFIX, Form, first_option, fo
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.docstrings import Docstring
 from pipeline.definition.nodes import Definition, Sink
-from pipeline.definition.options import AtLeast, Role
+from pipeline.definition.options import DURATION, AtLeast, Role
 from pipeline.registry import Category, kinds
 
-Schema = dict[str, Any]
+JsonSchema = dict[str, Any]
 _TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
-_DURATION = r"^\s*(\d+\.?\d*|\.\d+)\s*(ms|s|sec|m|min|h|d)\s*$"
 
 
-def json_schema() -> Schema:
+def json_schema() -> JsonSchema:
     """The schema (draft 7) of a pipeline file, with every kind that is registered or installed."""
     top = _mapping(Pipeline)
     top["properties"] |= {
@@ -40,13 +39,13 @@ def json_schema() -> Schema:
     }
 
 
-def _category(category: Category) -> Schema:
+def _category(category: Category) -> JsonSchema:
     nodes = {kind: _node(node) for kind, node in sorted(kinds(category, plugins=True).items())}
     bare = [kind for kind, node in kinds(category).items() if not _mapping(node)["required"]]
     return _either([*nodes.values(), *([{"enum": sorted(bare)}] if bare else [])])
 
 
-def _node(declaration: type[Declaration]) -> Schema:
+def _node(declaration: type[Declaration]) -> JsonSchema:
     schema, kind, first = _mapping(declaration), declaration.kind, first_option(declaration)
     held = schema["properties"][first] if first else {"type": "object", "maxProperties": 0}
     schema["properties"][kind] = {"anyOf": [held, {"type": "null"}], "description": schema["description"]}
@@ -55,7 +54,7 @@ def _node(declaration: type[Declaration]) -> Schema:
     return {**schema, "title": kind, "required": [kind, *(n for n in schema["required"] if n != first)]}
 
 
-def _mapping(declaration: type[Declaration]) -> Schema:
+def _mapping(declaration: type[Declaration]) -> JsonSchema:
     properties, required = {}, []
     for name, (annotation, default, _) in declaration.options().items():
         properties[name] = _value(annotation)
@@ -72,7 +71,7 @@ def _mapping(declaration: type[Declaration]) -> Schema:
     }
 
 
-def _value(annotation: Any) -> Schema:
+def _value(annotation: Any) -> JsonSchema:
     choices = [_form(form) for form in forms(annotation)]
     if any(
         choice.get("type") in ("integer", "number", "boolean") or choice.keys() & {"enum", "pattern"}
@@ -82,7 +81,7 @@ def _value(annotation: Any) -> Schema:
     return _either(choices)
 
 
-def _form(form: Form) -> Schema:
+def _form(form: Form) -> JsonSchema:
     if form.category is not None:
         return _reference(form.category)
     if form.is_a(Definition):
@@ -104,7 +103,7 @@ def _form(form: Form) -> Schema:
     if form.mapped:
         return {"type": "object", "additionalProperties": _value(form.parts[1] if form.parts else Any)}
     if form.base is str and Role.DURATION in form.marks:
-        return {"type": "string", "pattern": _DURATION}
+        return {"type": "string", "pattern": f"^{DURATION.pattern}$"}
     if form.base is float and Role.DURATION in form.marks:
         return {"type": "number", "exclusiveMinimum": 0}
     if form.base in _TYPES:
@@ -115,10 +114,10 @@ def _form(form: Form) -> Schema:
     return {"type": "string", "pattern": "^.+:.+$"} if form.imported and form.base is not Any else {}
 
 
-def _reference(name: str) -> Schema:
+def _reference(name: str) -> JsonSchema:
     return {"$ref": f"#/definitions/{name}"}
 
 
-def _either(choices: list[Schema]) -> Schema:
+def _either(choices: list[JsonSchema]) -> JsonSchema:
     distinct = [choice for i, choice in enumerate(choices) if choice not in choices[:i]]
     return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}

@@ -29,7 +29,7 @@ _WORDS: dict[str, Value] = {
 
 
 class Origin(NamedTuple):
-    """`where` is for messages. Relative paths start from `folder`."""
+    """Where a value was written: `where` for messages, and the `folder` that its paths are relative to."""
 
     where: str
     folder: str
@@ -90,7 +90,7 @@ def pinpoint(error: DefinitionError) -> None:
 
 
 def meaning(scalar: Scalar) -> Value:
-    """`no` is text, `010` is ten and `1e-3` is a number. Beyond YAML 1.2, so is `10_000`."""
+    """A scalar's value by YAML 1.2, in which `no` is text and `010` is ten. `10_000` is a number too."""
     text = scalar.text
     if not scalar.plain or len(text) > _LONGEST_NUMBER:
         return text
@@ -110,7 +110,10 @@ class Variables:
         self.used: dict[str, str] = {}
 
     def fill(self, scalar: Scalar) -> Scalar:
-        """Only an unquoted value that is one variable stays plain. What is filled in is left as it is."""
+        """`scalar` with its variables filled in. Their values are not searched for more variables.
+
+        The result can be a number or a boolean only if the scalar is one variable, without quotes.
+        """
         if "${" not in scalar.text:
             return scalar
 

@@ -62,7 +62,7 @@ Duration: TypeAlias = Annotated[float | str, Role.DURATION]
 MaxErrors: TypeAlias = Annotated[Count | Literal["unlimited"], Role.TUNING]
 Args: TypeAlias = Mapping[str, Any] | None
 
-_DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|sec|m|min|h|d)\s*")
+DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|sec|m|min|h|d)\s*")
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
 
@@ -73,7 +73,7 @@ class _Mismatch(Exception):
 
 def seconds(duration: float | str) -> float:
     """The seconds in a number of seconds, or in text such as `5m`. Raises `ValueError`."""
-    match = _DURATION.fullmatch(duration) if isinstance(duration, str) else None
+    match = DURATION.fullmatch(duration) if isinstance(duration, str) else None
     if match:
         duration = float(match[1]) * _SECONDS[match[2]]
     if isinstance(duration, str) or not 0 < duration < math.inf:

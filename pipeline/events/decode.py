@@ -85,7 +85,16 @@ _PARSER = MessageParser(
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
-    """`counts[i]` values lie between `edges[i]` and `edges[i + 1]`. With no values, both are empty."""
+    """The value of a histogram event. If it counted no values, both fields are empty.
+
+    Attributes:
+        edges: The limits of the buckets, in rising order.
+        counts: How many values lie between `edges[i]` and `edges[i + 1]`.
+
+    Example:
+        for event in read_events("logs/", kinds="histogram"):
+            print(event.value.edges, event.value.counts)
+    """
 
     edges: tuple[float, ...]
     counts: tuple[float, ...]
@@ -93,10 +102,20 @@ class Histogram:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One logged value. `run` is its file's folder, relative to the one being read.
+    """One logged value.
 
-    By `kind`, `value` is a float (scalar), a `Histogram`, a file's bytes (image, audio), a str (text), a
-    numpy array (tensor), a serialized graph, or "start", "stop" or "checkpoint" (mark).
+    Attributes:
+        tag: The name that it was logged under.
+        step: The step that it was logged at.
+        wall_time: When it was logged, in seconds since 1970.
+        value: It depends on `kind`: a float for "scalar", a `Histogram` for "histogram", a file's bytes for
+            "image" and "audio", a string for "text", a NumPy array for "tensor", a serialized graph for
+            "graph", and "start", "stop" or "checkpoint" for "mark".
+        kind: What sort of value it is. A video is an "image".
+        run: The folder of its file, relative to the one being read.
+
+    Example:
+        losses = {event.step: event.value for event in read_events("logs/", tags="train/loss")}
     """
 
     tag: str

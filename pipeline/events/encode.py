@@ -1,4 +1,7 @@
-"""Builds TensorBoard's `Event` messages. The field numbers are those of its event.proto and summary.proto."""
+"""Encodes TensorBoard's `Event` messages. The field numbers are those of event.proto and summary.proto.
+
+They are encoded by hand for speed; see `formats/protowire.py`.
+"""
 
 from __future__ import annotations
 

@@ -4,4 +4,7 @@ from pipeline.errors import PipelineError
 
 
 class EventLogError(PipelineError):
-    """The log is closed or missing, or its disk stopped answering, or failed with `__cause__`."""
+    """An event log is closed or missing, or its disk failed or stopped answering.
+
+    If the disk failed, `__cause__` is the system's error.
+    """

@@ -66,7 +66,7 @@ def jaxpr_nodes(jaxpr: Any) -> list[GraphNode]:
 
 
 class _Drawing:
-    """Nodes so far. A value is stood for by the name of the node that made it, or None for a literal."""
+    """The nodes of a jaxpr so far. A value is known by its node's name, or is None if it is a literal."""
 
     def __init__(self) -> None:
         self.nodes: list[GraphNode] = []

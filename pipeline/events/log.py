@@ -35,16 +35,25 @@ class _NullLog:
 
 
 class EventLog:
-    """Writes a TensorBoard log into a new file in `folder`, or with `None`, discards what it is given.
+    """Writes a TensorBoard log. Use it in a `with` or `async with` block, or call `close`.
 
-    Any thread may log. A call never waits for the disk or a device: it copies its arrays, so the caller may
-    then change or donate them, and they are on disk within `flush_every` seconds. At most `max_items` events,
-    holding `max_bytes`, wait at a time; further ones are counted in `dropped`. A fault of the disk does not
-    stop the caller: it is warned of once, and raised as `EventLogError` from `flush` and `close`, which
-    also give up when nothing could be written for `timeout` seconds.
+    Any thread may log, and a call never waits for the disk or a device. It copies its NumPy or JAX arrays, so
+    the caller may then change or donate them. A failure of the disk does not stop the caller: it gives one
+    warning, and `flush` and `close` raise `EventLogError`.
 
-    `start_step` is the first step that this log will write, by default that of its first event. What the
-    folder's earlier files hold at or past that step is replaced.
+    Args:
+        folder: A local folder, in which the log makes one new file. With `None`, everything is discarded.
+        start_step: The first step that this log will write, by default that of its first event. It replaces
+            what the folder's earlier files hold at or past that step.
+        flush_every: The most seconds that an event waits before it is written.
+        max_items: The most events that may wait. Further ones are dropped, and counted in `dropped`.
+        max_bytes: The most bytes of arrays and text that may wait. One larger event is let in alone.
+        timeout: How many seconds `flush` and `close` wait while nothing gets written, before they give up.
+
+    Example:
+        with EventLog("logs/") as log:
+            for step in range(100):
+                log.scalar("train/loss", 1 / (step + 1), step)
     """
 
     def __init__(
@@ -82,7 +91,13 @@ class EventLog:
         return self._writer.dropped
 
     def scalar(self, tag: str, value: Any, step: Any) -> None:
-        """Logs a number, or an array of one. It is stored as a 32-bit float."""
+        """Log a number. It is stored as a 32-bit float.
+
+        Args:
+            tag: The name to show it under. A "/" groups tags, as in "train/loss".
+            value: A number, or an array of one.
+            step: The step, as an integer or an array of one.
+        """
         if (
             type(value) in _PLAIN_NUMBERS
             and type(step) is int
@@ -92,45 +107,81 @@ class EventLog:
             self._writer.put((time(), step, 0, None, tag, float(value)))
             return
         what = _describe("scalar", tag)
-        array = as_array(value, what)
+        array = _as_array(value, what)
         if array.size != 1:
             raise ValueError(f"{what} has shape {array.shape}; reduce it to one number, or log a histogram")
-        self._put(what, step, 0, encode.scalar, tag, snapshot(array))
+        self._put(what, step, 0, encode.scalar, tag, _snapshot(array))
 
     def histogram(self, tag: str, values: Any, step: Any, *, bins: int = 30) -> None:
-        """Logs how an array's finite values fall into `bins` buckets of equal width."""
+        """Log how an array's values are distributed.
+
+        Args:
+            tag: The name to show it under. A "/" groups tags, as in "train/loss".
+            values: An array of any shape. NaN and infinities are left out.
+            step: The step, as an integer or an array of one.
+            bins: The number of buckets, which are of equal width.
+        """
         what = _describe("histogram", tag)
         if operator.index(bins) < 1:
             raise ValueError(f"{what} needs at least one bin, not {bins}")
-        array = as_array(values, what)
-        self._put(what, step, array.nbytes, partial(encode.histogram, bins=bins), tag, snapshot(array))
+        array = _as_array(values, what)
+        self._put(what, step, array.nbytes, partial(encode.histogram, bins=bins), tag, _snapshot(array))
 
     def image(self, tag: str, pixels: Any, step: Any) -> None:
-        """Logs a (height, width[, channels]) array as a PNG. Integers span 0 to 255, floats 0 to 1."""
+        """Log an image as a PNG.
+
+        Args:
+            tag: The name to show it under. A "/" groups tags, as in "train/loss".
+            pixels: An array of shape (height, width), or (height, width, channels) with 1, 3 or 4 channels.
+                Integers run from 0 to 255 and floats from 0 to 1, and values outside are clipped.
+            step: The step, as an integer or an array of one.
+        """
         what = _describe("image", tag)
-        array = as_array(pixels, what)
+        array = _as_array(pixels, what)
         pictures.check_shape(array.shape, 3, what)
-        self._put(what, step, array.nbytes, encode.image, tag, snapshot(array))
+        self._put(what, step, array.nbytes, encode.image, tag, _snapshot(array))
 
     def video(self, tag: str, frames: Any, step: Any, *, fps: float = 10) -> None:
-        """Logs a (frames, height, width[, channels]) array as an animated GIF. Needs the extra `images`."""
+        """Log a series of images as an animated GIF. It needs the extra `images`.
+
+        Args:
+            tag: The name to show it under. A "/" groups tags, as in "train/loss".
+            frames: Images as for `image`, stacked on a first axis. Transparency is left out.
+            step: The step, as an integer or an array of one.
+            fps: Frames a second. It plays at no more than 50.
+        """
         what = _describe("video", tag)
         if not fps >= 0.01:
             raise ValueError(f"{what} needs fps of at least 0.01, not {fps!r}")
-        array = as_array(frames, what)
+        array = _as_array(frames, what)
         pictures.check_shape(array.shape, 4, what)
         pictures.require_gif(what)
-        self._put(what, step, array.nbytes, partial(encode.video, fps=fps), tag, snapshot(array))
+        self._put(what, step, array.nbytes, partial(encode.video, fps=fps), tag, _snapshot(array))
 
     def text(self, tag: str, text: str, step: Any) -> None:
-        """Logs a string, which TensorBoard shows as Markdown."""
+        """Log a string.
+
+        Args:
+            tag: The name to show it under. A "/" groups tags, as in "train/loss".
+            text: The string, which TensorBoard shows as Markdown.
+            step: The step, as an integer or an array of one.
+        """
         what = _describe("text", tag)
         if not isinstance(text, str):
             raise TypeError(f"{what} must be a str, not {type(text).__name__}")
         self._put(what, step, text.__sizeof__(), encode.text, tag, text)
 
     def graph(self, nodes: Iterable[Sequence[Any]], *, name: str | None = None) -> None:
-        """Logs `(name, op, inputs[, detail])` nodes as the run's graph or, with `name`, as one beside it."""
+        """Log a graph for TensorBoard's Graphs tab.
+
+        Args:
+            nodes: Each is `(name, op, inputs)` or `(name, op, inputs, detail)`, where `inputs` are other
+                nodes' names. A "/" in a name puts the node in a group.
+            name: Log it under this tag, beside the main graph. Without a name it is the main graph.
+
+        Example:
+            log.graph([("read", "csv", []), ("batch", "batch", ["read"])])
+        """
         if name is not None:
             _describe("graph", name)
         checked = checked_nodes(nodes)
@@ -138,18 +189,23 @@ class EventLog:
         self._writer.put((time(), None, size, encode.graph, name, checked))
 
     def mark(self, kind: Literal["stop", "checkpoint"], step: Any) -> None:
-        """Records that the run stopped, or saved a checkpoint, at `step`. The log marks its own start."""
+        """Record that the run stopped or saved a checkpoint. The log marks its own start.
+
+        Args:
+            kind: "stop" or "checkpoint".
+            step: The step, as an integer or an array of one.
+        """
         kinds = ("stop", "checkpoint")
         if kind not in kinds:
             raise ValueError(f'unknown mark "{kind}"; {did_you_mean(kind, kinds)}')
         self._put(f'the mark "{kind}"', step, 0, lambda kind, _: encode.mark(kind), kind, None)
 
     def flush(self) -> None:
-        """Blocks until everything logged so far would survive the death of this process."""
+        """Wait until everything logged so far would survive this process being killed."""
         self._writer.flush()
 
     def close(self) -> None:
-        """Flushes and ends the log's thread. Logging afterwards is an error; closing again is harmless."""
+        """Flush, and end the log's thread. Logging afterwards is an error, but closing again is not."""
         self._writer.close()
 
     async def aflush(self) -> None:
@@ -201,13 +257,13 @@ def _describe(kind: str, tag: object) -> str:
 def _step(step: Any, what: str) -> Any:
     """The step as an int or, if it is on a device, as a copy that the writer will wait for."""
     if hasattr(step, "dtype"):
-        array = as_array(step, f"the step of {what}")
+        array = _as_array(step, f"the step of {what}")
         if not isinstance(array, np.ndarray):
             if array.shape or array.dtype.kind not in "iu":
                 raise TypeError(
                     f"the step of {what} must be an integer, not {array.dtype}{list(array.shape)}"
                 )
-            return snapshot(array)
+            return _snapshot(array)
     return _host_step(step, what)
 
 
@@ -221,7 +277,7 @@ def _host_step(step: Any, what: str) -> int:
     return number
 
 
-def as_array(value: Any, what: str) -> Any:
+def _as_array(value: Any, what: str) -> Any:
     """`value` as an array of real numbers whose shape can be checked; a JAX array stays on its device."""
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(value, jax.Array):
@@ -243,8 +299,8 @@ def as_array(value: Any, what: str) -> Any:
     return array
 
 
-def snapshot(array: Any) -> Any:
-    """A copy of what `as_array` returned. A device makes its copy in its own time, and is not waited for."""
+def _snapshot(array: Any) -> Any:
+    """A private copy of what `_as_array` returned. It does not wait for a device to make the copy."""
     if isinstance(array, np.ndarray):
         return array.copy()
     jax = sys.modules["jax"]

@@ -35,10 +35,19 @@ class _FilePosition:
 
 
 class EventReader:
-    """Reads the log at a path or fsspec URL: one file, or a folder with event files at any depth.
+    """Reads a TensorBoard log, and remembers its place, so that it can follow one that is still growing.
 
-    Each event is given once, in the order written, run by run. Steps that a resume has replaced are left out.
-    `tags` are names or shell patterns. `kinds` defaults to all but "graph" and "mark"; "all" includes those.
+    Each event is given once, run by run, in the order written. Steps that a resume has replaced are left out.
+
+    Args:
+        path: One event file, a folder with event files at any depth, or an fsspec URL.
+        tags: The tags to read, as names or shell patterns. By default, all.
+        kinds: The kinds of `Event` to read. By default, all but "graph" and "mark"; "all" includes those.
+
+    Example:
+        reader = EventReader("logs/", kinds="scalar")
+        for event in reader.follow():
+            print(event.tag, event.step, event.value)
     """
 
     def __init__(
@@ -48,7 +57,7 @@ class EventReader:
         tags: str | Iterable[str] | None = None,
         kinds: str | Iterable[str] | None = None,
     ) -> None:
-        self._location = Location(path)
+        self._location = _LogLocation(path)
         self._tags = None if tags is None else [tags] if isinstance(tags, str) else list(tags)
         self._kinds = _chosen_kinds(kinds)
         self._cursors: defaultdict[str, _FilePosition] = defaultdict(_FilePosition)
@@ -63,21 +72,22 @@ class EventReader:
         return list(self._cut.values())
 
     def read(self) -> Iterator[Event]:
-        """The events not yet given. Finding no event file at all is an `EventLogError`.
+        """The events that it has not given yet. Finding no event file at all is an `EventLogError`.
 
-        Corruption raises `DataError` after every event that could still be read; further damage is in its
-        `others`. A cut tail is no error: a later call gives that record once it is whole.
+        Corruption raises `DataError` after all the events that could still be read, with any further damage
+        in its `others`. A file that ends in mid-record is no error: that record is given once it is whole.
         """
-        files = self._location.listing()
-        if not files:
-            raise self._location.missing()
-        yield from self._read(files)
+        yield from self._read(self._location.existing())
 
     def follow(self, *, every: float = 0.5, stop: threading.Event | None = None) -> Iterator[Event]:
-        """Like `read`, but waits for new events and files, looking `every` so many seconds.
+        """Like `read`, but waits for new events and new files.
 
-        It ends once `stop` is set and all that was written before then has been given. A resume cannot take
-        back events already given: those that it replaces are at or past the step of its "start" mark.
+        A resume cannot take back events that were already given. To drop those, also read the marks, and
+        discard what you hold at or past the step of each "start".
+
+        Args:
+            every: The seconds between two looks at the files.
+            stop: Once this is set, it gives what has been written so far, and ends.
         """
         stop = stop or threading.Event()
         while True:
@@ -87,7 +97,7 @@ class EventReader:
                 return
             stop.wait(every)
 
-    def _read(self, files: list[LogFile]) -> Iterator[Event]:
+    def _read(self, files: list[_LogFile]) -> Iterator[Event]:
         while self._ready:
             yield self._ready.popleft()
         for _, group in itertools.groupby(files, key=lambda file: file.run):
@@ -113,7 +123,7 @@ class EventReader:
             first.others.extend(others)
             raise first
 
-    def _has_more(self, file: LogFile) -> bool:
+    def _has_more(self, file: _LogFile) -> bool:
         cursor = self._cursors[file.path]
         if not cursor.unreadable and file.size is not None and file.size < cursor.offset:
             cursor.unreadable = True
@@ -121,7 +131,7 @@ class EventReader:
             self._damage.append(DataError(problem, key=file.path))
         return not cursor.unreadable and file.size != cursor.offset
 
-    def _starts(self, file: LogFile) -> Iterator[tuple[int, int]]:
+    def _starts(self, file: _LogFile) -> Iterator[tuple[int, int]]:
         """The end offset and step of each start mark ahead. Faults are left for `_records` to report."""
         offset = self._cursors[file.path].offset
         with self._location.open(file, offset, _BLOCK_SIZE) as stream:
@@ -135,7 +145,7 @@ class EventReader:
                     if step is not None:
                         yield records.offset, step
 
-    def _records(self, file: LogFile) -> Iterator[tuple[int, list[Event]]]:
+    def _records(self, file: _LogFile) -> Iterator[tuple[int, list[Event]]]:
         """The end offset and the events of each record ahead, moving the file's cursor past it."""
         cursor = self._cursors[file.path]
         self._cut.pop(file.path, None)
@@ -170,21 +180,36 @@ def read_events(
     tags: str | Iterable[str] | None = None,
     kinds: str | Iterable[str] | None = None,
 ) -> Iterator[Event]:
-    """One `Event` for each value in a TensorBoard log, whoever wrote it: a single `EventReader.read`."""
+    """Read each value in a TensorBoard log as an `Event`. The log may also be TensorFlow's or PyTorch's.
+
+    It is one call of `EventReader.read`.
+
+    Args:
+        path: One event file, a folder with event files at any depth, or an fsspec URL.
+        tags: The tags to read, as names or shell patterns. By default, all.
+        kinds: The kinds of `Event` to read. By default, all but "graph" and "mark"; "all" includes those.
+
+    Example:
+        for event in read_events("logs/", tags="train/*"):
+            print(event.tag, event.step, event.value)
+    """
     return EventReader(path, tags=tags, kinds=kinds).read()
 
 
 def first_event_time(path: str | os.PathLike[str]) -> float | None:
-    """When the log began, in seconds since 1970, or None before its first whole record.
+    """When a log began, in seconds since 1970, or `None` if it has no whole record yet.
 
-    Only the start of each run's first file is read.
+    It reads only the start of each run's first file.
+
+    Args:
+        path: One event file, a folder with event files at any depth, or an fsspec URL.
+
+    Example:
+        started = first_event_time("logs/")
     """
-    location = Location(path)
-    files = location.listing()
-    if not files:
-        raise location.missing()
+    location = _LogLocation(path)
     times: dict[str, float] = {}
-    for file in files:
+    for file in location.existing():
         if file.run in times:
             continue
         with location.open(file, 0, _FIRST_BLOCK_SIZE) as stream, contextlib.suppress(StopIteration):
@@ -219,13 +244,13 @@ def _chosen_kinds(kinds: str | Iterable[str] | None) -> set[str]:
     return set(_KINDS) if "all" in chosen else chosen
 
 
-class LogFile(NamedTuple):
+class _LogFile(NamedTuple):
     run: str
     path: str
     size: int | None
 
 
-class Location:
+class _LogLocation:
     """One event file, or a folder with event files at any depth."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -240,21 +265,21 @@ class Location:
         except (ImportError, ValueError) as error:
             raise EventLogError(f"cannot read {self.name}: {error}") from error
 
-    def listing(self) -> list[LogFile]:
+    def listing(self) -> list[_LogFile]:
         """The files as they are now, by run and then in the order in which they were written."""
         files, root = self._files, self._root.rstrip("/") or "/"
         try:
             files.invalidate_cache()
             # A web server calls a folder's index page a file, so the name decides where it can.
             if ("tfevents" in posixpath.basename(root) or not files.isdir(root)) and files.isfile(root):
-                return [LogFile(".", root, None)]
+                return [_LogFile(".", root, None)]
             found = files.find(root, detail=True)
         except FileNotFoundError:
             return []
         except OSError as error:
             raise EventLogError(f"cannot list {self.name}: {error}") from error
         return sorted(
-            LogFile(
+            _LogFile(
                 posixpath.dirname(path).removeprefix(root).strip("/") or ".",
                 path,
                 None if details.get("islink") else details.get("size"),
@@ -263,13 +288,16 @@ class Location:
             if "tfevents" in posixpath.basename(path)
         )
 
-    def missing(self) -> EventLogError:
+    def existing(self) -> list[_LogFile]:
+        """`listing`, but finding no file is an error."""
+        if files := self.listing():
+            return files
         if self._files.exists(self._root):
-            return EventLogError(f'{self.name} holds no event files (files with "tfevents" in their names)')
-        return EventLogError(f"{self.name} does not exist")
+            raise EventLogError(f'{self.name} holds no event files (files with "tfevents" in their names)')
+        raise EventLogError(f"{self.name} does not exist")
 
     @contextmanager
-    def open(self, file: LogFile, offset: int, block_size: int) -> Iterator[Readable]:
+    def open(self, file: _LogFile, offset: int, block_size: int) -> Iterator[Readable]:
         try:
             with self._files.open(file.path, "rb", block_size=block_size) as stream:
                 if offset:

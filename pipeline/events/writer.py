@@ -38,7 +38,11 @@ _STAMP = re.compile(r"events\.out\.tfevents\.(\d{10})(?!\d)")
 
 
 class EventWriter:
-    """Takes entries from any thread without waiting, and encodes and writes them on a thread of its own."""
+    """Takes entries from any thread without waiting, and encodes and writes them on a thread of its own.
+
+    An entry that does not fit in the buffer is dropped and counted. `close` writes what is waiting, or
+    abandons the thread if the disk has stopped answering.
+    """
 
     def __init__(
         self,
@@ -63,9 +67,10 @@ class EventWriter:
         self._progress = threading.Condition(self._lock)
         self._pending: deque[Entry] = deque()
         self._thread: threading.Thread | None = None
+        # The bytes that are waiting, the entries accepted so far, and those written or lost.
         self._held = 0
         self._accepted = 0
-        self._settled = 0
+        self._done = 0
         # Until this many have been accepted, a small entry needs no check and wakes nobody.
         self._quiet_until = 0
         self._rounds = 0
@@ -101,13 +106,13 @@ class EventWriter:
                 return
             self.start()
             fits = not size or not self._held or self._held + size <= self._max_bytes
-            if fits and self._accepted - self._settled < self._max_items:
+            if fits and self._accepted - self._done < self._max_items:
                 self._accepted += 1
                 self._held += size
                 self._pending.append(entry)
                 if size or len(self._pending) >= self._wake_at:
                     self._work.notify()
-                self._quiet_until = min(self._settled + self._max_items, self._accepted + self._wake_at // 4)
+                self._quiet_until = min(self._done + self._max_items, self._accepted + self._wake_at // 4)
                 return
             self._discarded += 1
         self._report("overflow", f"the event log in {self._folder} cannot keep up, and is dropping events")
@@ -119,7 +124,7 @@ class EventWriter:
                 self._flushing += 1
                 try:
                     self._work.notify()
-                    if not self._wait(lambda: self._ended or (self._rounds > 0 and self._settled >= target)):
+                    if not self._wait(lambda: self._ended or (self._rounds > 0 and self._done >= target)):
                         raise EventLogError(self._stalled())
                 finally:
                     self._flushing -= 1
@@ -160,7 +165,7 @@ class EventWriter:
         stack = "".join(traceback.format_stack(frame, limit=3)) if frame else ""
         return (
             f"the event log in {self._folder} has written nothing for {self._timeout:g} s, with "
-            f"{self._accepted - self._settled:,} events waiting. Its thread is at:\n{stack}".rstrip()
+            f"{self._accepted - self._done:,} events waiting. Its thread is at:\n{stack}".rstrip()
         )
 
     def _raise_fault(self) -> None:
@@ -186,8 +191,8 @@ class EventWriter:
 
     def _end(self) -> None:
         """With the lock held: counts what will now never be written, and wakes those who wait for it."""
-        self._discarded += self._accepted - self._settled
-        self._settled = self._accepted
+        self._discarded += self._accepted - self._done
+        self._done = self._accepted
         self._pending.clear()
         self._ended = True
         self._progress.notify_all()
@@ -195,7 +200,7 @@ class EventWriter:
     def _run(self) -> None:
         try:
             with contextlib.closing(self._file):
-                self._file.promise(encode.event(time.time(), 0, encode.version()))
+                self._file.put_first(encode.event(time.time(), 0, encode.version()))
                 if self._start_step is not None:
                     self._mark_start(time.time(), self._start_step)
                 self._write([])
@@ -231,7 +236,7 @@ class EventWriter:
 
     def _mark_start(self, wall_time: float, step: int) -> None:
         self._start_step = step
-        self._file.promise(encode.event(wall_time, step, encode.mark("start")))
+        self._file.put_first(encode.event(wall_time, step, encode.mark("start")))
 
     def _encode(self, entries: list[Entry]) -> list[bytes]:
         payloads = []
@@ -261,7 +266,7 @@ class EventWriter:
         with self._lock:
             if not self._abandoned:
                 self._discarded += len(entries) - len(payloads)
-                self._settled += len(entries)
+                self._done += len(entries)
                 self._held -= freed
                 self._rounds += 1
                 self._progress.notify_all()
@@ -278,15 +283,15 @@ class EventFile:
         self.lost = 0
         self._folder = folder
         self._stream: io.FileIO | None = None
-        self._owed = b""
+        self._unwritten = b""
 
-    def promise(self, payload: bytes) -> None:
+    def put_first(self, payload: bytes) -> None:
         """Puts a record ahead of the next ones appended, and keeps it until it has been written."""
-        self._owed += frame([payload])
+        self._unwritten += frame([payload])
 
     def append(self, payloads: list[bytes]) -> None:
         """Hands the records to the operating system, or adds those it could not to `lost` and raises."""
-        data = self._owed + frame(payloads)
+        data = self._unwritten + frame(payloads)
         written = 0
         try:
             if self._stream is None:
@@ -294,14 +299,14 @@ class EventFile:
             while written < len(data):
                 written += self._stream.write(memoryview(data)[written:])
         except OSError:
-            end, begun = len(self._owed), 0
+            end, begun = len(self._unwritten), 0
             while end < written:
                 end += len(payloads[begun]) + OVERHEAD
                 begun += 1
-            self._owed = data[written:end]
+            self._unwritten = data[written:end]
             self.lost += len(payloads) - begun
             raise
-        self._owed = b""
+        self._unwritten = b""
 
     def close(self) -> None:
         if self._stream is not None:

@@ -1,4 +1,4 @@
-"""Where rows go."""
+"""The sinks, which `Pipeline.write` sends rows to. A new file format is a `FileSink` and an `Encoder`."""
 
 from typing import TYPE_CHECKING
 

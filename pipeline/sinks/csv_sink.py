@@ -28,10 +28,17 @@ _may_need_mark = re.compile(r'"\W*(?:\d|\Z)|\n').search
 class CsvSink(RecordSink, kind="csv"):
     """Write rows as CSV in UTF-8, with a header in every file.
 
-    The columns are `fields`, or else the first row's; a row may lack some, but may not have others.
-    `None` and NaN are empty cells, and arrays and nested values are JSON. With `escape_formulas`, text that a
-    spreadsheet would run gets an apostrophe in front, which the CSV source takes away again. Text that looks
-    like a number or a missing cell is quoted, so that it reads back as text.
+    `None` and NaN are empty cells, and arrays and nested values are JSON. Text that looks like a number or a
+    missing value is quoted, so that it reads back as text.
+
+    Args:
+        fields: The columns, by default the first row's fields. A row may lack some, but may have no others.
+        delimiter: One character. By default a comma, or a tab if `path` ends in `.tsv`.
+        escape_formulas: Put an apostrophe before text that a spreadsheet would run as a formula. The `csv`
+            source removes it again.
+
+    Example:
+        Pipeline([{"x": 1, "y": "a"}]).write(sinks.csv("out.csv")).run_sync()
     """
 
     _: KW_ONLY
@@ -54,6 +61,8 @@ class CsvSink(RecordSink, kind="csv"):
 
 
 class _CsvEncoder(RecordEncoder):
+    """A line ends in LF, or in CRLF to tell the `csv` source that its quoted cells are certainly text."""
+
     title = "CSV"
 
     def __init__(self, sink: CsvSink, delimiter: str) -> None:
@@ -109,7 +118,10 @@ class _CsvEncoder(RecordEncoder):
 
     @functools.cached_property
     def _looks(self) -> dict[str, str]:
-        """The names that could pass for cells. A row with text like them is marked, to show the header."""
+        """The column names that look like data, such as dates, and what each looks like.
+
+        A row whose text looks like its column's name ends in CRLF, so that the header is still recognised.
+        """
         return {name: look for name in self._names if (look := csv_text.look_of(name))}
 
     def probe(self, fields: dict[Any, Any]) -> object:
@@ -130,7 +142,7 @@ class _CsvEncoder(RecordEncoder):
         return (f"{line}\n" if line.lstrip(self._delimiter) else f'""{line}\n').encode()
 
     def _needs_mark(self, line: str) -> bool:
-        """Whether quotes alone would not bring `line` back as it is."""
+        """Whether `line` must end in CRLF, because its quotes alone would not make it read back the same."""
         if line.rstrip(self._delimiter) == '""':
             return True
         if self._delimiter == "\t" and csv_text.could_be_rows(line.encode(), "\t", len(self._names)):
@@ -167,7 +179,7 @@ class _CsvEncoder(RecordEncoder):
 
 
 def _unlike_thousands(number: float) -> str:
-    """Where cells are set apart by semicolons, 1.234 is often a thousand and more. 1.2340 is not."""
+    """A number for a file with semicolons, in which "1.234" may be read as 1234 but "1.2340" is not."""
     text = str(number)
     return f"{text}0" if text[-4:-3] == "." and "e" not in text else text
 

@@ -23,8 +23,11 @@ _BLOCK = 1 << 20
 class Extent:
     """How much a spool holds.
 
-    `size` is what counts towards `part_bytes`, `length` the bytes on disk, and `digest` a checksum that
-    depends on the rows but not on how they were grouped.
+    Attributes:
+        rows: The number of rows.
+        size: The bytes that count towards `part_bytes`.
+        length: The bytes on disk.
+        digest: A checksum that depends on the rows, but not on how they were grouped.
     """
 
     rows: int = 0
@@ -35,23 +38,23 @@ class Extent:
 
 @dataclasses.dataclass
 class Spool:
-    """A file that only grows, so that cutting it gives any of its earlier states."""
+    """The rows of an unfinished file. It only grows, so truncating it gives any earlier state."""
 
     file: IO[bytes]
     extent: Extent = dataclasses.field(default_factory=Extent)
 
-    def add(self, blob: bytes, rows: int = 0, size: int = 0, witness: bytes | None = None) -> None:
-        """Append `blob`. `witness` stands in for it in the digest, if its bytes depend on the grouping."""
+    def add(self, blob: bytes, rows: int = 0, size: int = 0, digested: bytes | None = None) -> None:
+        """Append `blob`. If its bytes depend on the grouping, the digest is of `digested` instead."""
         self.file.write(blob)
         extent = self.extent
         extent.rows += rows
         extent.size += size
         extent.length += len(blob)
-        extent.digest = zlib.crc32(blob if witness is None else witness, extent.digest)
+        extent.digest = zlib.crc32(blob if digested is None else digested, extent.digest)
 
 
 class Encoder:
-    """One run's use of a format. The files depend on the rows alone, not on how `append` got them."""
+    """One run's use of a file format. The files depend only on the rows, not on how they were grouped."""
 
     direct = False
     """Whether a spool is the finished file as it stands."""
@@ -71,7 +74,7 @@ class Encoder:
         """Add what a file must hold even if it has no rows."""
 
     def finish(self, spool: Path, target: Path) -> None:
-        """Write the file that a spool stands for."""
+        """Write the finished file that holds a spool's rows."""
         raise NotImplementedError
 
     def cut_point(self, spool: Path, extent: Extent) -> int | None:
@@ -84,7 +87,7 @@ class Encoder:
 
 
 class RecordEncoder(Encoder):
-    """A format whose file is a header and then one run of bytes a row. A subclass gives `record`."""
+    """A format whose file is a header and then the bytes of each row. A subclass gives `record`."""
 
     title: ClassVar[str]
 

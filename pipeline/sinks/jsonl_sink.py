@@ -19,8 +19,12 @@ from pipeline.sinks.rows import is_plain, json_writer, named
 class JsonlSink(RecordSink, kind="jsonl"):
     """Write each row as one line of JSON, in UTF-8. Arrays become lists.
 
-    NaN is written as `null` and an infinity is refused, unless `allow_nan` asks for Python's `NaN` and
-    `Infinity`, which strict readers refuse.
+    Args:
+        allow_nan: Write `NaN` and `Infinity` as Python does, although strict readers refuse them. Otherwise
+            NaN becomes `null`, and an infinity is an error.
+
+    Example:
+        Pipeline([{"x": 1}, {"x": 2}]).write(sinks.jsonl("out.jsonl.gz")).run_sync()
     """
 
     _: KW_ONLY

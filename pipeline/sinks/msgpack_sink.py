@@ -14,7 +14,11 @@ from pipeline.sinks.rows import named, simpler
 
 @register
 class MsgpackSink(RecordSink, kind="msgpack"):
-    """Write each row as one msgpack value. Arrays keep their shape and dtype."""
+    """Write each row as one msgpack value. Arrays keep their shape and dtype.
+
+    Example:
+        Pipeline({"x": np.eye(3)}).write(sinks.msgpack("out.msgpack")).run_sync()
+    """
 
     def encoder(self, context: Context) -> Encoder:
         return _MsgpackEncoder(self.codec())

@@ -22,7 +22,7 @@ from pipeline.data import trees
 from pipeline.data.columns import Data, rows_of
 from pipeline.data.exact import NanFilled, restored
 from pipeline.formats.dtypes import is_narrow
-from pipeline.sinks.rows import fields_of, flat_columns, is_gap, simpler
+from pipeline.sinks.rows import fields_of, flat_columns, is_pandas_null, simpler
 
 MAX_DEPTH = 32
 _PYTHON = {float: pa.float64(), bool: pa.bool_(), str: pa.string(), bytes: pa.binary(), type(None): pa.null()}
@@ -32,7 +32,7 @@ _BYTES_A_VALUE = 4
 
 
 def to_arrow(data: Data) -> Any:
-    """Raises `Unfit`."""
+    """Raises `ColumnError`."""
     columns = flat_columns(data)
     if columns is None:
         return _values(list(map(fields_of, rows_of(data))), "", 0)
@@ -41,15 +41,15 @@ def to_arrow(data: Data) -> Any:
 
 def _values(values: Any, path: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
-        raise Unfit(path, f"it is nested more than {MAX_DEPTH} deep")
+        raise ColumnError(path, f"it is nested more than {MAX_DEPTH} deep")
     try:
         if isinstance(values, np.ndarray):
             return _array(restored(values), path, depth)
         return _list(values, path, depth)
-    except Unfit:
+    except ColumnError:
         raise
     except (ValueError, TypeError, OverflowError, NotImplementedError) as error:
-        raise Unfit(path, str(error)) from None
+        raise ColumnError(path, str(error)) from None
 
 
 def _array(array: Any, path: str, depth: int) -> Any:
@@ -100,7 +100,7 @@ def _alike(values: list[Any], path: str, depth: int) -> Any:
     kind = type(first)
     if kind in _PYTHON:
         return pa.array(values, _PYTHON[kind])
-    if is_gap(first) or (
+    if is_pandas_null(first) or (
         kind in _TIMES and np.datetime_data(first.dtype)[0] == "generic" and np.isnat(first)
     ):
         return pa.nulls(len(values))
@@ -142,7 +142,7 @@ def _alike(values: list[Any], path: str, depth: int) -> Any:
     return _list(list(map(simpler, values)), path, depth)
 
 
-class Unfit(ValueError):
+class ColumnError(ValueError):
     """The values at `path` do not go into one Parquet column."""
 
     def __init__(self, path: str, reason: str) -> None:
@@ -185,7 +185,7 @@ def widen(old: Any, new: Any, path: str = "") -> Any:
             return pa.unify_schemas(schemas, promote_options="permissive").types[0]
         except pa.ArrowException:
             pass
-    raise Unfit(path, f"it is {new} here but was {old} before, and a column has one type")
+    raise ColumnError(path, f"it is {new} here but was {old} before, and a column has one type")
 
 
 def _nullable(kind: Any) -> Any:
@@ -228,7 +228,7 @@ def list_array(lengths: Any, values: Any, mask: Any = None) -> Any:
 
 
 def conform(array: Any, kind: Any, path: str = "") -> Any:
-    """`array` as `kind`. Raises `Unfit` rather than change a value."""
+    """`array` as `kind`. Raises `ColumnError` rather than change a value."""
     if array.type == kind:
         return array
     if is_null(array.type) or is_null(kind):
@@ -251,19 +251,21 @@ def conform(array: Any, kind: Any, path: str = "") -> Any:
     try:
         return array.cast(kind)
     except pa.ArrowException as error:
-        raise Unfit(path, f"its column must be {kind}, which cannot hold all its values ({error})") from None
+        raise ColumnError(
+            path, f"its column must be {kind}, which cannot hold all its values ({error})"
+        ) from None
 
 
-def weights(array: Any) -> Any:
+def value_sizes(array: Any) -> Any:
     """Roughly the bytes of each value, counted so that widening its type changes nothing."""
     kind = array.type
     if is_struct(kind):
-        return sum(map(weights, array.flatten()), np.zeros(len(array), np.int64))
+        return sum(map(value_sizes, array.flatten()), np.zeros(len(array), np.int64))
     if is_list(kind):
         values, lengths = array.flatten(), _lengths(array)
         if pa.types.is_primitive(values.type) and not values.null_count:
             return lengths * _BYTES_A_VALUE
-        totals = np.concatenate([[0], np.cumsum(weights(values))])
+        totals = np.concatenate([[0], np.cumsum(value_sizes(values))])
         return np.diff(totals[np.cumsum(lengths)], prepend=0)
     if kind in (pa.string(), pa.binary()):
         return np.asarray(pc.binary_length(array).fill_null(0), np.int64)

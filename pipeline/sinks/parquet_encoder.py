@@ -21,12 +21,12 @@ from pipeline.definition.context import Context
 from pipeline.errors import DataError
 from pipeline.sinks.encoder import Encoder, Extent, Spool
 from pipeline.sinks.parquet_columns import (
-    Unfit,
+    ColumnError,
     conform,
     members,
     storable,
     to_arrow,
-    weights,
+    value_sizes,
     widen,
     with_zones,
 )
@@ -60,21 +60,21 @@ class ParquetEncoder(Encoder):
         if not spool.extent.rows:
             self._finished_type = self._type
 
-        def fault(count: int) -> Unfit | None:
+        def fault(count: int) -> ColumnError | None:
             try:
                 self._convert(take(data, range(count)), spool)
-            except Unfit as error:
+            except ColumnError as error:
                 return error
             return None
 
         try:
             array = self._convert(data, spool)
-        except Unfit:
+        except ColumnError:
             good = bisect.bisect_left(range(1, len(data)), True, key=lambda count: fault(count) is not None)
             if not good:
                 raise DataError(str(fault(1)), key=keys[0]) from None
             array = self._convert(take(data, range(good)), spool)
-        sizes = weights(array)
+        sizes = value_sizes(array)
         count = int(np.searchsorted(np.cumsum(sizes), room)) + 1
         if count < len(array):
             # The rows of the next part must not widen this one.
@@ -94,7 +94,7 @@ class ParquetEncoder(Encoder):
             (name, after[name]) for name, old in before.items() if old not in (after[name], pa.null())
         )
         if len(changed):
-            # Found only when the file is written, an earlier value that does not fit could not be traced.
+            # Check the earlier values now, while the error can still name the row that widens them.
             spool.file.flush()
             for earlier in _segments(Path(spool.file.name)):
                 conform(earlier, changed)
@@ -133,7 +133,7 @@ class ParquetEncoder(Encoder):
         for array in _stored(source) if finished else _segments(source):
             # Later rows may have widened the file.
             array = conform(array[: extent.rows - spool.extent.rows], self._type)
-            _add(spool, pa.concat_arrays([array]), weights(array))
+            _add(spool, pa.concat_arrays([array]), value_sizes(array))
             if spool.extent.rows == extent.rows:
                 return
 
@@ -143,7 +143,7 @@ def _add(spool: Spool, array: Any, sizes: np.ndarray[Any, Any]) -> None:
     with pa.ipc.new_stream(stream, batch.schema) as writer:
         writer.write_batch(batch)
     blob = stream.getvalue()
-    spool.add(_SEGMENT.pack(len(array), len(blob)), witness=b"")
+    spool.add(_SEGMENT.pack(len(array), len(blob)), digested=b"")
     spool.add(blob, len(array), int(sizes.sum()), sizes.astype("<i8").tobytes())
 
 
@@ -154,6 +154,7 @@ def _segments(spool: Path) -> Iterator[Any]:
 
 
 def _stored(path: Path) -> Iterator[Any]:
+    """The rows of a finished Parquet file."""
     with path.open("rb") as file, pq.ParquetFile(file) as parquet:
         for group in range(parquet.num_row_groups):
             for batch in parquet.read_row_group(group, use_threads=False).to_batches():
@@ -161,16 +162,18 @@ def _stored(path: Path) -> Iterator[Any]:
 
 
 def _row_groups(arrays: Iterator[Any]) -> Iterator[Any]:
+    """The rows of `arrays`, regrouped at boundaries that depend only on the rows."""
     packed: list[Any] = []
     loose: list[Any] = []
     rows = size = 0
     for array in arrays:
-        sizes = weights(array)
+        sizes = value_sizes(array)
         while len(array):
             totals = np.cumsum(sizes)
             count = min(len(array), GROUP_ROWS - rows, int(np.searchsorted(totals, GROUP_BYTES - size)) + 1)
             loose.append(array[:count])
-            rows, size = rows + count, size + int(totals[count - 1])
+            rows += count
+            size += int(totals[count - 1])
             array, sizes = array[count:], sizes[count:]
             if rows == GROUP_ROWS or size >= GROUP_BYTES:
                 yield pa.concat_arrays(packed + loose)

@@ -15,8 +15,14 @@ from pipeline.sinks.file_sink import FileSink
 class ParquetSink(FileSink, kind="parquet"):
     """Write rows as Parquet. Arrays become nested lists of their dtype, of fixed size if their shape is.
 
-    A column widens to hold what comes late (a value after nulls, floats after integers, a new field); a value
-    that no widening can hold is refused.
+    A column widens to hold what comes later: a value after nulls, floats after integers, or a new field. A
+    value that no wider type can hold is an error.
+
+    Args:
+        compression: How to compress the columns inside each file.
+
+    Example:
+        Pipeline({"x": np.arange(10)}).write(sinks.parquet("out/", part_rows=4)).run_sync()
     """
 
     _: KW_ONLY

@@ -65,7 +65,7 @@ def is_plain(column: Any, kinds: str) -> bool:
     return plain and column.dtype.kind in kinds and column.dtype != np.longdouble
 
 
-def is_gap(value: Any) -> bool:
+def is_pandas_null(value: Any) -> bool:
     """Whether `value` is pandas' `NA` or `NaT`."""
     return type(value).__name__ in ("NAType", "NaTType")
 
@@ -74,7 +74,7 @@ def simpler(value: Any) -> Any:
     """A dict, list, array or text that stands for `value`. Raises `TypeError` if there is none."""
     if (fields := named(value)) is not None:
         return fields
-    if is_gap(value):
+    if is_pandas_null(value):
         return None
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
         return exact.restored(value)

@@ -15,7 +15,14 @@ from pipeline.sinks.rows import fields_of, named, simpler
 
 @register
 class TFRecordSink(RecordSink, kind="tfrecord"):
-    """Write each row as a `tf.train.Example`. Floats get 32 bits; a nested field is `outer/inner`."""
+    """Write each row as a `tf.train.Example`.
+
+    Floats are stored in 32 bits, and a nested field is named `outer/inner`. The `tfrecord` source gives
+    arrays back with their shape and dtype.
+
+    Example:
+        Pipeline({"x": np.arange(6).reshape(3, 2)}).write(sinks.tfrecord("out.tfrecord")).run_sync()
+    """
 
     def encoder(self, context: Context) -> Encoder:
         return _ExampleEncoder(self.codec())

@@ -22,10 +22,10 @@ from pipeline.definition.context import Context
 from pipeline.definition.functions import is_async, is_async_generator
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Node, Operator, Stage
+from pipeline.device.stages import Predict, Train
 from pipeline.errors import StageError, describe_exception
 
 Note = Callable[[str], object]
-_MODELS = ("train", "predict")
 _ROWS_SEEN = 32
 _REMEMBERED = 8
 _WATCHED_CALLS = 32
@@ -33,18 +33,23 @@ _WATCHED_CALLS = 32
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_pipeline(parser)
-    parser.add_argument("-n", type=positive, default=4, help="how many items must come out at the end (4)")
+    parser.add_argument(
+        "-n", type=positive, default=4, help="how many items to take from the end (default: 4)"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
     whole = load_pipeline(arguments)
-    pipe, seen = harmless(whole), dict[str, str]()
-    watches: list[tuple[Stage, ReuseWatch]] = []
-    source, *stages = _nodes(rewritten(pipe, lambda stage: _watched(stage, watches)))
-    tried, probed = [source], [_probe(source, seen)]
+    pipe = harmless(whole)
+    # A description of each node's first output, by the node's name.
+    seen: dict[str, str] = {}
+    detectors: list[tuple[Stage, _ReuseDetector]] = []
+    source, *stages = _nodes(rewritten(pipe, lambda stage: _watched(stage, detectors)))
+    tried = [source]
+    probed = [_probe(source, seen)]
     for stage in stages:
         tried.append(stage)
-        if stage.kind in _MODELS:
+        if isinstance(stage, Train | Predict):
             probed.append(_ShapeCheck(stage, _noting(seen, stage), name=stage.name, where=stage.where))
             break
         probed += [stage, _probe(stage, seen)]
@@ -53,13 +58,13 @@ def execute(arguments: argparse.Namespace) -> int:
     try:
         list(first_items(trial, arguments.n, arguments.signals))
     except BaseException:
-        _show([(name, node.kind, seen[name]) for node, name in nodes if name in seen])
+        wording.show_table([(name, node.kind, seen[name]) for node, name in nodes if name in seen])
         raise
     names = [node.name for node in tried]
-    _show(
+    wording.show_table(
         [(name, node.kind, seen.get(name, "nothing" if name in names else "not run")) for node, name in nodes]
     )
-    faults = [_reuse(stage, watch.found) for stage, watch in watches if watch.found]
+    faults = [_reuse(stage, detector.found) for stage, detector in detectors if detector.found]
     faults += [_fault(node, "no item came out of it") for node in tried if node.name not in seen][:1]
     if faults:
         faults[0].others += faults[1:]
@@ -70,11 +75,6 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _nodes(pipe: Any) -> list[Any]:
     return [pipe.source, *pipe.stages]
-
-
-def _show(rows: list[tuple[str, str, str]]) -> None:
-    for line in wording.columns(rows, indent=""):
-        show(line)
 
 
 def _fault(node: Node, message: str) -> StageError:
@@ -152,7 +152,7 @@ class _WatchedFlatMap(_Watched, kind="watched"):
     action = "flat_map"
 
 
-def _watched(stage: Stage, watches: list[tuple[Stage, ReuseWatch]]) -> Stage:
+def _watched(stage: Stage, detectors: list[tuple[Stage, _ReuseDetector]]) -> Stage:
     if not isinstance(stage, ItemStage):
         return stage
     function = stage.function()
@@ -161,10 +161,10 @@ def _watched(stage: Stage, watches: list[tuple[Stage, ReuseWatch]]) -> Stage:
     # The engine copies a result that is shared, which is too late only if calls overlap in one process.
     if stage.action == "filter" or stage.runner != "thread" or stage.workers == 1:
         return stage
-    watch = ReuseWatch()
-    watches.append((stage, watch))
+    detector = _ReuseDetector()
+    detectors.append((stage, detector))
     return (_Watched if stage.action == "map" else _WatchedFlatMap)(
-        watch.watching(function),
+        detector.watching(function),
         stage.default_name(),
         name=stage.name,
         where=stage.where,
@@ -184,11 +184,11 @@ def _check_sending(stage: Stage, function: Callable[..., Any]) -> None:
         raise stage.refuse(message, "runner") from None
 
 
-class ReuseWatch:
-    """`found` names the field that a call changed in an earlier result and then returned again.
+class _ReuseDetector:
+    """Detects a function that refills the same buffer for each item, which its workers would overwrite.
 
-    Sharing alone proves nothing, as of a constant or of windows on one array, and nor does a change
-    alone, which a later stage may make. Calls must come one at a time.
+    `found` names the field that a call changed in an earlier result and then returned again. Both are needed:
+    a constant is shared without changing, and a later stage may change a result. Calls must not overlap.
     """
 
     def __init__(self) -> None:

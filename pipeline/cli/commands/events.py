@@ -18,7 +18,11 @@ from pipeline.events.export import csv_lines, jsonl_lines
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="DIR", help="a run folder, any folder with event files below it, one file, or a URL")
-    add("--tag", action="append", help="print this tag's values; a pattern such as 'eval/*'; may be repeated")
+    add(
+        "--tag",
+        action="append",
+        help="print the values of this tag, or of a pattern such as 'eval/*'; may be repeated",
+    )
     add("--follow", action="store_true", help="keep printing new values, until Ctrl-C")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print a line of JSON for each value")
@@ -86,7 +90,7 @@ def _list_tags(events: Iterable[Event]) -> None:
         ]
         if rows:
             header = "run", "tag", "kind", "values", "last step", "last value"
-            show("\n".join(wording.columns([header, *rows], "")))
+            wording.show_table([header, *rows])
     if not seen:
         say("the log holds no values")
 

@@ -41,11 +41,22 @@ Loss = Callable[[Any, Any, Any], Any]
 def configure(parser: argparse.ArgumentParser) -> None:
     add_pipeline(parser)
     add = parser.add_argument
-    add("--metric", default="loss", metavar="NAME", help="the metric of the step that is the loss (loss)")
-    add("--loss", metavar="MODULE:NAME", help="check this loss(state, batch) or loss(state, batch, key)")
+    add(
+        "--metric",
+        default="loss",
+        metavar="NAME",
+        help="the step's metric that holds the loss (default: loss)",
+    )
+    add("--loss", metavar="MODULE:NAME", help="check this function instead: loss(state, batch[, key])")
     add("--leaves", metavar="PATTERN", action="append", help='check only these leaves, such as "params.*"')
-    add("--tolerance", type=float, help="the relative error allowed (1e-4 in 64 bits)")
-    add("--directions", type=positive, default=4, metavar="N", help="random directions for each leaf (4)")
+    add("--tolerance", type=float, help="the largest relative error allowed (default: 1e-4 in 64 bits)")
+    add(
+        "--directions",
+        type=positive,
+        default=4,
+        metavar="N",
+        help="random directions to try per leaf (default: 4)",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -127,9 +138,11 @@ def _named_loss(arguments: argparse.Namespace, train: Train) -> Loss:
 
 @contextlib.contextmanager
 def keeping_rules() -> Iterator[list[str]]:
-    """Within the block, the values that `jax.grad` and `jax.value_and_grad` return come from a plain call.
+    """Keep a step's loss differentiable by the same custom VJP rules as the step's own gradient.
 
-    The list gains an entry whenever a gradient is taken with one of them by code outside this package.
+    The value that `jax.value_and_grad` returns comes from the rules' forward halves, so differentiating it
+    again would skip their backward halves, which are what the check is for. Within the block, that value
+    comes from a plain call instead. The list gains an entry whenever the user's code takes a gradient.
     """
     seen: list[str] = []
 

@@ -28,7 +28,7 @@ class _Box(NamedTuple):
     inputs: list[_Chain]
 
 
-class _Cluster(NamedTuple):
+class _BoxGroup(NamedTuple):
     """Boxes that run together, and where."""
 
     boxes: list[_Box]
@@ -37,12 +37,14 @@ class _Cluster(NamedTuple):
 
 class _Chain(NamedTuple):
     title: str
-    groups: list[_Cluster]
+    groups: list[_BoxGroup]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_pipeline(parser)
-    parser.add_argument("--format", choices=["text", "mermaid"], default="text", help="the default is text")
+    parser.add_argument(
+        "--format", choices=["text", "mermaid"], default="text", help="how to draw it (default: text)"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -55,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 class _GraphBuilder:
-    """A graph gets pasted into documents, so it shows no mapping's values and no variable's long one."""
+    """Describes a pipeline as boxes. Graphs get shared, so mappings' values and secrets are left out."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._redact = Redaction(variables, words=False)
@@ -71,7 +73,7 @@ class _GraphBuilder:
                 runs.append([i])
         names = pipe.names()
         groups = [
-            _Cluster([self._box(nodes[i], names[i]) for i in run], _runs([nodes[i] for i in run]))
+            _BoxGroup([self._box(nodes[i], names[i]) for i in run], _runs([nodes[i] for i in run]))
             for run in runs
         ]
         settings = self._options(options or pipe, ("source", "stages", "name"))
@@ -116,6 +118,7 @@ class _GraphBuilder:
 
 
 def _runs(nodes: list[Any]) -> str:
+    """How a group of stages runs, such as "fused, 4 threads"."""
     first = nodes[0]
     if not isinstance(first, ItemStage):
         return ""

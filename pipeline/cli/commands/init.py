@@ -17,7 +17,13 @@ from pipeline.storage.paths import local_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="where (the working directory)")
+    parser.add_argument(
+        "folder",
+        metavar="DIR",
+        nargs="?",
+        default=".",
+        help="the folder to write in (default: the working directory)",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

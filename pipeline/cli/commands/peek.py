@@ -31,8 +31,11 @@ _FIELDS_SHOWN = 24
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_pipeline(parser, "a YAML file, or a data file, folder, glob or URL, whose options are then the KEYs")
-    parser.add_argument("-n", type=positive, default=3, help="how many items (3)")
+    add_pipeline(
+        parser,
+        "a pipeline's YAML, or data (a file, folder, glob or URL); for data, KEY is an option of the source",
+    )
+    parser.add_argument("-n", type=positive, default=3, help="how many items to show (default: 3)")
     parser.add_argument(
         "--after", metavar="STAGE", help="show what comes out of this stage, or of the source"
     )
@@ -61,7 +64,9 @@ def _data_file(arguments: argparse.Namespace) -> Pipeline:
         source = source_for(path)
         if source is None:
             problem = (
-                "has no known suffix" if os.path.exists(path) or path == "-" else "is no file of a known kind"
+                "has no known suffix"
+                if os.path.exists(path) or path == "-"
+                else "is not a file in a known format"
             )
             raise UsageError(
                 f'"{without_secrets(path)}" {problem}; give a .yaml file, or --format such as csv'
@@ -76,15 +81,16 @@ def _data_file(arguments: argparse.Namespace) -> Pipeline:
 
 
 def _up_to(pipe: Pipeline, after: str | None) -> Pipeline:
-    names, kinds = pipe.names(), [stage.kind for stage in pipe.stages]
-    end = limit = kinds.index("train") if "train" in kinds else len(kinds)
+    """`pipe` as far as the stage named `after`, or else as far as the stage that trains."""
+    names = pipe.names()
+    end = limit = next((i for i, stage in enumerate(pipe.stages) if stage.trains), len(pipe.stages))
     if after is not None:
         if after not in (*names, "source"):
             raise UsageError(f'there is no stage "{after}"; {did_you_mean(after, names)}')
         end = names.index(after) if after in names else 0
         if end > limit:
             raise UsageError(f'peek never trains, so it can go no further than --after "{names[limit]}"')
-    elif limit < len(kinds):
+    elif limit < len(pipe.stages):
         say(f"these are the items that go into {names[limit + 1]}")
     return harmless(dataclasses.replace(pipe, stages=pipe.stages[:end]))
 
@@ -93,16 +99,15 @@ def _show(item: Any, number: int, verbose: int) -> None:
     leaves = list(trees.leaves(item))
     shown = leaves if verbose else leaves[:_FIELDS_SHOWN]
     show(f"item {number}")
-    for line in wording.columns(
-        (path, wording.leaf_type(leaf), wording.leaf_value(leaf)) for path, leaf in shown
-    ):
-        show(line)
+    wording.show_table(
+        [(path, wording.leaf_type(leaf), wording.leaf_value(leaf)) for path, leaf in shown], "  "
+    )
     if len(shown) < len(leaves):
         show(f"  and {wording.counted(len(leaves) - len(shown), 'more field')}, which -v shows")
 
 
 def _plain(value: Any) -> Any:
-    """Any value as strict JSON's. Unlike a sink, `peek` would sooner show a stand-in than fail."""
+    """Any value as strict JSON. Where a sink would fail, `peek` shows base64 or the value's `repr`."""
     if isinstance(value, float):
         return value if np.isfinite(value) else json.dumps(value)
     if value is None or isinstance(value, str | int):

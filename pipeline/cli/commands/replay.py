@@ -23,7 +23,11 @@ from pipeline.storage.paths import local_path
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the run's folder")
     parser.add_argument(
-        "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="applied after those of the run"
+        "overrides",
+        metavar="KEY=VALUE",
+        nargs="*",
+        default=[],
+        help="change a value, after the run's own changes",
     )
     parser.add_argument("--file", help="the pipeline's YAML, if it has moved or was run from Python")
 
@@ -33,8 +37,8 @@ def execute(arguments: argparse.Namespace) -> int:
     folder = given.absolute()
     if not folder.is_dir():
         raise UsageError(f"the run folder {given} does not exist")
-    alarm = NonFiniteReport.load(folder)
-    if alarm is None:
+    report = NonFiniteReport.load(folder)
+    if report is None:
         raise UsageError(f"there is nothing to replay: no state turned non-finite in {given}")
     invocation = _invocation(folder, arguments.file)
     repeated = {override.partition("=")[0].strip() for override in arguments.overrides}
@@ -43,12 +47,12 @@ def execute(arguments: argparse.Namespace) -> int:
             "the run was given overrides that may be secret, so it did not store them; give them again: "
             + shlex.join(["pipectl", "replay", str(given), *missing])
         )
-    say(f"in the run, {alarm}")
+    say(f"in the run, {report}")
     with contextlib.chdir(invocation.directory):
         named = argparse.Namespace(file=invocation.file, overrides=invocation.overrides)
         blame = load_pipeline(named, arguments.overrides).replay(folder)
     if blame is None:
-        show(f"the fault does not reproduce: this time the state stayed finite through step {alarm.last}")
+        show(f"the fault does not reproduce: this time the state stayed finite through step {report.last}")
         say(
             "the code or the data may have changed, or the run does not repeat exactly; with the override"
             " trace.check_numerics=true, a run reports the cause itself"
@@ -69,5 +73,5 @@ def _invocation(folder: Path, file: str | None) -> Invocation:
         )
     directory, file = invocation.directory, invocation.file
     if not os.path.isdir(directory) or not os.path.isfile(os.path.join(directory, file)):
-        raise UsageError(f"the run was of {file} in {directory}, which is gone; give --file")
+        raise UsageError(f"the run used {file} in {directory}, which is gone; give --file")
     return invocation

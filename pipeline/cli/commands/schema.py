@@ -13,7 +13,7 @@ from pipeline.config.tree import Origin
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "plugins", metavar="MODULE", nargs="*", default=[], help="modules that register more kinds"
+        "plugins", metavar="MODULE", nargs="*", default=[], help="modules that register your own kinds"
     )
 
 

@@ -20,7 +20,7 @@ _BAR = 10
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the run's folder")
-    parser.add_argument("--once", action="store_true", help="print one view, as without a terminal")
+    parser.add_argument("--once", action="store_true", help="print the current state once, and exit")
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -42,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
             (str(step), *(f"{values[name]:.6g}" if name in values else "" for name in names))
             for step, values in series.items()
         ]
-        show("\n".join(wording.columns([("step", *names), *rows])))
+        wording.show_table([("step", *names), *rows], "  ")
         return 0
     show("\n\n".join(filter(None, [tensor_table(trace, skipped=arguments.skipped), annotate_source(trace)])))
     if len(traces) > 1:
