@@ -27,6 +27,14 @@ class Straggler(NamedTuple):
     Attributes:
         name: The runner's name.
         stack: Where it was, as a traceback shows it.
+
+    Example:
+        import time
+        from runners import Coordinator, ThreadRunner
+
+        with Coordinator(grace=0.01) as coordinator:
+            coordinator.start(ThreadRunner(time.sleep, 1, name="slow"))
+        assert coordinator.stragglers[0].name == "slow"
     """
 
     name: str
@@ -201,7 +209,11 @@ class Coordinator:
         return self._cancelled.is_set()
 
     def start(self, runner: Runner | Iterable[Runner]) -> None:
-        """Start `runner`: a `TaskRunner`, a `ThreadRunner` or a `QueueRunner`. Call it inside the block."""
+        """Start work under this coordinator. Call it inside the block.
+
+        Args:
+            runner: A `TaskRunner`, a `ThreadRunner` or a `QueueRunner`.
+        """
         with self._lock:
             if not self._open:
                 raise RuntimeError("runners start inside the Coordinator's `async with` block")
@@ -219,7 +231,11 @@ class Coordinator:
                 each._on_stop(self.error)
 
     def attach(self, buffer: Buffer) -> None:
-        """Have `cancel`, and leaving the block, wake whoever is blocked on `buffer`."""
+        """Have `cancel`, and leaving the block, wake whoever is blocked on a queue.
+
+        Args:
+            buffer: A `Queue`, or any object with its `close` and `cancel`.
+        """
         with self._lock:
             self._buffers.add(buffer)
         if self.cancelled:
@@ -246,7 +262,11 @@ class Coordinator:
 
     @contextlib.contextmanager
     def on_stop(self, callback: Callable[[], None]) -> Iterator[None]:
-        """Within the block, call `callback` once `stop_requested` holds: from any thread, perhaps twice."""
+        """A context manager, within which a request to stop calls a function.
+
+        Args:
+            callback: What to call once `stop_requested` holds: from any thread, and perhaps more than once.
+        """
         with self._lock:
             self._stop_callbacks.append(callback)
         try:
@@ -262,11 +282,19 @@ class Coordinator:
         self._end(discard=True)
 
     def sleep_blocking(self, seconds: float) -> bool:
-        """Sleep for `seconds` in a thread, but wake on cancellation. Returns whether all the time passed."""
+        """Sleep in a thread, but wake on cancellation. Returns whether all the time passed.
+
+        Args:
+            seconds: How long to sleep.
+        """
         return not self._cancelled.wait(seconds)
 
     async def join(self, runner: Runner | None = None) -> None:
-        """Wait until `runner`, or by default every runner, has ended or been abandoned."""
+        """Wait until a runner has ended or been abandoned.
+
+        Args:
+            runner: The runner to wait for. By default, all of them.
+        """
         while True:
             with self._lock:
                 if (awaited := self._awaited(runner)) is None:
@@ -275,7 +303,11 @@ class Coordinator:
             await done.wait()
 
     def join_blocking(self, runner: Runner | None = None) -> None:
-        """`join` for the thread that entered a plain `with`."""
+        """`join` for the thread that entered a plain `with`.
+
+        Args:
+            runner: The runner to wait for. By default, all of them.
+        """
         while True:
             with self._lock:
                 if (awaited := self._awaited(runner)) is None:

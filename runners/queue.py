@@ -44,6 +44,11 @@ class QueueStatistics:
         waiting_to_put: The number of tasks and threads that wait for room.
         waiting_to_get: The number of those that wait for an item.
         closed: Whether it has been closed.
+
+    Example:
+        from runners import Queue
+
+        assert Queue(capacity=8).statistics().items == 0
     """
 
     items: int
@@ -124,20 +129,38 @@ class Queue(Generic[T]):
             )
 
     def peek(self, count: int | None = None) -> list[T]:
-        """The oldest `count` items, by default all, without taking them."""
+        """The oldest items, without taking them.
+
+        Args:
+            count: How many. By default, all.
+        """
         with self._lock:
             return [entry[0] for entry in itertools.islice(self._entries, count)]
 
     async def put(self, item: T) -> None:
-        """Add `item`, waiting for room. Raises `QueueClosed` if the queue is closed first."""
+        """Add an item, waiting for room. Raises `QueueClosed` if the queue is closed first.
+
+        Args:
+            item: What to add.
+        """
         await self._wait(functools.partial(self._try_put, self._entry(item)), self._putters)
 
     def put_blocking(self, item: T, timeout: float | None = None) -> None:
-        """`put` for a thread. Raises `TimeoutError` after `timeout` seconds."""
+        """`put` for a thread.
+
+        Args:
+            item: What to add.
+            timeout: The seconds after which to raise `TimeoutError`.
+        """
         self._block(functools.partial(self._try_put, self._entry(item)), self._putters, timeout)
 
     def put_nowait(self, item: T, *, force: bool = False) -> None:
-        """`put` that raises `anyio.WouldBlock` instead of waiting, or with `force` goes over the limits."""
+        """`put` that raises `anyio.WouldBlock` instead of waiting.
+
+        Args:
+            item: What to add.
+            force: Whether to go over the limits, and never raise `anyio.WouldBlock`.
+        """
         entry = self._entry(item)
         with self._lock:
             if self._try_put(entry) is _BLOCKED:
@@ -150,7 +173,11 @@ class Queue(Generic[T]):
         return self._item(await self._wait(self._try_get, self._getters), QueueClosed)
 
     def get_blocking(self, timeout: float | None = None) -> T:
-        """`get` for a thread. Raises `TimeoutError` after `timeout` seconds."""
+        """`get` for a thread.
+
+        Args:
+            timeout: The seconds after which to raise `TimeoutError`.
+        """
         return self._item(self._block(self._try_get, self._getters, timeout), QueueClosed)
 
     def get_nowait(self) -> T:
@@ -174,7 +201,11 @@ class Queue(Generic[T]):
         return self._item(self._block(self._try_get, self._getters, None), StopIteration)
 
     def close(self, cause: BaseException | None = None) -> None:
-        """Take no more items. Consumers get those left, then `cause` or the end. The first call counts."""
+        """Take no more items. Consumers get those that are left, and then the end. The first call counts.
+
+        Args:
+            cause: An error for the consumers to get in place of the end.
+        """
         with self._lock:
             if not self._closed:
                 self._closed, self._cause = True, cause

@@ -29,6 +29,7 @@ def size_of(item: Any, _depth: int = _DEPTH) -> int:
 
     Args:
         item: Any object.
+        _depth: For its own recursion: how many more levels of containers to follow.
 
     Example:
         from runners import size_of

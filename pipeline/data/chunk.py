@@ -58,7 +58,11 @@ class Chunk:
 
     @classmethod
     def empty(cls, position: Callable[[], Position]) -> Chunk:
-        """A chunk without items, which moves the position on to `position()`."""
+        """A chunk without items, which moves the position on to `position()`.
+
+        Args:
+            position: Gives the position, when it is asked for.
+        """
         return cls([], NO_KEYS, lambda _: position())
 
     def __len__(self) -> int:
@@ -74,23 +78,41 @@ class Chunk:
         return columns.rows_of(self.data)
 
     def place(self, i: int) -> Callable[[], Position]:
-        """The position after `i` items, to be worked out later. It does not keep the items alive."""
+        """A function that gives a position within this chunk, and does not keep the items alive.
+
+        Args:
+            i: The number of items before the position.
+        """
         return functools.partial(self.marks, i)
 
     def slice(self, start: int, stop: int) -> Chunk:
-        """The items from `start` up to `stop`, with their keys and marks."""
+        """Some of the items, with their keys and marks.
+
+        Args:
+            start: The index of the first.
+            stop: The index after the last.
+        """
         if start == 0 and stop >= len(self.data):
             return self
         index, marks = range(start, min(stop, len(self.data))), self.marks
         return Chunk(columns.take(self.data, index), self.keys.take(index), lambda i: marks(start + i))
 
     def split(self, size: int) -> Iterator[Chunk]:
-        """This chunk in slices of at most `size` items."""
+        """This chunk in slices.
+
+        Args:
+            size: The most items in a slice.
+        """
         for start in range(0, len(self.data) or 1, size):
             yield self.slice(start, start + size)
 
     def with_state(self, name: str, state: Callable[[int], Any]) -> Chunk:
-        """This chunk, with `state(i)` stored under `name` in the position after `i` items."""
+        """This chunk, with a stage's state added to each of its positions.
+
+        Args:
+            name: The stage's name, which is `context.name`.
+            state: A function from `i` to the state after `i` items, in values that msgpack can hold.
+        """
         marks = self.marks
         return Chunk(self.data, self.keys, lambda i: {**marks(i), name: state(i)})
 

@@ -45,7 +45,11 @@ class Columns:
         return sum([size_of(leaf) for _, leaf in trees.leaves(self.tree)])
 
     def take(self, index: Index) -> Columns:
-        """The items at `index`: views for a range, copies for an array."""
+        """Some of the items: views for a range, copies for an array.
+
+        Args:
+            index: An array of integers, or an ascending range.
+        """
         if isinstance(index, range):
             window = slice(index.start, index.stop, index.step)
             return Columns(trees.map_leaves(lambda leaf: leaf[window], self.tree), len(index))

@@ -108,7 +108,11 @@ class Keys(abc.ABC):
 
     @abc.abstractmethod
     def take(self, index: Index) -> Keys:
-        """The keys at `index`: an array of integers, or an ascending range."""
+        """Some of the keys.
+
+        Args:
+            index: An array of integers, or an ascending range.
+        """
 
     def compact(self) -> Keys:
         """Equal keys that refer to nothing they do not need. Call it on keys that are kept or sent."""
@@ -160,10 +164,16 @@ class RowKeys(Keys):
         return Key(self.source, int(self.rows[i]), self.epoch, self.file, self.part, (), line)
 
     def take(self, index: Index) -> Keys:
+        """Some of the keys.
+
+        Args:
+            index: An array of integers, or an ascending range.
+        """
         lines = None if self.lines is None else pick(self.lines, index)
         return RowKeys(self.source, pick(self.rows, index), self.epoch, self.file, self.part, lines)
 
     def hashes(self) -> np.ndarray[Any, Any]:
+        """A uint64 for each record, from its part and row numbers."""
         return hash_rows(np.array([self.part]), self.rows)
 
 

@@ -1,23 +1,25 @@
-"""What the engine hands to a source, stage or sink."""
+"""The context that the engine hands to a source, stage or sink, and the protocols that it uses."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Position
 from pipeline.data.keys import Key, Keys
 from pipeline.data.schema import Schema
-from pipeline.definition.nodes import Definition
 from pipeline.errors import StageError
 from runners import Coordinator
 
 if TYPE_CHECKING:
     from pipeline.events import EventLog
     from pipeline.tracing.options import TraceOptions
+
+AnyDefinition: TypeAlias = Any
+"""A `Definition`. That class is made of nodes whose methods take a `Context`, so it cannot be named here."""
 
 
 class LeftOut(NamedTuple):
@@ -45,7 +47,7 @@ class Branch(Protocol):
     """A sub-pipeline whose data has been found, and that can be read any number of times."""
 
     @property
-    def definition(self) -> Definition: ...
+    def definition(self) -> AnyDefinition: ...
 
     @property
     def batching(self) -> Batching | None: ...
@@ -96,38 +98,51 @@ class Hosts(Protocol):
 
 
 class Context(Protocol):
-    """One node's view of the run. It may be used from any thread."""
+    """One node's view of the run. The engine hands it to the node's `open` or `run`. Any thread may use it.
+
+    Attributes:
+        name: The node's name, unique in the run: its state's key in a position, and `source` in its keys.
+        seed: The pipeline's seed.
+        shuffle: Whether the source must give each epoch a new order.
+        shard: `(index, count)`: the source must read only that one of `count` disjoint parts.
+        epochs: The pipeline's number of epochs, or `None` if it has no end.
+        batching: Set if the node's input items are batches.
+        schema: Gives what is known of the fields of the node's input items. The first call may read the data.
+        hosts: The hosts that it works with: this one alone, but for the stage that keeps several in step.
+        run_dir: The run's folder, if it has one.
+        coordinator: The owner of the run's threads and tasks. Start your own with it.
+        eager: Set in an eager run, where users' functions must be called only from the thread that iterates.
+
+    Example:
+        from pipeline.extend import Stage
+
+        class Watch(Stage, kind="watch"):
+            def run(self, chunks, state, context):
+                for chunk in chunks:
+                    if None in chunk.rows():
+                        context.warn("some items are None")
+                    yield chunk
+    """
 
     name: str
-    """The node's name, unique in the run: the key of its state in a position, and `source` in its keys."""
-
     seed: int
     shuffle: bool
     shard: tuple[int, int]
     epochs: int | None
+    batching: Batching | None
+    schema: Callable[[], Schema]
+    hosts: Hosts
+    run_dir: Path | None
+    coordinator: Coordinator
+    eager: Eager | None
 
     @property
     def repeats(self) -> bool:
         """Whether the source has several epochs: its own, or those of a combination that it is in."""
 
-    batching: Batching | None
-    """Whether the node's input items are batches."""
-
-    schema: Callable[[], Schema]
-    """Gives what is known of the fields of the node's input items. The first call may read the data."""
-
     @property
-    def upstream(self) -> Definition:
+    def upstream(self) -> AnyDefinition:
         """For a stage: the pipeline that makes its input."""
-
-    hosts: Hosts
-    """The hosts that the node works with: this one alone, but for the stage that keeps several in step."""
-
-    run_dir: Path | None
-    coordinator: Coordinator
-
-    eager: Eager | None
-    """Set in an eager run, where users' functions must be called only from the thread that iterates."""
 
     @property
     def order_version(self) -> int:
@@ -146,62 +161,130 @@ class Context(Protocol):
         """The pipeline's trace options, with those of the environment laid over them."""
 
     def redact(self, text: str) -> str:
-        """`text` made fit to store: without secrets, and the environment variables that the YAML used."""
+        """Text made fit to store: without secrets, or the environment variables that the YAML used.
+
+        Args:
+            text: Free text, such as an error's message.
+        """
 
     def redact_name(self, name: str) -> str:
-        """`redact` for a name, which keeps the short values that it may hold by chance."""
+        """`redact` for a name, which keeps the short values that it may hold by chance.
+
+        Args:
+            name: A name or a tag.
+        """
 
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
-        """Within the block, call `callback`, from any thread, when the sources are asked to stop."""
+        """A context manager, within which a function is called when the sources are asked to stop.
+
+        Args:
+            callback: What to call. Any thread may call it, and more than once.
+        """
 
     def record(self, tag: str, value: Any, step: int) -> None:
-        """Log a metric, and keep its last value for the run's summary."""
+        """Log a metric, and keep its last value for the run's summary.
 
-    def note(self, name: str, value: str) -> None:
-        """State a fact about this node, such as its device, in the run's statistics and to the user."""
+        Args:
+            tag: The metric's name.
+            value: A number, or an array to log as a histogram.
+            step: The step that it belongs to.
+        """
+
+    def note(self, name: str, value: str, *, quiet: bool = False) -> None:
+        """State a fact about this node, such as its device, in the run's statistics and to the user.
+
+        Args:
+            name: The fact's key in `StageStats.notes`.
+            value: Its text. The user is told "NAME is VALUE".
+            quiet: Whether to keep it to the statistics.
+        """
 
     def check(self) -> None:
         """Raise `Stopped` if the run is cancelled. Call it now and then in long work that yields nothing."""
 
     def reject(self, error: StageError) -> None:
-        """Set a record aside, or raise `error` if that would pass the node's `max_errors`.
+        """Set a record aside, or raise its error if that would pass the node's `max_errors`.
 
-        A record is counted once by its `error.key`, however many epochs and resumes meet it. It counts
-        from the next chunk that the node yields, once that is consumed.
+        It counts from the next chunk that the node yields, once that is consumed.
+
+        Args:
+            error: What is wrong with the record. Its `key` names the record, which is counted once however
+                many epochs and resumes meet it.
         """
 
     def set_aside(self, error: StageError) -> None:
-        """`reject`, for a record that the node's options say to leave out. It has no limit."""
+        """`reject` without a limit, for a record that the node's options say to leave out.
+
+        Args:
+            error: The reason, with the record's `key`.
+        """
 
     def drop(self, keys: Keys, reason: str, *, held: bool = False) -> None:
         """Count and list sound records that are left out, such as those of a part-filled batch.
 
-        Those that the stage's position still has `held` are no longer dropped if the run goes on from there.
+        Args:
+            keys: The records.
+            reason: Why, for `dropped.jsonl`.
+            held: Whether the stage's position still holds them, so that a run that goes on from there gets
+                them back.
         """
 
     def watch_left_out(self, callback: Callable[[LeftOut], None]) -> None:
-        """Call `callback`, from any thread, with each record that the node's sub-pipelines leave out."""
+        """Be told of each record that the node's sub-pipelines leave out.
+
+        Args:
+            callback: It is called from any thread, with the record's `fate` and `error` as a named tuple.
+        """
 
     def repeat(self, records: Sequence[LeftOut]) -> bool:
-        """Count what the sub-pipelines left out in an earlier run, unless `max_errors` now forbids it."""
+        """Count again what the sub-pipelines left out in an earlier run, as a cache must.
+
+        It returns false, and counts nothing, if `max_errors` now forbids that.
+
+        Args:
+            records: What the callback of `watch_left_out` was given.
+        """
 
     def input_changed(self, evidence: str) -> None:
-        """Refuse a resume that does not replay the node's input as it was, unless changes are accepted."""
+        """Refuse a resume that does not replay the node's input as it was, unless changes are accepted.
+
+        Args:
+            evidence: What shows that the input differs, for the message.
+        """
 
     def warn(self, message: str) -> None:
-        """Tell the user something about this node, once."""
+        """Tell the user something about this node, once.
+
+        Args:
+            message: The text of the `PipelineWarning`, after the node's name.
+        """
 
     def working_on(self, key: Callable[[], Key] | None, stack: Callable[[], str] | None = None) -> None:
-        """For reports of a stall: the record that this thread is busy with, and any other thread's stack."""
+        """Say what this thread is busy with, for the report of a stall.
+
+        Args:
+            key: Gives the key of the record in hand.
+            stack: Gives the stack of another thread, if that does the work.
+        """
 
     def waiting(self) -> AbstractContextManager[object]:
         """Time that this thread spends in the block is a wait for another stage: neither work nor a stall."""
 
-    def branch(self, definition: Definition, label: str, *, whole: bool = False) -> Branch:
-        """Plan a sub-pipeline, which is closed with the run. Its nodes are named `NAME/LABEL/...`.
+    def branch(self, definition: AnyDefinition, label: str, *, whole: bool = False) -> Branch:
+        """Plan a sub-pipeline, which is closed with the run.
 
-        One that is of use only `whole` is read to its end even when the sources are asked to stop.
+        Args:
+            definition: The sub-pipeline.
+            label: Its nodes are named `NAME/LABEL/...`.
+            whole: Whether it is read to its end even when the sources are asked to stop.
         """
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
-        """Run each stream in a thread of its own, all filling one bounded queue. Close the feed when done."""
+        """Prefetch: run streams of chunks in threads of their own, which all fill one bounded queue.
+
+        Iterate the result or call its `get`, and close it when done.
+
+        Args:
+            *streams: The iterators to run.
+            items: The most items that the queue holds. By default it holds a few chunks.
+        """

@@ -121,7 +121,11 @@ class Reader:
         return None
 
     def restart(self, state: Any) -> Any:
-        """For a live reader: what a later run, whose live data is new, can keep of `state`."""
+        """For a live reader: what a later run, whose live data is new, can keep of a state.
+
+        Args:
+            state: What a block's `state` returned.
+        """
         return None
 
     def next_epoch(self) -> Callable[[], Any] | None:
@@ -243,11 +247,19 @@ class Stage(Node):
         raise NotImplementedError
 
     def batching(self, upstream: Batching | None) -> Batching | None:
-        """Whether this stage's items are batches. `upstream` says the same of its input."""
+        """Whether this stage's items are batches, and of what form.
+
+        Args:
+            upstream: The same of its input, or `None` if those items are not batches.
+        """
         return upstream
 
     def schema(self, upstream: Schema) -> Schema:
-        """What is known of the fields of this stage's items. `upstream` says the same of its input."""
+        """What is known of the fields of this stage's items.
+
+        Args:
+            upstream: The same of its input.
+        """
         return upstream if self.keeps_fields else upstream._replace(nullable=None)
 
     def token_padding(self) -> TokenPadding | None:
@@ -255,7 +267,11 @@ class Stage(Node):
         return None
 
     def length(self, upstream: int) -> int | None:
-        """How many items come out of `upstream` items, if that is known beforehand."""
+        """How many items come out, if that is known beforehand.
+
+        Args:
+            upstream: How many go in.
+        """
         return None
 
     def bound(self) -> int | None:

@@ -87,12 +87,14 @@ class Lockstep:
         if not (rows := sum(sum(host["left"]) for host in hosts)):
             return
         amount = f"{'' if all(host['ended'] for host in hosts) else 'at least '}{rows} row{'s' * (rows > 1)}"
-        self._context.note("dropped", amount)
+        self._context.note("dropped", amount, quiet=True)
         if self._context.hosts.index == 0:
             each = ", ".join(
                 f"{sum(host['left'])} on host {i}" for i, host in enumerate(hosts) if host["left"]
             )
-            self._context.warn(f"dropped {amount} ({each}): not every host had another full batch")
+            self._context.warn(
+                f"dropped {amount} ({each}): at the end of the data, not every host had another full batch"
+            )
 
 
 @functools.lru_cache(256)

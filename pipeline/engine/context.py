@@ -1,4 +1,4 @@
-"""The engine's side of `Context`."""
+"""Each node's context: its way to report errors, lost records and metrics, and to start threads."""
 
 from __future__ import annotations
 
@@ -40,10 +40,10 @@ logger = logging.getLogger("pipeline")
 
 
 class NodeContext:
-    """See `pipeline.definition.context.Context`.
+    """Implements `pipeline.definition.context.Context`, which documents the methods.
 
-    `plan` makes a sub-pipeline's plan, given its prefix, whether it is read `whole`, as this one may be, and
-    the node that reads it.
+    `plan` plans a sub-pipeline, given its definition, its names' prefix, `whole` and the context that reads
+    it. A node that is in a pipeline that is read `whole` ignores a stop.
     """
 
     def __init__(
@@ -57,9 +57,13 @@ class NodeContext:
         whole: bool,
     ) -> None:
         self._whole = whole
-        self.shared, self.node, self.meter, self._plan = shared, node, meter, plan
+        self._plan = plan
+        self.shared = shared
+        self.node = node
+        self.meter = meter
         self.name = meter.name
-        self.seed, self.shuffle, self.shard = definition.seed, definition.shuffle, definition.shard or (0, 1)
+        self.seed, self.shuffle = definition.seed, definition.shuffle
+        self.shard = definition.shard or (0, 1)
         self.epochs = definition.epochs
         self.batching = batching
         self.schema: Callable[[], Schema] = Schema
@@ -67,12 +71,12 @@ class NodeContext:
         self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
         self.eager = shared.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
-        shared.error_limits[self.name] = self.max_errors
         self._warned: set[str] = set()
         self._losing = threading.Lock()
         self._has_branches = False
         self._watchers: list[Callable[[LeftOut], None]] = []
         self.owner: NodeContext | None = None
+        """In a sub-pipeline, the context of the node that reads it."""
         self._definition = definition
 
     @property
@@ -166,26 +170,27 @@ class NodeContext:
             owner._tell_owners(record)
 
     def repeat(self, records: Sequence[LeftOut]) -> bool:
-        ledger, limits = self.shared.ledger, self.shared.error_limits
         failures: dict[str, set[Any]] = collections.defaultdict(set)
         for fate, error in records:
             if fate == "rejected":
                 keys = (error.key.members or [error.key]) if error.key else []
                 failures[error.stage or ""].update([key.record for key in keys] or [error.message])
-        if any(isinstance(limit := limits[name], int) and len(failures[name]) > limit for name in failures):
-            return False
+        for name, failed in failures.items():
+            limit = getattr(self.shared.meters[name].node, "max_errors", 0)
+            if isinstance(limit, int) and len(failed) > limit:
+                return False
         for record in records:
             error = record.error
             if record.fate == "dropped":
-                self._note_loss(ledger.drop(error.stage or "", [error.key], error.message, False))
+                self._note_loss(self.shared.ledger.drop(error.stage or "", [error.key], error.message, False))
             else:
-                self._note_loss(ledger.reject(error, "unlimited") or ())
+                self._note_loss(self.shared.ledger.reject(error, "unlimited") or ())
             self._tell_owners(record)
         return True
 
     @property
     def losses(self) -> tuple[LostRecords, ...]:
-        """What the position of the node's next chunk includes: everything that it has lost so far."""
+        """The records that the node has lost so far, which the position of its next chunk must include."""
         return self.shared.losses.get(self.name, ())
 
     def adopt_losses(self, place: Callable[[], Any]) -> None:
@@ -215,14 +220,15 @@ class NodeContext:
             place = (file, int(line)) if line.isdigit() else (self.node.where, 0)
             warnings.warn_explicit(f"{self.name}: {message}", PipelineWarning, *place, module="pipeline")
 
-    def note(self, name: str, value: str) -> None:
+    def note(self, name: str, value: str, *, quiet: bool = False) -> None:
         self.meter.note(name, value)
-        logger.info("%s: %s is %s", self.name, name, value)
+        if not quiet:
+            logger.info("%s: %s is %s", self.name, name, value)
 
     def record(self, tag: str, value: Any, step: int) -> None:
-        log, tag = self.shared.log, self.shared.redact_long(tag)
-        if self.hosts.index:
-            log = None  # Every host has the same metrics, and one set of curves is enough.
+        tag = self.shared.redact_long(tag)
+        # Every host has the same metrics, and one set of curves is enough.
+        log = None if self.hosts.index else self.shared.log
         if isinstance(value, numbers.Real):
             self.shared.metrics[tag] = float(value)
             if log is not None:

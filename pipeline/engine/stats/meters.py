@@ -36,6 +36,10 @@ class StageStats:
         queued_bytes: Their size.
         notes: Facts that it has stated by name, such as its "device".
         dropped: The sound records that it left out, as `last="drop"` does.
+
+    Example:
+        stats = Pipeline(range(10)).filter(lambda x: x < 3, name="small").run_sync()
+        assert stats.stages["small"].filtered == 7
     """
 
     kind: str
