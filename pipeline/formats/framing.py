@@ -31,7 +31,13 @@ class Readable(Protocol):
 
 
 class FramingError(DataError):
-    """Record number `index`, which starts at byte `offset`, is cut short or damaged."""
+    """A record is cut short or damaged.
+
+    Attributes:
+        problem: What is wrong with it.
+        index: The record's number, from 0.
+        offset: The byte at which it starts.
+    """
 
     def __init__(
         self, message: str, problem: Problem = "bad header", index: int = 0, offset: int = 0

@@ -103,7 +103,9 @@ def refusal(kind: str, row: Any, key: Key, error: Exception, encode: Callable[[A
     """The error for a row that `encode` refused, naming the innermost field that it refuses alone."""
     if isinstance(error, RecursionError):
         error = ValueError("it is nested too deeply")
-    path, fields, seen = "", named(row), set()
+    path = ""
+    fields = named(row)
+    seen = set()
     while fields is not None and id(row) not in seen:
         seen.add(id(row))
         for name, value in fields.items():

@@ -72,14 +72,17 @@ class Batch(Stage, kind="batch"):
 
     def _counted(self, chunks: Iterator[Chunk], context: Context) -> Generator[Chunk]:
         held: list[Chunk] = []
-        count, end = 0, None
+        count = 0
+        end = None
         nullable = context.schema().nullable
         for chunk in chunks:
-            total, end = count + len(chunk), chunk.place(len(chunk))
+            total = count + len(chunk)
+            end = chunk.place(len(chunk))
             used = len(chunk) - total % self.size
             if total >= self.size:
                 yield from self._full_batches(held, count, chunk.slice(0, used), nullable)
-                held, chunk = [], chunk.slice(used, len(chunk))
+                held = []
+                chunk = chunk.slice(used, len(chunk))
             elif not total:
                 yield chunk
             if len(chunk):
@@ -96,7 +99,10 @@ class Batch(Stage, kind="batch"):
         self, held: Sequence[Chunk], count: int, chunk: Chunk, nullable: Any
     ) -> Iterator[Chunk]:
         """The `count` items in `held` and all of `chunk`, which together make whole batches."""
-        size, data, made, failure = self.size, chunk.data, [], None
+        size = self.size
+        data = chunk.data
+        made = []
+        failure = None
         members = join_keys([*(each.keys for each in held), chunk.keys])
         plain = isinstance(data, columns.Columns) and batches.is_plain(data) and self.last != "pad"
         try:
@@ -110,14 +116,17 @@ class Batch(Stage, kind="batch"):
                     made.append(self._stacked(columns.join(parts), keys, nullable))
         except DataError as error:
             failure = error
-        first, marks, stop = (held[0] if held else chunk).place(0), chunk.marks, len(made) * size
+        first = (held[0] if held else chunk).place(0)
+        marks = chunk.marks
+        stop = len(made) * size
         keys = BatchKeys(members, range(0, stop, size), range(size, stop + size, size))
         yield Chunk(made, keys, lambda i: marks(i * size - count) if i else first())
         if failure is not None:
             raise failure
 
     def _one_batch(self, held: Sequence[Chunk], end: Callable[[], Position], nullable: Any) -> Chunk:
-        members, first = join_keys([each.keys for each in held]), held[0].place(0)
+        members = join_keys([each.keys for each in held])
+        first = held[0].place(0)
         batch = self._stacked(columns.join([each.data for each in held]), members, nullable)
         keys = BatchKeys(members, range(1), range(len(members), len(members) + 1))
         return Chunk([batch], keys, lambda i: end() if i else first())
@@ -147,7 +156,9 @@ class Batch(Stage, kind="batch"):
         def close() -> Chunk:
             nonlocal held, count
             entries = [journal.last, journal.record(count)]
-            batch, held, count = self._one_batch(held, held[-1].place(len(held[-1])), nullable), [], 0
+            batch = self._one_batch(held, held[-1].place(len(held[-1])), nullable)
+            held = []
+            count = 0
             return batch.with_state(context.name, _sizes_since(journal, entries))
 
         with contextlib.closing(context.feed(chunks)) as feed:
@@ -167,7 +178,8 @@ class Batch(Stage, kind="batch"):
                     wanted = (journal.owed[0] if journal.owed else self.size) - count
                     deadline = deadline if held else time.monotonic() + timeout
                     held.append(chunk.slice(0, wanted))
-                    count, chunk = count + len(held[-1]), chunk.slice(len(held[-1]), len(chunk))
+                    count += len(held[-1])
+                    chunk = chunk.slice(len(held[-1]), len(chunk))
                     if len(held[-1]) == wanted:
                         yield close()
             if held:

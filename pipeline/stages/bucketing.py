@@ -116,7 +116,8 @@ class _Buckets(Gatherer):
         self._waiting: dict[int, _Waiting] = {}
 
     def snapshot(self) -> HeldItems:
-        read, held = self.read, [*itertools.chain(*[bucket.numbers for bucket in self._waiting.values()])]
+        read = self.read
+        held = [*itertools.chain(*[bucket.numbers for bucket in self._waiting.values()])]
         return HeldItems(read, held[0] if held else read, lambda: Holding(read, held))
 
     def restore(self, items: list[tuple[int, Any]]) -> None:
@@ -193,7 +194,9 @@ class _Buckets(Gatherer):
 
     def _batch(self, index: int) -> GatheredOutput:
         numbers, sequences, items = self._waiting.pop(index)
-        stage, names, count = self._stage, sequences[0].keys(), len(numbers)
+        stage = self._stage
+        names = sequences[0].keys()
+        count = len(numbers)
         batch: dict[str, Any] = dict.fromkeys(items[0])
         if self._nullable or any(len(item) > len(names) for item in items):
             others = [{name: value for name, value in item.items() if name not in names} for item in items]

@@ -98,7 +98,8 @@ class _Rows(Gatherer):
     def snapshot(self) -> HeldItems:
         # A row's lists only grow, so their lengths are enough to see them later as they are now.
         rows = [(row.numbers, row.offsets, len(row.numbers)) for row in self._rows]
-        read, placing = self.read, [(self._number, _NO_ROW, self._offset)] if self._placing else []
+        read = self.read
+        placing = [(self._number, _NO_ROW, self._offset)] if self._placing else []
 
         def holding() -> Holding:
             placed = [

@@ -121,9 +121,9 @@ class _Reservoir:
         self._bytes += int(weights.sum())
 
     def _pick(self, count: int | None) -> None:
-        """Start a round, or with `count`, take up one that still has that many items to let go.
+        """Start a round, or with `count`, resume one that still has that many items to let out.
 
-        An item's rank depends only on the round and its number, so the rest of a round needs no more state.
+        An item's rank depends only on the round and its number, so a position need not store the ranks.
         """
         window, context = self._window, self._context
         held = np.concatenate(self._staying, axis=1)
@@ -142,10 +142,13 @@ class _Reservoir:
         chosen = urgency.argpartition(count - 1)[:count]
         stays = np.ones(len(numbers), bool)
         stays[chosen] = False
-        staying, leaving = held.compress(stays, axis=1), held.take(chosen[ranks[chosen].argsort()], axis=1)
+        staying = held.compress(stays, axis=1)
+        leaving = held.take(chosen[ranks[chosen].argsort()], axis=1)
 
         weight = int(leaving[2].sum())
-        self._staying, self._count, self._bytes = [staying], self._count - count, self._bytes - weight
+        self._staying = [staying]
+        self._count -= count
+        self._bytes -= weight
         self._piece = max(1, min(_CHUNK_ITEMS, _CHUNK_BYTES * count // (weight + 1)))
         notes = self._salt, self._round
         self._marks = window.marks(
@@ -160,7 +163,8 @@ class _Reservoir:
             yield self._next_chunk(range(self._gone, min(stop, self._gone + self._piece)))
 
     def _next_chunk(self, index: range) -> Chunk:
-        marks, self._gone = self._marks, index.stop
+        marks = self._marks
+        self._gone = index.stop
         data = self._slots.pop(self._leaving_slots[index.start : index.stop])
         return Chunk(data, self._keys.take(index), lambda i: marks(index.start + i))
 

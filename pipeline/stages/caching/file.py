@@ -103,7 +103,7 @@ class CacheFile:
     @contextlib.contextmanager
     def filling(self) -> Iterator[Callable[[Data, Keys], None]]:
         """Gives a function that adds items. The file is published if the block ends without an error."""
-        encoder = _RecordEncoder()
+        encoder = _ItemEncoder()
         notes = self.new_notes
         with contextlib.ExitStack() as cleanup:
             with self._writing():
@@ -201,7 +201,7 @@ def _remove_abandoned(folder: Path) -> None:
                 NotesFile(path).discard()
 
 
-class _RecordEncoder:
+class _ItemEncoder:
     """Encodes an item and its key so that the item comes back with the same types."""
 
     def __init__(self) -> None:
