@@ -1,4 +1,4 @@
-"""The stages that use a device. Only their declarations load without JAX."""
+"""The stages that use a device. Their declarations, in `options` and `stages`, load without JAX."""
 
 from typing import TYPE_CHECKING
 

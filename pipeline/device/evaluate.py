@@ -1,4 +1,4 @@
-"""`evaluate`: exact averages over a held-out set."""
+"""`Evaluation`: averages a function's outputs over held-out data, during training."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def _sum(values: np.ndarray[Any, Any]) -> float:
 
 
 class Evaluation:
-    """`last` is the latest step that has been evaluated."""
+    """Runs the `evaluate` section of `train`. The averages are exact: padded rows and tokens do not count.
+
+    `last` is the latest step that has been evaluated.
+    """
 
     def __init__(
         self,
@@ -53,23 +56,17 @@ class Evaluation:
             # Each host goes through its own shard on its own devices, so shards may be uneven or empty.
             data = dataclasses.replace(data, shard=data.shard or (hosts.index, hosts.count))
             self._local = model.on_this_host()
-        if data.epochs is None and not any(
-            stage.bound() is not None for stage in (*data.stages, *declared.stages)
-        ):
-            raise declared.refuse("its source never ends: give it epochs, or a take stage", "source")
         data = dataclasses.replace(data, stages=(*data.stages, *declared.stages))
+        if data.epochs is None and all(stage.bound() is None for stage in data.stages):
+            raise declared.refuse("its source never ends: give it epochs, or a take stage", "source")
         self._branch = context.branch(data, "eval", whole=True)
         if self._branch.live:
             raise declared.refuse("its source is live, so it could be read only once", "source")
         if reason := find_leak(context.upstream, self._branch.definition):
-            raise declared.refuse(
-                f"{reason}; train on split(0, 0.8) and evaluate on split(0.8, 1)",
-                "source",
-            )
-        function = bind(declared.fn, 2, args)
+            raise declared.refuse(f"{reason}; train on split(0, 0.8) and evaluate on split(0.8, 1)", "source")
         self._forward = Forward(
             declared,
-            function,
+            bind(declared.fn, 2, args),
             self._local,
             self._branch.batching,
             context.warn,
@@ -84,6 +81,7 @@ class Evaluation:
         return every is not None and step > 0 and step % every == 0
 
     def check(self) -> str:
+        """Trace the function on the first batch without running it, and describe its outputs."""
         with contextlib.closing(self._branch.open()) as chunks:
             chunk = next(filter(len, chunks), None)
             if chunk is None:
@@ -95,7 +93,7 @@ class Evaluation:
         if step == self.last:
             return
         self._forward.non_finite.reset()
-        totals = self._totals() if self._lockstep is None else self._pooled(self._lockstep)
+        totals = self._totals() if self._lockstep is None else self._totals_of_all_hosts(self._lockstep)
         self._forward.non_finite.warn(f"evaluated at step {step}")
         sums: dict[str, float] = collections.defaultdict(float)
         counts: dict[str, int] = collections.defaultdict(int)
@@ -115,7 +113,8 @@ class Evaluation:
             for path, values in trees.leaves(outputs)
         ]
 
-    def _pooled(self, lockstep: Lockstep) -> _Totals:
+    def _totals_of_all_hosts(self, lockstep: Lockstep) -> _Totals:
+        """Evaluate this host's shard on a local copy of the state, and add the other hosts' totals."""
         lockstep.all_gather()
         call_model(lambda: self._local.copy_from(self._model), None)
         try:

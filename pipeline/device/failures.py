@@ -1,4 +1,4 @@
-"""Calling a model's functions, and putting their failures and results into words."""
+"""Error messages about a model's functions: what they raised, and what they wrongly returned."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from pipeline.errors import PipelineError, StageError, describe_exception
 def call_model(
     function: Callable[[], Any], key: Key | None, batch: Any = None, stateless: bool = False
 ) -> Any:
-    """Call JAX, and blame a failure on the batch. `batch` and `stateless` are for `describe_failure`."""
+    """Call `function`, and turn its failure into a `StageError` that names the batch `key`.
+
+    `batch` and `stateless` let `describe_failure` add a hint.
+    """
     try:
         return function()
     except PipelineError:
@@ -25,7 +28,7 @@ def call_model(
 
 
 def describe_failure(error: Exception, batch: Any, stateless: bool) -> str:
-    """`error`, and its reason if the function missed a field that `batch` has on the host, or a state."""
+    """`error` as text, with a hint if the function asked for a text field of `batch`, or had no state."""
     text = describe_exception(error)
     if isinstance(error, KeyError) and error.args:
         for path, leaf in trees.leaves(batch):
@@ -46,7 +49,7 @@ def describe_arrays(tree: Any) -> str:
 
 
 def describe_value(value: Any) -> str:
-    """What a function returned, for a message."""
+    """What kind of thing a function returned, such as "a tuple of 3"."""
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
     if isinstance(value, Mapping):

@@ -1,7 +1,7 @@
-"""Noticing that the state has turned non-finite, without looking at every step.
+"""`FiniteChecker`: fails a training run whose state gets a NaN or an infinity.
 
-A check reads the whole state, so it is made now and then. Where that takes little memory, the state at the
-last check and the batches since are kept, and a failed check runs those steps again to find the one.
+A check reads the whole state, so it is made only every so many steps. If they are small enough, the state at
+the last check and the batches since are kept, and a failed check runs those steps again to find the bad one.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ from pipeline.errors import describe_exception
 from pipeline.tracing.arrays import copied, non_finite
 from pipeline.tracing.errors import NumericsError
 
-_STEPS = 100
-_FEW_STEPS = 16
-_STATE_BYTES = 128 << 20
-_BATCH_BYTES = 64 << 20
+_STEPS = 100  # Steps between two checks.
+_FEW_STEPS = 16  # The same, when a fault must be explained.
+_STATE_BYTES = 128 << 20  # The largest state of which a copy is kept, unless a fault must be explained.
+_BATCH_BYTES = 64 << 20  # The most memory that the kept batches may take.
 
 
 class _KeptStep(NamedTuple):
@@ -43,7 +43,10 @@ class _KeptStep(NamedTuple):
 
 
 class FiniteChecker:
-    """`healthy` is the last step after which the state was seen to be finite."""
+    """Checks the state now and then, and raises `NumericsError` if it has turned non-finite.
+
+    `failed` is then true, which keeps the state from being saved.
+    """
 
     def __init__(
         self, stage: TrainOptions, model: Model, step: TrainStep, inspector: Inspector, context: Context
@@ -60,7 +63,7 @@ class FiniteChecker:
         self._sizes: tuple[Shapes, int] | None = None
         self._bad_metrics: set[str] = set()
         self._warned: set[str] = set()
-        self.healthy = self._latest = self._due_at = self._kept_bytes = 0
+        self._healthy = self._latest = self._due_at = self._kept_bytes = 0
         self.failed = False
 
     @property
@@ -76,12 +79,13 @@ class FiniteChecker:
         self._replayed = report
 
     def allow_infinities(self) -> None:
-        """Take the infinities that the state has now to be there on purpose. A leaf may keep as many."""
+        """Treat the infinities that the state has now as deliberate. Each leaf may keep as many as it has."""
         for path, (_, above, below) in self._counts(self._model.arrays).items() if self._enabled else ():
             before = self._infinities.get(path, (0, 0))
             self._infinities[path] = max(before[0], above), max(before[1], below)
 
     def start(self, step: int) -> None:
+        """Check the state before the first step of a run, which has already taken `step` steps."""
         self.allow_infinities()
         for path in self._bad_leaves(self._model.arrays) if self._enabled else ():
             self.failed = True
@@ -114,7 +118,10 @@ class FiniteChecker:
         return number >= self._due_at
 
     def check_metrics(self, metrics: Iterable[tuple[int, str, Any]]) -> None:
-        """Given step, name and value: a metric that turns non-finite brings a check, and then a warning."""
+        """Look at metrics, each given as its step, name and value.
+
+        If one has just turned non-finite, check the state. If that is healthy, warn once for the metric.
+        """
         bad: dict[str, int] = {}
         for number, name, value in metrics:
             if not (np.isfinite(value).all() if isinstance(value, np.ndarray) else math.isfinite(value)):
@@ -130,17 +137,17 @@ class FiniteChecker:
                 self._context.warn(f'the metric "{name}" is not finite at step {bad[name]}{healthy}')
 
     def check(self) -> None:
-        """Waits for the devices, and raises `NumericsError` unless the state is finite."""
-        if not self._enabled or self._latest == self.healthy:
+        """Wait for the devices, and raise `NumericsError` unless the state is finite."""
+        if not self._enabled or self._latest == self._healthy:
             return
         if leaves := self._bad_leaves(self._model.arrays):
-            error = self._error(NonFiniteReport(self.healthy + 1, self._latest, leaves))
+            error = self._error(NonFiniteReport(self._healthy + 1, self._latest, leaves))
             self.failed = not self._context.coordinator.cancelled
             raise error
         self._set_healthy()
 
     def _counts(self, arrays: list[Any]) -> dict[str, list[int]]:
-        """The NaNs, and the infinities above and below, of each leaf that has any."""
+        """The numbers of NaNs, of +inf and of -inf, for each leaf that has any."""
         leaves = dict(zip(self._model.structure.paths, arrays, strict=True))
         return {path: _count(leaves[path]).tolist() for path in non_finite(leaves)}
 
@@ -152,19 +159,21 @@ class FiniteChecker:
         ]
 
     def _set_healthy(self) -> None:
-        self.healthy = self._latest
+        """Record that the state is finite now, keep a copy if there is room, and schedule the next check."""
+        self._healthy = self._latest
         self._healthy_state = None
         self._kept = []
         self._kept_bytes = 0
         if self._explains or sum(array.nbytes for array in self._model.arrays) <= _STATE_BYTES:
             self._healthy_state = copied(self._model.arrays)
-        self._due_at = self.healthy + (_FEW_STEPS if self._explains else _STEPS)
+        self._due_at = self._healthy + (_FEW_STEPS if self._explains else _STEPS)
         if self._replayed is not None:
-            self._due_at = min(self._due_at, max(self._replayed.first - 1, self.healthy + 1))
+            self._due_at = min(self._due_at, max(self._replayed.first - 1, self._healthy + 1))
         if self._step.jit_disabled:  # Running steps again would repeat their prints and breakpoints.
-            self._due_at = self.healthy + 1
+            self._due_at = self._healthy + 1
 
     def _error(self, report: NonFiniteReport) -> NumericsError:
+        """Narrow `report` to one step if possible, save it for `replay`, and find the cause if asked to."""
         context = self._context
         found = self._find_step(report.leaves)
         blame = None
@@ -176,7 +185,7 @@ class FiniteChecker:
                 report.save(context.run_dir)
         message = str(report)
         if self._explains:
-            no_cause = "it did not when the step was run again to find the cause"
+            no_cause = "the cause was not found, since the state stayed finite when the step was run again"
             try:
                 if found is not None:
                     fails = functools.partial(self._fails, kept.number, arrays)
@@ -199,8 +208,10 @@ class FiniteChecker:
         return bool(self._bad_leaves(self._step.jitted(copied(arrays), batch, self._step.number(number))[0]))
 
     def _find_step(self, leaves: list[str]) -> tuple[list[Any], _KeptStep, list[str], bool] | None:
-        """The state before the bad step, that step, the leaves it breaks, and whether the steps up to it gave
-        the same metrics as the first time.
+        """Run the kept steps again, to find the first that turns the state non-finite.
+
+        Returns the state before that step, the step, the leaves that it breaks, and whether the steps up to
+        it gave the same metrics as the first time.
         """
         arrays = self._healthy_state
         repeated = True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -24,7 +23,7 @@ from pipeline.device.padding.dataflow import Flow, flows_of
 from pipeline.device.padding.evaluation import TokenMasker
 from pipeline.device.placement import put
 from pipeline.device.state import Model, dotted
-from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, Shapes, prefetch_to_device
+from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, Shapes
 from pipeline.errors import DefinitionError
 
 
@@ -59,7 +58,7 @@ class Forward:
         self._owner = owner
         self._function = function
         self._model = model
-        self._placer = Placer(model.placement, batching, passed_through=passed_through)
+        self._placer = Placer(model.placement, batching, pad=True, passed_through=passed_through)
         self._recompiles = RecompileMonitor(warn, function_name(function), batching)
         self._jitted = jax.jit(self._checked, compiler_options=compiler_options)
         self._averaged = self._checks_axes = averaged
@@ -85,6 +84,7 @@ class Forward:
         return self._owner.refuse(f"{function_name(self._function)}'s output {fault}")
 
     def _checked(self, arrays: list[Any], batch: Any) -> Any:
+        """Call the function, and refuse outputs that are not a dict with a value for each row."""
         function = functools.partial(self._function, self._model.structure.build(arrays))
         outputs = function(batch)
         name = function_name(self._function)
@@ -105,14 +105,15 @@ class Forward:
         return collections.OrderedDict(outputs)
 
     def check(self, batch: Any, key: Key) -> str:
-        arrays = self._placer.pack_padded(batch, key).send().arrays
+        """Trace the function on `batch` without running it, and describe its outputs."""
+        arrays = self._placer.place(batch, key).arrays
         trace = functools.partial(jax.eval_shape, self._checked, self._model.arrays, arrays)
         with self._model.context():
             return describe_arrays(call_model(trace, None, batch, self._model.stateless))
 
     def apply(self, batch: Any, key: Key) -> tuple[dict[str, Any], Any]:
         """The outputs and the inputs of one batch's real rows, on the host."""
-        placed = self._placer.pack_padded(batch, key).send()
+        placed = self._placer.place(batch, key)
         return self._fetch(placed, self._launch(placed))
 
     def run(self, chunks: Iterator[Chunk], context: Context) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
@@ -131,7 +132,7 @@ class Forward:
             return chunk, *self._fetch(chunk.rows()[0], outputs)
 
         running: tuple[Chunk, Any] | None = None
-        with prefetch_to_device(chunks, self._placer.pack_padded, context) as queue:
+        with self._placer.prefetch(chunks, context) as queue:
             while True:
                 try:
                     chunk = queue.get(0 if running else None)
@@ -156,7 +157,7 @@ class Forward:
         launch = functools.partial(self._jitted, self._model.arrays, batch.arrays)
         with self._model.placement.context():
             outputs = call_model(launch, batch.key, batch.host.tree, self._model.stateless)
-        if not self._averaged:  # An evaluation does not count as the device's work on the stream.
+        if not self._averaged:  # The device's statistics during training are those of the step alone.
             self._model.placement.worker.announce(outputs)
         for leaf in jax.tree.leaves(outputs):
             leaf.copy_to_host_async()
@@ -181,7 +182,11 @@ class Forward:
         return fetched, inputs
 
     def _without_padding(self, fetched: Any, batch: DeviceBatch, rows: np.ndarray[Any, Any]) -> Any:
-        """A function that sorts its rows, or compares or averages them, is run again on the real `rows`."""
+        """The outputs for the real `rows`, free of any influence of the padding.
+
+        A function may sort, compare or average its rows. To find out, the first padded batch of each shape is
+        run again with other padding. If the outputs differ, such batches are run on their real rows alone.
+        """
         if batch.shapes not in self._mixes_rows:
             other = jax.tree.map(lambda a: put(_other_padding(np.asarray(a), rows), a.sharding), batch.arrays)
             try:
@@ -207,19 +212,13 @@ class Forward:
             return trees.map_leaves(np.asarray, self._jitted(self._model.arrays, arrays))
 
 
-@dataclasses.dataclass
-class _BadRows:
-    first: Key
-    rows: int = 0
-
-
 class NonFiniteCounter:
     """Counts the rows in which each output of the function `name` holds a NaN or an infinity."""
 
     def __init__(self, warn: Callable[[str], None], name: str) -> None:
         self._warn = warn
         self._name = name
-        self._found: dict[str, _BadRows] = {}
+        self._found: dict[str, tuple[Key, int]] = {}  # For each output: its first bad row, and how many.
         self._warned: set[str] = set()
         self._rows = 0
 
@@ -228,33 +227,32 @@ class NonFiniteCounter:
         self._rows = 0
 
     def count(self, outputs: Any, rows: int, key_of: Callable[[int], Key]) -> None:
-        """`outputs` are on the host, without padded rows, and with padded tokens masked."""
+        """Count one batch. `outputs` are on the host, without padded rows, and with padded tokens masked."""
         self._rows += rows
         for path, values in trees.leaves(outputs):
             if path in self._warned or not jnp.issubdtype(values.dtype, jnp.inexact):
                 continue
             if not (finite := np.isfinite(np.ma.filled(values, 0))).all():
                 bad = np.flatnonzero(~finite.reshape(rows, -1).all(axis=1))
-                if path not in self._found:
-                    self._found[path] = _BadRows(key_of(int(bad[0])))
-                self._found[path].rows += len(bad)
+                first, before = self._found.get(path) or (key_of(int(bad[0])), 0)
+                self._found[path] = first, before + len(bad)
 
     def warn(self, when: str) -> None:
-        """Each output is warned of once in a run. `when` says which rows have been counted."""
+        """Warn of each non-finite output, once in a run. `when` says which rows were counted: "so far"."""
         while self._found:
             path = next(iter(self._found))
-            found = self._found.pop(path)
+            first, count = self._found.pop(path)
             self._warned.add(path)
             self._warn(
-                f'{self._name}\'s output "{path}" is not finite in {found.rows:,} of the {self._rows:,} rows '
-                f"{when}; the first is {found.first}"
+                f'{self._name}\'s output "{path}" is not finite in {count:,} of the {self._rows:,} rows '
+                f"{when}; the first is {first}"
             )
 
 
 def _pairwise_outputs(
     function: Callable[[Any], Any], batch: Any, outputs: Any
 ) -> list[tuple[str, tuple[int, ...]]]:
-    """The path and shape of each of `outputs` that has a second axis which grows with the batch."""
+    """The path and shape of each output that has the batch's axis twice, as a wrong broadcast gives."""
     suspects = {
         path: leaf.shape
         for path, leaf in trees.leaves(outputs)
@@ -272,7 +270,7 @@ def _pairwise_outputs(
 
 
 def _other_padding(leaf: np.ndarray[Any, Any], real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """`leaf` with other values in the rows that are not `real`, unless it marks them, as a mask does."""
+    """`leaf` with other values in its padded rows. A leaf that marks them, such as a mask, is unchanged."""
     padding = np.setdiff1d(np.arange(len(leaf)), real)
     changed = leaf.copy()
     if _nearly_equal(leaf[padding], leaf[real[-1]]):

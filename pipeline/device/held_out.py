@@ -1,4 +1,4 @@
-"""Refusing `take`, `skip` and `split` where they are meant to hold records out for evaluation, and do not."""
+"""`find_leak`: notices a `take`, `skip` or `split` that fails to keep evaluation records out of training."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _SELECTING = ("filter", "split")
 
 @dataclasses.dataclass
 class _Slice:
-    """The items from `start` to `stop` of a stream, and what decides which records those are."""
+    """The items, from `start` to `stop`, that `skip` and `take` leave of a stream.
+
+    `used` is false until there is such a stage. The other fields say what happened to the stream before it:
+    it was shuffled, repeated for several epochs, thinned by a filter or a split, or sharded.
+    """
 
     start: int = 0
     stop: float = math.inf
@@ -32,7 +36,7 @@ class _Slice:
 
 @dataclasses.dataclass
 class _SourceUse:
-    """How a pipeline reads one source. Each of `slices` is made in what the one before has left."""
+    """How a pipeline reads one source. Each of `slices` is taken from what the one before has left."""
 
     source: Source
     slices: list[_Slice]
@@ -40,9 +44,9 @@ class _SourceUse:
 
 
 def find_leak(training: Definition, evaluation: Definition) -> str | None:
-    """Why training gets records that seem to be kept for the evaluation, if it does.
+    """Why training gets records that seem to be meant for the evaluation, or None if it does not.
 
-    Two pipelines that start at the same item are no split: the evaluation is then of training data by intent.
+    If both pipelines start at the same item, the user is taken to be evaluating on training data on purpose.
     """
     for trained in _source_uses(training):
         for held in _source_uses(evaluation):
@@ -58,7 +62,7 @@ def find_leak(training: Definition, evaluation: Definition) -> str | None:
 
 
 def _split_overlap(trained: _SourceUse, held: _SourceUse) -> str | None:
-    """A range that lies within the other is a sample of the training data, by intent."""
+    """Two `split` ranges that partly overlap. One inside the other is taken as a deliberate sample."""
     ranges = [[s.bounds() for s in each.selections if isinstance(s, Split)] for each in (trained, held)]
     for pair in zip(*ranges, strict=False):
         (start, stop), (later, end) = sorted(pair)
@@ -68,6 +72,7 @@ def _split_overlap(trained: _SourceUse, held: _SourceUse) -> str | None:
 
 
 def _slice_overlap(trained: list[_Slice], held: list[_Slice]) -> str | None:
+    """Why the slices of the two pipelines could hold the same records."""
     for pair in zip(trained, held, strict=False):
         first, second = sorted(pair, key=lambda part: part.start)
         if first.start == second.start:
@@ -138,6 +143,7 @@ def _paths(path: Any) -> list[str]:
 
 
 def _same(one: Any, other: Any) -> bool:
+    """Whether two declarations, or two of their options, are known to be equal."""
     if one is other:
         return True
     if type(one) is not type(other):

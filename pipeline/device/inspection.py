@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class Inspector:
-    """Nothing here changes the step that trains: the tracer runs a copy of its own."""
+    """Logs the training step's graph and tensors, and explains a step that turns the state non-finite.
+
+    Nothing here changes the step that trains: the tracer runs a copy of its own.
+    """
 
     def __init__(self, model: Model, step: TrainStep, context: Context) -> None:
         self._model = model
@@ -38,6 +41,7 @@ class Inspector:
         self._tracer: StepTracer | None = None
 
     def before_step(self, number: int, batch: Any) -> None:
+        """Log the graph before the first step, and start a trace if one is due."""
         log = self._context.log
         if log is None:
             if self._every is not None and self._context.run_dir is None:
@@ -66,9 +70,9 @@ class Inspector:
         deliberate: Collection[str],
         fails: Callable[[Any], bool],
     ) -> Blame | None:
-        """How step `number` turns `arrays` non-finite. With a run folder, it is saved in `failure/`.
+        """Find how step `number` turns `arrays` non-finite. With a run folder, save that in `failure/`.
 
-        `fails` says whether that step does so with another batch.
+        `deliberate` names the leaves whose infinities are allowed. `fails` tries the step on another batch.
         """
         records = functools.partial(
             _records_at_fault, batch=batch, key=key, context=self._context, fails=fails
@@ -124,7 +128,7 @@ def _slashed(path: str) -> str:
 def _records_at_fault(
     rows: Sequence[int], *, batch: Any, key: Key, context: Context, fails: Callable[[Any], bool]
 ) -> list[str]:
-    """Words for the records in `rows` of `batch`. `fails` tries the step on another batch."""
+    """Name the records that `rows` of `batch` came from. `fails` tries the step on another batch."""
     size = batch_size(jax.tree.leaves(batch))
     batching = context.batching
     members = key.members
@@ -163,7 +167,7 @@ def _failing_documents(
     rows: Sequence[int],
     fails: Callable[[Any], bool],
 ) -> list[int]:
-    """The documents of a packed row that fail the step when each alone, repeated, fills all of `rows`."""
+    """The documents of the packed `row` that fail the step alone. Each in turn is repeated to fill `rows`."""
     if packed.axis != 1:
         return []
     segments = np.asarray(arrays_of(batch)[packed.markers[0]])[row]

@@ -1,4 +1,4 @@
-"""Getting a trained state out of a run's folder."""
+"""`load_state`: reads a trained state from a run's folder."""
 
 from __future__ import annotations
 
@@ -7,11 +7,23 @@ from typing import Any
 
 
 def load_state(run_dir: str | os.PathLike[str], like: Any = None) -> Any:
-    """The state in the newest intact checkpoint of a training run. Raises `CheckpointError` if there is none.
+    """Return the state in the newest intact checkpoint of a training run.
 
-    `like` is a state of the same structure, or of a part of it, or what `jax.eval_shape` gives for one. The
-    result has its dtypes, and is on its devices. It is needed only if the state holds objects other than
-    dicts, lists and tuples. Without it, a named tuple gets a new class with the same fields.
+    Raises `CheckpointError` if there is none.
+
+    Args:
+        run_dir: The run's folder, or one checkpoint in it.
+        like: A state with the same structure, or with a part of it, or what `jax.eval_shape` gives for one.
+            The result has its dtypes, and is on its devices. It is needed only if the state holds objects
+            other than dicts, lists and tuples. Without it, a named tuple gets a new class with the same
+            fields.
+
+    Example:
+        def step(state, batch, key):
+            return {"total": state["total"] + batch.sum()}, {}
+
+        Pipeline(range(8)).batch(4).train(step, state={"total": 0}).run_sync(run_dir="runs/sum")
+        assert load_state("runs/sum")["total"] == 28
     """
     import jax
     import numpy as np

@@ -1,4 +1,4 @@
-"""Host values as arrays that a device can hold without changing them."""
+"""Converts host values to the dtypes of a device, and refuses those that the conversion would corrupt."""
 
 from __future__ import annotations
 
@@ -72,6 +72,7 @@ def narrowed(array: Any, what: str, key: Key | None = None) -> Any:
 
 
 def _without_objects(array: Any, what: str, key: Key | None) -> Any:
+    """An array of Python numbers in a numeric dtype. Raises `DataError` if none holds them all."""
     cells = array.ravel().tolist()
     numbers = exact.filled(exact.from_cells(cells))
     if numbers.dtype.kind == "O":
@@ -85,7 +86,7 @@ def _without_objects(array: Any, what: str, key: Key | None) -> Any:
 
 
 def _refusal(values: Any, wrong: Any, what: str, problem: str, key: Key | None) -> DataError:
-    """The error for the first of `values` that is `wrong`, which names its record if `key` is a batch's."""
+    """The error for the first of `values` that is `wrong`. If `key` is a batch's, it names the record."""
     place = tuple(np.argwhere(np.atleast_1d(wrong))[0])
     if key is not None and key.members is not None and place[0] < len(key.members):
         key = key.members[place[0]]

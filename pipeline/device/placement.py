@@ -1,4 +1,4 @@
-"""Which devices hold which part of an array."""
+"""`Placement`: which devices hold which part of each array."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ T = TypeVar("T")
 
 
 class Placement:
-    """A declaration's `device`, `mesh` and shardings, resolved.
+    """Turns a declaration's `device`, `mesh` and layouts into a `Sharding` for each array.
 
     A layout is a `Sharding`, a `PartitionSpec`, an axis name, a list of them with one entry for each
     dimension, or a mapping from patterns of leaves' dotted paths to any of these.
 
-    Only this host's devices are used, unless it `spans_hosts`. `mesh` takes the place of the declared one.
+    Only this host's devices are used, unless `spans_hosts` is true. A `mesh` replaces the declared one.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Placement:
         return jax.set_mesh(self.mesh) if self._sets_mesh else contextlib.nullcontext()
 
     def within(self, work: Generator[T]) -> Generator[T]:
-        """`work`, run in `context`. Its consumer shares the thread, and stays outside."""
+        """Run the generator `work` inside `context`, but not its consumer, which shares the thread."""
         if not self._sets_mesh:
             yield from work
             return
@@ -99,6 +99,7 @@ class Placement:
             raise self._declared.refuse(f"mesh {dict(mesh)} does not fit {self.worker}", "mesh") from None
 
     def for_batch(self, path: str, ndim: int) -> Sharding:
+        """The sharding of a batch's field."""
         if (path, ndim) not in self._batch_shardings:
             layout = _layout_for(self._declared.sharding, path)
             self._batch_shardings[path, ndim] = self._sharding(
@@ -112,7 +113,7 @@ class Placement:
         return -(-rows // parts) * parts
 
     def require_matches(self, layouts: Any, paths: Sequence[str]) -> None:
-        """A misspelt pattern would leave a whole copy of its arrays on every device."""
+        """Refuse a pattern that matches no leaf: a misspelling would leave whole arrays on every device."""
         for pattern in _patterns(layouts):
             if pattern and not any(_matches(path, pattern) for path in paths):
                 message = f'state_sharding has "{pattern}", which matches nothing in the state'
@@ -120,7 +121,7 @@ class Placement:
                 raise self._declared.refuse(f"{message}; {hint:.400}", "state_sharding")
 
     def for_state(self, layouts: Any, path: str, leaf: Any) -> Sharding:
-        """A leaf that `layouts` does not name stays as it is, if it is already laid out on this mesh."""
+        """The sharding of a state's leaf. If `layouts` has none, it keeps its own on this mesh."""
         layout = _layout_for(layouts, path)
         shape = np.shape(leaf)
         own = getattr(leaf, "sharding", None)
@@ -181,7 +182,7 @@ def shard_count(sharding: Sharding, axis: int) -> int:
 
 @functools.lru_cache(1024)
 def host_counts(sharding: Sharding, ndim: int) -> tuple[int, ...]:
-    """For each dimension, how many hosts' shares make up the whole."""
+    """For each dimension, the number of hosts among which it is split."""
     parts = tuple(shard_count(sharding, axis) for axis in range(ndim))
     held = sharding.addressable_devices_indices_map(parts).values()
     return tuple(
@@ -190,14 +191,14 @@ def host_counts(sharding: Sharding, ndim: int) -> tuple[int, ...]:
 
 
 def put(array: Any, sharding: Sharding) -> jax.Array:
-    """`device_put` of a value that every host has. JAX's own would make the hosts wait and compare it."""
+    """`device_put` for a value that every host has. JAX's own would make the hosts wait and compare it."""
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)  # type: ignore[no-any-return]
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def gather(array: jax.Array) -> jax.Array:
-    """All of an array that spans hosts, on one device of this host. If it is split, every host must ask."""
+    """The whole of an array that spans hosts, on one local device. If it is split, every host must call."""
     if not array.is_fully_replicated:
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
         array = jax.jit(_identity, out_shardings=everywhere)(array)

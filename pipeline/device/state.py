@@ -1,4 +1,4 @@
-"""A model's state: any pytree, held as a flat list of device arrays and the rest that does not change."""
+"""`Model`: a state, which is any pytree, held as a flat list of device arrays and a fixed structure."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pipeline.checkpoint.store import RunFolder
 from pipeline.data.randomness import stable
 from pipeline.definition.context import Hosts
 from pipeline.definition.functions import bind
-from pipeline.device import weights as storage
+from pipeline.device import weights
 from pipeline.device.numbers import narrowed
 from pipeline.device.options import ModelOptions
 from pipeline.device.placement import Placement, gather, put
@@ -35,7 +35,10 @@ def seeded_key(seed: int, purpose: str) -> Any:
 
 
 class StateStructure:
-    """A state's structure. Leaves that are not numbers, such as functions and text, are part of it."""
+    """All of a state but its arrays. Leaves that are not numbers, such as functions and text, belong to it.
+
+    `paths` are the dotted paths of the arrays.
+    """
 
     def __init__(self, state: Any) -> None:
         found, self._tree = jax.tree.flatten_with_path(state)
@@ -46,13 +49,14 @@ class StateStructure:
         self.paths = [self._all_paths[i] for i in self._places]
 
     def build(self, arrays: Sequence[Any]) -> Any:
+        """The state that has these arrays."""
         leaves = list(self._static)
         for place, array in zip(self._places, arrays, strict=True):
             leaves[place] = array
         return jax.tree.unflatten(self._tree, leaves)
 
     def arrays(self, state: Any) -> list[Any]:
-        """Raises `ValueError`, with the end of a sentence, if `state` has another structure."""
+        """The arrays of `state`. If its structure differs, `ValueError` says how: 'lacks "w"'."""
         found, tree = jax.tree.flatten_with_path(state)
         if tree != self._tree:  # type: ignore[operator]
             paths = [dotted(path) for path, _ in found]
@@ -79,11 +83,12 @@ class StateStructure:
 
 
 def dotted(path: Any) -> str:
+    """A JAX key path as text, such as `params.dense.0`."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _array_flags(state: Any) -> list[bool]:
-    """Python numbers count as arrays, except in an Equinox module, where they are settings."""
+    """Which leaves count as arrays. Python numbers do, but in an Equinox module they are settings."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
     arrays = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic
     return [
@@ -94,13 +99,21 @@ def _array_flags(state: Any) -> list[bool]:
 
 
 def dtype_asked(leaf: Any) -> Any:
-    """The dtype that a state's leaf asks of a checkpoint. A Python `0` asks for none: any sum starts so."""
+    """The dtype to restore a leaf in, or None for the saved one: a Python `0` may start any sum."""
     typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     return None if typed.weak_type and jnp.issubdtype(typed.dtype, jnp.integer) else typed.dtype
 
 
 class Model:
-    """The state that a declaration asks for, on its devices. `arrays` are copies, so they can be donated."""
+    """The state that a declaration asks for, on its devices.
+
+    Attributes:
+        placement: The devices.
+        structure: Builds the state from its arrays.
+        arrays: The state's arrays. They are copies of what the user gave, so they can be donated.
+        shardings: The sharding of each array.
+        stateless: Whether no state was given.
+    """
 
     def __init__(self, declared: ModelOptions, seed: int, hosts: Hosts | None = None) -> None:
         self._declared = declared
@@ -127,7 +140,7 @@ class Model:
             if state is None:
                 raise declared.refuse("init must return the state, but it returned None", "init")
         elif state is None and saved is not None:
-            state = storage.load_whole(*saved)
+            state = weights.load_whole(*saved)
             saved = None
         self.stateless = state is None
         self.structure = StateStructure(state)
@@ -148,7 +161,7 @@ class Model:
             self.arrays = self.read(*saved, dtypes)
 
     def code(self, stage: str) -> dict[str, Code]:
-        """Facts of the identity: a state may hold a model or an optimizer that no function names."""
+        """For the resume check: the code in a given `state`, such as a model class that no function names."""
         settings = [] if self._declared.state is None else self.structure.settings()
         return {"#state": Code(stage, {"state": settings})} if settings else {}
 
@@ -159,7 +172,7 @@ class Model:
             yield
 
     def _require_equal(self, hosts: Hosts, leaves: list[Any]) -> None:
-        """Copies that start apart would stay apart, and nothing else would notice."""
+        """Refuse a state that differs between hosts. Its copies would stay apart, unnoticed."""
         sums = list(map(_checksum, leaves))
         first, *others = hosts.all_gather(dict(zip(self.structure.paths, sums, strict=False)))
         for index, other in enumerate(others, 1):
@@ -182,7 +195,7 @@ class Model:
         return local
 
     def copy_from(self, spanning: Model) -> None:
-        """Take the values of a model that spans hosts, until its next step. Every host must call it."""
+        """Copy a model that spans hosts. The copy is valid until its next step. Every host must call this."""
         pairs = zip(spanning.arrays, self.shardings, strict=True)
         self.arrays = [jax.device_put(gather(array), sharding) for array, sharding in pairs]
 
@@ -196,17 +209,15 @@ class Model:
                 )
             strong = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
             arrays.append(leaf if strong else narrowed(np.asarray(leaf), f'the state\'s "{path}"'))
-        if self.placement.spans_hosts:
-            return copied(list(map(put, arrays, self.shardings)))  # type: ignore[no-any-return]
-        return copied(jax.device_put(arrays, self.shardings))  # type: ignore[no-any-return]
+        return copied(list(map(put, arrays, self.shardings)))  # type: ignore[no-any-return]
 
     def read(self, folder: Path, description: Any, dtypes: Sequence[Any]) -> list[Any]:
-        """The arrays of a checkpoint on this model's devices, each in its dtype, or for `None`, as saved."""
-        wanted = map(storage.Wanted, self._shapes, dtypes, self.shardings)
-        return storage.load(folder, description, dict(zip(self.structure.paths, wanted, strict=True)))
+        """Load a checkpoint's arrays onto this model's devices. A dtype of `None` keeps the saved one."""
+        wanted = map(weights.Wanted, self._shapes, dtypes, self.shardings)
+        return weights.load(folder, description, dict(zip(self.structure.paths, wanted, strict=True)))
 
     def resume(self, folder: Path, description: Any) -> None:
-        """Go on from this run's own checkpoint. Its dtypes stand, since a step may change `init`'s."""
+        """Load this run's own checkpoint. Its dtypes are kept, since a step may have changed `init`'s."""
         for leaf in description["leaves"]:
             if jax.dtypes.canonicalize_dtype(dtype := jnp.dtype(leaf["dtype"])) != dtype:
                 raise CheckpointError(
@@ -218,7 +229,7 @@ class Model:
 
     def fingerprint(self) -> list[Any]:
         """A few values of each array, which tell one set of weights from another."""
-        sample = jax.jit(lambda arrays: [storage.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
+        sample = jax.jit(lambda arrays: [weights.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
         with self.placement.context():
             return [values.tobytes() for values in jax.device_get(sample(self.arrays))]
 
@@ -228,5 +239,5 @@ def _checksum(leaf: Any) -> int | None:
     if isinstance(leaf, jax.Array):
         if not leaf.is_fully_addressable and not leaf.is_fully_replicated:
             return None
-        leaf = storage.raw(leaf)
+        leaf = weights.raw(leaf)
     return zlib.crc32(np.asarray(leaf).tobytes())

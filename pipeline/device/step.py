@@ -1,4 +1,4 @@
-"""The user's training step, checked and jitted."""
+"""`TrainStep`: the user's training step, jitted, with checks of what it returns."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ _REAL = (jnp.floating, jnp.integer, jnp.bool_)
 
 
 class TrainStep:
-    """`jitted(arrays, batch, number)` takes step `number`, from 1, and gives `(arrays, metrics, number + 1)`.
+    """`jitted(arrays, batch, number)` takes one step, and returns `(arrays, metrics, number + 1)`.
 
-    The step's key is made on the device from the seed and its number, so a checkpoint needs to hold no more.
+    Steps are numbered from 1, and `arrays` are donated. The step's key is made on the device from the seed
+    and the number, so a checkpoint needs no random state.
     """
 
     def __init__(self, stage: TrainOptions, model: Model, seed: int) -> None:
@@ -51,9 +52,11 @@ class TrainStep:
         return jax.random.fold_in(seeded_key(self._seed, "step"), number)
 
     def number(self, number: int) -> jax.Array:
+        """A step's number on the devices, as `jitted` takes it."""
         return put(np.uint32(number), self._model.placement.replicated)
 
     def traced(self, arrays: list[Any], batch: Any, number: Any) -> tuple[list[Any], dict[str, Any], Any]:
+        """The function behind `jitted`."""
         result = self.function(self._model.structure.build(arrays), batch, self.key(number))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise self._bad_result(f"it returned {describe_value(result)}")

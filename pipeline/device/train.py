@@ -31,7 +31,7 @@ from pipeline.device.padding.training import PaddingGuard
 from pipeline.device.placement import gather
 from pipeline.device.state import Model, StateStructure
 from pipeline.device.step import TrainStep
-from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor, prefetch_to_device
+from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor
 from pipeline.distributed.lockstep import AfterStep, Lockstep
 from pipeline.errors import CheckpointError
 from pipeline.tracing.arrays import copied
@@ -92,7 +92,7 @@ class Trainer(Training):
         return {"#restore": self._model.origin, **self._model.code(self.context.name)}
 
     def check(self, batch: Any) -> str:
-        placed = self._placer.pack(batch, Key(self.context.name, 0)).send()
+        placed = self._placer.place(batch, Key(self.context.name, 0))
         self._recompiles.check(placed.shapes)
         arguments = self._model.arrays, placed.arrays, np.uint32(1)
         with self._model.context():
@@ -193,7 +193,7 @@ class Trainer(Training):
         if evaluation and evaluation.due(self.step):
             evaluation.run(self.step)
         self._number = self._step.number(self.step + 1)
-        with prefetch_to_device(chunks, self._placer.pack, self.context) as feed:
+        with self._placer.prefetch(chunks, self.context) as feed:
             while steps is None or self.step < steps:
                 chunk = yield from self._next(feed)
                 if chunk is not None and not len(chunk):

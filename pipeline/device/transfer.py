@@ -1,12 +1,11 @@
-"""Moving batches to the devices, ahead of their use."""
+"""Moves batches to the devices ahead of their use, and runs the `to_device` stage."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ import numpy as np
 from pipeline.data import batches, trees
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk
+from pipeline.data.columns import Columns
 from pipeline.data.keys import Key
 from pipeline.definition.context import ChunkQueue, Context
 from pipeline.definition.effects import Stepping
@@ -38,9 +38,14 @@ Shapes = tuple[tuple[str, Any, tuple[int, ...]], ...]
 
 
 class DeviceBatch(NamedTuple):
-    """A batch's numbers on the devices, the path, dtype and shape of each, and the batch as it came.
+    """A batch whose numbers are on the devices.
 
-    On several hosts, `arrays` is `None` for a short batch that cannot be split among the devices.
+    Attributes:
+        arrays: The batch, as a tree of device arrays. On several hosts, it is `None` for a short batch that
+            does not divide among the devices.
+        shapes: The path, dtype and shape of each array.
+        host: The batch as it came, on the host.
+        key: The batch's key.
     """
 
     arrays: Any
@@ -50,47 +55,93 @@ class DeviceBatch(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Both copies. A device array is slow to tell its own size."""
+        """The size of both copies. It is taken from the host's, since asking a device array is slow."""
         return 2 * size_of(self.host)
 
 
-class HostBatch(NamedTuple):
-    """A batch that is ready to go. `unpack` takes `arrays` from an iterator, once they are on the devices."""
+class _Packed(NamedTuple):
+    """A batch that is ready to send. `unpack` takes the sent `arrays` from an iterator."""
 
     arrays: list[Any]
     shardings: list[Any]
-    unpack: Callable[[Iterator[Any]], Any]
-
-    def send(self) -> Any:
-        return _send([self])[0]
-
-
-def _send(packed: Sequence[HostBatch]) -> list[Any]:
-    arrays = [array for each in packed for array in each.arrays]
-    arrived = iter(jax.device_put(arrays, [sharding for each in packed for sharding in each.shardings]))
-    return [each.unpack(arrived) for each in packed]
+    unpack: Callable[[Iterator[Any]], DeviceBatch]
 
 
 class Placer:
-    """Readies one stream's batches for the devices. `shards` is how many different streams the hosts read."""
+    """Puts the batches of one stream on the devices.
+
+    Args:
+        placement: Which devices get which part of a batch.
+        batching: How the batches were made.
+        shards: How many different streams the hosts read.
+        pad: Whether to pad each batch to a size that has been compiled for and divides among the devices.
+            `DeviceBatch.host` is then the unpadded batch, as `Columns`.
+        keep_text: Whether text and other objects stay in `DeviceBatch.arrays`.
+        passed_through: Fields that stay on the host, and are no error, if the device would change them.
+    """
 
     def __init__(
         self,
         placement: Placement,
-        batching: Batching | None,
+        batching: Batching | None = None,
         shards: int = 1,
+        *,
+        pad: bool = False,
+        keep_text: bool = False,
         passed_through: Collection[str] = (),
     ) -> None:
         self._placement = placement
         self.batching = batching
         self._shards = shards
+        self._pad = pad
+        self._keep_text = keep_text
+        self._passed_through = passed_through
         self._full_size = batching and batching.size
         self._padded_to: dict[Any, int] = {}
-        self._passed_through = passed_through
         self._too_wide: set[str] = set()
 
+    def place(self, batch: Any, key: Key) -> DeviceBatch:
+        """Send one batch now."""
+        return self._send([batch], [key])[0]
+
+    def prefetch(self, chunks: Iterator[Chunk], context: Context) -> contextlib.closing[ChunkQueue]:
+        """A queue with a chunk of one `DeviceBatch` for each batch, which a thread fills ahead of its use.
+
+        A failure or a stop comes after the batches before it. Leaving the `with` block ends the thread.
+        """
+        return contextlib.closing(context.feed(self._send_chunks(chunks), items=_PREFETCHED))
+
+    def _send_chunks(self, chunks: Iterator[Chunk]) -> Generator[Chunk]:
+        with contextlib.closing(chunks):  # type: ignore[type-var]
+            for chunk in chunks:
+                if not len(chunk):
+                    yield chunk
+                    continue
+                fitting = _GROUP_BYTES * len(chunk) // (chunk.nbytes + 1)
+                for group in chunk.split(max(1, min(_GROUP, fitting))):
+                    yield from self._send_group(group)
+
+    def _send_group(self, group: Chunk) -> Iterator[Chunk]:
+        try:
+            sent = self._send(group.rows(), group.keys)
+        except Exception:
+            if len(group) == 1:
+                raise
+        else:
+            yield from Chunk(sent, group.keys, group.marks).split(1)
+            return
+        # One at a time, so that the batches before the bad one still arrive.
+        for one in group.split(1):
+            yield from self._send_group(one)
+
+    def _send(self, group: Iterable[Any], keys: Iterable[Key]) -> list[DeviceBatch]:
+        packed = [self._pack(batch, key) for batch, key in zip(group, keys, strict=True)]
+        arrays = [array for each in packed for array in each.arrays]
+        arrived = iter(jax.device_put(arrays, [sharding for each in packed for sharding in each.shardings]))
+        return [each.unpack(arrived) for each in packed]
+
     def _numbers(self, path: str, leaf: Any, key: Key) -> Any:
-        """A field that is passed through, such as a 64-bit id, stays on the host once it would wrap."""
+        """`leaf` in the device's dtype, or `None` if it stays on the host, as text or a 64-bit id does."""
         array = None if path in self._too_wide else as_numbers(leaf)
         try:
             return None if array is None else narrowed(array, trees.field_name(path), key)
@@ -100,8 +151,11 @@ class Placer:
             self._too_wide.add(path)
             return None
 
-    def pack(self, batch: Any, key: Key, *, keep_text: bool = False) -> HostBatch:
-        """A parcel that gives a `DeviceBatch`."""
+    def _pack(self, batch: Any, key: Key) -> _Packed:
+        host = batch
+        if self._pad:
+            host = batches.as_columns(batch, key)
+            batch = self._padded(host, key)
         found = [(path, leaf, self._numbers(path, leaf, key)) for path, leaf in trees.leaves(batch)]
         arrays = [(path, a) for path, _, a in found if a is not None]
         shapes = tuple((path, array.dtype, array.shape) for path, array in arrays)
@@ -110,31 +164,30 @@ class Placer:
         numbers = [array for _, array in arrays]
 
         def unpack(placed: Iterator[Any]) -> DeviceBatch:
-            values = (next(placed) if a is not None else leaf if keep_text else _HOST for _, leaf, a in found)
-            return DeviceBatch(
-                _without_host(trees.map_leaves(lambda _: next(values), batch)), shapes, batch, key
+            values = (
+                next(placed) if array is not None else leaf if self._keep_text else _HOST
+                for _, leaf, array in found
             )
+            tree = _without_host(trees.map_leaves(lambda _: next(values), batch))
+            return DeviceBatch(tree, shapes, host, key)
 
         if not self._placement.spans_hosts:
-            return HostBatch(numbers, shardings, unpack)
+            return _Packed(numbers, shardings, unpack)
         if None in shardings:
-            return HostBatch([], [], lambda _: DeviceBatch(None, shapes, batch, key))
-        return HostBatch([], [], lambda _: unpack(map(_global_array, numbers, shardings)))
+            return _Packed([], [], lambda _: DeviceBatch(None, shapes, host, key))
+        return _Packed([], [], lambda _: unpack(map(_global_array, numbers, shardings)))
 
-    def pack_padded(self, batch: Any, key: Key) -> HostBatch:
-        """Pads the batch to a size that has been compiled for, and that divides among the devices."""
-        columns = batches.as_columns(batch, key)
+    def _padded(self, columns: Columns, key: Key) -> Any:
         if not len(columns):
             raise DataError("the batch has no rows", key=key)
         leaves = list(trees.leaves(columns.tree))
         kind = tuple(leaf.shape[1:] for _, leaf in leaves)
         size = max(len(columns), self._padded_to.get(kind, 0), (self.batching and self.batching.size) or 0)
-        size = self._placement.padded_size(size, [(path, leaf.ndim) for path, leaf in leaves])
-        self._padded_to[kind] = size
-        packed = self.pack(batches.pad(columns.tree, size), key)
-        return packed._replace(unpack=lambda placed: packed.unpack(placed)._replace(host=columns))
+        self._padded_to[kind] = self._placement.padded_size(size, [(p, leaf.ndim) for p, leaf in leaves])
+        return batches.pad(columns.tree, self._padded_to[kind])
 
     def _sharding(self, path: str, shape: tuple[int, ...], key: Key) -> Any:
+        """The sharding of one field. Raises `DataError` if its shape does not divide among the devices."""
         sharding = self._placement.for_batch(path, len(shape))
         spans = self._placement.spans_hosts
         hosts = self._host_counts(sharding, path, len(shape), key) if spans else None
@@ -169,48 +222,18 @@ def _global_shape(shape: tuple[int, ...], hosts: tuple[int, ...]) -> tuple[int, 
 
 
 def _global_array(share: Any, sharding: Any) -> Any:
-    """The array of which this host has `share`. No other host is waited for."""
+    """The array across all hosts of which this host has `share`. It waits for no other host."""
     shape = _global_shape(share.shape, host_counts(sharding, share.ndim))
     return jax.make_array_from_process_local_data(sharding, np.asarray(share), shape)
 
 
 def _without_host(tree: Any) -> Any:
+    """`tree` without the fields that stay on the host. Outside a dict, each becomes `None`."""
     fields = trees.children(tree)
     if fields is None:
         return None if tree is _HOST else tree
     kept = {name: value for name, value in fields.items() if value is not _HOST or fields is not tree}
     return trees.rebuild(tree, list(kept), [_without_host(value) for value in kept.values()])
-
-
-def _send_chunks(chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch]) -> Generator[Chunk]:
-    with contextlib.closing(chunks):  # type: ignore[type-var]
-        for chunk in chunks:
-            if not len(chunk):
-                yield chunk
-                continue
-            for group in chunk.split(max(1, min(_GROUP, _GROUP_BYTES * len(chunk) // (chunk.nbytes + 1)))):
-                yield from _send_group(group, pack)
-
-
-def _send_group(group: Chunk, pack: Callable[[Any, Key], HostBatch]) -> Iterator[Chunk]:
-    try:
-        sent = _send([pack(batch, key) for batch, key in zip(group.rows(), group.keys, strict=True)])
-    except Exception:
-        if len(group) == 1:
-            raise
-    else:
-        yield from Chunk(sent, group.keys, group.marks).split(1)
-        return
-    # A failure comes after the batches before it.
-    for one in group.split(1):
-        yield from _send_group(one, pack)
-
-
-def prefetch_to_device(
-    chunks: Iterator[Chunk], pack: Callable[[Any, Key], HostBatch], context: Context
-) -> contextlib.closing[ChunkQueue]:
-    """A chunk for each batch, with what its parcel gives. A thread sends them, so that transfers overlap."""
-    return contextlib.closing(context.feed(_send_chunks(chunks, pack), items=_PREFETCHED))
 
 
 class RecompileMonitor:
@@ -244,34 +267,35 @@ class RecompileMonitor:
 
 
 class Transfer(Stepping):
+    """Runs `to_device`."""
+
     def __init__(self, stage: DeviceStage, context: Context) -> None:
         super().__init__(stage, context)
         self._placement = Placement(stage, context.hosts.count > 1)
         context.note("device", str(self._placement.worker))
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
-        placer = Placer(self._placement, self.context.batching, self.context.shard[1])
-        if self.context.hosts.count > 1:
-            yield from self._in_step(chunks, placer, Lockstep(self.context))
+        context = self.context
+        placer = Placer(self._placement, context.batching, context.shard[1], keep_text=True)
+        if context.hosts.count > 1:
+            yield from self._in_lockstep(chunks, placer, Lockstep(context))
             return
-        with prefetch_to_device(
-            chunks, functools.partial(placer.pack, keep_text=True), self.context
-        ) as queue:
+        with placer.prefetch(chunks, context) as queue:
             for chunk in queue:
                 yield Chunk([batch.arrays for batch in chunk.rows()], chunk.keys, chunk.marks)
 
-    def _in_step(self, chunks: Iterator[Chunk], placer: Placer, lockstep: Lockstep) -> Generator[Chunk]:
-        pack = functools.partial(placer.pack, keep_text=True)
+    def _in_lockstep(self, chunks: Iterator[Chunk], placer: Placer, lockstep: Lockstep) -> Generator[Chunk]:
+        """Yield a batch only once every host has one, and save checkpoints after the same batch on all."""
         step = 0
-        with lockstep.taking_part(), prefetch_to_device(chunks, pack, self.context) as queue:
+        with lockstep.taking_part(), placer.prefetch(chunks, self.context) as queue:
             for chunk in queue:
                 if not len(chunk):
                     yield chunk
                     continue
-                batch, step = chunk.rows()[0], step + 1
-                if (
-                    after := lockstep.agree(batch, queue, AfterStep(self._schedule.wants_checkpoint(step)))
-                ) is None:
+                batch = chunk.rows()[0]
+                step += 1
+                after = lockstep.agree(batch, queue, AfterStep(self._schedule.wants_checkpoint(step)))
+                if after is None:
                     return
                 if after.save:
                     self._schedule.checkpoint_at(step)

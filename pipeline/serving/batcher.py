@@ -1,4 +1,4 @@
-"""Where calls wait until they are worth a batch."""
+"""`DynamicBatcher`: gathers concurrent requests into batches, by size and by time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import anyio
 
 
 class Request:
-    """One request. `output` or `error` is in place when `done` is set."""
+    """One call of a server. `output` or `error` is in place by the time that `done` is set."""
 
     __slots__ = ("arrays", "arrived", "done", "error", "output")
 
@@ -24,9 +24,10 @@ class Request:
 
 
 class DynamicBatcher:
-    """The loop adds calls, and one thread takes them, oldest first and up to `full` at a time.
+    """The event loop adds requests, and one thread takes them, oldest first and up to `full` at a time.
 
-    The thread keeps the time, so a busy loop does not hold a batch back.
+    The thread keeps the time, so a busy loop does not hold a batch back. After `close`, the requests that are
+    waiting are handed out at once.
     """
 
     def __init__(self, full: int, max_wait: float) -> None:

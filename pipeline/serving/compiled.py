@@ -1,4 +1,4 @@
-"""A served function, compiled ahead of time for each batch size. Everything here blocks."""
+"""`CompiledModel`: a served function, compiled ahead of time for each batch size. Its methods block."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ from pipeline.serving.requests import RequestSpec
 
 
 class CompiledModel:
-    """`sizes` are the buckets, each rounded up to divide among the devices.
+    """Runs the function on lists of requests. It holds executables, so nothing can make it compile again.
 
-    It holds executables, not a jitted function, so nothing can make it compile again.
+    `sizes` are the buckets, each rounded up to divide among the devices.
     """
 
     def __init__(self, declared: Serve) -> None:
@@ -70,7 +70,7 @@ class CompiledModel:
         executables = {}
         for size in {placement.padded_size(bucket, fields) for bucket in self._declared.buckets}:
             batch = _refilled(example, [np.array([leaf] * size) for leaf in row])
-            placed = Placer(placement, None).pack(batch, Key(self._declared.kind, 0)).send().arrays
+            placed = Placer(placement).place(batch, Key(self._declared.kind, 0)).arrays
             executables[size] = self._on_example(functools.partial(self._compile, placed))
         return executables
 
@@ -92,6 +92,7 @@ class CompiledModel:
         return lowered.compile()
 
     def _checked(self, outputs: Any, rows: int) -> list[Any]:
+        """Check the outputs while tracing, remember their structure, and return them as a flat list."""
         if fault := wrong_rows(self._function, outputs, rows):
             raise self._declared.refuse(fault, "fn")
         self._outputs = trees.map_leaves(lambda _: True, outputs) if self._is_nested(outputs) else None
@@ -112,7 +113,7 @@ class CompiledModel:
             raise self.failure(error, "the example") from error
 
     def failure(self, error: Exception, what: str) -> StageError:
-        """`error`, which the function raised on `what`, as its caller gets it."""
+        """The `StageError` for `error`, which the function raised on `what`."""
         name = function_name(self._function)
         message = describe_failure(error, self._declared.example, self.model.stateless)
         failure = StageError(message, stage=name, key=what, where=self._declared.where)
@@ -120,6 +121,7 @@ class CompiledModel:
         return failure
 
     def size_for(self, rows: int) -> int:
+        """The smallest compiled size that holds `rows`."""
         return self.sizes[bisect.bisect_left(self.sizes, rows)]
 
     def run(self, weights: list[Any], rows: list[list[Any]]) -> list[Any]:
@@ -154,6 +156,7 @@ class CompiledModel:
             return jax.block_until_ready(arrays)  # type: ignore[no-any-return]
 
     def _like_served(self, state: Any) -> Any:
+        """The arrays of `state` in the served structure. Raises `DefinitionError` if they do not fit it."""
         model = self.model
         # By path, since two calls of one `init` may give unequal structures: Flax's hold closures.
         served = _by_path(model.structure.build(model.arrays))

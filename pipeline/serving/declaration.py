@@ -1,4 +1,4 @@
-"""The declaration of `serve`."""
+"""The options of `serve`, and their checks. It loads without JAX."""
 
 from __future__ import annotations
 
@@ -12,12 +12,25 @@ from pipeline.device.options import ModelOptions
 
 
 class Serve(ModelOptions, kind="serve"):
-    """Answer concurrent calls by running `fn(state, batch)` on batches of them. Enter it with `async with`.
+    """Make a `Server`, which answers concurrent calls by running a jitted function on batches of them.
 
-    `example` is one request, and fixes the fields, shapes and dtypes of all. A batch runs when it has as many
-    rows as the largest of `buckets`, or its oldest call has waited `max_wait` seconds; it is padded to the
-    smallest bucket that holds it. Past `max_pending` unanswered calls, a call raises `Overloaded`. `seed`
-    makes the key for `init`. On leaving, a batch that takes more than `grace` seconds is abandoned.
+    A batch runs when it fills the largest bucket, or when its oldest call has waited `max_wait`. It is padded
+    to the smallest bucket that holds it. Enter the server with `async with`, on asyncio or trio.
+
+    Args:
+        fn: A function `fn(state, batch)`. It returns an array, or dicts and tuples of them, each with one
+            value for each row. A row's output must not depend on the other rows.
+        example: One request. It fixes the fields, shapes and dtypes of all requests.
+        buckets: The batch sizes to compile. Each is rounded up to divide among the devices.
+        max_wait: How long a call waits for others, in seconds or as text such as "2ms".
+        max_pending: The most calls that may be unanswered. One more raises `Overloaded`.
+        seed: The seed of the key for `init`.
+        grace: On leaving the block, how many seconds a batch may take before it is abandoned.
+
+    Example:
+        async def main():
+            async with serve(lambda w, batch: w * batch["x"], state=2.0, example={"x": 0.0}) as model:
+                assert await model({"x": 3.0}) == 6
     """
 
     fn: Function

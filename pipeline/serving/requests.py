@@ -1,4 +1,4 @@
-"""What a served model accepts: one row, of the same fields, shapes and dtypes as the example."""
+"""`RequestSpec`: checks and converts a request to the fields, shapes and dtypes of the example."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pipeline.errors import DataError, did_you_mean
 
 
 class RequestSpec:
-    """The form of `example`, or of its part at `path`. Text belongs to the form, but is not passed on."""
+    """The structure of `example`, or of its part at `path`. Text fields are required, but not passed on."""
 
     def __init__(self, example: Any, path: str = "") -> None:
         self._path = path
@@ -66,6 +66,7 @@ class RequestSpec:
         return np.asarray(array)
 
     def _converted(self, value: Any) -> Any:
+        """`value` in the example's dtype. Floats may be rounded; any other change raises `DataError`."""
         array = self._numbers(value)
         shape = self._like.shape
         dtype = self._like.dtype

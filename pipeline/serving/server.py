@@ -1,4 +1,4 @@
-"""`serve`: a model that answers concurrent calls, in batches."""
+"""`Server`: takes calls on the event loop, runs them in batches in one thread, and hands back the answers."""
 
 from __future__ import annotations
 
@@ -33,10 +33,25 @@ _SET_UP_THREAD = "pipectl serve set-up"
 
 @dataclasses.dataclass(frozen=True)
 class ServerStats:
-    """A server at one moment. Every call so far is in one of the first five counts.
+    """A server's statistics at one moment. Every call so far is in one of the first five counts.
 
-    `fill` is the share of the rows run that were not padding. `latency` has `p50`, `p90`, `p99` and `max`, in
-    seconds from call to answer, over the last 4,096 answers; before the first it is empty.
+    Attributes:
+        answered: Calls that got an output.
+        failed: Calls that got an error, other than `Overloaded`.
+        refused: Calls that got `Overloaded`.
+        cancelled: Calls whose caller was cancelled.
+        pending: Calls that are waiting or running.
+        batches: Batches that have been run.
+        fill: The share of those batches' rows that were not padding.
+        latency: The seconds from call to answer, as `p50`, `p90`, `p99` and `max` of the last 4,096 answers.
+            It is empty before the first answer.
+        buckets: The batch sizes that were compiled.
+        device: The devices that the model runs on.
+
+    Example:
+        def report(model):
+            stats = model.stats()
+            print(stats.answered, stats.latency.get("p99"))
     """
 
     answered: int
@@ -52,10 +67,17 @@ class ServerStats:
 
 
 class Server:
-    """Enter it with `async with`, and call it from any task of that loop.
+    """A model that answers concurrent calls in batches. `serve` makes one.
 
-    Entering compiles every bucket. Leaving takes no more calls, answers those that it has, and leaves no task
-    or thread behind. One task enters and leaves the block.
+    Entering it with `async with` compiles every bucket. Any task of that loop may then call it with
+    `await model(request)`. Leaving the block, even by an error or a cancellation, takes no more calls,
+    answers those that are pending, and leaves no task or thread behind. The task that enters the block must
+    be the one that leaves it.
+
+    Example:
+        async def main():
+            async with serve(lambda w, batch: w * batch, state=2.0, example=0.0) as model:
+                print(await model(3.0), model.stats().answered)
     """
 
     def __init__(self, declared: Serve) -> None:
@@ -104,10 +126,13 @@ class Server:
             await self._coordinator.__aexit__(kind, raised, traceback)
 
     async def __call__(self, request: Any) -> Any:
-        """The function's output for one row, as NumPy values.
+        """Return the function's output for one request, as NumPy values.
 
         Raises `Overloaded` if `max_pending` calls are unanswered, `DataError` if the request is not like the
         example, and `StageError` if the function fails on it. No failure or cancellation harms another call.
+
+        Args:
+            request: One row, with the example's fields and shapes. Lists and Python numbers are converted.
         """
         if self._loop_thread != threading.get_ident():
             raise self._unavailable()
@@ -136,10 +161,18 @@ class Server:
         return call.output
 
     async def update(self, state: Any = None, *, restore: str | os.PathLike[str] | None = None) -> None:
-        """Serve `state`, or the newest checkpoint of the run folder `restore`, from the next batch on.
+        """Serve new weights from the next batch on. Give either `state` or `restore`.
 
         Calls are answered meanwhile, each by one set of weights, and nothing is compiled. If it raises or is
         cancelled, the old weights stay.
+
+        Args:
+            state: A state with the same leaves, shapes and dtypes as the one being served.
+            restore: A training run's folder, whose newest checkpoint is loaded.
+
+        Example:
+            async def reload(model):
+                await model.update(restore="runs/a")
         """
         if (state is None) == (restore is None):
             raise self._declared.refuse("update takes either a state or restore")
@@ -161,7 +194,7 @@ class Server:
             self._compiled.model.arrays = arrays
 
     def stats(self) -> ServerStats:
-        """A frozen snapshot. It is still there after the block."""
+        """The server's `ServerStats` as they are now. It can still be called after the block."""
         if not self._started:
             raise self._unavailable()
         times = sorted(self._latencies)
@@ -189,13 +222,14 @@ class Server:
         )
 
     def _work(self, finished: Queue[list[Request]]) -> None:
+        """The server's thread: run each batch, and queue its requests for `_deliver`."""
         with contextlib.closing(finished), contextlib.suppress(QueueClosed):
             while calls := self._batcher.take():
                 self._run(self._compiled.model.arrays, calls)
                 finished.put_blocking(calls)
 
     def _run(self, weights: list[Any], calls: list[Request]) -> None:
-        """A batch that fails is halved until the requests at fault stand alone."""
+        """Run one batch. If it fails, halve it until the requests at fault are alone."""
         try:
             outputs = self._compiled.run(weights, [call.arrays for call in calls])
         except Exception as error:
@@ -213,6 +247,7 @@ class Server:
         self._run(weights, calls[len(calls) // 2 :])
 
     async def _deliver(self, finished: Queue[list[Request]]) -> None:
+        """The server's task: wake the callers of each finished batch."""
         try:
             async for calls in finished:
                 self._answer(calls)
@@ -235,7 +270,7 @@ class Server:
                 call.done.set()
 
     async def _drain(self) -> None:
-        """Wait for the pending calls, for as long as each grace period sees one of them answered."""
+        """Wait for the pending calls. Give up if a whole grace period passes without an answer."""
         while before := len(self._pending):
             with anyio.move_on_after(self._coordinator.grace, shield=True):
                 await self._drained.wait()
@@ -244,6 +279,7 @@ class Server:
                 return
 
     def _abandon(self) -> None:
+        """Fail every call that is still pending."""
         calls = list(self._pending)
         for call in calls:
             self._batcher.withdraw(call)
@@ -258,6 +294,8 @@ def _compile(declared: Serve) -> CompiledModel:
 
 
 def _returning_server(declaration: Callable[P, Serve]) -> Callable[P, Server]:
+    """Make `serve`: a function with the declaration's signature and docstring, which returns a `Server`."""
+
     def serve(*positional: P.args, **named: P.kwargs) -> Server:
         return Server(declaration(*positional, **named))
 

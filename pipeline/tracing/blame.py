@@ -49,6 +49,10 @@ class Blame:
         rows: The rows of the batch without which the fault goes away, if they were searched for and found.
         records: In a pipeline, the records that those rows came from.
         step: In a pipeline, the training step.
+
+    Example:
+        blame = explain(jnp.sqrt, -1.0)
+        print(blame.kind, blame.operation.where)
     """
 
     operation: Operation

@@ -46,6 +46,10 @@ class GradCheck:
             `numeric` slopes in its worst direction.
         tolerance: The largest relative error that passes.
         precision: The narrowest floating-point type that the gradient used.
+
+    Example:
+        check = gradcheck(jnp.sin, 1.0)
+        print(check.ok, check.worst.name, check.worst.error)
     """
 
     leaves: tuple[LeafCheck, ...]

@@ -22,6 +22,10 @@ class Operation:
         file: The file of the innermost line of your own code that made it, if that is known.
         line: The number of that line.
         backward: Whether it serves only to compute a gradient.
+
+    Example:
+        operation = explain(jnp.sqrt, -1.0).operation
+        print(operation.primitive, operation.direction, operation.where)
     """
 
     index: int
@@ -54,6 +58,10 @@ class Tensor:
         operation: The operation that makes it.
         traced: Whether the options select it.
         reason: Why it is traced, or why it is skipped.
+
+    Example:
+        for tensor in trace(jnp.tanh).report(jnp.ones(3)).tensors:
+            print(tensor.name, tensor.type, tensor.reason)
     """
 
     name: str
@@ -82,6 +90,10 @@ class Report:
         devices: The devices that are measured one by one. It is empty without `per_device`.
         tensors: Every tensor, in program order.
         sources: The text of your source files when they were traced, by path.
+
+    Example:
+        report = trace(jnp.tanh).report(jnp.ones(3))
+        print([tensor.name for tensor in report.traced])
     """
 
     fingerprint: str

@@ -77,7 +77,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
         moved = _chosen(arrays, arguments.leaves or ["*"])
         fixed = {path: array for path, array in arrays.items() if path not in moved}
-        placed = Placer(model.placement, None).pack(batch, Key(pipe.names()[0], 0)).send().arrays
+        placed = Placer(model.placement).place(batch, Key(pipe.names()[0], 0)).arrays
         if not arguments.loss:
             # Refuses a step of the wrong form in the words that a run would use.
             call_model(lambda: jax.eval_shape(step.traced, model.arrays, placed, step.number(1)), None)

@@ -26,29 +26,35 @@ _KEEPING_ZERO = (COPYING - {"gather"}) | frozenset(
 
 
 class Comparison(NamedTuple):
-    """A comparison with zero or less, which is a mask only if the field is padded to suit it."""
+    """A comparison of a field with a constant of zero or less. It masks padding only for some pad values."""
 
     field: str
     comparison: str
     limit: float
 
     def singles_out(self, values: Any) -> bool:
-        """Whether it tells any of `values` from an ordinary token."""
+        """Whether it gives another result for any of `values` than for an ordinary token."""
         compare = getattr(operator, self.comparison)
         return bool(np.any(compare(values, self.limit) != compare(1, self.limit)))
 
 
 class Flow(NamedTuple):
-    """What has gone into a value.
+    """Which fields of the batch have gone into a value, and how. Each set holds the paths of fields.
 
-    It depends on the fields in `reads`, and on the state if it is `learned`. Of those fields, `plain` have
-    only been moved, scaled or summed, so that their zeros count for nothing, and `counted` have been through
-    an operation in which they do count. `masks` have selected among other values. `placed` leaves out those
-    that have only been added up on their own, which says how many rows are real, but not which. It
-    also leaves out the `paired`, which have only made a mask over pairs of tokens, as attention has.
-
-    A prediction has been scored against `targets`, and `indices` have picked from it. `weights` have
-    multiplied values from other fields. `means` has the field, axes and divisor of each mean.
+    Attributes:
+        reads: All the fields that it depends on.
+        plain: Those that have only been moved, scaled or summed, so that their zeros add nothing.
+        counted: Those that have been through an operation in which zeros do count.
+        masks: Those that have selected among other values.
+        placed: Those whose positions still matter. A mask that is only summed says how many rows are real,
+            but not which, and so is not among them. Nor are the `paired`.
+        paired: Those that have only made a mask over pairs of tokens, as for attention.
+        tests: The comparisons of fields with zero or less.
+        targets: Those that a prediction has been scored against.
+        indices: Those that have picked entries from a prediction.
+        weights: Those that have multiplied values from other fields.
+        means: For each mean that was taken: the field, the rank of the sum, and the divisor.
+        learned: Whether it depends on the state.
     """
 
     reads: Fields = frozenset()
@@ -78,7 +84,7 @@ class Flow(NamedTuple):
 def flows_of(jaxpr: Any, state: Sequence[Any], batch: Any) -> tuple[list[Flow], Flow]:
     """The flow of each output of a function of `state` and `batch`, and that of all its values together.
 
-    A loss often reaches no output, since only its gradient does.
+    The second is needed because a loss often reaches no output: only its gradient does.
     """
     inputs = [Flow(learned=True)] * len(state)
     inputs += [Flow.of_field(dotted(path)) for path, _ in jax.tree.leaves_with_path(batch)]
@@ -88,6 +94,7 @@ def flows_of(jaxpr: Any, state: Sequence[Any], batch: Any) -> tuple[list[Flow], 
 
 
 def joined(flows: Sequence[Flow]) -> Flow:
+    """The flow of a value that is made of all these."""
     return functools.reduce(_join, flows, Flow())
 
 
@@ -96,6 +103,7 @@ def _join(one: Flow, other: Flow) -> Flow:
 
 
 def _follow(jaxpr: Any, inputs: Sequence[Flow], seen: set[Flow]) -> list[Flow]:
+    """The flows of a jaxpr's outputs. That of each value on the way is added to `seen`."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -108,6 +116,7 @@ def _follow(jaxpr: Any, inputs: Sequence[Flow], seen: set[Flow]) -> list[Flow]:
 
 
 def _outputs(eqn: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
+    """The flows of one equation's outputs."""
     name = eqn.primitive.name
     bodies = list(jaxprs_in_params(eqn.params))
     if name == "cond":
@@ -128,7 +137,7 @@ def _outputs(eqn: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
 
 
 def _as_used(eqn: Any, inputs: list[Flow]) -> list[Flow]:
-    """Takes the masks out of `inputs` where the operation leaves no token out by them."""
+    """`inputs`, without the masks that this operation does not use to leave a token out."""
     shape: tuple[int, ...] = getattr(eqn.outvars[0].aval, "shape", ()) if eqn.outvars else ()
     if len(shape) > 2 and shape[-1] == shape[-2] > 1 and eqn.primitive.name in _BROADCASTING:
         for flow, var in zip(inputs, eqn.invars, strict=True):
@@ -155,6 +164,7 @@ def _scanned(eqn: Any, body: Any, inputs: list[Flow], seen: set[Flow]) -> list[F
 
 
 def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
+    """Update `flow`, the join of `inputs`, for what the primitive does: compare, mask, sum or average."""
     name = eqn.primitive.name
     limit: Any = eqn.invars[-1].val if isinstance(eqn.invars[-1], Literal) else None
     if name in _COMPARING and limit is not None and np.real(limit) <= 0 and not flow.learned:
@@ -187,7 +197,7 @@ def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
 
 
 def _scored(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
-    """Notes the fields that pick from, or are set against, what the model has made of the batch."""
+    """Add to `flow` the fields that weight a value, or that index or are compared with a prediction."""
     name = eqn.primitive.name
     for one, other in (inputs, inputs[::-1]) if name in ("mul", "dot_general") else ():
         if not one.learned and other.reads - one.reads:

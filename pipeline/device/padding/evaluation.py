@@ -1,4 +1,4 @@
-"""Leaving padded tokens out of what `evaluate` averages."""
+"""`TokenMasker`: leaves padded tokens out of what `evaluate` averages."""
 
 from __future__ import annotations
 
@@ -28,10 +28,16 @@ _OutputShapes = Mapping[str, tuple[int, ...]]
 
 
 class TokenMasker:
-    """Finds which axes of a function's outputs run over tokens, by tracing it for shorter sequences.
+    """Masks the padded tokens in a function's outputs.
 
-    `shapes_for` gives the shapes of the outputs for a batch, and `flows_for` what has gone into each.
-    `refuse` makes an error about an output.
+    It finds which axes of an output run over tokens by tracing the function again for shorter sequences.
+
+    Args:
+        padding: How the sequences were padded, if they were.
+        batching: How the batches were made.
+        shapes_for: Gives the shapes of the outputs for a batch.
+        flows_for: Gives the `Flow` of each output for a batch.
+        refuse: Makes the error about an output whose padding cannot be left out.
     """
 
     def __init__(
@@ -89,6 +95,7 @@ class TokenMasker:
     def _token_axes(
         self, path: str, values: Array, batch: DeviceBatch, groups: list[Sequences]
     ) -> list[tuple[Sequences, int]]:
+        """The axes of an output that run over tokens, each with the sequences whose tokens they are."""
         found: list[tuple[Sequences, int]] = []
         unknown: list[tuple[Sequences, int]] = []
         for group in groups:
@@ -110,6 +117,7 @@ class TokenMasker:
         return found
 
     def _shortened(self, batch: DeviceBatch, group: Sequences) -> _OutputShapes | None:
+        """The outputs' shapes if the sequences of `group` were half as long, or None if that fails."""
         key = batch.shapes, group.fields, group.axis
         if key not in self._shorter:
             cut = group.real.shape[-1] // 2

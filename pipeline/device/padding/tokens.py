@@ -19,7 +19,13 @@ _LENGTH = "_length"
 
 
 class Sequences(NamedTuple):
-    """The `fields` whose real tokens are `real`, according to `markers`. Tokens are its last axis."""
+    """Fields of a batch that have their padding in the same places.
+
+    Attributes:
+        real: Which tokens are real. Its last axis runs over the tokens.
+        fields: The paths of the fields.
+        markers: The paths of the lengths or segment ids that `real` was read from.
+    """
 
     real: Array
     fields: tuple[str, ...]
@@ -37,6 +43,7 @@ def token_padding(nodes: Iterable[Node]) -> TokenPadding | None:
 
 
 def marker_name(padding: TokenPadding) -> str:
+    """How a message names the field that marks the real tokens."""
     return f'"{padding.segments or f"FIELD{_LENGTH}"}"'
 
 
@@ -51,9 +58,9 @@ def paths_named(fields: FieldArrays, name: str) -> list[str]:
 
 
 def find_sequences(fields: FieldArrays, padding: TokenPadding, edited: bool) -> list[Sequences]:
-    """One entry for each different set of real tokens, and none if the fields that tell them are gone.
+    """Group a batch's padded fields by their real tokens. It is empty if the lengths or segment ids are gone.
 
-    If the batch has been `edited`, it may hold sequences that the stage did not make.
+    If a function has `edited` the batch, it may hold sequences that the padding stage did not make.
     """
     if padding.segments is not None:
         masks = {path: np.asarray(fields[path]) != 0 for path in paths_named(fields, padding.segments)}
@@ -81,9 +88,14 @@ def shaped_like(fields: FieldArrays, shape: tuple[int, ...]) -> tuple[str, ...]:
 
 
 class TokenUse:
-    """`flow` is that of the result, for a batch of `fields`, whose sequences are `groups`.
+    """Decides whether a function keeps padded tokens out of one result.
 
-    A function has `edited` the batch, or else every sequence in it is in a group.
+    Args:
+        flow: What has gone into the result.
+        fields: The batch's arrays.
+        groups: Its padded sequences.
+        padding: How they were padded.
+        edited: Whether a function has changed the batch since. If not, every sequence is in a group.
     """
 
     def __init__(
@@ -100,7 +112,7 @@ class TokenUse:
         """Whether other batches of this shape would give no fault either. `fault` sets it."""
 
     def fault(self, name: str) -> str | None:
-        """What is wrong with the function `name`, and how to tell the real tokens."""
+        """A message that says how the function `name` counts padding and how to mend it, or None."""
         unmasked = []
         for group in self._groups:
             sequences = self._arrays & {*group.fields} - {*group.markers} if group else self._arrays
@@ -117,6 +129,7 @@ class TokenUse:
         return None
 
     def _masked(self, group: Sequences | None, sequences: set[str]) -> bool:
+        """Whether the jaxpr alone shows that `sequences` are masked."""
         flow = self._flow
         masks = (
             flow.masks | flow.weights | {p for p in flow.placed & self._arrays if self._read[p].dtype == bool}
@@ -125,6 +138,7 @@ class TokenUse:
         return bool(masks & (sequences | self._others) or (group and flow.placed.intersection(group.markers)))
 
     def _masked_by_values(self, group: Sequences | None, sequences: set[str]) -> bool:
+        """Whether this batch's values mask `sequences`: negative labels, a pad value, or lengths."""
         flow = self._flow
         read = self._read
         # Labels such as -100 match no class, but as an index they count from the end.
@@ -142,7 +156,10 @@ class TokenUse:
         return any(np.array_equal(read[path], lengths) for path in flow.placed & read.keys())
 
     def _affected(self, group: Sequences | None, sequences: set[str], *, alone: bool) -> set[str]:
-        """Unless the group is `alone`, a mean may be over the masked tokens of another."""
+        """The unmasked `sequences` whose padding changes the result.
+
+        Unless this is the only group (`alone`), means are ignored: they may be over another's tokens.
+        """
         flow = self._flow
         scored = sequences & flow.targets
         if not scored and group and alone and not flow.paired:

@@ -1,4 +1,4 @@
-"""Refusing a step that would train on padding."""
+"""`PaddingGuard`: refuses a training step that would learn from padded rows or tokens."""
 
 from __future__ import annotations
 
@@ -31,23 +31,28 @@ from pipeline.device.transfer import DeviceBatch, Shapes
 
 
 class _BatchUse(NamedTuple):
-    """How a step uses its batch. `outputs` are the state's, or if that ignores the batch, the metrics'."""
+    """How a step uses its batch.
+
+    Attributes:
+        outputs: The flow of each array of the new state. If the state ignores the batch, of each output.
+        whole: All of those together, with what was scored anywhere in the step.
+    """
 
     outputs: list[Flow]
     whole: Flow
 
     def is_masked_by(self, masks: Sequence[str]) -> bool:
-        """A mask that reaches only a metric, a counter or a divisor protects nothing."""
+        """Whether `masks` select among the data. One that only reaches a metric or a divisor does not."""
         if self.whole.reads.issubset(masks):
             return bool(self.whole.reads)
         return any(flow.placed.intersection(masks) and flow.reads.difference(masks) for flow in self.outputs)
 
 
 class PaddingGuard:
-    """Looks at each shape of batch until the step is known to keep its padding out.
+    """Checks batches of each shape until the step is known to leave their padding out.
 
-    A function after the batching may have put the mask into another field, such as a weight. Only a batch
-    that holds padding shows that, so the verdict then waits for one.
+    A function after the batching may have moved the mask into another field, such as a weight. Only a batch
+    that holds padding shows that, so the decision then waits for one.
     """
 
     def __init__(self, stage: TrainOptions, model: Model, step: TrainStep, context: Context) -> None:
@@ -69,7 +74,7 @@ class PaddingGuard:
                 self._passed.add((batch.shapes, check))
 
     def _keeps_rows_out(self, batch: DeviceBatch, mask: str) -> bool:
-        """False if this batch cannot tell."""
+        """True if the step masks padded rows, false if this batch cannot tell, and else raises."""
         fields = arrays_of(batch.host)
         paths = paths_named(fields, mask)
         real = np.asarray(fields[paths[0]], bool) if paths else self._real_rows(batch, fields, mask)
@@ -99,7 +104,7 @@ class PaddingGuard:
         return batches.real_rows(batch.host, rows, batch.key, self._batching)
 
     def _keeps_tokens_out(self, batch: DeviceBatch, padding: TokenPadding) -> bool:
-        """False if this batch cannot tell."""
+        """True if the step masks padded tokens, false if this batch cannot tell, and else raises."""
         fields = arrays_of(batch.host)
         groups = find_sequences(fields, padding, self._batching.edited)
         padded = not all(group.real.all() for group in groups) if groups else not padding.last_row_only
@@ -111,7 +116,7 @@ class PaddingGuard:
         return tokens.settled
 
     def _use(self, batch: DeviceBatch, padded: bool) -> _BatchUse | None:
-        """`None` in an eager run until it matters, since tracing repeats prints and breakpoints."""
+        """How the step uses the batch. Without jit, `None` until one is `padded`: tracing repeats prints."""
         if batch.shapes not in self._uses and (padded or not self._step.jit_disabled):
             self._uses[batch.shapes] = self._trace(batch)
         return self._uses.get(batch.shapes)
