@@ -88,7 +88,7 @@ def new_run(
     """A run with the arguments of `Pipeline.open`. Unless it is `iterated`, it discards its items."""
     kind = Run
     if eager:
-        from pipeline.engine.eager_run import EagerRun
+        from pipeline.engine.eager import EagerRun
 
         kind = EagerRun
     if cluster is not None:

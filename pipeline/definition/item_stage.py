@@ -17,23 +17,43 @@ if TYPE_CHECKING:
 
 
 class Unset(int):
-    """A number of workers that nobody asked for: one, except on a cluster, where it means all."""
+    """The default of `workers`. It equals one, but on a cluster it means all the cluster's workers."""
 
 
 UNSET: int = Unset(1)
 
 
 class ItemStage(Stage):
-    """A subclass gives `function`, and says in `action` what its result means.
+    """The base of a stage that calls a function on each item. A subclass gives `function`.
 
-    `workers` calls run at a time, in threads, in processes or on a Dask cluster as `runner` says; an async
-    function runs in tasks on the caller's loop. A call that raises is tried `retries` more times, and then
-    the record is set aside if `max_errors` allows. `timeout` limits each attempt.
+    Its `action` says what the function's result means: "map", "filter" or "flat_map". The engine supplies the
+    workers, retries and positions, and fuses neighbours that ask for the same workers.
+
+    Args:
+        workers: How many calls run at a time. "auto" adds workers for as long as that helps. On a Dask
+            cluster, the default is all that it has.
+        runner: Where a plain function runs: in threads, in processes or on a Dask cluster. An async function
+            always runs in tasks on the caller's event loop.
+        ordered: Whether the items keep their order. With `False`, each comes out as soon as it is finished.
+        retries: How many more times a call that raises is tried, after a growing pause.
+        max_errors: How many records that fail are set aside before the next one ends the run.
+        timeout: The time limit of each attempt. It needs an async function or `runner="process"`.
+
+    Example:
+        from pipeline.extend import ItemStage
+
+        class Scale(ItemStage, kind="scale"):
+            factor: float
+
+            def function(self):
+                return lambda item: item * self.factor
+
+        Pipeline(range(10)).then(Scale(0.5, workers=2))
     """
 
     action: ClassVar[Literal["map", "filter", "flat_map"]] = "map"
     keyed: ClassVar[bool] = False
-    """For a cluster: whether the function takes, after the item, a `Keys` that holds its key."""
+    """Whether the function takes, after the item, a `Keys` that holds the item's key."""
 
     _: KW_ONLY
     workers: Annotated[Size | Literal["auto"], Role.TUNING] = UNSET
@@ -44,7 +64,7 @@ class ItemStage(Stage):
     timeout: Annotated[Duration | None, Role.TUNING] = None
 
     def function(self) -> Callable[..., Any]:
-        """What is called with each item, and with `rng` if it has a parameter of that name."""
+        """The plain or async function to call with each item, and with `rng` if it has that parameter."""
         raise NotImplementedError
 
     def validate(self) -> None:
@@ -82,7 +102,7 @@ def off_cluster(stage: Stage) -> Stage:
 
 
 class Delegated(Operator):
-    """A stage that is set up like any other, and whose work the engine does by running `delegate`."""
+    """An operator that has the engine run the per-item stage `delegate` in its place."""
 
     def __init__(self, stage: Stage, context: Context, delegate: ItemStage) -> None:
         super().__init__(stage, context)

@@ -1,24 +1,172 @@
-"""What stands in for threads and tasks in an eager run, where nothing is computed until it is needed."""
+"""A run for debugging: no jit, no workers, nothing read ahead, and one thread for all users' functions."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterable, Generator
-from typing import Any
+import sys
+from collections.abc import AsyncIterable, Generator, Iterator
+from types import TracebackType
+from typing import Any, Self
 
-from pipeline.data.chunk import Stopped
-from runners import Coordinator, Queue, QueueClosed, TaskRunner
+from pipeline.data.chunk import Chunk, Stopped
+from pipeline.definition.nodes import Definition
+from pipeline.device.options import PlacementOptions
+from pipeline.engine.run import Run
+from pipeline.errors import StageError
+from runners import Coordinator, Queue, QueueClosed, TaskRunner, ThreadRunner
 from runners.task import consume
 
 
-class EagerLoop:
-    """Runs async functions for plain code: on the coordinator's loop, or after `use_own_loop`, in place."""
+class EagerRun(Run):
+    """A run that makes each chunk only when it is asked for, with every stage on the inline executor.
+
+    Under a plain `with`, the work is done in the caller's thread. Under `async with` it is done in one other
+    thread, since the loop must not block, and async functions stay on the loop.
+    """
+
+    def __init__(self, definition: Definition, *settings: Any, **options: Any) -> None:
+        super().__init__(definition, *settings, **options)
+        self._settings = self._settings[0], None  # A function that sits at a breakpoint has not stalled.
+        self._eager = self._execution.shared.eager = _EagerLoop(self._coordinator)
+        self._has_model = any(isinstance(stage, PlacementOptions) for stage in definition.stages)
+        self._output: Generator[Chunk] | None = None
+        self._in_caller = False
+
+    def __enter__(self) -> Self:
+        self._in_caller = True
+        super().__enter__()
+        try:
+            self._eager.use_own_loop()
+            self._set_up()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        self._chunks = _InlineOutput(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self.cancel()
+            self._close_output()
+        finally:
+            super().__exit__(kind, raised, traceback)
+
+    def _start(self) -> None:
+        if self._in_caller:
+            return
+        chunks = self._chunks = _RequestedOutput()
+        self._coordinator.attach(chunks)
+        self._coordinator.attach(chunks.requests)
+        ready: Queue[None] = Queue()
+
+        def serve() -> None:
+            try:
+                self._set_up()
+                ready.close()
+                for _ in chunks.requests:
+                    chunks.put_blocking(self._pull())
+            except QueueClosed:
+                chunks.close()
+            except BaseException as error:
+                ready.close(error)
+                chunks.close(error)
+            finally:
+                self._close_output()
+
+        self._coordinator.start(ThreadRunner(serve, name="pipectl eager"))
+        next(ready, None)
+
+    def _set_up(self) -> None:
+        execution = self._execution
+        with self._without_jit():
+            execution.prepare(*self._settings)
+        plan = execution.plan
+        self._handed_out = execution.progress(execution.start)
+        if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
+            plan.training.step_on_demand(lambda: None)
+        self._output = execution.chunks(self._iterated)
+
+    def _pull(self) -> Chunk:
+        """Make the next chunk. Raises `QueueClosed` at the end."""
+        assert self._output is not None
+        try:
+            with self._without_jit():
+                chunk = None if self._coordinator.cancelled else next(self._output, None)
+        except StageError as error:
+            if self._in_caller and isinstance(error.__cause__, KeyboardInterrupt):
+                raise error.__cause__ from None
+            raise
+        if chunk is None:
+            raise QueueClosed
+        return chunk
+
+    def _close_output(self) -> None:
+        with contextlib.closing(self._eager):
+            if self._output is not None:
+                self._output.close()
+
+    @contextlib.contextmanager
+    def _without_jit(self) -> Iterator[None]:
+        if self._has_model or "jax" in sys.modules:
+            import jax
+
+            with jax.disable_jit():
+                yield
+        else:
+            yield
+
+
+class _InlineOutput(Queue[Chunk]):
+    """The output under a plain `with`: each chunk is made in the thread that asks for it."""
+
+    def __init__(self, run: EagerRun) -> None:
+        super().__init__()
+        self._run = run
+
+    def get_blocking(self, timeout: float | None = None) -> Chunk:
+        return self._run._pull()
+
+
+class _RequestedOutput(Queue[Chunk]):
+    """The output under `async with`: `get` asks the run's thread for a chunk, unless a cancelled one has."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requests: Queue[None] = Queue()
+        self._requested = False
+
+    def _request(self) -> None:
+        if not self._requested:
+            self._requested = True
+            self.requests.put_nowait(None)
+
+    async def get(self, *args: Any) -> Chunk:
+        self._request()
+        chunk = await super().get(*args)
+        self._requested = False
+        return chunk
+
+    def get_blocking(self, timeout: float | None = None) -> Chunk:
+        self._request()
+        chunk = super().get_blocking(timeout)
+        self._requested = False
+        return chunk
+
+
+class _EagerLoop:
+    """Implements `Eager`: runs async code while plain code waits for it.
+
+    It uses the coordinator's event loop, or after `use_own_loop`, one in the waiting thread.
+    """
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._own: Any = None
 
     def use_own_loop(self) -> None:
+        """It has no effect in a thread that is running a loop already, such as a notebook's."""
         import asyncio
 
         try:

@@ -1,34 +1,36 @@
-"""Generator functions run on the workers of a Dask cluster. Importing this needs `distributed`."""
+"""A connection to a Dask cluster, which runs generator functions on its workers. It needs `distributed`."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import itertools
 import logging
+import threading
 import time
 import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from distributed import Client, KilledWorker, Security
 
 from runners.dask import tasks as dask_tasks
 from runners.dask.local import LocalProcesses
-from runners.dask.shipping import own_modules
-from runners.dask.tasks import Parcel, Turn
-from runners.dask.worker_table import POLL_SECONDS, Worker, WorkerTable
+from runners.dask.modules import own_modules
+from runners.dask.tasks import Pickled, TaskReply
 from runners.jax_settings import JaxSettings
 from runners.process.pickling import Codec
-from runners.process.shared_memory import BOARD_BYTES
+from runners.process.wire import BOARD_BYTES
 from runners.process.worker import WorkerDied
 
 CONNECT_SECONDS = 10.0
 WORKERS_SECONDS = 600.0
 """How long work waits while the cluster has no worker at all."""
 
+_POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 2.0
 _INLINE_BYTES = 1 << 20
 logger = logging.getLogger("runners")
@@ -39,7 +41,7 @@ class ClusterError(Exception):
 
 
 class WorkerLost(WorkerDied):
-    """A worker has left the cluster. `board` is what it last posted, for a stream that ran `alone`."""
+    """A worker has left the cluster. If the stream ran `alone`, `board` is its last status board."""
 
     board = bytes(BOARD_BYTES)
 
@@ -53,8 +55,9 @@ class Broadcast:
     _numbers = itertools.count()
 
     def __init__(self, state: Any) -> None:
-        self.number, self.codec = next(self._numbers), Codec()
-        self.parcel = Parcel(self.codec, state)
+        self.number = next(self._numbers)
+        self.codec = Codec()
+        self.pickled = Pickled(self.codec, state)
         self.settings = JaxSettings.current()
 
 
@@ -66,9 +69,10 @@ class DaskCluster:
     """
 
     def __init__(self, target: Any, libraries: Sequence[str], check: Callable[[], object]) -> None:
-        self._name, self._check = f"pipectl-{uuid.uuid4().hex}", check
-        self._modules = Parcel(Codec(), own_modules(["runners", *libraries]))
-        self._roster = WorkerTable(self._cancel_installs)
+        self._name = f"pipectl-{uuid.uuid4().hex}"
+        self._check = check
+        self._modules = Pickled(Codec(), own_modules(["runners", *libraries]))
+        self._workers = WorkerTable(self._cancel_installs)
         self._failure: str | None = None
         self._warned = self._posted = False
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -93,23 +97,23 @@ class DaskCluster:
             deadline = time.monotonic() + 60
             while self._refresh() < least and time.monotonic() < deadline:
                 check()
-                time.sleep(POLL_SECONDS / 4)
+                time.sleep(_POLL_SECONDS / 4)
             self.close = cleanup.pop_all().close
 
     @property
     def threads(self) -> int:
         """How many calls the cluster can run at a time, as it is now."""
-        return sum(worker.threads for worker in self._roster.present())
+        return sum(worker.threads for worker in self._workers.present())
 
     def watch(self, sleep: Callable[[float], bool]) -> None:
         """Notice workers that come and go, until `sleep` returns false."""
-        while self._failure is None and sleep(POLL_SECONDS):
+        while self._failure is None and sleep(_POLL_SECONDS):
             with contextlib.suppress(ClusterError):
                 self._refresh()
 
     def stream(
         self,
-        shipment: Broadcast,
+        broadcast: Broadcast,
         function: Callable[..., Iterable[Any]],
         *args: Any,
         label: str,
@@ -117,37 +121,37 @@ class DaskCluster:
         alone: bool = False,
         urgent: bool = False,
     ) -> Generator[Any]:
-        """What `function(scope, *args)` yields on the least busy worker, which runs one turn ahead at most.
+        """What `function(scope, *args)` yields on the least busy worker, which runs one task ahead at most.
 
         With `alone`, the worker does nothing else of ours meanwhile, and its board survives it; that is slow.
         Raises what the function raises, `NotSendable`, `WorkerLost` or `ClusterError`.
         """
-        codec, name = shipment.codec.copy(), f"{label}-{uuid.uuid4().hex}"
-        request: Parcel | None = Parcel(codec, (function, args))
-        worker, turn = self._choose(check), Turn(ended=False)
+        codec, name = broadcast.codec.copy(), f"{label}-{uuid.uuid4().hex}"
+        request: Pickled | None = Pickled(codec, (function, args))
+        worker, reply = self._choose(check), TaskReply(ended=False)
         self._posted = self._posted or alone
         try:
-            while not turn.ended:
-                with self._roster.turn(worker, alone, lambda: self._verify(check)):
+            while not reply.ended:
+                with self._workers.running(worker, alone, lambda: self._verify(check)):
                     if request is not None and not worker.alive:
                         former, worker = worker, self._choose(check)
-                        self._roster.release(former)
+                        self._workers.release(former)
                         continue
-                    work = self._advance(worker, shipment, name, request, alone, urgent)
-                    turn, request = self._outcome(work, worker, check), None
-                    if turn.lost:
+                    work = self._advance(worker, broadcast, name, request, alone, urgent)
+                    reply, request = self._outcome(work, worker, check), None
+                    if reply.lost:
                         raise self._lose(worker, name if alone else None)
-                turn.values.reverse()
-                while turn.values:
-                    yield turn.values.pop().open(codec)
-            if turn.error is not None:
-                raise turn.error.open(Codec())
+                reply.values.reverse()
+                while reply.values:
+                    yield reply.values.pop().open(codec)
+            if reply.error is not None:
+                raise reply.error.open(Codec())
         finally:
-            self._roster.release(worker)
-            if not turn.ended and worker.alive and self._failure is None:
+            self._workers.release(worker)
+            if not reply.ended and worker.alive and self._failure is None:
                 self._start(self._tell([worker.address], dask_tasks.drop, name))
 
-    def _choose(self, check: Callable[[], object]) -> Worker:
+    def _choose(self, check: Callable[[], object]) -> _DaskWorker:
         since = time.monotonic()
 
         def waiting() -> None:
@@ -159,7 +163,7 @@ class DaskCluster:
                 logger.warning("the cluster at %s has no workers; waiting for one", self.address)
             self._verify(check)
 
-        return self._roster.choose(waiting)
+        return self._workers.choose(waiting)
 
     def _verify(self, check: Callable[[], object]) -> None:
         check()
@@ -168,38 +172,38 @@ class DaskCluster:
 
     async def _advance(
         self,
-        worker: Worker,
-        shipment: Broadcast,
+        worker: _DaskWorker,
+        broadcast: Broadcast,
         name: str,
-        request: Parcel | None,
+        request: Pickled | None,
         alone: bool,
         urgent: bool,
-    ) -> Turn:
-        if shipment.number not in worker.installs:
-            worker.installs[shipment.number] = asyncio.ensure_future(self._install(worker, shipment))
-        _, turn = await asyncio.shield(worker.installs[shipment.number])
-        if turn.error is None:
-            args = self._name, shipment.number, name, await self._sent(worker, request), alone
+    ) -> TaskReply:
+        if broadcast.number not in worker.installs:
+            worker.installs[broadcast.number] = asyncio.ensure_future(self._install(worker, broadcast))
+        _, reply = await asyncio.shield(worker.installs[broadcast.number])
+        if reply.error is None:
+            args = self._name, broadcast.number, name, await self._sent(worker, request), alone
             key = f"{name}{next(self._serial):x}"
-            turn = await _result(self._submit(worker, key, dask_tasks.advance, *args, priority=int(urgent)))
-        return turn  # type: ignore[no-any-return]
+            reply = await _result(self._submit(worker, key, dask_tasks.advance, *args, priority=int(urgent)))
+        return reply  # type: ignore[no-any-return]
 
-    async def _install(self, worker: Worker, shipment: Broadcast) -> tuple[Any, Turn]:
+    async def _install(self, worker: _DaskWorker, broadcast: Broadcast) -> tuple[Any, TaskReply]:
         key = f"pipectl-install-{uuid.uuid4().hex}"
-        modules, state = await self._sent(worker, self._modules), await self._sent(worker, shipment.parcel)
-        args = self._name, modules, shipment.number, state, dict(shipment.settings.values)
+        modules, state = await self._sent(worker, self._modules), await self._sent(worker, broadcast.pickled)
+        args = self._name, modules, broadcast.number, state, dict(broadcast.settings.values)
         future = self._submit(worker, key, dask_tasks.install, *args)
         return future, await _result(future)
 
-    async def _sent(self, worker: Worker, parcel: Parcel | None) -> Any:
-        """The scheduler keeps a task's arguments, so large ones are only passed through it."""
-        if parcel is None or parcel.nbytes < _INLINE_BYTES:
-            return parcel
-        self._futures.add(future := await self._client.scatter(parcel, workers=[worker.address], hash=False))
+    async def _sent(self, worker: _DaskWorker, pickled: Pickled | None) -> Any:
+        """`pickled` as a task's argument. A large one is scattered, or the scheduler would keep a copy."""
+        if pickled is None or pickled.nbytes < _INLINE_BYTES:
+            return pickled
+        self._futures.add(future := await self._client.scatter(pickled, workers=[worker.address], hash=False))
         return future
 
-    def _submit(self, worker: Worker, key: str, function: Any, *args: Any, priority: int = 1) -> Any:
-        # A task is tied to its worker, or Dask would take a deadly one round the cluster by itself.
+    def _submit(self, worker: _DaskWorker, key: str, function: Any, *args: Any, priority: int = 1) -> Any:
+        # A task is tied to its worker, or Dask would retry one that kills workers on all the others.
         if self._failure is not None:
             raise ClusterError(self._failure)
         future = self._client.submit(function, *args, key=key, workers=[worker.address], priority=priority)
@@ -209,16 +213,18 @@ class DaskCluster:
     def _start(self, work: Any) -> concurrent.futures.Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._client.loop.asyncio_loop)
 
-    def _outcome(self, work: Awaitable[Turn], worker: Worker, check: Callable[[], object]) -> Turn:
+    def _outcome(
+        self, work: Awaitable[TaskReply], worker: _DaskWorker, check: Callable[[], object]
+    ) -> TaskReply:
         future = self._start(work)
         try:
-            while worker.alive and not concurrent.futures.wait([future], POLL_SECONDS).done:
+            while worker.alive and not concurrent.futures.wait([future], _POLL_SECONDS).done:
                 self._verify(check)
-            return future.result() if future.done() else Turn(lost=True)
+            return future.result() if future.done() else TaskReply(lost=True)
         except Exception as error:
             self._verify(check)
             if isinstance(error, KilledWorker | concurrent.futures.CancelledError | OSError):
-                return Turn(lost=True)
+                return TaskReply(lost=True)
             raise ClusterError(
                 f"the Dask worker {worker.address} cannot take work; does it have the same Python and "
                 f"packages as this program? {type(error).__name__}: {error}"
@@ -226,15 +232,15 @@ class DaskCluster:
         finally:
             future.cancel()
 
-    def _lose(self, worker: Worker, stream: str | None) -> WorkerLost:
-        self._roster.abandon(worker)
+    def _lose(self, worker: _DaskWorker, stream: str | None) -> WorkerLost:
+        self._workers.abandon(worker)
         error = WorkerLost(f"the Dask worker {worker.address} was lost")
         if stream is not None:
             posted = self._ask(lambda: self._client.get_metadata([self._name], default={}))
             error.board = posted.get(stream, b"").ljust(BOARD_BYTES, b"\0")
         return error
 
-    def _cancel_installs(self, worker: Worker) -> None:
+    def _cancel_installs(self, worker: _DaskWorker) -> None:
         for install in list(worker.installs.values()):
             self._client.loop.add_callback(install.cancel)
 
@@ -244,7 +250,7 @@ class DaskCluster:
 
         future = self._start(ask())
         try:
-            while not concurrent.futures.wait([future], POLL_SECONDS).done:
+            while not concurrent.futures.wait([future], _POLL_SECONDS).done:
                 self._check()
                 if self._client.status != "running":
                     raise ConnectionError("the connection was closed")
@@ -257,7 +263,7 @@ class DaskCluster:
 
     def _refresh(self) -> int:
         threads = self._ask(self._client.nthreads)
-        self._roster.update(threads)
+        self._workers.update(threads)
         return len(threads)
 
     async def _tell(self, addresses: list[str], function: Any, *args: Any) -> None:
@@ -269,8 +275,8 @@ class DaskCluster:
             # A future that is let go while the client closes makes it log a traceback.
             for future in list(self._futures):
                 future.release()
-            if visited := [worker.address for worker in self._roster.present() if worker.installs]:
-                await self._tell(visited, dask_tasks.leave)
+            if used := [worker.address for worker in self._workers.present() if worker.installs]:
+                await self._tell(used, dask_tasks.leave)
             if self._posted:
                 await self._client.set_metadata(self._name, {})
             await asyncio.sleep(0)
@@ -307,3 +313,92 @@ def _address_of(target: Any) -> tuple[str, Any]:
     if not isinstance(address, str) or not address.strip():
         raise ClusterError(f'a cluster is an address, "local" or a Client, not {target!r:.60}')
     return address, getattr(target, "security", None)
+
+
+@dataclasses.dataclass(eq=False)
+class _DaskWorker:
+    """One worker of the cluster, as the driver knows it."""
+
+    address: str
+    threads: int
+    alive: bool = True
+    streams: int = 0
+    """How many streams it has been chosen for."""
+
+    tasks: int = 0
+    """How many of our tasks are under way on it."""
+
+    reserved: bool = False
+    """Whether a task has it to itself, or is waiting to."""
+
+    installs: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """The future that installs each `Broadcast`, by its number."""
+
+
+class WorkerTable:
+    """The cluster's current workers, and how busy each is. Any thread may use it.
+
+    `on_loss` is called with each worker that leaves or is abandoned. A method that waits calls its `waiting`
+    now and then, which may raise.
+    """
+
+    def __init__(self, on_loss: Callable[[_DaskWorker], object]) -> None:
+        self._on_loss = on_loss
+        self._workers: dict[str, _DaskWorker] = {}
+        self._changed = threading.Condition()
+
+    def present(self) -> list[_DaskWorker]:
+        with self._changed:
+            return list(self._workers.values())
+
+    def update(self, threads: Mapping[str, int]) -> None:
+        """`threads` has the address and the number of threads of each worker that there is now."""
+        with self._changed:
+            for address in self._workers.keys() - threads.keys():
+                self.abandon(self._workers[address])
+            for address in threads.keys() - self._workers.keys():
+                self._workers[address] = _DaskWorker(address, max(1, threads[address]))
+                self._changed.notify_all()
+
+    def abandon(self, worker: _DaskWorker) -> None:
+        with self._changed:
+            worker.alive = False
+            if self._workers.get(worker.address) is worker:
+                del self._workers[worker.address]
+            self._on_loss(worker)
+
+    def choose(self, waiting: Callable[[], object]) -> _DaskWorker:
+        """The least busy worker, which counts one more stream until `release`."""
+        with self._changed:
+            while not self._workers:
+                self._wait(waiting)
+            worker = min(self._workers.values(), key=lambda worker: worker.streams / worker.threads)
+            worker.streams += 1
+            return worker
+
+    def release(self, worker: _DaskWorker) -> None:
+        with self._changed:
+            worker.streams -= 1
+
+    @contextlib.contextmanager
+    def running(self, worker: _DaskWorker, alone: bool, waiting: Callable[[], object]) -> Iterator[None]:
+        """Within the block, a task may run on `worker`; with `alone`, no other does."""
+        with self._changed:
+            while worker.reserved:
+                self._wait(waiting)
+            worker.reserved = alone
+            worker.tasks += 1
+        try:
+            with self._changed:
+                while alone and worker.tasks > 1:
+                    self._wait(waiting)
+            yield
+        finally:
+            with self._changed:
+                worker.tasks -= 1
+                worker.reserved = worker.reserved and not alone
+                self._changed.notify_all()
+
+    def _wait(self, waiting: Callable[[], object]) -> None:
+        waiting()
+        self._changed.wait(_POLL_SECONDS)

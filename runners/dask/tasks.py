@@ -1,4 +1,4 @@
-"""What runs on a Dask worker. A generator stays there between tasks, and each task takes it a little on."""
+"""The tasks that run on a Dask worker. A generator stays there, and each task takes its next few values."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from typing import Any
 from distributed import get_worker
 from distributed.utils import sync
 
-from runners.dask.shipping import Modules, Mount
+from runners.dask.modules import Modules, Mount
 from runners.jax_settings import JaxSettings
 from runners.process.pickling import Codec, NotSendable
 from runners.process.remote_errors import portable_error
 from runners.process.reseeding import Reseeder
 from runners.process.server import WorkerScope
-from runners.process.shared_memory import BOARD_BYTES
+from runners.process.wire import BOARD_BYTES
 
-_TURN_SECONDS = 0.25
-_TURN_BYTES = 16 << 20
+_TASK_SECONDS = 0.25
+_TASK_BYTES = 16 << 20
 _ORPHAN_SECONDS = 1.0
 
 
-class Parcel:
+class Pickled:
     """A value that Dask carries without looking into it, so the scheduler needs none of its classes."""
 
     def __init__(self, codec: Codec, value: Any) -> None:
@@ -38,18 +38,18 @@ class Parcel:
 
 
 @dataclasses.dataclass
-class Turn:
-    """What a task gives back. `lost` says that the worker has been restarted, and knows nothing of it."""
+class TaskReply:
+    """What a task gives back. With `lost`, the worker has been restarted and no longer has the generator."""
 
-    values: list[Parcel] = dataclasses.field(default_factory=list)
-    error: Parcel | None = None
+    values: list[Pickled] = dataclasses.field(default_factory=list)
+    error: Pickled | None = None
     ended: bool = True
     lost: bool = False
 
 
 @dataclasses.dataclass
-class _Visit:
-    """All that one connection has on one worker. It lasts while the result of one of `keys` is wanted."""
+class _Session:
+    """What one connection keeps on one worker. It lasts while the scheduler holds one of the tasks `keys`."""
 
     mount: Mount
     keys: list[Any] = dataclasses.field(default_factory=list)
@@ -58,12 +58,12 @@ class _Visit:
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
-_visits: dict[tuple[str, str], _Visit] = {}
+_sessions: dict[tuple[str, str], _Session] = {}
 _lock = threading.RLock()
 
 
 class _PublicBoard(bytearray):
-    """Is copied to the scheduler whenever an item is assigned, so that it outlives the worker."""
+    """A status board that is copied to the scheduler on each assignment, so that it outlives the worker."""
 
     def __init__(self, place: list[str]) -> None:
         super().__init__(BOARD_BYTES)
@@ -75,53 +75,57 @@ class _PublicBoard(bytearray):
         sync(self._worker.loop, self._worker.scheduler.set_metadata, keys=self._place, value=content)
 
 
-def install(connection: str, modules: Parcel, number: int, state: Parcel, jax_values: dict[str, Any]) -> Turn:
+def install(
+    connection: str, modules: Pickled, number: int, state: Pickled, jax_values: dict[str, Any]
+) -> TaskReply:
     """Keep `state` until `leave`, or until the result of this task is no longer wanted."""
     worker, codec = get_worker(), Codec()
     settings = JaxSettings(jax_values)
     with _lock:
-        if (visit := _visits.get((connection, worker.id))) is None:
+        if (session := _sessions.get((connection, worker.id))) is None:
             shipped: Modules = modules.open(Codec())
-            visit = _visits[connection, worker.id] = _Visit(Mount(shipped))
-            threading.Thread(target=_outlive, args=(visit, connection, worker), daemon=True).start()
-        visit.keys.append(worker.get_current_task())
+            session = _sessions[connection, worker.id] = _Session(Mount(shipped))
+            threading.Thread(target=_end_if_orphaned, args=(session, connection, worker), daemon=True).start()
+        session.keys.append(worker.get_current_task())
         try:
             with settings.applied():
-                visit.states[number] = codec, state.open(codec), settings, Reseeder(visit.mount.in_driver)
+                session.states[number] = codec, state.open(codec), settings, Reseeder(session.mount.in_driver)
         except NotSendable as error:
-            return Turn(error=Parcel(Codec(), portable_error(error)))
-    return Turn()
+            return TaskReply(error=Pickled(Codec(), portable_error(error)))
+    return TaskReply()
 
 
-def _outlive(visit: _Visit, connection: str, worker: Any) -> None:
+def _end_if_orphaned(session: _Session, connection: str, worker: Any) -> None:
     # The scheduler frees a client's results when it goes, even if it was killed.
-    while not visit.over.wait(_ORPHAN_SECONDS):
-        if not any(key in worker.state.tasks for key in visit.keys):
+    while not session.over.wait(_ORPHAN_SECONDS):
+        if not any(key in worker.state.tasks for key in session.keys):
             leave(connection, worker)
 
 
 def leave(connection: str, dask_worker: Any) -> None:
+    """End the connection's session on this worker."""
     with _lock:
-        if (visit := _visits.pop((connection, dask_worker.id), None)) is not None:
-            visit.over.set()
-            visit.states.clear()
-            visit.streams.clear()
-            visit.mount.close()
+        if (session := _sessions.pop((connection, dask_worker.id), None)) is not None:
+            session.over.set()
+            session.states.clear()
+            session.streams.clear()
+            session.mount.close()
 
 
 def drop(connection: str, stream: str, dask_worker: Any) -> None:
-    if (visit := _visits.get((connection, dask_worker.id))) is not None:
-        visit.streams.pop(stream, None)
+    """Discard a generator that was not read to its end."""
+    if (session := _sessions.get((connection, dask_worker.id))) is not None:
+        session.streams.pop(stream, None)
 
 
-def advance(connection: str, number: int, stream: str, request: Parcel | None, public: bool) -> Turn:
+def advance(connection: str, number: int, stream: str, request: Pickled | None, public: bool) -> TaskReply:
     """The next values of `stream`, which `request` starts."""
-    visit = _visits.get((connection, get_worker().id))
-    if visit is None or number not in visit.states or (request is None and stream not in visit.streams):
-        return Turn(lost=True)
-    turn = Turn()
+    session = _sessions.get((connection, get_worker().id))
+    if session is None or number not in session.states or (request is None and stream not in session.streams):
+        return TaskReply(lost=True)
+    reply = TaskReply()
     try:
-        codec, state, settings, reseeder = visit.states[number]
+        codec, state, settings, reseeder = session.states[number]
         with settings.applied():
             if request is not None:
                 board: Any = _PublicBoard([connection, stream]) if public else bytearray(BOARD_BYTES)
@@ -129,19 +133,19 @@ def advance(connection: str, number: int, stream: str, request: Parcel | None, p
                 function: Callable[..., Any]
                 function, args = request.open(codec)
                 reseeder.refresh(state)
-                visit.streams[stream] = codec, iter(function(WorkerScope(board, state), *args))
-            codec, values = visit.streams[stream]
-            room, deadline = _TURN_BYTES, time.monotonic() + _TURN_SECONDS
+                session.streams[stream] = codec, iter(function(WorkerScope(board, state), *args))
+            codec, values = session.streams[stream]
+            room, deadline = _TASK_BYTES, time.monotonic() + _TASK_SECONDS
             for value in values:
-                turn.values.append(Parcel(codec, value))
-                room -= turn.values[-1].nbytes
-                if room <= 0 or time.monotonic() > deadline or stream not in visit.streams:
-                    turn.ended = False
+                reply.values.append(Pickled(codec, value))
+                room -= reply.values[-1].nbytes
+                if room <= 0 or time.monotonic() > deadline or stream not in session.streams:
+                    reply.ended = False
                     break
     except (Exception, SystemExit) as error:
-        turn.error = Parcel(Codec(), portable_error(error))
-    if turn.ended:
-        visit.streams.pop(stream, None)
+        reply.error = Pickled(Codec(), portable_error(error))
+    if reply.ended:
+        session.streams.pop(stream, None)
     if sys.stdout is not None:
         sys.stdout.flush()
-    return turn
+    return reply

@@ -1,1 +1,1 @@
-"""Work in a process of its own, and the messages that go to and from it."""
+"""Worker processes. `worker` is the parent's side, and `main` and `server` run in the child."""

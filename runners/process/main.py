@@ -14,13 +14,13 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runners.process.pickling import Location
 
 STACK_SIGNAL = signal.SIGURG
-"""Asks for the stack. It is ignored by default, so it does a worker that is still starting no harm."""
-
-Location = tuple[str | None, list[str] | None]
-"""A module's file, and its folders if it is a package."""
+"""Asks a worker for its stack. It is ignored by default, so it cannot harm one that is still starting."""
 
 
 class ModulesByLocation:
@@ -88,7 +88,7 @@ def main() -> None:
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
-    # Nothing follows the settings until the worker has answered, so the buffer takes nothing else.
+    # Nothing follows the settings until the worker has answered, so buffered reading is safe.
     with open(connection, "rb", closefd=False) as file:
         if not file.peek(1):
             return

@@ -1,4 +1,4 @@
-"""How objects are encoded for another process. Nothing here is ever stored."""
+"""Pickling objects for another process, and finding the modules that it needs. Nothing here is stored."""
 
 from __future__ import annotations
 
@@ -6,13 +6,19 @@ import functools
 import marshal
 import os
 import pickle
+import re
 import sys
 import types
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+Location = tuple[str | None, list[str] | None]
+"""A module's file, and its folders if it is a package."""
+
 _SMALLEST_APART = 2048
+"""A buffer of this many bytes is sent apart from the pickle, which saves a copy."""
+
 _classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
 
 
@@ -53,7 +59,7 @@ def _reduce_array(array: Any) -> Any:
 
 
 class Codec:
-    """One end of a conversation. After a `NotSendable` from `decode`, the two ends no longer agree.
+    """Pickles and unpickles for one end of a connection. Discard both ends if `decode` raises `NotSendable`.
 
     A class that cannot be imported crosses once and is named by a token from then on. That saves time,
     and keeps cloudpickle from replacing the methods of the original with copies when an instance comes back.
@@ -89,7 +95,7 @@ class Codec:
         self._pickler, self._known = Pickler, known
 
     def copy(self) -> Codec:
-        """The start of another conversation, which knows the classes that this one does."""
+        """A codec for another connection, which knows the classes that this one does."""
         other = Codec()
         other._known.update(self._known)
         return other
@@ -107,7 +113,7 @@ class Codec:
         pickler = self._pickler(frames, protocol=5, buffer_callback=in_band)
         pickler.introduced, pickler.array = [], getattr(sys.modules.get("numpy"), "ndarray", None)
         try:
-            # The list is full by the time that the pickler reaches it.
+            # Pickling `value` fills the list, before the pickler reaches it.
             pickler.dump((value, pickler.introduced))
         except Exception as error:
             raise _not_sendable(error) from error
@@ -115,7 +121,7 @@ class Codec:
         return Encoded(frames, buffers)
 
     def decode(self, data: Any, buffers: Sequence[Any]) -> Any:
-        """The object keeps `buffers`, and nothing of `data`."""
+        """The value in the pickle `data`. Its arrays use `buffers` as their memory; `data` may be reused."""
         try:
             value, introduced = pickle.loads(data, buffers=buffers)
         except Exception as error:
@@ -143,3 +149,38 @@ def round_trip(value: Any) -> Any:
     codec = _local_codec()
     frames, buffers = codec.encode(value)
     return codec.decode(b"".join(frames), buffers)
+
+
+def module_namespaces() -> dict[str, dict[str, Any]]:
+    """The globals of each imported module, by its name."""
+    return {
+        name: object.__getattribute__(module, "__dict__")  # Plain access would wake a lazy module.
+        for name, module in sys.modules.copy().items()
+        if issubclass(type(module), types.ModuleType)
+    }
+
+
+def module_locations(always: Sequence[str]) -> dict[str, Location]:
+    """Where another process can import the modules from that are not installed, and those named in `always`.
+
+    It needs them to unpickle the functions and classes that are sent by name.
+    """
+    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    locations: dict[str, Location] = {}
+    for name, fields in module_namespaces().items():
+        file, folders = fields.get("__file__"), fields.get("__path__")
+        if name == "__main__" or fields.get("__name__") != name:
+            continue
+        if isinstance(file, str) and (name in always or not file.startswith(installed)):
+            if file.endswith(".py") and os.path.isfile(file):
+                locations[name] = file, None if folders is None else list(folders)
+        elif file is None and isinstance(folders, list):
+            locations[name] = None, folders
+    # A package without a file matters only as the parent of a module with one.
+    parents = {
+        name[: dot.start()]
+        for name, (file, _) in locations.items()
+        if file
+        for dot in re.finditer(r"\.", name)
+    }
+    return {name: place for name, place in locations.items() if place[0] or name in parents}

@@ -22,11 +22,14 @@ _LONGEST_CHAIN = 8
 
 
 class RemoteError(Exception):
-    """Stands in for an exception that could not be rebuilt outside its process."""
+    """Raised in place of a worker's exception that could not be rebuilt outside its process.
+
+    Its message has the original's type and text, and it keeps the original's traceback and causes.
+    """
 
 
 class _Recipe:
-    """Is unpickled as `function(*args)`."""
+    """An object that is unpickled as the result of `function(*args)`."""
 
     def __init__(self, function: Any, *args: Any) -> None:
         self._call = function, args

@@ -14,11 +14,11 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from runners.process.worker import module_locations
+from runners.process.pickling import module_locations, module_namespaces
 
 _ATOMS = frozenset({bool, bytes, float, int, str, type(None), types.CodeType, types.FrameType})
 _CONTAINERS = frozenset({dict, list, set, tuple})
-# Their objects lead to the worker itself, and from there to the data of other tasks.
+# These packages' objects lead to the worker itself, and from there to the data of other tasks.
 _MACHINERY = frozenset({"asyncio", "dask", "distributed", "logging", "runners"})
 
 
@@ -42,11 +42,7 @@ class Reseeder:
             if state is None or (id(state) == self._state and len(sys.modules) == self._module_count):
                 return
             self._module_count = len(sys.modules)
-            namespaces = {
-                name: object.__getattribute__(module, "__dict__")  # Plain access would wake a lazy module.
-                for name, module in sys.modules.copy().items()
-                if issubclass(type(module), types.ModuleType)
-            }
+            namespaces = module_namespaces()
             seen = set(map(id, namespaces.values()))
             if id(state) != self._state:
                 self._state = id(state)

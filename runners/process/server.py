@@ -1,4 +1,4 @@
-"""The loop of a worker process."""
+"""The loop in which a worker process answers its parent's requests."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from typing import Any
 from runners.process.pickling import Encoded, NotSendable
 from runners.process.remote_errors import portable_error
 from runners.process.reseeding import Reseeder
-from runners.process.shared_memory import BOARD_BYTES, SLOTS, SharedMemory
-from runners.process.wire import MessageKind, Wire
+from runners.process.wire import BOARD_BYTES, SLOTS, MessageKind, SharedMemory, Wire
 
 _REPLY_SLOTS = SLOTS - 1
 
 
 @dataclasses.dataclass
 class WorkerScope:
-    """What a worker keeps between requests. Its parent can read `board` at any time, even after its death."""
+    """What a worker keeps between requests. Each requested function gets it as its first argument."""
 
     board: memoryview
+    """A status board, which the parent can read at any time, even after the worker's death."""
+
     state: Any = None
 
 
@@ -65,7 +66,7 @@ def _replies(wire: Wire, scope: WorkerScope, reseeder: Reseeder) -> Iterator[tup
 
 
 def _flush() -> None:
-    """The worker may be killed as soon as its parent has the reply."""
+    """Write out what was printed, since the worker may be killed as soon as its parent has the reply."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()

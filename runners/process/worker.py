@@ -1,4 +1,4 @@
-"""Work in a process of its own, which can be killed and cannot outlive this one."""
+"""A worker process, as its parent sees it. It can be killed, and cannot outlive the parent."""
 
 from __future__ import annotations
 
@@ -14,14 +14,11 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from runners.process.pickling import module_locations
 from runners.process.remote_errors import Frame, traceback_of
-from runners.process.shared_memory import SharedMemory, create_memory
-from runners.process.wire import MessageKind, Wire
-
-if TYPE_CHECKING:
-    from runners.process.main import Location
+from runners.process.wire import MessageKind, SharedMemory, Wire, create_memory
 
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -29,7 +26,10 @@ _EXIT_SECONDS = 0.5
 
 
 class WorkerDied(Exception):
-    """A worker process has ended. If it crashed, the traceback shows where."""
+    """Raised when a worker process ends in the middle of its work, or a Dask worker is lost.
+
+    The message gives the exit status or the signal. After a crash, the traceback shows where it was.
+    """
 
 
 class ProcessWorker:
@@ -53,7 +53,8 @@ class ProcessWorker:
         self._settings: bytes | None = pickle.dumps(
             (sys.path, sys.argv, module_locations(deferred), deferred)
         )
-        self._signal_lock, self._stack_lock = threading.Lock(), threading.Lock()
+        self._signal_lock = threading.Lock()
+        self._stack_lock = threading.Lock()
         self._closed = self.killed = False
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             connection, far_end = socket.socketpair()
@@ -198,7 +199,7 @@ def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[i
 
 
 def _unescaped(text: str) -> str:
-    """faulthandler writes ASCII only."""
+    """Undo the escapes in a name from faulthandler, which writes ASCII only."""
     return re.sub(r"\\(?:x\w{2}|u\w{4}|U\w{8})", lambda found: chr(int(found[0][2:], 16)), text)
 
 
@@ -208,30 +209,3 @@ def _describe_exit(status: int) -> str:
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
     hint = " (which is how the system ends a process when memory runs out)" if name == "SIGKILL" else ""
     return f"the worker process was killed by {name}{hint}"
-
-
-def module_locations(always: Sequence[str]) -> dict[str, Location]:
-    """Where the modules that are not part of the installation came from."""
-    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
-    locations: dict[str, Location] = {}
-    for name, module in sys.modules.copy().items():
-        if name == "__main__" or not issubclass(type(module), types.ModuleType):
-            continue
-        # Plain attribute access would wake a lazy module.
-        fields = object.__getattribute__(module, "__dict__")
-        file, folders = fields.get("__file__"), fields.get("__path__")
-        if fields.get("__name__") != name:
-            continue
-        if isinstance(file, str) and (name in always or not file.startswith(installed)):
-            if file.endswith(".py") and os.path.isfile(file):
-                locations[name] = file, None if folders is None else list(folders)
-        elif file is None and isinstance(folders, list):
-            locations[name] = None, folders
-    # A package without a file matters only as the parent of a module with one.
-    parents = {
-        name[: dot.start()]
-        for name, (file, _) in locations.items()
-        if file
-        for dot in re.finditer(r"\.", name)
-    }
-    return {name: place for name, place in locations.items() if place[0] or name in parents}

@@ -114,10 +114,10 @@ def test_a_scripts_modules_reach_workers_and_a_killed_script_leaves_nothing_ther
     assert done.stdout == "[1, 4, 7, 10]\n", done.stderr
 
     def forgotten():
-        visits = sys.modules.get("runners.dask.tasks") and list(
-            sys.modules["runners.dask.tasks"]._visits.values()
+        sessions = sys.modules.get("runners.dask.tasks") and list(
+            sys.modules["runners.dask.tasks"]._sessions.values()
         )
-        return all(visit.over.wait(10) for visit in visits or ())
+        return all(session.over.wait(10) for session in sessions or ())
 
     assert all(cluster.submit(forgotten, workers=[each], pure=False).result() for each in cluster.nthreads())
 

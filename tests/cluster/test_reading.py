@@ -13,7 +13,7 @@ import pytest
 
 from pipeline import DataError, Pipeline, StageError, sinks, sources
 from pipeline.checkpoint.record import unpack
-from runners.dask.tasks import Parcel
+from runners.dask.tasks import Pickled
 
 ROWS = 600
 
@@ -53,11 +53,11 @@ def write(kind, folder):
 @pytest.fixture
 def traffic(monkeypatch):
     """Gives the bytes that this process has read from files, or exchanged with workers."""
-    sizes, make, unpack = [], Parcel.__init__, Parcel.open
+    sizes, make, unpack = [], Pickled.__init__, Pickled.open
     monkeypatch.setattr(
-        Parcel, "__init__", lambda self, *args: make(self, *args) or sizes.append(self.nbytes)
+        Pickled, "__init__", lambda self, *args: make(self, *args) or sizes.append(self.nbytes)
     )
-    monkeypatch.setattr(Parcel, "open", lambda self, codec: sizes.append(self.nbytes) or unpack(self, codec))
+    monkeypatch.setattr(Pickled, "open", lambda self, codec: sizes.append(self.nbytes) or unpack(self, codec))
     return lambda: sum(sizes) + psutil.Process().io_counters().read_chars
 
 

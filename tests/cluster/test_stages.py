@@ -125,7 +125,7 @@ def test_leaving_does_not_wait_for_a_call_and_the_worker_drops_the_rest(cluster,
     (tmp_path / "go").touch()
     assert cluster.gather(cluster.map(abs, [-1, -2])) == [1, 2]
     assert len(list(tmp_path.glob("began*"))) == 2
-    assert not any(cluster.run(lambda: len(sys.modules["runners.dask.tasks"]._visits)).values())
+    assert not any(cluster.run(lambda: len(sys.modules["runners.dask.tasks"]._sessions)).values())
 
 
 def test_instances_of_a_local_class_come_back_as_such(cluster, items):

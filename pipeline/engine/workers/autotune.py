@@ -8,33 +8,45 @@ from runners.cores import cores
 
 MOST_TASKS = 1024
 _FIRST_TASKS, _FIRST_WORKERS = 32, 4
-_GLANCE, _LOOK = 0.012, 0.2
+_QUICK_SECONDS = 0.012
+"""A measurement this long is enough to see a clear gain."""
+
+_SURE_SECONDS = 0.2
+"""Any other decision takes a measurement this long."""
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.4, 30.0
 _SATURATED = 0.6
+"""The share of their time that workers must be busy for more of them to be worth a try."""
 
 
 class Tuner:
-    """Climbs in large steps while a glance shows a clear gain, then tries a neighbour now and then.
+    """Finds the number of workers that gives the highest rate, and keeps it in `workers`.
 
-    A trial that does not pay is undone, and doubles the pause before the next. Workers that are mostly idle
-    are let go without a trial. It keeps the `least` that a fused neighbour asked for. One thread at a
-    time may call it.
+    It multiplies the number for as long as that clearly helps, and then tries a higher or lower one now and
+    then. A trial that does not pay is undone, and doubles the pause before the next. Workers that are mostly
+    idle go without a trial. It never goes below `least`, which a fused neighbour may have asked for. One
+    thread at a time may call it.
     """
 
     def __init__(self, is_async: bool, least: int) -> None:
-        self._least, self.most = least, max(least, MOST_TASKS if is_async else cores())
+        self._least = least
+        self.most = max(least, MOST_TASKS if is_async else cores())
         self.workers = max(least, min(self.most, _FIRST_TASKS if is_async else _FIRST_WORKERS))
         self._factor = 4.0 if is_async else 2.0
         self._climbing = self._upwards = True
         self._before: tuple[int, float] | None = None
-        self._pause, self._next_trial = _FIRST_PAUSE, 0.0
+        """During a trial, the number of workers and the rate before it."""
+        self._pause = _FIRST_PAUSE
+        self._next_trial = 0.0
         self._since: float | None = None
+        """When the current measurement began."""
         self._settled = self._busy = 0.0
         self._items = 0
 
     def observe(self, now: float, items: int, seconds: float, room: int, warming: bool) -> None:
-        """`items` were just finished in `seconds` of work. Memory has `room` for so many workers, and some
-        may still be `warming` up.
+        """Note that `items` were just finished in `seconds` of work, and perhaps change `workers`.
+
+        Memory has `room` for so many workers. Nothing is measured while new ones are `warming` up.
         """
         most = max(self._least, min(self.most, room))
         if self.workers > most:
@@ -46,10 +58,10 @@ class Tuner:
             return
         self._items, self._busy = self._items + items, self._busy + seconds
         elapsed, latency = now - self._since, self._busy / max(1, self._items)
-        if self._items < max(4, self.workers) or elapsed < max(_GLANCE, 1.5 * latency):
+        if self._items < max(4, self.workers) or elapsed < max(_QUICK_SECONDS, 1.5 * latency):
             return
         rate, used = self._items / elapsed, self._busy / elapsed
-        sure = elapsed >= max(_LOOK, 4 * latency)
+        sure = elapsed >= max(_SURE_SECONDS, 4 * latency)
         if self._before is not None:
             self._conclude(now, rate, sure, most)
         elif self._climbing and used > _SATURATED * self.workers and self.workers < most:
@@ -61,6 +73,7 @@ class Tuner:
             self._settled = now + latency
 
     def _conclude(self, now: float, rate: float, sure: bool, most: int) -> None:
+        """Keep or undo the trial, if the measurement is long enough to tell."""
         assert self._before is not None
         workers, before = self._before
         ratio = self.workers / workers
@@ -80,6 +93,7 @@ class Tuner:
             self._set(workers, now)
 
     def _hold(self, now: float, rate: float, used: float, most: int) -> None:
+        """Between trials: let idle workers go, or start the next trial if it is due."""
         self._since = None
         self._climbing = used < _SATURATED * self.workers
         if used < self.workers / 4:

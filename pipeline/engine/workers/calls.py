@@ -10,8 +10,8 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from time import perf_counter
-from typing import Any, Protocol
+from time import perf_counter, sleep
+from typing import Any
 
 import numpy as np
 
@@ -34,17 +34,22 @@ Finished = tuple[PartialResult, BaseException | None]
 """A stage's outputs, and the error of the input after them, if it failed."""
 
 
-class WorkerLink(Protocol):
-    """What the loop needs from the run that it works for."""
+class WorkerLink:
+    """What the loop needs from the run that it works for.
+
+    This base class suits a worker process, which checks nothing: if it is no longer wanted, it is killed.
+    """
 
     def gil_yielder(self) -> GilYielder:
         """The calling thread's `GilYielder`."""
+        return GilYielder(None)
 
     def begin(self, call: StageCall, key: Callable[[], Key]) -> None:
         """Say that work on a result starts, and that `key` gives the current record. May raise `Stopped`."""
 
     def pause(self, seconds: float) -> None:
         """Sleep between attempts. May raise `Stopped`."""
+        sleep(seconds)
 
 
 def run_calls(

@@ -7,7 +7,6 @@ only references to them.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -168,23 +167,13 @@ class DaskExecutor(RemoteExecutor):
             if isinstance(failure.error, DefinitionError) and self.stages.calls[failure.stage].keyed:
                 raise failure.error
         at = message.lineage[0].stop
-        if at not in unreadable or not any(stage == 0 for stage, *_ in message.failures):
-            return result
-        error = DataError(unreadable[at], key=recovery.key((at,)))
-        return _BeforeUnreadable(
-            result.data, result.keys, result.lineage, result.seconds, result.failures, read_error=error
-        )
+        if at in unreadable and any(stage == 0 for stage, *_ in message.failures):
+            result.read_error = DataError(unreadable[at], key=recovery.key((at,)))
+        return result
 
 
 def _no_stack() -> str:
     return "  a task on the cluster that starts at this record; Client.call_stack() shows where it is\n"
-
-
-@dataclasses.dataclass(slots=True)
-class _BeforeUnreadable(PartialResult):
-    """A result whose next input is a file that the worker could not read."""
-
-    read_error: DataError | None = None
 
 
 class _ClusterStages(FusedStages):
@@ -205,7 +194,7 @@ class _ClusterStages(FusedStages):
     def _rejecting(self, results: Iterable[PartialResult]) -> Iterator[PartialResult]:
         for result in results:
             yield result
-            if isinstance(result, _BeforeUnreadable) and result.read_error and self._source:
+            if result.read_error and self._source:
                 self._unreadable += 1
                 self._source.meter.add_items(-1)
                 self._source.reject(result.read_error)

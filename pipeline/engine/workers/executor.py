@@ -85,7 +85,10 @@ class Executor(Protocol):
         """The results of `work`. Workers fill `work.results`; without any, iterating does the work."""
 
     def resume(self) -> None:
-        """Go on with any work that was paused while `stages.over_budget` was set."""
+        """Go on with any work that was paused while `stages.over_budget` was set.
+
+        Workers that wait for room in their work item's queue need not pause.
+        """
 
     def close(self) -> None:
         """End the workers, without waiting for them. Any thread may call it."""

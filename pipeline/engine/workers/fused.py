@@ -18,6 +18,7 @@ from pipeline.definition.nodes import Reader
 from pipeline.engine.context import NodeContext
 from pipeline.engine.stats.meters import FAILED
 from pipeline.engine.workers.autotune import Tuner
+from pipeline.engine.workers.calls import WorkerLink
 from pipeline.engine.workers.gil_yielder import GilYielder
 from pipeline.engine.workers.results import Failure, Lineage, PartialResult, StageCall
 from pipeline.errors import StageError
@@ -46,7 +47,7 @@ class StageGroup:
     """The source, if it comes straight before the first stage."""
 
 
-class FusedStages:
+class FusedStages(WorkerLink):
     """One reading of a `StageGroup`: its counts, its failures and its number of workers.
 
     It is also the `WorkerLink` of workers in this process. A `flat_map`'s state in a position is how many

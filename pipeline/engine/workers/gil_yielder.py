@@ -27,17 +27,23 @@ def thread_clock() -> Clock | None:
 
 
 class GilYielder:
-    """One worker's, to the loop whose CPU clock is `loop`. Call `offer` once the time is past `due`."""
+    """Lets the caller's event loop take the GIL between two items. Each worker thread has one.
+
+    `loop` is the CPU clock of the loop's thread, or `None` if there is no such loop. Call `offer` once the
+    time is past `due`.
+    """
 
     def __init__(self, loop: Clock | None) -> None:
-        self._loop, self._seen = loop or float, 0.0
+        self._loop = loop or float
+        self._seen = 0.0
         self.due = math.inf if loop is None else 0.0
 
     def offer(self, now: float) -> None:
+        """Sleep for a moment if the loop has run since the last offer."""
         if (used := self._loop()) == self._seen:
             self.due = now + _LOOK_SECONDS
             return
-        # A loop that runs during the sleep may be waiting again by its end, so that earns it another.
+        # Noted before the sleep: a loop that runs during it may be waiting again by its end.
         self._seen = used
         time.sleep(0)
         back = time.perf_counter()

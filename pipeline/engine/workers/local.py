@@ -13,7 +13,7 @@ from typing import Any
 from pipeline.data.chunk import Stopped
 from pipeline.definition.context import Eager
 from pipeline.engine.workers.calls import children_of, run_calls
-from pipeline.engine.workers.executor import WorkItem
+from pipeline.engine.workers.executor import Executor, WorkItem
 from pipeline.engine.workers.fused import FusedStages
 from pipeline.engine.workers.results import PartialResult, StageCall
 from runners import Queue, QueueClosed, ThreadRunner
@@ -22,7 +22,7 @@ _THREAD_RESULT_SECONDS = 0.008
 """Each result of a thread wakes two other threads. For shorter results, that costs a tenth of the work."""
 
 
-class InlineExecutor:
+class InlineExecutor(Executor):
     """Does the work in the thread that asks for the results, with no workers and nothing read ahead.
 
     A plain stage with one worker uses it, and so does every stage of an `eager` run.
@@ -43,12 +43,6 @@ class InlineExecutor:
 
     def submit(self, work: WorkItem) -> Iterator[PartialResult]:
         return run_calls(self._calls, work.chunk, work.skips, self.stages)
-
-    def resume(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
 
 def _blocking(call: StageCall, eager: Eager) -> Callable[..., Any]:
@@ -77,7 +71,7 @@ def _blocking(call: StageCall, eager: Eager) -> Callable[..., Any]:
     return function
 
 
-class ThreadExecutor:
+class ThreadExecutor(Executor):
     """A pool of threads that grows as work comes, up to `stages.workers`, and shrinks if that falls."""
 
     work_seconds = 0.016
@@ -109,9 +103,6 @@ class ThreadExecutor:
             name = f"pipectl {self.stages.calls[-1].name} worker {number}"
             self.stages.shared.coordinator.start(ThreadRunner(self._serve, number, name=name))
         return work.results
-
-    def resume(self) -> None:
-        """Threads do not pause for the budget: each waits for room in its own work item's queue."""
 
     def close(self) -> None:
         self._waiting.cancel()

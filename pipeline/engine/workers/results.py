@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pipeline.data.batches import Batching
 from pipeline.data.columns import Data, rows_of
 from pipeline.data.keys import BatchKeys, ChildKeys, Index, Key, Keys, join_keys
+from pipeline.errors import DataError
 from runners import size_of
 
 
@@ -132,6 +133,9 @@ class PartialResult:
 
     failures: Sequence[Failure] = ()
     """The records that failed straight after the last output."""
+
+    read_error: DataError | None = None
+    """Set if the worker reads the source too, and could not read the next input."""
 
     _nbytes: int | None = None
 

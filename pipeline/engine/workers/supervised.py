@@ -9,17 +9,15 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data.columns import Data
-from pipeline.data.keys import Key, Keys, as_array
-from pipeline.engine.workers.calls import Attempts, StageLoop, children_of, invoke, timed_out
-from pipeline.engine.workers.gil_yielder import GilYielder
+from pipeline.data.keys import Keys, as_array
+from pipeline.engine.workers.calls import Attempts, StageLoop, WorkerLink, children_of, invoke, timed_out
 from pipeline.engine.workers.results import Lineage, PartialResult, StageCall
 from runners.process.pickling import NotSendable, round_trip
 from runners.process.remote_errors import portable_error
@@ -139,19 +137,6 @@ class _GivenUp(BaseException):
     """No further call is to be made for the record, not even on some of a batch's rows."""
 
 
-class _NoLink:
-    """A `WorkerLink` that checks nothing, since a worker that is no longer wanted is killed."""
-
-    def gil_yielder(self) -> GilYielder:
-        return GilYielder(None)
-
-    def begin(self, call: StageCall, key: Callable[[], Key]) -> None:
-        pass
-
-    def pause(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-
 class _SupervisedLoop(StageLoop):
     """Shows each attempt on the board, and keeps to the request's limits and the stage's timeout."""
 
@@ -159,7 +144,7 @@ class _SupervisedLoop(StageLoop):
         self, stage: int, call: StageCall, request: WorkRequest, board: memoryview, check_picklable: bool
     ) -> None:
         first, before, skips = request.progress
-        super().__init__(stage, call, skips.get(call.name, 0), _NoLink(), _RESULT_SECONDS)
+        super().__init__(stage, call, skips.get(call.name, 0), WorkerLink(), _RESULT_SECONDS)
         self.first = 0 if stage else first
         self.before = before[stage]
         self.direct = False

@@ -21,7 +21,7 @@ from pipeline.data.copies import IMMUTABLE, copy_item, detach
 from pipeline.engine.stats.activity import Activity
 from pipeline.engine.workers.batch_calls import BatchCall, fields_of
 from pipeline.engine.workers.calls import RESULT_SECONDS, Attempts, children_of, finish, invoke, timed_out
-from pipeline.engine.workers.executor import WorkItem
+from pipeline.engine.workers.executor import Executor, WorkItem
 from pipeline.engine.workers.fused import FusedStages
 from pipeline.engine.workers.results import BadRows, Lineage, PartialResult, failures_of
 from runners import Queue, QueueClosed, TaskRunner
@@ -60,7 +60,7 @@ class _Job:
         return self.work.report(outputs)
 
 
-class TaskExecutor:
+class TaskExecutor(Executor):
     """Worker tasks take items one at a time. One more task receives the work, and one hands on the results.
 
     Closing it cancels the calls under way. An async stage never fuses, so there is one function.

@@ -1,4 +1,4 @@
-"""Taking a program's own modules to a process that may not share its disk."""
+"""Sending a program's own modules to Dask workers, which may not share its disk."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from importlib.machinery import SOURCE_SUFFIXES, FileFinder, SourceFileLoader
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from runners.process.main import Location, ModulesByLocation
+from runners.process.main import ModulesByLocation
+from runners.process.pickling import Location, module_locations
 from runners.process.remote_errors import COPIES_PREFIX
-from runners.process.worker import module_locations
 
 _NEIGHBOURS_BYTES = 16 << 20
 _PROCESS = os.urandom(8)
