@@ -26,7 +26,7 @@ from pipeline.sources.filesystem.file_set import describe_files
 from pipeline.sources.filesystem.listing import BadLocation
 from pipeline.sources.filesystem.locations import FileFinder
 from pipeline.sources.filesystem.names import is_bookkeeping, suffix_of, unpacked_name
-from pipeline.sources.filesystem.requests import each
+from pipeline.sources.filesystem.requests import Retries, each
 from pipeline.sources.reading.decoding import report
 from pipeline.sources.reading.format import Cursor, Format, NeedsOption
 from pipeline.sources.reading.parts import Part, assign_shards, split, whole
@@ -42,6 +42,7 @@ from pipeline.sources.reading.remote_read import (
 from pipeline.sources.reading.streaming import STRIPES, StreamedRead
 from runners import size_of
 
+# The size of a piece when reading in order, and of the piece that a stripe adds to a shuffled window.
 PIECE_BYTES = 1 << 20
 STRIPE_BYTES = 4 << 20
 # Up to this size, every shard reads all the data, so that the shards differ by one record at most.
@@ -83,8 +84,9 @@ class PathSource(Source):
 
     def find(self, context: Context) -> list[DataFile]:
         """List the files, of which there is at least one. Raises `DefinitionError` otherwise."""
+        retries = Retries(self.retries, lambda: context.coordinator.cancelled)
         finder = FileFinder(
-            self.suffixes, self.storage_options or {}, self.retries, self.sort == "number", context
+            self.suffixes, self.storage_options or {}, retries, self.sort == "number", context
         )
         try:
             return finder.find(self._locations())
@@ -191,7 +193,8 @@ class FileReader(Reader, Delegable):
         return Schema() if self.live else self._format.schema(self._files)
 
     def length(self) -> int | None:
-        files, (index, count) = self._files, self._context.shard
+        files = self._files
+        index, count = self._context.shard
         if self.live or self._source.max_errors or len(files) > _COUNTED_FILES:
             return None
         quick = self._bytes <= _COUNTED_BYTES and not any(file.filesystem for file in files)
@@ -208,7 +211,8 @@ class FileReader(Reader, Delegable):
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         if self._may_fit and not isinstance(state, list):
-            self._loaded, self._may_fit = self._load(epoch), False
+            self._loaded = self._load(epoch)
+            self._may_fit = False
         if isinstance(state, int) and self._loaded is None:
             raise CheckpointError(
                 "the position is in a full shuffle, but the data no longer fits shuffle_bytes"
@@ -245,7 +249,8 @@ class FileReader(Reader, Delegable):
 
     def _load(self, epoch: int) -> PoolReader | None:
         """Load all records for a full shuffle, or return `None` if they take more than `shuffle_bytes`."""
-        context, room = self._context, self._source.shuffle_bytes
+        context = self._context
+        room = self._source.shuffle_bytes
         if self._format.least_memory(self._files) > room:
             return None
         held = []
@@ -265,7 +270,8 @@ class FileReader(Reader, Delegable):
     @functools.cached_property
     def _streaming(self) -> StreamedRead:
         """This shard's read: of its own parts if the data is large and divides evenly, else of all."""
-        context, (index, count) = self._context, self._context.shard
+        context = self._context
+        index, count = self._context.shard
         parts = whole(self._files)
         by_parts = count > 1 and self._bytes > SMALL_BYTES
         if context.shuffle:

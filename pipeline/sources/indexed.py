@@ -101,14 +101,17 @@ class IndexedReader(Reader):
             epoch: The number of the epoch.
             done: How many of this shard's records have been read in it.
         """
-        order, places = self._order(epoch), self._places()
+        order = self._order(epoch)
+        places = self._places()
         for at in range(done, len(places), BLOCK_ITEMS):
             wanted = places[at : at + BLOCK_ITEMS]
             yield from wanted if order is None else as_array(order[wanted]).tolist()
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         order = self._order(epoch)
-        places, done, size = self._places(), state or 0, self._block_items
+        places = self._places()
+        done = state or 0
+        size = self._block_items
         while done < len(places):
             started = time.perf_counter()
             wanted = places[done : done + size]

@@ -276,7 +276,8 @@ class BranchCursor:
             chunk = next(self._chunks, None)
             self.ended = chunk is None
             self.ready = _standing_at(ENDED) if chunk is None else chunk
-            self._whole, self._taken = self.ready, 0
+            self._whole = self.ready
+            self._taken = 0
         return not self.ended
 
     def take(self, count: int) -> Chunk:

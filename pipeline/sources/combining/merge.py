@@ -20,10 +20,14 @@ from pipeline.sources.combining.branches import BranchCursor, BranchReader, Comb
 
 @register
 class Merge(Combination, kind="merge"):
-    """Run the pipelines at the same time as producers of one queue, which ends when the last of them has.
+    """Run several pipelines at the same time, and take their items as they arrive.
 
-    Each pipeline's items keep their order, but how they interleave depends on timing.
-    A failure in one stops all.
+    Use it for slow or live producers, such as sockets and async generators: none waits for another. Each
+    pipeline's items keep their order, but how they interleave depends on timing. An epoch ends when all the
+    pipelines have, and a failure in one stops the others.
+
+    Example:
+        Pipeline(sources.merge([range(3), range(10, 13)]))
     """
 
     def open(self, context: Context) -> Reader:
@@ -41,7 +45,10 @@ class _Arrival(Chunk):
 
 
 class _MergeReader(BranchReader):
-    """Each choice in the journal is an epoch, a branch, and how many items in a row came from it."""
+    """Reads the branches in parallel, and records their order in a journal so that a resume can repeat it.
+
+    Each choice in the journal is an epoch, a branch, and how many items in a row came from it.
+    """
 
     def __init__(self, source: Merge, context: Context) -> None:
         super().__init__(source, context)
@@ -63,22 +70,27 @@ class _MergeReader(BranchReader):
         cursors = [
             BranchCursor(functools.partial(self._openings.open, epoch, i), at) for i, at in enumerate(states)
         ]
-        journal, places = self._journal, [cursor.ready.place(0) for cursor in cursors]
+        journal = self._journal
+        places = [cursor.ready.place(0) for cursor in cursors]
         turns = _Turns([(index, count) for at, index, count in journal.owed if at == epoch])
         producers = [self._produce(index, cursor, turns) for index, cursor in enumerate(cursors)]
-        entry, left, unseen = journal.last, 0, {i for i, at in enumerate(states) if at is None}
+        entry = journal.last
+        left = 0
+        unseen = {i for i, at in enumerate(states) if at is None}
         with contextlib.closing(turns), contextlib.closing(self.context.feed(*producers)) as feed:
             for chunk in feed:
                 assert isinstance(chunk, _Arrival)
                 if not left:
                     choice = journal.owed[0] if journal.owed else [epoch, chunk.branch, len(chunk)]
-                    entry, left = journal.record(choice), choice[2]
+                    entry = journal.record(choice)
+                    left = choice[2]
                 if chunk.branch in unseen:
                     unseen.remove(chunk.branch)
                     self._openings.note(epoch, chunk.branch, chunk.marks)
                 opened = self._openings.from_now(epoch)
                 at = functools.partial(_state, journal, entry, left, list(places), chunk.marks, opened)
-                places[chunk.branch], left = chunk.place(len(chunk)), left - len(chunk)
+                places[chunk.branch] = chunk.place(len(chunk))
+                left = left - len(chunk)
                 yield Block(chunk.data, chunk.keys, at)
 
     def _produce(self, index: int, cursor: BranchCursor, turns: _Turns) -> Generator[Chunk]:

@@ -27,11 +27,11 @@ from pipeline.sources.filesystem.versions import FileChanged, Version, check_loc
 T = TypeVar("T")
 
 _HEAD = 512
-# As in a compressed tar archive of a compressed file.
+# A compressed tar archive of a compressed file has three layers.
 _MOST_LAYERS = 3
 _STEP = 1 << 20
 _NO_RETRIES = Retries()
-# Text and msgpack have no mark of their own, so these would be read as records.
+# Text and msgpack have no magic number, so these files would otherwise be read as records.
 _NOT_DATA = {
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data; run git lfs pull",
     b"\x04\x22\x4d\x18": "compressed with LZ4, which is not read; unpack it first",
@@ -192,7 +192,7 @@ class DataFile:
     def read_stored(self) -> bytes:
         """All of its bytes as they are stored."""
         if self.filesystem is None and self.size:
-            # Small files are read by the million, so the first try is a bare one. The next names any fault.
+            # Small files are read by the million, so the first try skips the retries and checks.
             connection = LocalConnection(self)
             try:
                 if len(data := connection.read(0, self.size)) == self.size:
@@ -363,7 +363,8 @@ class ByteStream:
 
     def skip(self, size: int) -> None:
         if self.plain and self.stored.file.pipe is None and self._at + size > self.stored.tell():
-            self._ahead, self._at = io.BytesIO(), self.stored.seek(self._at + size)
+            self._ahead = io.BytesIO()
+            self._at = self.stored.seek(self._at + size)
             return
         while size > 0 and (passed := self.read1(min(size, _STEP))):
             size -= len(passed)

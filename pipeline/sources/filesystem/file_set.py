@@ -68,7 +68,7 @@ def _sample(files: Sequence[DataFile]) -> str:
     checksum, stretch = 0, (2 << 20) // len(chosen) // 8
     for file in chosen:
         if file.filesystem is None and file.pipe is None and file.size:
-            # Reading meets the same fault, and says more of it.
+            # The reader will meet the same failure, and report it.
             with contextlib.suppress(OSError), open(file.path, "rb", buffering=0) as stored:
                 for start in range(0, file.size, max(stretch, file.size // 8)):
                     checksum = zlib.crc32(os.pread(stored.fileno(), stretch, start), checksum)
@@ -194,10 +194,10 @@ class FileSet(Contents):
         pause = Retries(0, lambda: self._context.coordinator.cancelled)
         with contextlib.suppress(Stopped):
             for group in self._groups:
-                # A store's own checksums serve, where a second download would cost time and money.
+                # A store's own checksums are enough, and a second download would cost time and money.
                 if group.signatures and all(file.filesystem for file in group.files):
                     continue
-                # The reader meets the same fault, and reports it.
+                # The reader will meet the same failure, and report it.
                 with (
                     contextlib.suppress(StageError),
                     contextlib.closing(group.steps(pause.cancelled)) as steps,

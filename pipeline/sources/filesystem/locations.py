@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import stat
@@ -21,24 +22,19 @@ from pipeline.sources.filesystem.versions import wait_for_next_tick
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:_-]+://")
 
 
+@dataclasses.dataclass
 class FileFinder:
     """Finds one source's files: from a folder, those with one of `suffixes`, or all if that is empty."""
 
-    def __init__(
-        self,
-        suffixes: Sequence[str],
-        storage_options: Mapping[str, Any],
-        retries: int,
-        numeric_order: bool,
-        context: Context,
-    ) -> None:
-        self._suffixes = suffixes
-        self._options = storage_options
-        self._retries = Retries(retries, lambda: context.coordinator.cancelled)
-        self._numeric_order = numeric_order
-        self._context = context
-        self._began_with_1 = context.order_version == 1
-        self._local = LocalStore(self._retries)
+    suffixes: Sequence[str]
+    options: Mapping[str, Any]
+    retries: Retries
+    numeric_order: bool
+    context: Context
+
+    def __post_init__(self) -> None:
+        self._began_with_1 = self.context.order_version == 1
+        self._local = LocalStore(self.retries)
 
     def find(self, locations: Sequence[str]) -> list[DataFile]:
         """The files at each location in turn, sorted within it. Raises `BadLocation` if one has none."""
@@ -59,7 +55,7 @@ class FileFinder:
         except OSError as error:
             raise BadLocation(f'"{location}" cannot be opened: {describe_exception(error)}') from None
         name = "standard input" if location == "-" else location
-        return DataFile(name, location, None, pipe=Pipe(descriptor, self._context))
+        return DataFile(name, location, None, pipe=Pipe(descriptor, self.context))
 
     def _in_turn(
         self, find: Callable[[str], list[DataFile]], locations: Iterable[str], remote: bool
@@ -68,7 +64,7 @@ class FileFinder:
         rest = iter(locations)
         # The first is found alone, so that the others share its connection to the file system.
         files = find(next(rest))
-        for more in each(self._context, find, rest, remote):
+        for more in each(self.context, find, rest, remote):
             files += more
         return files
 
@@ -90,12 +86,12 @@ class FileFinder:
         return list({(file.name, file.path): file for file in files}.values()) if overlaps else files
 
     def _at(self, location: str) -> list[DataFile]:
-        self._context.check()
+        self.context.check()
         shown = without_secrets(location)
         try:
             store, path = self._store(location)
             kind = ListingOfFormat1 if self._began_with_1 else Listing
-            files = kind(store, shown, self._suffixes, self._context.check).find(path)
+            files = kind(store, shown, self.suffixes, self.context.check).find(path)
         except (BadLocation, MemoryError):
             raise
         except ImportError as error:
@@ -104,7 +100,7 @@ class FileFinder:
             cause = without_secrets(describe_exception(error.__cause__ or error))
             refusal = NotFound if is_lasting(error) else BadLocation
             raise refusal(f'"{shown}" cannot be opened: {cause}') from None
-        if self._numeric_order:
+        if self.numeric_order:
             files.sort(key=lambda file: (by_number(store.spelled(file.path)), file.path))
         else:
             files.sort(key=lambda file: file.path if self._began_with_1 else store.spelled(file.path))
@@ -119,9 +115,9 @@ class FileFinder:
         if location.startswith(("http://", "https://")):
             from pipeline.sources.filesystem.web import WebStore
 
-            store: FsspecStore = WebStore(location, self._options, self._retries, self._context)
+            store: FsspecStore = WebStore(location, self.options, self.retries, self.context)
         else:
-            store = FsspecStore(location, self._options, self._retries)
+            store = FsspecStore(location, self.options, self.retries)
         return store, store.path
 
 

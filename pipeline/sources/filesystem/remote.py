@@ -20,7 +20,8 @@ from pipeline.sources.filesystem.versions import check_remote, check_size, remot
 T = TypeVar("T")
 
 # fsspec shows no progress within a request, so a stall is known only by how long all of it takes.
-_REQUEST_SECONDS, _SLOWEST_RATE = 60, 100_000
+_REQUEST_SECONDS = 60
+_SLOWEST_RATE = 100_000
 _MOST_STEPS = 8
 _THREAD_SAFE = {"file", "memory", "hf", "hdfs", "webhdfs", "github"}
 _LOCKS: dict[type, threading.RLock] = {}

@@ -78,13 +78,15 @@ class LocalStore(Store):
                 yield DirectoryEntry(entry.name, prefix + entry.name, entry.is_dir())
 
     def files(self, entries: Iterable[DirectoryEntry]) -> list[DataFile]:
-        here, files = join(os.getcwd(), ""), []
+        here = join(os.getcwd(), "")
+        files = []
         for _, path, _, _ in entries:
             status = os.stat(path)
             if stat.S_ISREG(status.st_mode):
                 self.newest = max(self.newest, status.st_ctime_ns)
                 whole = path if path.startswith("/") else here + path
-                name, version = path.removeprefix(here), local_version(status)
+                name = path.removeprefix(here)
+                version = local_version(status)
                 files.append(DataFile(name, whole, status.st_size, self._retries, None, None, version))
         return files
 

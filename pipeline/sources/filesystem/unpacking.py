@@ -43,7 +43,8 @@ def decompressed(codec: str, stored: Readable) -> Iterator[bytes]:
 
     The standard library's file objects will not do: they take a damaged later stream for the end of the data.
     """
-    begin, data = _decompressor(codec), stored.read(_STEP)
+    begin = _decompressor(codec)
+    data = stored.read(_STEP)
     with as_damage(f"the file's {codec} data is cut short or damaged"):
         while data:
             stream = begin()
@@ -114,7 +115,8 @@ def unzipped(stored: Any, name: str) -> Iterator[bytes]:
 
 def untarred(stream: Readable, name: str) -> Iterator[bytes]:
     """Yield the content of the one data file in a tar archive. More or fewer are an error."""
-    reader, found = TarReader(stream), []
+    reader = TarReader(stream)
+    found = []
     for member in reader:
         if member.is_file and _is_data(member.name):
             found.append(member.name)

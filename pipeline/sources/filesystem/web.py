@@ -196,7 +196,8 @@ class WebConnection(BufferedConnection):
         check_remote(file.name, file.version, _version(response))
         given = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
         if not self._ranges or (response.status != 206 and not given):
-            self._ranges, self._next = False, 0
+            self._ranges = False
+            self._next = 0
             check_size(file.name, file.size, None if _is_encoded(response) else response.content_length)
         elif _is_encoded(response) or (
             given

@@ -244,11 +244,15 @@ def read_runs(
     Records made only of `blank` bytes are left out, as are the lines in `ignored`. On a pipe, a run waits at
     most `patience` seconds for more bytes, or until it is full if that is `None`.
     """
-    pending, ended, failure = b"", False, None
+    pending = b""
+    ended = False
+    failure = None
     with coding.open(file, start.offset) as stream:
         window = size
         while pending or not ended:
-            parts, held, deadline = [pending], len(pending), 0.0
+            parts = [pending]
+            held = len(pending)
+            deadline = 0.0
             try:
                 while held < window and not ended:
                     parts.append(stream.read1(window - held))
@@ -280,7 +284,9 @@ def read_runs(
                     run = run._replace(
                         last=True, unterminated=unterminated and run.lines[-1] == run.after.line
                     )
-                pending, start, window = pending[used:], run.after, size
+                pending = pending[used:]
+                start = run.after
+                window = size
                 # Joining a remainder to the next read would copy every byte once more.
                 if pending and stream.unread(len(pending)):
                     pending = b""

@@ -39,7 +39,7 @@ from pipeline.sources.indexed import IndexedReader
 from pipeline.sources.reading.format import Cursor, Format, NeedsOption, Piece
 from pipeline.sources.reading.pool import PoolKeys
 
-# Each mapped file holds a descriptor.
+# Each mapped file holds a descriptor, and a process may have only so many.
 _MAPPED_FILES = 128
 _COMPARED_FILES = 8
 _MAGIC = b"\x93NUMPY"

@@ -62,10 +62,11 @@ def evenly_spaced(files: Sequence[DataFile], most: int | None = None) -> Sequenc
 
 def sampled_schema(format: Format, files: Sequence[DataFile], records: int = 10_000) -> Schema:
     """A schema whose nullable fields are those that only some of the first records have a value in."""
-    chosen, items = evenly_spaced(files), []
+    chosen = evenly_spaced(files)
+    items = []
     for file in chosen:
         pieces = format.read(file, Cursor(), _SAMPLED_BYTES // len(chosen))
-        # Reading meets a fault again, in its place among the records.
+        # The reader will meet the same failure, and report it in order.
         with contextlib.suppress(DataError, StopIteration), contextlib.closing(pieces):
             for record in columns.rows_of(next(pieces).data)[: records // len(chosen)]:
                 with contextlib.suppress(DataError):

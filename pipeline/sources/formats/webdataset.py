@@ -69,7 +69,8 @@ class WebDatasetSource(FileSource, kind="webdataset"):
     key_ends: Literal["first_dot", "last_dot"] | None = None
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
-        # With `fields`, a sample that was grouped wrongly lacks one. A stored run keeps its samples.
+        # With `fields` no check is needed, because a sample that was grouped wrongly lacks one of them.
+        # A run that began with stored format 1 must keep the samples that it had.
         began_with_1 = context.order_version == 1
         grouping = (
             None if self.fields is not None or began_with_1 else GroupingCheck.survey(files[0], self.key_ends)
@@ -189,7 +190,7 @@ def _is_note(path: str) -> bool:
 
 
 def _samples(stream: ByteStream, last_dot: bool) -> Iterator[Sample]:
-    # Reading meets a fault again, in its place among the records.
+    # The reader will meet the same failure, and report it in order.
     with contextlib.suppress(DataError):
         members = sample_members(TarReader(stream, skip=stream.skip), last_dot)
         for key, group in itertools.groupby(members, lambda member: member[0]):
@@ -257,7 +258,7 @@ class GroupingCheck:
             return grouping
         order, kinds = _AdjacencyCheck(file), collections.Counter[frozenset[str]]()
         with contextlib.suppress(DataError), file.open(container="tar") as stream:
-            # Lone members may be the first of several runs, one for each suffix.
+            # If samples have one member each, the archive may be sorted by suffix, so look further.
             cheap = stream.plain and file.filesystem is None
             farthest = (file.size or 0) if cheap else 8 * _SURVEY_BYTES
             for count, (key, fields) in enumerate(_samples(stream, grouping.last_dot), 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import KW_ONLY
@@ -64,26 +65,24 @@ class Files(PathSource, kind="files"):
         return _FilesReader(self, context, files)
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class _FileKeys(Keys):
     """The keys of the files at `index`, each of which is one record."""
 
-    __slots__ = ("_epoch", "_files", "_index", "_source")
-
-    def __init__(self, source: str, epoch: int, files: Sequence[DataFile], index: Index) -> None:
-        self._source = source
-        self._epoch = epoch
-        self._files = files
-        self._index = index
+    source: str
+    epoch: int
+    files: Sequence[DataFile]
+    index: Index
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self.index)
 
     def __getitem__(self, i: int) -> Key:
-        number = int(self._index[i])
-        return Key(self._source, 0, self._epoch, self._files[number].name, number)
+        number = int(self.index[i])
+        return Key(self.source, 0, self.epoch, self.files[number].name, number)
 
     def take(self, index: Index) -> Keys:
-        return _FileKeys(self._source, self._epoch, self._files, pick(self._index, index))
+        return _FileKeys(self.source, self.epoch, self.files, pick(self.index, index))
 
     def compact(self) -> Keys:
         return join_keys([RowKeys(key.source, range(1), key.epoch, key.file, key.part) for key in self])
@@ -144,7 +143,8 @@ class _FilesReader(IndexedReader, Delegable):
         if self._delegated:
             return _UnreadFiles([self._files[number] for number in as_array(index).tolist()]), keys
         items: list[Any] = []
-        room, deadline = BLOCK_BYTES, time.perf_counter() + _FETCH_SECONDS
+        room = BLOCK_BYTES
+        deadline = time.perf_counter() + _FETCH_SECONDS
         self.context.working_on(lambda: keys[min(len(items), len(keys) - 1)])
         for number in as_array(index).tolist():
             try:
@@ -168,7 +168,8 @@ class _RemoteFilesReader(_FilesReader):
     """Fetches the upcoming files in several threads."""
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
-        numbers, self._failed = self.upcoming(epoch, state or 0), dict[int, DataError]()
+        numbers = self.upcoming(epoch, state or 0)
+        self._failed = dict[int, DataError]()
         self._fetched = ahead(self.context, super()._item, numbers, self._source.requests, self._size)
         with contextlib.closing(self._fetched):
             yield from super().read(epoch, state)

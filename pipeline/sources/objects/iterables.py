@@ -1,7 +1,8 @@
 """Reading a generator, an iterable or a `Queue`.
 
-The state is how many items had been yielded; the iterator's own last state before that, if it has one; how
-many items of a shuffled window are done; and a number of items with their checksum, to check a replay.
+A state is a list of four: the number of items yielded; the iterator's last snapshot before that, if it has
+`get_state`; how many items of a shuffled window are done; and a count of items with their checksum, by which
+a resume checks that the iterator gives the same ones again.
 """
 
 from __future__ import annotations
@@ -41,9 +42,9 @@ _ADVICE = (
 
 @dataclasses.dataclass
 class _YieldedItems:
-    """Some items, the number of the `first`, and the snapshots that serve them.
+    """Consecutive items, the number of the `first`, and the snapshots that can restore them.
 
-    `checksum` gives that of all the epoch's items before a number. An iterator with snapshots has none.
+    `checksum(n)` covers the epoch's first `n` items. An iterator with snapshots needs none.
     """
 
     first: int
@@ -53,14 +54,20 @@ class _YieldedItems:
 
 
 class IteratedReader(Reader):
-    """`make(epoch)` gives the iterable. A shuffle permutes windows of `SHUFFLE_ITEMS` or `SHUFFLE_BYTES`."""
+    """Reads the iterable that `make(epoch)` gives. A resume iterates again, and skips what is done.
+
+    A shuffle permutes windows of `SHUFFLE_ITEMS` or `SHUFFLE_BYTES`. At a stop, the items that have been
+    yielded are still handed on.
+    """
 
     drains = True
 
     def __init__(
         self, context: Context, make: Callable[[int], Any], is_async: bool, items: Any = None
     ) -> None:
-        self._context, self._make, self._is_async = context, make, is_async
+        self._context = context
+        self._make = make
+        self._is_async = is_async
         self._items = items
         self._had_items = False
 
@@ -70,7 +77,8 @@ class IteratedReader(Reader):
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         start, snapshot, done, *rest = state or (0, None, 0)
         expected = rest[0] if rest else None  # Format 1 had no checksum.
-        context, empty = self._context, not start
+        context = self._context
+        empty = not start
         first = snapshot[0] if snapshot else 0
         with contextlib.closing(self._runs(epoch, first, snapshot and tuple(snapshot))) as every:
             runs = every if self.live else self._checked(every, first, start, expected)
@@ -138,9 +146,7 @@ class IteratedReader(Reader):
                     raise
                 if items is None:
                     break
-                while len(producer.snapshots) > 1 and producer.snapshots[1][0] <= count:
-                    producer.snapshots.popleft()
-                yield _YieldedItems(count, items, list(producer.snapshots.copy()))
+                yield _YieldedItems(count, items, producer.snapshots_from(count))
                 count += len(items)
         if context.stopping and (rest := self._left_at_stop()):
             yield _YieldedItems(count, rest, [])
@@ -154,7 +160,10 @@ class IteratedReader(Reader):
         return range((index - first) % shards, count, shards)
 
     def _in_order(self, run: _YieldedItems, epoch: int) -> Block:
-        first, snapshots, checksum, total = run.first, run.snapshots, run.checksum, len(run.items)
+        first = run.first
+        snapshots = run.snapshots
+        checksum = run.checksum
+        total = len(run.items)
         mine = self._mine(first, total)
 
         def state(i: int) -> Any:
@@ -183,7 +192,9 @@ class IteratedReader(Reader):
             yield from self._window(window, epoch, done, expected)
 
     def _window(self, window: _YieldedItems, epoch: int, done: int, expected: Any) -> Iterator[Block]:
-        context, start, end = self._context, window.first, window.first + len(window.items)
+        context = self._context
+        start = window.first
+        end = window.first + len(window.items)
         if done and expected and expected[0] != end:  # More items would be shuffled in another order.
             raise self._other_items(expected[0])
         state = functools.partial(_state, start, window.snapshots, window.checksum and window.checksum(end))
@@ -206,7 +217,7 @@ def _state(count: int, snapshots: list[Snapshot], checksum: list[int] | None, be
 
 
 class QueueReader(IteratedReader):
-    """The run takes items from the queue until it closes, and never closes it."""
+    """Takes items from a queue until someone else closes it. At a stop, it takes those that are waiting."""
 
     live = True
 

@@ -1,4 +1,4 @@
-"""Where a generator leaves its items, so that each is passed on at once yet fast ones travel in bulk."""
+"""Running a user's iterator in a thread or a task of its own, and passing its items to the pipeline."""
 
 from __future__ import annotations
 
@@ -34,9 +34,11 @@ _TURN_SECONDS = 0.001
 
 
 class Inbox:
-    """One producer adds, and one thread takes all that has gathered. It holds a few milliseconds of items.
+    """A buffer between one producer and one reader, which takes all the items that have gathered.
 
-    Adding takes no lock: the two sides ring a bell only when the other may be asleep.
+    So a slow item is passed on at once, while fast ones travel in bulk. It holds a few milliseconds of items.
+    Adding takes no lock: each side signals, on `arrived` or `emptied`, only when the other may be asleep.
+    When the run is cancelled, `take` raises `Stopped`.
     """
 
     def __init__(self, coordinator: Coordinator, copies_objects: bool) -> None:
@@ -52,14 +54,16 @@ class Inbox:
         self._filling_since = time.perf_counter()
 
     def add(self, items: Iterable[Any]) -> bool:
-        """Add each item as it comes, until the inbox is `halted` or may be full. Returns whether that is so.
+        """Add the items as they come. Returns `False` at their end, `True` if it is `halted` or may be full.
 
-        The producer then waits on `emptied` while `is_full`.
+        After `True`, the producer waits on `emptied` for as long as `is_full`.
         """
-        gathered, items = self._items, itertools.chain(items, (_END,))
-        number, heavy = None, False
+        gathered = self._items
+        items = itertools.chain(items, (_END,))
+        number = None
+        heavy = False
         while (room := self._capacity - len(gathered)) > 0:
-            # This is the whole cost of an item, so it is counted by `islice` and a run of numbers is let by.
+            # This is the hot loop: `islice` does the counting, and a run of numbers is not copied or sized.
             for item in itertools.islice(items, room):
                 if type(item) is not number:
                     if item is _END:
@@ -79,6 +83,7 @@ class Inbox:
         return True
 
     def is_full(self) -> bool:
+        """Whether the producer must wait. It also adapts the capacity to how quickly the inbox filled."""
         now = time.perf_counter()
         if not self._blocked:
             quick = now - self._filling_since < BLOCK_SECONDS
@@ -88,7 +93,9 @@ class Inbox:
         self._blocked = True
         if self._items:
             return True
-        self._blocked, self._capacity, self._filling_since = False, self._next_capacity, now
+        self._blocked = False
+        self._capacity = self._next_capacity
+        self._filling_since = now
         return False
 
     def take(self, timeout: float | None) -> list[Any] | None:
@@ -133,11 +140,15 @@ def _ring(bell: Queue[None]) -> None:
 
 
 class _StopIterating(BaseException):
-    pass
+    """Ends the producer without an error. It is no `Exception`, so that a user's code cannot catch it."""
 
 
 class IteratorProducer:
-    """Adds the items of `make()` from number `start` on, getting there from `snapshot` or from the first."""
+    """Iterates over `make()` in its `runner`, and adds the items from number `start` on to its `inbox`.
+
+    It gets to `start` by restoring `snapshot`, if there is one, and skipping items. `stop` keeps the items
+    that have been yielded, and `close` drops them. Both close the user's generator.
+    """
 
     def __init__(
         self,
@@ -148,16 +159,20 @@ class IteratorProducer:
         snapshot: Snapshot | None,
         live: bool,
     ) -> None:
-        self._context, self._make, self._start, self._snapshot = context, make, start, snapshot
+        self._context = context
+        self._make = make
+        self._start = start
+        self._snapshot = snapshot
         # An object in a queue may be a request, whose sender waits for a change to it.
         self.inbox = Inbox(context.coordinator, copies_objects=not live)
-        self.snapshots: collections.deque[Snapshot] = collections.deque([snapshot] if snapshot else [])
+        self._snapshots: collections.deque[Snapshot] = collections.deque([snapshot] if snapshot else [])
         name = f"pipectl {context.name}"
         self.runner = (
             TaskRunner(self._run_async, name=name) if is_async else ThreadRunner(self._run, name=name)
         )
         self._begun = False
-        self._count, self._turn_ends = 0, 0.0
+        self._count = 0
+        self._turn_ends = 0.0
 
     def stop(self) -> None:
         """Ask for no more items, but keep those that have been yielded."""
@@ -169,6 +184,13 @@ class IteratorProducer:
     def close(self) -> None:
         self.stop()
         self.inbox.close()
+
+    def snapshots_from(self, count: int) -> list[Snapshot]:
+        """The snapshots that can restore item number `count` or a later one. Older ones are dropped."""
+        while len(self._snapshots) > 1 and self._snapshots[1][0] <= count:
+            self._snapshots.popleft()
+        # The producer may append meanwhile, which `copy` allows and iterating does not.
+        return list(self._snapshots.copy())
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -182,7 +204,7 @@ class IteratorProducer:
             error = unwrapped(error)
             failure = StageError(describe_exception(error))
             failure.__cause__ = error
-            # With nobody reading, it comes from the generator's own cleanup.
+            # If nobody reads any more, the error is from the generator's cleanup, and fails the run.
             if self.inbox.arrived.closed:
                 failure.stage = self._context.name
                 raise failure from error
@@ -191,16 +213,15 @@ class IteratorProducer:
             self.inbox.arrived.close()
 
     def pulled(self, eager: Eager, epoch: int) -> Generator[tuple[int, list[Any], list[Snapshot]]]:
-        """In place of `runner`: each item with its number and snapshots, made by the thread that asks."""
-        context, count = self._context, self._start
+        """For eager mode, in place of `runner`: yield each item's number, itself and its snapshots."""
+        context = self._context
+        count = self._start
         try:
             with contextlib.ExitStack() as cleanup:
                 asynchronous = isinstance(self.runner, TaskRunner)
                 items = self._opened(cleanup, eager.iterate if asynchronous else iter)
                 for item in itertools.islice(items, self._start - self._count, None):
-                    while len(self.snapshots) > 1 and self.snapshots[1][0] <= count:
-                        self.snapshots.popleft()
-                    yield count, [copy_item(item)], list(self.snapshots)
+                    yield count, [copy_item(item)], self.snapshots_from(count)
                     count += 1
                     if context.stopping:
                         return
@@ -248,7 +269,7 @@ class IteratorProducer:
             yield item
 
     def _restored(self, candidate: Any) -> Any:
-        """`candidate` if it keeps its own state, which is then set to the snapshot."""
+        """`candidate`, set to the snapshot's state, if it has `get_state` and `set_state`; else `None`."""
         if not (hasattr(candidate, "get_state") and hasattr(candidate, "set_state")):
             return None
         if self._snapshot is not None:
@@ -260,7 +281,7 @@ class IteratorProducer:
     def _take_snapshot(self, keeper: Any, count: int) -> None:
         at_count, at_time = self._next_snapshot
         if count >= self._start and (count >= at_count or time.perf_counter() >= at_time):
-            self.snapshots.append((count, pack({"state": keeper.get_state()})))
+            self._snapshots.append((count, pack({"state": keeper.get_state()})))
             self._next_snapshot = (count + _SNAPSHOT_ITEMS, time.perf_counter() + _SNAPSHOT_SECONDS)
 
     async def _run_async(self) -> None:

@@ -142,7 +142,8 @@ class _DataSetReader(_SequenceReader):
 
     def _take(self, index: Index, epoch: int) -> Data:
         rows: list[Any] = []
-        keys, deadline = RowKeys(self.context.name, index, epoch), time.perf_counter() + BLOCK_SECONDS
+        keys = RowKeys(self.context.name, index, epoch)
+        deadline = time.perf_counter() + BLOCK_SECONDS
         failed, self._failed = self._failed, None
         if failed is None or failed[:2] != (epoch, index[0]):
             self.context.working_on(lambda: keys[len(rows)])
@@ -186,7 +187,8 @@ def _has_holes(data_set: Any) -> bool:
 
 
 def _without_holes(block: Block) -> Block:
-    rows, state = columns.rows_of(block.data), block.state
+    rows = columns.rows_of(block.data)
+    state = block.state
     kept = [i for i, row in enumerate(rows) if row is not None]
     if len(kept) == len(rows):
         return block

@@ -37,7 +37,8 @@ def decoded(format: Format, block: Block, context: Context) -> Generator[Block]:
     if isinstance(block.data, UnreadRecords):
         yield from _around_failures(block, block.data.failures(), context)
         return
-    records, first = iter(columns.rows_of(block.data)), 0
+    records = iter(columns.rows_of(block.data))
+    first = 0
     while True:
         items: list[Any] = []
         failure = None
@@ -69,5 +70,6 @@ def _around_failures(block: Block, failures: list[tuple[int, str]], context: Con
 
 
 def sliced(block: Block, start: int, stop: int) -> Block:
-    index, state = range(start, stop), block.state
+    index = range(start, stop)
+    state = block.state
     return Block(columns.take(block.data, index), block.keys.take(index), lambda i: state(start + i))

@@ -160,7 +160,8 @@ class RecordFormat(Format):
                     row += 1
                     held = offset - start.offset + stream.holes
                     if held >= size or row - start.row >= PIECE_RECORDS or file.pipe:
-                        start, stream.holes = Cursor(offset, row), 0
+                        start = Cursor(offset, row)
+                        stream.holes = 0
                         yield Piece(data, np.array(rows, np.int64), start, None, faults)
                         data, rows, faults = [], [], []
             except DataError as error:

@@ -111,7 +111,7 @@ def whole(files: Sequence[DataFile]) -> list[Part]:
 def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[], None]) -> list[Part]:
     """Cut a whole file into parts: one for each boundary, or only `wanted` if it cannot seek to them."""
     cursors = [Cursor()]
-    # The reader meets the same failure again, in its place among the records.
+    # The reader will meet the same failure, and report it in order.
     with contextlib.suppress(DataError):
         for cursor in format.boundaries(part.file, size):
             check()

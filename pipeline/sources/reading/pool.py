@@ -90,7 +90,8 @@ class RecordPool:
         return len(self._data)
 
     def take(self, index: Index, source: str, epoch: int) -> tuple[Data, Keys]:
-        held, places = self._data, as_array(index)
+        held = self._data
+        places = as_array(index)
         data = held.take(places) if isinstance(held, PackedTable) else columns.take(held, places)
         return data, PoolKeys(source, epoch, self._origins, self._starts, index)
 
@@ -147,7 +148,8 @@ class PackedTable:
         # A column named "a.b" has the same path as the field b of a column a.
         if shapes.count(shapes[0]) < len(shapes) or len(shapes[0]) < len(list(trees.leaves(tables[0].tree))):
             return None
-        layout, lengths = trees.map_leaves(lambda _: None, tables[0].tree), list(map(len, tables))
+        layout = trees.map_leaves(lambda _: None, tables[0].tree)
+        lengths = list(map(len, tables))
         del tables, parts[:]
         return cls(layout, fields, lengths)
 
@@ -163,9 +165,11 @@ class PackedTable:
 
     def _matrix(self, dtype: Any, paths: list[str], parts: list[dict[str, Any]], lengths: list[int]) -> Any:
         matrix = np.empty((self._length, len(paths)), dtype)
-        step, done = max(512, _CACHED_BYTES // (len(paths) * dtype.itemsize)), 0
+        step = max(512, _CACHED_BYTES // (len(paths) * dtype.itemsize))
+        done = 0
         for part, length in zip(parts, lengths, strict=True):
-            leaves, rows = [part.pop(path) for path in paths], matrix[done : done + length]
+            leaves = [part.pop(path) for path in paths]
+            rows = matrix[done : done + length]
             for at in range(0, length, step):
                 rows[at : at + step] = np.array([leaf[at : at + step] for leaf in leaves]).T
             done += length

@@ -35,7 +35,7 @@ _TRIES = 3
 COMPRESSED_BYTES = 16 << 20
 """A larger file that can be read only from its start stays with the driver, or every worker would read it."""
 
-# It is more often a stage's function that kills a worker than the scan, so this is patient.
+# A worker is more often killed by a stage's function than by the scan, so a scan gets many tries.
 _SCAN_DEATHS = 12
 _SCANNED_AHEAD = 256
 _KEPT_PIECES = 4
@@ -126,7 +126,9 @@ class UnreadRecords(Unread):
 
     def __init__(self, origin: _PieceLocation, index: Index, bad: Mapping[int, str]) -> None:
         super().__init__(None, len(index))
-        self.origin, self.index, self.bad = origin, index, bad
+        self.origin = origin
+        self.index = index
+        self.bad = bad
 
     @property
     def nbytes(self) -> int:
@@ -181,8 +183,11 @@ class RemoteScan(Format):
     def __init__(
         self, format: Format, parts: Sequence[Part], workers: ClusterWorkers, context: Context
     ) -> None:
-        self.raw, self._format = format.raw, format
-        self._parts, self._workers, self._context = iter(parts), workers, context
+        self.raw = format.raw
+        self._format = format
+        self._parts = iter(parts)
+        self._workers = workers
+        self._context = context
         self._scans: collections.deque[Queue[Piece | None]] = collections.deque()
 
     def decode(self, record: Any) -> Any:
@@ -238,7 +243,8 @@ class RecordLoader:
     """The `Loader` of `UnreadRecords`. It keeps its file open, as the next records usually lie nearby."""
 
     def __init__(self, format: Format, size: int) -> None:
-        self._format, self._size = format, size
+        self._format = format
+        self._size = size
         self._lock = threading.Lock()
         self._kept: collections.deque[tuple[str, Cursor, Piece]] = collections.deque(maxlen=_KEPT_PIECES)
         self._pieces: Generator[Piece] | None = None
@@ -266,9 +272,11 @@ class RecordLoader:
             if self._pieces is not None:
                 self._pieces.close()
             self._pieces = verified(origin.file, self._format.read(origin.file, origin.start, self._size))
-            self._stretch, self._at = (path, origin.entry), origin.start
+            self._stretch = (path, origin.entry)
+            self._at = origin.start
         for piece in self._pieces:
-            start, self._at = self._at, piece.after
+            start = self._at
+            self._at = piece.after
             if (start, piece.after, len(piece.data)) == (origin.start, origin.after, origin.length):
                 self._kept.append((path, start, piece))
                 return piece

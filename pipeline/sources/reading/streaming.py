@@ -63,7 +63,8 @@ class StreamedRead:
                     marks = functools.partial(_state, [place, list(start), before], mine)
                     block = Block(columns.take(piece.data, mine), keys.take(mine), marks)
                     yield from self._around_faults(block, part, piece, mine, epoch)
-                    start, before = piece.after, before + len(piece.data)
+                    start = piece.after
+                    before = before + len(piece.data)
                     # A position may come from a run that read larger pieces.
                     passed = max(0, passed - len(piece.data))
 
@@ -102,7 +103,8 @@ class StreamedRead:
             for stripe in stripes:
                 cleanup.callback(stripe.close)
             while any(places):
-                began, places = places, list(places)
+                began = places
+                places = list(places)
                 pool = RecordPool(self._fill_window(stripes, places, epoch))
                 order = stable(context.seed, "window", epoch, before, *self._salt()).permutation(len(pool))
                 mine = self._mine(before, passed, len(pool))
@@ -124,7 +126,8 @@ class StreamedRead:
         random = stable(self.context.seed, "parts", epoch, *self._salt())
         first = random.randint(len(self.parts))
         parts = [*self.parts[first:], *self.parts[:first]]
-        total, done = sum([part.size for part in parts]), 0
+        total = sum([part.size for part in parts])
+        done = 0
         stripes = max(2, min(STRIPES, _READERS_BYTES // max(1, self.format.reader_bytes)))
         stretches: list[list[Part]] = [[] for _ in range(stripes)]
         for part in parts:
@@ -160,7 +163,7 @@ class StreamedRead:
         held = 0
         while live := len(places) - places.count(None):
             usual = held // max(1, len(pieces))
-            # The spare quarter takes in what the last few stripes have left, which would not mix on its own.
+            # An extra quarter lets the last window take the leftovers, which would not mix on their own.
             room = max(self.size * STRIPES, usual * len(stripes)) * 5 // 4
             if held + live * usual > room:
                 break

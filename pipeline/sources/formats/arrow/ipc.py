@@ -68,7 +68,7 @@ class IpcFormat(Format):
             with _opened(file) as (opened, schema):
                 room = _SAMPLED_BYTES // len(sampled) if file.path in sampled else 0
                 batches = _batches(file, opened, schema, list(filter(wanted, schema.names)), 0)
-                # Reading meets a fault again, in its place among the records.
+                # The reader will meet the same failure, and report it in order.
                 with contextlib.suppress(DataError):
                     while room > 0 and (found := next(batches, None)):
                         size = found[1].get_total_buffer_size()
@@ -100,7 +100,7 @@ class IpcFormat(Format):
                 place, done = after, 0
 
     def reopens_cheaply(self, file: DataFile) -> bool:
-        # Each read_one would read a whole record batch for one piece of it.
+        # Each `read_one` would read a whole record batch for one piece of it.
         return False
 
     def seeks(self, file: DataFile) -> bool:

@@ -39,7 +39,8 @@ _KEPT_FOOTERS = 32
 # With more columns, a piece is so small a part of each page that decoding the page anew costs too much.
 _PAGED_COLUMNS = 64
 # In Thrift's compact encoding: the first field is an integer, and the second a long list of structs.
-_VERSION, _SCHEMA = 0x15, b"\x19\xfc"
+_VERSION = 0x15
+_SCHEMA = b"\x19\xfc"
 
 _SIZED_FILES = 16
 _KEPT_GROUPS = 64
@@ -68,7 +69,8 @@ class ParquetFile(NamedTuple):
 
     def places(self, names: Iterable[str]) -> dict[int, str]:
         """Map the index of each stored column that is one of `names`, or is nested in one, to that name."""
-        wanted, places = set(names), {}
+        wanted = set(names)
+        places = {}
         for i, leaf in enumerate(self.leaves):
             path = leaf.path
             cuts = (path[:at] for at in range(len(path), 0, -1) if path[at : at + 1] in ("", "."))
@@ -107,7 +109,8 @@ class ParquetFile(NamedTuple):
 
     def _refuse_joined(self) -> None:
         """Refuse concatenated files. Arrow would read the first one's pages by the last one's footer."""
-        groups, end = self.footer.num_row_groups, 0
+        groups = self.footer.num_row_groups
+        end = 0
         for chunk in self.chunks(groups - 1, range(len(self.leaves))[-1:]).values() if groups else ():
             end = (chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size
         # Only indexes and filters lie between the pages and the footer.
@@ -128,10 +131,8 @@ class ParquetFile(NamedTuple):
                 if chunk.is_stats_set:
                     nulls[i] += chunk.statistics.null_count or 0
         self._refuse_joined()
-        rows, paths = (
-            self.footer.num_rows,
-            {self.leaves[i].path: count for i, count in nulls.items() if count},
-        )
+        rows = self.footer.num_rows
+        paths = {self.leaves[i].path: count for i, count in nulls.items() if count}
         empty = [name for name in self.schema.names if paths.get(name, 0) == rows]
         return FileSchema(
             name, self.schema, paths.keys(), dict.fromkeys(empty), set(self.int96(places)), rows > 0
@@ -146,7 +147,8 @@ def open_parquet(file: DataFile, footers: dict[str, Any]) -> Iterator[ParquetFil
             source = cleanup.enter_context(open_seekable(file))
             footer = footers.get(file.path)
             reader = _first_reader(source, file) if footer is None else _reader(source, metadata=footer)
-            footer, schema = reader.metadata, reader.schema_arrow
+            footer = reader.metadata
+            schema = reader.schema_arrow
             leaves = list(map(footer.schema.column, range(footer.num_columns)))
         if len(footers) >= _KEPT_FOOTERS:
             footers.clear()
@@ -272,17 +274,20 @@ class ParquetFormat(Format):
         names = self.table.stored(parquet.schema)
         if not self.first_order:
             return names, None
-        plan, present = self.table.own_plan(parquet.schema), set(parquet.schema.names)
+        plan = self.table.own_plan(parquet.schema)
+        present = set(parquet.schema.names)
         return [name for name in dict.fromkeys([*names, *needed(plan)]) if name in present], plan
 
     def _read(self, file: DataFile, start: Cursor, size: int, only_first: bool) -> Generator[Piece]:
         with self._open(file) as parquet:
             names, own_plan = self._chosen(parquet)
-            places, stops = parquet.places(names), parquet.stops()
+            places = parquet.places(names)
+            stops = parquet.stops()
             constants = self.table.partitions.values(file)
             for group in range(start.offset, len(stops)):
                 first, stop = stops[group - 1] if group else 0, stops[group]
-                row, chunks = max(first, start.row), parquet.chunks(group, places)
+                row = max(first, start.row)
+                chunks = parquet.chunks(group, places)
                 if row >= stop:
                     continue
                 try:
@@ -338,7 +343,8 @@ class ParquetFormat(Format):
     ) -> Generator[Any]:
         """The batches of the columns `names`, with INT96 timestamps in `unit`."""
         reopen = functools.partial(parquet.reopen, coerce_int96_timestamp_unit=unit)
-        entry, done = parquet.footer.row_group(walk.group), walk.done
+        entry = parquet.footer.row_group(walk.group)
+        done = walk.done
         if walk.by_pages and (flat := parquet.flat(names)):
             # Taken out while in use, so that no two threads walk the same pages.
             columns = self._pages.pop((file.path, walk.group, unit), None) or {

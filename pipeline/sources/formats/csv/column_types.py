@@ -224,13 +224,11 @@ class Sample(NamedTuple):
     def of(cls, file: str, grid: Grid, name: str) -> Sample:
         layout = grid.layout
         cells, quoted, marked = grid.text[name], grid.quoted(name), grid.marked(name)
+        lines = np.asarray(grid.run.lines)
         if grid.problems:
             good = np.ones(len(cells), bool)
             good[list(grid.problems)] = False
-            lines = np.asarray(grid.run.lines)[good]
-            cells, quoted, marked = cells.filter(good), quoted[good], marked[good]
-        else:
-            lines = np.asarray(grid.run.lines)
+            cells, quoted, marked, lines = cells.filter(good), quoted[good], marked[good], lines[good]
         return cls(file, lines, layout.quoting.delimiter, layout.decimal, cells, quoted, marked)
 
 

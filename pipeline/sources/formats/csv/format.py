@@ -86,7 +86,7 @@ class CsvFormat(LineFormat):
                         unread[file] = layout._replace(start=grid.run.after)
         inference = Inference(self.missing, self.dialect.decimal, self.dialect.version_1)
         for name, found in samples.items():
-            # The rest of the data may settle it.
+            # If the type is unclear, the rest of the data may settle it.
             with contextlib.suppress(NeedsOption):
                 self.columns[name] = inference.column(name, found, declared.get(name))
         common = set.intersection(*[set(layout.names) for layout in chosen.values()])
@@ -104,7 +104,7 @@ class CsvFormat(LineFormat):
             except NeedsOption as error:
                 raise NeedsOption(f"in {file.name}, {error.message}", error.option) from None
             except DataError:
-                # Reading meets the fault again, in its place among the records.
+                # The reader will meet the same failure, and report it in order.
                 continue
             if layout.names:
                 yield file, layout

@@ -99,7 +99,7 @@ def test_an_empty_endless_source_names_its_shard(items):
 
 def test_a_run_of_the_first_release_keeps_its_order(items):
     pipe = Pipeline(sources.mix([range(8), range(100, 140)]), epochs=3, shard=(1, 2))
-    with pipe.open(position=(Path(__file__).parent / "version_1" / "mix.position").read_bytes()) as run:
+    with pipe.open(position=(Path(__file__).parents[1] / "version_1" / "mix.position").read_bytes()) as run:
         found, position = list(itertools.islice(run, 6)), run.position()
     assert found + items(pipe, position=position) == [
         *(105, 3, 107, 5, 7, 109),
