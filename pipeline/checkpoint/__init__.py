@@ -1,1 +1,1 @@
-"""What a run stores so that it can resume, and the check that it resumes over the same pipeline."""
+"""What a run stores so that it can resume, and the checks that the pipeline is still the same one."""

@@ -28,7 +28,10 @@ class DataChange(NamedTuple):
 
 
 class Contents:
-    """Stands for the contents of a source's data. Its methods may block, and are thread-safe."""
+    """A fact that stands for a source's data, and is worked out only when needed, since that is costly.
+
+    Its methods may block, and are thread-safe.
+    """
 
     def prepare(self) -> None:
         """Begin, in the background, the work that `stored` needs. A run that will save itself calls it."""
@@ -47,7 +50,7 @@ class Contents:
 
 
 class InMemory(Contents):
-    """All of `data`. It is read only for a run that has a folder, or is asked for its position."""
+    """The contents of a list or of arrays. They are read only if the run is saved, or its position asked."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -58,7 +61,7 @@ class InMemory(Contents):
 
     @functools.cached_property
     def _times(self) -> list[float]:
-        """Of the mapped files that are too large for the digest to cover."""
+        """The modification times of the mapped files that are too large for the digest to cover."""
         arrays = [] if type(self.data) is list else [leaf for _, leaf in trees.leaves(self.data)]
         return [os.path.getmtime(mapped_file(array) or "") // 1 for array in arrays if is_sampled(array)]
 
@@ -87,7 +90,10 @@ class RunningChecksum:
         self._packer = msgpack.Packer(default=self._described, unicode_errors="surrogatepass")
 
     def add(self, items: list[Any]) -> Callable[[int], int]:
-        """Returns a function that gives the checksum after so many of `items`, whatever becomes of them."""
+        """Add `items`. Returns a function from `n` to the checksum after the first `n` of them.
+
+        Its answers do not change if a later stage edits the items.
+        """
         try:
             packed = self._packer.pack(items)
         except (ValueError, RecursionError):

@@ -1,6 +1,7 @@
-"""What decides a pipeline's output, as flat names and values.
+"""Facts: the options and data that decide a pipeline's output, as flat names and values.
 
-A name that starts with `#` after its last dot is compared only with a run that stored it too.
+A name is a node's name and an option's, such as `batch.size`. One that starts with `#` after its last dot is
+compared only with a run that stored it too. Names and values are stored, so their form must not change.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from pipeline.definition.options import Role, roles
 
 Facts = dict[str, Any]
 LIMIT = ".limit"
-"""The ending of the names of facts that may grow."""
+"""Ends the name of a fact that may grow between two runs, such as `epochs.limit`."""
 
 _DIGEST = "digest "
 _BUILT_IN = tuple(
@@ -68,11 +69,12 @@ def _is_simple(value: Any) -> bool:
 
 
 def fact_name(owner: str, name: str) -> str:
-    """An option or argument that is named like an ending of names must not pass for it."""
+    """The name of an option's fact. A name with a meaning of its own here, such as `limit`, is quoted."""
     return f'{owner}."{name}"' if name in ("code", "limit") or name.startswith("#") else f"{owner}.{name}"
 
 
 def as_fact(value: Any) -> Any:
+    """`plain`, but code and data are kept for `Identity`, which digests them only if it needs to."""
     return value if isinstance(value, Code | Contents) else plain(value)
 
 
@@ -109,6 +111,7 @@ def plain(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
+    """The text that is stored in place of a long or secret fact. A digest is its own digest."""
     if isinstance(value, str) and value.startswith(_DIGEST):
         return value
     return (

@@ -1,7 +1,4 @@
-"""A pipeline's identity, and whether a run may go on from a position that another identity stored.
-
-`Identity` stores the facts and lists how they differ from stored ones. `Resumption` judges those differences.
-"""
+"""`Identity`: the facts that a position stores about its pipeline, and whether a changed one may resume."""
 
 from __future__ import annotations
 
@@ -39,7 +36,10 @@ class ChangeKind(enum.Enum):
 
 
 class Difference(NamedTuple):
-    """`detail` ends the `text` in a refusal, but is never stored, since it could be secret."""
+    """One way in which a pipeline differs from a stored one.
+
+    `detail` follows `text` in a refusal, but is never stored, since it could be secret.
+    """
 
     kind: ChangeKind
     text: str
@@ -48,33 +48,58 @@ class Difference(NamedTuple):
 
 
 class Identity:
-    """Making one fingerprints the code. `redact` hides secrets in text."""
+    """Everything that decides a pipeline's output. Making one fingerprints the code.
 
-    def __init__(self, facts: Facts, redact: Callable[[str], str]) -> None:
+    Args:
+        facts: From `Plan.identity`.
+        redact: Hides secrets in a text.
+        source: The name of the pipeline's source.
+        progress: Gives the step of a position.
+        accept_changes: Whether the user allows a resume over changes that positions do not depend on.
+    """
+
+    def __init__(
+        self,
+        facts: Facts,
+        redact: Callable[[str], str],
+        source: str,
+        progress: Callable[[Position], int],
+        accept_changes: bool,
+    ) -> None:
         self._redact = redact
+        self._source = source
+        self._progress = progress
+        self._accept_changes = accept_changes
+        self.changes: list[dict[str, Any]] = []
+        """The changes that this run and the earlier ones went on with."""
         self._code = {name: StageCode(value) for name, value in facts.items() if isinstance(value, Code)}
         self._contents = {name: value for name, value in facts.items() if isinstance(value, Contents)}
         self._plain = {name: value for name, value in facts.items() if not isinstance(value, Code | Contents)}
 
     def prepare(self) -> None:
-        """The run will save itself."""
+        """For a run that will save itself: take the costly digests before it can change what they cover."""
         for contents in self._contents.values():
             contents.prepare()
         for code in self._code.values():
             code.prepare()
 
     def close(self) -> None:
+        """After the run: note what its own functions changed, so that the next run is not refused for it."""
         for code in self._code.values():
             code.note_own_changes()
 
-    def stored(self, longest: int) -> Facts:
-        """With a digest in place of each value that is over `longest` characters, or may hold a secret."""
+    def stored(self, longest: int) -> dict[str, Any]:
+        """The entries of a position or checkpoint that `check` reads.
+
+        A value that is over `longest` characters, or may hold a secret, is stored as its digest.
+        """
         stored: Facts = {_VERSION: 2}
         for name, value in self._comparable().items():
             shown = repr(value)
             is_kept = len(shown) <= longest and self._redact(shown) == shown
             stored[name] = value if is_kept or name.endswith((LIMIT, _RESTORE)) else digest(value)
-        return stored | {name: each.stored() for name, each in (self._code | self._contents).items()}
+        stored |= {name: each.stored() for name, each in (self._code | self._contents).items()}
+        return {"identity": stored, "changes": self.changes}
 
     def _comparable(self) -> Facts:
         facts = {name: _without_secret(name, value) for name, value in self._plain.items()}
@@ -82,7 +107,49 @@ class Identity:
             facts |= {_argument(name, key): value for key, value in code.args.items()}
         return facts
 
-    def differences(self, stored: Mapping[str, Any]) -> list[Difference]:
+    def check(self, record: Mapping[str, Any], what: str, failed: str | None, advice: str) -> bool:
+        """Raise `ChangedError` unless the run may go on from `record`. Returns whether a limit grew.
+
+        The code of the stage that `failed` in the last run may be edited. `what` names the record in
+        messages, and `advice` is for a change that is not accepted.
+        """
+        differences = self._differences(record["identity"])
+        grew = any(each.kind is ChangeKind.GROWTH for each in differences)
+        is_over = bool(record.get("finished")) and not grew
+        # An unfinished run has weights of its own, so it does not matter that the folder has newer ones.
+        harmless = (ChangeKind.GROWTH,) if is_over else (ChangeKind.GROWTH, ChangeKind.NEWER_RESTORE)
+        changes = [each for each in differences if each.kind not in harmless]
+        acceptable = [
+            ChangeKind.CODE,
+            ChangeKind.ACCEPTABLE,
+            *[ChangeKind.DATA] * (grew and self._is_between_epochs(record)),
+        ]
+        if fatal := [each for each in changes if each.kind not in acceptable]:
+            raise ChangedError(
+                f"{what} belongs to a different pipeline: {_listed(fatal)}. {_remedy(fatal)}{advice}"
+            )
+        if not self._accept_changes and not all(_is_code_of(failed, each) for each in changes):
+            if is_over:
+                raise ChangedError(
+                    f"{what} is of a run that finished before these changes: {_listed(changes)}. {advice}"
+                )
+            raise ChangedError(
+                f"the pipeline has changed since {what} was saved: {_listed(changes)}. To go on from the "
+                "same place, with old and new results mixed, give accept_changes=True or --accept-changes. "
+                f"Otherwise: {advice[0].lower()}{advice[1:]}",
+                acceptable=True,
+            )
+        self.changes = list(record.get("changes", ()))
+        for each in () if is_over else changes:
+            logger.warning("going on although %s", each.text)
+            self.changes.append({"step": self._progress(record["position"]), "change": each.text})
+        return grew
+
+    def _is_between_epochs(self, record: Mapping[str, Any]) -> bool:
+        epoch, within = record["position"].get(self._source, (0, None))
+        return within is None and epoch == record["identity"]["epochs.limit"]
+
+    def _differences(self, stored: Mapping[str, Any]) -> list[Difference]:
         """How this pipeline differs from the one that gave `stored`. Call it before any reading."""
         found = [*self._restore_differences(stored)]
         if _VERSION in stored:
@@ -134,7 +201,7 @@ class Identity:
                 yield Difference(kind, f"{owner}.{fact.removeprefix('#')}: {change.message}")
 
     def _restore_differences(self, stored: Mapping[str, Any]) -> Iterator[Difference]:
-        """The fact has digests of the folder's path and of its weights. The first run's is kept."""
+        """The fact of `restore` has checksums of the path and the weights. It keeps the first run's value."""
         for name, old in stored.items():
             if name.endswith(_RESTORE) and name in self._plain:
                 new, self._plain[name] = self._plain[name], old
@@ -145,7 +212,7 @@ class Identity:
                     )
 
     def _version_1_differences(self, stored: Mapping[str, Any], current: Facts) -> Iterator[Difference]:
-        """Of the code. The other facts of format 1 are added to `current`."""
+        """How the code differs from a record of format 1, whose other facts are added to `current`."""
         from pipeline.checkpoint.facts_version_1 import CODE, VALUE, code_facts
 
         digests: dict[str, tuple[Any, str]] = {}
@@ -210,69 +277,8 @@ def _shown(value: Any) -> str:
     return "not set" if value is None else f"{value!r:.200}"
 
 
-class Resumption:
-    """`source` is the name of the pipeline's source, and `progress` gives the step of a position.
-
-    `changes` are those that this run and the earlier ones went on with.
-    """
-
-    def __init__(
-        self, identity: Identity, source: str, progress: Callable[[Position], int], accept_changes: bool
-    ) -> None:
-        self._identity = identity
-        self._source = source
-        self._progress = progress
-        self._accept_changes = accept_changes
-        self.changes: list[dict[str, Any]] = []
-
-    def stored(self, longest: int) -> dict[str, Any]:
-        """The keys of a position or checkpoint that `check` reads."""
-        return {"identity": self._identity.stored(longest), "changes": self.changes}
-
-    def check(self, record: Mapping[str, Any], what: str, failed: str | None, advice: str) -> bool:
-        """Raise `ChangedError` unless the run may go on from `record`. Returns whether a limit grew.
-
-        The code of the stage that `failed` in the last run may be edited. `what` names the record in
-        messages, and `advice` is for a change that is not accepted.
-        """
-        differences = self._identity.differences(record["identity"])
-        grew = any(each.kind is ChangeKind.GROWTH for each in differences)
-        is_over = bool(record.get("finished")) and not grew
-        # An unfinished run has weights of its own, so it does not matter that the folder has newer ones.
-        harmless = (ChangeKind.GROWTH,) if is_over else (ChangeKind.GROWTH, ChangeKind.NEWER_RESTORE)
-        changes = [each for each in differences if each.kind not in harmless]
-        acceptable = [
-            ChangeKind.CODE,
-            ChangeKind.ACCEPTABLE,
-            *[ChangeKind.DATA] * (grew and self._is_between_epochs(record)),
-        ]
-        if fatal := [each for each in changes if each.kind not in acceptable]:
-            raise ChangedError(
-                f"{what} belongs to a different pipeline: {_listed(fatal)}. {_remedy(fatal)}{advice}"
-            )
-        if not self._accept_changes and not all(_is_code_of(failed, each) for each in changes):
-            if is_over:
-                raise ChangedError(
-                    f"{what} is of a run that finished before these changes: {_listed(changes)}. {advice}"
-                )
-            raise ChangedError(
-                f"the pipeline has changed since {what} was saved: {_listed(changes)}. To go on from the "
-                "same place, with old and new results mixed, give accept_changes=True or --accept-changes. "
-                f"Otherwise: {advice[0].lower()}{advice[1:]}",
-                acceptable=True,
-            )
-        self.changes = list(record.get("changes", ()))
-        for each in () if is_over else changes:
-            logger.warning("going on although %s", each.text)
-            self.changes.append({"step": self._progress(record["position"]), "change": each.text})
-        return grew
-
-    def _is_between_epochs(self, record: Mapping[str, Any]) -> bool:
-        epoch, within = record["position"].get(self._source, (0, None))
-        return within is None and epoch == record["identity"]["epochs.limit"]
-
-
 def failed_stage(error: BaseException | None) -> str | None:
+    """The stage that raised `error`. Its code may be edited before the next run."""
     return error.stage if isinstance(error, StageError) else None
 
 

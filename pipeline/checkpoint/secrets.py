@@ -40,8 +40,8 @@ _DEPTH, _WIDTH = 6, 256
 class Redaction:
     """Replaces each variable's value by `${NAME}`, and each of `secrets` by `<secret>`.
 
-    A long one is replaced anywhere, also as messages, URLs, paths and graphs spell it. With `words`, so is a
-    short one where it stands as a word, and URLs lose their credentials.
+    Call it with a text. A long value is replaced anywhere, also when quoted or escaped as in a message, a URL
+    or a path. With `words`, so is a short value that stands as a whole word, and URLs lose their credentials.
     """
 
     def __init__(self, variables: Mapping[str, str], secrets: Iterable[str] = (), *, words: bool) -> None:
@@ -80,7 +80,7 @@ def secrets_of(declaration: Declaration) -> Iterator[str]:
 
 
 def secrets_of_environment() -> Iterator[str]:
-    """Libraries take credentials from there, and may repeat them in their errors."""
+    """The credentials in environment variables. Libraries read them, and may repeat them in their errors."""
     for name, value in os.environ.items():
         if len(value) >= _LONG and not os.path.isabs(value) and is_secret(name, value):
             yield value

@@ -1,14 +1,18 @@
 """The checkpoint store: the layout of a run folder, and how checkpoints are added to it and found in it.
 
-lock                        held by the run that writes here
-checkpoints/000001/         appears whole or not at all; the highest number is the newest
-    checkpoint.msgpack      the record: position, identity, sinks' states, checksums of the other files
-    model/                  the weights, if the pipeline trains
-checkpoints/.000002/        being written or removed
-checkpoints/000003.damaged/ set aside by a resume
-summary.json
-events/                     the event log
-hosts/1/                    the logs of a host other than host 0
+A run folder holds:
+
+    lock                         held by the run that writes here
+    checkpoints/000001/          appears whole or not at all; the highest number is the newest
+        checkpoint.msgpack       the record: position, identity, sinks' states, checksums of the other files
+        model/                   the weights, if the pipeline trains
+    checkpoints/.000002/         being written or removed
+    checkpoints/000003.damaged/  set aside by a resume
+    summary.json                 how the last run ended
+    events/                      the event log
+    hosts/1/                     the logs of a host other than host 0
+
+The statistics, the tracer and the lists of rejected records each keep files of their own beside these.
 """
 
 from __future__ import annotations
@@ -75,7 +79,7 @@ class Checkpoint(NamedTuple):
 
 
 class RunFolder:
-    """A run's folder. Anyone may read it, but only a run that has called `lock` may change it."""
+    """A run's folder. Anyone may read it, but only a run that has it `locked` may change it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -95,8 +99,9 @@ class RunFolder:
         """Where a host keeps its own logs. Host 0 has the folder itself."""
         return RunFolder(self.path / "hosts" / str(index)) if index else self
 
-    def lock(self) -> None:
-        """Take the folder until `unlock` or the end of the process, and clear what a crash left in it."""
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for the block, or until the process ends. What a crash left in it is cleared."""
         try:
             self._checkpoints.mkdir(parents=True, exist_ok=True)
             self._lock = locks.Lock(self.path / _LOCK)
@@ -106,13 +111,13 @@ class RunFolder:
             raise CheckpointError(
                 f"the run folder {self.path} is in use by another run (process {self.owner() or '?'})"
             ) from None
-        if not self._lock.enforced:
-            logger.warning("%s cannot be locked, so a run on another machine could take it over", self.path)
-        atomic.remove_unfinished_folders(self._checkpoints)
-
-    def unlock(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
+        with contextlib.closing(self._lock):
+            if not self._lock.enforced:
+                logger.warning(
+                    "%s cannot be locked, so a run on another machine could take it over", self.path
+                )
+            atomic.remove_unfinished_folders(self._checkpoints)
+            yield
 
     def owner(self) -> int | None:
         """The process that holds, or last held, the lock."""
@@ -127,14 +132,11 @@ class RunFolder:
         """The checkpoint that another host has found and checked."""
         return Checkpoint(self._checkpoints / name, record)
 
-    def order_version(self) -> int | None:
-        """The order version that the run here began with, or `None` if it has saved nothing.
-
-        Sources need it as they open, which is before a checkpoint can be checked and restored.
-        """
+    def newest_record(self) -> dict[str, Any] | None:
+        """The newest record that can be read. It is quick, since no other file is checked."""
         for folder in reversed(self.checkpoint_folders()):
             with contextlib.suppress(CheckpointError, OSError):
-                return order_version_of(_read_record(folder))
+                return _read_record(folder)
         return None
 
     def newest(self) -> Checkpoint | None:
@@ -206,11 +208,6 @@ class RunFolder:
 def is_run_folder(files: Collection[str], folders: Collection[str]) -> bool:
     """Whether a folder with these entries is a run's."""
     return _LOCK in files and _CHECKPOINTS in folders
-
-
-def order_version_of(record: Mapping[str, Any]) -> int:
-    """The first release did not store it."""
-    return int(record.get("started_with", 1))
 
 
 def _intact(folders: list[Path], on_damaged: Callable[[Path, Damaged], None]) -> Iterator[Checkpoint]:

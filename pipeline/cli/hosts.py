@@ -15,7 +15,7 @@ _OPTIONS = {
     "host_index": ("INDEX", "which of them this is, from 0"),
 }
 _HEARTBEAT_SECONDS = 30
-_FAREWELL_SECONDS = 3.0
+_EXIT_SECONDS = 3.0
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,10 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
 
 
 def join_hosts(arguments: argparse.Namespace) -> bool:
-    """Whether the run has several hosts. It must come before the user's modules, which may start JAX."""
+    """Join the job that the flags name, if any, and return whether the run has several hosts.
+
+    Call it before importing the user's modules, which may start JAX.
+    """
     missing = [_flag(name) for name in _OPTIONS if getattr(arguments, name) is None]
     if len(missing) == len(_OPTIONS):
         return False
@@ -58,8 +61,8 @@ def join_hosts(arguments: argparse.Namespace) -> bool:
 
 
 def leave_soon(status: int) -> None:
-    """Cut short JAX's farewell at exit, which would wait minutes for a host that is dead or busy."""
-    timer = threading.Timer(_FAREWELL_SECONDS, os._exit, [status])
+    """End the process in a few seconds. At exit, JAX would wait minutes for a host that is dead or busy."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
     timer.daemon = True
     timer.start()
 

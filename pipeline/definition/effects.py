@@ -7,19 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from pipeline.data.chunk import Position
 from pipeline.definition.nodes import Operator
 
 
-class StateSnapshot(Protocol):
+class StateSnapshot(NamedTuple):
     """A copy of a model's state after `step` steps, which further training leaves alone."""
 
     step: int
 
-    def save(self, folder: Path) -> Any:
-        """Write it into a new folder, and return the msgpack values that `Training.restore` needs."""
+    save: Callable[[Path], Any]
+    """Writes it into a new folder, and returns the msgpack values that `Training.restore` needs."""
 
 
 class CheckpointSchedule:
@@ -48,11 +48,12 @@ class Training(Stepping):
 
     step = 0
 
-    reached: tuple[int, Callable[[], Position]] | None = None
-    """The steps taken and the position upstream that goes with them, once any input has been read."""
+    def start_at(self, position: Position) -> None:
+        """Count steps on from the position that the run starts at."""
+        raise NotImplementedError
 
-    def start_at(self, step: int) -> None:
-        """Count on from `step`, which is that of the position that the run starts from."""
+    def position(self) -> Position:
+        """The position that goes with the current state."""
         raise NotImplementedError
 
     def restore(self, folder: Path, description: Any) -> None:

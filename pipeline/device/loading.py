@@ -1,4 +1,4 @@
-"""`load_state`: reads a trained state from a run's folder."""
+"""`load_state`: reading a trained state from a run folder. JAX is imported only once it is called."""
 
 from __future__ import annotations
 
@@ -29,20 +29,18 @@ def load_state(run_dir: str | os.PathLike[str], like: Any = None) -> Any:
     import numpy as np
 
     from pipeline.checkpoint.store import RunFolder
-    from pipeline.device import weights as storage
+    from pipeline.device import weights
     from pipeline.device.state import StateStructure, dtype_asked
 
-    def wanted(leaf: Any) -> storage.Wanted:
+    def wanted(leaf: Any) -> weights.Wanted:
         sharding = getattr(leaf, "sharding", None)
         abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-        return storage.Wanted(np.shape(leaf), dtype_asked(leaf), None if abstract else sharding)
+        return weights.Wanted(np.shape(leaf), dtype_asked(leaf), None if abstract else sharding)
 
     saved = RunFolder.existing(run_dir).newest_weights().weights
-    if like is None:
-        like = storage.load_whole(*saved)
-        layout = StateStructure(like)
-        arrays = layout.arrays(like)
-    else:
-        layout = StateStructure(like)
-        arrays = storage.load(*saved, dict(zip(layout.paths, map(wanted, layout.arrays(like)), strict=True)))
-    return layout.build(jax.device_put(arrays))
+    state = weights.load_whole(*saved) if like is None else like
+    structure = StateStructure(state)
+    arrays = structure.arrays(state)
+    if like is not None:
+        arrays = weights.load(*saved, dict(zip(structure.paths, map(wanted, arrays), strict=True)))
+    return structure.build(jax.device_put(arrays))

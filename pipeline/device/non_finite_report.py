@@ -1,4 +1,4 @@
-"""A run folder's note that the state turned non-finite. It is read and written without JAX."""
+"""`NonFiniteReport`: the file that tells `replay` when the state turned non-finite. It needs no JAX."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class NonFiniteReport(NamedTuple):
         return f"the state turned non-finite {self.when}" + (f", in {names}{more}" if names else "")
 
     def save(self, run_dir: Path) -> None:
-        """Removes what was found about an earlier fault."""
+        """Write the report, and remove what the tracer found about an earlier fault."""
         for name in ("blame.json", "inputs.npz"):
             (run_dir / _FILE).with_name(name).unlink(missing_ok=True)
         write_json(run_dir / _FILE, self._asdict())

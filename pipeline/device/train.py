@@ -1,8 +1,7 @@
-"""`train` at work: the loop that keeps the devices busy and fetches its metrics late."""
+"""`Trainer`: the training loop of the `train` stage."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 import threading
@@ -17,10 +16,11 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.chunk import Chunk, Position
 from pipeline.data.keys import Key, Keys, join_keys
+from pipeline.data.position import count_in, with_counts
 from pipeline.definition.context import ChunkQueue, Context
-from pipeline.definition.effects import Training
+from pipeline.definition.effects import StateSnapshot, Training
 from pipeline.definition.functions import function_name
-from pipeline.device import weights as storage
+from pipeline.device import weights
 from pipeline.device.evaluate import Evaluation
 from pipeline.device.failures import call_model, describe_arrays
 from pipeline.device.finite import FiniteChecker
@@ -29,7 +29,7 @@ from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.device.options import TrainOptions
 from pipeline.device.padding.training import PaddingGuard
 from pipeline.device.placement import gather
-from pipeline.device.state import Model, StateStructure
+from pipeline.device.state import Model
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor
 from pipeline.distributed.lockstep import AfterStep, Lockstep
@@ -40,7 +40,7 @@ _FETCH_SECONDS = 0.1
 _FETCH_STEPS = 256
 
 
-class _Taken(NamedTuple):
+class _PendingStep(NamedTuple):
     """A step whose metrics are still on the device."""
 
     number: int
@@ -50,19 +50,14 @@ class _Taken(NamedTuple):
     after: Callable[[], Position]
 
 
-@dataclasses.dataclass
-class _DeviceSnapshot:
-    step: int
-    layout: StateStructure
-    arrays: list[Any]
-    evaluated: int | None
-
-    def save(self, folder: Path) -> Any:
-        description = storage.save(folder, self.layout.build(self.arrays), self.layout.paths, self.arrays)
-        return {**description, "evaluated": self.evaluated}
-
-
 class Trainer(Training):
+    """Runs the jitted step on each batch, and yields each step's metrics.
+
+    Steps are launched ahead of the devices, and their metrics are fetched later, many at a time, so that the
+    devices never wait for Python. After a stop or a failure, the steps already taken are still yielded, so
+    the sinks, the position and the state end at the same step.
+    """
+
     stage: TrainOptions
 
     def __init__(self, stage: TrainOptions, context: Context) -> None:
@@ -70,8 +65,7 @@ class Trainer(Training):
         model = self._model = Model(stage, context.seed, context.hosts)
         self._lockstep = Lockstep(context)
         self._alone = context.hosts.count == 1
-        self.worker = model.placement.worker
-        context.note("device", str(self.worker))
+        context.note("device", str(model.placement.worker))
         self._step = TrainStep(stage, model, context.seed)
         self._placer = Placer(model.placement, context.batching, context.shard[1])
         self._recompiles = RecompileMonitor(context.warn, function_name(stage.step), context.batching)
@@ -83,7 +77,9 @@ class Trainer(Training):
         self._finite = FiniteChecker(stage, model, self._step, self._inspector, context)
         self._last_step = stage.steps
         self._lock = threading.Lock()
-        self._taken: list[_Taken] = []
+        self._reached: tuple[int, Callable[[], Position]] | None = None
+        """The steps taken and the position upstream, in one value so that another thread sees them agree."""
+        self._pending: list[_PendingStep] = []
         self._fetched_at = 0.0
         self._wait_for_demand: Callable[[], None] | None = None
         self._restored = stage.state is not None or stage.restore is not None
@@ -92,6 +88,7 @@ class Trainer(Training):
         return {"#restore": self._model.origin, **self._model.code(self.context.name)}
 
     def check(self, batch: Any) -> str:
+        """Trace one step without running it, and describe the state and the metrics."""
         placed = self._placer.place(batch, Key(self.context.name, 0))
         self._recompiles.check(placed.shapes)
         arguments = self._model.arrays, placed.arrays, np.uint32(1)
@@ -103,8 +100,15 @@ class Trainer(Training):
         text = f"a state of {size:,} values; metrics {describe_arrays(metrics)}"
         return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
 
-    def start_at(self, step: int) -> None:
-        self.step = step
+    def start_at(self, position: Position) -> None:
+        self._start = position
+        self.step = count_in(position, self.context.name)
+
+    def position(self) -> Position:
+        if self._reached is None:
+            return self._start
+        step, place = self._reached
+        return with_counts(place(), {self.context.name: step})
 
     def step_on_demand(self, wait_for_demand: Callable[[], None]) -> None:
         self._wait_for_demand = wait_for_demand
@@ -119,7 +123,7 @@ class Trainer(Training):
         torn = self._lock.locked() or any(array.is_deleted() for array in self._model.arrays)
         return not torn and not self._finite.failed
 
-    def final_snapshot(self) -> _DeviceSnapshot | None:
+    def final_snapshot(self) -> StateSnapshot | None:
         if not self.intact:
             return None
         with self._model.context():
@@ -127,16 +131,17 @@ class Trainer(Training):
             return self._snapshot(self._model.arrays)
 
     def replay(self, run_dir: Path) -> None:
-        alarm = NonFiniteReport.load(run_dir)
-        if alarm is None:
+        report = NonFiniteReport.load(run_dir)
+        if report is None:
             raise CheckpointError(f"there is nothing to replay: no state turned non-finite in {run_dir}")
-        if self.step >= alarm.last:
+        if self.step >= report.last:
             raise CheckpointError(
-                f"there is nothing to replay: the state turned non-finite {alarm.when}, but the run in"
+                f"there is nothing to replay: the state turned non-finite {report.when}, but the run in"
                 f" {run_dir} has since got to step {self.step}"
             )
-        self._last_step, self._evaluation = alarm.last, None
-        self._finite.replay(alarm)
+        self._last_step = report.last
+        self._evaluation = None
+        self._finite.replay(report)
 
     def restore(self, folder: Path, description: Any) -> None:
         with self._model.context():
@@ -146,17 +151,23 @@ class Trainer(Training):
         if self._evaluation:
             self._evaluation.last = description["evaluated"]
 
-    def _snapshot(self, arrays: list[Any]) -> _DeviceSnapshot:
+    def _snapshot(self, arrays: list[Any]) -> StateSnapshot:
+        """On several hosts it launches collectives, so all of them must call it."""
         if not self._alone:
             # Host 0 saves alone. A split array goes to its memory, since a device may have room for only one.
             gathered = (
-                gather(array) if array.is_fully_replicated else storage.to_memory(gather(array))
+                gather(array) if array.is_fully_replicated else weights.to_memory(gather(array))
                 for array in arrays
             )
             arrays = [array for array in gathered if self.context.hosts.index == 0]
-        return _DeviceSnapshot(
-            self.step, self._model.structure, arrays, self._evaluation.last if self._evaluation else None
-        )
+        structure = self._model.structure
+        evaluated = self._evaluation.last if self._evaluation else None
+
+        def save(folder: Path) -> dict[str, Any]:
+            description = weights.save(folder, structure.build(arrays), structure.paths, arrays)
+            return {**description, "evaluated": evaluated}
+
+        return StateSnapshot(self.step, save)
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
         with self._lockstep.taking_part():
@@ -184,8 +195,8 @@ class Trainer(Training):
             self._inspector.flush()
         if self._evaluation:
             self._evaluation.run(self.step)
-        if self.reached is not None:
-            yield Chunk.empty(self.reached[1])
+        if self._reached is not None:
+            yield Chunk.empty(self._reached[1])
 
     def _train(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         steps, evaluation = self._last_step, self._evaluation
@@ -193,18 +204,20 @@ class Trainer(Training):
         if evaluation and evaluation.due(self.step):
             evaluation.run(self.step)
         self._number = self._step.number(self.step + 1)
-        with self._placer.prefetch(chunks, self.context) as feed:
+        with self._placer.prefetch(chunks, self.context) as batches:
             while steps is None or self.step < steps:
-                chunk = yield from self._next(feed)
+                chunk = yield from self._next(batches)
                 if chunk is not None and not len(chunk):
-                    self.reached = self.step, chunk.place(0)
+                    self._reached = self.step, chunk.place(0)
                     continue
                 batch = None if chunk is None else self._admit(chunk)
                 # Several hosts settle what follows a step before they take it. One alone decides afterwards.
-                agreed = None if self._alone else self._lockstep.agree(batch, feed, self._wish(self.step + 1))
+                agreed = (
+                    None if self._alone else self._lockstep.agree(batch, batches, self._wish(self.step + 1))
+                )
                 if chunk is None or batch is None or not (self._alone or agreed):
                     return
-                taken = self._take_step(chunk)
+                taken = self._take_step(chunk, batch)
                 checks = self._finite.record_step(self.step, batch, taken.metrics)
                 evaluates = evaluation and evaluation.due(self.step)
                 saves, fetches = agreed or self._wish(self.step)
@@ -221,18 +234,20 @@ class Trainer(Training):
                     yield _as_chunk([taken], [taken.metrics])
                 call_model(self._model.placement.worker.throttle, None)
 
-    def _next(self, feed: ChunkQueue) -> Generator[Chunk, None, Chunk | None]:
-        """The next batch. Metrics do not wait for one that is slow to come, except on several hosts: a fetch
-        may lead to a check of the state, which they must all make together.
+    def _next(self, batches: ChunkQueue) -> Generator[Chunk, None, Chunk | None]:
+        """Return the next batch's chunk, and if it is slow to come, yield the pending metrics meanwhile.
+
+        Several hosts do not, since a fetch may lead to a check of the state, which they must make together.
         """
         try:
-            return feed.get(_FETCH_SECONDS if self._taken and self._alone else None)
+            return batches.get(_FETCH_SECONDS if self._pending and self._alone else None)
         except TimeoutError:
             yield from self._fetch(0)
-            return feed.get()
+            return batches.get()
 
     def _wish(self, step: int) -> AfterStep:
-        fetch = len(self._taken) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
+        """What this host would like to do after `step`."""
+        fetch = len(self._pending) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
         return AfterStep(self._schedule.wants_checkpoint(step), fetch)
 
     def _admit(self, chunk: Chunk) -> DeviceBatch:
@@ -245,8 +260,7 @@ class Trainer(Training):
             self._padding.check(batch)
         return batch
 
-    def _take_step(self, chunk: Chunk) -> _Taken:
-        batch: DeviceBatch = chunk.rows()[0]
+    def _take_step(self, chunk: Chunk, batch: DeviceBatch) -> _PendingStep:
         self.context.working_on(lambda: batch.key)
         self._recompiles.check(batch.shapes)
         model = self._model
@@ -258,16 +272,16 @@ class Trainer(Training):
             )
             model.arrays, metrics, self._number = call_model(launch, batch.key, batch.host)
             self.step += 1
-            self.reached = self.step, chunk.place(1)
-        self._taken.append(_Taken(self.step, metrics, chunk.keys, chunk.place(0), chunk.place(1)))
-        return self._taken[-1]
+            self._reached = self.step, chunk.place(1)
+        self._pending.append(_PendingStep(self.step, metrics, chunk.keys, chunk.place(0), chunk.place(1)))
+        return self._pending[-1]
 
     def _fetch(self, leave: int, *, ending: bool = False) -> list[Chunk]:
         """Log the metrics of all steps but the last `leave`, and return those that the consumer lacks."""
-        count = len(self._taken) - leave
+        count = len(self._pending) - leave
         if count <= 0:
             return []
-        taken, self._taken = self._taken[:count], self._taken[count:]
+        taken, self._pending = self._pending[:count], self._pending[count:]
         fetched = call_model(lambda: jax.device_get([step.metrics for step in taken]), None)
         metrics = [trees.map_leaves(_plain, each) for each in fetched]
         pairs = zip(taken, metrics, strict=True)
@@ -284,6 +298,6 @@ def _plain(value: Any) -> Any:
     return value.item() if value.ndim == 0 else value
 
 
-def _as_chunk(taken: list[_Taken], metrics: list[Any]) -> Chunk:
+def _as_chunk(taken: list[_PendingStep], metrics: list[Any]) -> Chunk:
     places = [taken[0].before, *(step.after for step in taken)]
     return Chunk(metrics, join_keys([step.keys for step in taken]), lambda i: places[i]())

@@ -1,4 +1,8 @@
-"""A state in a checkpoint: its arrays by number in Orbax's format, and a description in the record."""
+"""Saving and loading a state's arrays with Orbax.
+
+The arrays are stored by number. Their paths, shapes and dtypes, and the containers around them, are in a
+description, which the caller keeps. Finding a checkpoint is the business of `pipeline.checkpoint.store`.
+"""
 
 from __future__ import annotations
 
@@ -33,17 +37,18 @@ def _is_key(array: Any) -> bool:
 
 
 def raw(array: Any) -> Any:
+    """An array as it is, or the integers of a PRNG key."""
     return jax.random.key_data(array) if _is_key(array) else array
 
 
 def to_memory(array: Any) -> Any:
-    """NumPy holds it, since JAX may have no CPU back end. A PRNG key is small, and stays where it is."""
+    """A NumPy copy, since JAX may have no CPU back end. A PRNG key is small, and stays where it is."""
     return array if _is_key(array) else np.asarray(array)
 
 
 @contextlib.contextmanager
 def _plain_path(folder: Path) -> Iterator[Path]:
-    """Orbax reads a path as a glob pattern, and a backslash as a slash, so it gets a link to such a path."""
+    """`folder`, or a link to it if Orbax would misread its path as a glob pattern or for a backslash."""
     folder = folder.absolute()
     if not glob.has_magic(str(folder)) and "\\" not in str(folder):
         yield folder
@@ -55,8 +60,9 @@ def _plain_path(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _readable(folder: Path) -> Iterator[Path]:
-    """Where Orbax can read `folder`. One that it saved under a glob pattern lacks the index of its arrays,
-    but the index of its only writer serves as well.
+    """A path at which Orbax can read `folder`.
+
+    A folder that it saved under a glob pattern lacks the index of its arrays, but its only writer's serves.
     """
     if (folder / "manifest.ocdbt").exists():
         with _plain_path(folder) as path:

@@ -1,1 +1,1 @@
-"""The hosts of one run: how they find each other, and how they agree."""
+"""Running one pipeline on several hosts: how they find each other, share the work, and keep in step."""

@@ -61,21 +61,22 @@ class Lockstep:
             self._context.hosts.leave(error)
             raise
 
-    def agree(self, batch: OfferedBatch | None, feed: ChunkQueue, wish: AfterStep) -> AfterStep | None:
+    def agree(self, batch: OfferedBatch | None, batches: ChunkQueue, wish: AfterStep) -> AfterStep | None:
         """Offer this host's batch for the next step, or `None` at the end of its data.
 
         Returns what any host wishes to do after that step, and all then must. It returns `None` if the data
-        has ended for all, and has then reported what was left in `feed` as dropped.
+        has ended for all, and has then reported what was left in `batches` as dropped.
         """
         offer = _digest(batch.shapes) if batch is not None and batch.arrays is not None else None
         offers, saves, fetches = zip(*self.all_gather([offer, *wish]), strict=True)
         if offer is not None and len(set(offers)) == 1:
             return AfterStep(any(saves), any(fetches))
-        self._end(batch, feed)
+        self._end(batch, batches)
         return None
 
-    def _end(self, batch: OfferedBatch | None, feed: ChunkQueue) -> None:
-        rest, ended = ([], True) if batch is None else _rest(batch, feed)
+    def _end(self, batch: OfferedBatch | None, batches: ChunkQueue) -> None:
+        """Report the rows that the hosts have left. If none has run out, their shapes differ: raise."""
+        rest, ended = ([], True) if batch is None else _rest(batch, batches)
         left = list(map(_rows, rest))
         shapes = {path: f"{dtype} {shape}" for path, dtype, shape in batch.shapes} if batch else {}
         hosts = self.all_gather({"left": left, "ended": ended, "shapes": shapes})
@@ -102,12 +103,12 @@ def _digest(shapes: _Shapes) -> bytes:
     return hashlib.blake2b(repr(sorted(shapes)).encode(errors="replace"), digest_size=8).digest()
 
 
-def _rest(first: OfferedBatch, feed: ChunkQueue) -> tuple[list[OfferedBatch], bool]:
+def _rest(first: OfferedBatch, batches: ChunkQueue) -> tuple[list[OfferedBatch], bool]:
     """The batches that are left, and whether that is all: the data may be endless, or slow."""
     left = [first]
     with contextlib.suppress(TimeoutError, PipelineError):
         while len(left) < _MOST_BATCHES_COUNTED:
-            if (chunk := feed.get(_SECONDS_FOR_A_BATCH)) is None:
+            if (chunk := batches.get(_SECONDS_FOR_A_BATCH)) is None:
                 return left, True
             left += chunk.rows()
     return left, False

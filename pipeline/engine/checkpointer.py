@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from pipeline.checkpoint.identity import Resumption
+from pipeline.checkpoint.identity import Identity
 from pipeline.checkpoint.store import Checkpoint, RunFolder
 from pipeline.data.chunk import Position
 from pipeline.data.position import count_in, losses_in, without_losses
@@ -39,13 +39,13 @@ class Checkpointer(CheckpointSchedule):
     """
 
     def __init__(
-        self, folder: RunFolder, plan: Plan, resumption: Resumption, progress: Callable[[Position], int]
+        self, folder: RunFolder, plan: Plan, identity: Identity, progress: Callable[[Position], int]
     ) -> None:
         self._folder = folder
         self._plan = plan
         self._shared = plan.shared
         self._hosts = plan.shared.hosts
-        self._resumption = resumption
+        self._identity = identity
         self._progress = progress
         self._options = plan.definition.checkpointing or Checkpointing()
         self._in_lockstep = self._hosts.lockstep_stage is not None
@@ -72,7 +72,7 @@ class Checkpointer(CheckpointSchedule):
             advice += f"; there, the train stage's option restore={path} starts from these weights"
         # A failure need not save a checkpoint, so only the summary tells of it.
         failed_stage = (self._folder.read_summary() or {}).get("failed_stage")
-        grew = self._resumption.check(record, f"the checkpoint in {path}", failed_stage, f"{advice}.")
+        grew = self._identity.check(record, f"the checkpoint in {path}", failed_stage, f"{advice}.")
         # A live source has new items, however its last reading ended.
         self.finished = record["finished"] and not grew and not self._plan.live
         self._shared.metrics.update(record["metrics"])
@@ -253,7 +253,7 @@ class Checkpointer(CheckpointSchedule):
     def _record(self, position: Position, sinks: Any, finished: bool) -> _Record:
         self._shared.ledger.count_losses(losses_in(position))
         return {
-            **self._resumption.stored(_LONGEST_VALUE),
+            **self._identity.stored(_LONGEST_VALUE),
             "position": without_losses(self._plan.restart(position)),
             "started_with": self._shared.started_with,
             **self._shared.ledger.for_checkpoint(),

@@ -12,9 +12,9 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
-from pipeline.checkpoint.identity import Identity, Resumption, failed_stage
+from pipeline.checkpoint.identity import Identity, failed_stage
 from pipeline.checkpoint.record import pack, unpack
-from pipeline.checkpoint.store import RunFolder, order_version_of
+from pipeline.checkpoint.store import RunFolder
 from pipeline.data.chunk import Chunk, Position, Stopped
 from pipeline.data.position import COUNTS, count_in, losses_in, totals, with_counts, without_losses
 from pipeline.definition.effects import Output
@@ -95,8 +95,9 @@ class Execution:
         shared = self.shared
         self._join_hosts()
         expect_large_blocks()
-        self._cleanup.callback(self._close_readers)
-        shared.started_with = self._stored_order_version(position) or shared.started_with
+        self._cleanup.enter_context(shared.readers)
+        saved = self._folder.newest_record() if self._folder else None
+        shared.keep_order_of(saved or (None if position is None else unpack(position, "the position")))
         plan = self.plan = Plan(shared, self.definition)
         record = self._restore(position)
         plan.restore_counts(self.start)
@@ -104,7 +105,7 @@ class Execution:
             self._cleanup.callback(output.close, self._folder is not None)
             output.open(record and record.get("sinks"))
         if (training := plan.training) is not None:
-            training.start_at(self.progress(self.start))
+            training.start_at(self.start)
         elif self.definition.tracing is not None and self._folder is not None:
             plan.contexts[-1].warn("trace looks into a train stage, and this pipeline has none")
         if self.checkpoints is None:
@@ -131,25 +132,21 @@ class Execution:
         if self._folder is not None:
             shared.run_dir = self._folder.of_host(shared.hosts.index).path
 
-    def _stored_order_version(self, position: bytes | None) -> int | None:
-        version = self._folder.order_version() if self._folder else None
-        if version is None and position is not None:
-            return order_version_of(unpack(position, "the position"))
-        return version
-
     def _restore(self, position: bytes | None) -> dict[str, Any] | None:
         """The record that the run goes on from, if there is one and the pipeline still fits it."""
         shared, plan = self.shared, self.plan
-        identity = Identity(plan.identity(), shared.redact)
-        self._cleanup.callback(identity.close)
-        self._resumption = Resumption(identity, plan.contexts[0].name, self.progress, shared.accept_changes)
-        plan.contexts[0].check()
+        source = plan.contexts[0]
+        self._identity = Identity(
+            plan.identity(), shared.redact, source.name, self.progress, shared.accept_changes
+        )
+        self._cleanup.callback(self._identity.close)
+        source.check()
         if plan.live:
             shared.ledger.never_repeats()
         record = None
         if self._folder is not None:
             own_folder = self._lock(self._folder)
-            self.checkpoints = Checkpointer(self._folder, plan, self._resumption, self.progress)
+            self.checkpoints = Checkpointer(self._folder, plan, self._identity, self.progress)
             record = self.checkpoints.restore()
             # What was listed after the checkpoint will be read again, unless nothing can or will be.
             listed = {} if record is None else record.get("listed")
@@ -159,9 +156,9 @@ class Execution:
         if record is None and position is not None:
             record = unpack(position, "the position")
             advice = "Open it with the pipeline that saved it."
-            self._resumption.check(record, "the position", record.get("failed_stage"), advice)
+            self._identity.check(record, "the position", record.get("failed_stage"), advice)
         if self.checkpoints is not None and not self.already_finished:
-            identity.prepare()
+            self._identity.prepare()
         if record is not None:
             self.start = record["position"]
             shared.ledger.restore(record)
@@ -171,8 +168,7 @@ class Execution:
         """Host 0 takes the folder, and the others check that they see its lock. Returns this host's own."""
         hosts = self.shared.hosts
         if hosts.index == 0:
-            folder.lock()
-            self._cleanup.callback(folder.unlock)
+            self._cleanup.enter_context(folder.locked())
         owner = hosts.all_gather(os.getpid())[0]
         if hosts.index and owner != folder.owner():
             raise CheckpointError(
@@ -247,21 +243,12 @@ class Execution:
         if self.checkpoints and not self.checkpoints.busy:
             self.checkpoints.save_if_due(items, place)
 
-    def trained_position(self) -> Position:
-        """The position that goes with the model's current state."""
-        training = self.plan.training
-        assert training is not None
-        if training.reached is None:
-            return self.start
-        step, position = training.reached
-        return with_counts(position(), {training.context.name: step})
-
     def encode(self, position: Position, error: BaseException | None) -> bytes:
         """`position` as the bytes that `open(position=...)` takes. `error` is the run's failure so far."""
         if self.plan.live:
             raise CheckpointError("a live source, such as a Queue or standard input, has no position")
         self.consumed(position)
-        record = {**self._resumption.stored(_LONGEST_VALUE), "position": without_losses(position)}
+        record = {**self._identity.stored(_LONGEST_VALUE), "position": without_losses(position)}
         if stage := failed_stage(error):
             record["failed_stage"] = stage
         return pack({**record, "started_with": self.shared.started_with, **self.shared.ledger.for_position()})
@@ -299,7 +286,7 @@ class Execution:
             verdict=verdict,
             dropped=sum(stage.dropped for stage in stages.values()),
             failed_stage=failed_stage(error),
-            changes=tuple(self._resumption.changes),
+            changes=tuple(self._identity.changes),
         )
 
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
@@ -332,7 +319,7 @@ class Execution:
         self.consumed(consumed)
         if self.plan.training is None or self.plan.output is not None:
             return consumed
-        trained = self.trained_position()
+        trained = self.plan.training.position()
         if self.shared.hosts.count > 1:
             # The stages after training may have got to other steps on each host, so their counts are lost.
             self.consumed(trained)
@@ -421,8 +408,3 @@ class Execution:
         with contextlib.suppress(EventLogError):
             log.mark("stop", step=self._step())
             log.close()
-
-    def _close_readers(self) -> None:
-        with contextlib.ExitStack() as closing:
-            for reader in self.shared.readers:
-                closing.callback(reader.close)

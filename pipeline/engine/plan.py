@@ -58,7 +58,7 @@ class Plan:
         names = self.definition.names()
         with self._adding(self.definition.source, names[0]) as context:
             self.reader = self.definition.source.open(context)
-        shared.readers.append(self.reader)
+        shared.readers.callback(self.reader.close)
         self.batching = self.reader.batching
         self.live = self.reader.live
         self.schema = functools.cache(self.reader.schema)

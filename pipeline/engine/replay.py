@@ -7,9 +7,8 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.checkpoint.identity import Identity, Resumption
+from pipeline.checkpoint.identity import Identity
 from pipeline.checkpoint.store import RunFolder
-from pipeline.data.position import count_in
 from pipeline.definition.nodes import Definition
 from pipeline.engine.plan import Plan
 from pipeline.engine.run_state import RunState
@@ -31,9 +30,9 @@ def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
     folder = RunFolder.existing(run_dir)
     coordinator = Coordinator(grace=grace)
     shared = RunState(coordinator, run_dir, definition, timeline=False)
-    shared.started_with = folder.order_version() or shared.started_with
+    shared.keep_order_of(folder.newest_record())
     try:
-        with coordinator:
+        with shared.readers, coordinator:
             try:
                 _train_to_fault(Plan(shared, definition), folder)
             finally:
@@ -42,9 +41,6 @@ def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
         if error.blame is None:
             raise
         return error.blame
-    finally:
-        for reader in shared.readers:
-            reader.close()
     return None
 
 
@@ -58,17 +54,18 @@ def _train_to_fault(plan: Plan, folder: RunFolder) -> None:
         )
     checkpoint = folder.newest()
     position = checkpoint.record["position"] if checkpoint else {}
-    step = count_in(position, training.context.name)
+    training.start_at(position)
     if checkpoint is not None:
         # Nothing of a replay is kept, so it may try edited code.
-        identity = Identity(plan.identity(), plan.shared.redact)
-        resumption = Resumption(identity, plan.contexts[0].name, lambda _: step, accept_changes=True)
-        resumption.check(checkpoint.record, f"the checkpoint in {folder.path}", None, "Undo the change.")
+        facts, source = plan.identity(), plan.contexts[0].name
+        identity = Identity(facts, plan.shared.redact, source, lambda _: training.step, accept_changes=True)
+        identity.check(checkpoint.record, f"the checkpoint in {folder.path}", None, "Undo the change.")
         plan.shared.ledger.restore(checkpoint.record)
         training.restore(*checkpoint.weights)
-    training.start_at(step)
     training.replay(folder.path)
-    logger.info("replaying from %s", f"the checkpoint after step {step}" if checkpoint else "the start")
+    logger.info(
+        "replaying from %s", f"the checkpoint after step {training.step}" if checkpoint else "the start"
+    )
     del plan.parts[plan.parts.index(training) + 1 :]
     with contextlib.closing(plan.stream(position)) as stream:
         for _ in stream:

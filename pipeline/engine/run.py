@@ -219,8 +219,9 @@ class Run:
         For a pipeline that trains, it is the position that goes with `state`.
         """
         execution = self._prepared()
+        training = execution.plan.training
         return execution.encode(
-            execution.trained_position() if execution.plan.training else self._consumed(self._at),
+            training.position() if training else self._consumed(self._at),
             self._error or self._failure,
         )
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pipeline.checkpoint.secrets import Redaction, secrets_of, secrets_of_environment
 from pipeline.data.position import LostRecords
 from pipeline.definition.context import Eager
-from pipeline.definition.nodes import Definition, Reader
+from pipeline.definition.nodes import Definition
 from pipeline.distributed.host_group import HostGroup
 from pipeline.engine.rejected import RejectedRecords
 from pipeline.engine.stats.activity import Activities
@@ -51,11 +54,16 @@ class RunState:
         self.error_limits: dict[str, int | str] = {}
         self.meters: dict[str, Meter] = {}
         self.metrics: dict[str, float] = {}
-        self.readers: list[Reader] = []
+        self.readers = contextlib.ExitStack()
         self.failures: list[StageError] = []
         self.accept_changes = False
         self.started_with = ORDER_VERSION
         self._lock = threading.Lock()
+
+    def keep_order_of(self, record: Mapping[str, Any] | None) -> None:
+        """Give items in the order of the run that stored `record`. Sources need to know as they open."""
+        if record is not None:
+            self.started_with = record.get("started_with", 1)  # The first release did not store it.
 
     def fail(self, error: StageError) -> None:
         with self._lock:

@@ -24,7 +24,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.nodes import Writer
 from pipeline.errors import CheckpointError, StageError
 from pipeline.sinks.encoder import Encoder, Extent, Spool
-from pipeline.storage.atomic import commit, sync
+from pipeline.storage.atomic import commit, move, sync
 from pipeline.storage.locks import Lock, check_free
 from pipeline.storage.paths import local_path
 
@@ -216,7 +216,7 @@ class FileWriter(Writer):
             place.sweep(self._own)
             for index in range(self._published, self._covered):
                 if (ready := self._staged("ready", index)).exists():
-                    ready.replace(place.file(index))
+                    move(ready, place.file(index))
             self._published = self._covered
             if self._ending:
                 for surplus in set(place.existing()) - set(map(place.file, range(self._covered))):

@@ -1,1 +1,4 @@
-"""What run folders, sinks, caches and traces need of a file system: local paths, whole files and locks."""
+"""Storage: every lock, rename and sync of run folders, sinks, caches, traces and status files.
+
+No other package makes those system calls, so a new kind of storage has its rules in this one alone.
+"""

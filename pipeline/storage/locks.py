@@ -1,4 +1,4 @@
-"""Keeping two runs from writing to one place. A lock ends with its process, so a crash leaves none behind."""
+"""Locks that keep two runs from writing to one place. They end with their process, even in a crash."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Busy(Exception):
 
 
 class Lock:
-    """Holds the lock file `path` from its making until `close`. Making one raises `Busy`.
+    """Takes the lock file `path`, and holds it until `close`. Raises `Busy` if another run has it.
 
     `enforced` is false on a file system without `flock`. A holder on this machine is still found there, but
     one on another machine cannot be told from a dead one. Its lock is taken over, and it learns of that

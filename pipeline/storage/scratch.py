@@ -1,4 +1,4 @@
-"""A detour for libraries that cannot write to a file system without locks or without syncing of folders."""
+"""Writing through a temporary folder, for a library that needs locks or syncs which a file system lacks."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ _before_runs: dict[tuple[int, bytes], bytes] = {}
 
 
 class Initial(NamedTuple):
-    """The first value of something that the code changes. `entries` are those of a dict."""
+    """The digest of the first value of something that the code changes, and for a dict, its length."""
 
     entries: int
     digest: bytes
@@ -61,7 +61,10 @@ class Code:
 
 
 class Fingerprint:
-    """`parts` are the options of `code` and all that they refer to, by name. `args` are its arguments."""
+    """The description of a `Code`, without what the code changes as it runs.
+
+    `parts` has its functions and all that they refer to, by name, and `args` its arguments.
+    """
 
     def __init__(self, code: Code, policy: Policy) -> None:
         self._code, self._policy = code, policy
@@ -94,17 +97,19 @@ class Fingerprint:
             part.deferred.append(functools.partial(self._project.imported, imports, file))
         return changed_slots(walker.uses, self._project)
 
+    def every_part(self) -> list[FingerprintPart]:
+        return [*self.args.values(), *self.parts.values()]
+
     def texts(self) -> list[str]:
         """The texts among the arguments, constants and variables, once each."""
-        parts = [*self.args.values(), *self.parts.values()]
-        return list(dict.fromkeys(text for part in parts for text in part.texts))
+        return list(dict.fromkeys(text for part in self.every_part() for text in part.texts))
 
     def initial_state(self) -> list[Initial]:
         """What the code changes as it runs, as it was when this process first met it."""
         return [*map(self._initial, self._state.values())]
 
     def initial_tables(self) -> list[Initial]:
-        """Those that are dicts. They may hold settings, where a counter, a clock or a buffer holds none."""
+        """The dicts in `initial_state`. They may hold settings, which a counter or a buffer does not."""
         _forget_unused()
         slots = (slot for slot in self._state.values() if slot.key is WHOLE)
         return [self._initial(slot) for slot in slots if issubclass(type(slot.owner), dict)]
@@ -126,7 +131,7 @@ class Fingerprint:
 
 
 def _forget_unused() -> None:
-    """A dict cannot be watched, and a memo that nothing else refers to may be large."""
+    """Let go of the dicts that only `_first_seen` holds. They may be large, and take no weak reference."""
     alone = [object()]
     for key, entry in list(_first_seen.items()):
         if type(entry[0]) is dict and sys.getrefcount(entry[0]) == sys.getrefcount(alone[0]):
@@ -134,12 +139,15 @@ def _forget_unused() -> None:
 
 
 class StageCode:
-    """The fingerprint is taken as the run opens, before any function can change what it refers to."""
+    """A stage's code, `args` and the files that they name, as a position stores and compares them.
+
+    The fingerprint is taken as the run opens, before any function can change what it refers to.
+    """
 
     def __init__(self, code: Code) -> None:
         self.code = code
         self._fingerprint = Fingerprint(code, Policy.RESUME)
-        for part in _every_part(self._fingerprint):
+        for part in self._fingerprint.every_part():
             part.known_digest = _before_runs.get(_contents_key(part))
         texts = self._fingerprint.texts()
         named = (path for path in possible_paths(texts) if "." in path or os.sep in path)
@@ -155,7 +163,7 @@ class StageCode:
 
     def prepare(self) -> None:
         """Take the digests of large values now, before the run can change them."""
-        for part in _every_part(self._fingerprint):
+        for part in self._fingerprint.every_part():
             part.digest()
 
     def note_own_changes(self) -> None:
@@ -190,7 +198,7 @@ class StageCode:
         return {path: file_digest(path) for path in self._stamps}
 
     def _files(self) -> dict[str, Any]:
-        """A file that changes during the run is its output, such as a log, and is left out."""
+        """The named files' digests, without those that the run has changed: they are its output."""
         self._stamps = {path: stamp for path, stamp in self._stamps.items() if file_stamp(path) == stamp}
         files = collections.defaultdict(set)
         for path in self._stamps:
@@ -236,15 +244,11 @@ def _part_changes(old: Mapping[str, Any], new: Mapping[str, Any], owner: str) ->
 
 
 def _summary(part: FingerprintPart) -> Any:
-    """A number or a word as it is, for messages. Anything longer may be a secret, whatever its name."""
+    """A number or a short word as it is, for messages. Anything longer may be a secret: digest it."""
     value = part.described
     if value is None or type(value) in (bool, int, float) or value == SECRET:
         return value
     return value if type(value) is str and len(value) <= _SHORT_TEXT else part.digest()[:8]
-
-
-def _every_part(fingerprint: Fingerprint) -> list[FingerprintPart]:
-    return [*fingerprint.args.values(), *fingerprint.parts.values()]
 
 
 def _contents_key(part: FingerprintPart) -> tuple[int, bytes]:

@@ -67,17 +67,21 @@ def is_tensor(kind: type) -> bool:
     )
 
 
-def tensor_digest(tensor: Any) -> bytes:
-    """A digest of the values of an array without objects in it.
+def tensor_digest(tensor: Any) -> bytes | None:
+    """A digest of the values of an array without objects in it, or `None` if they cannot be read.
 
     A mapped file of over 1 GiB is known by evenly spaced stretches, since it may be too large to read.
     """
-    if derives(type(tensor), "Tensor", "torch"):
-        tensor = tensor.detach().cpu().to_dense()
-        tensor = (tensor.float() if "float" in str(tensor.dtype) and tensor.itemsize < 4 else tensor).numpy()
-    elif str(tensor.dtype).startswith("key<"):
-        tensor = sys.modules["jax"].random.key_data(tensor)
-    rows = np.atleast_1d(np.asarray(tensor))
+    try:
+        if derives(type(tensor), "Tensor", "torch"):
+            tensor = tensor.detach().cpu().to_dense()
+            is_narrow_float = "float" in str(tensor.dtype) and tensor.itemsize < 4  # NumPy has no bfloat16.
+            tensor = (tensor.float() if is_narrow_float else tensor).numpy()
+        elif str(tensor.dtype).startswith("key<"):
+            tensor = sys.modules["jax"].random.key_data(tensor)
+        rows = np.atleast_1d(np.asarray(tensor))
+    except RuntimeError:  # It was donated, or lies on other hosts.
+        return None
     digest = hashlib.sha256()
     if is_sampled(tensor):
         for start in np.linspace(0, rows.size - 512, _STRETCHES).astype(np.int64):

@@ -1,4 +1,4 @@
-"""The files that a function's arguments and variables name."""
+"""Finding and digesting the files that the strings in a function's arguments and variables name."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def files_being_written() -> set[str]:
 
 
 def file_stamp(path: str) -> tuple[int, ...] | None:
-    """What changes whenever a regular file is written or replaced, or `None` if `path` is not one."""
+    """A regular file's size and times, which change whenever it is written. `None` if `path` is not one."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):

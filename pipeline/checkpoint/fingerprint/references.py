@@ -1,4 +1,4 @@
-"""Following a function's references, and finding those that it changes as it runs.
+"""Following a function's references to variables and attributes, and finding those that it changes.
 
 A call counter, a memo or a model that is loaded on first use is state of the run, not a setting.
 """
@@ -93,7 +93,10 @@ def follow(
     arguments: Mapping[str, Any],
     changing: Container[tuple[int, Any]] = (),
 ) -> Reference | None:
-    """`None` for a local name that is not among `arguments`, and for a way that leads through `changing`."""
+    """Follow an expression of `function` as far as is possible without running any code.
+
+    Returns `None` for a local name that is not among `arguments`, or if the way leads through `changing`.
+    """
     if access.scope == "enclosed":
         cell = (function.__closure__ or ())[function.__code__.co_freevars.index(access.name)]
         slot = Slot(cell, None)

@@ -1,4 +1,4 @@
-"""The walk over a stage's functions and values, and everything of the project's that they refer to."""
+"""`Walker`: the walk over a stage's functions and values, and all the user's code that they refer to."""
 
 from __future__ import annotations
 
@@ -51,7 +51,15 @@ class Policy(enum.Enum):
 
 @dataclasses.dataclass
 class FingerprintPart:
-    """A named piece of a fingerprint. Large tensors and containers are `deferred` until `digest`."""
+    """A named part of a fingerprint: one function, class, variable or argument.
+
+    Attributes:
+        value: The object itself.
+        described: Its description, in msgpack's types.
+        deferred: Functions that digest its large tensors and containers. Only `digest` calls them.
+        texts: The strings in it, some of which may name files.
+        unknown: The types of the objects in it that could not be looked into.
+    """
 
     value: Any
     described: Any = None
@@ -75,11 +83,15 @@ def digest(described: Any) -> bytes:
 
 
 class Walker:
-    """Describes values in msgpack's types. The project's functions, classes and variables are `parts`.
+    """Describes values in msgpack's types, following references into the project's code.
 
-    Values are known by their types alone, since even `isinstance` would wake a lazy proxy. The slots in
-    `changing` are left out. `uses` gathers what `changed_slots` needs, and `importers` the functions that
-    import modules by name, one for each file.
+    It tells values apart by `type()` alone, since even `isinstance` would wake a lazy proxy. It leaves out
+    the slots in `changing`, which the code changes as it runs.
+
+    Attributes:
+        parts: Each of the project's functions, classes and variables that it has met, by name.
+        uses: What `changed_slots` needs to know about them.
+        importers: For each file, a function in it that imports modules by name.
     """
 
     def __init__(self, policy: Policy, project: Project, changing: Container[tuple[int, Any]] = ()) -> None:
@@ -201,14 +213,14 @@ class Walker:
         return [hashlib.sha256(piece).digest() for piece in packed]
 
     def _deferred(self, copy: Any, values: Iterable[Any]) -> list[Any]:
-        """Many values are data, which most runs never need a digest of."""
+        """Describe a large container by its length and types. Its values are digested only if need be."""
         self._part.deferred.append(lambda: Walker(Policy.ITEMS, self._project).add(copy).digest())
         kinds = sorted(set(map(type, values)), key=lambda kind: kind.__name__)
         functions = filter(inspect.isfunction, values) if types.FunctionType in kinds else ()
         return [len(copy), *map(self._class, kinds), *map(self._function, functions)]
 
     def _fields(self, owner: Any, fields: Mapping[Any, Any]) -> list[Any]:
-        """Only a cache goes by the order of the keys, since that of a dict made from a set is random."""
+        """Describe a mapping. Only a cache heeds the keys' order, which is random if they came from a set."""
         fields = dict(fields)
         if len(fields) > _MANY and self._policy is Policy.RESUME:
             return self._deferred(fields, fields.values())
@@ -236,8 +248,8 @@ class Walker:
                 return [described, libraries.tensor_digest(tensor)]
         elif self._policy is Policy.ITEMS and getattr(tensor, "nbytes", _LARGE_BYTES) < _LARGE_BYTES:
             # The same data has the same digest on the host and on a device.
-            return [described, _tensor_digest(tensor)]
-        self._part.deferred.append(functools.partial(_tensor_digest, tensor))
+            return [described, libraries.tensor_digest(tensor)]
+        self._part.deferred.append(functools.partial(libraries.tensor_digest, tensor))
         return described
 
     def _library_name(self, module: object, name: str) -> list[Any]:
@@ -261,7 +273,7 @@ class Walker:
         return self._refer(id(kind), kind.__name__, kind, self._members)
 
     def _members(self, kind: type) -> list[Any]:
-        """All methods count, since a library's base class may call any of them."""
+        """Describe a class. All its methods count, since a library's base class may call any of them."""
         members = dict(vars(kind))
         methods = [each for member in members.values() for each in functions_of(member)]
         methods = [each for each in methods if self._project.has_file(each.__code__.co_filename)]
@@ -349,7 +361,7 @@ class Walker:
         return any(self._project.has_file(each.__code__.co_filename) for each in functions_of(value))
 
     def _bound(self, value: Any) -> list[Any]:
-        """A method or a partial, or a function that is native code."""
+        """Describe a bound method, a partial, or a function that is native code."""
         if issubclass(type(value), functools.partial):
             described = [self._value(value.func), self._each(value.args), self._fields(None, value.keywords)]
             self.bind(value.func, value.keywords, value.args)
@@ -404,7 +416,7 @@ class Walker:
         return [described, self._fields(value, fields)]
 
     def _library_object(self, value: Any) -> Any:
-        """What pickling would store. If any of that cannot be looked into, the object is a connection."""
+        """Describe what pickling would store. If that fails, the object is taken for a connection."""
         kind = type(value)
         if libraries.is_generator(kind) and self._policy is not Policy.CACHE:
             return None
@@ -446,10 +458,3 @@ def _defaults(function: types.FunctionType) -> dict[str, Any]:
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
     return {**dict(positional), **(function.__kwdefaults__ or {})}
-
-
-def _tensor_digest(tensor: Any) -> bytes | None:
-    try:
-        return libraries.tensor_digest(tensor)
-    except RuntimeError:  # It was donated, or lies on other hosts.
-        return None

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pipeline.checkpoint.store import RunFolder
 from pipeline.cli import wording
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import printable, show
@@ -70,7 +71,7 @@ def page(folder: Path, status: Status) -> str:
 
     def metrics() -> Iterator[Markup]:
         try:
-            for event in read_events(folder / "events", kinds="scalar"):
+            for event in read_events(RunFolder(folder).events, kinds="scalar"):
                 if not event.tag.startswith("trace/"):
                     curves[event.tag].add(event.step, event.value)
         finally:

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from pipeline.builder import GRACE, STALL, Pipeline, new_run
+from pipeline.checkpoint.store import RunFolder
 from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
@@ -123,7 +124,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return status or FAILED
     if unexplained and not run.live and int(arguments.hosts or 1) == 1:
         say(f"to find the line and the record: {shlex.join(['pipectl', 'replay', str(folder)])}")
-    elif any((folder / "checkpoints").glob("[0-9]*")):
+    elif RunFolder(folder).checkpoint_folders():
         words = [*arguments.words, *([] if arguments.run_dir else ["--run-dir", str(folder)])]
         say(f"to go on from the last checkpoint: {shlex.join(['pipectl', *words])}")
     return status or (128 + int(signals.received) if signals.received else FAILED)

@@ -25,6 +25,7 @@ from pipeline.checkpoint.fingerprint.paths import (
 )
 from pipeline.checkpoint.fingerprint.walker import Policy, digest
 from pipeline.checkpoint.secrets import without_credentials
+from pipeline.checkpoint.store import is_run_folder
 from pipeline.data.columns import Data
 from pipeline.data.keys import Keys
 from pipeline.definition.context import Context, LeftOut
@@ -187,7 +188,7 @@ class CacheKey:
         summed, seen = hashlib.sha256(), set(self._own_folders)
         for folder, folders, names in os.walk(path, followlinks=True):
             self._context.check()
-            is_of_a_run = folder != path and "lock" in names and "checkpoints" in folders
+            is_of_a_run = folder != path and is_run_folder(names, folders)
             if (real := os.path.realpath(folder)) in seen or is_of_a_run:
                 folders.clear()
                 continue
