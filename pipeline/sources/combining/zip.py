@@ -73,7 +73,7 @@ class Zip(Combination, kind="zip"):
         return int(randomness.stable(context.seed, self.pipelines[0].seed).randint(2**31))
 
     def share_at(self, pipeline: Definition) -> int:
-        # Sources may deal out their records differently, so every shard reads them all and keeps its share.
+        # Sources may shard their records differently, so every shard reads them all and keeps its share.
         # That can come before the last maps, which then run only on the shard's own items.
         at = len(pipeline.stages)
         while at and isinstance(stage := pipeline.stages[at - 1], ItemStage) and stage.action == "map":
