@@ -1,4 +1,4 @@
-"""The options and the rules that the built-in sinks share."""
+"""`FileSink`: the options and the checks that the built-in sinks share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.nodes import Sink, Writer
 from pipeline.definition.options import OnePath, Role, Size
 from pipeline.sinks.encoder import Encoder
-from pipeline.sinks.file_writer import FileWriter, OutputLocation, reporting
+from pipeline.sinks.file_writer import FileWriter, OutputLocation, naming_disk_errors
 from pipeline.sinks.standard_output import PrintedFile, StreamWriter
 from pipeline.storage.locks import Busy
 
@@ -23,9 +23,15 @@ _SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
 
 
 class FileSink(Sink):
-    """A path with a suffix is one file, a folder gets part files, and `"-"` is standard output.
+    """A sink that writes files exactly once. A subclass gives `encoder`.
 
-    A part ends with the row that takes it to `part_rows` rows or `part_bytes` bytes before compression.
+    Args:
+        path: A name with a suffix is one file, which appears when the run ends. A folder gets part files,
+            each of which appears at the first checkpoint after it is full. "-" is standard output.
+        overwrite: Replace existing output, once all of the new output is ready. Otherwise it is refused.
+        part_rows: End each part after this many rows.
+        part_bytes: End each part with the row that takes it to this size, before compression. By default
+            128 MiB, unless `part_rows` is given.
     """
 
     path: OnePath
@@ -70,48 +76,54 @@ class FileSink(Sink):
                 raise self.refuse(f'{option} needs a folder, such as "out/", not "{self.path}"', option)
 
     def _open(self, path: str, overwrite: bool, encoder: Encoder, state: Any, context: Context) -> Writer:
-        place = OutputLocation(path, self.suffix(), context.shard)
-        limit = self.part_bytes or (None if place.single or self.part_rows else PART_BYTES)
-        writer = FileWriter(place, encoder, context, self.part_rows, limit)
-        with reporting(path):
-            if place.single:
+        location = OutputLocation(path, self.suffix(), context.shard)
+        limit = self.part_bytes or (None if location.single or self.part_rows else PART_BYTES)
+        writer = FileWriter(location, encoder, context, self.part_rows, limit)
+        with naming_disk_errors(path):
+            if location.single:
                 self._refuse_parts()
-                if place.existing() and not place.file(0).is_file():
+                if location.existing() and not location.file(0).is_file():
                     raise self.refuse(f'{path} is not a regular file; standard output is "-"', "path")
-            if place.folder.exists() and not place.folder.is_dir():
-                raise self.refuse(f"{place.folder} is not a folder; a file's name needs a suffix", "path")
+            if location.folder.exists() and not location.folder.is_dir():
+                raise self.refuse(f"{location.folder} is not a folder; a file's name needs a suffix", "path")
             try:
-                if not place.lock():
+                if not location.lock():
                     context.warn(f"{path} cannot be locked, so a run on another machine could take it over")
                 if state is None:
-                    writer.start(self._replaces(place, overwrite, context))
+                    writer.start(self._replaces(location, overwrite, context))
                 else:
                     writer.resume(state)
             except BaseException as error:
-                place.unlock()
+                location.unlock()
                 if isinstance(error, Busy):
-                    advice = f" ({_SHARDS})" if place.single and context.shard[1] > 1 else ""
+                    advice = f" ({_SHARDS})" if location.single and context.shard[1] > 1 else ""
                     raise self.refuse(f"another run or sink is writing to {path}{advice}", "path") from None
                 raise
         return writer
 
-    def _replaces(self, place: OutputLocation, overwrite: bool, context: Context) -> bool:
-        existing = place.existing()
-        shared = place.single and context.shard[1] > 1
+    def _replaces(self, location: OutputLocation, overwrite: bool, context: Context) -> bool:
+        """Whether there is output to replace. It is refused without `overwrite`."""
+        existing = location.existing()
+        shared = location.single and context.shard[1] > 1
         if existing and not overwrite:
+            found = "exists" if location.single else f"holds {existing[0].name}"
             raise self.refuse(
-                f"{place.shown} already {'exists' if place.single else f'holds {existing[0].name}'}; set "
+                f"{location.shown} already {found}; set "
                 "overwrite=True to replace it, or give the run folder of the run that wrote it to resume"
                 + (f" ({_SHARDS})" if shared else ""),
                 "path",
             )
         if existing and shared:
-            context.warn(f"{place.shown} will be replaced by this shard's rows alone; {_SHARDS}")
+            context.warn(f"{location.shown} will be replaced by this shard's rows alone; {_SHARDS}")
         return bool(existing)
 
 
 class RecordSink(FileSink):
-    """A format that is compressed as a whole, as `compression` or else the file's suffix says."""
+    """A file sink whose files can be compressed as a whole.
+
+    Args:
+        compression: How to compress the files. By default, as a `path` that ends in `.gz` or `.zst` says.
+    """
 
     _: KW_ONLY
     compression: Literal["gzip", "zstd"] | None = None

@@ -35,7 +35,10 @@ _CHECKPOINTED = "checkpointed"
 
 
 class OutputLocation:
-    """One file, or one shard's part files in a folder. `suffix` is that of parts, such as `.jsonl.gz`."""
+    """Where a sink's files go: their names, the hidden folder where they wait, and the lock on both.
+
+    It is one file, or one shard's part files in a folder. `suffix` is that of the parts, such as `.jsonl.gz`.
+    """
 
     def __init__(self, path: str, suffix: str, shard: tuple[int, int]) -> None:
         self.shown = path
@@ -69,7 +72,7 @@ class OutputLocation:
         ]
 
     def lock(self) -> bool:
-        """Take the place until `unlock` or the end of the process. Raises `Busy`.
+        """Lock the output until `unlock` or the end of the process. Raises `Busy`.
 
         Returns whether the file system has locks, which some of those on clusters do not.
         """
@@ -83,7 +86,7 @@ class OutputLocation:
         return self._lock.enforced
 
     def lost(self) -> bool:
-        """Whether another run has taken the place over, on a file system without locks."""
+        """Whether another run has taken the output over, on a file system without locks."""
         return self._lock is not None and self._lock.lost()
 
     def unlock(self) -> None:
@@ -94,72 +97,78 @@ class OutputLocation:
                     (self.staging / "lock").unlink()
                     self.staging.rmdir()
 
-    def sweep(self, own: Path, unless: str | None = None) -> None:
+    def sweep(self, work: Path, unless: str | None = None) -> None:
         """Remove what other runs left waiting, except the folders that hold a file named `unless`."""
         for folder in self.staging.iterdir():
-            if folder != own and folder.is_dir() and not (unless and (folder / unless).exists()):
+            if folder != work and folder.is_dir() and not (unless and (folder / unless).exists()):
                 shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
-def reporting(place: str) -> Iterator[None]:
+def naming_disk_errors(location: str) -> Iterator[None]:
     """Turn a fault of the disk into an error that names the output."""
     try:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
-        raise StageError(f"cannot write {place}: {cause}") from error
+        raise StageError(f"cannot write {location}: {cause}") from error
 
 
-def check_version(state: Any, place: str) -> None:
+def check_version(state: Any, location: str) -> None:
     if state["version"] != VERSION:
         raise CheckpointError(
-            f"the checkpoint's record of {place} has version {state['version']}, "
+            f"the checkpoint's record of {location} has version {state['version']}, "
             f"but this release reads version {VERSION}"
         )
 
 
 class FileWriter(Writer):
-    """Writes to a place that is already locked, and unlocks it in `close`. Call `start` or `resume` first."""
+    """Writes a sink's rows to a `location` that is already locked. Call `start` or `resume` first.
+
+    `close` unlocks the location, and keeps the unpublished rows only if a checkpoint may refer to them.
+    """
 
     def __init__(
         self,
-        place: OutputLocation,
+        location: OutputLocation,
         encoder: Encoder,
         context: Context,
         part_rows: int | None,
         part_bytes: int | None,
     ) -> None:
-        self._place = place
+        self._location = location
         self._encoder = encoder
         self._context = context
         self._most_rows = part_rows or math.inf
         self._most_bytes = part_bytes or math.inf
-        self._own = place.staging / os.urandom(8).hex()
+        self._work = location.staging / os.urandom(8).hex()
         self._sizes: list[int] = []
         self._extent = Extent()
         self._spool: Spool | None = None
         self._replacing = False
         # Once the output has ended: the size of the part that was then open, or -1 if that one is no file.
         self._last: int | None = None
-        self._covered = self._published = 0
+        # How many finished parts a checkpoint covers, and how many of those are in place.
+        self._covered = 0
+        self._published = 0
         self._ending = False
         self._failure: BaseException | None = None
 
     def start(self, replacing: bool) -> None:
         """Begin anew. If `replacing`, nothing is published until all is ready."""
         self._replacing = replacing
-        self._place.sweep(self._own, unless=_CHECKPOINTED)
+        self._location.sweep(self._work, unless=_CHECKPOINTED)
 
     def resume(self, state: Any) -> None:
-        check_version(state, self._place.shown)
-        self._own = self._place.staging / state["run"]
+        check_version(state, self._location.shown)
+        self._work = self._location.staging / state["run"]
         self._sizes = list(state["sizes"])
         self._extent = Extent(*state["open"])
-        self._replacing, self._last = state["replacing"], state["last"]
+        self._replacing = state["replacing"]
+        self._last = state["last"]
         self._encoder.restore(state["format"])
-        if self._last is not None and not self._own.exists():
-            # The run finished, and what became of its output since matters only if it writes more.
+        if self._last is not None and not self._work.exists():
+            # The run has finished. A change to its output since then matters only if it writes more.
             if problem := self._changed(self._finished_sizes()):
                 self._context.warn(f"this run has already written its output, but {problem}")
         elif self._last is None or self._staged("spool").exists() or self._changed(self._finished_sizes()):
@@ -183,24 +192,24 @@ class FileWriter(Writer):
 
     def prepare(self, final: bool) -> Any:
         with self._working():
-            if self._place.lost():
-                raise StageError(f"cannot write {self._place.shown}: another run has taken it over")
+            if self._location.lost():
+                raise StageError(f"cannot write {self._location.shown}: another run has taken it over")
             if self._last is None:
-                self._own.mkdir(exist_ok=True)
+                self._work.mkdir(exist_ok=True)
                 if final:
                     self._last = self._seal() if self._extent.rows or not self._sizes else -1
                 elif self._spool is not None:
                     self._spool.file.flush()
                     sync(self._staged("spool"))
                 if self._context.run_dir is not None:
-                    (self._own / _CHECKPOINTED).touch()
-                    for folder in (self._own, self._place.staging, self._place.folder):
+                    (self._work / _CHECKPOINTED).touch()
+                    for folder in (self._work, self._location.staging, self._location.folder):
                         sync(folder)
         self._ending = self._last is not None
         self._covered = len(self._finished_sizes()) if self._ending or not self._replacing else 0
         return {
             "version": VERSION,
-            "run": self._own.name,
+            "run": self._work.name,
             "sizes": list(self._sizes),
             "open": list(dataclasses.astuple(self._extent)),
             "last": self._last,
@@ -209,30 +218,30 @@ class FileWriter(Writer):
         }
 
     def commit(self) -> None:
-        place = self._place
-        if not self._own.exists() or not (self._ending or self._published < self._covered):
+        location = self._location
+        if not self._work.exists() or not (self._ending or self._published < self._covered):
             return
-        with reporting(place.shown):
-            place.sweep(self._own)
+        with naming_disk_errors(location.shown):
+            location.sweep(self._work)
             for index in range(self._published, self._covered):
                 if (ready := self._staged("ready", index)).exists():
-                    move(ready, place.file(index))
+                    move(ready, location.file(index))
             self._published = self._covered
             if self._ending:
-                for surplus in set(place.existing()) - set(map(place.file, range(self._covered))):
+                for surplus in set(location.existing()) - set(map(location.file, range(self._covered))):
                     surplus.unlink(missing_ok=True)
-            sync(place.folder)
+            sync(location.folder)
             if self._ending:
-                shutil.rmtree(self._own)
+                shutil.rmtree(self._work)
 
     def close(self, resumable: bool) -> None:
         if self._spool is not None:
             # What a checkpoint refers to is on disk already, so a full disk loses nothing here.
             with contextlib.suppress(OSError):
                 self._spool.file.close()
-        if not resumable or not (self._own / _CHECKPOINTED).exists():
-            shutil.rmtree(self._own, ignore_errors=True)
-        self._place.unlock()
+        if not resumable or not (self._work / _CHECKPOINTED).exists():
+            shutil.rmtree(self._work, ignore_errors=True)
+        self._location.unlock()
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -240,30 +249,32 @@ class FileWriter(Writer):
         if self._failure is not None:
             raise self._failure
         try:
-            with reporting(self._place.shown):
+            with naming_disk_errors(self._location.shown):
                 yield
         except BaseException as error:
             self._failure = error
             raise
 
     def _staged(self, stage: str, index: int | None = None) -> Path:
-        return self._own / f"{len(self._sizes) if index is None else index}.{stage}"
+        return self._work / f"{len(self._sizes) if index is None else index}.{stage}"
 
     def _finished(self, index: int) -> Path:
         ready = self._staged("ready", index)
-        return ready if ready.exists() else self._place.file(index)
+        return ready if ready.exists() else self._location.file(index)
 
     def _finished_sizes(self) -> list[int]:
         return self._sizes if self._last is None or self._last < 0 else [*self._sizes, self._last]
 
     def _open(self) -> Spool:
         if self._spool is None:
-            self._own.mkdir(exist_ok=True)
+            self._work.mkdir(exist_ok=True)
             self._spool = Spool(self._staged("spool").open("ab"), self._extent)
         return self._spool
 
     def _seal(self) -> int:
-        spool, path, ready = self._open(), self._staged("spool"), self._staged("ready")
+        """Turn the open part into a finished file, and return its size."""
+        spool = self._open()
+        path, ready = self._staged("spool"), self._staged("ready")
         self._encoder.end(spool)
         spool.file.close()
         self._spool = None
@@ -276,6 +287,7 @@ class FileWriter(Writer):
         return ready.stat().st_size
 
     def _changed(self, sizes: list[int]) -> str | None:
+        """What is wrong with the finished parts, if they no longer have these sizes."""
         for index, size in enumerate(sizes):
             path = self._finished(index)
             if not path.exists():
@@ -287,8 +299,9 @@ class FileWriter(Writer):
     def _rewind(self) -> None:
         """Make the open part a spool again, as it was at the checkpoint, and forget what came after."""
         if problem := self._changed(self._sizes):
-            raise self._lost(problem)
-        path, extent = self._staged("spool"), self._extent
+            raise self._cannot_resume(problem)
+        path = self._staged("spool")
+        extent = self._extent
         if not extent.length:
             path.unlink(missing_ok=True)
         elif path.exists() and (length := self._encoder.cut_point(path, extent)) is not None:
@@ -296,17 +309,19 @@ class FileWriter(Writer):
             extent.length = length
         else:
             self._recover(path)
-        self._own.mkdir(exist_ok=True)
-        (self._own / _CHECKPOINTED).touch()
+        self._work.mkdir(exist_ok=True)
+        (self._work / _CHECKPOINTED).touch()
         self._discard(len(self._sizes), keep=path)
-        self._last, self._ending = None, False
+        self._last = None
+        self._ending = False
 
     def _recover(self, path: Path) -> None:
+        """Rebuild the spool at `path` from the first rows of a longer spool, or of the finished part."""
         source = path if path.exists() else self._finished(len(self._sizes))
         if not source.exists():
-            raise self._lost(f"the unfinished rows in {self._own} are missing")
+            raise self._cannot_resume(f"the unfinished rows in {self._work} are missing")
         # The draft is outside the run's folder, whose presence says that there is something to publish.
-        draft = self._place.staging / "draft"
+        draft = self._location.staging / "draft"
         try:
             with draft.open("wb") as file:
                 spool = Spool(file)
@@ -315,22 +330,23 @@ class FileWriter(Writer):
                 except (OSError, ValueError, EOFError, zlib.error) as error:
                     if getattr(error, "errno", None):
                         raise
-                    raise self._lost(f"{source} cannot be read ({error})") from error
+                    raise self._cannot_resume(f"{source} cannot be read ({error})") from error
             if spool.extent.digest != self._extent.digest:
-                raise self._lost(f"{source} has been changed")
-            self._own.mkdir(exist_ok=True)
+                raise self._cannot_resume(f"{source} has been changed")
+            self._work.mkdir(exist_ok=True)
             commit(draft, path)
         finally:
             draft.unlink(missing_ok=True)
         self._extent.length = spool.extent.length
 
     def _discard(self, first: int, keep: Path | None = None) -> None:
-        for path in self._own.glob("*.*"):
+        """Remove the staged files, except `keep` and the finished parts before number `first`."""
+        for path in self._work.glob("*.*"):
             if path != keep and (path.suffix != ".ready" or int(path.stem) >= first):
                 path.unlink()
 
-    def _lost(self, problem: str) -> CheckpointError:
+    def _cannot_resume(self, problem: str) -> CheckpointError:
         return CheckpointError(
-            f"cannot go on writing {self._place.shown}: {problem} since the checkpoint; "
+            f"cannot go on writing {self._location.shown}: {problem} since the checkpoint; "
             "put it back, or start again with a new run folder and overwrite=True"
         )

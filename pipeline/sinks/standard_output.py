@@ -13,7 +13,7 @@ from pipeline.data.columns import Data, take
 from pipeline.data.keys import Keys
 from pipeline.definition.nodes import Writer
 from pipeline.sinks.encoder import Encoder, Spool
-from pipeline.sinks.file_writer import VERSION, check_version, reporting
+from pipeline.sinks.file_writer import VERSION, check_version, naming_disk_errors
 
 
 class _StdoutBuffer(io.BytesIO):
@@ -32,7 +32,7 @@ class _StdoutBuffer(io.BytesIO):
         except BrokenPipeError:
             raise
         except OSError:
-            with reporting("standard output"):
+            with naming_disk_errors("standard output"):
                 raise
         return len(blob)
 
@@ -60,7 +60,10 @@ class StreamWriter(Writer):
 
 
 class PrintedFile(Writer):
-    """Prints the file that `writer` makes once it is whole. A `temporary` one goes with its folder."""
+    """For a format that cannot stream: prints the file that `writer` makes, once it is complete.
+
+    If the file is `temporary`, closing removes its folder.
+    """
 
     def __init__(self, writer: Writer, path: Path, temporary: bool) -> None:
         self._writer = writer

@@ -70,7 +70,7 @@ def die(writer):
     if writer._spool is not None:
         writer._spool.file.write(b"torn")
         writer._spool.file.close()
-    writer._place._lock.close()
+    writer._location._lock.close()
 
 
 @each_sink

@@ -44,7 +44,7 @@ _BOX_WIDTH, _BOX_HEIGHT, _COLUMN, _ROW, _LETTERS = 150, 42, 180, 56, 19
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the run's folder")
-    parser.add_argument("-o", "--output", metavar="FILE", help="the default is DIR/report.html")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write (default: DIR/report.html)")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -62,8 +62,11 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def page(folder: Path, status: Status) -> str:
-    stats, curves = status.stats, collections.defaultdict[str, Curve](Curve)
-    name, marked = stats.name or "run", stats.verdict.stage if stats.verdict else None
+    """The report, as HTML."""
+    stats = status.stats
+    curves: dict[str, Curve] = collections.defaultdict(Curve)
+    name = stats.name or "run"
+    slowest = stats.verdict.stage if stats.verdict else None
     captions = {
         name: stage.kind + f", {stage.workers} workers" * (stage.workers > 1)
         for name, stage in stats.stages.items()
@@ -82,9 +85,9 @@ def page(folder: Path, status: Status) -> str:
         tag("p", wording.standing(status)),
         *([tag("p", stats.error, class_="error")] if stats.error else []),
         *([tag("p", stats.verdict, class_="verdict")] if stats.verdict else []),
-        *_section("Graph", folder, lambda: iter([graph(status.graph, captions, marked)])),
+        *_section("Graph", folder, lambda: iter([graph(status.graph, captions, slowest)])),
         *_section("Metrics", folder, metrics),
-        *_section("Time per stage", folder, lambda: _times(stats, marked)),
+        *_section("Time per stage", folder, lambda: _times(stats, slowest)),
         *_section("Queue depths", folder, lambda: _queues(stats, curves)),
         *_section("Traced tensors", folder, lambda: _tensors(folder)),
         *_section("Rejected records", folder, lambda: _rejected(folder, stats.rejected)),
@@ -185,7 +188,7 @@ def _rejected(folder: Path, count: int) -> Iterator[Markup]:
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """Children other than `Markup`, and all attributes, are escaped. `class_` is written `class`."""
+    """An HTML element. Attributes, and children other than `Markup`, are escaped. Use `class_` for class."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items()
     )
@@ -279,7 +282,10 @@ def _plot(lines: Sequence[Sequence[Point]]) -> Iterator[Markup]:
 
 
 def graph(nodes: Sequence[GraphNode], captions: Mapping[str, str], marked: str | None) -> Markup:
-    """Left to right, with each sub-pipeline in a row of its own. The last node is the pipeline's end."""
+    """The stages as SVG, from left to right, with each sub-pipeline in a row of its own.
+
+    The last node is the pipeline's end, and the one named `marked` is highlighted.
+    """
     inputs = {node.name: node.inputs for node in nodes}
     cells: dict[str, tuple[int, int]] = {}
     rows, waiting = 0, [(nodes[-1].name, 0, False)]

@@ -37,19 +37,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--run-dir",
         metavar="DIR",
-        help="for the log, checkpoints and summary (default: a new runs/NAME/TIME)",
+        help="the folder for the log, checkpoints and summary (default: a new runs/NAME/TIME)",
     )
     add("--accept-changes", action="store_true", help="resume although the code or args have changed")
-    add("--shard", metavar="INDEX/COUNT", type=_shard, help="read one of COUNT disjoint parts, from 0")
+    add("--shard", metavar="INDEX/COUNT", type=_shard, help="read only part INDEX of COUNT, counted from 0")
     add(
-        "--grace", metavar="TIME", type=_time, default=GRACE, help="how long a stop waits for a function (5s)"
+        "--grace",
+        metavar="TIME",
+        type=_time,
+        default=GRACE,
+        help="how long a stop waits for a running function (default: 5s)",
     )
     add(
-        "--stall", metavar="TIME", type=_time, default=STALL, help="report a call this long, or 0 never (60s)"
+        "--stall",
+        metavar="TIME",
+        type=_time,
+        default=STALL,
+        help="report a call that takes this long; 0 never reports (default: 60s)",
     )
-    add("--cluster", metavar="ADDRESS", help='the Dask scheduler for runner: dask, or "local" to start one')
-    add("--eager", action="store_true", help="no jit, no workers and one thread, for print and breakpoint()")
-    add("--timeline", action="store_true", help="leave a timeline.json for Perfetto in the run's folder")
+    add(
+        "--cluster",
+        metavar="ADDRESS",
+        help='the Dask scheduler for stages with "runner: dask", or "local" to start one',
+    )
+    add("--eager", action="store_true", help="run without jit or workers, so print and breakpoint() work")
+    add("--timeline", action="store_true", help="write a timeline.json for Perfetto in the run's folder")
     add_hosts(parser)
 
 
@@ -86,12 +98,14 @@ def _run(arguments: argparse.Namespace) -> int:
     trains = any(stage.trains for stage in pipe.stages)
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
     prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
-    signals, started, status, unexplained = arguments.signals, False, 0, False
-    repeated = False
+    signals = arguments.signals
+    status = 0
+    started = already_finished = replayable = False
     try:
         with signals.calling(functools.partial(_stop, run, arguments.grace)), run:
-            started, repeated = True, run._execution.already_finished
-            if not repeated:
+            started = True
+            already_finished = run._execution.already_finished
+            if not already_finished:
                 say(f"running {pipe.name or arguments.file} in {folder}")
             if trains and not int(arguments.host_index or 0):
                 invocation.save(folder, pipe)
@@ -109,7 +123,7 @@ def _run(arguments: argparse.Namespace) -> int:
                 command = shlex.join(["pipectl", *arguments.words, "--accept-changes"])
                 say(f"to go on with the changes: {command}")
             faults = [error, *getattr(error, "others", ())]
-            unexplained = any(isinstance(fault, NumericsError) and not fault.blame for fault in faults)
+            replayable = any(isinstance(fault, NumericsError) and not fault.blame for fault in faults)
     if not started:
         if not arguments.run_dir:
             _remove(folder)
@@ -117,12 +131,12 @@ def _run(arguments: argparse.Namespace) -> int:
     if status == CLOSED_PIPE:
         return status
     stats = run.stats()
-    _summarize(stats, folder, trains, bool(sinks), arguments.verbose, repeated)
+    _summarize(stats, folder, trains, bool(sinks), arguments.verbose, already_finished)
     if stats.status == "finished":
         return status
     if stats.status == "incomplete":
         return status or FAILED
-    if unexplained and not run.live and int(arguments.hosts or 1) == 1:
+    if replayable and not run.live and int(arguments.hosts or 1) == 1:
         say(f"to find the line and the record: {shlex.join(['pipectl', 'replay', str(folder)])}")
     elif RunFolder(folder).checkpoint_folders():
         words = [*arguments.words, *([] if arguments.run_dir else ["--run-dir", str(folder)])]
@@ -131,16 +145,16 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _stop(run: Run, grace: float, ended: threading.Event) -> None:
-    """What a live source has read cannot be read again, so it is passed on for as long as anything moves."""
+    """Answer a signal. A live source cannot be read again, so its items may finish while any still move."""
     if run.live:
         run.request_stop()
-        say("stopping once the items under way are through; a second signal exits at once")
+        say("stopping after the items that were already read; a second signal exits at once")
         before = None
         while (counts := [stage.items_out for stage in run.stats().stages.values()]) != before:
             before = counts
             if ended.wait(grace):
                 return
-        say(f"nothing has moved for {wording.duration(grace)}, so the items under way are dropped")
+        say(f"no item has moved for {wording.duration(grace)}, so the unfinished items are dropped")
         run.cancel()
     else:
         run.cancel()
@@ -148,21 +162,21 @@ def _stop(run: Run, grace: float, ended: threading.Event) -> None:
 
 
 def _summarize(
-    stats: RunStats, folder: Path, trains: bool, writes: bool, verbose: int, repeated: bool
+    stats: RunStats, folder: Path, trains: bool, writes: bool, verbose: int, already_finished: bool
 ) -> None:
     counts = [f"{wording.counted(stats.read, 'record')} read"]
     counts += [wording.counted(stats.steps, "step")] * trains
     counts += [f"{wording.counted(stats.written, 'row')} written"] * writes
     counts += [f"{wording.counted(stats.items, 'item')} out"] * (not trains and not writes)
     ending = f"{stats.status} after {wording.duration(stats.seconds)}"
-    say(f"{'the figures of the earlier run' if repeated else ending}: {', '.join(counts)}")
+    say(f"{'the figures of the earlier run' if already_finished else ending}: {', '.join(counts)}")
     if stats.metrics:
         say(wording.metrics(stats))
     if stats.rejected:
         say(f"{wording.counted(stats.rejected, 'record')} set aside, listed in {folder / 'rejected.jsonl'}")
     if stats.dropped:
         say(f"{wording.counted(stats.dropped, 'record')} dropped, listed in {folder / 'dropped.jsonl'}")
-    if repeated:
+    if already_finished:
         return
     if verbose:
         rows = [
@@ -175,7 +189,7 @@ def _summarize(
 
 
 def _new_folder(pipe: Pipeline, file: str) -> Path:
-    """Made here, so that two runs that start in the same second cannot take each other's."""
+    """Make `runs/NAME/TIME` at once, so that two runs that start in the same second get one each."""
     path = Path(file).absolute()
     name = pipe.name or (path.parent.name if path.stem == "pipeline" else path.stem)
     parent = Path("runs", re.sub(r"[^\w.-]+", "-", name)[:60].strip("-.") or "pipeline")
