@@ -36,9 +36,10 @@ class Trace(Mapping[str, dict[str, float]]):
     It prints as a table. A tensor in a branch that was not taken is absent. The values stay on the device
     until they are first read, so holding a trace does not wait for the step.
 
-    Attributes:
-        step: The number of the step.
-        report: A description of every tensor, traced or not.
+    Args:
+        step: The number of the step. It is also an attribute.
+        report: A description of every tensor, traced or not. It is also an attribute.
+        measured: The arrays that the tracer made. `trace` and `read_traces` fill all three in.
 
     Example:
         _, found = trace(jnp.tanh, mode="summary")(jnp.ones(3))

@@ -384,3 +384,26 @@ async def test_a_bad_definition_names_its_line_and_leaves_nothing(options, kind,
 def test_naming_serve_does_not_load_jax():
     code = "import sys; from pipeline import Overloaded, serve; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+async def test_updates_that_outlast_the_block_fail_and_leave_no_thread():
+    loading, left = threading.Event(), threading.Event()
+
+    class SlowWeight:
+        def __array__(self, dtype=None, copy=None):
+            loading.set()
+            left.wait(10)
+            time.sleep(0.1)
+            return np.array(3, np.float32)
+
+    async def update(model):
+        with pytest.raises(PipelineError, match="the server has stopped"):
+            await model.update(SlowWeight())
+
+    async with anyio.create_task_group() as tasks:
+        async with serve(lambda w, batch: w * batch, state=np.float32(2), example=np.float32(0)) as model:
+            tasks.start_soon(update, model)
+            tasks.start_soon(update, model)
+            await anyio.to_thread.run_sync(loading.wait, 10)
+            left.set()
+        assert not threads()

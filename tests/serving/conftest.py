@@ -1,0 +1,1 @@
+from tests.device.conftest import linear, strict_promotion  # noqa: F401
