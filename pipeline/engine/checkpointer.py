@@ -43,8 +43,8 @@ class Checkpointer(CheckpointSchedule):
     ) -> None:
         self._folder = folder
         self._plan = plan
-        self._shared = plan.shared
-        self._hosts = plan.shared.hosts
+        self._run_state = plan.run_state
+        self._hosts = plan.run_state.hosts
         self._identity = identity
         self._progress = progress
         self._options = plan.definition.checkpointing or Checkpointing()
@@ -75,7 +75,7 @@ class Checkpointer(CheckpointSchedule):
         grew = self._identity.check(record, f"the checkpoint in {path}", failed_stage, f"{advice}.")
         # A live source has new items, however its last reading ended.
         self.finished = record["finished"] and not grew and not self._plan.live
-        self._shared.metrics.update(record["metrics"])
+        self._run_state.metrics.update(record["metrics"])
         self._last_count = self._progress(record["position"])
         if training is not None:
             training.restore(*checkpoint.weights)
@@ -251,14 +251,14 @@ class Checkpointer(CheckpointSchedule):
                 self._round(None, None, ending=True)
 
     def _record(self, position: Position, sinks: Any, finished: bool) -> _Record:
-        self._shared.ledger.count_losses(losses_in(position))
+        self._run_state.rejected.count_losses(losses_in(position))
         return {
             **self._identity.stored(_LONGEST_VALUE),
             "position": without_losses(self._plan.restart(position)),
-            "started_with": self._shared.started_with,
-            **self._shared.ledger.for_checkpoint(),
+            "started_with": self._run_state.started_with,
+            **self._run_state.rejected.for_checkpoint(),
             "sinks": sinks,
-            "metrics": dict(self._shared.metrics),
+            "metrics": dict(self._run_state.metrics),
             "finished": finished,
         }
 
@@ -292,14 +292,14 @@ class Checkpointer(CheckpointSchedule):
     def _flush_logs(self) -> None:
         """What happened before a checkpoint is never logged again, so it goes to disk first."""
         try:
-            self._shared.ledger.write(durable=True)
+            self._run_state.rejected.write(durable=True)
         except OSError as error:
             if self._hosts.count > 1:
                 raise  # The run cannot go on, since the other hosts are waiting in this round.
             raise CheckpointError(
                 f"the records set aside cannot be listed in {self._folder.path}: {error}"
             ) from error
-        if (log := self._shared.log) is not None:
+        if (log := self._run_state.log) is not None:
             with contextlib.suppress(EventLogError):
                 log.flush()
 
@@ -315,7 +315,7 @@ class Checkpointer(CheckpointSchedule):
                 error = raised
             else:
                 count = self._progress(record["position"])
-                if (log := self._shared.log) is not None:
+                if (log := self._run_state.log) is not None:
                     log.mark("checkpoint", step=count)
                 logger.debug("saved a checkpoint at %d", count)
         message = self._hosts.all_gather(error and str(error))[0]

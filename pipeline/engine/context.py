@@ -48,7 +48,7 @@ class NodeContext:
 
     def __init__(
         self,
-        shared: RunState,
+        run_state: RunState,
         definition: Definition,
         node: Node,
         meter: Meter,
@@ -58,7 +58,7 @@ class NodeContext:
     ) -> None:
         self._whole = whole
         self._plan = plan
-        self.shared = shared
+        self.run_state = run_state
         self.node = node
         self.meter = meter
         self.name = meter.name
@@ -67,9 +67,9 @@ class NodeContext:
         self.epochs = definition.epochs
         self.batching = batching
         self.schema: Callable[[], Schema] = Schema
-        self.hosts = shared.hosts.channel_for(self.name)
-        self.run_dir, self.coordinator = shared.run_dir, shared.coordinator
-        self.eager = shared.eager
+        self.hosts = run_state.hosts.channel_for(self.name)
+        self.run_dir, self.coordinator = run_state.run_dir, run_state.coordinator
+        self.eager = run_state.eager
         self.max_errors: int | str = getattr(node, "max_errors", 0)
         self._warned: set[str] = set()
         self._losing = threading.Lock()
@@ -91,7 +91,7 @@ class NodeContext:
 
     @property
     def order_version(self) -> int:
-        return self.shared.started_with
+        return self.run_state.started_with
 
     @property
     def stopping(self) -> bool:
@@ -99,7 +99,7 @@ class NodeContext:
 
     @property
     def log(self) -> EventLog | None:
-        return self.shared.log
+        return self.run_state.log
 
     @property
     def tracing(self) -> TraceOptions | None:
@@ -110,10 +110,10 @@ class NodeContext:
         return options
 
     def redact(self, text: str) -> str:
-        return self.shared.redact(text)
+        return self.run_state.redact(text)
 
     def redact_name(self, name: str) -> str:
-        return self.shared.redact_long(name)
+        return self.run_state.redact_name(name)
 
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
         return nullcontext() if self._whole else self.coordinator.on_stop(callback)
@@ -121,7 +121,7 @@ class NodeContext:
     def check(self) -> None:
         if self.coordinator.cancelled:
             raise Stopped
-        self.shared.lanes.current().moved = time.perf_counter()
+        self.run_state.activities.current().moved = time.perf_counter()
 
     def blame(self, error: BaseException, key: Key | None = None) -> PipelineError:
         """`error` as one of ours that names this node, unless it already names another."""
@@ -141,7 +141,7 @@ class NodeContext:
         self.blame(error)
         if isinstance(error.__cause__, MemoryError):
             raise error  # The record may be sound, so `max_errors` must not set it aside.
-        entries = self.shared.ledger.reject(error, self.max_errors)
+        entries = self.run_state.rejected.reject(error, self.max_errors)
         if entries is None:
             if self.max_errors:
                 error.message += f" (one more than max_errors={self.max_errors} allows)"
@@ -151,12 +151,12 @@ class NodeContext:
 
     def set_aside(self, error: StageError) -> None:
         self.blame(error)
-        self._note_loss(self.shared.ledger.reject(error, "unlimited") or ())
+        self._note_loss(self.run_state.rejected.reject(error, "unlimited") or ())
         self._tell_owners(LeftOut("set aside", error))
 
     def drop(self, keys: Keys, reason: str, *, held: bool = False) -> None:
         # A sub-pipeline's reading never goes on after its end.
-        self._note_loss(self.shared.ledger.drop(self.name, keys, reason, held and self.owner is None))
+        self._note_loss(self.run_state.rejected.drop(self.name, keys, reason, held and self.owner is None))
         for key in keys if self.owner else ():
             self._tell_owners(LeftOut("dropped", StageError(reason, stage=self.name, key=key)))
 
@@ -176,36 +176,38 @@ class NodeContext:
                 keys = (error.key.members or [error.key]) if error.key else []
                 failures[error.stage or ""].update([key.record for key in keys] or [error.message])
         for name, failed in failures.items():
-            limit = getattr(self.shared.meters[name].node, "max_errors", 0)
+            limit = getattr(self.run_state.meters[name].node, "max_errors", 0)
             if isinstance(limit, int) and len(failed) > limit:
                 return False
         for record in records:
             error = record.error
             if record.fate == "dropped":
-                self._note_loss(self.shared.ledger.drop(error.stage or "", [error.key], error.message, False))
+                self._note_loss(
+                    self.run_state.rejected.drop(error.stage or "", [error.key], error.message, False)
+                )
             else:
-                self._note_loss(self.shared.ledger.reject(error, "unlimited") or ())
+                self._note_loss(self.run_state.rejected.reject(error, "unlimited") or ())
             self._tell_owners(record)
         return True
 
     @property
     def losses(self) -> tuple[LostRecords, ...]:
         """The records that the node has lost so far, which the position of its next chunk must include."""
-        return self.shared.losses.get(self.name, ())
+        return self.run_state.losses.get(self.name, ())
 
     def adopt_losses(self, place: Callable[[], Any]) -> None:
         """Take on the losses at the end of a sub-pipeline's reading, which no later position refers to."""
-        if self._has_branches and self.shared.ledger.pending:
+        if self._has_branches and self.run_state.rejected.pending:
             self._note_loss((), tuple(losses_in(place())))
 
     def _note_loss(self, entries: Sequence[Any], earlier: tuple[LostRecords, ...] = ()) -> None:
         if entries or earlier:
             with self._losing:
-                self.shared.losses[self.name] = (LostRecords(entries, (*self.losses, *earlier)),)
+                self.run_state.losses[self.name] = (LostRecords(entries, (*self.losses, *earlier)),)
 
     def input_changed(self, evidence: str) -> None:
         message = f"{evidence}, so some items of this epoch may be lost or repeated"
-        if not self.shared.accept_changes:
+        if not self.run_state.accept_changes:
             raise ChangedError(
                 f'"{self.name}" cannot resume: {message}. The stages before it must give the same items each '
                 "time. To go on all the same, give accept_changes=True or --accept-changes.",
@@ -226,21 +228,21 @@ class NodeContext:
             logger.info("%s: %s is %s", self.name, name, value)
 
     def record(self, tag: str, value: Any, step: int) -> None:
-        tag = self.shared.redact_long(tag)
+        tag = self.run_state.redact_name(tag)
         # Every host has the same metrics, and one set of curves is enough.
-        log = None if self.hosts.index else self.shared.log
+        log = None if self.hosts.index else self.run_state.log
         if isinstance(value, numbers.Real):
-            self.shared.metrics[tag] = float(value)
+            self.run_state.metrics[tag] = float(value)
             if log is not None:
                 log.scalar(tag, float(value), step=step)
         elif log is not None:
             log.histogram(tag, value, step=step)
 
     def working_on(self, key: Callable[[], Key] | None, stack: Callable[[], str] | None = None) -> None:
-        self.shared.lanes.current().work(self.name, key, stack)
+        self.run_state.activities.current().work(self.name, key, stack)
 
     def waiting(self) -> AbstractContextManager[object]:
-        return self.shared.lanes.current()
+        return self.run_state.activities.current()
 
     def branch(self, definition: Definition, label: str, *, whole: bool = False) -> Branch:
         prefix = f"{self.name}/{label}/" if label else self.name[: self.name.rfind("/") + 1]
@@ -249,7 +251,7 @@ class NodeContext:
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
         if self.node.feeds_device:
-            streams = tuple(timed_transfers(stream, self.meter, self.shared) for stream in streams)
+            streams = tuple(timed_transfers(stream, self.meter, self.run_state) for stream in streams)
         return self.prefetch(self.meter, streams, items)
 
     def prefetch(

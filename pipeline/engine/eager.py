@@ -26,8 +26,8 @@ class EagerRun(Run):
 
     def __init__(self, definition: Definition, *settings: Any, **options: Any) -> None:
         super().__init__(definition, *settings, **options)
-        self._settings = self._settings[0], None  # A function that sits at a breakpoint has not stalled.
-        self._eager = self._execution.shared.eager = _EagerLoop(self._coordinator)
+        self._stall = None  # A function that sits at a breakpoint has not stalled.
+        self._eager = self._execution.run_state.eager = _EagerLoop(self._coordinator)
         self._has_model = any(isinstance(stage, PlacementOptions) for stage in definition.stages)
         self._output: Generator[Chunk] | None = None
         self._in_caller = False
@@ -79,14 +79,9 @@ class EagerRun(Run):
         next(ready, None)
 
     def _set_up(self) -> None:
-        execution = self._execution
         with self._without_jit():
-            execution.prepare(*self._settings)
-        plan = execution.plan
-        self._handed_out = execution.progress(execution.start)
-        if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
-            plan.training.step_on_demand(lambda: None)
-        self._output = execution.chunks(self._iterated)
+            self._output = self._prepare(wait_for_demand=lambda: None)
+        self._demand = None  # Nothing runs unless it is asked for, so there is no demand to queue.
 
     def _pull(self) -> Chunk:
         """Make the next chunk. Raises `QueueClosed` at the end."""

@@ -55,8 +55,8 @@ class Execution:
         accept_changes: bool,
     ) -> None:
         self.definition = definition
-        self.shared = RunState(coordinator, run_dir, definition, timeline)
-        self.shared.accept_changes = accept_changes
+        self.run_state = RunState(coordinator, run_dir, definition, timeline)
+        self.run_state.accept_changes = accept_changes
         self.checkpoints: Checkpointer | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
@@ -89,16 +89,16 @@ class Execution:
         finally:
             if self._concluded:  # It outlasted the grace period, so nobody else will release what it took.
                 self._cleanup.close()
-                self.shared.hosts.close()
+                self.run_state.hosts.close()
 
     def _prepare(self, position: bytes | None, stall: float | None) -> None:
-        shared = self.shared
+        run_state = self.run_state
         self._join_hosts()
         expect_large_blocks()
-        self._cleanup.enter_context(shared.readers)
+        self._cleanup.enter_context(run_state.readers)
         saved = self._folder.newest_record() if self._folder else None
-        shared.keep_order_of(saved or (None if position is None else unpack(position, "the position")))
-        plan = self.plan = Plan(shared, self.definition)
+        run_state.keep_order_of(saved or (None if position is None else unpack(position, "the position")))
+        plan = self.plan = Plan(run_state, self.definition)
         record = self._restore(position)
         plan.restore_counts(self.start)
         if (output := plan.output) is not None:
@@ -109,7 +109,7 @@ class Execution:
         elif self.definition.tracing is not None and self._folder is not None:
             plan.contexts[-1].warn("trace looks into a train stage, and this pipeline has none")
         if self.checkpoints is None:
-            shared.hosts.all_gather()  # No host starts before all have been set up.
+            run_state.hosts.all_gather()  # No host starts before all have been set up.
         else:
             self._start_saving(self.checkpoints, resumed=record is not None)
         self._total = plan.length(at_most=True)
@@ -117,8 +117,8 @@ class Execution:
         self.ready = True
         self.monitor = Monitor(plan, self.stats, self._step, stall)
         self._cleanup.enter_context(self.monitor.observing())
-        shared.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
-        shared.hosts.watch(shared.coordinator.cancel)
+        run_state.coordinator.start(ThreadRunner(self.monitor.watch, name="pipectl monitor"))
+        run_state.hosts.watch(run_state.coordinator.cancel)
 
     def _join_hosts(self) -> None:
         # Another thread may be importing JAX, so the module can still lack its parts.
@@ -127,22 +127,24 @@ class Execution:
             return
         from pipeline.distributed.job import join
 
-        shared = self.shared
-        self.definition, shared.hosts = join(self.definition, self._folder is not None, shared.redact_long)
+        run_state = self.run_state
+        self.definition, run_state.hosts = join(
+            self.definition, self._folder is not None, run_state.redact_name
+        )
         if self._folder is not None:
-            shared.run_dir = self._folder.of_host(shared.hosts.index).path
+            run_state.run_dir = self._folder.of_host(run_state.hosts.index).path
 
     def _restore(self, position: bytes | None) -> dict[str, Any] | None:
         """The record that the run goes on from, if there is one and the pipeline still fits it."""
-        shared, plan = self.shared, self.plan
+        run_state, plan = self.run_state, self.plan
         source = plan.contexts[0]
         self._identity = Identity(
-            plan.identity(), shared.redact, source.name, self.progress, shared.accept_changes
+            plan.identity(), run_state.redact, source.name, self.progress, run_state.accept_changes
         )
         self._cleanup.callback(self._identity.close)
         source.check()
         if plan.live:
-            shared.ledger.never_repeats()
+            run_state.rejected.never_repeats()
         record = None
         if self._folder is not None:
             own_folder = self._lock(self._folder)
@@ -152,7 +154,7 @@ class Execution:
             listed = {} if record is None else record.get("listed")
             if record is not None and (plan.live or self.already_finished):
                 listed = None
-            shared.ledger.use_folder(own_folder.path, listed)
+            run_state.rejected.use_folder(own_folder.path, listed)
         if record is None and position is not None:
             record = unpack(position, "the position")
             advice = "Open it with the pipeline that saved it."
@@ -161,12 +163,12 @@ class Execution:
             self._identity.prepare()
         if record is not None:
             self.start = record["position"]
-            shared.ledger.restore(record)
+            run_state.rejected.restore(record)
         return record
 
     def _lock(self, folder: RunFolder) -> RunFolder:
         """Host 0 takes the folder, and the others check that they see its lock. Returns this host's own."""
-        hosts = self.shared.hosts
+        hosts = self.run_state.hosts
         if hosts.index == 0:
             self._cleanup.enter_context(folder.locked())
         owner = hosts.all_gather(os.getpid())[0]
@@ -186,14 +188,14 @@ class Execution:
         if self.already_finished:
             logger.info("the run in %s has already finished; there is nothing to do", folder.path)
             return
-        events = folder.of_host(self.shared.hosts.index).events
+        events = folder.of_host(self.run_state.hosts.index).events
         if resumed:
             logger.info("resuming after %s %d", "step" if self.plan.training else "item", done)
         elif events.exists():
             logger.info("the last run in %s left no checkpoint, so this one starts over", folder.path)
         folder.remove_summary()
-        self.shared.log = EventLog(events, start_step=done + 1 if resumed else 0)
-        self._cleanup.callback(self._close_log, self.shared.log)
+        self.run_state.log = EventLog(events, start_step=done + 1 if resumed else 0)
+        self._cleanup.callback(self._close_log, self.run_state.log)
         self._cleanup.enter_context(checkpoints.saving())
 
     def progress(self, position: Position) -> int:
@@ -223,18 +225,18 @@ class Execution:
                 if saves is not None:
                     saves.save_if_due(last.items, self.reached)
                 # After a cancel, training still hands on its last steps, and sinks must get them.
-                if wanted and not self.shared.coordinator.cancelled:
+                if wanted and not self.run_state.coordinator.cancelled:
                     yield Chunk(chunk.rows(), chunk.keys, chunk.marks)
             self.ended = True
-        self._drained = not self.shared.coordinator.cancelled
+        self._drained = not self.run_state.coordinator.cancelled
 
     def consumed(self, position: Position) -> None:
         """Count the records that were set aside or dropped before `position`."""
-        self.shared.ledger.count_losses(losses_in(position))
+        self.run_state.rejected.count_losses(losses_in(position))
 
     def consumed_soon(self, place: Callable[[], Position]) -> None:
         """`consumed`, but only now and then, since working out a position takes time."""
-        if self.shared.ledger.pending and time.perf_counter() >= self._next_counting:
+        if self.run_state.rejected.pending and time.perf_counter() >= self._next_counting:
             self.consumed(place())
             self._next_counting = time.perf_counter() + _COUNTING_SECONDS
 
@@ -251,7 +253,9 @@ class Execution:
         record = {**self._identity.stored(_LONGEST_VALUE), "position": without_losses(position)}
         if stage := failed_stage(error):
             record["failed_stage"] = stage
-        return pack({**record, "started_with": self.shared.started_with, **self.shared.ledger.for_position()})
+        return pack(
+            {**record, "started_with": self.run_state.started_with, **self.run_state.rejected.for_position()}
+        )
 
     def stats(
         self,
@@ -259,15 +263,17 @@ class Execution:
         position: Position | None = None,
         error: BaseException | None = None,
     ) -> RunStats:
-        shared, plan = self.shared, self.plan
+        run_state, plan = self.run_state, self.plan
         counts = {} if position is None else {context.name: 0 for context in plan.contexts} | totals(position)
         stages = {
-            name: meter.snapshot(counts, shared.ledger.count(name), shared.ledger.count(name, "dropped"))
-            for name, meter in list(shared.meters.items())
+            name: meter.snapshot(
+                counts, run_state.rejected.count(name), run_state.rejected.count(name, "dropped")
+            )
+            for name, meter in list(run_state.meters.items())
         }
         seconds = time.perf_counter() - self._started
         bottleneck, verdict = judge(
-            list(shared.meters.values()), shared.consumer, seconds, shared.gil.holds_gil
+            list(run_state.meters.values()), run_state.consumer, seconds, run_state.gil.holds_gil
         )
         return RunStats(
             name=self.definition.name,
@@ -279,7 +285,7 @@ class Execution:
             total=self._total,
             steps=plan.training.step if plan.training else 0,
             rejected=sum(stage.rejected for stage in stages.values()),
-            metrics=dict(shared.metrics),
+            metrics=dict(run_state.metrics),
             bottleneck=bottleneck,
             stages=stages,
             error=None if error is None else describe_exception(error),
@@ -292,7 +298,7 @@ class Execution:
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
         """Save and publish what was done up to `position`, write the summary, and release everything."""
         self._concluded = True
-        hosts = self.shared.hosts
+        hosts = self.run_state.hosts
         with hosts.leaving(error, started=self.ready), self._cleanup:
             if not self.ready:
                 return
@@ -320,7 +326,7 @@ class Execution:
         if self.plan.training is None or self.plan.output is not None:
             return consumed
         trained = self.plan.training.position()
-        if self.shared.hosts.count > 1:
+        if self.run_state.hosts.count > 1:
             # The stages after training may have got to other steps on each host, so their counts are lost.
             self.consumed(trained)
             return trained
@@ -332,7 +338,7 @@ class Execution:
             logger.warning("training took no step, because no batch reached it")
         if error:
             return "failed"
-        if not ended or (self.shared.coordinator.stop_requested and not self.already_finished):
+        if not ended or (self.run_state.coordinator.stop_requested and not self.already_finished):
             return "stopped"
         if training and training.step < (steps := training.stage.bound() or 0):
             logger.warning(
@@ -343,12 +349,12 @@ class Execution:
 
     def _list_losses(self, error: BaseException | None) -> None:
         """A stage that failed shows the records that it had set aside, since they may be why."""
-        ledger = self.shared.ledger
-        ledger.count_held()
+        rejected = self.run_state.rejected
+        rejected.count_held()
         if isinstance(error, StageError):
-            ledger.count_losses(self.shared.losses.get(error.stage or "", ()))
+            rejected.count_losses(self.run_state.losses.get(error.stage or "", ()))
         try:
-            ledger.write()
+            rejected.write()
         except OSError as fault:
             logger.warning("the records set aside could not all be listed: %s", fault)
 
@@ -369,7 +375,7 @@ class Execution:
 
     def _combined_over_hosts(self, summary: RunStats) -> RunStats:
         """The summary of the whole run: every host's counts added up, and the worst status."""
-        hosts = self.shared.hosts
+        hosts = self.run_state.hosts
         own = {
             name: getattr(summary, name) for name in (*_SUMMED_OVER_HOSTS, "status", "error", "failed_stage")
         }
@@ -393,13 +399,13 @@ class Execution:
         return dataclasses.replace(summary, **changes)
 
     def _write_summary(self, summary: RunStats) -> None:
-        folder, hosts = self._folder, self.shared.hosts
+        folder, hosts = self._folder, self.run_state.hosts
         # No host's run returns before the summary is there to read.
         self._cleanup.callback(hosts.wait_for_host_0)
         if folder is None or hosts.index or (self.already_finished and folder.read_summary()):
             return
         try:
-            folder.write_summary(redacted(summary, self.shared.redact).as_dict())
+            folder.write_summary(redacted(summary, self.run_state.redact).as_dict())
         except OSError as error:
             logger.warning("the summary could not be written: %s", error)
 

@@ -35,7 +35,7 @@ class Plan:
 
     def __init__(
         self,
-        shared: RunState,
+        run_state: RunState,
         definition: Definition,
         prefix: str | None = None,
         whole: bool = False,
@@ -49,7 +49,7 @@ class Plan:
         self._operators: list[Operator] = []
         if not isinstance(source := definition.source, Source):
             definition = dataclasses.replace(definition, source=as_source(source, definition.where))
-        self.shared = shared
+        self.run_state = run_state
         self.definition = definition.absorbed()
         self.contexts: list[NodeContext] = []
         self.parts: list[Operator | StageGroup] = []
@@ -58,7 +58,7 @@ class Plan:
         names = self.definition.names()
         with self._adding(self.definition.source, names[0]) as context:
             self.reader = self.definition.source.open(context)
-        shared.readers.callback(self.reader.close)
+        run_state.readers.callback(self.reader.close)
         self.batching = self.reader.batching
         self.live = self.reader.live
         self.schema = functools.cache(self.reader.schema)
@@ -85,10 +85,10 @@ class Plan:
     @contextlib.contextmanager
     def _adding(self, node: Node, name: str) -> Iterator[NodeContext]:
         """Make the node's context and meter. An error raised in the block gets the node's name and line."""
-        name = (self._prefix or "") + self.shared.redact_long(name)
+        name = (self._prefix or "") + self.run_state.redact_name(name)
         meter = Meter(name, node, self.contexts[-1].meter if self.contexts else None)
-        plan = functools.partial(Plan, self.shared, executors=self._executors)
-        context = NodeContext(self.shared, self.definition, node, meter, self.batching, plan, self._whole)
+        plan = functools.partial(Plan, self.run_state, executors=self._executors)
+        context = NodeContext(self.run_state, self.definition, node, meter, self.batching, plan, self._whole)
         context.schema = self.schema
         context.owner = self._owner
         self.contexts.append(context)
@@ -101,8 +101,8 @@ class Plan:
         except Exception as error:
             raise context.blame(error)  # noqa: B904 - the cause is already set
         finally:
-            self.shared.lanes.current().work(None)
-        self.shared.meters[name] = meter
+            self.run_state.activities.current().work(None)
+        self.run_state.meters[name] = meter
 
     def _add(self, stage: Stage, context: NodeContext) -> None:
         """Set up a stage, or fuse it with the stages before if they all call a function on each item."""
@@ -133,9 +133,9 @@ class Plan:
                     yield chunk
         finally:
             for context in self.contexts:
-                self.shared.losses.pop(context.name, None)
-        if self._whole and self.shared.ledger.pending:
-            self.shared.ledger.count_losses(losses_in(end()))
+                self.run_state.losses.pop(context.name, None)
+        if self._whole and self.run_state.rejected.pending:
+            self.run_state.rejected.count_losses(losses_in(end()))
         elif self._owner is not None:
             self._owner.adopt_losses(end)
 

@@ -29,12 +29,12 @@ def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
     """
     folder = RunFolder.existing(run_dir)
     coordinator = Coordinator(grace=grace)
-    shared = RunState(coordinator, run_dir, definition, timeline=False)
-    shared.keep_order_of(folder.newest_record())
+    run_state = RunState(coordinator, run_dir, definition, timeline=False)
+    run_state.keep_order_of(folder.newest_record())
     try:
-        with shared.readers, coordinator:
+        with run_state.readers, coordinator:
             try:
-                _train_to_fault(Plan(shared, definition), folder)
+                _train_to_fault(Plan(run_state, definition), folder)
             finally:
                 coordinator.cancel()
     except NumericsError as error:
@@ -58,9 +58,11 @@ def _train_to_fault(plan: Plan, folder: RunFolder) -> None:
     if checkpoint is not None:
         # Nothing of a replay is kept, so it may try edited code.
         facts, source = plan.identity(), plan.contexts[0].name
-        identity = Identity(facts, plan.shared.redact, source, lambda _: training.step, accept_changes=True)
+        identity = Identity(
+            facts, plan.run_state.redact, source, lambda _: training.step, accept_changes=True
+        )
         identity.check(checkpoint.record, f"the checkpoint in {folder.path}", None, "Undo the change.")
-        plan.shared.ledger.restore(checkpoint.record)
+        plan.run_state.rejected.restore(checkpoint.record)
         training.restore(*checkpoint.weights)
     training.replay(folder.path)
     logger.info(

@@ -1,4 +1,9 @@
-"""An open pipeline, as its consumer sees it."""
+"""The run as its consumer sees it: it owns the coordinator, and takes items from the last queue.
+
+Entering a run sets it up, and starts producers under the coordinator. They fill bounded queues (see
+`prefetch`), which device workers and finally the consumer drain, while the monitor sends metrics to the event
+log. Leaving cancels the coordinator, waits for its runners, and then saves and publishes what was done.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +12,10 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import anyio
 import anyio.lowlevel
@@ -32,10 +37,18 @@ _OPEN: set[Run] = set()
 
 
 class Run:
-    """Enter it with `async with` or `with`, and iterate it with `async for` or `for`.
+    """An open pipeline, from `Pipeline.open`. Enter it with `async with` or `with`, and iterate it.
 
     A failure is raised after the items before it. Each item is handed out once, to whichever task or thread
-    asks, and asking is safe to cancel. Leaving the block ends the run and leaves nothing of it behind.
+    asks, and waiting for one is safe to cancel. Leaving the block ends the run and leaves no thread, task or
+    process behind.
+
+    Example:
+        with Pipeline(range(100)).batch(8).open() as run:
+            for batch in run:
+                if batch[0] >= 16:
+                    run.request_stop()
+        print(run.stats().status)
     """
 
     def __init__(
@@ -55,23 +68,31 @@ class Run:
         self._coordinator = Coordinator(grace=_seconds("grace", grace))
         folder = None if run_dir is None else local_path(run_dir, "a run folder")
         self._execution = Execution(definition, self._coordinator, folder, timeline, accept_changes)
-        self._settings, self._iterated = (position, _seconds("stall", stall) if stall else None), iterated
+        self._consumer = self._execution.run_state.consumer
+        self._position = position
+        self._stall = _seconds("stall", stall) if stall else None
+        self._iterated = iterated
         self._chunks: Queue[Chunk] | None = None
         self._demand: Queue[None] | None = None
+        """If the last stage trains: a token for each step that the consumer has asked for."""
         self._asked = self._entered = self._left = self._saw_end = False
         self._rows: list[Any] = []
         self._marks: Marks | None = None
         self._at = self._length = self._settled = self._handed_out = 0
+        """Of the chunk in hand, `_at` rows are handed out, and the consumer is done with `_settled`."""
         self._failure: BaseException | None = None
+        """The failure that the consumer got."""
         self._error: BaseException | None = None
+        """The error that the run ended with."""
         self._loop_thread: int | None = None
         self._turn_ends = 0.0
         self._thread_lock = threading.Lock()
 
     async def __aenter__(self) -> Self:
         self._claim()
-        self._task_lock, self._loop_thread = anyio.Lock(fast_acquire=True), threading.get_ident()
-        self._execution.shared.lanes.share_with_loop()
+        self._task_lock = anyio.Lock(fast_acquire=True)
+        self._loop_thread = threading.get_ident()
+        self._execution.run_state.activities.share_with_loop()
         await self._coordinator.__aenter__()
         try:
             with _starting():
@@ -99,16 +120,22 @@ class Run:
         self._entered = True
 
     def _start(self) -> None:
+        """Set the run up, and start the producer that runs its last stage."""
+        output = self._prepare(self._wait_for_demand)
+        last = self._execution.plan.contexts[-1]
+        self._chunks = last.prefetcher(last.meter, [output]).queue
+
+    def _prepare(self, wait_for_demand: Callable[[], None]) -> Generator[Chunk]:
+        """Open and restore everything, and return the pipeline's output, of which nothing is made yet."""
         execution = self._execution
-        execution.prepare(*self._settings)
+        execution.prepare(self._position, self._stall)
         plan = execution.plan
         self._handed_out = execution.progress(execution.start)
         if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
             self._demand = Queue()
             self._coordinator.attach(self._demand)
-            plan.training.step_on_demand(self._wait_for_demand)
-        last = plan.contexts[-1]
-        self._chunks = last.prefetcher(last.meter, [execution.chunks(self._iterated)]).queue
+            plan.training.step_on_demand(wait_for_demand)
+        return execution.chunks(self._iterated)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
@@ -146,7 +173,8 @@ class Run:
             self._error = self._error or unseen
             raise
         finally:
-            self._left, self._rows = True, []
+            self._left = True
+            self._rows = []
             self._attach_others()
 
     def _missed_failure(self) -> BaseException | None:
@@ -154,16 +182,12 @@ class Run:
         error = None if self._chunks is None or self._failure is not None else self._chunks.cause
         if error is None or not self._execution.has_effects:
             return None
-        training = self._execution.plan.training
-        read_ahead = (
-            self._demand
-            and training
-            and isinstance(error, StageError)
-            and error.stage != training.context.name
-        )
-        return None if read_ahead else error
+        # Steps are taken on demand, so a failure before the last stage was only in data read ahead.
+        last = self._execution.plan.contexts[-1].name
+        return None if self._demand and isinstance(error, StageError) and error.stage != last else error
 
     def _conclude(self, raised: BaseException | None) -> None:
+        """Once every runner has ended: save the position that the consumer or the pipeline reached."""
         execution = self._execution
         try:
             if not execution.ready or not self._iterated or execution.has_effects:
@@ -194,8 +218,13 @@ class Run:
                 )
             async with self._task_lock:
                 if self._at >= self._length:
-                    with self._asking(StopAsyncIteration):
+                    self._ask()
+                    try:
                         self._take(await chunks.get())
+                    except Exception as error:
+                        self._raise(error, StopAsyncIteration)
+                    finally:
+                        self._consumer.answer()
         self._at += 1
         return self._rows[self._at - 1]
 
@@ -208,8 +237,13 @@ class Run:
                 chunks = self._open_queue()
                 if threading.get_ident() == self._loop_thread:
                     raise PipelineError("a plain `for` would block the run's event loop: use `async for`")
-                with self._asking(StopIteration):
+                self._ask()
+                try:
                     self._take(chunks.get_blocking())
+                except Exception as error:
+                    self._raise(error, StopIteration)
+                finally:
+                    self._consumer.answer()
             self._at += 1
             return self._rows[self._at - 1]
 
@@ -220,10 +254,8 @@ class Run:
         """
         execution = self._prepared()
         training = execution.plan.training
-        return execution.encode(
-            training.position() if training else self._consumed(self._at),
-            self._error or self._failure,
-        )
+        position = training.position() if training else self._consumed(self._at)
+        return execution.encode(position, self._error or self._failure)
 
     def stats(self) -> RunStats:
         """A frozen snapshot of the run, or once the block has been left, its summary."""
@@ -240,7 +272,7 @@ class Run:
     @property
     def log(self) -> EventLog:
         """The run's event log. Without a `run_dir` it discards what it is given."""
-        return self._prepared().shared.log or EventLog(None)
+        return self._prepared().run_state.log or EventLog(None)
 
     @property
     def live(self) -> bool:
@@ -269,7 +301,7 @@ class Run:
         assert self._chunks is not None
         return self._chunks
 
-    def _asking(self, end: type[Exception]) -> _Asking:
+    def _ask(self) -> None:
         """Before waiting for a chunk: the consumer is done with every item so far."""
         execution = self._execution
         if self._demand is not None and not self._asked and not self._demand.closed:
@@ -279,12 +311,27 @@ class Run:
             execution.consumed_soon(lambda: self._consumed(self._at))
             if self._marks:
                 execution.checkpoint_if_due(self._handed_out, lambda: self._consumed(self._at))
-        return _Asking(self, end)
+        self._consumer.ask()
+
+    def _raise(self, error: Exception, end: type[Exception]) -> NoReturn:
+        """Note the queue's `error`, and raise it; or `end`, if it only says that the queue is closed."""
+        execution = self._execution
+        if not isinstance(error, QueueClosed):
+            self._failure = error
+            self._attach_others()
+            raise error
+        if self._coordinator.cancelled and self._coordinator.error is not None:
+            raise self._coordinator.error
+        self._saw_end = not self._coordinator.cancelled
+        if self._saw_end and execution.run_state.rejected.pending:
+            execution.consumed(execution.reached())
+        raise end from None
 
     def _take(self, chunk: Chunk) -> None:
         if not self._coordinator.cancelled:
-            self._rows, self._marks, self._at, self._length = chunk.rows(), chunk.marks, 0, len(chunk)
-            self._settled = 0
+            self._rows, self._marks = chunk.rows(), chunk.marks
+            self._at = self._settled = 0
+            self._length = len(chunk)
             self._handed_out += len(chunk)
             self._asked = self._asked and not len(chunk)
 
@@ -292,44 +339,23 @@ class Run:
         return self._marks(at) if self._marks else self._execution.start
 
     def _wait_for_demand(self) -> None:
-        training, shared, started = self._execution.plan.training, self._execution.shared, perf_counter()
-        assert self._demand is not None and training is not None
+        """In the training thread: block until the consumer asks for another step."""
+        assert self._demand is not None
+        context = self._execution.plan.contexts[-1]
+        started = perf_counter()
         try:
-            with shared.lanes.current():
+            with context.waiting():
                 self._demand.get_blocking()
         except QueueClosed:
             raise Stopped from None
         finally:
-            shared.meters[training.context.name].record_demand_wait(perf_counter() - started)
+            context.meter.record_demand_wait(perf_counter() - started)
 
     def _attach_others(self) -> None:
+        """Add the failures that came later in the data to the one that the consumer got."""
         if isinstance(self._failure, StageError):
-            for other in list(self._execution.shared.failures):
+            for other in list(self._execution.run_state.failures):
                 attach_error(self._failure, other)
-
-
-class _Asking:
-    """Turns the end of the run's queue into the end of the iteration, and notes what the consumer saw."""
-
-    def __init__(self, run: Run, end: type[Exception]) -> None:
-        self._run, self._end = run, end
-
-    def __enter__(self) -> None:
-        self._run._execution.shared.consumer.ask()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        run = self._run
-        run._execution.shared.consumer.answer()
-        if isinstance(error, QueueClosed):
-            if run._coordinator.cancelled and run._coordinator.error is not None:
-                raise run._coordinator.error
-            run._saw_end = not run._coordinator.cancelled
-            if run._saw_end and run._execution.shared.ledger.pending:
-                run._execution.consumed(run._execution.reached())
-            raise self._end from None
-        if isinstance(error, Exception):
-            run._failure = error
-            run._attach_others()
 
 
 @contextlib.contextmanager

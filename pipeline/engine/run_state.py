@@ -1,4 +1,4 @@
-"""What all the nodes of one run have in common."""
+"""The state that all the nodes of one run share: its coordinator, log, meters and lost records."""
 
 from __future__ import annotations
 
@@ -29,11 +29,7 @@ _FAILURES_KEPT = 100
 
 
 class RunState:
-    """`failures` are the errors that stages have raised, whether or not the consumer has reached them.
-
-    `redact` hides secrets and variables in free text, and `redact_long` variables in names and tags.
-    `losses` has each node's newest, consumed or not.
-    """
+    """One run's services and counts. The plan, each node's context and the monitor all refer to it."""
 
     def __init__(
         self, coordinator: Coordinator, run_dir: Path | None, definition: Definition, timeline: bool
@@ -44,20 +40,25 @@ class RunState:
         self.hosts = HostGroup()
         self.eager: Eager | None = None
         self.timeline = Timeline() if timeline else None
-        self.lanes = Activities(self.timeline)
-        self.consumer, self.gil = ConsumerMeter(), GilProbe()
+        self.activities = Activities(self.timeline)
+        self.consumer = ConsumerMeter()
+        self.gil = GilProbe()
         variables = definition.variables or {}
         self.redact = Redaction(variables, [*secrets_of(definition), *secrets_of_environment()], words=True)
-        self.redact_long = Redaction(variables, words=False)
-        self.ledger = RejectedRecords(self.redact)
+        """Hides secrets and environment variables in free text."""
+        self.redact_name = Redaction(variables, words=False)
+        """Hides environment variables in names and tags, but not short values that occur by chance."""
+        self.rejected = RejectedRecords(self.redact)
         self.losses: dict[str, tuple[LostRecords, ...]] = {}
-        self.error_limits: dict[str, int | str] = {}
+        """Each node's newest lost records, consumed or not."""
         self.meters: dict[str, Meter] = {}
         self.metrics: dict[str, float] = {}
         self.readers = contextlib.ExitStack()
+        """Closes the readers of the sources."""
         self.failures: list[StageError] = []
         self.accept_changes = False
         self.started_with = ORDER_VERSION
+        """The `ORDER_VERSION` of the release that started the run."""
         self._lock = threading.Lock()
 
     def keep_order_of(self, record: Mapping[str, Any] | None) -> None:
@@ -66,6 +67,7 @@ class RunState:
             self.started_with = record.get("started_with", 1)  # The first release did not store it.
 
     def fail(self, error: StageError) -> None:
+        """Note a stage's failure at once, since the consumer may stop at an earlier one."""
         with self._lock:
             if len(self.failures) < _FAILURES_KEPT and not any(error is known for known in self.failures):
                 self.failures.append(error)

@@ -49,16 +49,16 @@ class Stream:
             self._thread = threading.get_ident()
             if self._closed:
                 raise StopIteration if self._chunks is not None else Stopped
-        lane = context.shared.lanes.current()
-        outer_stage, outer_key, outer_spent = lane.stage, lane.key, lane.spent
-        lane.work(context.name)
-        lane.spent = 0.0
-        started = lane.since
+        activity = context.run_state.activities.current()
+        outer_stage, outer_key, outer_spent = activity.stage, activity.key, activity.spent
+        activity.work(context.name)
+        activity.spent = 0.0
+        started = activity.since
         before = context.meter.items
         try:
             if self._chunks is None:
                 for each in self._contexts:
-                    each.meter.use_thread(lane.track.number)
+                    each.meter.use_thread(activity.track.number)
                 self._chunks = self._start()
             chunk = next(self._chunks)
         except (StopIteration, Stopped):
@@ -69,28 +69,30 @@ class Stream:
         except BaseException as error:
             blamed = context.blame(error)
             if isinstance(blamed, StageError):
-                context.shared.fail(blamed)
+                context.run_state.fail(blamed)
             self.close()
             raise blamed  # noqa: B904 - the cause is already set
         finally:
-            waited = lane.spent
+            waited = activity.spent
             if not self._handed_over:
-                context.meter.record_first_chunk(waited, awaited=lane.stack is not lane.own_stack)
-            lane.work(outer_stage, outer_key)
-            elapsed = lane.since - started
-            lane.spent = outer_spent + elapsed
+                context.meter.record_first_chunk(waited, awaited=activity.stack is not activity.own_stack)
+            activity.work(outer_stage, outer_key)
+            elapsed = activity.since - started
+            activity.spent = outer_spent + elapsed
             busy = 0.0 if self._count is None else elapsed - waited
             for each in self._contexts:
                 each.meter.record_chunk(busy, waited, started - (self._handed_over or started))
-            self._handed_over = lane.since
+            self._handed_over = activity.since
         if self._count is not None:
             chunk = Chunk(
                 chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count, context.losses)
             )
             self._count += len(chunk)
             context.meter.add_items(len(chunk))
-        if (timeline := context.shared.timeline) is not None:
-            timeline.span(lane.track, context.name, "stage", started, lane.since, before, context.meter.items)
+        if (timeline := context.run_state.timeline) is not None:
+            timeline.span(
+                activity.track, context.name, "stage", started, activity.since, before, context.meter.items
+            )
             if context.name == timeline.last_stage and len(chunk):
                 timeline.arrow(lambda: chunk.marks(len(chunk)).get(COUNTS, {}))
         return chunk

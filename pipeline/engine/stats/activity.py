@@ -29,7 +29,7 @@ class Activity:
         self.track, self._timeline = track, timeline
         self.clock: Clock | None = None
         """Gives a thread's CPU time."""
-        self.courtesy = GilYielder(None)
+        self.gil_yielder = GilYielder(None)
         self.stage: str | None = None
         """The stage that it has been in `since` that time, or `None` if it is idle or waiting."""
         self.key: Callable[[], Key] | None = None
@@ -78,22 +78,22 @@ class Activities:
     def current(self) -> Activity:
         """The calling thread's activity."""
         try:
-            return self._local.lane  # type: ignore[no-any-return]
+            return self._local.activity  # type: ignore[no-any-return]
         except AttributeError:
             thread = threading.current_thread()
-            lane = self._local.lane = self.add(lambda: stack_of(thread), thread.name)
-            lane.clock, lane.courtesy = thread_clock(), GilYielder(self._loop)
-            return lane
+            activity = self._local.activity = self.add(lambda: stack_of(thread), thread.name)
+            activity.clock, activity.gil_yielder = thread_clock(), GilYielder(self._loop)
+            return activity
 
     def find(self) -> Activity | None:
         """The calling thread's activity, if it has one."""
-        return getattr(self._local, "lane", None)
+        return getattr(self._local, "activity", None)
 
     def add(self, stack: Callable[[], str], name: str, process: str = "pipectl") -> Activity:
-        lane = Activity(stack, new_track(name.removeprefix("pipectl "), process), self._timeline)
+        activity = Activity(stack, new_track(name.removeprefix("pipectl "), process), self._timeline)
         with self._lock:
-            self._all.add(lane)
-        return lane
+            self._all.add(activity)
+        return activity
 
     def all(self) -> list[Activity]:
         with self._lock:

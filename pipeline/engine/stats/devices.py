@@ -25,7 +25,7 @@ _REMEMBERED = 10_000
 
 
 @contextlib.contextmanager
-def noting_compiles(shared: RunState) -> Iterator[None]:
+def noting_compiles(run_state: RunState) -> Iterator[None]:
     """Within the block, charge each compilation to the stage, or the consumer, whose thread it held up."""
     if (monitoring := sys.modules.get("jax.monitoring")) is None:
         yield
@@ -33,9 +33,9 @@ def noting_compiles(shared: RunState) -> Iterator[None]:
     local = threading.local()
 
     def note(event: str, start: float, end: float, **details: object) -> None:
-        lane = shared.lanes.find()
-        meter = shared.meters.get(lane.stage or "") if lane else None
-        owner = meter or (shared.consumer if shared.consumer.thread == threading.get_ident() else None)
+        activity = run_state.activities.find()
+        meter = run_state.meters.get(activity.stage or "") if activity else None
+        owner = meter or (run_state.consumer if run_state.consumer.thread == threading.get_ident() else None)
         if event not in _PHASES or owner is None:
             return
         # Nested functions are reported before the one that contains them.
@@ -45,10 +45,12 @@ def noting_compiles(shared: RunState) -> Iterator[None]:
         spans.append((start, end - start))
         del spans[:-_REMEMBERED]
         owner.record_compile(end - start)
-        if shared.timeline is not None and end - start > 0.001:
+        if run_state.timeline is not None and end - start > 0.001:
             name = f"{_PHASES[event]} {details.get('fun_name', '')}"
             shift = time.perf_counter() - time.time()
-            shared.timeline.span(shared.lanes.current().track, name, "compile", start + shift, end + shift)
+            run_state.timeline.span(
+                run_state.activities.current().track, name, "compile", start + shift, end + shift
+            )
 
     monitoring.register_event_time_span_listener(note)
     try:
@@ -58,25 +60,25 @@ def noting_compiles(shared: RunState) -> Iterator[None]:
             monitoring.unregister_event_time_span_listener(note)
 
 
-def timed_transfers(chunks: Iterator[Chunk], meter: Meter, shared: RunState) -> Generator[Chunk]:
+def timed_transfers(chunks: Iterator[Chunk], meter: Meter, run_state: RunState) -> Generator[Chunk]:
     """Pass `chunks` on, and charge `meter` with the time that went to moving them to the device."""
-    lane, count, upstream = shared.lanes.current(), meter.items, meter.upstream
+    activity, count, upstream = run_state.activities.current(), meter.items, meter.upstream
     with contextlib.closing(chunks):  # type: ignore[type-var]
         while True:
-            started, lane.spent = time.perf_counter(), 0.0
+            started, activity.spent = time.perf_counter(), 0.0
             if (chunk := next(chunks, None)) is None:
                 return
             now = time.perf_counter()
-            seconds = now - started - lane.spent
+            seconds = now - started - activity.spent
             meter.record_transfer(seconds)
-            if shared.timeline is not None:
+            if run_state.timeline is not None:
                 # An evaluation's batches come by another thread, and have no number among the steps.
-                batches = len(chunk) if upstream and upstream.thread == lane.track.number else 0
-                shared.timeline.span(
-                    lane.track,
+                batches = len(chunk) if upstream and upstream.thread == activity.track.number else 0
+                run_state.timeline.span(
+                    activity.track,
                     meter.name,
                     "transfer",
-                    max(now - seconds, lane.since),
+                    max(now - seconds, activity.since),
                     now,
                     count,
                     count + batches,

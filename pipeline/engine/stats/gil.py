@@ -60,11 +60,11 @@ class GilProbe:
         found = self._evidence[stage]
         return found.probes < _EAGER_PROBES or time.perf_counter() > found.last + _INTERVAL
 
-    def probe(self, stage: str, lanes: Iterable[Activity], lateness: float) -> None:
-        """`lanes` are in `stage`, and the caller has just woken, `lateness` seconds after it meant to."""
+    def probe(self, stage: str, activities: Iterable[Activity], lateness: float) -> None:
+        """`activities` are in `stage`. The caller has just woken, `lateness` seconds after it meant to."""
         import ctypes
 
-        clocks = {lane: lane.clock for lane in lanes if lane.clock is not None}
+        clocks = {activity: activity.clock for activity in activities if activity.clock is not None}
         if not clocks:
             return
         # Unlike `time.sleep`, a call through `PyDLL` keeps the GIL.
@@ -80,10 +80,10 @@ class GilProbe:
             found.held += now - started
             found.free += sum(after) - sum(before)
             cores = 0.0
-            for lane, cpu in zip(clocks, after, strict=True):
-                then, earlier = self._seen.get(lane, (0.0, cpu))
+            for activity, cpu in zip(clocks, after, strict=True):
+                then, earlier = self._seen.get(activity, (0.0, cpu))
                 cores += (cpu - earlier) / (now - then)
-                self._seen[lane] = now, cpu
+                self._seen[activity] = now, cpu
             if cores:
                 found.seconds += now - found.last
                 found.cpu += cores * (now - found.last)

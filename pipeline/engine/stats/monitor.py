@@ -36,35 +36,35 @@ class Monitor:
     def __init__(
         self, plan: Plan, stats: Callable[[], RunStats], step: Callable[[], int], stall: float | None
     ) -> None:
-        shared = self._shared = plan.shared
+        run_state = self._run_state = plan.run_state
         self._stats, self._step, self._stall = stats, step, stall
         self._stages = [context.name for context in plan.contexts]
         self._logged, self._logged_step = stats(), step()
         self._shown = self._logged
         self._reported: dict[tuple[int, float], float] = {}
-        self._graph = _graph(list(shared.meters.values()))
+        self._graph = _graph(list(run_state.meters.values()))
         self._unwritable = False
         self._devices = [
-            (shared.meters[part.context.name], worker)  # type: ignore[union-attr]
+            (run_state.meters[part.context.name], worker)  # type: ignore[union-attr]
             for part in plan.parts
             if isinstance(worker := getattr(part, "worker", None), DeviceWorker)
         ]
         if plan.live and not any(node.inputs for node in self._graph if node.name == self._stages[0]):
             plan.contexts[0].meter.mark_live()
-        if shared.timeline is not None:
-            shared.timeline.last_stage = self._stages[-1]
+        if run_state.timeline is not None:
+            run_state.timeline.last_stage = self._stages[-1]
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         """Start the log and the status file, and time JAX within the block. Enter it before stages run."""
-        shared = self._shared
-        if shared.log is not None:
-            shared.log.graph(self._graph)
+        run_state = self._run_state
+        if run_state.log is not None:
+            run_state.log.graph(self._graph)
         self._write_status(self._shown)
-        if shared.timeline is not None:
+        if run_state.timeline is not None:
             for meter, worker in self._devices:
-                follow_devices(shared.timeline, shared.coordinator, worker, meter)
-        with noting_compiles(shared):
+                follow_devices(run_state.timeline, run_state.coordinator, worker, meter)
+        with noting_compiles(run_state):
             yield
 
     def watch(self) -> None:
@@ -72,7 +72,7 @@ class Monitor:
         due, tick = started + _FIRST_INTERVAL, min(_TICK, (self._stall or _INTERVAL) / 4)
         while True:
             asleep = time.perf_counter()
-            if not self._shared.coordinator.sleep_blocking(tick):
+            if not self._run_state.coordinator.sleep_blocking(tick):
                 return
             now = time.perf_counter()
             self._sample(now - asleep - tick)
@@ -82,43 +82,49 @@ class Monitor:
                 self._log_stages(stats)
                 self._write_status(stats)
                 with contextlib.suppress(OSError):  # The next checkpoint tries again, and reports it.
-                    self._shared.ledger.write()
+                    self._run_state.rejected.write()
             if self._stall is not None and (self._stall < 4 * _INTERVAL or now >= due - tick):
                 self._report_stalls(self._stall)
 
     def finish(self, summary: RunStats) -> None:
         """Leave the last figures and the timeline in the run's folder."""
-        shared = self._shared
+        run_state = self._run_state
         self._log_stages(self._stats())
         self._write_status(summary)
-        if shared.timeline is not None and shared.run_dir is not None and shared.log is not None:
+        if run_state.timeline is not None and run_state.run_dir is not None and run_state.log is not None:
             try:
-                shared.timeline.write(shared.run_dir / "timeline.json", self._stages, shared.redact_long)
+                run_state.timeline.write(
+                    run_state.run_dir / "timeline.json", self._stages, run_state.redact_name
+                )
             except OSError as error:
                 logger.warning("the timeline could not be written: %s", error)
 
     def _sample(self, lateness: float) -> None:
-        shared = self._shared
-        meters = list(shared.meters.values())
+        run_state = self._run_state
+        meters = list(run_state.meters.values())
         for meter, worker in self._devices:
-            if meter.node.trains and any(lane.waits_in == meter.name for lane in shared.lanes.all()):
+            if meter.node.trains and any(
+                activity.waits_in == meter.name for activity in run_state.activities.all()
+            ):
                 meter.record_waiting_sample(worker.idle)
         if (found := limit(meters)) is not None:
             meter = found[0].meter
             slow = meter.runner == "thread" and meter.busy > _PROBED_CALL * meter.calls()
-            if slow and shared.gil.due(meter.name):
-                lanes = [lane for lane in shared.lanes.all() if lane.stage == meter.name]
-                shared.gil.probe(meter.name, lanes, lateness)
-        if shared.timeline is not None:
+            if slow and run_state.gil.due(meter.name):
+                activities = [
+                    activity for activity in run_state.activities.all() if activity.stage == meter.name
+                ]
+                run_state.gil.probe(meter.name, activities, lateness)
+        if run_state.timeline is not None:
             for meter in meters:
                 items, size = meter.held()
-                shared.timeline.level(f"{meter.name} queue depth", items)
-                shared.timeline.level(f"{meter.name} bytes held", size)
-                shared.timeline.level(f"{meter.name} workers", meter.workers * meter.tuned)
+                run_state.timeline.level(f"{meter.name} queue depth", items)
+                run_state.timeline.level(f"{meter.name} bytes held", size)
+                run_state.timeline.level(f"{meter.name} workers", meter.workers * meter.tuned)
 
     def _log_stages(self, now: RunStats) -> None:
         """Rates and shares of time since the last call that logged. One step gets one value."""
-        log, step = self._shared.log, self._step()
+        log, step = self._run_state.log, self._step()
         if log is None or step <= self._logged_step:
             return
         before, self._logged, self._logged_step = self._logged, now, step
@@ -128,13 +134,15 @@ class Monitor:
                     log.scalar(f"pipeline/{name}/{figure}", value, step=step)
 
     def _write_status(self, now: RunStats) -> None:
-        shared = self._shared
+        run_state = self._run_state
         # A run that had already finished has no log, and leaves its folder as it was.
-        if shared.run_dir is None or shared.log is None:
+        if run_state.run_dir is None or run_state.log is None:
             return
         before, self._shown = self._shown, now
         try:
-            write_status(shared.run_dir, redacted(now, shared.redact), _figures(before, now), self._graph)
+            write_status(
+                run_state.run_dir, redacted(now, run_state.redact), _figures(before, now), self._graph
+            )
         except OSError as error:
             if not self._unwritable:
                 logger.warning("the run's status could not be written: %s", error)
@@ -143,17 +151,17 @@ class Monitor:
     def _report_stalls(self, stall: float) -> None:
         now = time.perf_counter()
         stuck = [
-            lane
-            for lane in self._shared.lanes.all()
-            if lane.stage and now - max(lane.since, lane.moved) >= stall
+            activity
+            for activity in self._run_state.activities.all()
+            if activity.stage and now - max(activity.since, activity.moved) >= stall
         ]
         reported = {}
-        for lane in sorted(stuck, key=lambda lane: lane.since)[:_STALLS_SHOWN]:
-            call, age = (id(lane), lane.since), now - lane.since
+        for activity in sorted(stuck, key=lambda activity: activity.since)[:_STALLS_SHOWN]:
+            call, age = (id(activity), activity.since), now - activity.since
             reported[call] = self._reported.get(call, 0.0)
             if age >= 2 * reported[call]:
                 reported[call] = age
-                logger.warning("%s", _describe(lane, age))
+                logger.warning("%s", _describe(activity, age))
         self._reported = reported
 
 
@@ -185,12 +193,12 @@ def _figures(before: RunStats, now: RunStats) -> dict[str, dict[str, float]]:
     }
 
 
-def _describe(lane: Activity, age: float) -> str:
+def _describe(activity: Activity, age: float) -> str:
     record = ""
     # The lane's owner may move on while it is being read.
     with contextlib.suppress(LookupError, AttributeError):
-        record = f" on {lane.key()}" if lane.key else ""
-    frames = re.split(r"(?m)^(?=  File )", lane.stack())
+        record = f" on {activity.key()}" if activity.key else ""
+    frames = re.split(r"(?m)^(?=  File )", activity.stack())
     ours = [i for i, frame in enumerate(frames) if PACKAGE_FOLDER in frame.partition("\n")[0]]
     stack = "".join(frames[ours[-1] + 1 :] if ours else frames) or "".join(frames[-3:])
-    return f'stage "{lane.stage}" has been stuck{record} for {age:.1f} s, in:\n{stack.rstrip()}'
+    return f'stage "{activity.stage}" has been stuck{record} for {age:.1f} s, in:\n{stack.rstrip()}'

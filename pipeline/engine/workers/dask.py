@@ -134,7 +134,7 @@ class DaskExecutor(RemoteExecutor):
 
     def send(self, recovery: Recovery) -> Iterator[PartialResult]:
         name, alone = self.stages.calls[0].name, recovery.interrupted
-        activity = self.stages.shared.lanes.current()
+        activity = self.stages.run_state.activities.current()
         activity.work(name, recovery.next_key, _no_stack)
         replies = self._job.cluster.stream(
             self._state, _read_and_run, recovery.request(), label=name, check=self.check, alone=alone

@@ -57,7 +57,7 @@ class FusedStages(WorkerLink):
     def __init__(self, group: StageGroup, position: Position, force_inline: bool = False) -> None:
         stages, contexts = group.stages, group.contexts
         self.contexts = contexts
-        self.shared = contexts[0].shared
+        self.run_state = contexts[0].run_state
         self.calls = [_call(stage, context) for stage, context in zip(stages, contexts, strict=True)]
         self.ordered = stages[0].ordered
         self.runner = stages[0].runner
@@ -110,42 +110,42 @@ class FusedStages(WorkerLink):
 
     def begin(self, call: StageCall, key: Callable[[], Key]) -> None:
         # The metrics of the steps already taken must still reach the sinks, or no checkpoint could be saved.
-        if self.cancelled or (self.shared.coordinator.cancelled and not self._after_training):
+        if self.cancelled or (self.run_state.coordinator.cancelled and not self._after_training):
             raise Stopped
-        self.shared.lanes.current().work(call.name, key)
+        self.run_state.activities.current().work(call.name, key)
 
     def gil_yielder(self) -> GilYielder:
-        return self.shared.lanes.current().courtesy
+        return self.run_state.activities.current().gil_yielder
 
     def pause(self, seconds: float) -> None:
-        if not self.shared.coordinator.sleep_blocking(seconds) or self.cancelled:
+        if not self.run_state.coordinator.sleep_blocking(seconds) or self.cancelled:
             raise Stopped
 
     def account(self, result: PartialResult) -> PartialResult:
         """Note a result's time and failures as soon as it exists, since it may never be consumed."""
         for context, seconds in zip(self.contexts, result.seconds, strict=True):
             context.meter.record_calls(seconds)
-        if self.shared.timeline is not None and not self.is_async:
+        if self.run_state.timeline is not None and not self.is_async:
             self._show(result)
         if result.failures:
             failures = []
             for failure in result.failures:
                 error = self.contexts[failure.stage].blame(failure.error, failure.key)
                 if not self.calls[failure.stage].tolerant and isinstance(error, StageError):
-                    self.shared.fail(error)
+                    self.run_state.fail(error)
                 failures.append(failure._replace(error=error))
             result.failures = failures
         return result
 
     def _show(self, result: PartialResult) -> None:
         """Add the stages' times to the timeline. Only their lengths are known, so the last ends now."""
-        assert self.shared.timeline is not None
-        activity = self.shared.lanes.current()
+        assert self.run_state.timeline is not None
+        activity = self.run_state.activities.current()
         end = time.perf_counter()
         for call, seconds in zip(self.calls[::-1], result.seconds[::-1], strict=True):
             start = max(end - seconds, activity.shown_until)
             if start < end:
-                self.shared.timeline.span(activity.track, call.name, "calls", start, end)
+                self.run_state.timeline.span(activity.track, call.name, "calls", start, end)
             end = start
         activity.shown_until = time.perf_counter()
 

@@ -101,7 +101,7 @@ class ThreadExecutor(Executor):
                 self._threads += 1
             number = next(self._numbers)
             name = f"pipectl {self.stages.calls[-1].name} worker {number}"
-            self.stages.shared.coordinator.start(ThreadRunner(self._serve, number, name=name))
+            self.stages.run_state.coordinator.start(ThreadRunner(self._serve, number, name=name))
         return work.results
 
     def close(self) -> None:
@@ -115,7 +115,7 @@ class ThreadExecutor(Executor):
         return spare
 
     def _serve(self, number: int) -> None:
-        activity = self.stages.shared.lanes.current()
+        activity = self.stages.run_state.activities.current()
         warm = False
         with contextlib.suppress(Stopped, QueueClosed):
             for work in self._waiting:

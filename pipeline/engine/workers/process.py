@@ -54,7 +54,7 @@ class ProcessExecutor(RemoteExecutor):
     def send(self, recovery: Recovery) -> Iterator[PartialResult]:
         idle = self._pool.take()
         with self._using(idle or self._start()) as worker:
-            activity = self.stages.shared.lanes.current()
+            activity = self.stages.run_state.activities.current()
             activity.track = Track(worker.pid, self.stages.calls[-1].name, f"worker process {worker.pid}")
             watch = functools.partial(self._watch, worker, recovery)
             try:
@@ -112,7 +112,7 @@ class ProcessExecutor(RemoteExecutor):
 
     def _watch(self, worker: ProcessWorker, recovery: Recovery) -> None:
         """Tell the stall watchdog what the worker is doing, and raise if a call is past its timeout."""
-        activity, calls = self.stages.shared.lanes.current(), self.stages.calls
+        activity, calls = self.stages.run_state.activities.current(), self.stages.calls
         call = _current_call(worker)
         stack = functools.partial(_format_stack, worker)
         if call is None:

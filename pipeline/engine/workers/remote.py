@@ -78,10 +78,10 @@ class RemoteExecutor(ThreadExecutor):
                 self.on_worker_lost(recovery, interruption)
             except NotSendable as error:
                 self.on_not_sendable(recovery, error)
-            self.stages.shared.lanes.current().work(None)
+            self.stages.run_state.activities.current().work(None)
 
     def check(self) -> None:
-        if self.stages.cancelled or self.stages.shared.coordinator.cancelled:
+        if self.stages.cancelled or self.stages.run_state.coordinator.cancelled:
             raise Stopped
 
     def on_worker_lost(self, recovery: Recovery, interruption: WorkInterrupted) -> None:

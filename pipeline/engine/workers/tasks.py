@@ -107,7 +107,7 @@ class TaskExecutor(Executor):
             runner.cancel()
 
     def _start(self, role: str, function: Callable[[TaskRunner], Awaitable[None]]) -> None:
-        coordinator = self.stages.shared.coordinator
+        coordinator = self.stages.run_state.coordinator
 
         async def run() -> None:
             try:
@@ -142,8 +142,8 @@ class TaskExecutor(Executor):
                     break
 
     async def _serve(self, runner: TaskRunner) -> None:
-        stages, call, timeline = self.stages, self._call, self.stages.shared.timeline
-        activity = stages.shared.lanes.add(runner.stack, runner.name, f"{call.name} tasks")
+        stages, call, timeline = self.stages, self._call, self.stages.run_state.timeline
+        activity = stages.run_state.activities.add(runner.stack, runner.name, f"{call.name} tasks")
         job: Any = None
         rows: Any = None
         i = 0
@@ -293,7 +293,7 @@ class TaskExecutor(Executor):
                         raise
                     (await batch_call.explain(error)).unwrap()
         except BaseException as error:
-            if self._closed or self.stages.shared.coordinator.cancelled:
+            if self._closed or self.stages.run_state.coordinator.cancelled:
                 return
             await self._hand_on_children(job, [], sent, 0, error)
             if isinstance(error, BadRows) and error.kept is not None:
