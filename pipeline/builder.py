@@ -108,8 +108,8 @@ def new_run(
 class Pipeline(Definition):
     """A source of items and the stages that they pass through.
 
-    A pipeline is immutable: each method that adds a stage returns a new one. Nothing is read until you call
-    `open`, `run` or `run_sync`.
+    A pipeline is immutable: each stage, such as `map` or `batch`, is a method that returns a new one.
+    Nothing is read until you call `open`, `run` or `run_sync`.
 
     Args:
         source: One of `pipeline.sources`, a sequence, an array, a dict of arrays, a generator function or a

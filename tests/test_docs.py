@@ -16,6 +16,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.gl
 PROGRAMS = {
     f"{page.stem}-{number}": code
     for page in PAGES
+    # The generated pages' examples come from docstrings, and need not be whole programs.
+    if "Generated from the code" not in page.read_text()
     for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()), 1)
     if code.startswith(("import ", "from "))
 }

@@ -36,7 +36,7 @@ UNPROMISED = {
     "IndexedReader": {"upcoming"},
     "Stage": {"absorb", "bound", "prepare"},
 }
-MADE_BY_PIPECTL = {"Run", "Server"}
+MADE_BY_PIPECTL = {"Run", "Server", "Trace"}
 
 
 def table(head, rows):
@@ -45,10 +45,11 @@ def table(head, rows):
 
 
 def own_doc(thing):
-    """Its own docstring, not one that it inherits or that `dataclasses` made up."""
+    """Its docstring. A class's must be its own, and not one that `dataclasses` made up."""
+    if not isinstance(thing, type):
+        return Docstring.parse(inspect.getdoc(thing))
     text = thing.__doc__ or ""
-    made_up = isinstance(thing, type) and text.startswith(f"{thing.__name__}(")
-    return Docstring.parse("" if made_up else text)
+    return Docstring.parse("" if text.startswith(f"{thing.__name__}(") else text)
 
 
 def one_line(text):
@@ -73,7 +74,10 @@ def options(declaration):
     """A declaration's prose, a table of its options, and its example."""
     doc = own_doc(declaration)
     rows = []
-    for name, (annotation, default, positional) in declaration.options().items():
+    declared = declaration.options()
+    positional_names = [name for name, option in declared.items() if option.positional]
+    for name in dict.fromkeys([*positional_names, *doc.arguments, *declared]):
+        annotation, default, positional = declared[name]
         marked = roles(annotation)
         title = f"`{name}`" + " (first)" * (positional and not rows)
         takes = "a source" if Role.SOURCE in marked else expectation(annotation)

@@ -92,6 +92,8 @@ class Histogram:
         counts: How many values lie between `edges[i]` and `edges[i + 1]`.
 
     Example:
+        from pipeline.events import read_events
+
         for event in read_events("logs/", kinds="histogram"):
             print(event.value.edges, event.value.counts)
     """
@@ -115,6 +117,8 @@ class Event:
         run: The folder of its file, relative to the one being read.
 
     Example:
+        from pipeline.events import read_events
+
         losses = {event.step: event.value for event in read_events("logs/", tags="train/loss")}
     """
 
