@@ -36,7 +36,8 @@ class ItemStage(Stage):
             always runs in tasks on the caller's event loop.
         ordered: Whether the items keep their order. With `False`, each comes out as soon as it is finished.
         retries: How many more times a call that raises is tried, after a growing pause.
-        max_errors: How many records that fail are set aside before the next one ends the run.
+        max_errors: How many records that fail are set aside before the next one ends the run, or
+            "unlimited".
         timeout: The time limit of each attempt. It needs an async function or `runner="process"`.
 
     Example:

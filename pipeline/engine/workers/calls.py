@@ -183,7 +183,7 @@ class StageLoop:
                     return
                 self.link.pause(attempts.delay)
         except Exception as error:
-            raise _Raised(error) from None
+            raise Raised(error) from None
 
     def _apply(self, source: PartialResult) -> Iterator[tuple[PartialResult, BaseException | None, float]]:
         """The loop of a `map` or `filter`."""
@@ -303,7 +303,7 @@ class StageLoop:
             except Stopped:
                 raise
             except BaseException as raised:
-                error = raised.error if isinstance(raised, _Raised) else raised
+                error = raised.error if isinstance(raised, Raised) else raised
             step = Lineage(np.array(parents, np.int64), np.array(numbers, np.int64), at, child, self.before)
             outputs = PartialResult(items, step.keys(keys), (*source.lineage, step))
             yield outputs, error, perf_counter() - started
@@ -318,7 +318,7 @@ class StageLoop:
         def on_part(part: Any) -> list[Any]:
             try:
                 return [copy_item(child) for child in self.retried_children(part, keys, i, 0)]
-            except _Raised as raised:
+            except Raised as raised:
                 error = raised.error
             raise error
 
@@ -329,17 +329,17 @@ class StageLoop:
             else:
                 try:
                     yield from self.retried_children(batch, keys, i, done)
-                except _Raised as raised:
+                except Raised as raised:
                     run_plainly(batch_call.explain(raised.error))
         except Exception as error:
-            raise _Raised(error) from None
+            raise Raised(error) from None
 
 
-class _Raised(Exception):
+class Raised(Exception):
     """Carries a user's exception out of a generator, which would turn `StopIteration` into another error."""
 
     def __init__(self, error: Exception) -> None:
-        self.error = error
+        self.error: Exception = error.error if isinstance(error, Raised) else error
 
 
 def children_of(result: Any) -> Iterable[Any]:

@@ -29,6 +29,8 @@ WINDOW_BYTES = 64 << 20
 
 _WORK_ITEMS = 2048
 _WORK_BYTES = 4 << 20
+"""The most items and bytes in a work item."""
+
 _JOINED_BYTES = 1 << 20
 
 
@@ -47,9 +49,13 @@ class Dispatcher:
         """The work items to collect, in the order of the output."""
         self._room = threading.Condition()
         self._open: set[WorkItem] = set()
-        self._items = self._uncollected = 0
+        self._items = 0
+        """The items of the open work items."""
+        self._uncollected = 0
+        """The bytes of the results that wait to be collected."""
         self._work_size = 1
         self._seconds: float | None = None
+        """The time that an item takes, once that is known."""
         self._item_bytes = self._input_bytes = 0.0
         self._tuning = threading.Lock()
 
@@ -69,11 +75,9 @@ class Dispatcher:
 
     def _position_before(self, work: WorkItem) -> Upstream:
         """Call it once for each work item, when its output comes next."""
-        return (
-            self._unordered.hand_on(work.start)
-            if self._unordered
-            else self._stages.in_order(work.chunk.marks)
-        )
+        if self._unordered is None:
+            return self._stages.in_order(work.chunk.marks)
+        return self._unordered.hand_on(work.start)
 
     def _ending(self) -> list[Chunk]:
         """For an unordered stage, an empty chunk that moves the position past the end of the input."""
@@ -200,6 +204,7 @@ class Dispatcher:
         return chunk
 
     def _work_items(self, upstream: Iterator[Chunk], state: Any) -> Iterator[WorkItem]:
+        """The input in slices of the current size, after any inputs that an unordered stage still owes."""
         stages, order = self._stages, self._unordered
         start = 0
         if order and state:
@@ -223,6 +228,7 @@ class Dispatcher:
             start += total
 
     def _window(self) -> int:
+        """How many items may be under way or waiting."""
         busy = self._executor.capacity(self._work_size)
         if self._seconds is None:
             return busy
@@ -263,6 +269,7 @@ class Dispatcher:
         return call.action == "flat_map" or (bool(result.failures) and not call.tolerant)
 
     def _measure(self, seconds: float, size: int, items: int) -> None:
+        """Choose the size of the next work items, given that `items` took `seconds` and gave `size` bytes."""
         first = self._seconds is None
         # A rise counts at once and a fall slowly, since a work item that is too large leaves workers idle.
         self._seconds = max(seconds / items, 0.7 * (self._seconds or 0))

@@ -89,6 +89,8 @@ class Executor(Protocol):
 
         Workers that wait for room in their work item's queue need not pause.
         """
+        return
 
     def close(self) -> None:
         """End the workers, without waiting for them. Any thread may call it."""
+        return

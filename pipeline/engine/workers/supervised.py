@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -17,7 +17,15 @@ import numpy as np
 
 from pipeline.data.columns import Data
 from pipeline.data.keys import Keys, as_array
-from pipeline.engine.workers.calls import Attempts, StageLoop, WorkerLink, children_of, invoke, timed_out
+from pipeline.engine.workers.calls import (
+    Attempts,
+    Raised,
+    StageLoop,
+    WorkerLink,
+    children_of,
+    invoke,
+    timed_out,
+)
 from pipeline.engine.workers.results import Lineage, PartialResult, StageCall
 from runners.process.pickling import NotSendable, round_trip
 from runners.process.remote_errors import portable_error
@@ -175,7 +183,7 @@ class _SupervisedLoop(StageLoop):
         return now + allowed
 
     def new_attempts(self, items: list[Any], at: int, i: int) -> Attempts:
-        first = self._limits.get(self._paths[i], _UNLIMITED).first_attempt
+        first = self._limits.get(self._paths[i], _UNLIMITED).first_attempt if self._limits else 0
         return Attempts(self.call.retries, items, at, first)
 
     def attempt(self, item: Any, keys: Keys, i: int, number: int) -> Any:
@@ -188,24 +196,22 @@ class _SupervisedLoop(StageLoop):
         finally:
             self._board[0] = False
 
-    def attempt_children(self, item: Any, keys: Keys, i: int, number: int, done: int) -> Iterable[Any]:
-        if done >= self._limits.get(self._paths[i], _UNLIMITED).max_children:
+    def attempt_children(self, item: Any, keys: Keys, i: int, number: int, done: int) -> Iterator[Any]:
+        if self._limits and done >= self._limits.get(self._paths[i], _UNLIMITED).max_children:
             raise _GivenUp
-        deadline = self._post(i, number, 0, self._timeout)
-        try:
-            children = iter(children_of(invoke(self.call, item, keys, i)))
-            return self._posting(children, i, number, deadline - monotonic())
-        finally:
-            self._board[0] = False
-
-    def _posting(self, children: Iterator[Any], i: int, attempt: int, allowed: float) -> Iterator[Any]:
-        for number in itertools.count():
+        children = None
+        allowed = self._timeout
+        for count in itertools.count():
             # Only the function's own time counts, not the wait for room for its children.
-            deadline = self._post(i, attempt, number, allowed)
+            deadline = self._post(i, number, count, allowed)
             try:
+                if children is None:
+                    children = iter(children_of(invoke(self.call, item, keys, i)))
                 child = next(children, _END)
                 if (allowed := deadline - monotonic()) < 0:
                     raise timed_out(self.call)
+            except StopIteration as error:
+                raise Raised(error) from None
             finally:
                 self._board[0] = False
             if child is _END:
@@ -219,7 +225,7 @@ class _SupervisedLoop(StageLoop):
         return result
 
     def retried_children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
-        children = super().retried_children(item, keys, i, done)
+        children = StageLoop.retried_children(self, item, keys, i, done)
         return map(_picklable, children) if self._check_picklable else children
 
 

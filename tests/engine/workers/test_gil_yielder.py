@@ -14,11 +14,11 @@ def rests(monkeypatch):
 
 
 def test_a_worker_rests_only_when_the_loop_has_run_since_its_last_rest_began(rests):
-    courtesy = GilYielder(iter([1, 1, 1, 2, 3, 3]).__next__)
+    yielder = GilYielder(iter([1, 1, 1, 2, 3, 3]).__next__)
     counts = []
     for _ in range(6):
-        courtesy.offer(now := time.perf_counter())
-        assert courtesy.due > now
+        yielder.offer(now := time.perf_counter())
+        assert yielder.due > now
         counts.append(len(rests))
     assert counts == [1, 1, 1, 2, 3, 3]
 
