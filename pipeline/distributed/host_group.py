@@ -87,15 +87,10 @@ class Channel:
         raise HostError(value) if value else Stopped
 
     def hang_up(self) -> None:
-        """Wake any thread that is reading, which closing would not."""
+        """Wake any thread that is reading, which closing the sockets would not."""
         for link in self.links.values():
             with contextlib.suppress(OSError):
                 link.shutdown(_SHUT_RDWR)
-
-    def close(self) -> None:
-        self.hang_up()
-        for link in self.links.values():
-            link.close()
 
     def _end(self, reason: str | None) -> None:
         if self.links and not self._left:
@@ -135,13 +130,6 @@ class HostGroup:
     def all_gather(self, value: Any = None) -> list[Any]:
         """See `Channel.all_gather`."""
         return self._engine.all_gather(value)
-
-    def wait_for_host_0(self) -> None:
-        """Return once host 0 has called it too. Host 0 waits for nobody."""
-        if not self.index:
-            self._engine.send()
-        elif not self._engine.failed:
-            self._engine.receive(0)
 
     def note_fault(self, error: HostError) -> None:
         self.fault = self.fault or error
@@ -201,13 +189,13 @@ class HostGroup:
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the group. The hosts that still wait for this one get `error`."""
-        channels = (self._steps, self._engine, self._signals)
-        for channel in channels:
-            channel.leave(error)
-        self._signals.hang_up()
-        self._watcher.close()
-        for channel in channels:
-            channel.close()
+        with contextlib.ExitStack() as sockets:
+            for channel in (self._steps, self._engine, self._signals):
+                channel.leave(error)
+                channel.hang_up()
+                for link in channel.links.values():
+                    sockets.enter_context(link)
+            self._watcher.close()
 
 
 def read_exactly(link: socket, size: int) -> bytes:

@@ -38,19 +38,15 @@ class Checkpointer(CheckpointSchedule):
     Periodic rounds run in a thread. A stop does not interrupt one: `save_last` waits for it.
     """
 
-    def __init__(
-        self, folder: RunFolder, plan: Plan, identity: Identity, progress: Callable[[Position], int]
-    ) -> None:
+    def __init__(self, folder: RunFolder, plan: Plan, identity: Identity) -> None:
         self._folder = folder
         self._plan = plan
         self._run_state = plan.run_state
         self._hosts = plan.run_state.hosts
         self._identity = identity
-        self._progress = progress
         self._options = plan.definition.checkpointing or Checkpointing()
         self._in_lockstep = self._hosts.lockstep_stage is not None
-        self.finished = False
-        """Whether an earlier run has done all the work."""
+        self._is_timed = not isinstance(self._options.every, int)
         self._start: Position = {}
         self._last_time = time.monotonic()
         self._last_count = 0
@@ -61,11 +57,14 @@ class Checkpointer(CheckpointSchedule):
         self._saves: Queue[tuple[_Record, StateSnapshot | None, Future[None]]] = Queue()
         self._saving: Future[None] | None = None
 
-    def restore(self) -> _Record | None:
-        """This host's record in the newest checkpoint, with the model put back as it was then."""
+    def restore(self) -> tuple[_Record | None, bool]:
+        """Put the model back as it was at the newest checkpoint.
+
+        Returns this host's record there, and whether it leaves no work to do.
+        """
         checkpoint = self._newest()
         if checkpoint is None:
-            return None
+            return None, False
         record, training, path = checkpoint.record, self._plan.training, self._folder.path
         advice = "Undo the change, or use another run folder"
         if training is not None and checkpoint.has_weights:
@@ -73,13 +72,12 @@ class Checkpointer(CheckpointSchedule):
         # A failure need not save a checkpoint, so only the summary tells of it.
         failed_stage = (self._folder.read_summary() or {}).get("failed_stage")
         grew = self._identity.check(record, f"the checkpoint in {path}", failed_stage, f"{advice}.")
-        # A live source has new items, however its last reading ended.
-        self.finished = record["finished"] and not grew and not self._plan.live
         self._run_state.metrics.update(record["metrics"])
-        self._last_count = self._progress(record["position"])
+        self._last_count = self._plan.progress(record["position"])
         if training is not None:
             training.restore(*checkpoint.weights)
-        return record
+        # A live source has new items, however its last reading ended.
+        return record, record["finished"] and not grew and not self._plan.live
 
     def _newest(self) -> Checkpoint | None:
         hosts = self._hosts
@@ -99,14 +97,10 @@ class Checkpointer(CheckpointSchedule):
             record = {**record, **self._saved_record}
         return self._folder.checkpoint_named(name, record)
 
-    def agree_to_start(self, start: Position) -> None:
-        """Wait until every host has been set up. The run has `finished` only if it has on all of them."""
-        self._start = start
-        self.finished = all(self._hosts.all_gather(self.finished))
-
     @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
-        """Periodic checkpoints are saved within the block. Leaving it waits for those under way."""
+    def saving(self, start: Position) -> Iterator[None]:
+        """Within the block, save the run that goes on from `start`. Leaving waits for saves under way."""
+        self._start = start
         for part in self._plan.parts:
             if isinstance(part, Stepping):
                 part.follow(self)
@@ -127,12 +121,12 @@ class Checkpointer(CheckpointSchedule):
             self._snapshot = snapshot
         else:
             # `to_device` counts its steps from where this run began.
-            self._requested_steps.append(self._progress(self._start) + step)
+            self._requested_steps.append(self._plan.progress(self._start) + step)
 
     def save_if_due(self, count: int, place: Callable[[], Position]) -> None:
         """Save if it is time to, now that `count` items are consumed and the position is `place()`."""
         if self._plan.training is not None:
-            if (snapshot := self._snapshot) and self._progress(position := place()) == snapshot.step:
+            if (snapshot := self._snapshot) and self._plan.progress(position := place()) == snapshot.step:
                 self._snapshot = None
                 self._save_periodic(position, snapshot)
         elif self._in_lockstep and self._is_timed:
@@ -146,10 +140,6 @@ class Checkpointer(CheckpointSchedule):
     def busy(self) -> bool:
         """Whether a new save is to be put off. Hosts in step must all save at the step agreed."""
         return not self._in_lockstep and self._saving is not None and not self._saving.done()
-
-    @property
-    def _is_timed(self) -> bool:
-        return not isinstance(self._options.every, int)
 
     def _period_has_passed(self, count: int) -> bool:
         every = self._options.every
@@ -170,8 +160,8 @@ class Checkpointer(CheckpointSchedule):
         if not may_queue or (self._saving is not None and self._saving.done()):
             self._wait_for_save()
         record = self._record(position, output and output.prepare(False), finished=False)
-        self._saving = Future()
-        self._saves.put_nowait((record, snapshot, self._saving), force=True)
+        self._saves.put_nowait((record, snapshot, done := Future[None]()), force=True)
+        self._saving = done  # Not before it is queued, or a Ctrl-C could leave a wait that never ends.
         if output is not None:
             self._wait_for_save()
 
@@ -227,12 +217,12 @@ class Checkpointer(CheckpointSchedule):
         snapshot = None
         if training is not None:
             snapshot = training.final_snapshot()
-            if snapshot is None or snapshot.step != self._progress(position):
-                if status == "stopped" and training.step > self._progress(start):
+            if snapshot is None or snapshot.step != self._plan.progress(position):
+                if status == "stopped" and training.step > self._plan.progress(start):
                     logger.warning("the run stopped in the middle of a step, so the last checkpoint stands")
                 return
         # A run that failed before doing anything must not bind its folder to the mistake.
-        advanced = self._progress(position) != self._progress(start)
+        advanced = self._plan.progress(position) != self._plan.progress(start)
         source = self._plan.contexts[0].name
         has_read = training is None and count_in(position, source) != count_in(start, source)
         if ended or advanced or has_read:
@@ -314,7 +304,7 @@ class Checkpointer(CheckpointSchedule):
             except CheckpointError as raised:
                 error = raised
             else:
-                count = self._progress(record["position"])
+                count = self._plan.progress(record["position"])
                 if (log := self._run_state.log) is not None:
                     log.mark("checkpoint", step=count)
                 logger.debug("saved a checkpoint at %d", count)

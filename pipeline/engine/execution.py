@@ -9,14 +9,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Generator
-from pathlib import Path
 from typing import Any
 
 from pipeline.checkpoint.identity import Identity, failed_stage
 from pipeline.checkpoint.record import pack, unpack
 from pipeline.checkpoint.store import RunFolder
 from pipeline.data.chunk import Chunk, Position, Stopped
-from pipeline.data.position import COUNTS, count_in, losses_in, totals, with_counts, without_losses
+from pipeline.data.position import COUNTS, losses_in, totals, with_counts, without_losses
 from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Definition
 from pipeline.engine.checkpointer import Checkpointer
@@ -27,7 +26,7 @@ from pipeline.engine.stats.monitor import Monitor
 from pipeline.engine.stats.verdict import judge
 from pipeline.errors import CheckpointError, HostError, StageError, describe_exception
 from pipeline.events import EventLog, EventLogError
-from runners import Coordinator, ThreadRunner
+from runners import ThreadRunner
 from runners.sizes import expect_large_blocks
 
 _LONGEST_VALUE = 200
@@ -46,17 +45,11 @@ class Execution:
     plan: Plan
     monitor: Monitor
 
-    def __init__(
-        self,
-        definition: Definition,
-        coordinator: Coordinator,
-        run_dir: Path | None,
-        timeline: bool,
-        accept_changes: bool,
-    ) -> None:
+    def __init__(self, definition: Definition, run_state: RunState, iterated: bool) -> None:
+        """A run is `iterated` if it has a consumer, rather than being run for its sinks or its model."""
         self.definition = definition
-        self.run_state = RunState(coordinator, run_dir, definition, timeline)
-        self.run_state.accept_changes = accept_changes
+        self.run_state = run_state
+        self._iterated = iterated
         self.checkpoints: Checkpointer | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
@@ -64,11 +57,12 @@ class Execution:
         """Whether `prepare` has succeeded."""
         self.ended = False
         """Whether the last stage has given all its output."""
+        self.already_finished = False
+        """Whether an earlier run in the folder has done all the work."""
         self._drained = False
         self._concluded = False
-        self._iterated = True
         self.summary: RunStats | None = None
-        self._folder = None if run_dir is None else RunFolder(run_dir)
+        self._folder = None if run_state.run_dir is None else RunFolder(run_state.run_dir)
         self._next_counting = 0.0
         self._cleanup = contextlib.ExitStack()
         self._started = time.perf_counter()
@@ -77,10 +71,6 @@ class Execution:
     def has_effects(self) -> bool:
         """Whether the pipeline trains or writes, so that checkpoints follow it and not its consumer."""
         return self.plan.training is not None or self.plan.output is not None
-
-    @property
-    def already_finished(self) -> bool:
-        return self.checkpoints is not None and self.checkpoints.finished
 
     def prepare(self, position: bytes | None, stall: float | None) -> None:
         """Open everything, and restore the folder's newest checkpoint, or else `position`."""
@@ -108,10 +98,10 @@ class Execution:
             training.start_at(self.start)
         elif self.definition.tracing is not None and self._folder is not None:
             plan.contexts[-1].warn("trace looks into a train stage, and this pipeline has none")
-        if self.checkpoints is None:
-            run_state.hosts.all_gather()  # No host starts before all have been set up.
-        else:
-            self._start_saving(self.checkpoints, resumed=record is not None)
+        # No host starts before all have been set up, and the run has finished only if it has on all of them.
+        self.already_finished = all(run_state.hosts.all_gather(self.already_finished))
+        if self._folder is not None:
+            self._start_saving(self._folder, resumed=record is not None)
         self._total = plan.length(at_most=True)
         self._started = time.perf_counter()
         self.ready = True
@@ -139,7 +129,7 @@ class Execution:
         run_state, plan = self.run_state, self.plan
         source = plan.contexts[0]
         self._identity = Identity(
-            plan.identity(), run_state.redact, source.name, self.progress, run_state.accept_changes
+            plan.identity(), run_state.redact, source.name, plan.progress, run_state.accept_changes
         )
         self._cleanup.callback(self._identity.close)
         source.check()
@@ -147,14 +137,14 @@ class Execution:
             run_state.rejected.never_repeats()
         record = None
         if self._folder is not None:
-            own_folder = self._lock(self._folder)
-            self.checkpoints = Checkpointer(self._folder, plan, self._identity, self.progress)
-            record = self.checkpoints.restore()
+            self._lock(self._folder)
+            self.checkpoints = Checkpointer(self._folder, plan, self._identity)
+            record, self.already_finished = self.checkpoints.restore()
             # What was listed after the checkpoint will be read again, unless nothing can or will be.
             listed = {} if record is None else record.get("listed")
             if record is not None and (plan.live or self.already_finished):
                 listed = None
-            run_state.rejected.use_folder(own_folder.path, listed)
+            run_state.rejected.use_folder(self._folder.of_host(run_state.hosts.index).path, listed)
         if record is None and position is not None:
             record = unpack(position, "the position")
             advice = "Open it with the pipeline that saved it."
@@ -166,8 +156,8 @@ class Execution:
             run_state.rejected.restore(record)
         return record
 
-    def _lock(self, folder: RunFolder) -> RunFolder:
-        """Host 0 takes the folder, and the others check that they see its lock. Returns this host's own."""
+    def _lock(self, folder: RunFolder) -> None:
+        """Host 0 takes the folder, and the others check that they see its lock."""
         hosts = self.run_state.hosts
         if hosts.index == 0:
             self._cleanup.enter_context(folder.locked())
@@ -177,14 +167,12 @@ class Execution:
                 f"{folder.path} on host {hosts.index} is not host 0's run folder; the hosts need one that "
                 "they share"
             )
-        own = folder.of_host(hosts.index)
-        own.path.mkdir(parents=True, exist_ok=True)
-        return own
+        folder.of_host(hosts.index).path.mkdir(parents=True, exist_ok=True)
 
-    def _start_saving(self, checkpoints: Checkpointer, resumed: bool) -> None:
-        assert self._folder is not None
-        folder, done = self._folder, self.progress(self.start)
-        checkpoints.agree_to_start(self.start)
+    def _start_saving(self, folder: RunFolder, resumed: bool) -> None:
+        """Open the event log, and begin the periodic checkpoints."""
+        assert self.checkpoints is not None
+        done = self.plan.progress(self.start)
         if self.already_finished:
             logger.info("the run in %s has already finished; there is nothing to do", folder.path)
             return
@@ -196,36 +184,28 @@ class Execution:
         folder.remove_summary()
         self.run_state.log = EventLog(events, start_step=done + 1 if resumed else 0)
         self._cleanup.callback(self._close_log, self.run_state.log)
-        self._cleanup.enter_context(checkpoints.saving())
-
-    def progress(self, position: Position) -> int:
-        """The steps taken at `position`, or for a pipeline that does not train, the items put out."""
-        training = self.plan.training
-        return count_in(position, training.context.name if training else self.plan.contexts[-1].name)
+        self._cleanup.enter_context(self.checkpoints.saving(self.start))
 
     def _step(self) -> int:
         return self.plan.training.step if self.plan.training else self.plan.contexts[-1].meter.items
 
-    def chunks(self, wanted: bool) -> Generator[Chunk]:
-        """The pipeline's output as rows, or if it is not `wanted`, nothing until it has all been made."""
-        self._iterated = wanted
-        return self._chunks(wanted)
-
-    def _chunks(self, wanted: bool) -> Generator[Chunk]:
+    def chunks(self) -> Generator[Chunk]:
+        """The pipeline's output as rows. If the run is not iterated, it does all the work and yields none."""
         if self.already_finished:
             self.ended = True
             return
-        saves = self.checkpoints if self.has_effects or not wanted else None
+        # Otherwise an item counts as done only once the consumer has asked for the next.
+        done_when_made = self.has_effects or not self._iterated
         last = self.plan.contexts[-1].meter
         with contextlib.closing(self.plan.stream(self.start)) as stream, contextlib.suppress(Stopped):
             for chunk in stream:
                 self.reached = chunk.place(len(chunk))
-                if self.has_effects or not wanted:
+                if done_when_made:
                     self.consumed_soon(self.reached)
-                if saves is not None:
-                    saves.save_if_due(last.items, self.reached)
+                    if self.checkpoints is not None:
+                        self.checkpoints.save_if_due(last.items, self.reached)
                 # After a cancel, training still hands on its last steps, and sinks must get them.
-                if wanted and not self.run_state.coordinator.cancelled:
+                if self._iterated and not self.run_state.coordinator.cancelled:
                     yield Chunk(chunk.rows(), chunk.keys, chunk.marks)
             self.ended = True
         self._drained = not self.run_state.coordinator.cancelled
@@ -319,6 +299,8 @@ class Execution:
                 self.summary = self._combined_over_hosts(self.summary)
                 self._write_summary(self.summary)
                 self.monitor.finish(self.summary)
+                with contextlib.suppress(HostError):  # The watcher tells of a host that is gone.
+                    hosts.all_gather()  # No host's run returns before the summary is there to read.
 
     def _last_position(self, consumed: Position) -> Position:
         """A model may have trained on more than its consumer has seen, and the position must go with it."""
@@ -360,7 +342,7 @@ class Execution:
 
     def _commit(self, position: Position, status: Status, ended: bool) -> None:
         output = self.plan.output
-        if self.checkpoints is not None and not self.checkpoints.finished:
+        if self.checkpoints is not None and not self.already_finished:
             self.checkpoints.save_last(position, status, ended)
         elif output is not None and output.sound:
             self._publish(output, status, ended)
@@ -399,10 +381,8 @@ class Execution:
         return dataclasses.replace(summary, **changes)
 
     def _write_summary(self, summary: RunStats) -> None:
-        folder, hosts = self._folder, self.run_state.hosts
-        # No host's run returns before the summary is there to read.
-        self._cleanup.callback(hosts.wait_for_host_0)
-        if folder is None or hosts.index or (self.already_finished and folder.read_summary()):
+        folder = self._folder
+        if folder is None or self.run_state.hosts.index or (self.already_finished and folder.read_summary()):
             return
         try:
             folder.write_summary(redacted(summary, self.run_state.redact).as_dict())

@@ -148,6 +148,10 @@ class Plan:
         state = state and self.reader.restart(state)
         return {**kept, name: [epoch, state]} if state else kept
 
+    def progress(self, position: Position) -> int:
+        """The steps taken at `position`, or for a pipeline that does not train, the items put out."""
+        return count_in(position, (self.training.context if self.training else self.contexts[-1]).name)
+
     def restore_counts(self, position: Position) -> None:
         for context in self.contexts:
             context.meter.resume_from(count_in(position, context.name))

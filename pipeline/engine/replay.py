@@ -58,9 +58,7 @@ def _train_to_fault(plan: Plan, folder: RunFolder) -> None:
     if checkpoint is not None:
         # Nothing of a replay is kept, so it may try edited code.
         facts, source = plan.identity(), plan.contexts[0].name
-        identity = Identity(
-            facts, plan.run_state.redact, source, lambda _: training.step, accept_changes=True
-        )
+        identity = Identity(facts, plan.run_state.redact, source, plan.progress, accept_changes=True)
         identity.check(checkpoint.record, f"the checkpoint in {folder.path}", None, "Undo the change.")
         plan.run_state.rejected.restore(checkpoint.record)
         training.restore(*checkpoint.weights)

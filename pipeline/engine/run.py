@@ -24,6 +24,7 @@ from pipeline.data.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import seconds
 from pipeline.engine.execution import Execution
+from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import RunStats
 from pipeline.errors import PipelineError, StageError
 from pipeline.events import EventLog
@@ -67,8 +68,10 @@ class Run:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
         self._coordinator = Coordinator(grace=_seconds("grace", grace))
         folder = None if run_dir is None else local_path(run_dir, "a run folder")
-        self._execution = Execution(definition, self._coordinator, folder, timeline, accept_changes)
-        self._consumer = self._execution.run_state.consumer
+        run_state = RunState(self._coordinator, folder, definition, timeline)
+        run_state.accept_changes = accept_changes
+        self._execution = Execution(definition, run_state, iterated)
+        self._consumer = run_state.consumer
         self._position = position
         self._stall = _seconds("stall", stall) if stall else None
         self._iterated = iterated
@@ -130,12 +133,12 @@ class Run:
         execution = self._execution
         execution.prepare(self._position, self._stall)
         plan = execution.plan
-        self._handed_out = execution.progress(execution.start)
+        self._handed_out = plan.progress(execution.start)
         if self._iterated and plan.training is not None and plan.parts[-1] is plan.training:
             self._demand = Queue()
             self._coordinator.attach(self._demand)
             plan.training.step_on_demand(wait_for_demand)
-        return execution.chunks(self._iterated)
+        return execution.chunks()
 
     async def __aexit__(
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
