@@ -267,15 +267,13 @@ class Coordinator:
         Args:
             callback: What to call once `stop_requested` holds: from any thread, and perhaps more than once.
         """
-        with self._lock:
-            self._stop_callbacks.append(callback)
+        self._stop_callbacks.append(callback)
         try:
             if self._stop_requested:
                 callback()
             yield
         finally:
-            with self._lock:
-                self._stop_callbacks.remove(callback)
+            self._stop_callbacks.remove(callback)
 
     def cancel(self) -> None:
         """Cancel every runner, discard what the queues hold, and wake every blocked `put` and `get`."""

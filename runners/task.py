@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import traceback
 import types
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator
@@ -41,10 +42,7 @@ class TaskRunner(Runner):
         self, function: Callable[..., Coroutine[Any, Any, object]], *args: Any, name: str | None = None
     ) -> None:
         super().__init__(name or getattr(function, "__name__", "task"))
-        self._work: tuple[Callable[..., Coroutine[Any, Any, object]], tuple[Any, ...]] | None = (
-            function,
-            args,
-        )
+        self._work: Callable[[], Any] | None = functools.partial(function, *args)
         self._coroutine: Any = None
         self._generator: Any = None
         self._scope: anyio.CancelScope | None = None
@@ -70,13 +68,13 @@ class TaskRunner(Runner):
 
     async def _main(self, coordinator: Coordinator) -> None:
         assert self._work is not None
-        (function, args), self._work = self._work, None
+        work, self._work = self._work, None
         _current.set(self)
         failure = None
         try:
             with anyio.CancelScope() as self._scope, anyio.CancelScope() as self._cleanup:
                 if not self.cancelled:
-                    self._coroutine = function(*args)
+                    self._coroutine = work()
                     await self._cancelled_once(self._coroutine)
         except anyio.get_cancelled_exc_class() as error:
             if not self.cancelled:

@@ -49,7 +49,7 @@ def harmless(pipe: Pipeline) -> Pipeline:
 
 
 def _harmless(stage: Stage) -> Stage | None:
-    return None if isinstance(stage, Write) or stage.kind == "cache" else off_cluster(stage)
+    return None if isinstance(stage, Write) or stage.becomes_source else off_cluster(stage)
 
 
 def first_items(pipe: Pipeline, count: int, signals: Signals) -> Generator[Any]:

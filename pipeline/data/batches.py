@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.data import exact, trees
-from pipeline.data.columns import Columns, Data, objects
+from pipeline.data.columns import Columns, Data
 from pipeline.data.keys import ChildKeys, Key, Keys, RowKeys
 from pipeline.errors import DataError
 
@@ -137,7 +137,7 @@ def _as_array(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf
     if isinstance(leaf, list) and not all(isinstance(value, numbers.Number) for value in leaf):
-        return objects(leaf)
+        return exact.objects(leaf)
     return exact.as_array(leaf)
 
 
@@ -248,7 +248,7 @@ def _stack_fields(values: Sequence[Any], first: int, path: str, keys: Keys) -> A
 def _stack_slowly(values: Sequence[Any], path: str, keys: Keys) -> Any:
     kinds = set(map(type, values))
     if kinds <= {str, bytes, type(None)} and kinds != {type(None)}:
-        return objects(values)
+        return exact.objects(values)
     first = next((i for i, value in enumerate(values) if value is not None), None)
     if first is None:
         return exact.unknown(len(values))

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pipeline.data import exact, trees
-from pipeline.data.exact import objects as objects
 from pipeline.data.keys import Index
 from runners import size_of
 

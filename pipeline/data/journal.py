@@ -8,19 +8,18 @@ therefore stores, in each position, the choices that it has made since.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import threading
 from collections.abc import Iterable
 from typing import Any
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class JournalEntry:
     """One choice. Entries link forwards only, so those that no mark refers to are freed."""
 
-    __slots__ = ("choice", "next")
-
-    def __init__(self, choice: Any) -> None:
-        self.choice = choice
-        self.next: JournalEntry | None = None
+    choice: Any
+    next: JournalEntry | None = None
 
 
 class Journal:

@@ -59,6 +59,10 @@ class Node(Declaration):
     def default_name(self) -> str:
         return self.kind
 
+    def follows_timing(self) -> bool:
+        """Whether the order or the grouping of its items can differ from run to run."""
+        return not getattr(self, "ordered", True)
+
 
 class NoItems(DataError):
     """An endless source has no items in its shard."""
@@ -229,6 +233,9 @@ class Stage(Node):
     keeps_fields: ClassVar[bool] = False
     """Whether the stage only groups, orders or limits its items, whatever their values are."""
 
+    counts_items: ClassVar[bool] = False
+    """Whether it picks items by their place in the stream, so that a shuffle or a shard changes which."""
+
     def prepare(self, context: Context) -> Operator:
         """For a stage that is costly to set up: called once a run, in a worker thread, before any reading."""
         return Operator(self, context)
@@ -277,6 +284,11 @@ class Stage(Node):
     def bound(self) -> int | None:
         """How many items come out at most, whatever goes in."""
         return None
+
+    @property
+    def becomes_source(self) -> bool:
+        """Whether `absorb` makes it the source, in place of all that comes before it."""
+        return type(self).absorb is not Stage.absorb
 
     def absorb(self, upstream: Definition) -> Definition | None:
         """A pipeline to run in place of `upstream` and this stage, for a stage that acts as a source."""
@@ -429,7 +441,7 @@ class Definition(Declaration, kind="pipeline"):
 
     def absorbed(self) -> Definition:
         """The pipeline as it runs: a stage that acts as a source takes the place of all before it."""
-        if all(type(stage).absorb is Stage.absorb for stage in self.stages):
+        if not any(stage.becomes_source for stage in self.stages):
             return self
         # Names are fixed first, since splitting the pipeline would change which of them are repeats.
         nodes = zip([self.source, *self.stages], self.names(), strict=True)

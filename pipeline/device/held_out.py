@@ -12,9 +12,11 @@ import numpy as np
 
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.nodes import Definition, Source, Stage
+from pipeline.stages.batching import Batch
+from pipeline.stages.flow import Skip, Take
+from pipeline.stages.shuffling import ShuffleBuffer
 from pipeline.stages.splitting import Split
-
-_SELECTING = ("filter", "split")
+from pipeline.stages.unbatching import Unbatch
 
 
 @dataclasses.dataclass
@@ -115,18 +117,18 @@ def _source_use(pipeline: Definition) -> _SourceUse:
     part.shard = pipeline.shard or part.shard
     for stage in pipeline.stages:
         part = use.slices[-1]
-        if stage.kind == "take":
-            part.stop = min(part.stop, part.start + stage.n * rows)  # type: ignore[attr-defined]
+        if isinstance(stage, Take):
+            part.stop = min(part.stop, part.start + stage.n * rows)
             part.used = True
-        elif stage.kind == "skip":
-            part.start += stage.n * rows  # type: ignore[attr-defined]
+        elif isinstance(stage, Skip):
+            part.start += stage.n * rows
             part.used = True
-        elif stage.kind in ("batch", "unbatch"):
-            rows = rows * stage.size if stage.kind == "batch" else 1  # type: ignore[attr-defined]
-        elif stage.kind in _SELECTING:
+        elif isinstance(stage, Batch | Unbatch):
+            rows = rows * stage.size if isinstance(stage, Batch) else 1
+        elif stage.removes_items:
             use.selections.append(stage)
             next_slice().selected = True
-        elif stage.kind == "shuffle_buffer" or not getattr(stage, "ordered", True):
+        elif isinstance(stage, ShuffleBuffer) or not getattr(stage, "ordered", True):
             next_slice().shuffled = True
     return use
 

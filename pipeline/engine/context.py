@@ -20,7 +20,7 @@ from pipeline.data.keys import Key, Keys
 from pipeline.data.position import LostRecords, losses_in
 from pipeline.data.schema import Schema
 from pipeline.definition.context import Branch, ChunkQueue, LeftOut
-from pipeline.definition.nodes import Definition, Node
+from pipeline.definition.nodes import Definition
 from pipeline.engine.prefetch import InlinePrefetcher, Prefetcher
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.devices import timed_transfers
@@ -50,7 +50,6 @@ class NodeContext:
         self,
         run_state: RunState,
         definition: Definition,
-        node: Node,
         meter: Meter,
         batching: Batching | None,
         plan: Callable[[Definition, str, bool, NodeContext], Branch],
@@ -59,7 +58,7 @@ class NodeContext:
         self._whole = whole
         self._plan = plan
         self.run_state = run_state
-        self.node = node
+        self.node = meter.node
         self.meter = meter
         self.name = meter.name
         self.seed, self.shuffle = definition.seed, definition.shuffle
@@ -70,7 +69,10 @@ class NodeContext:
         self.hosts = run_state.hosts.channel_for(self.name)
         self.run_dir, self.coordinator = run_state.run_dir, run_state.coordinator
         self.eager = run_state.eager
-        self.max_errors: int | str = getattr(node, "max_errors", 0)
+        self.order_version = run_state.started_with
+        self.redact, self.redact_name = run_state.redact, run_state.redact_name
+        self._rejected = run_state.rejected
+        self.max_errors: int | str = getattr(self.node, "max_errors", 0)
         self._warned: set[str] = set()
         self._losing = threading.Lock()
         self._has_branches = False
@@ -90,10 +92,6 @@ class NodeContext:
         return self.epochs != 1 or (owner is not None and hasattr(owner.node, "pipelines") and owner.repeats)
 
     @property
-    def order_version(self) -> int:
-        return self.run_state.started_with
-
-    @property
     def stopping(self) -> bool:
         return self.coordinator.stop_requested and not self._whole
 
@@ -108,12 +106,6 @@ class NodeContext:
             self.warn("trace is off, since it works on one host only")
             return None
         return options
-
-    def redact(self, text: str) -> str:
-        return self.run_state.redact(text)
-
-    def redact_name(self, name: str) -> str:
-        return self.run_state.redact_name(name)
 
     def on_stop(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
         return nullcontext() if self._whole else self.coordinator.on_stop(callback)
@@ -141,7 +133,7 @@ class NodeContext:
         self.blame(error)
         if isinstance(error.__cause__, MemoryError):
             raise error  # The record may be sound, so `max_errors` must not set it aside.
-        entries = self.run_state.rejected.reject(error, self.max_errors)
+        entries = self._rejected.reject(error, self.max_errors)
         if entries is None:
             if self.max_errors:
                 error.message += f" (one more than max_errors={self.max_errors} allows)"
@@ -151,12 +143,12 @@ class NodeContext:
 
     def set_aside(self, error: StageError) -> None:
         self.blame(error)
-        self._note_loss(self.run_state.rejected.reject(error, "unlimited") or ())
+        self._note_loss(self._rejected.reject(error, "unlimited") or ())
         self._tell_owners(LeftOut("set aside", error))
 
     def drop(self, keys: Keys, reason: str, *, held: bool = False) -> None:
         # A sub-pipeline's reading never goes on after its end.
-        self._note_loss(self.run_state.rejected.drop(self.name, keys, reason, held and self.owner is None))
+        self._note_loss(self._rejected.drop(self.name, keys, reason, held and self.owner is None))
         for key in keys if self.owner else ():
             self._tell_owners(LeftOut("dropped", StageError(reason, stage=self.name, key=key)))
 
@@ -182,11 +174,9 @@ class NodeContext:
         for record in records:
             error = record.error
             if record.fate == "dropped":
-                self._note_loss(
-                    self.run_state.rejected.drop(error.stage or "", [error.key], error.message, False)
-                )
+                self._note_loss(self._rejected.drop(error.stage or "", [error.key], error.message, False))
             else:
-                self._note_loss(self.run_state.rejected.reject(error, "unlimited") or ())
+                self._note_loss(self._rejected.reject(error, "unlimited") or ())
             self._tell_owners(record)
         return True
 
@@ -197,7 +187,7 @@ class NodeContext:
 
     def adopt_losses(self, place: Callable[[], Any]) -> None:
         """Take on the losses at the end of a sub-pipeline's reading, which no later position refers to."""
-        if self._has_branches and self.run_state.rejected.pending:
+        if self._has_branches and self._rejected.pending:
             self._note_loss((), tuple(losses_in(place())))
 
     def _note_loss(self, entries: Sequence[Any], earlier: tuple[LostRecords, ...] = ()) -> None:
@@ -228,7 +218,7 @@ class NodeContext:
             logger.info("%s: %s is %s", self.name, name, value)
 
     def record(self, tag: str, value: Any, step: int) -> None:
-        tag = self.run_state.redact_name(tag)
+        tag = self.redact_name(tag)
         # Every host has the same metrics, and one set of curves is enough.
         log = None if self.hosts.index else self.run_state.log
         if isinstance(value, numbers.Real):
@@ -252,20 +242,10 @@ class NodeContext:
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
         if self.node.feeds_device:
             streams = tuple(timed_transfers(stream, self.meter, self.run_state) for stream in streams)
-        return self.prefetch(self.meter, streams, items)
+        return self.prefetch(self.meter, *streams, items=items)
 
-    def prefetch(
-        self, meter: Meter, streams: Sequence[Iterator[Chunk]], items: int | None = None
-    ) -> ChunkQueue:
-        """A `prefetcher`, or in an eager run, its stand-in."""
+    def prefetch(self, meter: Meter, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
+        """`feed`, with the queue's depth shown in `meter`."""
         if self.eager is not None:
             return InlinePrefetcher(self.coordinator, streams)
-        return self.prefetcher(meter, streams, items)
-
-    def prefetcher(
-        self, meter: Meter, streams: Sequence[Iterator[Chunk]], items: int | None = None
-    ) -> Prefetcher:
-        """Start a thread for each stream. The depth of their queue shows in `meter`."""
-        prefetcher = Prefetcher(self.coordinator, f"pipectl {meter.name}", streams, items, self.waiting)
-        meter.watch_queue(prefetcher.held)
-        return prefetcher
+        return Prefetcher(self.run_state, meter, streams, items)

@@ -88,7 +88,7 @@ class Plan:
         name = (self._prefix or "") + self.run_state.redact_name(name)
         meter = Meter(name, node, self.contexts[-1].meter if self.contexts else None)
         plan = functools.partial(Plan, self.run_state, executors=self._executors)
-        context = NodeContext(self.run_state, self.definition, node, meter, self.batching, plan, self._whole)
+        context = NodeContext(self.run_state, self.definition, meter, self.batching, plan, self._whole)
         context.schema = self.schema
         context.owner = self._owner
         self.contexts.append(context)
@@ -217,5 +217,5 @@ def _operate(
         yield from operator.run(upstream, state)
         return
     assert context.meter.upstream is not None
-    with contextlib.closing(context.prefetch(context.meter.upstream, [upstream])) as feed:
+    with contextlib.closing(context.prefetch(context.meter.upstream, upstream)) as feed:
         yield from operator.run(iter(feed), state)

@@ -9,11 +9,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterator, Sequence
 
 from pipeline.data.chunk import Chunk, Stopped
 from pipeline.definition.context import ChunkQueue
+from pipeline.engine.run_state import RunState
+from pipeline.engine.stats.meters import Meter
 from runners import Coordinator, Queue, QueueClosed, QueueRunner
 
 CHUNKS = 4
@@ -28,30 +29,27 @@ class Prefetcher(ChunkQueue):
     failure is raised after the chunks before it, and ends the other streams. A stop reaches the sources
     and then arrives here in the same way, as `Stopped`. A cancellation discards what is queued.
 
-    `get` blocks inside `waiting()`, so that the wait is not counted as the consuming stage's work.
+    The queue's depth shows in `meter`. The time that `get` blocks counts as a wait, and not as work.
     """
 
     def __init__(
-        self,
-        coordinator: Coordinator,
-        name: str,
-        streams: Sequence[Iterator[Chunk]],
-        items: int | None,
-        waiting: Callable[[], AbstractContextManager[object]],
+        self, run_state: RunState, meter: Meter, streams: Sequence[Iterator[Chunk]], items: int | None = None
     ) -> None:
         self.queue: Queue[Chunk] = (
             Queue(CHUNKS, max_bytes=BYTES)
             if items is None
             else Queue(items, max_bytes=PREFETCH_BYTES, count=lambda chunk: len(chunk) or 1)
         )
-        self._waiting = waiting
+        self._activities = run_state.activities
+        meter.watch_queue(self._held)
         longest = items and max(1, items // 2)
         producers = [functools.partial(_produce, stream, longest, self.queue) for stream in streams]
-        coordinator.start(QueueRunner(self.queue, producers, name=name, stops_itself=True))
+        runner = QueueRunner(self.queue, producers, name=f"pipectl {meter.name}", stops_itself=True)
+        run_state.coordinator.start(runner)
 
     def get(self, timeout: float | None = None) -> Chunk | None:
         try:
-            with self._waiting():
+            with self._activities.current():
                 return self.queue.get_blocking(timeout)
         except Exception as error:
             # A failure behind discarded chunks would come out of its turn.
@@ -61,7 +59,7 @@ class Prefetcher(ChunkQueue):
                 return None
             raise
 
-    def held(self) -> tuple[int, int]:
+    def _held(self) -> tuple[int, int]:
         """The items and bytes in the queue."""
         return sum(map(len, self.queue.peek())), self.queue.statistics().bytes
 

@@ -24,6 +24,7 @@ from pipeline.data.chunk import Chunk, Marks, Position, Stopped
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import seconds
 from pipeline.engine.execution import Execution
+from pipeline.engine.prefetch import Prefetcher
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import RunStats
 from pipeline.errors import PipelineError, StageError
@@ -126,7 +127,7 @@ class Run:
         """Set the run up, and start the producer that runs its last stage."""
         output = self._prepare(self._wait_for_demand)
         last = self._execution.plan.contexts[-1]
-        self._chunks = last.prefetcher(last.meter, [output]).queue
+        self._chunks = Prefetcher(last.run_state, last.meter, [output]).queue
 
     def _prepare(self, wait_for_demand: Callable[[], None]) -> Generator[Chunk]:
         """Open and restore everything, and return the pipeline's output, of which nothing is made yet."""

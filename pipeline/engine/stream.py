@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Sequence
-from typing import Self
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 from pipeline.data.chunk import Chunk, Marks, Stopped
 from pipeline.data.position import COUNTS, LostRecords, with_counts, with_losses
@@ -12,7 +11,7 @@ from pipeline.engine.context import NodeContext
 from pipeline.errors import StageError
 
 
-class Stream:
+class Stream(Iterator[Chunk]):
     """An iterator over the chunks of one node, or of stages that are fused.
 
     The generator is made by the first thread that asks for a chunk, and only that thread closes it, since
@@ -39,9 +38,6 @@ class Stream:
         self._closed = False
         self._lock = threading.Lock()
         self._handed_over = 0.0
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Chunk:
         context = self._context
@@ -84,17 +80,13 @@ class Stream:
                 each.meter.record_chunk(busy, waited, started - (self._handed_over or started))
             self._handed_over = activity.since
         if self._count is not None:
-            chunk = Chunk(
-                chunk.data, chunk.keys, _counting(chunk.marks, context.name, self._count, context.losses)
-            )
+            marks = _counting(chunk.marks, context.name, self._count, context.losses)
+            chunk = Chunk(chunk.data, chunk.keys, marks)
             self._count += len(chunk)
             context.meter.add_items(len(chunk))
-        if (timeline := context.run_state.timeline) is not None:
-            timeline.span(
-                activity.track, context.name, "stage", started, activity.since, before, context.meter.items
-            )
-            if context.name == timeline.last_stage and len(chunk):
-                timeline.arrow(lambda: chunk.marks(len(chunk)).get(COUNTS, {}))
+        activity.show(context.name, "stage", started, activity.since, before, context.meter.items)
+        if (timeline := context.run_state.timeline) is not None and len(chunk):
+            timeline.arrow(context.name, lambda: chunk.marks(len(chunk)).get(COUNTS, {}))
         return chunk
 
     def close(self) -> None:

@@ -56,6 +56,9 @@ class Batch(Stage, kind="batch"):
                 'timeout closes part-filled batches, which last="drop" would throw away', "timeout"
             )
 
+    def follows_timing(self) -> bool:
+        return self.timeout is not None
+
     def batching(self, upstream: Batching | None) -> Batching:
         mask = self.mask_field if self.last == "pad" else None
         return Batching(self.size, mask, inner_mask=upstream.mask_field if upstream else None)

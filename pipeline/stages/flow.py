@@ -27,6 +27,7 @@ class Take(Stage, kind="take"):
     """
 
     keeps_fields = True
+    counts_items = True
     n: Count
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
@@ -55,6 +56,7 @@ class Skip(Stage, kind="skip"):
     """
 
     keeps_fields = True
+    counts_items = True
     n: Count
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:

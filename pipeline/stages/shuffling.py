@@ -10,7 +10,8 @@ import numpy as np
 
 from pipeline.data import columns, exact, randomness, trees
 from pipeline.data.chunk import Chunk
-from pipeline.data.columns import Columns, Data, objects, rows_of
+from pipeline.data.columns import Columns, Data, rows_of
+from pipeline.data.exact import objects
 from pipeline.data.keys import NO_KEYS
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Stage

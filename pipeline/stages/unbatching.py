@@ -10,8 +10,9 @@ import numpy as np
 from pipeline.data import batches, trees
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Marks
-from pipeline.data.columns import Columns, objects
+from pipeline.data.columns import Columns
 from pipeline.data.copies import derives
+from pipeline.data.exact import objects
 from pipeline.data.keys import Key, Keys
 from pipeline.data.position import having_read
 from pipeline.definition.context import Context

@@ -15,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import sinks
-from pipeline.data.columns import Columns, objects
+from pipeline.data.columns import Columns
+from pipeline.data.exact import objects
 from pipeline.errors import DataError
 
 KINDS = ["jsonl", "csv", "parquet", "msgpack", "tfrecord"]

@@ -49,14 +49,19 @@ class Activity:
         self.stage, self.key, self.since = stage, key, time.perf_counter()
         self.stack = stack or self.own_stack
 
+    def show(self, name: str, category: str, start: float, end: float, *counts: int) -> None:
+        """Add a span to its track, if the run has a timeline. The arguments are those of `Timeline.span`."""
+        if self._timeline is not None:
+            self._timeline.span(self.track, name, category, start, end, *counts)
+
     def __enter__(self) -> None:
         self.waits_in, self.stage, self.since = self.stage, None, time.perf_counter()
 
     def __exit__(self, *exception: object) -> None:
         now = time.perf_counter()
         self.spent += now - self.since
-        if self._timeline is not None and now - self.since > _SHORTEST_WAIT_SHOWN:
-            self._timeline.span(self.track, "wait", "wait", self.since, now)
+        if now - self.since > _SHORTEST_WAIT_SHOWN:
+            self.show("wait", "wait", self.since, now)
         self.stage, self.since, self.waits_in = self.waits_in, now, None
 
 

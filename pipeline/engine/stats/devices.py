@@ -48,9 +48,7 @@ def noting_compiles(run_state: RunState) -> Iterator[None]:
         if run_state.timeline is not None and end - start > 0.001:
             name = f"{_PHASES[event]} {details.get('fun_name', '')}"
             shift = time.perf_counter() - time.time()
-            run_state.timeline.span(
-                run_state.activities.current().track, name, "compile", start + shift, end + shift
-            )
+            run_state.activities.current().show(name, "compile", start + shift, end + shift)
 
     monitoring.register_event_time_span_listener(note)
     try:
@@ -62,7 +60,8 @@ def noting_compiles(run_state: RunState) -> Iterator[None]:
 
 def timed_transfers(chunks: Iterator[Chunk], meter: Meter, run_state: RunState) -> Generator[Chunk]:
     """Pass `chunks` on, and charge `meter` with the time that went to moving them to the device."""
-    activity, count, upstream = run_state.activities.current(), meter.items, meter.upstream
+    activity = run_state.activities.current()
+    count, upstream = meter.items, meter.upstream
     with contextlib.closing(chunks):  # type: ignore[type-var]
         while True:
             started, activity.spent = time.perf_counter(), 0.0
@@ -71,19 +70,11 @@ def timed_transfers(chunks: Iterator[Chunk], meter: Meter, run_state: RunState) 
             now = time.perf_counter()
             seconds = now - started - activity.spent
             meter.record_transfer(seconds)
-            if run_state.timeline is not None:
-                # An evaluation's batches come by another thread, and have no number among the steps.
-                batches = len(chunk) if upstream and upstream.thread == activity.track.number else 0
-                run_state.timeline.span(
-                    activity.track,
-                    meter.name,
-                    "transfer",
-                    max(now - seconds, activity.since),
-                    now,
-                    count,
-                    count + batches,
-                )
-                count += batches
+            # An evaluation's batches come by another thread, and have no number among the steps.
+            batches = len(chunk) if upstream and upstream.thread == activity.track.number else 0
+            start = max(now - seconds, activity.since)
+            activity.show(meter.name, "transfer", start, now, count, count + batches)
+            count += batches
             yield chunk
 
 

@@ -61,10 +61,10 @@ class GilProbe:
         return found.probes < _EAGER_PROBES or time.perf_counter() > found.last + _INTERVAL
 
     def probe(self, stage: str, activities: Iterable[Activity], lateness: float) -> None:
-        """`activities` are in `stage`. The caller has just woken, `lateness` seconds after it meant to."""
+        """Probe the threads that are in `stage`. The caller has just woken, `lateness` seconds late."""
         import ctypes
 
-        clocks = {activity: activity.clock for activity in activities if activity.clock is not None}
+        clocks = {each: each.clock for each in activities if each.stage == stage and each.clock is not None}
         if not clocks:
             return
         # Unlike `time.sleep`, a call through `PyDLL` keeps the GIL.

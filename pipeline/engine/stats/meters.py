@@ -132,15 +132,7 @@ class RunStats:
 
     def as_dict(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
-        stages = {name: {**vars(stage), "notes": dict(stage.notes)} for name, stage in self.stages.items()}
-        verdict = self.verdict and dataclasses.asdict(self.verdict)
-        nested = {
-            "metrics": dict(self.metrics),
-            "stages": stages,
-            "verdict": verdict,
-            "changes": list(self.changes),
-        }
-        return {"format": SUMMARY_FORMAT, **vars(self), **nested}
+        return {"format": SUMMARY_FORMAT, **dataclasses.asdict(self), "changes": list(self.changes)}
 
 
 def redacted(stats: RunStats, redact: Callable[[str], str]) -> RunStats:

@@ -38,7 +38,6 @@ class Monitor:
     ) -> None:
         run_state = self._run_state = plan.run_state
         self._stats, self._step, self._stall = stats, step, stall
-        self._stages = [context.name for context in plan.contexts]
         self._logged, self._logged_step = stats(), step()
         self._shown = self._logged
         self._reported: dict[tuple[int, float], float] = {}
@@ -49,10 +48,10 @@ class Monitor:
             for part in plan.parts
             if isinstance(worker := getattr(part, "worker", None), DeviceWorker)
         ]
-        if plan.live and not any(node.inputs for node in self._graph if node.name == self._stages[0]):
+        if plan.live and not any(node.inputs for node in self._graph if node.name == plan.contexts[0].name):
             plan.contexts[0].meter.mark_live()
         if run_state.timeline is not None:
-            run_state.timeline.last_stage = self._stages[-1]
+            run_state.timeline.stages = [context.name for context in plan.contexts]
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
@@ -70,10 +69,8 @@ class Monitor:
     def watch(self) -> None:
         started = time.perf_counter()
         due, tick = started + _FIRST_INTERVAL, min(_TICK, (self._stall or _INTERVAL) / 4)
-        while True:
-            asleep = time.perf_counter()
-            if not self._run_state.coordinator.sleep_blocking(tick):
-                return
+        asleep = started
+        while self._run_state.coordinator.sleep_blocking(tick):
             now = time.perf_counter()
             self._sample(now - asleep - tick)
             if now >= due:
@@ -85,6 +82,7 @@ class Monitor:
                     self._run_state.rejected.write()
             if self._stall is not None and (self._stall < 4 * _INTERVAL or now >= due - tick):
                 self._report_stalls(self._stall)
+            asleep = time.perf_counter()
 
     def finish(self, summary: RunStats) -> None:
         """Leave the last figures and the timeline in the run's folder."""
@@ -93,27 +91,21 @@ class Monitor:
         self._write_status(summary)
         if run_state.timeline is not None and run_state.run_dir is not None and run_state.log is not None:
             try:
-                run_state.timeline.write(
-                    run_state.run_dir / "timeline.json", self._stages, run_state.redact_name
-                )
+                run_state.timeline.write(run_state.run_dir / "timeline.json", run_state.redact_name)
             except OSError as error:
                 logger.warning("the timeline could not be written: %s", error)
 
     def _sample(self, lateness: float) -> None:
         run_state = self._run_state
         meters = list(run_state.meters.values())
+        activities = run_state.activities.all()
         for meter, worker in self._devices:
-            if meter.node.trains and any(
-                activity.waits_in == meter.name for activity in run_state.activities.all()
-            ):
+            if meter.node.trains and any(each.waits_in == meter.name for each in activities):
                 meter.record_waiting_sample(worker.idle)
         if (found := limit(meters)) is not None:
             meter = found[0].meter
             slow = meter.runner == "thread" and meter.busy > _PROBED_CALL * meter.calls()
             if slow and run_state.gil.due(meter.name):
-                activities = [
-                    activity for activity in run_state.activities.all() if activity.stage == meter.name
-                ]
                 run_state.gil.probe(meter.name, activities, lateness)
         if run_state.timeline is not None:
             for meter in meters:
@@ -140,9 +132,8 @@ class Monitor:
             return
         before, self._shown = self._shown, now
         try:
-            write_status(
-                run_state.run_dir, redacted(now, run_state.redact), _figures(before, now), self._graph
-            )
+            figures = _figures(before, now)
+            write_status(run_state.run_dir, redacted(now, run_state.redact), figures, self._graph)
         except OSError as error:
             if not self._unwritable:
                 logger.warning("the run's status could not be written: %s", error)
@@ -150,11 +141,8 @@ class Monitor:
 
     def _report_stalls(self, stall: float) -> None:
         now = time.perf_counter()
-        stuck = [
-            activity
-            for activity in self._run_state.activities.all()
-            if activity.stage and now - max(activity.since, activity.moved) >= stall
-        ]
+        working = [each for each in self._run_state.activities.all() if each.stage]
+        stuck = [each for each in working if now - max(each.since, each.moved) >= stall]
         reported = {}
         for activity in sorted(stuck, key=lambda activity: activity.since)[:_STALLS_SHOWN]:
             call, age = (id(activity), activity.since), now - activity.since
@@ -195,7 +183,7 @@ def _figures(before: RunStats, now: RunStats) -> dict[str, dict[str, float]]:
 
 def _describe(activity: Activity, age: float) -> str:
     record = ""
-    # The lane's owner may move on while it is being read.
+    # The thread may move on while its activity is being read.
     with contextlib.suppress(LookupError, AttributeError):
         record = f" on {activity.key()}" if activity.key else ""
     frames = re.split(r"(?m)^(?=  File )", activity.stack())

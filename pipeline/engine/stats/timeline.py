@@ -41,16 +41,16 @@ class _TimelineSpan(NamedTuple):
     category: str
     start: float
     end: float
-    before: int
-    after: int
+    before: int = 0
+    after: int = 0
 
 
 class Timeline:
     """Collects spans, counters and arrows from any thread, and writes them. Times are `perf_counter`'s."""
 
     def __init__(self) -> None:
-        self.last_stage: str | None = None
-        """The stage at whose output `arrow` is called."""
+        self.stages: Sequence[str] = ()
+        """The stages that arrows pass, in order."""
         self._origin = time.perf_counter()
         self._first: list[tuple[Any, ...]] = []
         self._last: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=LAST_EVENTS)
@@ -59,17 +59,9 @@ class Timeline:
         self._levels: dict[str, int] = {}
         self._added = 0
 
-    def span(
-        self,
-        track: Track,
-        name: str,
-        category: str,
-        start: float,
-        end: float,
-        before: int = 0,
-        after: int = 0,
-    ) -> None:
-        self._add((track, name, category, start, end, before, after))
+    def span(self, track: Track, name: str, category: str, start: float, end: float, *counts: int) -> None:
+        """A bar on `track`. `counts`, if given, are the stage's items at its start and at its end."""
+        self._add((track, name, category, start, end, *counts))
 
     def level(self, name: str, value: int) -> None:
         """A counter's value from now on. One that has never left zero is not shown."""
@@ -77,9 +69,9 @@ class Timeline:
             self._levels[name] = value
             self._add((name, time.perf_counter(), value))
 
-    def arrow(self, counts: Callable[[], Mapping[str, int]]) -> None:
-        """Now and then, follow an item: `counts` gives its number in the output of each stage."""
-        if (now := time.perf_counter()) >= self._next_arrow:
+    def arrow(self, stage: str, counts: Callable[[], Mapping[str, int]]) -> None:
+        """Now and then, follow an item out of the last stage: `counts` gives its number in each stage."""
+        if stage in self.stages[-1:] and (now := time.perf_counter()) >= self._next_arrow:
             self._arrows.append(counts())
             self._next_arrow = now + max(_ARROW_SECONDS, 50 * (time.perf_counter() - now))
 
@@ -87,22 +79,21 @@ class Timeline:
         self._added += 1
         (self._first if self._added <= FIRST_EVENTS else self._last).append(event)
 
-    def write(self, path: Path, stages: Sequence[str], redact: Callable[[str], str]) -> None:
-        """`stages` are those that arrows pass, in order. The file appears whole or not at all."""
+    def write(self, path: Path, redact: Callable[[str], str]) -> None:
+        """The file appears whole or not at all."""
         events = [*self._first, *self._last.copy()]
         quoted = functools.cache(lambda text: json.dumps(redact(text)[:_LONGEST_NAME]))
         facts = {"format": FORMAT, "dropped_events": max(0, self._added - len(events))}
         with replacing(path) as binary, io.TextIOWrapper(binary, encoding="utf-8") as file:
             file.write(f'{{"otherData":{json.dumps(facts)},"displayTimeUnit":"ms","traceEvents":[\n')
             file.write('{"ph":"M","name":"process_name","pid":1,"args":{"name":"pipectl"}}')
-            file.writelines(f",\n{{{line}}}" for line in self._lines(events, stages, quoted))
+            file.writelines(f",\n{{{line}}}" for line in self._lines(events, quoted))
             file.write("\n]}\n")
 
-    def _lines(
-        self, events: list[tuple[Any, ...]], stages: Sequence[str], quoted: Callable[[str], str]
-    ) -> Iterator[str]:
+    def _lines(self, events: list[tuple[Any, ...]], quoted: Callable[[str], str]) -> Iterator[str]:
         spans = _nested([_TimelineSpan(*event) for event in events if len(event) > 3])
-        processes, places = {"pipectl": 1}, {}
+        processes = {"pipectl": 1}
+        places = {}
         for tid, track in enumerate(sorted({span.track for span in spans}), _FIRST_THREAD):
             if track.process not in processes:
                 pid = processes[track.process] = len(processes) + 1
@@ -116,19 +107,19 @@ class Timeline:
             yield f'"ph":"X","name":{quoted(name)},"cat":"{category}",{places[track]},{times}{items}'
         for name, at, value in (event for event in events if len(event) == 3):
             yield f'"ph":"C","name":{quoted(name)},"pid":1,"ts":{self._micro(at):.3f},"args":{{"":{value}}}'
-        for number, route in enumerate(self._routes(spans, stages)):
+        for number, route in enumerate(self._routes(spans)):
             for phase, span in zip(["s", *"t" * (len(route) - 2), "f"], route, strict=True):
                 place = f'{places[span.track]},"ts":{self._micro(span.end) - 0.01:.3f}'
                 yield f'"ph":"{phase}","name":"item","cat":"flow","id":{number},"bp":"e",{place}'
 
-    def _routes(self, spans: list[_TimelineSpan], stages: Sequence[str]) -> Iterator[list[_TimelineSpan]]:
+    def _routes(self, spans: list[_TimelineSpan]) -> Iterator[list[_TimelineSpan]]:
         made = collections.defaultdict(list)
         for span in sorted((span for span in spans if span.after > span.before), key=lambda span: span.after):
             made[span.name, span.category].append(span)
         # A step is on the device long before its stage hands on the metrics.
         stops = [
             (name, made[name, category])
-            for name in stages
+            for name in self.stages
             for category in _ROUTE
             if category != "stage" or not made[name, "device"]
         ]

@@ -139,13 +139,12 @@ class FusedStages(WorkerLink):
 
     def _show(self, result: PartialResult) -> None:
         """Add the stages' times to the timeline. Only their lengths are known, so the last ends now."""
-        assert self.run_state.timeline is not None
         activity = self.run_state.activities.current()
         end = time.perf_counter()
         for call, seconds in zip(self.calls[::-1], result.seconds[::-1], strict=True):
             start = max(end - seconds, activity.shown_until)
             if start < end:
-                self.run_state.timeline.span(activity.track, call.name, "calls", start, end)
+                activity.show(call.name, "calls", start, end)
             end = start
         activity.shown_until = time.perf_counter()
 

@@ -15,13 +15,12 @@ from pipeline.data.keys import NO_KEYS
 from pipeline.data.schema import Schema
 from pipeline.definition.context import Branch, Context
 from pipeline.definition.declaration import caller
-from pipeline.definition.nodes import Definition, Node, NoItems, Reader, Source, Stage
+from pipeline.definition.nodes import Definition, NoItems, Reader, Source, Stage
 from pipeline.definition.options import Count, Size
 from pipeline.sources.objects.source import as_source
 
 # An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.
 _ENDLESS_EPOCHS = 1_000_000
-_BY_PLACE = ("take", "skip")
 _WHOLE = "#unsharded"
 
 ENDED = "ended"
@@ -80,7 +79,7 @@ class Combination(Source):
 
     def share_at(self, pipeline: Definition) -> int | None:
         """After how many stages a branch is split among the shards; `None` leaves that to its source."""
-        counting = [i for i, stage in enumerate(pipeline.stages) if stage.kind in _BY_PLACE]
+        counting = [i for i, stage in enumerate(pipeline.stages) if stage.counts_items]
         return counting[-1] + 1 if counting else None
 
     def _adapt(self, pipeline: Definition, label: str, context: Context, sharded: bool) -> Definition:
@@ -88,9 +87,9 @@ class Combination(Source):
         changes: dict[str, Any] = {"seed": self.seed_for(pipeline, label, context)}
         counting = None
         for stage in pipeline.stages:
-            if stage.kind == "cache":
+            if stage.becomes_source:
                 counting = None
-            elif stage.kind in _BY_PLACE:
+            elif stage.counts_items:
                 counting = stage.kind
         if context.shuffle and not pipeline.shuffle:
             if counting:
@@ -127,12 +126,6 @@ def leaves_rest_unread(pipeline: Definition) -> bool:
     source = pipeline.source
     repeats = not pipeline.shuffle and pipeline.epochs == 1
     return repeats and isinstance(source, Combination) and source.leaves_rest_unread()
-
-
-def follows_timing(node: Node) -> bool:
-    """Whether the order or the grouping of a node's items can differ from run to run."""
-    timed_batch = node.kind == "batch" and getattr(node, "timeout", None) is not None
-    return timed_batch or node.kind == "merge" or not getattr(node, "ordered", True)
 
 
 class _Share(Stage, kind="shard"):
@@ -310,7 +303,7 @@ class Openings:
 
     def __init__(self, reader: BranchReader) -> None:
         self._reader = reader
-        self._timed = [any(map(follows_timing, pipeline.nodes())) for pipeline in reader.pipelines]
+        self._timed = [any(node.follows_timing() for node in each.nodes()) for each in reader.pipelines]
         self._journal = Journal()
         self._restored: dict[tuple[int, int], Position] = {}
 

@@ -29,7 +29,7 @@ class Concat(Combination, kind="concat"):
     def validate(self) -> None:
         super().validate()
         for pipeline, label in zip(self.pipelines[:-1], self.labels(), strict=False):
-            if pipeline.epochs is None and not any(stage.kind == "take" for stage in pipeline.stages):
+            if pipeline.epochs is None and all(stage.bound() is None for stage in pipeline.stages):
                 raise self.refuse(f'pipeline "{label}" never ends, so those after it would never be read')
 
     def open(self, context: Context) -> Reader:

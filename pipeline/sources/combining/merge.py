@@ -30,6 +30,9 @@ class Merge(Combination, kind="merge"):
         Pipeline(sources.merge([range(3), range(10, 13)]))
     """
 
+    def follows_timing(self) -> bool:
+        return True
+
     def open(self, context: Context) -> Reader:
         return _MergeReader(self, context)
 

@@ -25,7 +25,6 @@ from pipeline.sources.combining.branches import (
     BranchCursor,
     BranchReader,
     Combination,
-    follows_timing,
 )
 from pipeline.sources.file_source import PathSource
 from pipeline.sources.filesystem.file_set import doubtful_order, unpaired_namesakes
@@ -64,7 +63,7 @@ class Zip(Combination, kind="zip"):
                     "use max_errors only in stages after the zip",
                     "max_errors",
                 )
-            if follows_timing(node):
+            if node.follows_timing():
                 raise node.refuse("its order depends on timing, so its items cannot be zipped with others")
 
     def seed_for(self, pipeline: Definition, label: str, context: Context) -> int:

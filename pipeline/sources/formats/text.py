@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Generator, Sequence
 from dataclasses import KW_ONLY
 
-from pipeline.data.columns import Columns, objects
+from pipeline.data.columns import Columns
+from pipeline.data.exact import objects
 from pipeline.definition.context import Context
 from pipeline.registry import register
 from pipeline.sources.file_source import FileSource

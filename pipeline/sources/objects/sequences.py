@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.checkpoint.contents import InMemory
 from pipeline.checkpoint.fingerprint.code import Code
-from pipeline.data import columns, trees
+from pipeline.data import columns, exact, trees
 from pipeline.data.chunk import Block
 from pipeline.data.columns import Columns, Data
 from pipeline.data.copies import derives, detach
@@ -116,7 +116,7 @@ def _as_columns(value: Any, path: str) -> Any:
     if not path and _is_tuple_of_arrays(value):
         return trees.rebuild(value, (), [_as_columns(field, str(i)) for i, field in enumerate(value)])
     if isinstance(value, list | tuple):
-        return columns.objects(value)
+        return exact.objects(value)
     array = value if np.ma.isMaskedArray(value) else np.asarray(value)
     if array.ndim == 0:
         raise DefinitionError(

@@ -26,8 +26,8 @@ import msgpack
 import numpy as np
 
 from pipeline.checkpoint.fingerprint.paths import file_stamp
-from pipeline.data.columns import Data, objects, rows_of
-from pipeline.data.exact import NanFilled
+from pipeline.data.columns import Data, rows_of
+from pipeline.data.exact import NanFilled, objects
 from pipeline.data.keys import Index, Key, Keys, as_array
 from pipeline.definition.context import LeftOut
 from pipeline.errors import DataError, StageError

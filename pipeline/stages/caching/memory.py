@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data import columns, trees
+from pipeline.data import columns, exact, trees
 from pipeline.data.columns import Columns, Data
 from pipeline.data.copies import IMMUTABLE
 from pipeline.data.keys import NO_KEYS, Index, Keys, RowKeys, as_array, join_keys
@@ -83,7 +83,7 @@ def _copy(value: Any) -> Any:
         return copy.deepcopy(value)
     if value.dtype.kind != "O":
         return value.copy()
-    return columns.objects(_copy(value.ravel().tolist())).reshape(value.shape)
+    return exact.objects(_copy(value.ravel().tolist())).reshape(value.shape)
 
 
 def _coalesce(parts: list[Keys]) -> Keys:

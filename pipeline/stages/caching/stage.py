@@ -68,9 +68,9 @@ class Cache(Stage, kind="cache"):
     def _in_order(self, pipeline: Definition) -> Definition:
         """A position is a place in the cache, so a cache that is built again must have the same order."""
         source = pipeline.source
-        if source.kind == "merge":
+        if source.follows_timing():
             raise self.refuse(
-                "the order of a merge depends on timing; use concat, or cache each of its pipelines"
+                f"the order of a {source.kind} depends on timing; use concat, or cache each of its pipelines"
             )
         if hasattr(source, "pipelines"):
             source = dataclasses.replace(source, pipelines=[*map(self._in_order, source.pipelines)])

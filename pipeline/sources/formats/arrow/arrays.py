@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data import exact
-from pipeline.data.columns import Columns, objects
+from pipeline.data.columns import Columns
+from pipeline.data.exact import objects
 
 _types = pa.types
 # What Python's own text or bytes object takes besides its content.
