@@ -19,6 +19,7 @@ from pipeline.tracing.options import TraceOptions
 
 if TYPE_CHECKING:
     from pipeline.definition.context import Context
+    from runners import DeviceWorker
 
 
 class Bottleneck(NamedTuple):
@@ -192,6 +193,9 @@ class Source(Node):
 
 class Operator:
     """One run's use of a stage. A subclass holds what is costly to set up, such as a model."""
+
+    worker: DeviceWorker | None = None
+    """Set by a stage that computes on a device, so that the run can time the device too."""
 
     def __init__(self, stage: Stage, context: Context) -> None:
         self.stage = stage

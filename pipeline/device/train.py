@@ -65,7 +65,8 @@ class Trainer(Training):
         model = self._model = Model(stage, context.seed, context.hosts)
         self._lockstep = Lockstep(context)
         self._alone = context.hosts.count == 1
-        context.note("device", str(model.placement.worker))
+        self.worker = model.placement.worker
+        context.note("device", str(self.worker))
         self._step = TrainStep(stage, model, context.seed)
         self._placer = Placer(model.placement, context.batching, context.shard[1])
         self._recompiles = RecompileMonitor(context.warn, function_name(stage.step), context.batching)

@@ -46,7 +46,7 @@ class Plan:
         self._whole = whole
         self._owner = owner
         self._executors = executors or ExecutorSelector(definition.cluster)
-        self._operators: list[Operator] = []
+        self.operators: list[Operator] = []
         if not isinstance(source := definition.source, Source):
             definition = dataclasses.replace(definition, source=as_source(source, definition.where))
         self.run_state = run_state
@@ -110,7 +110,7 @@ class Plan:
         stage = self._executors.place(stage, context)
         if not isinstance(stage, ItemStage):
             operator = stage.prepare(context)
-            self._operators.append(operator)
+            self.operators.append(operator)
             if not isinstance(operator, Delegated):
                 self.parts.append(operator)
                 if self._prefix is not None and isinstance(operator, Training | Output):
@@ -188,7 +188,7 @@ class Plan:
         }
         for context in self.contexts:
             facts.update(describe_options(context.node, context.name, may_grow=top))
-        operators = [(operator.context.name, operator.identity()) for operator in self._operators]
+        operators = [(operator.context.name, operator.identity()) for operator in self.operators]
         for name, own in [(self.contexts[0].name, self.reader.identity()), *operators]:
             facts.update({f"{name}.{fact}": value for fact, value in own.items()})
         return {name: as_fact(value) for name, value in facts.items()}

@@ -17,7 +17,6 @@ from pipeline.engine.stats.status import write_status
 from pipeline.engine.stats.verdict import limit
 from pipeline.events import EventLogError
 from pipeline.events.graphs import GraphNode
-from runners import DeviceWorker
 
 _TICK = 0.047
 _FIRST_INTERVAL, _INTERVAL = 0.25, 1.0
@@ -43,11 +42,7 @@ class Monitor:
         self._reported: dict[tuple[int, float], float] = {}
         self._graph = _graph(list(run_state.meters.values()))
         self._unwritable = False
-        self._devices = [
-            (run_state.meters[part.context.name], worker)  # type: ignore[union-attr]
-            for part in plan.parts
-            if isinstance(worker := getattr(part, "worker", None), DeviceWorker)
-        ]
+        self._devices = [(run_state.meters[op.context.name], op.worker) for op in plan.operators if op.worker]
         if plan.live and not any(node.inputs for node in self._graph if node.name == plan.contexts[0].name):
             plan.contexts[0].meter.mark_live()
         if run_state.timeline is not None:
