@@ -19,7 +19,7 @@ from pipeline.data.chunk import Chunk, Stopped
 from pipeline.data.keys import Key, Keys
 from pipeline.data.position import LostRecords, losses_in
 from pipeline.data.schema import Schema
-from pipeline.definition.context import Branch, ChunkQueue, LeftOut
+from pipeline.definition.context import Branch, ChunkQueue, Hosts, LeftOut
 from pipeline.definition.nodes import Definition
 from pipeline.engine.prefetch import InlinePrefetcher, Prefetcher
 from pipeline.engine.run_state import RunState
@@ -66,7 +66,7 @@ class NodeContext:
         self.epochs = definition.epochs
         self.batching = batching
         self.schema: Callable[[], Schema] = Schema
-        self.hosts = run_state.hosts.channel_for(self.name)
+        self.hosts: Hosts = run_state.hosts.channel_for(self.name)
         self.run_dir, self.coordinator = run_state.run_dir, run_state.coordinator
         self.eager = run_state.eager
         self.order_version = run_state.started_with
