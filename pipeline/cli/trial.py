@@ -25,9 +25,7 @@ def rewritten(declaration: D, change: Callable[[Stage], Stage | None]) -> D:
     The stages that stay keep their names, and so their random numbers.
     """
     if isinstance(declaration, Definition):
-        nodes = zip([declaration.source, *declaration.stages], declaration.names(), strict=True)
-        source, *stages = [dataclasses.replace(node, name=name) for node, name in nodes]
-        declaration = dataclasses.replace(declaration, source=source, stages=stages)
+        declaration = declaration.with_fixed_names()
     changes: dict[str, Any] = {}
     for option in declaration.options():
         value = getattr(declaration, option)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pipeline.data.batches import Batching, TokenPadding
 from pipeline.data.chunk import Block, Chunk
@@ -447,13 +447,17 @@ class Definition(Declaration, kind="pipeline"):
         """The pipeline as it runs: a stage that acts as a source takes the place of all before it."""
         if not any(stage.becomes_source for stage in self.stages):
             return self
-        # Names are fixed first, since splitting the pipeline would change which of them are repeats.
-        nodes = zip([self.source, *self.stages], self.names(), strict=True)
-        source, *stages = [dataclasses.replace(node, name=name) for node, name in nodes]
-        result = dataclasses.replace(self, source=source, stages=())
-        for stage in stages:
+        named = self.with_fixed_names()
+        result = dataclasses.replace(named, stages=())
+        for stage in named.stages:
             result = stage.absorb(result) or dataclasses.replace(result, stages=(*result.stages, stage))
         return result
+
+    def with_fixed_names(self) -> Self:
+        """A copy whose nodes keep their names, and so their random numbers, if stages are taken out."""
+        nodes = zip([self.source, *self.stages], self.names(), strict=True)
+        source, *stages = [dataclasses.replace(node, name=name) for node, name in nodes]
+        return dataclasses.replace(self, source=source, stages=stages)
 
     def names(self) -> list[str]:
         """The name of the source, then of each stage. A default name that is taken gets `_2`, `_3`, ..."""

@@ -24,6 +24,7 @@ from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Node, Operator, Stage
 from pipeline.device.stages import Predict, Train
 from pipeline.errors import StageError, describe_exception
+from pipeline.stages.functions import FlatMap, Map
 
 Note = Callable[[str], object]
 _ROWS_SEEN = 32
@@ -135,24 +136,8 @@ class _ShapeOperator(Operator):
             yield chunk
 
 
-class _Watched(ItemStage, kind="watched"):
-    """A function's stage, run in one thread of this process so that its results can be compared."""
-
-    watched: Callable[..., Any]
-    label: str
-
-    def default_name(self) -> str:
-        return self.label
-
-    def function(self) -> Callable[..., Any]:
-        return self.watched
-
-
-class _WatchedFlatMap(_Watched, kind="watched"):
-    action = "flat_map"
-
-
 def _watched(stage: Stage, detectors: list[tuple[Stage, _ReuseDetector]]) -> Stage:
+    """`stage`, or if its workers could share a buffer, a stage with one worker that looks for that."""
     if not isinstance(stage, ItemStage):
         return stage
     function = stage.function()
@@ -163,9 +148,10 @@ def _watched(stage: Stage, detectors: list[tuple[Stage, _ReuseDetector]]) -> Sta
         return stage
     detector = _ReuseDetector()
     detectors.append((stage, detector))
-    return (_Watched if stage.action == "map" else _WatchedFlatMap)(
-        detector.watching(function),
-        stage.default_name(),
+    watched = detector.watching(function)
+    watched.__name__ = stage.default_name()
+    return (Map if stage.action == "map" else FlatMap)(
+        watched,
         name=stage.name,
         where=stage.where,
         retries=stage.retries,
