@@ -104,7 +104,7 @@ class _Call(ThreadRunner, Generic[T]):
     _value: T
 
     def __init__(self, function: Callable[..., T], args: tuple[Any, ...], name: str | None) -> None:
-        super().__init__(self._call, function, args, name=name)
+        super().__init__(self._call, function, args, name=name or getattr(function, "__name__", None))
         self._error: BaseException | None = Abandoned(f"{self.name} did not stop in time")
 
     def _call(self, function: Callable[..., T], args: tuple[Any, ...]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.cli.messages import printable, show
 from pipeline.data import trees
 from pipeline.engine.stats.meters import RunStats
-from pipeline.engine.stats.status import Status
+from pipeline.engine.stats.status import StatusFile
 
 _FIELDS_NAMED = 48
 _METRICS_SHOWN = 8
@@ -45,7 +45,7 @@ def size(count: float) -> str:
     return f"{count:.1f} GB"
 
 
-def standing(status: Status) -> str:
+def standing(status: StatusFile) -> str:
     """One line on the state and the progress of a run in another process."""
     stats, state = status.stats, status.state
     age = duration(max(0.0, time.time() - status.updated))

@@ -217,5 +217,5 @@ def _operate(
         yield from operator.run(upstream, state)
         return
     assert context.meter.upstream is not None
-    with contextlib.closing(context.prefetch(context.meter.upstream, upstream)) as feed:
-        yield from operator.run(iter(feed), state)
+    with contextlib.closing(context.prefetch(context.meter.upstream, upstream)) as queue:
+        yield from operator.run(iter(queue), state)

@@ -6,6 +6,7 @@ import pytest
 import trio.testing
 
 from runners import Coordinator, Queue, QueueClosed, QueueRunner, TaskRunner, ThreadRunner
+from runners.thread import Abandoned, to_thread, to_thread_blocking
 
 pytestmark = pytest.mark.anyio
 
@@ -281,3 +282,41 @@ async def test_a_stop_keeps_the_item_that_a_thread_was_putting():
         coordinator.request_stop()
         await coordinator.join()
     assert (list(queue), coordinator.stragglers) == ([0, 1], [])
+
+
+async def test_to_thread_gives_its_result_or_its_error_to_the_caller_alone():
+    async with Coordinator() as coordinator:
+        assert await to_thread(coordinator, divmod, 7, 2) == (3, 1)
+        with pytest.raises(ZeroDivisionError):
+            await to_thread(coordinator, divmod, 7, 0)
+        assert not coordinator.should_stop
+
+
+def test_to_thread_does_not_wait_for_an_abandoned_call():
+    release, threads = threading.Event(), []
+
+    def stuck():
+        threads.append(threading.current_thread())
+        coordinator.cancel()
+        release.wait()
+
+    with Coordinator(grace=0.01) as coordinator, pytest.raises(Abandoned):
+        to_thread_blocking(coordinator, stuck)
+    release.set()
+    threads[0].join()
+
+
+def test_a_producer_that_stops_itself_is_told_of_a_stop_and_not_cancelled():
+    def produce():
+        stopped = threading.Event()
+        with coordinator.on_stop(stopped.set):
+            yield "before"
+            stopped.wait()
+        yield from ["after", "last"]
+
+    with Coordinator() as coordinator:
+        queue = Queue(capacity=1)
+        coordinator.start(QueueRunner(queue, [produce], stops_itself=True))
+        assert queue.get_blocking() == "before"
+        coordinator.request_stop()
+        assert list(queue) == ["after", "last"]

@@ -17,7 +17,7 @@ from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import printable, show
 from pipeline.data.keys import Key
 from pipeline.engine.stats.meters import RunStats
-from pipeline.engine.stats.status import Status, read_status
+from pipeline.engine.stats.status import StatusFile, read_status
 from pipeline.errors import PipelineError
 from pipeline.events import read_events
 from pipeline.events.graphs import GraphNode
@@ -61,7 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def page(folder: Path, status: Status) -> str:
+def page(folder: Path, status: StatusFile) -> str:
     """The report, as HTML."""
     stats = status.stats
     curves: dict[str, Curve] = collections.defaultdict(Curve)

@@ -11,7 +11,7 @@ from pathlib import Path
 from pipeline.cli import wording
 from pipeline.cli.failures import FAILED, UsageError
 from pipeline.cli.messages import printable, say, show
-from pipeline.engine.stats.status import Status, read_status
+from pipeline.engine.stats.status import StatusFile, read_status
 from pipeline.storage.paths import local_path
 
 _REFRESH = 0.5
@@ -35,7 +35,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return FAILED if status.state in ("failed", "incomplete", "killed") else 0
 
 
-def _follow(folder: Path, status: Status | None) -> Status | None:
+def _follow(folder: Path, status: StatusFile | None) -> StatusFile | None:
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -54,7 +54,7 @@ def _follow(folder: Path, status: Status | None) -> Status | None:
     return status
 
 
-def _lines(status: Status) -> Iterator[str]:
+def _lines(status: StatusFile) -> Iterator[str]:
     stats, live = status.stats, status.stats.status == "running"
     yield printable(f"{stats.name or 'run'}: {wording.standing(status)}", one_line=True)
     yield ""

@@ -20,8 +20,11 @@ FILE = "status.json"
 _GONE_SECONDS, _SILENT_SECONDS = 2.5, 15.0
 
 
-class Status(NamedTuple):
-    """`recent` has each stage's rates over the last second or so, and `updated` is a Unix time."""
+class StatusFile(NamedTuple):
+    """The contents of `status.json`.
+
+    `recent` has each stage's rates over the last second or so, and `updated` is a Unix time.
+    """
 
     stats: RunStats
     recent: Mapping[str, Mapping[str, float]]
@@ -57,7 +60,7 @@ def write_status(
         file.write(text.encode())
 
 
-def read_status(folder: Path) -> Status | None:
+def read_status(folder: Path) -> StatusFile | None:
     """`None` if no run has started in `folder`."""
     path = folder / FILE
     try:
@@ -66,7 +69,7 @@ def read_status(folder: Path) -> Status | None:
             raise DataError(f"{path} has format {stored['format']}, and this release reads {FORMAT}")
         graph = [GraphNode(*node) for node in stored["graph"]]
         process, updated = int(stored["process"]), float(stored["updated"])
-        return Status(_stats(stored["stats"]), stored["recent"], graph, process, updated)
+        return StatusFile(_stats(stored["stats"]), stored["recent"], graph, process, updated)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
