@@ -123,8 +123,8 @@ def _shares_memory(view: np.ndarray[Any, Any]) -> bool:
 
 
 def _is_flat(values: list[Any]) -> bool:
-    """Whether a list holds only numbers and text. A long one, such as tokens, is judged by its ends."""
-    if len(values) > _SHORT_LIST and type(values[0]) is type(values[-1]) in (int, float, str):
+    """Whether a list holds only numbers and text. A long one of numbers is judged by its ends."""
+    if len(values) > _SHORT_LIST and type(values[0]) is type(values[-1]) in (int, float):
         return True
     return IMMUTABLE.issuperset(map(type, values))
 
