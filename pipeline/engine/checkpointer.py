@@ -111,7 +111,10 @@ class Checkpointer(CheckpointSchedule):
             yield
 
     def wants_checkpoint(self, step: int) -> bool:
-        """Hosts in step go by host 0's clock. `to_device` has no part in checkpoints that go by count."""
+        """Whether to save at `step`. In lockstep, only host 0 decides.
+
+        Without training, only an interval of time triggers a checkpoint here.
+        """
         if self._in_lockstep and self._hosts.index:
             return False
         return (self._plan.training is not None or self._is_timed) and self._period_has_passed(step)
@@ -193,7 +196,11 @@ class Checkpointer(CheckpointSchedule):
                 raise error
 
     def save_last(self, position: Position, status: Status, ended: bool) -> None:
-        """After every runner of the pipeline has ended: save what was done up to `position`, if it is fit."""
+        """Save the last checkpoint, once every runner of the pipeline has ended.
+
+        Nothing is saved if the output is unsound, or if the model's step differs from that of `position` or
+        between hosts.
+        """
         fit = self._agree_if_fit()
         try:
             if fit:

@@ -186,7 +186,7 @@ class NodeContext:
         return self.run_state.losses.get(self.name, ())
 
     def adopt_losses(self, place: Callable[[], Any]) -> None:
-        """Take on the losses at the end of a sub-pipeline's reading, which no later position refers to."""
+        """When a sub-pipeline ends, add its rejected and dropped records to this node's, to be counted."""
         if self._has_branches and self._rejected.pending:
             self._note_loss((), tuple(losses_in(place())))
 

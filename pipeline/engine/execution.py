@@ -303,7 +303,10 @@ class Execution:
                     hosts.all_gather()  # No host's run returns before the summary is there to read.
 
     def _last_position(self, consumed: Position) -> Position:
-        """A model may have trained on more than its consumer has seen, and the position must go with it."""
+        """The position for the last checkpoint: the trainer's if it has no sink, otherwise `consumed`.
+
+        A model may have trained on more than its consumer has seen.
+        """
         self.consumed(consumed)
         if self.plan.training is None or self.plan.output is not None:
             return consumed
@@ -348,7 +351,7 @@ class Execution:
             self._publish(output, status, ended)
 
     def _publish(self, output: Output, status: Status, ended: bool) -> None:
-        """With no run to come that could finish the output, a stop that drained publishes it too."""
+        """Without a run folder, publish the output if the data ended or a stop drained the queues."""
         if ended or (status == "stopped" and self._drained):
             output.prepare(True)
             output.commit()

@@ -20,8 +20,8 @@ from pipeline.engine.epochs import read_epochs
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import Meter
 from pipeline.engine.stream import Stream
-from pipeline.engine.workers.fused import StageGroup, fuses
 from pipeline.engine.workers.selection import ExecutorSelector
+from pipeline.engine.workers.stage_group import StageGroup, fuses
 from pipeline.errors import DefinitionError
 from pipeline.sources.objects.source import as_source
 

@@ -181,7 +181,10 @@ class RejectedRecords:
                 logger.log(logging.WARNING if count <= _LOGGED else logging.DEBUG, "set aside: %s", error)
 
     def count_held(self) -> None:
-        """Count the records that a longer run would get back. Call it once no checkpoint will follow."""
+        """Count the drops that a resume could still use, such as a short last batch.
+
+        Call it only after the last checkpoint.
+        """
         with self._lock:
             for entry in self._held:
                 self._count(entry)

@@ -182,7 +182,10 @@ class Run:
             self._attach_others()
 
     def _missed_failure(self) -> BaseException | None:
-        """A failure that the consumer did not reach, if it cost the output or the model."""
+        """The queued error that the consumer never read, if the pipeline trains or writes.
+
+        When training steps on demand, an earlier stage's error was only in read-ahead, and does not count.
+        """
         error = None if self._chunks is None or self._failure is not None else self._chunks.cause
         if error is None or not self._execution.has_effects:
             return None

@@ -1,4 +1,4 @@
 """Storage: every lock, rename and sync of run folders, sinks, caches, traces and status files.
 
-No other package makes those system calls, so a new kind of storage has its rules in this one alone.
+No other package makes those system calls. Their owners still create, read and delete the files themselves.
 """

@@ -16,7 +16,7 @@ from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name, is_async
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Definition, Source
-from pipeline.engine.workers.fused import fuses
+from pipeline.engine.workers.stage_group import fuses
 from pipeline.sources.filesystem.data_file import without_secrets
 
 _LISTED = 6

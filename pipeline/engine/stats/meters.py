@@ -288,11 +288,11 @@ class Meter:
         return max(self.items, self.upstream.items if self.upstream else 0)
 
     def idle_share(self) -> float:
-        """How much of its wait for batches its device was idle, and not still at the steps before."""
+        """Of the samples in which the stage waited for a batch, the share in which its device was idle."""
         return self._idle_samples / self._waiting_samples if self._waiting_samples else 1.0
 
     def steady_load(self) -> float:
-        """One worker's busy time without compiling, or as if its first result had cost what others did."""
+        """Busy seconds for each worker, less the time for compiling or for slow first results."""
         later = self._results - self._first_results
         warm_up = 0.0
         if later > self._first_results:

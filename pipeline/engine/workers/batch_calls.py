@@ -1,5 +1,4 @@
-"""Calling a function on a batch: keeping padding out of its result, finding the rows that it fails on, and
-following the rows that it moves.
+"""Calling a function after `batch`: handling padding, rows that fail, and rows that it moves.
 
 The first two take further calls, on some of the rows. `BatchCall` makes them from coroutines, so that plain
 and async functions share its code.
@@ -19,7 +18,7 @@ from pipeline.data import batches, trees
 from pipeline.data.batches import Batching
 from pipeline.data.copies import copy_item
 from pipeline.data.keys import Key, Keys
-from pipeline.engine.workers.results import BadRows, StageCall
+from pipeline.engine.workers.messages import BadRows, StageCall
 from pipeline.errors import DataError
 
 Rows = np.ndarray[Any, Any]
@@ -173,7 +172,7 @@ class BatchCall:
         return outcome
 
     def _before_call(self, batch: Any) -> Any:
-        """A filter passes on the batch itself, with any edits. A map's result is compared with its input."""
+        """For a map, a shallow copy of `batch` to compare with the result. For a filter, `batch` itself."""
         return fields_of(batch) if self._call.action == "map" else batch
 
     async def _without_padding(self, padded: Any) -> Outcome:
@@ -220,7 +219,7 @@ class BatchCall:
         )
 
     def _all_real(self, result: Any) -> Outcome:
-        """A result without a mask must not pass for a padded batch, just because it is as long as one."""
+        """Add an all-true mask to a map's result that has none, and whose length would pass for padded."""
         name = self._batching.mask_field
         if name is None or self._call.action != "map" or _mask_in(result, name) is not None:
             return Outcome(result)
@@ -304,7 +303,7 @@ def _repeats_last(result: Any, count: int, length: int, but: Any = None) -> bool
 
 
 def _with_padding(real: Any, count: int, padded: Any, length: int) -> Any:
-    """The result for `count` rows filled up from the one for `length`, or `None` if their forms differ."""
+    """Extend `real` to `length` rows with the padding of `padded`. `None` if their shapes do not match."""
     pairs = list(zip(trees.leaves(real), trees.leaves(padded), strict=False))
     rows = [(short, long) for (_, short), (_, long) in pairs if _length(long, True)]
     if not rows or not all(
@@ -319,7 +318,7 @@ def _with_padding(real: Any, count: int, padded: Any, length: int) -> Any:
 
 
 def _padded_like(real: Any, padded: Any, mask: Any, name: Any) -> Any:
-    """The result for the real rows, as long as `padded`, in which the function has changed `mask`."""
+    """For a function that changed `mask`: `padded` if its valid rows are `real`'s, or else `real` padded."""
     own = _mask_in(real, name)
     if np.ndim(mask) != 1 or np.ndim(own) != 1:
         return padded

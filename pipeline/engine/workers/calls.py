@@ -22,7 +22,7 @@ from pipeline.data.keys import Key, Keys, as_array
 from pipeline.data.randomness import item_generator
 from pipeline.engine.workers.batch_calls import BatchCall, fields_of, row_origins, run_plainly
 from pipeline.engine.workers.gil_yielder import GilYielder
-from pipeline.engine.workers.results import BadRows, Lineage, PartialResult, StageCall, failures_of
+from pipeline.engine.workers.messages import BadRows, Lineage, PartialResult, StageCall, failures_of
 
 RESULT_SECONDS = 0.002
 """The work in one partial result. It bounds the result's bytes, its items' wait, and the time to cancel."""

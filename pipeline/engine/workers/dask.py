@@ -17,10 +17,10 @@ from pipeline.data.position import AHEAD, COUNTS
 from pipeline.definition.item_stage import Unset
 from pipeline.engine.context import NodeContext
 from pipeline.engine.workers.executor import WorkItem
-from pipeline.engine.workers.fused import FusedStages, StageGroup, Upstream
-from pipeline.engine.workers.remote import Recovery, RemoteExecutor, WorkInterrupted
-from pipeline.engine.workers.results import PartialResult
-from pipeline.engine.workers.supervised import GIVEN_UP, ResultMessage, WorkRequest, read_board, run_request
+from pipeline.engine.workers.messages import PartialResult
+from pipeline.engine.workers.recovery import Recovery, RemoteExecutor, WorkInterrupted
+from pipeline.engine.workers.stage_group import FusedStages, StageGroup, Upstream
+from pipeline.engine.workers.worker_loop import GIVEN_UP, ResultMessage, WorkRequest, read_board, run_request
 from pipeline.errors import DataError, DefinitionError, PipelineError, StageError
 from pipeline.sources.reading.remote_read import Delegable, Unread, Unreadable
 from runners import ThreadRunner, WorkerDied

@@ -17,8 +17,8 @@ from pipeline.data.position import having_read, with_counts
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.autotune import Tuner
 from pipeline.engine.workers.executor import Executor, WorkItem
-from pipeline.engine.workers.fused import Upstream
-from pipeline.engine.workers.results import PartialResult
+from pipeline.engine.workers.messages import PartialResult
+from pipeline.engine.workers.stage_group import Upstream
 from runners import Queue, QueueClosed, ThreadRunner
 
 WINDOW = 4

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from pipeline.data.chunk import Chunk
-from pipeline.engine.workers.fused import FusedStages
-from pipeline.engine.workers.results import PartialResult
+from pipeline.engine.workers.messages import PartialResult
+from pipeline.engine.workers.stage_group import FusedStages
 from runners import Queue
 
 _QUEUED_RESULTS = 64

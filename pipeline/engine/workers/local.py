@@ -14,8 +14,8 @@ from pipeline.data.chunk import Stopped
 from pipeline.definition.context import Eager
 from pipeline.engine.workers.calls import children_of, run_calls
 from pipeline.engine.workers.executor import Executor, WorkItem
-from pipeline.engine.workers.fused import FusedStages
-from pipeline.engine.workers.results import PartialResult, StageCall
+from pipeline.engine.workers.messages import PartialResult, StageCall
+from pipeline.engine.workers.stage_group import FusedStages
 from runners import Queue, QueueClosed, ThreadRunner
 
 _THREAD_RESULT_SECONDS = 0.008

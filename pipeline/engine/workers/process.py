@@ -16,10 +16,10 @@ from pipeline.data.keys import Key
 from pipeline.engine.context import NodeContext
 from pipeline.engine.stats.timeline import Track
 from pipeline.engine.workers.calls import timed_out
-from pipeline.engine.workers.fused import FusedStages
-from pipeline.engine.workers.remote import Recovery, RemoteExecutor, WorkInterrupted
-from pipeline.engine.workers.results import PartialResult, StageCall
-from pipeline.engine.workers.supervised import BOARD_BYTES, CurrentCall, install, read_board, run_request
+from pipeline.engine.workers.messages import PartialResult, StageCall
+from pipeline.engine.workers.recovery import Recovery, RemoteExecutor, WorkInterrupted
+from pipeline.engine.workers.stage_group import FusedStages
+from pipeline.engine.workers.worker_loop import BOARD_BYTES, CurrentCall, install, read_board, run_request
 from runners import ThreadRunner, WorkerDied
 from runners.jax_settings import JaxSettings
 from runners.process.pickling import NotSendable

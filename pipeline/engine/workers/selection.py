@@ -18,8 +18,8 @@ from pipeline.engine.context import NodeContext
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.dispatch import Dispatcher
 from pipeline.engine.workers.executor import Executor
-from pipeline.engine.workers.fused import FusedStages, StageGroup
 from pipeline.engine.workers.local import InlineExecutor, ThreadExecutor
+from pipeline.engine.workers.stage_group import FusedStages, StageGroup
 
 if TYPE_CHECKING:
     from pipeline.engine.workers.dask import ClusterJob
@@ -90,4 +90,5 @@ class ExecutorSelector:
             from pipeline.engine.workers.tasks import TaskExecutor
 
             return TaskExecutor(stages)
+        assert stages.runner == "thread", stages.runner
         return ThreadExecutor(stages)

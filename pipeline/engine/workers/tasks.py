@@ -22,8 +22,8 @@ from pipeline.engine.stats.activity import Activity
 from pipeline.engine.workers.batch_calls import BatchCall, fields_of
 from pipeline.engine.workers.calls import RESULT_SECONDS, Attempts, children_of, finish, invoke, timed_out
 from pipeline.engine.workers.executor import Executor, WorkItem
-from pipeline.engine.workers.fused import FusedStages
-from pipeline.engine.workers.results import BadRows, Lineage, PartialResult, failures_of
+from pipeline.engine.workers.messages import BadRows, Lineage, PartialResult, failures_of
+from pipeline.engine.workers.stage_group import FusedStages
 from runners import Queue, QueueClosed, TaskRunner
 from runners.task import consume
 

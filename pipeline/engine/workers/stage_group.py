@@ -1,4 +1,4 @@
-"""Fusing neighbouring per-item stages, and turning their workers' results into chunks with positions."""
+"""Per-item stages that run in one loop: which may join, their workers, and the positions of their output."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from pipeline.engine.stats.meters import FAILED
 from pipeline.engine.workers.autotune import Tuner
 from pipeline.engine.workers.calls import WorkerLink
 from pipeline.engine.workers.gil_yielder import GilYielder
-from pipeline.engine.workers.results import Failure, Lineage, PartialResult, StageCall
+from pipeline.engine.workers.messages import Failure, Lineage, PartialResult, StageCall
 from pipeline.errors import StageError
 
 Upstream = Callable[[int, int], Position]
@@ -194,7 +194,7 @@ class _ResultPositions(NamedTuple):
     failed: dict[str, int]
 
     def after(self, i: int) -> Position:
-        """Straight after `i` items, so that the counts there do not depend on where results end."""
+        """The position just after the first `i` outputs, before any later inputs that gave no output."""
         return with_losses(with_counts(self._at(len(self.lineage), i, True), self.failed), self.losses)
 
     def before(self, i: int) -> Position:

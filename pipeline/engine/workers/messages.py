@@ -1,4 +1,4 @@
-"""What a worker is asked to call, and what it gives back: outputs, failures, and where each came from."""
+"""What goes to a worker (`StageCall`) and what comes back (`PartialResult`, `Failure`, `Lineage`)."""
 
 from __future__ import annotations
 

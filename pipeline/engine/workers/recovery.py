@@ -17,8 +17,8 @@ from pipeline.data.keys import Key, RowKeys
 from pipeline.engine.workers.calls import backoff
 from pipeline.engine.workers.executor import WorkItem
 from pipeline.engine.workers.local import ThreadExecutor
-from pipeline.engine.workers.results import Failure, Lineage, PartialResult, StageCall
-from pipeline.engine.workers.supervised import (
+from pipeline.engine.workers.messages import Failure, Lineage, PartialResult, StageCall
+from pipeline.engine.workers.worker_loop import (
     GIVEN_UP,
     CurrentCall,
     RecordLimits,

@@ -1,7 +1,7 @@
 """The calling loop inside a worker that may die: a worker process, or a worker of a Dask cluster.
 
 Before each call it writes the record to a status board, which the driver can read even after a crash. It can
-also start in the middle of a work item, where a dead worker left off. `remote` is the driver's side.
+also start in the middle of a work item, where a dead worker left off. `recovery` is the driver's side.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from pipeline.engine.workers.calls import (
     invoke,
     timed_out,
 )
-from pipeline.engine.workers.results import Lineage, PartialResult, StageCall
+from pipeline.engine.workers.messages import Lineage, PartialResult, StageCall
 from runners.process.pickling import NotSendable, round_trip
 from runners.process.remote_errors import portable_error
 from runners.process.server import WorkerScope
@@ -43,7 +43,7 @@ BOARD_BYTES = 1024
 
 
 class RecordLimits(NamedTuple):
-    """What earlier workers' deaths and timeouts have left a record."""
+    """Limits on retrying a record after a crash or a timeout."""
 
     first_attempt: int = 0
     max_children: float = math.inf
