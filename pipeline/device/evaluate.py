@@ -89,7 +89,7 @@ class Evaluation:
             return self._forward.check(chunk.rows()[0], chunk.keys[0])
 
     def run(self, step: int) -> None:
-        """Log the averages for the model as it is after `step`, unless that has been done."""
+        """Evaluate the model after `step` and log the averages. A step is evaluated only once."""
         if step == self.last:
             return
         self._forward.non_finite.reset()

@@ -17,7 +17,7 @@ def call_model(
 ) -> Any:
     """Call `function`, and turn its failure into a `StageError` that names the batch `key`.
 
-    `batch` and `stateless` let `describe_failure` add a hint.
+    Both `batch` and `stateless` are used only to add a hint; see `describe_failure`.
     """
     try:
         return function()
@@ -49,7 +49,7 @@ def describe_arrays(tree: Any) -> str:
 
 
 def describe_value(value: Any) -> str:
-    """What kind of thing a function returned, such as "a tuple of 3"."""
+    """Describe a returned value for an error message, such as "a tuple of 3"."""
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
     if isinstance(value, Mapping):
@@ -60,7 +60,7 @@ def describe_value(value: Any) -> str:
 
 
 def wrong_rows(function: Callable[..., Any], outputs: Any, rows: int | None) -> str | None:
-    """What is wrong with `function`'s `outputs`, unless each is an array with `rows` rows."""
+    """Return an error message unless each of `outputs` is an array with `rows` rows, and else None."""
     for path, leaf in list(trees.leaves(outputs)) or [("", outputs)]:
         if getattr(leaf, "shape", ())[:1] != (rows,):
             what = f'"{path}" is' if path else "it returned"

@@ -30,7 +30,7 @@ from pipeline.tracing.arrays import copied, non_finite
 from pipeline.tracing.errors import NumericsError
 
 _STEPS = 100  # Steps between two checks.
-_FEW_STEPS = 16  # The same, when a fault must be explained.
+_FEW_STEPS = 16  # Steps between two checks, when the cause of a NaN must be found.
 _STATE_BYTES = 128 << 20  # The largest state of which a copy is kept, unless a fault must be explained.
 _BATCH_BYTES = 64 << 20  # The most memory that the kept batches may take.
 
@@ -75,7 +75,7 @@ class FiniteChecker:
         return self._stage.check_finite or self._explains
 
     def replay(self, report: NonFiniteReport) -> None:
-        """Check each of the steps that `report` names, and explain a fault."""
+        """Switch to replay: check after each step in `report`, and find the cause of a failure."""
         self._replayed = report
 
     def allow_infinities(self) -> None:
@@ -100,7 +100,7 @@ class FiniteChecker:
             self._due_at = step + 1
 
     def record_step(self, number: int, batch: DeviceBatch, metrics: Any) -> bool:
-        """Remember a step that has been launched, and say whether a check is due."""
+        """Keep a launched step so that it can be run again. Return True if a check is due."""
         if not self._enabled:
             return False
         self._latest = number
@@ -118,7 +118,7 @@ class FiniteChecker:
         return number >= self._due_at
 
     def check_metrics(self, metrics: Iterable[tuple[int, str, Any]]) -> None:
-        """Look at metrics, each given as its step, name and value.
+        """Look for non-finite values in `metrics`, each of which is a step number, a name and a value.
 
         If one has just turned non-finite, check the state. If that is healthy, warn once for the metric.
         """

@@ -75,7 +75,7 @@ class Forward:
         try:
             with self._model.placement.context(), jax.disable_jit(False):
                 traced = self._jitted.trace(self._model.arrays, batch)
-        except Exception:  # It has run before, so jit is disabled and the function branches on values.
+        except Exception:  # Tracing fails only if jit is off and the function branches on values.
             return {}
         paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(traced.out_info)]
         return dict(zip(paths, flows_of(traced.jaxpr, self._model.arrays, batch)[0], strict=True))
@@ -112,12 +112,12 @@ class Forward:
             return describe_arrays(call_model(trace, None, batch, self._model.stateless))
 
     def apply(self, batch: Any, key: Key) -> tuple[dict[str, Any], Any]:
-        """The outputs and the inputs of one batch's real rows, on the host."""
+        """Run the function on one batch. Return the outputs and inputs of its real rows, on the host."""
         placed = self._placer.place(batch, key)
         return self._fetch(placed, self._launch(placed))
 
     def run(self, chunks: Iterator[Chunk], context: Context) -> Iterator[tuple[Chunk, dict[str, Any], Any]]:
-        """Yield a chunk for each batch, with what `apply` gives for it.
+        """Run the function on each batch, and yield its chunk with the outputs and inputs, as in `apply`.
 
         The next batch is launched before the last is fetched, if it is ready. A failure or a stop is raised
         after the results of the batches before it.
@@ -182,7 +182,7 @@ class Forward:
         return fetched, inputs
 
     def _without_padding(self, fetched: Any, batch: DeviceBatch, rows: np.ndarray[Any, Any]) -> Any:
-        """The outputs for the real `rows`, free of any influence of the padding.
+        """Return the outputs for the real `rows`, computed again if the padded rows affected them.
 
         A function may sort, compare or average its rows. To find out, the first padded batch of each shape is
         run again with other padding. If the outputs differ, such batches are run on their real rows alone.
@@ -191,7 +191,7 @@ class Forward:
             other = jax.tree.map(lambda a: put(_other_padding(np.asarray(a), rows), a.sharding), batch.arrays)
             try:
                 again = trees.map_leaves(lambda leaf: leaf[rows], self._call(other))
-            except Exception:  # It checks its input, which the other padding does not pass.
+            except Exception:  # The function validates its input, and rejects the changed padding.
                 again = fetched
             self._mixes_rows[batch.shapes] = not _nearly_equal(fetched, again)
         if not self._mixes_rows[batch.shapes]:
@@ -252,7 +252,10 @@ class NonFiniteCounter:
 def _pairwise_outputs(
     function: Callable[[Any], Any], batch: Any, outputs: Any
 ) -> list[tuple[str, tuple[int, ...]]]:
-    """The path and shape of each output that has the batch's axis twice, as a wrong broadcast gives."""
+    """Find the outputs that have the batch axis twice, as after a wrong broadcast.
+
+    Returns the path and shape of each.
+    """
     suspects = {
         path: leaf.shape
         for path, leaf in trees.leaves(outputs)
@@ -270,7 +273,7 @@ def _pairwise_outputs(
 
 
 def _other_padding(leaf: np.ndarray[Any, Any], real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """`leaf` with other values in its padded rows. A leaf that marks them, such as a mask, is unchanged."""
+    """Copy `leaf` with different values in its padded rows. A mask or similar field is left as it is."""
     padding = np.setdiff1d(np.arange(len(leaf)), real)
     changed = leaf.copy()
     if _nearly_equal(leaf[padding], leaf[real[-1]]):

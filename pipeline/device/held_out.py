@@ -46,7 +46,7 @@ class _SourceUse:
 
 
 def find_leak(training: Definition, evaluation: Definition) -> str | None:
-    """Why training gets records that seem to be meant for the evaluation, or None if it does not.
+    """Return the reason why evaluation records would leak into training, or None if none would.
 
     If both pipelines start at the same item, the user is taken to be evaluating on training data on purpose.
     """
@@ -64,7 +64,10 @@ def find_leak(training: Definition, evaluation: Definition) -> str | None:
 
 
 def _split_overlap(trained: _SourceUse, held: _SourceUse) -> str | None:
-    """Two `split` ranges that partly overlap. One inside the other is taken as a deliberate sample."""
+    """Return a message if the `split` ranges of the two pipelines partly overlap, and else None.
+
+    A range that lies wholly inside the other is taken as a deliberate sample.
+    """
     ranges = [[s.bounds() for s in each.selections if isinstance(s, Split)] for each in (trained, held)]
     for pair in zip(*ranges, strict=False):
         (start, stop), (later, end) = sorted(pair)
@@ -74,7 +77,7 @@ def _split_overlap(trained: _SourceUse, held: _SourceUse) -> str | None:
 
 
 def _slice_overlap(trained: list[_Slice], held: list[_Slice]) -> str | None:
-    """Why the slices of the two pipelines could hold the same records."""
+    """Return the reason why the two pipelines' slices could hold the same records, or None."""
     for pair in zip(trained, held, strict=False):
         first, second = sorted(pair, key=lambda part: part.start)
         if first.start == second.start:
@@ -134,7 +137,7 @@ def _source_use(pipeline: Definition) -> _SourceUse:
 
 
 def _same_data(one: Source, other: Source) -> bool:
-    """The same files are the same records, whichever of their columns are read."""
+    """Return True if two sources read the same records. File sources are compared by path alone."""
     if hasattr(one, "path") and hasattr(other, "path"):
         return _paths(one.path) == _paths(other.path)
     return _same(one, other)

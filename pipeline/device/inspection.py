@@ -104,7 +104,8 @@ class Inspector:
             function = self._step.function
             context = self._context
 
-            # The tracer is given only the state's arrays: it would take a module's numeric settings for more.
+            # Pass only the state's arrays, or the tracer would treat a module's numeric settings as arrays
+            # too.
             @functools.wraps(function)
             def step(state: Any, batch: Any, key: Any) -> Any:
                 after, metrics = function(layout.build(jax.tree.leaves(state)), batch, key)
@@ -143,7 +144,7 @@ def _records_at_fault(
     else:
         groups = find_sequences(arrays_of(batch), padding, batching.edited)
         records = []
-        # A single row has no healthy one to be compared with, but its documents have each other.
+        # A batch of one row has no healthy row to compare with, so compare that row's documents instead.
         for row in (suspects := rows or [0] * (size == 1)):
             documents = members[row].members or members.take(range(row, row + 1))
             failing = _failing_documents(documents, batch, groups[0], row, suspects, fails) if groups else []
@@ -167,7 +168,10 @@ def _failing_documents(
     rows: Sequence[int],
     fails: Callable[[Any], bool],
 ) -> list[int]:
-    """The documents of the packed `row` that fail the step alone. Each in turn is repeated to fill `rows`."""
+    """Return the indices of the documents in the packed `row` that each make the step fail.
+
+    To test a document, the step is run with each of `rows` filled with copies of it.
+    """
     if packed.axis != 1:
         return []
     segments = np.asarray(arrays_of(batch)[packed.markers[0]])[row]

@@ -1,4 +1,4 @@
-"""`load_state`: reading a trained state from a run folder. JAX is imported only once it is called."""
+"""`load_state` reads a trained state from a run folder, and imports JAX only when it is called."""
 
 from __future__ import annotations
 

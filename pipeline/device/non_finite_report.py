@@ -12,7 +12,7 @@ _SHOWN = 4
 
 
 class NonFiniteReport(NamedTuple):
-    """`leaves` turned non-finite in one of the steps from `first` to `last`."""
+    """Records which `leaves` of the state turned non-finite, at some step from `first` to `last`."""
 
     first: int
     last: int

@@ -25,16 +25,16 @@ def as_numbers(leaf: Any) -> Any:
     except ValueError:
         return None
     if array.dtype.kind == "O":
-        # A batch holds whole numbers as objects where no dtype can. They must not pass for text.
+        # Integers that fit no dtype come in an object array, which must not be mistaken for text.
         numbers = all(isinstance(cell, int | float | np.number | None) for cell in array.flat)
         return array if numbers and any(isinstance(cell, int | np.integer) for cell in array.flat) else None
-    # bfloat16 and its kin are of kind V, without fields.
+    # bfloat16 and similar dtypes have kind V, but unlike structured dtypes they have no fields.
     numeric = array.dtype.kind in "biufc" or (array.dtype.kind == "V" and not array.dtype.names)
     return array if numeric else None
 
 
 def narrowed(array: Any, what: str, key: Key | None = None) -> Any:
-    """`array` in the dtype that JAX will give it.
+    """Cast `array` to the dtype that JAX will give it on the device.
 
     Raises `DataError` if a whole number would change, or a finite one become infinite.
     """
@@ -72,7 +72,7 @@ def narrowed(array: Any, what: str, key: Key | None = None) -> Any:
 
 
 def _without_objects(array: Any, what: str, key: Key | None) -> Any:
-    """An array of Python numbers in a numeric dtype. Raises `DataError` if none holds them all."""
+    """Convert an object array of numbers to a numeric dtype. Raises `DataError` if none holds them all."""
     cells = array.ravel().tolist()
     numbers = exact.filled(exact.from_cells(cells))
     if numbers.dtype.kind == "O":
@@ -86,7 +86,7 @@ def _without_objects(array: Any, what: str, key: Key | None) -> Any:
 
 
 def _refusal(values: Any, wrong: Any, what: str, problem: str, key: Key | None) -> DataError:
-    """The error for the first of `values` that is `wrong`. If `key` is a batch's, it names the record."""
+    """Make the error for the first value that `wrong` marks. Given a batch's key, it names the record."""
     place = tuple(np.argwhere(np.atleast_1d(wrong))[0])
     if key is not None and key.members is not None and place[0] < len(key.members):
         key = key.members[place[0]]

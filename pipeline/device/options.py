@@ -1,6 +1,6 @@
-"""The options of the device stages and of `serve`, and their checks. It loads without JAX.
+"""Defines and checks the options of the device stages and of `serve`, without importing JAX.
 
-The code that runs a stage reads its options from here. `stages` joins the two.
+The `stages` module connects each class of options to the code that runs the stage.
 """
 
 from __future__ import annotations
@@ -58,7 +58,10 @@ class ModelOptions(PlacementOptions):
     args: Args = None
 
     def check_functions(self, *calls: _Call) -> None:
-        """Refuse functions that cannot be called. A call is an option, its function and its arguments."""
+        """Refuse model functions that cannot be called as pipectl will call them.
+
+        Each of `calls` is an option's name, its function, and the names of the positional arguments.
+        """
         self.require_local("restore", "a run folder")
         if self.init is not None and self.state is not None:
             raise self.refuse("takes init or state, not both", "state")

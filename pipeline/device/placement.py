@@ -1,4 +1,4 @@
-"""`Placement`: which devices hold which part of each array."""
+"""`Placement` decides which devices hold which part of each array."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Placement:
         return self._batch_shardings[path, ndim]
 
     def padded_size(self, rows: int, fields: Iterable[tuple[str, int]]) -> int:
-        """`rows`, rounded up to divide among the devices. `fields` are the batch's paths and ranks."""
+        """Round `rows` up to divide among the devices. `fields` are the batch's paths and ranks."""
         parts = max(shard_count(self.for_batch(path, ndim), 0) for path, ndim in fields)
         return -(-rows // parts) * parts
 
@@ -121,7 +121,11 @@ class Placement:
                 raise self._declared.refuse(f"{message}; {hint:.400}", "state_sharding")
 
     def for_state(self, layouts: Any, path: str, leaf: Any) -> Sharding:
-        """The sharding of a state's leaf. If `layouts` has none, it keeps its own on this mesh."""
+        """Return the sharding of one leaf of the state.
+
+        If `layouts` has no entry for it, a leaf that is already split over this mesh stays so, and any other
+        is replicated.
+        """
         layout = _layout_for(layouts, path)
         shape = np.shape(leaf)
         own = getattr(leaf, "sharding", None)
@@ -173,7 +177,7 @@ def _layout_for(layouts: Any, path: str, prefix: str = "") -> Any:
 
 
 def shard_count(sharding: Sharding, axis: int) -> int:
-    """Into how many parts `sharding` splits a dimension."""
+    """Return the number of parts into which `sharding` splits the dimension `axis`."""
     if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec) or sharding.spec[axis] is None:
         return 1
     names = sharding.spec[axis]
@@ -191,14 +195,17 @@ def host_counts(sharding: Sharding, ndim: int) -> tuple[int, ...]:
 
 
 def put(array: Any, sharding: Sharding) -> jax.Array:
-    """`device_put` for a value that every host has. JAX's own would make the hosts wait and compare it."""
+    """Put an array that every host has on the devices of `sharding`.
+
+    Unlike `jax.device_put`, this does not make the hosts wait for each other to compare their copies.
+    """
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)  # type: ignore[no-any-return]
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def gather(array: jax.Array) -> jax.Array:
-    """The whole of an array that spans hosts, on one local device. If it is split, every host must call."""
+    """Gather a multi-host array onto one local device. If it is sharded, every host must call this."""
     if not array.is_fully_replicated:
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
         array = jax.jit(_identity, out_shardings=everywhere)(array)

@@ -35,7 +35,7 @@ def seeded_key(seed: int, purpose: str) -> Any:
 
 
 class StateStructure:
-    """All of a state but its arrays. Leaves that are not numbers, such as functions and text, belong to it.
+    """The static part of a state: its tree, and leaves that are not arrays, such as functions and text.
 
     `paths` are the dotted paths of the arrays.
     """
@@ -49,14 +49,14 @@ class StateStructure:
         self.paths = [self._all_paths[i] for i in self._places]
 
     def build(self, arrays: Sequence[Any]) -> Any:
-        """The state that has these arrays."""
+        """Build the state from its flat list of `arrays`."""
         leaves = list(self._static)
         for place, array in zip(self._places, arrays, strict=True):
             leaves[place] = array
         return jax.tree.unflatten(self._tree, leaves)
 
     def arrays(self, state: Any) -> list[Any]:
-        """The arrays of `state`. If its structure differs, `ValueError` says how: 'lacks "w"'."""
+        """Flatten `state` to its arrays. If its structure differs, `ValueError` says how: 'lacks "w"'."""
         found, tree = jax.tree.flatten_with_path(state)
         if tree != self._tree:  # type: ignore[operator]
             paths = [dotted(path) for path, _ in found]
@@ -71,7 +71,7 @@ class StateStructure:
         return [found[i][1] for i in self._places]
 
     def settings(self) -> list[Any]:
-        """All that is not an array or a plain container: classes, their static fields, and other leaves."""
+        """Return the state's custom classes with their static fields, and its leaves that are not arrays."""
         found = [leaf for leaf in self._static if leaf is not None]
         pending: list[Any] = [self._tree]
         while pending:
@@ -88,7 +88,7 @@ def dotted(path: Any) -> str:
 
 
 def _array_flags(state: Any) -> list[bool]:
-    """Which leaves count as arrays. Python numbers do, but in an Equinox module they are settings."""
+    """Return a flag for each leaf: True for an array, or for a Python number outside an Equinox module."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
     arrays = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic
     return [
@@ -99,7 +99,10 @@ def _array_flags(state: Any) -> list[bool]:
 
 
 def dtype_asked(leaf: Any) -> Any:
-    """The dtype to restore a leaf in, or None for the saved one: a Python `0` may start any sum."""
+    """Return the dtype to restore `leaf` in, or None to keep the saved dtype.
+
+    A weakly typed integer gives None, since a Python `0` may be the start of a sum of any dtype.
+    """
     typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     return None if typed.weak_type and jnp.issubdtype(typed.dtype, jnp.integer) else typed.dtype
 
@@ -161,18 +164,21 @@ class Model:
             self.arrays = self.read(*saved, dtypes)
 
     def code(self, stage: str) -> dict[str, Code]:
-        """For the resume check: the code in a given `state`, such as a model class that no function names."""
+        """Return the code that the `state` option holds, so that a resume can notice changes to it.
+
+        An example is a model class that none of the functions refers to.
+        """
         settings = [] if self._declared.state is None else self.structure.settings()
         return {"#state": Code(stage, {"state": settings})} if settings else {}
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        """JAX's settings as they were when the model was made, for work in a thread that is not the run's."""
+        """Apply the model's mesh, and the JAX settings from when it was made, for work in another thread."""
         with self._settings.applied(), self.placement.context():
             yield
 
     def _require_equal(self, hosts: Hosts, leaves: list[Any]) -> None:
-        """Refuse a state that differs between hosts. Its copies would stay apart, unnoticed."""
+        """Refuse a state that differs between hosts, since the replicas would silently stay different."""
         sums = list(map(_checksum, leaves))
         first, *others = hosts.all_gather(dict(zip(self.structure.paths, sums, strict=False)))
         for index, other in enumerate(others, 1):
@@ -184,7 +190,7 @@ class Model:
                     )
 
     def on_this_host(self) -> Model:
-        """A model on this host's part of the mesh, without arrays until `copy_from` gives it some."""
+        """Return a model on this host's part of the mesh. It has no arrays until `copy_from` is called."""
         local = copy.copy(self)
         local.placement = Placement(self._declared, mesh=self.placement.mesh)
         local.arrays = []
@@ -195,7 +201,10 @@ class Model:
         return local
 
     def copy_from(self, spanning: Model) -> None:
-        """Copy a model that spans hosts. The copy is valid until its next step. Every host must call this."""
+        """Copy the arrays of the multi-host model `spanning` to this host. Every host must call this.
+
+        The copy is valid only until `spanning` takes its next step.
+        """
         pairs = zip(spanning.arrays, self.shardings, strict=True)
         self.arrays = [jax.device_put(gather(array), sharding) for array, sharding in pairs]
 
@@ -228,14 +237,14 @@ class Model:
         self.arrays = self.read(folder, description, [None] * len(self._shapes))
 
     def fingerprint(self) -> list[Any]:
-        """A few values of each array, which tell one set of weights from another."""
+        """Return a few values sampled from each array, to tell one set of weights from another."""
         sample = jax.jit(lambda arrays: [weights.raw(a).ravel()[:: a.size // 8 + 1] for a in arrays])
         with self.placement.context():
             return [values.tobytes() for values in jax.device_get(sample(self.arrays))]
 
 
 def _checksum(leaf: Any) -> int | None:
-    """`None` for an array that is split among the hosts, and so has no copies."""
+    """Return the CRC-32 of `leaf`, or None if it is sharded across hosts and has no replicas to compare."""
     if isinstance(leaf, jax.Array):
         if not leaf.is_fully_addressable and not leaf.is_fully_replicated:
             return None

@@ -56,7 +56,7 @@ class TrainStep:
         return put(np.uint32(number), self._model.placement.replicated)
 
     def traced(self, arrays: list[Any], batch: Any, number: Any) -> tuple[list[Any], dict[str, Any], Any]:
-        """The function behind `jitted`."""
+        """Call the user's step and check what it returns. This is the function that `jitted` compiles."""
         result = self.function(self._model.structure.build(arrays), batch, self.key(number))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise self._bad_result(f"it returned {describe_value(result)}")

@@ -79,7 +79,7 @@ class Trainer(Training):
         self._last_step = stage.steps
         self._lock = threading.Lock()
         self._reached: tuple[int, Callable[[], Position]] | None = None
-        """The steps taken and the position upstream, in one value so that another thread sees them agree."""
+        """The step count and the upstream position, in one tuple so that other threads read both at once."""
         self._pending: list[_PendingStep] = []
         self._fetched_at = 0.0
         self._wait_for_demand: Callable[[], None] | None = None
@@ -153,7 +153,7 @@ class Trainer(Training):
             self._evaluation.last = description["evaluated"]
 
     def _snapshot(self, arrays: list[Any]) -> StateSnapshot:
-        """On several hosts it launches collectives, so all of them must call it."""
+        """Return a snapshot that saves `arrays`. It launches collectives, so every host must call this."""
         if not self._alone:
             # Host 0 saves alone. A split array goes to its memory, since a device may have room for only one.
             gathered = (
@@ -212,7 +212,8 @@ class Trainer(Training):
                     self._reached = self.step, chunk.place(0)
                     continue
                 batch = None if chunk is None else self._admit(chunk)
-                # Several hosts settle what follows a step before they take it. One alone decides afterwards.
+                # Several hosts agree before a step whether to save or fetch after it. A single host decides
+                # afterwards.
                 agreed = (
                     None if self._alone else self._lockstep.agree(batch, batches, self._wish(self.step + 1))
                 )
@@ -238,7 +239,8 @@ class Trainer(Training):
     def _next(self, batches: ChunkQueue) -> Generator[Chunk, None, Chunk | None]:
         """Return the next batch's chunk, and if it is slow to come, yield the pending metrics meanwhile.
 
-        Several hosts do not, since a fetch may lead to a check of the state, which they must make together.
+        With several hosts nothing is yielded here, since fetching metrics may start a check of the state,
+        which all hosts must make together.
         """
         try:
             return batches.get(_FETCH_SECONDS if self._pending and self._alone else None)
@@ -247,7 +249,7 @@ class Trainer(Training):
             return batches.get()
 
     def _wish(self, step: int) -> AfterStep:
-        """What this host would like to do after `step`."""
+        """Return whether this host wants to save a checkpoint, and to fetch metrics, after `step`."""
         fetch = len(self._pending) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
         return AfterStep(self._schedule.wants_checkpoint(step), fetch)
 
@@ -278,7 +280,10 @@ class Trainer(Training):
         return self._pending[-1]
 
     def _fetch(self, leave: int, *, ending: bool = False) -> list[Chunk]:
-        """Log the metrics of all steps but the last `leave`, and return those that the consumer lacks."""
+        """Fetch and log the metrics of all pending steps but the last `leave`.
+
+        Returns the chunks to yield, which are none if each step was already yielded on demand.
+        """
         count = len(self._pending) - leave
         if count <= 0:
             return []

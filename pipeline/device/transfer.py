@@ -55,12 +55,12 @@ class DeviceBatch(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of both copies. It is taken from the host's, since asking a device array is slow."""
+        """The bytes of the host and device copies together. Only the host's is measured, which is faster."""
         return 2 * size_of(self.host)
 
 
 class _Packed(NamedTuple):
-    """A batch that is ready to send. `unpack` takes the sent `arrays` from an iterator."""
+    """A batch that is ready to send. `unpack` builds its `DeviceBatch` from the transferred arrays."""
 
     arrays: list[Any]
     shardings: list[Any]
@@ -105,7 +105,7 @@ class Placer:
         return self._send([batch], [key])[0]
 
     def prefetch(self, chunks: Iterator[Chunk], context: Context) -> contextlib.closing[ChunkQueue]:
-        """A queue with a chunk of one `DeviceBatch` for each batch, which a thread fills ahead of its use.
+        """Start a thread that sends batches ahead, and return its queue. Each chunk has one `DeviceBatch`.
 
         A failure or a stop comes after the batches before it. Leaving the `with` block ends the thread.
         """
@@ -222,7 +222,7 @@ def _global_shape(shape: tuple[int, ...], hosts: tuple[int, ...]) -> tuple[int, 
 
 
 def _global_array(share: Any, sharding: Any) -> Any:
-    """The array across all hosts of which this host has `share`. It waits for no other host."""
+    """Build the global array from this host's `share` of it, without waiting for the other hosts."""
     shape = _global_shape(share.shape, host_counts(sharding, share.ndim))
     return jax.make_array_from_process_local_data(sharding, np.asarray(share), shape)
 

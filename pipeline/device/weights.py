@@ -1,4 +1,4 @@
-"""Saving and loading a state's arrays with Orbax.
+"""Saves and loads a state's arrays with Orbax.
 
 The arrays are stored by number. Their paths, shapes and dtypes, and the containers around them, are in a
 description, which the caller keeps. Finding a checkpoint is the business of `pipeline.checkpoint.store`.
@@ -25,7 +25,7 @@ from pipeline.storage.scratch import has_locks_and_sync, through_scratch
 
 
 class Wanted(NamedTuple):
-    """How to restore an array. Without `dtype` it keeps its own, and without `sharding` it is NumPy's."""
+    """How to restore an array. Without `dtype` it keeps the saved one; without `sharding` it is NumPy."""
 
     shape: tuple[int, ...]
     dtype: Any = None
@@ -37,18 +37,21 @@ def _is_key(array: Any) -> bool:
 
 
 def raw(array: Any) -> Any:
-    """An array as it is, or the integers of a PRNG key."""
+    """Return the integer data of a PRNG key. Any other array is returned unchanged."""
     return jax.random.key_data(array) if _is_key(array) else array
 
 
 def to_memory(array: Any) -> Any:
-    """A NumPy copy, since JAX may have no CPU back end. A PRNG key is small, and stays where it is."""
+    """Move `array` to host memory, as NumPy, since JAX may have no CPU back end.
+
+    A PRNG key is small, and stays on its device.
+    """
     return array if _is_key(array) else np.asarray(array)
 
 
 @contextlib.contextmanager
 def _plain_path(folder: Path) -> Iterator[Path]:
-    """`folder`, or a link to it if Orbax would misread its path as a glob pattern or for a backslash."""
+    """Yield `folder`, or a link to it if Orbax would misread glob characters or backslashes in its path."""
     folder = folder.absolute()
     if not glob.has_magic(str(folder)) and "\\" not in str(folder):
         yield folder
@@ -62,7 +65,8 @@ def _plain_path(folder: Path) -> Iterator[Path]:
 def _readable(folder: Path) -> Iterator[Path]:
     """A path at which Orbax can read `folder`.
 
-    A folder that it saved under a glob pattern lacks the index of its arrays, but its only writer's serves.
+    If Orbax saved it under a path with glob characters, it lacks the top-level index of its arrays. The index
+    of the one process that wrote it is then used instead.
     """
     if (folder / "manifest.ocdbt").exists():
         with _plain_path(folder) as path:
@@ -118,7 +122,7 @@ def save(folder: Path, state: Any, paths: Sequence[str], arrays: Sequence[Any]) 
 
 
 def load(folder: Path, description: Any, wanted: Mapping[str, Wanted]) -> list[Any]:
-    """The arrays at the paths in `wanted`. Raises `CheckpointError` if one cannot be had as it is wanted."""
+    """Load the arrays at the paths in `wanted`. Raises `CheckpointError` if one is missing or mismatched."""
     leaves = {
         leaf["path"]: {**leaf, "name": str(number)} for number, leaf in enumerate(description["leaves"])
     }
@@ -161,7 +165,7 @@ def _require_fit(path: str, like: Wanted, leaf: Mapping[str, Any] | None, folder
 
 
 def _target(leaf: Mapping[str, Any], like: Wanted | None) -> Any:
-    """What Orbax is to fill: an array on the devices if it can go there as it is, and else one in memory."""
+    """Return the target for Orbax to restore into: on the devices, or in memory if it must be converted."""
     shape, dtype = tuple(leaf["shape"]), jnp.dtype(leaf["dtype"])
     if like is not None and like.sharding is not None and all(shape):
         asked = dtype if leaf["key"] or like.dtype is None else like.dtype
@@ -171,7 +175,7 @@ def _target(leaf: Mapping[str, Any], like: Wanted | None) -> Any:
 
 
 def _converted(array: Any, dtype: Any, what: str) -> Any:
-    """Floats may be rounded. Any other value that `dtype` cannot hold raises `CheckpointError`."""
+    """Cast `array` to `dtype`. Floats may be rounded; any other change raises `CheckpointError`."""
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
@@ -193,7 +197,7 @@ def _converted(array: Any, dtype: Any, what: str) -> Any:
 
 
 def load_whole(folder: Path, description: Any) -> Any:
-    """The state as it was saved, if it is made of dicts, lists and tuples alone."""
+    """Load the state without a template. It must be made of dicts, lists and tuples alone."""
     if description["outline"] is None:
         raise CheckpointError(
             f"the state in {folder.parent} holds objects of your own classes, so it needs a state of the "
@@ -204,7 +208,7 @@ def load_whole(folder: Path, description: Any) -> Any:
 
 
 def _outline(node: Any) -> Any:
-    """A state's containers as [kind, names, children], or "array". Other objects raise `TypeError`."""
+    """Describe a state's tree as [kind, names, children], or "array". Other classes raise `TypeError`."""
     if isinstance(node, jax.Array | np.ndarray):
         return "array"
     if node is None or type(node) is str:

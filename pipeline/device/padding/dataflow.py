@@ -1,4 +1,4 @@
-"""Which fields of a batch each output of a step depends on, and how, as the step's jaxpr shows it."""
+"""Reads a step's jaxpr to find which fields of the batch each output depends on, and how."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Comparison(NamedTuple):
     limit: float
 
     def singles_out(self, values: Any) -> bool:
-        """Whether it gives another result for any of `values` than for an ordinary token."""
+        """Return True if the comparison treats any of `values` differently from an ordinary token id."""
         compare = getattr(operator, self.comparison)
         return bool(np.any(compare(values, self.limit) != compare(1, self.limit)))
 
@@ -82,7 +82,9 @@ class Flow(NamedTuple):
 
 
 def flows_of(jaxpr: Any, state: Sequence[Any], batch: Any) -> tuple[list[Flow], Flow]:
-    """The flow of each output of a function of `state` and `batch`, and that of all its values together.
+    """Analyse the jaxpr of a function of `state` and `batch`.
+
+    Returns the `Flow` of each output, and one merged `Flow` for all its intermediate values.
 
     The second is needed because a loss often reaches no output: only its gradient does.
     """
@@ -94,7 +96,7 @@ def flows_of(jaxpr: Any, state: Sequence[Any], batch: Any) -> tuple[list[Flow], 
 
 
 def joined(flows: Sequence[Flow]) -> Flow:
-    """The flow of a value that is made of all these."""
+    """Merge `flows` into the flow of a value that depends on all of them."""
     return functools.reduce(_join, flows, Flow())
 
 
@@ -103,7 +105,7 @@ def _join(one: Flow, other: Flow) -> Flow:
 
 
 def _follow(jaxpr: Any, inputs: Sequence[Flow], seen: set[Flow]) -> list[Flow]:
-    """The flows of a jaxpr's outputs. That of each value on the way is added to `seen`."""
+    """Return the flows of a jaxpr's outputs, and add those of its intermediate values to `seen`."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -127,7 +129,7 @@ def _outputs(eqn: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
     if [(len(body.invars), len(body.outvars)) for body in bodies] == [(len(inputs), len(eqn.outvars))]:
         return _follow(bodies[0], inputs, seen)
     flow = joined(inputs)
-    if bodies and not name.startswith("scatter"):  # Nothing is known of it, so it may mask with anything.
+    if bodies and not name.startswith("scatter"):  # The body is opaque, so assume that any field may mask.
         flow = flow._replace(masks=flow.reads)
     elif flow.reads:
         inputs = _as_used(eqn, inputs)
@@ -137,7 +139,7 @@ def _outputs(eqn: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
 
 
 def _as_used(eqn: Any, inputs: list[Flow]) -> list[Flow]:
-    """`inputs`, without the masks that this operation does not use to leave a token out."""
+    """Return `inputs`, adjusted so that attention masks and label clipping do not count as loss masks."""
     shape: tuple[int, ...] = getattr(eqn.outvars[0].aval, "shape", ()) if eqn.outvars else ()
     if len(shape) > 2 and shape[-1] == shape[-2] > 1 and eqn.primitive.name in _BROADCASTING:
         for flow, var in zip(inputs, eqn.invars, strict=True):
@@ -145,14 +147,14 @@ def _as_used(eqn: Any, inputs: list[Flow]) -> list[Flow]:
                 return [each if each.learned else Flow(each.reads, paired=each.reads) for each in inputs]
     whole = eqn.primitive.name == "select_n" and jnp.issubdtype(eqn.outvars[0].aval.dtype, np.integer)
     if whole and inputs[0].reads == joined(inputs[1:]).reads:
-        # To replace negative labels only makes them valid as indices.
+        # Replacing negative labels only makes them valid indices; it does not mask them.
         tests = frozenset(test for test in inputs[0].tests if test.singles_out(0))
         return [inputs[0]._replace(tests=tests), *inputs[1:]]
     return inputs
 
 
 def _scanned(eqn: Any, body: Any, inputs: list[Flow], seen: set[Flow]) -> list[Flow]:
-    """Follows the body again and again, until the flows of the carried values no longer change."""
+    """Return the flows of a scan's outputs, by following its body until the carry's flows stop changing."""
     fixed, carried = scan_layout(eqn, body)
     stop = fixed + carried
     while True:
@@ -180,7 +182,7 @@ def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
         flow = flow._replace(placed=flow.reads - flow.paired)
     if (
         name.startswith("reduce_") and flow.paired and not flow.learned
-    ):  # The pairs give way to single tokens.
+    ):  # The reduction turns a mask over pairs of tokens into a mask over single tokens.
         flow = flow._replace(placed=flow.placed | flow.paired, masks=flow.masks | flow.paired)
     averages = name == "div" and limit is not None and eqn.invars[0].aval.ndim < 2
     if averages and "transpose(" not in str(eqn.source_info.name_stack):

@@ -60,7 +60,7 @@ class TokenMasker:
         self._shorter: dict[tuple[Shapes, tuple[str, ...], int], _OutputShapes | None] = {}
 
     def masked(self, outputs: Any, batch: DeviceBatch, inputs: Any) -> Any:
-        """`outputs` with their padded tokens masked. `inputs` are the rows of `batch` that they belong to."""
+        """Return `outputs` with their padded tokens masked. `inputs` are the matching rows of `batch`."""
         if not self._paddings:
             return outputs
         fields = arrays_of(inputs)
@@ -95,7 +95,7 @@ class TokenMasker:
     def _token_axes(
         self, path: str, values: Array, batch: DeviceBatch, groups: list[Sequences]
     ) -> list[tuple[Sequences, int]]:
-        """The axes of an output that run over tokens, each with the sequences whose tokens they are."""
+        """Find the axes of an output that run over tokens. Each is paired with its group of sequences."""
         found: list[tuple[Sequences, int]] = []
         unknown: list[tuple[Sequences, int]] = []
         for group in groups:
@@ -135,7 +135,7 @@ class TokenMasker:
         return self._shorter[key]
 
     def _along(self, path: str, values: Array, real: Array, axis: int) -> Array:
-        """`real` with its tokens on `axis` of `values`."""
+        """Reshape the mask `real` to broadcast against `values`, with its tokens along `axis`."""
         rows = real.shape[:-1]
         length = real.shape[-1]
         size = values.shape[axis]

@@ -37,13 +37,13 @@ class Sequences(NamedTuple):
 
 
 def token_padding(nodes: Iterable[Node]) -> TokenPadding | None:
-    """How the last of `nodes` that pads sequences does so."""
+    """Return the `TokenPadding` of the last stage in `nodes` that pads sequences, or None."""
     found = [node.token_padding() for node in nodes if isinstance(node, Stage)]
     return next((padding for padding in reversed(found) if padding is not None), None)
 
 
 def marker_name(padding: TokenPadding) -> str:
-    """How a message names the field that marks the real tokens."""
+    """Return the quoted name of the field that marks the real tokens, for use in messages."""
     return f'"{padding.segments or f"FIELD{_LENGTH}"}"'
 
 
@@ -58,7 +58,9 @@ def paths_named(fields: FieldArrays, name: str) -> list[str]:
 
 
 def find_sequences(fields: FieldArrays, padding: TokenPadding, edited: bool) -> list[Sequences]:
-    """Group a batch's padded fields by their real tokens. It is empty if the lengths or segment ids are gone.
+    """Group a batch's padded fields by where their padding is.
+
+    Returns an empty list if the batch no longer has its lengths or segment ids.
 
     If a function has `edited` the batch, it may hold sequences that the padding stage did not make.
     """
@@ -78,7 +80,10 @@ def find_sequences(fields: FieldArrays, padding: TokenPadding, edited: bool) -> 
 
 
 def shaped_like(fields: FieldArrays, shape: tuple[int, ...]) -> tuple[str, ...]:
-    """The fields that start with `shape`, give or take the token that a shift of inputs and targets drops."""
+    """Return the paths of the fields whose shape starts with `shape`.
+
+    The number of tokens may differ by one, since shifting inputs against targets drops a token.
+    """
     axis = len(shape) - 1
     return tuple(
         path
@@ -109,10 +114,10 @@ class TokenUse:
         grouped = {path for group in groups for path in group.fields}
         self._others = self._arrays - grouped if edited else set()
         self.settled = True
-        """Whether other batches of this shape would give no fault either. `fault` sets it."""
+        """False if `fault` could not decide from this batch, so that later ones must be checked too."""
 
     def fault(self, name: str) -> str | None:
-        """A message that says how the function `name` counts padding and how to mend it, or None."""
+        """Return a message with a remedy if the function `name` counts padded tokens, and else None."""
         unmasked = []
         for group in self._groups:
             sequences = self._arrays & {*group.fields} - {*group.markers} if group else self._arrays
@@ -156,9 +161,9 @@ class TokenUse:
         return any(np.array_equal(read[path], lengths) for path in flow.placed & read.keys())
 
     def _affected(self, group: Sequences | None, sequences: set[str], *, alone: bool) -> set[str]:
-        """The unmasked `sequences` whose padding changes the result.
+        """Return those of the unmasked `sequences` whose padding changes the result.
 
-        Unless this is the only group (`alone`), means are ignored: they may be over another's tokens.
+        Means are considered only if `alone` is true, since otherwise they may be over another group's tokens.
         """
         flow = self._flow
         scored = sequences & flow.targets
@@ -167,7 +172,7 @@ class TokenUse:
             length = group.real.shape[-1]
             over_tokens = {each for n in (length, length - 1) if n > 1 for each in ((0, rows * n), (1, n))}
             scored = sequences & {path for path, axes, count in flow.means if (axes, count) in over_tokens}
-        # A row that is padded as a whole still is one example. It goes wrong where each token is scored.
+        # Without packing, a padded row is still one example, so only a per-token score counts its padding.
         if scored or self._padding.segments is None or flow.paired:
             return scored
         filled = [path for path in sequences if group and _last_tokens(self._read[path], group.real).any()]

@@ -42,7 +42,7 @@ class _BatchUse(NamedTuple):
     whole: Flow
 
     def is_masked_by(self, masks: Sequence[str]) -> bool:
-        """Whether `masks` select among the data. One that only reaches a metric or a divisor does not."""
+        """Return True if the step applies `masks` to data, and not only to a metric or a divisor."""
         if self.whole.reads.issubset(masks):
             return bool(self.whole.reads)
         return any(flow.placed.intersection(masks) and flow.reads.difference(masks) for flow in self.outputs)
@@ -74,7 +74,10 @@ class PaddingGuard:
                 self._passed.add((batch.shapes, check))
 
     def _keeps_rows_out(self, batch: DeviceBatch, mask: str) -> bool:
-        """True if the step masks padded rows, false if this batch cannot tell, and else raises."""
+        """Check that the step masks padded rows, and raise `DefinitionError` if it does not.
+
+        Returns True if it does, and False if this batch is not enough to decide.
+        """
         fields = arrays_of(batch.host)
         paths = paths_named(fields, mask)
         real = np.asarray(fields[paths[0]], bool) if paths else self._real_rows(batch, fields, mask)
@@ -104,7 +107,10 @@ class PaddingGuard:
         return batches.real_rows(batch.host, rows, batch.key, self._batching)
 
     def _keeps_tokens_out(self, batch: DeviceBatch, padding: TokenPadding) -> bool:
-        """True if the step masks padded tokens, false if this batch cannot tell, and else raises."""
+        """Check that the step masks padded tokens, and raise `DefinitionError` if it does not.
+
+        Returns True if it does, and False if this batch is not enough to decide.
+        """
         fields = arrays_of(batch.host)
         groups = find_sequences(fields, padding, self._batching.edited)
         padded = not all(group.real.all() for group in groups) if groups else not padding.last_row_only
@@ -116,7 +122,10 @@ class PaddingGuard:
         return tokens.settled
 
     def _use(self, batch: DeviceBatch, padded: bool) -> _BatchUse | None:
-        """How the step uses the batch. Without jit, `None` until one is `padded`: tracing repeats prints."""
+        """Return how the step uses batches of this shape, or None if that is not known.
+
+        With jit disabled, the step is traced only once a batch is `padded`, since tracing repeats its prints.
+        """
         if batch.shapes not in self._uses and (padded or not self._step.jit_disabled):
             self._uses[batch.shapes] = self._trace(batch)
         return self._uses.get(batch.shapes)
