@@ -91,7 +91,7 @@ class Batch(Stage, kind="batch"):
             if len(chunk):
                 held.append(chunk)
             count = total % self.size
-        # What a stop leaves over is not dropped, so a resumed run gets it.
+        # After a stop, the leftover items are not counted as dropped, so a resumed run gets them.
         if held and end is not None and self.last != "drop":
             yield self._one_batch(held, end, nullable)
         elif held and end is not None and not context.stopping:
@@ -101,7 +101,7 @@ class Batch(Stage, kind="batch"):
     def _full_batches(
         self, held: Sequence[Chunk], count: int, chunk: Chunk, nullable: Any
     ) -> Iterator[Chunk]:
-        """The `count` items in `held` and all of `chunk`, which together make whole batches."""
+        """Stack the `count` items in `held` and all of `chunk` into batches. They must divide evenly."""
         size = self.size
         data = chunk.data
         made = []
@@ -151,7 +151,10 @@ class Batch(Stage, kind="batch"):
     def _timed(
         self, chunks: Iterator[Chunk], journal: Journal, timeout: float, context: Context
     ) -> Generator[Chunk]:
-        """Batches that also close by the clock. A position stores the sizes of those that followed it."""
+        """Yield batches that end when they are full, or after `timeout`.
+
+        A position stores the sizes of the batches made after it, so that a resume makes the same ones.
+        """
         held: list[Chunk] = []
         count, deadline = 0, 0.0
         nullable = context.schema().nullable

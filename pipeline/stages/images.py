@@ -51,7 +51,7 @@ class DecodeImage(ItemStage, kind="decode_image"):
     max_pixels: Annotated[Size, Role.TUNING] = MAX_PIXELS
     workers: Annotated[Size | Literal["auto"], Role.TUNING] = "auto"
     on_read: tuple[Callable[[str], None], ...] = dataclasses.field(default=(), metadata={"option": False})
-    """Called with the path of each file that it reads. A disk cache later in the pipeline sets them."""
+    """Callbacks that get the path of each file that is read. A later disk cache sets them."""
 
     def validate(self) -> None:
         if not all(map(importlib.util.find_spec, ("PIL", "cykooz_resizer", "simplejpeg"))):

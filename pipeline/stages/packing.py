@@ -96,7 +96,7 @@ class _Rows(Gatherer):
         self._placing: dict[str, Array] | None = None
 
     def snapshot(self) -> HeldItems:
-        # A row's lists only grow, so their lengths are enough to see them later as they are now.
+        # A row's lists only grow, so saving their lengths is as good as copying them.
         rows = [(row.numbers, row.offsets, len(row.numbers)) for row in self._rows]
         read = self.read
         placing = [(self._number, _NO_ROW, self._offset)] if self._placing else []

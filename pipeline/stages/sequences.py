@@ -1,4 +1,4 @@
-"""What `bucket` and `pack` share: finding an item's sequences, padding them, and running item by item."""
+"""The base classes of `bucket` and `pack` find an item's sequences, pad them, and track the position."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def _describe(value: Any) -> str:
 
 
 class GatheredOutput(NamedTuple):
-    """One batch or packed row, the numbers of its inputs, and where each piece began in a cut input."""
+    """One batch or packed row, with its inputs' numbers, and each piece's offset within its input."""
 
     item: Any
     members: list[int]
@@ -112,7 +112,7 @@ class Dropped(NamedTuple):
 
 
 class TooLong(DataError):
-    """The input that is being added fits nowhere, and is to be set aside."""
+    """Raised for an input that is too long for any row or bucket, and is to be skipped as a bad record."""
 
 
 class HeldItems(NamedTuple):
@@ -143,19 +143,19 @@ class Gatherer:
         raise NotImplementedError
 
     def settle(self) -> Iterator[GatheredOutput | Dropped]:
-        """The outputs that are due before the next input."""
+        """Yield the outputs that are due before the next input is added."""
         raise NotImplementedError
 
     def add(self, number: int, item: Any) -> Iterator[GatheredOutput | Dropped]:
-        """Take one input. A `DataError` without a key is about this one."""
+        """Add one input, and yield any outputs now due. A `DataError` without a key gets this input's."""
         raise NotImplementedError
 
     def drain(self) -> Iterator[GatheredOutput | Dropped]:
-        """The outputs that remain at the end of the input."""
+        """Yield the outputs that remain at the end of the input."""
         raise NotImplementedError
 
     def snapshot(self) -> HeldItems:
-        """What is held now."""
+        """Return a record of the inputs that are held now."""
         raise NotImplementedError
 
     def run(self) -> Generator[Chunk]:
@@ -174,7 +174,10 @@ class Gatherer:
     def blank(
         self, name: str, items: Sequence[Mapping[str, Array]], members: Sequence[int], shape: tuple[int, ...]
     ) -> Array:
-        """Padding that field `name` of `items` can be written into; `shape` replaces its first axis."""
+        """Return an array full of the pad value, for field `name` of `items` to be copied into.
+
+        Its shape is that of the field, with `shape` in place of the first axis.
+        """
         arrays = [item[name] for item in items]
         filled = [(array, number) for array, number in zip(arrays, members, strict=True) if len(array)]
         first, first_number = filled[0] if filled else (arrays[0], members[0])
@@ -209,7 +212,10 @@ class Gatherer:
         return padding
 
     def _fill(self, name: str, items: Sequence[Mapping[str, Array]], number: int) -> float:
-        """One `pad_value` is for the tokens. In a mask or a weight beside them it would count as data."""
+        """Return the value to pad field `name` with.
+
+        A single `pad_value` applies only to tokens, since in a mask or a weight it would count as data.
+        """
         value = self._pad_value
         if isinstance(value, Mapping):
             return value.get(name, 0)
@@ -249,7 +255,8 @@ class Gatherer:
         try:
             for output in outputs:
                 if not isinstance(output, GatheredOutput):
-                    # A loss counts from the next chunk on, so the outputs before it go first.
+                    # Dropped inputs are recorded in the next chunk's position, so yield the earlier outputs
+                    # first.
                     if self._outputs:
                         yield self._chunk()
                     self._lose(output)

@@ -59,10 +59,11 @@ class ShuffleBuffer(Stage, kind="shuffle_buffer"):
 
 
 class _Reservoir:
-    """Works in rounds: a full buffer picks a quarter of its items to leave, and they go as others arrive.
+    """One run of `shuffle_buffer`, which works in rounds.
 
-    Picking the leavers together lets NumPy do the work. Letting them go one for one keeps the output as
-    steady as the input.
+    In each round, the full buffer picks a quarter of its items, and emits one of them for each new input.
+    Picking them together lets NumPy do the work, and emitting them one for one keeps the output as steady as
+    the input.
     """
 
     def __init__(self, stage: ShuffleBuffer, window: Window, context: Context) -> None:
@@ -179,7 +180,7 @@ def _ranks(numbers: Numbers, salt: int, round: int) -> Numbers:
 
 
 class Slots:
-    """Room for up to `limit` items that come and go in any order, each copied once in and once out.
+    """Stores up to `limit` items, added and removed in any order. Each is copied once in and once out.
 
     It is allocated as needed, and the items stay in columns while their fields match.
     """
@@ -244,7 +245,7 @@ class Slots:
 
 
 def _masked_like(leaf: Array, store: Array) -> Array:
-    """`store`, able to hold the missing cells of `leaf`."""
+    """Return `store` as a masked array if `leaf` is one, so that it can hold the missing cells."""
     masked = isinstance(leaf, np.ma.MaskedArray) and not isinstance(store, np.ma.MaskedArray)
     return store.view(np.ma.MaskedArray) if masked else store
 
@@ -256,9 +257,9 @@ def _layout(data: Data) -> list[Any] | None:
 
 
 def weigh(data: Data) -> np.ndarray[Any, Any]:
-    """The bytes of data in each item, which are the same for a row as for columns.
+    """Return the bytes of data in each item. The result is the same for rows as for columns.
 
-    `max_bytes` decides the output, so an estimate that depends on the chunk would not do.
+    `max_bytes` affects the order of the output, so the sizes must not depend on how items are chunked.
     """
     if not isinstance(data, Columns):
         return np.fromiter(map(_weight, data), np.int64, len(data))

@@ -66,7 +66,7 @@ class Split(Stage, kind="split"):
         return super().prepare(context)
 
     def _refuse_if_rows_move(self, pipeline: Definition) -> Batching | None:
-        """Returns how `pipeline` is batched."""
+        """Refuse a `map` or `flat_map` of batches before the split. Returns how `pipeline` is batched."""
         inputs = [*map(self._refuse_if_rows_move, pipeline.source.inputs())]
         batching = next(filter(None, inputs), None)
         for stage in pipeline.stages:

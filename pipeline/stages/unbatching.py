@@ -38,7 +38,7 @@ class Unbatch(Stage, kind="unbatch"):
         return None
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
-        """The state in a position is how many rows of the next batch are out."""
+        """Yield the rows of each batch. `state` is how many rows of the first batch were already yielded."""
         skip = state or 0
         for chunk in chunks:
             if not len(chunk):
@@ -67,7 +67,7 @@ def is_table(kind: type) -> bool:
 
 
 def batch_rows(batch: Any, key: Key, batching: Batching | None) -> tuple[Columns, Keys]:
-    """The rows and their keys, without padding. A field with one value for the batch is in every row."""
+    """Split a batch into its real rows and their keys. A field with a single value goes in every row."""
     batch = _as_arrays(batch)
     if not is_one_row(batch):
         batch = _as_columns(batch, "", _count_rows(batch, key, batching), key, batching)
@@ -109,7 +109,7 @@ def _as_arrays(node: Any) -> Any:
 
 
 def _stacked_rows(values: list[Any]) -> int | None:
-    """The rows in each array, if `values` has the form that `batch` gives to a list of arrays or dicts."""
+    """Return the row count if `values` looks like a list that `batch` stacked by element, else None."""
     if trees.children(values) is None:
         return None
     firsts = {getattr(leaf, "shape", ())[:1] for _, leaf in trees.leaves(values)}

@@ -1,4 +1,4 @@
-"""The input of a stage that holds items back, and positions that resume it without storing the items.
+"""`Window` is the input of a stage that holds items back, which lets it resume without storing them.
 
 Inputs are numbered from 0. A position is the upstream position before the oldest held input, and a bitmap of
 which inputs since then are still held. Resuming reads that stretch again, so a stage must bound how old a
@@ -49,7 +49,7 @@ class _WindowSpan(NamedTuple):
 
 
 class Window:
-    """A stage's numbered input. It takes everything from `refill`, then the rest by `peek` and `advance`."""
+    """A stage's numbered input. The stage first exhausts `refill`, then reads with `peek` and `advance`."""
 
     def __init__(self, chunks: Iterator[Chunk], state: Any, context: Context) -> None:
         self._chunks = chunks
@@ -63,7 +63,7 @@ class Window:
         self._end: Callable[[], Position] | None = None
 
     def refill(self) -> Iterator[tuple[Data, Numbers]]:
-        """The items that were held at the position being resumed, and their numbers, oldest first."""
+        """Read again, and yield with their numbers, the items held at the resumed position, oldest first."""
         if not self._state:
             return
         start, stop = self.read, self._state["read"]
@@ -83,7 +83,7 @@ class Window:
             self._context.input_changed("its input is not what it was before the resume")
 
     def peek(self) -> Data | None:
-        """Some of the inputs from number `read` on, at least one, or `None` at the end."""
+        """Return one or more of the next inputs without consuming them, or `None` at the end."""
         while not len(self._unread):
             chunk = next(self._chunks, None)
             if chunk is None:
@@ -102,7 +102,7 @@ class Window:
         self._unread = columns.take(self._unread, left) if left else []
 
     def forget(self, oldest: int) -> None:
-        """Say that no later key or mark is about an input before number `oldest`."""
+        """Release the keys and marks of inputs before number `oldest`, which must not be asked for again."""
         while len(self._spans) > 1 and self._spans[0].stop < oldest:
             self._spans.popleft()
 

@@ -43,8 +43,8 @@ _NAMES_A_FOLDER = re.compile(r"(?i)dir|folder|root|path")
 class DiskCache(CacheFile):
     """One run's use of a disk cache. Call `find` first.
 
-    The file `is_provisional` if a temporary failure kept records out of it. It then serves only the run that
-    filled it and that run's resumes, and any other run fills it again.
+    `is_provisional` is true if a temporary failure kept records out of the file. Such a file serves only the
+    run that filled it and that run's resumes, and any other run fills it again.
     """
 
     def __init__(self, declared: Declaration, folder: Any, context: Context) -> None:
@@ -101,7 +101,8 @@ class DiskCache(CacheFile):
         with super().filling() as add:
             yield add
             for path, stamp in stamps.items():
-                # What changed meanwhile is the functions' own output, such as a log.
+                # A file that changed while the cache was filled is taken to be the functions' own output,
+                # such as a log.
                 if stamp is not None and self._key.stamp(path) == stamp:
                     self.new_notes.add([READ, path, stamp])
         self.is_provisional = False
@@ -175,7 +176,7 @@ class CacheKey:
             self.unknown.append(f'{label} of "{stage}" names data at {url[1]}://')
             return None
         if not path.strip("./") and not _NAMES_A_FOLDER.search(label):
-            return None  # It is a separator.
+            return None  # Text such as "/" or "." is a separator here, not a path.
         if glob.has_magic(path) and _FILE_NAME.search(path) and not os.path.exists(path):
             return [[match, self.stamp(match)] for match in sorted(glob.iglob(path, recursive=True))]
         stamp = self.stamp(path)
@@ -200,7 +201,7 @@ class CacheKey:
 
 
 def _folders_of_patterns(texts: list[str]) -> Iterator[str]:
-    """The folder of a glob, of a template such as `images/{}.png`, or of the start of an f-string."""
+    """Yield the folder of each text that is a glob, a template like `images/{}.png`, or a path's prefix."""
     for path in possible_paths(text for text in texts if os.sep in text):
         start = re.split(r"[*?{%]", path)[0]
         if (start != path or not _FILE_NAME.search(path)) and not os.path.exists(path):
@@ -208,7 +209,7 @@ def _folders_of_patterns(texts: list[str]) -> Iterator[str]:
 
 
 def _source_paths(pipeline: Definition) -> Iterator[str]:
-    """The sources' paths. They are part of the fingerprint because keys hold them."""
+    """Yield the paths of the sources. They are in the fingerprint because the cached keys contain them."""
     paths = getattr(pipeline.source, "path", ())
     for path in [paths] if isinstance(paths, str) else paths:
         yield without_credentials(str(path)).removeprefix(os.getcwd() + os.sep)

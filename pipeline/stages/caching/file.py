@@ -144,7 +144,8 @@ class CacheFile:
                 file.write(_FOOT.pack(count, index_at, checksum, MAGIC))
                 file.flush()
                 commit(notes.draft, self.path)
-            # Not by its name: another run may replace it at once, with a file that lacks other records.
+            # Reuse the descriptor instead of opening the path, since another run may at once replace the file
+            # with one that lacks different records.
             self._open(os.dup(file.fileno()))
 
     @contextlib.contextmanager
@@ -188,13 +189,16 @@ def _checksum(record: bytes) -> bytes:
 
 
 def _close_draft(file: IO[bytes]) -> None:
-    """On a full disk, closing would fail again to write what is in the buffer."""
+    """Close `file` and ignore errors, since on a full disk the flush of its buffer would fail again."""
     with contextlib.suppress(OSError):
         file.close()
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Remove what killed runs left. A file is locked before it is written, so an empty one may be in use."""
+    """Remove the partial cache files that killed runs left behind.
+
+    An empty one is kept, since its writer may have created it and not yet locked it.
+    """
     for path in folder.glob(f"*{'[0-9a-f]' * 32}.*.partial"):
         with contextlib.suppress(OSError, Busy), open(path, "rb+") as file:
             if os.fstat(file.fileno()).st_size and flock(file.fileno()):
@@ -209,7 +213,7 @@ class _ItemEncoder:
         self._tagged = False
 
     def encode(self, item: Any, key: Key) -> bytes:
-        """Raises `DataError` for an item that would not come back as it is."""
+        """Return the bytes of a record. Raises `DataError` if the item would not be read back unchanged."""
         self._tagged = False
         try:
             plain = self._plain(item)
@@ -305,7 +309,7 @@ class NotesFile:
         self.draft.unlink(missing_ok=True)
 
     def note_file(self, path: str) -> None:
-        """Call it before reading the file, so that a change during the reading shows too."""
+        """Record a file's stamp. Call this before reading it, so that a change during the read is seen."""
         self.add([READ, path, file_stamp(path)])
 
     def note_left_out(self, record: LeftOut, message: str) -> None:

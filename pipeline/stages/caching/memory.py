@@ -87,7 +87,7 @@ def _copy(value: Any) -> Any:
 
 
 def _coalesce(parts: list[Keys]) -> Keys:
-    """The keys in as few parts as can be, since shuffled keys cost time for each part that they touch."""
+    """Join `parts` into as few as possible, since a shuffled read costs time for each part it touches."""
 
     def origin(keys: Keys) -> Any:
         if not isinstance(keys, RowKeys):

@@ -59,14 +59,17 @@ class Cache(Stage, kind="cache"):
         self.require_local("path", "a cache")
 
     def absorb(self, upstream: Definition) -> Definition:
-        # A cache of files that nothing draws from can serve every seed.
+        # If the source is files and no stage uses randomness, one cache can serve every seed.
         seed = upstream.seed if _may_draw(upstream) else 0
         once = dataclasses.replace(self._in_order(upstream), shuffle=False, epochs=1, seed=seed)
         source = _Cached(once, self.path, self.version, self.max_bytes, name=self.name, where=self.where)
         return dataclasses.replace(upstream, source=source, stages=())
 
     def _in_order(self, pipeline: Definition) -> Definition:
-        """A position is a place in the cache, so a cache that is built again must have the same order."""
+        """Return `pipeline` changed so that its order does not depend on timing, or refuse it.
+
+        A position is an index into the cache, so a rebuilt cache must have the same order.
+        """
         source = pipeline.source
         if source.follows_timing():
             raise self.refuse(
@@ -178,7 +181,8 @@ class _CacheReader(IndexedReader):
             self._warn_of_frozen_draws()
         done, mark = state or (0, None)
         if done and not isinstance(mark, int):
-            # Another filling may have set other records aside, so only this position says what comes next.
+            # The position was saved while the cache was being filled. A different filling may have rejected
+            # other records, so resume the upstream stages instead.
             yield from self._compute(epoch, done, mark)
             return
         if self._disk is not None:
@@ -250,7 +254,7 @@ def _in_epoch(keys: Keys, epoch: int) -> Keys:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class _LaterKeys(Keys):
-    """The cached keys as they are in a later epoch. Those of a sub-pipeline's own epochs stay apart."""
+    """The cached keys, renumbered for a later epoch. Keys from a sub-pipeline's epochs stay distinct."""
 
     first: Keys
     epoch: int
