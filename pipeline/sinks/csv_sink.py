@@ -61,7 +61,10 @@ class CsvSink(RecordSink, kind="csv"):
 
 
 class _CsvEncoder(RecordEncoder):
-    """A line ends in LF, or in CRLF to tell the `csv` source that its quoted cells are certainly text."""
+    """Encodes rows as CSV lines.
+
+    A line ends in LF, or in CRLF to tell the `csv` source that its quoted cells are certainly text.
+    """
 
     title = "CSV"
 
@@ -160,7 +163,7 @@ class _CsvEncoder(RecordEncoder):
     def _text(self, text: str) -> str:
         if self._escape:
             text = csv_text.escape(text)
-        # Without quotes, a column's name among its cells would cast doubt on the header.
+        # Quote a cell that equals a column's name, or a reader might not recognise the header.
         return _quoted(text) if csv_text.needs_quotes(text, self._delimiter) or text in self._names else text
 
     def _cell(self, value: Any) -> str:
@@ -179,7 +182,7 @@ class _CsvEncoder(RecordEncoder):
 
 
 def _unlike_thousands(number: float) -> str:
-    """A number for a file with semicolons, in which "1.234" may be read as 1234 but "1.2340" is not."""
+    """Format a number for a file with semicolons, where "1.234" may be read as 1234 but "1.2340" is not."""
     text = str(number)
     return f"{text}0" if text[-4:-3] == "." and "e" not in text else text
 

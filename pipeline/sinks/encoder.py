@@ -1,4 +1,4 @@
-"""What a file format gives the writer: an `Encoder`, which adds rows to a `Spool` and makes a file of it."""
+"""A file format supplies an `Encoder`, which appends rows to a `Spool` and turns that into a file."""
 
 from __future__ import annotations
 
@@ -54,20 +54,23 @@ class Spool:
 
 
 class Encoder:
-    """One run's use of a file format. The files depend only on the rows, not on how they were grouped."""
+    """Encodes one run's rows in a file format. The files must not depend on how the rows were chunked."""
 
     direct = False
-    """Whether a spool is the finished file as it stands."""
+    """True if a spool is already a finished file, so that `finish` is not needed."""
 
     def state(self) -> Any:
-        """What the rows so far have settled, such as the columns, in values that msgpack can hold."""
+        """Return what earlier rows have fixed, such as the columns, in values that msgpack can hold."""
         return None
 
     def restore(self, state: Any) -> None:
-        """Go back to what `state` returned."""
+        """Restore the encoder from a value that `state` returned."""
 
     def append(self, spool: Spool, data: Data, keys: Keys, room: float) -> int:
-        """Add at least the first row, and none after the one that fills `room` bytes. Returns how many."""
+        """Append the first rows of `data` to `spool`, and return how many.
+
+        It adds at least one, and none after the row that uses up `room` bytes.
+        """
         raise NotImplementedError
 
     def end(self, spool: Spool) -> None:
@@ -78,7 +81,7 @@ class Encoder:
         raise NotImplementedError
 
     def cut_point(self, spool: Path, extent: Extent) -> int | None:
-        """Where to cut a spool so that it is as it was at `extent`, if cutting is enough."""
+        """Return the length at which truncating `spool` restores it to `extent`, or None if there is none."""
         raise NotImplementedError
 
     def recover(self, source: Path, finished: bool, extent: Extent, spool: Spool) -> None:
@@ -103,11 +106,11 @@ class RecordEncoder(Encoder):
         raise NotImplementedError
 
     def column_records(self, columns: dict[str, Any]) -> list[bytes] | None:
-        """What `record` would give for each row, if the format has a faster way for columns."""
+        """Encode rows straight from `columns`, as `record` would. Returns None if there is no fast path."""
         return None
 
     def records(self, data: Data, keys: Keys) -> list[bytes]:
-        """The bytes of the rows up to the first that is refused. Raises `DataError` if that leaves none."""
+        """Encode rows until one is refused. Raises `DataError` if the very first is."""
         if (columns := flat_columns(data)) is not None:
             # After a refusal, the rows are tried one by one to find the first that is at fault.
             with contextlib.suppress(*REFUSALS):
@@ -124,7 +127,7 @@ class RecordEncoder(Encoder):
         return records
 
     def probe(self, fields: dict[Any, Any]) -> object:
-        """Raise as `record` would for these fields, which may be a part of a row."""
+        """Try to encode some fields of a row, and raise as `record` would. This finds the field at fault."""
         return self.record(fields)
 
     def append(self, spool: Spool, data: Data, keys: Keys, room: float) -> int:

@@ -102,7 +102,7 @@ class FileSink(Sink):
         return writer
 
     def _replaces(self, location: OutputLocation, overwrite: bool, context: Context) -> bool:
-        """Whether there is output to replace. It is refused without `overwrite`."""
+        """Return True if there is existing output to replace. Raises if there is and `overwrite` is false."""
         existing = location.existing()
         shared = location.single and context.shard[1] > 1
         if existing and not overwrite:

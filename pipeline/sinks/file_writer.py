@@ -57,7 +57,7 @@ class OutputLocation:
         return self._path if self.single else self.folder / f"{self._stem}-{index:05}{self._suffix}"
 
     def existing(self) -> list[Path]:
-        """The files that this output would replace or be confused with. Other shards' parts are not."""
+        """List the files that this output would replace or be confused with, but not other shards' parts."""
         if self.single:
             return [self._path] if self._path.exists() else []
         pattern = re.compile(rf"part{_SHARD}-\d{{5,}}{re.escape(self._format)}(?:\.gz|\.zst)?")
@@ -98,7 +98,7 @@ class OutputLocation:
                     self.staging.rmdir()
 
     def sweep(self, work: Path, unless: str | None = None) -> None:
-        """Remove what other runs left waiting, except the folders that hold a file named `unless`."""
+        """Remove the staging folders other than `work`, except those that hold a file named `unless`."""
         for folder in self.staging.iterdir():
             if folder != work and folder.is_dir() and not (unless and (folder / unless).exists()):
                 shutil.rmtree(folder)
@@ -146,7 +146,7 @@ class FileWriter(Writer):
         self._extent = Extent()
         self._spool: Spool | None = None
         self._replacing = False
-        # Once the output has ended: the size of the part that was then open, or -1 if that one is no file.
+        # None until the output ends. Then the size of the last part, or -1 if it was empty and not written.
         self._last: int | None = None
         # How many finished parts a checkpoint covers, and how many of those are in place.
         self._covered = 0
@@ -287,7 +287,7 @@ class FileWriter(Writer):
         return ready.stat().st_size
 
     def _changed(self, sizes: list[int]) -> str | None:
-        """What is wrong with the finished parts, if they no longer have these sizes."""
+        """Describe the first finished part that is missing or lacks its size in `sizes`, or return None."""
         for index, size in enumerate(sizes):
             path = self._finished(index)
             if not path.exists():

@@ -1,4 +1,4 @@
-"""Rows as Arrow arrays for Parquet, in types that widen to hold every value so far without loss.
+"""Converts rows to Arrow arrays for Parquet, in types that widen to hold every value without loss.
 
 Arrow's own inference is not used for mixed values: it turns booleans into numbers and text into bytes, drops
 the shapes of arrays, and gives a type that depends on which value comes first.
@@ -32,7 +32,7 @@ _BYTES_A_VALUE = 4
 
 
 def to_arrow(data: Data) -> Any:
-    """Raises `ColumnError`."""
+    """Convert rows to an Arrow struct array. Raises `ColumnError` if a field fits no column type."""
     columns = flat_columns(data)
     if columns is None:
         return _values(list(map(fields_of, rows_of(data))), "", 0)
@@ -158,7 +158,7 @@ def members(kind: Any) -> dict[str, Any]:
 
 
 def widen(old: Any, new: Any, path: str = "") -> Any:
-    """The type for values of both types. The result does not depend on how a column's values are grouped."""
+    """Return a type that holds both `old` and `new`. It does not depend on how the values are chunked."""
     if old == new:
         return old
     if is_null(old) or is_null(new):
@@ -196,7 +196,7 @@ def _nullable(kind: Any) -> Any:
 
 
 def storable(kind: Any) -> Any:
-    """`kind` without the structs of no fields that Parquet cannot hold."""
+    """Return `kind` with null in place of each empty struct, which Parquet cannot hold."""
     if is_struct(kind):
         fields = [(name, storable(member)) for name, member in members(kind).items()]
         return pa.struct(fields) if fields else pa.null()
@@ -206,7 +206,7 @@ def storable(kind: Any) -> Any:
 def with_zones(
     kind: Any, zone_of: Callable[[tuple[str, ...]], str | None], path: tuple[str, ...] = ()
 ) -> Any:
-    """`kind`, with the zones that `zone_of` knows, by path, for the timestamps that have none."""
+    """Return `kind` with each naive timestamp given the time zone that `zone_of` returns for its path."""
     if is_struct(kind):
         return pa.struct(
             (name, with_zones(member, zone_of, (*path, name))) for name, member in members(kind).items()
@@ -228,7 +228,7 @@ def list_array(lengths: Any, values: Any, mask: Any = None) -> Any:
 
 
 def conform(array: Any, kind: Any, path: str = "") -> Any:
-    """`array` as `kind`. Raises `ColumnError` rather than change a value."""
+    """Cast `array` to the type `kind`. Raises `ColumnError` rather than change a value."""
     if array.type == kind:
         return array
     if is_null(array.type) or is_null(kind):

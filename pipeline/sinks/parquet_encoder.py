@@ -1,4 +1,4 @@
-"""Parquet files, by way of a spool of Arrow batches.
+"""Writes Parquet files from a spool of Arrow batches.
 
 A Parquet file has one schema and cannot be appended to, so it is written only when all its rows are known.
 """
@@ -39,7 +39,10 @@ _SEGMENT = struct.Struct("<QQ")
 
 
 class ParquetEncoder(Encoder):
-    """A segment of the spool is its rows and its length (two u64), and then an Arrow stream of one batch."""
+    """Spools rows as Arrow batches, and writes them as Parquet when the file is complete.
+
+    Each segment of the spool is its row count and its length (two u64), then an Arrow stream of one batch.
+    """
 
     def __init__(self, compression: str, context: Context) -> None:
         self._compression = compression
@@ -179,7 +182,7 @@ def _row_groups(arrays: Iterator[Any]) -> Iterator[Any]:
                 yield pa.concat_arrays(packed + loose)
                 packed, loose, rows, size = [], [], 0, 0
             elif len(loose) == _LOOSE_ARRAYS:
-                # An array of one row costs far more than its values.
+                # Merge small arrays, since each takes far more memory than its values.
                 packed, loose = [*packed, pa.concat_arrays(loose)], []
     if rows:
         yield pa.concat_arrays(packed + loose)

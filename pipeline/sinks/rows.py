@@ -1,4 +1,4 @@
-"""What the formats share: finding a row's fields, simplifying its values, and naming the one at fault."""
+"""The sinks use these functions to find a row's fields, simplify its values, and name a bad one."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pipeline.errors import DataError
 
 VALUE_FIELD = "value"
 REFUSALS = (ValueError, TypeError, OverflowError, RecursionError)
-"""What encoding raises for a value that the format cannot hold."""
+"""The exceptions that encoding raises for a value that the format cannot hold."""
 _REALS = frozenset({np.float16, np.float32, np.float64})
 _INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
 
@@ -44,7 +44,7 @@ def named(value: Any) -> dict[Any, Any] | None:
 
 
 def fields_of(row: Any) -> dict[Any, Any]:
-    """A row for a format that needs names: a tuple's are its indices, and a lone value's is `value`."""
+    """Return a row's fields by name. A tuple's are named by index, and a lone value is named `value`."""
     fields = named(row)
     if fields is not None:
         return fields
@@ -60,7 +60,7 @@ def flat_columns(data: Data) -> dict[str, Any] | None:
 
 
 def is_plain(column: Any, kinds: str) -> bool:
-    """Whether a column holds one value a row, none missing, that `tolist` makes a Python value of."""
+    """Return True for a plain 1-D array whose dtype is of one of `kinds`, and that `tolist` can convert."""
     plain = type(column) is np.ndarray and column.ndim == 1
     return plain and column.dtype.kind in kinds and column.dtype != np.longdouble
 
@@ -100,7 +100,7 @@ def simpler(value: Any) -> Any:
 
 
 def refusal(kind: str, row: Any, key: Key, error: Exception, encode: Callable[[Any], object]) -> DataError:
-    """The error for a row that `encode` refused, naming the innermost field that it refuses alone."""
+    """Make the error for a row that `encode` refused. It names the innermost field that fails alone."""
     if isinstance(error, RecursionError):
         error = ValueError("it is nested too deeply")
     path = ""
@@ -120,7 +120,7 @@ def refusal(kind: str, row: Any, key: Key, error: Exception, encode: Callable[[A
 
 
 def json_value(value: Any) -> Any:
-    """What stands in JSON for a value that it has no type for. Raises `TypeError` or `ValueError`."""
+    """Convert a value that JSON has no type for to one that it has. Raises `TypeError` or `ValueError`."""
     if type(value) in _REALS:
         return float(value)
     if type(value) in _INTEGERS:

@@ -1,4 +1,4 @@
-"""Writing to standard output, where nothing can be taken back: a resumed run may repeat rows."""
+"""These writers print to standard output. Printing cannot be undone, so a resumed run may repeat rows."""
 
 from __future__ import annotations
 

@@ -183,7 +183,7 @@ class CacheKey:
         return file_digest(path) if isinstance(stamp, list) and stamp[0] <= _SMALL_BYTES else stamp
 
     def stamp(self, path: str) -> Any:
-        """What changes when the file, or any file in the folder, does. `None` if there is neither."""
+        """Return a value that changes when the file, or any file in the folder, does; `None` if absent."""
         if (stamp := file_stamp(path)) or not os.path.isdir(path):
             return stamp and list(stamp)
         summed, seen = hashlib.sha256(), set(self._own_folders)

@@ -156,7 +156,7 @@ class CacheFile:
             raise StageError(f"cannot write the cache in {self.folder}: {error.strerror}") from error
 
     def fetch(self, index: Index) -> tuple[Data, Keys]:
-        """The records at the start of `index`: at least one, and no more once they are large."""
+        """Read the records in `index`, in order, stopping early once they exceed `_FETCH_BYTES`."""
         items = []
         keys = []
         room = _FETCH_BYTES

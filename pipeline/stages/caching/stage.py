@@ -145,7 +145,7 @@ class _CacheReader(IndexedReader):
     def _reporting_files(
         self, pipeline: Definition, listeners: tuple[Callable[[str], None], ...]
     ) -> Definition:
-        """`pipeline`, in which the nodes that open files named by their items tell `listeners` of them."""
+        """Copy `pipeline` so that its nodes call `listeners` with each file that they open for an item."""
 
         def reporting(node: Any) -> Any:
             if hasattr(node, "pipelines"):
