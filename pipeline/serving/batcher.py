@@ -24,9 +24,9 @@ class Request:
 
 
 class DynamicBatcher:
-    """The event loop adds requests, and one thread takes them, oldest first and up to `full` at a time.
+    """Queues requests from the event loop for one thread, which takes up to `full` of the oldest at once.
 
-    The thread keeps the time, so a busy loop does not hold a batch back. After `close`, the requests that are
+    That thread times `max_wait`, so a busy loop does not delay a batch. After `close`, the requests that are
     waiting are handed out at once.
     """
 
@@ -50,13 +50,16 @@ class DynamicBatcher:
             self._calls.pop(call, None)
 
     def close(self) -> None:
-        """No more calls will come, so those that are here wait no longer."""
+        """Mark the end of the calls, so that `take` returns the waiting ones without delay."""
         with self._lock:
             self._closed = True
             self._changed.notify()
 
     def take(self) -> list[Request]:
-        """Block until a batch is full or its oldest call has waited `max_wait`. Empty at the end."""
+        """Return the next batch, once it is full or its oldest call has waited `max_wait`.
+
+        After `close`, an empty list means that no calls are left.
+        """
         calls = self._calls
         with self._lock:
             while len(calls) < self._full and not self._closed:

@@ -27,7 +27,7 @@ from pipeline.serving.requests import RequestSpec
 
 
 class CompiledModel:
-    """Runs the function on lists of requests. It holds executables, so nothing can make it compile again.
+    """Runs the served function on lists of requests, with precompiled executables that never recompile.
 
     `sizes` are the buckets, each rounded up to divide among the devices.
     """
@@ -83,7 +83,7 @@ class CompiledModel:
         try:
             lowered = jax.jit(lambda *given: (None, traced(*given))).lower(*arguments)
         except ValueError as error:
-            # Only a function that has checks goes through the transformation, which not all others survive.
+            # Apply checkify only to a function that needs it, since it breaks some others.
             if "checkify" not in str(error):
                 raise
             lowered = jax.jit(checkify.checkify(traced)).lower(*arguments)
@@ -125,7 +125,7 @@ class CompiledModel:
         return self.sizes[bisect.bisect_left(self.sizes, rows)]
 
     def run(self, weights: list[Any], rows: list[list[Any]]) -> list[Any]:
-        """The output for each of `rows`. Each owns its memory, so keeping one does not keep its batch."""
+        """Run one batch and return each row's output, copied so that it does not keep the batch alive."""
         count = len(rows)
         size = self.size_for(len(rows))
         # Padding with zeros could trip a check in the function that no real row would.
@@ -145,7 +145,7 @@ class CompiledModel:
         return columns[0]
 
     def load_weights(self, state: Any, restore: Path | None) -> list[Any]:
-        """A new state on the devices. Raises `DefinitionError` unless the executables can take it."""
+        """Put a new state on the devices. Raises `DefinitionError` if it does not fit the executables."""
         model = self.model
         with model.context():
             if restore is None:
@@ -158,7 +158,7 @@ class CompiledModel:
     def _like_served(self, state: Any) -> Any:
         """The arrays of `state` in the served structure. Raises `DefinitionError` if they do not fit it."""
         model = self.model
-        # By path, since two calls of one `init` may give unequal structures: Flax's hold closures.
+        # Compare by path, since two calls of one `init` may give unequal structures: Flax's hold closures.
         served = _by_path(model.structure.build(model.arrays))
         given = _by_path(state)
         for verb, these, those in (("lacks", served, given), ("adds", given, served)):

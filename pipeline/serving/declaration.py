@@ -1,4 +1,4 @@
-"""The options of `serve`, and their checks. It loads without JAX."""
+"""Defines and checks the options of `serve`, without importing JAX."""
 
 from __future__ import annotations
 

@@ -139,7 +139,7 @@ class Server:
         pending = self._pending
         if len(pending) >= self._declared.max_pending:
             self._refused += 1
-            # Or else a caller that tries again at once would keep the loop from handing out answers.
+            # Yield to the loop, or a caller that retries at once would keep it from delivering answers.
             await anyio.lowlevel.checkpoint()
             raise Overloaded(f"{self._declared.max_pending} calls are pending, which is max_pending")
         try:
