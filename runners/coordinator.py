@@ -1,4 +1,4 @@
-"""The coordinator, which starts runners, stops them and answers for their errors."""
+"""The `Coordinator` starts runners, stops them, and collects their errors."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Straggler(NamedTuple):
 
 
 class Buffer(Protocol):
-    """Something that runners block on, such as a `Queue`. Both calls wake them; `cancel` also discards."""
+    """An object that runners block on, such as a `Queue`. Both methods wake them; `cancel` drops items."""
 
     def close(self) -> None: ...
 
@@ -69,23 +69,23 @@ class Runner:
                 self._coordinator._start_grace(self)
 
     def stack(self) -> str:
-        """Where it is now, as a traceback shows it."""
+        """Return the runner's current stack, formatted as a traceback."""
         raise NotImplementedError
 
     def _launch(self, coordinator: Coordinator) -> None:
         raise NotImplementedError
 
     def _interrupt(self) -> None:
-        """On the loop: deliver the cancellation."""
+        """Deliver the cancellation to the runner. Called on the event loop."""
 
     def _give_up(self) -> None:
-        """On the loop: the grace period is over."""
+        """Deal with a runner that is still going when its grace period ends."""
 
     def _on_stop(self, error: BaseException | None) -> None:
-        """A stop was requested."""
+        """Called when the coordinator is asked to stop, with its `error` if it has one."""
 
     def _on_exit(self, error: BaseException | None) -> None:
-        """It has ended or been abandoned, and the coordinator knows of its `error`."""
+        """Called once the runner has ended or been abandoned, and the coordinator has recorded `error`."""
 
 
 class Coordinator:
@@ -332,7 +332,8 @@ class Coordinator:
 
     def _spawn(self, function: Callable[..., Awaitable[None]], *args: Any, name: str | None = None) -> None:
         async def shielded() -> None:
-            # A cancellation around the block reaches the runners in good order, through `__aexit__`.
+            # An outer cancellation must reach the runners only through `__aexit__`, which stops them in
+            # order.
             with anyio.CancelScope(shield=True):
                 await function(*args)
 
@@ -350,7 +351,7 @@ class Coordinator:
 
     def _start_grace(self, runner: Runner) -> None:
         if isinstance(self._loop, OwnLoop) and self.cancelled and not runner._on_loop:
-            runner._deadline = time.monotonic() + self.grace  # Whoever joins it keeps the time.
+            runner._deadline = time.monotonic() + self.grace  # `join_blocking` enforces this deadline.
         elif runner in self._runners:
             self._spawn(self._expire, runner)
 

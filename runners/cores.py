@@ -1,4 +1,4 @@
-"""How many cores this process may keep busy."""
+"""Counts the cores that this process may keep busy."""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ class DeviceWorker:
         """Wait until only enough is in flight to keep the devices busy, so that a stop is quick."""
         if len(self._in_flight) <= self._depth:
             return
-        # Waiting for half of them lets the host work in bursts, at a third of the cost of waking for each.
+        # Wait for half of the computations at once, which costs the host a third as much as waking for each.
         started, count = time.perf_counter(), len(self._in_flight) - (self._depth + 1) // 2
         # The newest is waited for first, so that the thread sleeps once.
         self._wait([self._in_flight.popleft() for _ in range(count)][::-1])

@@ -1,4 +1,4 @@
-"""A package's names, each imported on first use, so that a program waits only for what it needs."""
+"""Imports a package's public names on first use, so that a program loads only what it needs."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any
 
 
 def export_lazily(package: str, places: Mapping[str, str]) -> None:
-    """`places` gives each name's submodule, followed by `:Name` if it has another name there, or by
-    `:*` if it is the submodule itself.
+    """Make `package` import each name in `places` when it is first used.
+
+    `places` gives each name's submodule, followed by `:Name` if it has another name there, or by `:*` if it
+    is the submodule itself.
 
     The package also imports them under `TYPE_CHECKING`, for editors and type checkers.
     """

@@ -1,4 +1,4 @@
-"""Carrying JAX's settings to other threads and processes. JAX is imported only by a program that has done so.
+"""Carries JAX's settings to other threads and processes, importing JAX only if the program has.
 
 A context such as `jax.default_matmul_precision("highest")` holds in one thread, and `jax.config.update` in
 one process, so work that moves elsewhere would silently compute something else.
@@ -37,19 +37,19 @@ _DEFAULTS: dict[str, Any] = {
 
 
 class JaxSettings(NamedTuple):
-    """Values by the names of JAX's context managers, and the mesh of `jax.set_mesh`."""
+    """A snapshot of JAX's settings: `values` by the name of each context manager, and the current `mesh`."""
 
     values: Mapping[str, Any] = {}
     mesh: Any = None
 
     @classmethod
     def current(cls) -> JaxSettings:
-        """What holds in this thread, less the mesh and the device, which another process does not have."""
+        """Return this thread's settings for use in another process, so without the mesh and the device."""
         return cls({} if _imported() is None else _read())
 
     @classmethod
     def of_this_thread(cls) -> JaxSettings:
-        """What this thread's contexts have set, and so another thread of the process would lack."""
+        """Return the settings made by this thread's context managers, which other threads do not see."""
         if (jax := _imported()) is None:
             return cls()
         values = {**_read(), "default_device": jax.default_device.value}
@@ -93,7 +93,7 @@ def current_mesh() -> Any:
 
 
 def _imported() -> Any:
-    """JAX, unless it has not been imported or another thread is still doing so."""
+    """Return the `jax` module, or None if it is not imported or another thread is still importing it."""
     jax = sys.modules.get("jax")
     return jax if hasattr(jax, "sharding") and hasattr(jax, "set_mesh") else None
 

@@ -1,4 +1,4 @@
-"""Event loops as other threads see them: the caller's, or one that a coordinator starts for itself."""
+"""Lets other threads call into an event loop: the caller's, or one that a coordinator starts."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class OwnLoop:
             await self._closing.wait()
 
     def close(self, wait: bool) -> None:
-        """The loop ends once its tasks have."""
+        """Let the loop end once its tasks have finished. With `wait`, block until it has."""
         with self._lock:
             self._closed = True
             self.call(lambda: self._closing.set())

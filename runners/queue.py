@@ -222,7 +222,10 @@ class Queue(Generic[T]):
             self.close()
 
     def _put_unless(self, item: T, impatient: Callable[[], bool]) -> None:
-        """`put_blocking`, which goes over the limits if `impatient()` holds at a `_wake_putters`."""
+        """Put `item` like `put_blocking`, but exceed the limits once `impatient()` is true.
+
+        `impatient` is asked whenever the put would block, including after each `_wake_putters`.
+        """
         entry = self._entry(item)
 
         def attempt() -> Any:

@@ -1,4 +1,4 @@
-"""How many bytes an item holds, for the byte limits of buffers."""
+"""Estimates how many bytes an item holds, for the byte limits of buffers."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _LARGE_BLOCK = 24 << 20
 def expect_large_blocks() -> None:
     """Have the allocator keep a few freed chunks for reuse.
 
-    glibc hands freed memory back at once until it has seen a large block freed, as most programs soon do.
-    Faulting it in again for every chunk or message would cost more than filling it.
+    This allocates and frees one large block. Until glibc has seen that, it returns freed memory to the system
+    at once, and faulting it in again for every chunk or message would cost more than filling it.
     """
     bytes(_LARGE_BLOCK)
 

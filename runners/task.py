@@ -58,7 +58,7 @@ class TaskRunner(Runner):
         while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "ag_frame", None):
             frames.append((frame, frame.f_lineno))
             awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "ag_await", None)
-            # What `async for` awaits does not lead to its generator.
+            # The object that `async for` awaits has no link to its generator, so use the saved one.
             if type(awaited).__name__.startswith("async_generator_a") and frame.f_code is consume.__code__:
                 awaited = self._generator
         return "".join(traceback.StackSummary.extract(frames).format())
@@ -87,10 +87,10 @@ class TaskRunner(Runner):
 
     @types.coroutine
     def _cancelled_once(self, coroutine: Coroutine[Any, Any, object]) -> Generator[Any, Any, None]:
-        """Run `coroutine`, and shield it from the moment that our cancellation goes in.
+        """Run `coroutine`, and shield it from further cancellation once it has received ours.
 
-        trio's checkpoints raise it inside a scope of their own, which would swallow it behind that shield. So
-        there it is held back while the code runs, and goes in at a real wait.
+        trio's checkpoints raise a cancellation inside a scope of their own, which would swallow it behind
+        that shield. So on trio it is held back while the code runs, and delivered at a real wait.
         """
         cancellation = anyio.get_cancelled_exc_class()
         turns = _TURNS if cancellation.__module__.startswith("trio") else 0

@@ -41,7 +41,7 @@ class ClusterError(Exception):
 
 
 class WorkerLost(WorkerDied):
-    """A worker has left the cluster. If the stream ran `alone`, `board` is its last status board."""
+    """Raised when a worker leaves the cluster. If the stream ran `alone`, `board` is its last status."""
 
     board = bytes(BOARD_BYTES)
 
@@ -49,7 +49,7 @@ class WorkerLost(WorkerDied):
 class Broadcast:
     """A value that goes to each worker once, as its `scope.state`. Making one raises `NotSendable`.
 
-    The work on it has the JAX settings of the thread that made it.
+    Tasks that use it run with the JAX settings of the thread that made it.
     """
 
     _numbers = itertools.count()
@@ -62,7 +62,7 @@ class Broadcast:
 
 
 class DaskCluster:
-    """A connection of its own to `target`: a scheduler's address, `"local"`, a `Client` or a Dask cluster.
+    """A private connection to `target`: a scheduler's address, `"local"`, a `Client` or a Dask cluster.
 
     The program's own modules go to the workers, which must have the packages in `libraries` installed.
     `check` is called during every wait, and may raise. Any thread may use it, and one calls `watch`.
@@ -121,10 +121,11 @@ class DaskCluster:
         alone: bool = False,
         urgent: bool = False,
     ) -> Generator[Any]:
-        """What `function(scope, *args)` yields on the least busy worker, which runs one task ahead at most.
+        """Run the generator `function(scope, *args)` on the least busy worker, and yield its values.
 
-        With `alone`, the worker does nothing else of ours meanwhile, and its board survives it; that is slow.
-        Raises what the function raises, `NotSendable`, `WorkerLost` or `ClusterError`.
+        The worker runs at most one task ahead. With `alone`, it runs none of our other tasks meanwhile, and
+        its status board is copied to the scheduler to outlive it; that is slow. Raises what the function
+        raises, `NotSendable`, `WorkerLost` or `ClusterError`.
         """
         codec, name = broadcast.codec.copy(), f"{label}-{uuid.uuid4().hex}"
         request: Pickled | None = Pickled(codec, (function, args))
@@ -196,7 +197,7 @@ class DaskCluster:
         return future, await _result(future)
 
     async def _sent(self, worker: _DaskWorker, pickled: Pickled | None) -> Any:
-        """`pickled` as a task's argument. A large one is scattered, or the scheduler would keep a copy."""
+        """Return `pickled` as a task's argument, scattered if large so that the scheduler keeps no copy."""
         if pickled is None or pickled.nbytes < _INLINE_BYTES:
             return pickled
         self._futures.add(future := await self._client.scatter(pickled, workers=[worker.address], hash=False))
@@ -323,13 +324,13 @@ class _DaskWorker:
     threads: int
     alive: bool = True
     streams: int = 0
-    """How many streams it has been chosen for."""
+    """The number of open streams that are assigned to this worker."""
 
     tasks: int = 0
     """How many of our tasks are under way on it."""
 
     reserved: bool = False
-    """Whether a task has it to itself, or is waiting to."""
+    """True while a task has exclusive use of this worker, or is waiting for that."""
 
     installs: dict[int, Any] = dataclasses.field(default_factory=dict)
     """The future that installs each `Broadcast`, by its number."""
@@ -352,7 +353,7 @@ class WorkerTable:
             return list(self._workers.values())
 
     def update(self, threads: Mapping[str, int]) -> None:
-        """`threads` has the address and the number of threads of each worker that there is now."""
+        """Add and remove workers to match `threads`, which maps each address to its number of threads."""
         with self._changed:
             for address in self._workers.keys() - threads.keys():
                 self.abandon(self._workers[address])
@@ -368,7 +369,7 @@ class WorkerTable:
             self._on_loss(worker)
 
     def choose(self, waiting: Callable[[], object]) -> _DaskWorker:
-        """The least busy worker, which counts one more stream until `release`."""
+        """Assign a stream to the least busy worker, and return the worker. `release` undoes that."""
         with self._changed:
             while not self._workers:
                 self._wait(waiting)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _WithoutHttp:
-    """Dask always serves logs, task names and metrics over HTTP, which no certificate protects."""
+    """A mixin that turns off Dask's HTTP server, whose logs and metrics no certificate would protect."""
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -51,7 +51,7 @@ class LocalProcesses:
         self._lock = threading.Lock()
 
     def start(self, check: Callable[[], object]) -> str:
-        """The scheduler's address. `check` is called while it starts, and may raise."""
+        """Start the cluster and return its address. `check` is called meanwhile, and may raise."""
         scheduler, *workers = [self._spawn() for _ in range(1 + self.size)]
         address: list[str] = []
         try:

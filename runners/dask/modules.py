@@ -1,4 +1,4 @@
-"""Sending a program's own modules to Dask workers, which may not share its disk."""
+"""Sends a program's own modules to Dask workers, which may not share its disk."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Modules(NamedTuple):
 
 
 def own_modules(libraries: Sequence[str]) -> Modules:
-    """The script's neighbours, the imported modules that are not installed, and their neighbours.
+    """Collect the source of imported modules that are not installed, and of files beside them or the script.
 
     The packages named in `libraries` count as installed, wherever they are.
     """
@@ -122,7 +122,7 @@ class Mount:
             other._redirect()
 
     def _redirect(self) -> None:
-        """An importer that looks in one of the original folders finds the copies."""
+        """Make imports from the original folders find the copies instead."""
         for folder in self._folders:
             sys.path_importer_cache.pop(folder, None)
             if self._root:

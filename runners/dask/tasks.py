@@ -78,7 +78,7 @@ class _PublicBoard(bytearray):
 def install(
     connection: str, modules: Pickled, number: int, state: Pickled, jax_values: dict[str, Any]
 ) -> TaskReply:
-    """Keep `state` until `leave`, or until the result of this task is no longer wanted."""
+    """Store `state` on this worker, until `leave` is called or the client releases this task's result."""
     worker, codec = get_worker(), Codec()
     settings = JaxSettings(jax_values)
     with _lock:
@@ -119,7 +119,7 @@ def drop(connection: str, stream: str, dask_worker: Any) -> None:
 
 
 def advance(connection: str, number: int, stream: str, request: Pickled | None, public: bool) -> TaskReply:
-    """The next values of `stream`, which `request` starts."""
+    """Return the next few values of the generator `stream`. If `request` is given, start it first."""
     session = _sessions.get((connection, get_worker().id))
     if session is None or number not in session.states or (request is None and stream not in session.streams):
         return TaskReply(lost=True)

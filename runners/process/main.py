@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from runners.process.pickling import Location
 
 STACK_SIGNAL = signal.SIGURG
-"""Asks a worker for its stack. It is ignored by default, so it cannot harm one that is still starting."""
+"""The signal that makes a worker dump its stack. Its default is to be ignored, so it is safe at start-up."""
 
 
 class ModulesByLocation:
@@ -78,7 +78,8 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     _end_with_parent(lifeline, parent)
-    # A scheduler signals every process of a job, and the parent needs its workers to stop in good order.
+    # Ignore these signals: a job scheduler sends them to every process, but the parent stops its workers
+    # itself.
     # Programs that the worker starts would inherit SIG_IGN, but not a handler.
     for number in (signal.SIGINT, signal.SIGTERM):
         previous = signal.signal(number, lambda *_: None)

@@ -1,4 +1,4 @@
-"""Pickling objects for another process, and finding the modules that it needs. Nothing here is stored."""
+"""Pickles objects for another process, never for storage, and finds the modules that it needs."""
 
 from __future__ import annotations
 
@@ -161,9 +161,9 @@ def module_namespaces() -> dict[str, dict[str, Any]]:
 
 
 def module_locations(always: Sequence[str]) -> dict[str, Location]:
-    """Where another process can import the modules from that are not installed, and those named in `always`.
+    """Return the location of each imported module that is not installed, or is named in `always`.
 
-    It needs them to unpickle the functions and classes that are sent by name.
+    Another process needs these to unpickle the functions and classes that are sent by name.
     """
     installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
     locations: dict[str, Location] = {}

@@ -15,7 +15,7 @@ Frame = tuple[str, int, str]
 """A file, a line and a function's name."""
 
 COPIES_PREFIX = "pipectl-modules-"
-"""Starts the name of a folder that holds copies of another machine's modules, under their own paths."""
+"""The prefix of a folder that holds copies of another machine's modules, under their own paths."""
 
 _COPY = re.compile(rf".*/{COPIES_PREFIX}\w+(?=/)")
 _LONGEST_CHAIN = 8
@@ -39,7 +39,7 @@ class _Recipe:
 
 
 def portable_error(error: BaseException, _depth: int = _LONGEST_CHAIN) -> Any:
-    """Something that always pickles, and is unpickled as `error` with its traceback and its causes."""
+    """Return an object that always pickles, and unpickles as `error` with its traceback and causes."""
     frames = [
         (_COPY.sub("", frame.f_code.co_filename), line or 0, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)

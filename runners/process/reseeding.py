@@ -1,4 +1,4 @@
-"""Fresh seeds for the random generators that a worker has in common with every other worker.
+"""Reseeds the random generators that every worker would otherwise have in the same state.
 
 Each worker imports the same modules and unpickles the same functions. A generator that one of them seeds,
 or holds, would make the same draws in every worker, in every shard, and again after every restart.
@@ -37,7 +37,7 @@ class Reseeder:
         self._lock = threading.Lock()
 
     def refresh(self, state: Any) -> None:
-        """Call before each task. `state` holds the functions that the task will call."""
+        """Reseed any new generators. Call it before each task, with the `state` that the task uses."""
         with self._lock:
             if state is None or (id(state) == self._state and len(sys.modules) == self._module_count):
                 return
@@ -70,7 +70,7 @@ def _package(value: Any) -> str:
 
 
 def _reachable(roots: list[Any], seen: set[int], in_driver: bool) -> Iterator[Any]:
-    """The objects that `roots` hold, at any depth, short of other modules. No code of theirs is run."""
+    """Yield the objects reachable from `roots`, without entering other modules or running their code."""
     while roots:
         level = []
         for value in roots:
@@ -116,5 +116,5 @@ def _seed(values: Iterable[Any]) -> None:
             # The pickled state includes the seed sequence, from which `spawn` makes other generators.
             value.__setstate__(kind().__getstate__())
         elif issubclass(kind, random_state):
-            # Its bit generator is among the values, but it also keeps one normal draw in hand.
+            # Its bit generator is seeded separately, but it also caches one normal draw, so drop that.
             value.set_state({**value.get_state(legacy=False), "has_gauss": 0})

@@ -33,7 +33,10 @@ _QUIET = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def create_memory() -> int:
-    """A descriptor for `SharedMemory`. If the system refuses the full size, there is a board but no slots."""
+    """Create the file behind a `SharedMemory`, and return its descriptor.
+
+    If the system refuses the full size, the file has room for the status board but no slots.
+    """
     try:
         descriptor = os.memfd_create("pipectl worker")
     except (AttributeError, OSError):

@@ -85,7 +85,7 @@ class ProcessWorker:
         waiting: Callable[[], object] = lambda: None,
         interval: float = 0.1,
     ) -> Iterator[Any]:
-        """What `function(scope, *args)` yields in the worker, which runs at most three values ahead.
+        """Yield the values of `function(scope, *args)`, run in the worker at most three values ahead.
 
         `scope` is the worker's `WorkerScope`. `waiting` is called whenever nothing has come for `interval`
         seconds, and may raise. Raises what the function raises, `NotSendable` or `WorkerDied`. A worker whose
@@ -124,7 +124,7 @@ class ProcessWorker:
         return self._wire.memory.map[:size]
 
     def stack(self) -> types.TracebackType | None:
-        """Where the worker is now, even if it holds the GIL."""
+        """Return the worker's current stack as a traceback. This works even while it holds the GIL."""
         with self._stack_lock:
             if self._closed:
                 return None
@@ -132,7 +132,7 @@ class ProcessWorker:
             return traceback_of(self._read_stack(0.5)) if self._signal(self._stack_signal) else None
 
     def kill(self) -> None:
-        """End it and the programs it started, without waiting."""
+        """Kill the worker and the programs that it started, without waiting."""
         self.killed = True
         self._signal(signal.SIGKILL, os.killpg)
 
@@ -142,7 +142,7 @@ class ProcessWorker:
 
     @staticmethod
     def close_all(workers: Sequence[ProcessWorker]) -> None:
-        """`close`, with the workers exiting side by side."""
+        """Close several workers, letting them exit in parallel."""
         for worker in workers:
             with contextlib.suppress(OSError):
                 worker._wire.connection.shutdown(socket.SHUT_RDWR)
