@@ -1,4 +1,4 @@
-"""`Checkpointer`: when a run saves itself, and the order that commits position, model and output together."""
+"""The `Checkpointer` decides when a run is saved, and commits its position, model and output together."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ logger = logging.getLogger("pipeline")
 class Checkpointer(CheckpointSchedule):
     """Saves and restores a run. Sinks make their rows durable, the checkpoint appears, and the sinks publish.
 
-    Saving is a round among the hosts: each gives its record, and host 0 writes them as one checkpoint. A host
-    that has ended goes on answering rounds until all have. If a stage keeps the hosts in step, their records
-    must be of the same step; otherwise any records go together.
+    Each save is one exchange among the hosts, called a round: each host sends its record, and host 0 writes
+    them as one checkpoint. A host that has ended keeps taking part in rounds until all have ended. If a stage
+    keeps the hosts in lockstep, their records must be of the same step; otherwise any records go together.
 
     Periodic rounds run in a thread. A stop does not interrupt one: `save_last` waits for it.
     """
@@ -60,7 +60,7 @@ class Checkpointer(CheckpointSchedule):
     def restore(self) -> tuple[_Record | None, bool]:
         """Put the model back as it was at the newest checkpoint.
 
-        Returns this host's record there, and whether it leaves no work to do.
+        Returns this host's record in that checkpoint, and whether the run has already done all its work.
         """
         checkpoint = self._newest()
         if checkpoint is None:
@@ -99,7 +99,10 @@ class Checkpointer(CheckpointSchedule):
 
     @contextlib.contextmanager
     def saving(self, start: Position) -> Iterator[None]:
-        """Within the block, save the run that goes on from `start`. Leaving waits for saves under way."""
+        """Run the checkpoint thread during the block, for a run that begins at the position `start`.
+
+        Leaving the block waits for the saves that are under way.
+        """
         self._start = start
         for part in self._plan.parts:
             if isinstance(part, Stepping):
@@ -141,7 +144,10 @@ class Checkpointer(CheckpointSchedule):
 
     @property
     def busy(self) -> bool:
-        """Whether a new save is to be put off. Hosts in step must all save at the step agreed."""
+        """Whether a new save must be put off because the previous one is still running.
+
+        It is never true in lockstep, since those hosts must all save at the step that they agreed on.
+        """
         return not self._in_lockstep and self._saving is not None and not self._saving.done()
 
     def _period_has_passed(self, count: int) -> bool:
@@ -198,8 +204,8 @@ class Checkpointer(CheckpointSchedule):
     def save_last(self, position: Position, status: Status, ended: bool) -> None:
         """Save the last checkpoint, once every runner of the pipeline has ended.
 
-        Nothing is saved if the output is unsound, or if the model's step differs from that of `position` or
-        between hosts.
+        Nothing is saved if the sinks do not hold exactly the rows yielded so far, or if the model's step
+        differs from that of `position` or between hosts.
         """
         fit = self._agree_if_fit()
         try:
@@ -228,7 +234,8 @@ class Checkpointer(CheckpointSchedule):
                 if status == "stopped" and training.step > self._plan.progress(start):
                     logger.warning("the run stopped in the middle of a step, so the last checkpoint stands")
                 return
-        # A run that failed before doing anything must not bind its folder to the mistake.
+        # A run that failed before doing anything saves nothing, or the corrected pipeline would be refused as
+        # a different one.
         advanced = self._plan.progress(position) != self._plan.progress(start)
         source = self._plan.contexts[0].name
         has_read = training is None and count_in(position, source) != count_in(start, source)
@@ -287,7 +294,10 @@ class Checkpointer(CheckpointSchedule):
         return True
 
     def _flush_logs(self) -> None:
-        """What happened before a checkpoint is never logged again, so it goes to disk first."""
+        """Write the lists of lost records and the event log to disk, before a checkpoint is saved.
+
+        A resumed run never logs again what happened before its checkpoint.
+        """
         try:
             self._run_state.rejected.write(durable=True)
         except OSError as error:
@@ -301,7 +311,7 @@ class Checkpointer(CheckpointSchedule):
                 log.flush()
 
     def _write(self, records: tuple[_Record, ...], snapshot: StateSnapshot | None) -> CheckpointError | None:
-        """Host 0 writes the checkpoint. If it cannot, every host gets the error."""
+        """Write the checkpoint on host 0. If that fails, return the error on every host."""
         error = None
         if self._hosts.index == 0:
             first, *others = records

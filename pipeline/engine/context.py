@@ -1,4 +1,4 @@
-"""Each node's context: its way to report errors, lost records and metrics, and to start threads."""
+"""A node's context lets it report errors, lost records and metrics, and start threads."""
 
 from __future__ import annotations
 
@@ -42,8 +42,9 @@ logger = logging.getLogger("pipeline")
 class NodeContext:
     """Implements `pipeline.definition.context.Context`, which documents the methods.
 
-    `plan` plans a sub-pipeline, given its definition, its names' prefix, `whole` and the context that reads
-    it. A node that is in a pipeline that is read `whole` ignores a stop.
+    `plan` builds the plan of a sub-pipeline from four arguments: its definition, the prefix for its nodes'
+    names, `whole`, and the context of the node that reads it. If `whole` is true, the node's pipeline is
+    always read to its end, so the node ignores a request to stop.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class NodeContext:
         self.run_state.activities.current().moved = time.perf_counter()
 
     def blame(self, error: BaseException, key: Key | None = None) -> PipelineError:
-        """`error` as one of ours that names this node, unless it already names another."""
+        """Return `error` as a `PipelineError` that names this node, unless it already names another node."""
         if isinstance(error, PipelineError) and key is None:
             if isinstance(error, StageError) and error.stage is None:
                 error.stage, error.where = self.name, self.node.where
@@ -147,7 +148,7 @@ class NodeContext:
         self._tell_owners(LeftOut("set aside", error))
 
     def drop(self, keys: Keys, reason: str, *, held: bool = False) -> None:
-        # A sub-pipeline's reading never goes on after its end.
+        # `held` does not apply in a sub-pipeline, because one is never resumed past its end.
         self._note_loss(self._rejected.drop(self.name, keys, reason, held and self.owner is None))
         for key in keys if self.owner else ():
             self._tell_owners(LeftOut("dropped", StageError(reason, stage=self.name, key=key)))
@@ -245,7 +246,7 @@ class NodeContext:
         return self.prefetch(self.meter, *streams, items=items)
 
     def prefetch(self, meter: Meter, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
-        """`feed`, with the queue's depth shown in `meter`."""
+        """Do the same as `feed`, but report the queue's depth in the given `meter`."""
         if self.eager is not None:
             return InlinePrefetcher(self.coordinator, streams)
         return Prefetcher(self.run_state, meter, streams, items)

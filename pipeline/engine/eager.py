@@ -1,4 +1,4 @@
-"""A run for debugging: no jit, no workers, nothing read ahead, and one thread for all users' functions."""
+"""An eager run is for debugging: it uses no jit, workers or read-ahead, and one thread for users' code."""
 
 from __future__ import annotations
 
@@ -125,7 +125,10 @@ class _InlineOutput(Queue[Chunk]):
 
 
 class _RequestedOutput(Queue[Chunk]):
-    """The output under `async with`: `get` asks the run's thread for a chunk, unless a cancelled one has."""
+    """The output under `async with`: `get` asks the run's thread to make a chunk, and waits for it.
+
+    If an earlier `get` was cancelled after asking, its request is reused.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -161,7 +164,7 @@ class _EagerLoop:
         self._own: Any = None
 
     def use_own_loop(self) -> None:
-        """It has no effect in a thread that is running a loop already, such as a notebook's."""
+        """Create an event loop for this thread, unless it is already running one, as in a notebook."""
         import asyncio
 
         try:
@@ -174,7 +177,7 @@ class _EagerLoop:
             self._own.close()
 
     def iterate(self, items: AsyncIterable[Any]) -> Generator[Any]:
-        """One task makes all the items, each when it is asked for."""
+        """Yield the items of an async iterable. A single task makes them all, each when it is asked for."""
         made: Queue[Any] = Queue()
         wanted: Queue[None] = Queue()
 

@@ -1,4 +1,4 @@
-"""The start of every stream: a source's epochs, one after another, as chunks."""
+"""Every stream starts here, where a source's epochs are read one after another as chunks."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
                 context.adopt_losses(end)
             epoch, within = epoch + 1, None
             yield Chunk.empty(functools.partial(_position, context.name, epoch, reader.next_epoch()))
-        # A stop leaves part-filled batches to the resumed run. Where none will read those items, the data
-        # ends instead.
+        # `Stopped` leaves part-filled batches for the resumed run to read again. If no later run can read
+        # those items, end the data normally instead, so that the stages flush them.
         if context.stopping and not reader.live and not (reader.drains and context.run_dir is None):
             raise Stopped
     finally:

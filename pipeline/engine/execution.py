@@ -1,4 +1,4 @@
-"""`Execution`: the blocking side of a run. It sets up, runs the last stage, and winds up."""
+"""`Execution` does the blocking work of a run: it sets up, runs the last stage, and cleans up."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ logger = logging.getLogger("pipeline")
 class Execution:
     """One host's part of a run. `Run` calls `prepare`, iterates `chunks` in a thread, and calls `conclude`.
 
-    `conclude` comes however the run ends, once all its runners have. It saves the last checkpoint, publishes
-    the output, writes the summary, and releases whatever `prepare` took.
+    `conclude` is called however the run ends, once all its runners have ended. It saves the last checkpoint,
+    publishes the output, writes the summary, and releases whatever `prepare` acquired.
     """
 
     plan: Plan
@@ -125,7 +125,10 @@ class Execution:
             run_state.run_dir = self._folder.of_host(run_state.hosts.index).path
 
     def _restore(self, position: bytes | None) -> dict[str, Any] | None:
-        """The record that the run goes on from, if there is one and the pipeline still fits it."""
+        """Load the checkpoint or `position` to resume from, and return its record, or `None` for a new run.
+
+        Raises `ChangedError` if the pipeline no longer fits the record.
+        """
         run_state, plan = self.run_state, self.plan
         source = plan.contexts[0]
         self._identity = Identity(
@@ -140,7 +143,8 @@ class Execution:
             self._lock(self._folder)
             self.checkpoints = Checkpointer(self._folder, plan, self._identity)
             record, self.already_finished = self.checkpoints.restore()
-            # What was listed after the checkpoint will be read again, unless nothing can or will be.
+            # Lost records that were listed after the checkpoint are removed from the lists, since they will
+            # be read again. They stay if the source is live or the run has finished.
             listed = {} if record is None else record.get("listed")
             if record is not None and (plan.live or self.already_finished):
                 listed = None
@@ -157,7 +161,7 @@ class Execution:
         return record
 
     def _lock(self, folder: RunFolder) -> None:
-        """Host 0 takes the folder, and the others check that they see its lock."""
+        """Lock the run folder on host 0. The other hosts check that they see that lock in their folder."""
         hosts = self.run_state.hosts
         if hosts.index == 0:
             self._cleanup.enter_context(folder.locked())
@@ -190,11 +194,14 @@ class Execution:
         return self.plan.training.step if self.plan.training else self.plan.contexts[-1].meter.items
 
     def chunks(self) -> Generator[Chunk]:
-        """The pipeline's output as rows. If the run is not iterated, it does all the work and yields none."""
+        """Yield the pipeline's output as chunks of rows.
+
+        If the run is not iterated, this does all the work and yields nothing.
+        """
         if self.already_finished:
             self.ended = True
             return
-        # Otherwise an item counts as done only once the consumer has asked for the next.
+        # In any other run, an item counts as done only once the consumer has asked for the next.
         done_when_made = self.has_effects or not self._iterated
         last = self.plan.contexts[-1].meter
         with contextlib.closing(self.plan.stream(self.start)) as stream, contextlib.suppress(Stopped):
@@ -215,13 +222,16 @@ class Execution:
         self.run_state.rejected.count_losses(losses_in(position))
 
     def consumed_soon(self, place: Callable[[], Position]) -> None:
-        """`consumed`, but only now and then, since working out a position takes time."""
+        """Call `consumed(place())`, but only now and then, since working out a position takes time."""
         if self.run_state.rejected.pending and time.perf_counter() >= self._next_counting:
             self.consumed(place())
             self._next_counting = time.perf_counter() + _COUNTING_SECONDS
 
     def checkpoint_if_due(self, items: int, place: Callable[[], Position]) -> None:
-        """For a consumer that is done with `items` items. It never waits for an earlier checkpoint."""
+        """Save a checkpoint if one is due, now that the consumer is done with `items` items.
+
+        If an earlier checkpoint is still being saved, this returns without waiting for it.
+        """
         if self.checkpoints and not self.checkpoints.busy:
             self.checkpoints.save_if_due(items, place)
 
@@ -282,7 +292,8 @@ class Execution:
         with hosts.leaving(error, started=self.ready), self._cleanup:
             if not self.ready:
                 return
-            # Hosts in step notice by themselves. A consumer that leaves early stops only its own host.
+            # Hosts in lockstep find out at their next step, so they need no signal. A consumer that leaves
+            # early stops only its own host.
             if hosts.lockstep_stage is None and (error or not (ended or self._iterated)):
                 hosts.stop_others()
             position = self._last_position(position)
@@ -333,7 +344,11 @@ class Execution:
         return "finished"
 
     def _list_losses(self, error: BaseException | None) -> None:
-        """A stage that failed shows the records that it had set aside, since they may be why."""
+        """Write the final lists of rejected and dropped records.
+
+        They include all that a failed stage had set aside, consumed or not, since those records may explain
+        the failure.
+        """
         rejected = self.run_state.rejected
         rejected.count_held()
         if isinstance(error, StageError):

@@ -1,4 +1,4 @@
-"""The plan: a definition made ready to run, with its data found and its stages set up and fused."""
+"""A `Plan` is a definition made ready to run, with its data found and its stages set up and fused."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ class Plan:
                 stream = Stream(run, part.contexts, None, stream)
             else:
                 context = next(context for context in self.contexts if context is part.context)
-                # What follows training shares its thread, so that a stop finds both at the same step.
+                # Stages after `train` run in its thread, so that a stop finds them all at the same step.
                 apart = part.stage.own_thread and not trained
                 run = functools.partial(_operate, part, context, stream, position.get(context.name), apart)
                 stream = Stream(run, [context], count_in(position, context.name), stream)

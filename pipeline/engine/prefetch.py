@@ -52,7 +52,8 @@ class Prefetcher(ChunkQueue):
             with self._activities.current():
                 return self.queue.get_blocking(timeout)
         except Exception as error:
-            # A failure behind discarded chunks would come out of its turn.
+            # After a cancel, the chunks before a failure have been discarded, so raising that failure would
+            # report it too early.
             if self.queue.cancelled:
                 raise Stopped from None
             if isinstance(error, QueueClosed):
@@ -99,7 +100,10 @@ class InlinePrefetcher(ChunkQueue):
 
 
 def _produce(stream: Iterator[Chunk], longest: int | None, queue: Queue[Chunk]) -> Generator[Chunk]:
-    """A failure goes into the queue and not to the coordinator, since the consumer may never read so far."""
+    """Yield the chunks of `stream` for the queue, split into at most `longest` items each.
+
+    A failure goes into the queue and not to the coordinator, since the consumer may never read that far.
+    """
     try:
         for chunk in stream:
             yield from chunk.split(longest) if longest else (chunk,)

@@ -1,4 +1,4 @@
-"""The records that were set aside or dropped: counted once each, and listed in the run's folder.
+"""Records that were set aside or dropped are counted once each here, and listed in the run's folder.
 
 A stage notes a record in `LostRecords`, which travel in its positions. It is counted and listed once such a
 position is consumed, so read-ahead counts for nothing, and a checkpoint has exactly the records before it.
@@ -24,7 +24,7 @@ from pipeline.storage.atomic import sync
 
 FORMAT = 1
 POSITION_RECORDS = 1000
-"""How many records a position remembers for a stage without a limit. Of the others it keeps the number."""
+"""How many lost records a position names for a stage with no limit on errors. Older ones are only counted."""
 
 _LOGGED = 3
 logger = logging.getLogger("pipeline")
@@ -45,7 +45,10 @@ class _ListedRecord(NamedTuple):
 
 
 class _RecordList:
-    """The records of one fate, as digests by stage in the order of their counting, and their file."""
+    """A run's rejected records, or its dropped ones, with the file that lists them.
+
+    `records` holds each stage's digests, in the order in which they were counted.
+    """
 
     def __init__(self) -> None:
         self.records: dict[str, dict[str, None]] = collections.defaultdict(dict)
@@ -57,7 +60,7 @@ class _RecordList:
         self._size = 0
 
     def open(self, path: Path, keep: int | None) -> None:
-        """Count the first `keep` lines of `path`, and remove the rest: those records will be met again."""
+        """Load the first `keep` lines of `path`, and remove the rest, whose records will be read again."""
         self.path = path
         if keep == 0:
             path.unlink(missing_ok=True)
@@ -77,7 +80,10 @@ class _RecordList:
             file.truncate(self._size)
 
     def write(self) -> None:
-        """If the disk is full, the file stays as it was and the lines wait for the next try."""
+        """Append the unwritten lines to the file.
+
+        If that fails, as on a full disk, the file stays as it was and the lines wait for the next try.
+        """
         lines = list(self.unwritten.copy())
         if not lines or self.path is None:
             return
@@ -119,12 +125,18 @@ class RejectedRecords:
         self._salt = os.urandom(8)
 
     def use_folder(self, folder: Path, lines: Mapping[str, int] | None) -> None:
-        """List records in `folder`, after the `lines` of each file that a checkpoint counted, or all."""
+        """Start listing records in the files of `folder`.
+
+        `lines` says how many lines of each file to keep, as a checkpoint counted them. `None` keeps them all.
+        """
         for fate, listing in self._listings.items():
             listing.open(folder / f"{fate}.jsonl", None if lines is None else lines.get(fate, 0))
 
     def reject(self, error: StageError, limit: int | str) -> list[Any] | None:
-        """The entries of a `LostRecords` for the error's records, or `None` if that would pass `limit`."""
+        """Count the error's records against the stage's `limit`, and return their `LostRecords` entries.
+
+        Returns `None` if they would exceed the limit.
+        """
         if limit == 0:
             return None
         stage = error.stage or ""
@@ -143,7 +155,7 @@ class RejectedRecords:
             return self._uncounted(entries)
 
     def drop(self, stage: str, keys: Iterable[Key], reason: str, held: bool) -> list[Any]:
-        """The entries of a `LostRecords` for dropped records. A record counts anew in each epoch."""
+        """Return the `LostRecords` entries for dropped records. A record counts again in each epoch."""
         entries = []
         for key in itertools.chain.from_iterable(map(_records, keys)):
             digest = self._digest((key.epoch, *key.record))
@@ -190,7 +202,7 @@ class RejectedRecords:
                 self._count(entry)
 
     def _count(self, entry: _ListedRecord) -> int:
-        """The record's number among its stage's, or 0 if it has been counted before."""
+        """Count a record, and return its number among its stage's, or 0 if it was counted before."""
         listing = self._listings[entry.fate]
         records = listing.records[entry.stage]
         self._pending.discard((entry.stage, entry.digest))
@@ -238,7 +250,7 @@ class RejectedRecords:
             }
 
     def for_position(self) -> dict[str, Any]:
-        """What a position stores. It has no files beside it, so it holds the newest records itself."""
+        """Return a position's entries. They name the newest lost records, since a position has no files."""
         state: dict[str, Any] = {"forgotten": {}}
         with self._lock:
             for fate, listing in self._listings.items():
@@ -252,7 +264,7 @@ class RejectedRecords:
         return {name: value for name, value in state.items() if value or name == "rejected"}
 
     def restore(self, record: Mapping[str, Any]) -> None:
-        """Take back the records of a position or a checkpoint."""
+        """Load the lost records that a position or a checkpoint stored."""
         for fate, listing in self._listings.items():
             listing.forgotten = record.get("forgotten", {}).get(fate, {})
             for stage, digests in record.get(fate, {}).items():

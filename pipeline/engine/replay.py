@@ -1,4 +1,4 @@
-"""`replay`: training again from a failed run's last checkpoint, to find what turned its state non-finite."""
+"""`replay` trains again from a failed run's last checkpoint, to find what made its state non-finite."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ logger = logging.getLogger("pipeline")
 
 
 def replay(definition: Definition, run_dir: Path, grace: float) -> Blame | None:
-    """The operation that made the first NaN or infinity, or `None` if the fault does not happen again.
+    """Replay a failed run, and return the operation that made the first NaN or infinity.
 
-    It takes no lock and opens no log or sink, so nothing in the folder changes but `failure/`.
+    Returns `None` if the fault does not happen again. A replay takes no lock and opens no log or sink, so
+    nothing in the folder changes but `failure/`.
     """
     folder = RunFolder.existing(run_dir)
     coordinator = Coordinator(grace=grace)

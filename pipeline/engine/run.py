@@ -1,4 +1,4 @@
-"""The run as its consumer sees it: it owns the coordinator, and takes items from the last queue.
+"""A `Run` is the consumer's side of a pipeline: it owns the coordinator, and reads from the last queue.
 
 Entering a run sets it up, and starts producers under the coordinator. They fill bounded queues (see
 `prefetch`), which device workers and finally the consumer drain, while the monitor sends metrics to the event
@@ -83,7 +83,7 @@ class Run:
         self._rows: list[Any] = []
         self._marks: Marks | None = None
         self._at = self._length = self._settled = self._handed_out = 0
-        """Of the chunk in hand, `_at` rows are handed out, and the consumer is done with `_settled`."""
+        """`_at` rows of the current chunk are handed out, and the consumer has finished with `_settled`."""
         self._failure: BaseException | None = None
         """The failure that the consumer got."""
         self._error: BaseException | None = None
@@ -166,7 +166,7 @@ class Run:
 
     @contextlib.contextmanager
     def _ending(self, raised: BaseException | None) -> Iterator[None]:
-        """Around the coordinator's exit: finds the error that the run ends with."""
+        """Wrap the coordinator's exit: cancel the run first, and record the error that it ends with."""
         if (missed := self._missed_failure()) is not None:
             self._coordinator.request_stop(missed)
         self.cancel()
@@ -309,7 +309,10 @@ class Run:
         return self._chunks
 
     def _ask(self) -> None:
-        """Before waiting for a chunk: the consumer is done with every item so far."""
+        """Note that the consumer has finished with every item so far, and is about to wait for a chunk.
+
+        This may ask for a training step, count lost records, or start a checkpoint.
+        """
         execution = self._execution
         if self._demand is not None and not self._asked and not self._demand.closed:
             self._asked = True
@@ -321,7 +324,7 @@ class Run:
         self._consumer.ask()
 
     def _raise(self, error: Exception, end: type[Exception]) -> NoReturn:
-        """Note the queue's `error`, and raise it; or `end`, if it only says that the queue is closed."""
+        """Record and raise the queue's `error`. If it only says that the queue is closed, raise `end`."""
         execution = self._execution
         if not isinstance(error, QueueClosed):
             self._failure = error
@@ -382,6 +385,9 @@ def _seconds(name: str, value: float | str) -> float:
 
 @atexit.register
 def _leave_open_runs() -> None:
-    """A generator that holds a run is finalized only after threads have stopped, too late to wind it up."""
+    """Close the runs that are still open when the interpreter exits.
+
+    A generator that holds a run is finalized only after threads have stopped, too late to close the run.
+    """
     for run in list(_OPEN):
         run.__exit__(None, None, None)

@@ -1,4 +1,4 @@
-"""The state that all the nodes of one run share: its coordinator, log, meters and lost records."""
+"""`RunState` holds what all the nodes of one run share: its coordinator, log, meters and lost records."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pipeline.events import EventLog
 from runners import Coordinator
 
 ORDER_VERSION = 2
-"""Raised when a release changes the order of items, so that a stored run can keep its own."""
+"""The version of the order of items. Increase it when that order changes: a stored run keeps its own."""
 
 _FAILURES_KEPT = 100
 
@@ -62,7 +62,7 @@ class RunState:
         self._lock = threading.Lock()
 
     def keep_order_of(self, record: Mapping[str, Any] | None) -> None:
-        """Give items in the order of the run that stored `record`. Sources need to know as they open."""
+        """Use the order version of the run that stored `record`. Call it before the sources are opened."""
         if record is not None:
             self.started_with = record.get("started_with", 1)  # The first release did not store it.
 

@@ -1,4 +1,4 @@
-"""The stream of one node's chunks, which counts and times them, names the node in errors, and closes it."""
+"""A `Stream` counts and times one node's chunks, names the node in errors, and closes its generator."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each thread and task is doing now, for the time statistics and the stall watchdog."""
+"""Activities record what each thread and task is doing now, for the time statistics and stall reports."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ class Activity:
         """Gives a thread's CPU time."""
         self.gil_yielder = GilYielder(None)
         self.stage: str | None = None
-        """The stage that it has been in `since` that time, or `None` if it is idle or waiting."""
+        """The stage that it is working in, or `None` if it is idle or waiting."""
         self.key: Callable[[], Key] | None = None
         self.since = self.moved = 0.0
-        """When it entered the stage, and when it last showed that it is not stuck there."""
+        """`since` is when it entered the stage, and `moved` is when it last showed that it is not stuck."""
         self.spent = 0.0
-        """The time within the current stage's turn that went to other stages or to waiting."""
+        """Seconds of the current stage's `next` call that went to other stages or to waiting."""
         self.shown_until = 0.0
         """The end of its latest span on the timeline."""
         self.waits_in: str | None = None
@@ -45,7 +45,10 @@ class Activity:
     def work(
         self, stage: str | None, key: Callable[[], Key] | None = None, stack: Callable[[], str] | None = None
     ) -> None:
-        """Begin work for `stage`, on the record that `key` gives. `stack` is that of a thread it awaits."""
+        """Note that work begins for `stage`, on the record that `key` gives.
+
+        If another thread does the work while this one waits, `stack` gives that thread's stack.
+        """
         self.stage, self.key, self.since = stage, key, time.perf_counter()
         self.stack = stack or self.own_stack
 
@@ -76,8 +79,8 @@ class Activities:
         self._lock = threading.Lock()
 
     def share_with_loop(self) -> None:
-        """The calling thread runs the user's event loop, which the run's threads must not keep waiting."""
-        # By the wall clock, the loop always seems to have woken.
+        """Note that the calling thread runs the user's event loop, so that workers yield the GIL to it."""
+        # Without a CPU clock, use the wall clock. It always moves, so workers yield at every chance.
         self._loop = thread_clock() or time.perf_counter
 
     def current(self) -> Activity:

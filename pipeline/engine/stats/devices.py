@@ -1,4 +1,4 @@
-"""Timing JAX's work, which the stages do not see: compilations, transfers to devices, and computations."""
+"""This module times JAX's work, which the stages do not see: compilations, transfers and computations."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def timed_transfers(chunks: Iterator[Chunk], meter: Meter, run_state: RunState) 
 
 class _Launched(Queue[tuple[int, float, Any]]):
     def cancel(self) -> None:
-        """What has been launched runs whatever becomes of the run, so it is still to be shown."""
+        """Keep the queued computations: they run even if the run is cancelled, so the timeline shows them."""
         self.close()
 
 

@@ -1,4 +1,4 @@
-"""Finding out whether a stage's threads compute while holding the GIL.
+"""`GilProbe` finds out whether a stage's threads hold the GIL while they compute.
 
 Times alone cannot tell: one busy thread looks the same either way, and several on a loaded machine look as if
 they took turns. So the monitor keeps the GIL for a moment, and sees whether their CPU clocks go on.
@@ -37,7 +37,7 @@ class _Evidence:
     held: float = 0.0
     """The time for which the probes kept the GIL."""
     free: float = 0.0
-    """The CPU time that the stage used all the same."""
+    """The CPU time that the stage used while the probes kept the GIL."""
 
 
 class GilProbe:

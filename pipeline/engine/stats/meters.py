@@ -13,7 +13,10 @@ from pipeline.definition.nodes import Node
 Status = Literal["running", "finished", "incomplete", "stopped", "failed"]
 SUMMARY_FORMAT = 1
 FAILED = "#failed"
-"""After a filter's name, a position's count of the items that it failed on, which were not filtered."""
+"""Appended to a filter's name, the key of a position's count of items on which the filter raised.
+
+Those items must not be reported as filtered.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +149,7 @@ def redacted(stats: RunStats, redact: Callable[[str], str]) -> RunStats:
 
 
 class ConsumerMeter:
-    """The times of whoever iterates the run. It is busy from getting a chunk until asking for the next."""
+    """Times the run's consumer, which counts as busy from getting a chunk until it asks for the next."""
 
     def __init__(self) -> None:
         self.thread: int | None = None
@@ -197,7 +200,7 @@ class Meter:
     live: bool = False
     """Whether it is a source whose items come from outside the pipeline, at their own pace."""
     runner: str | None = None
-    """What calls its function, if it has one: "thread", "task", "process" or "dask"."""
+    """The kind of worker that calls its function, if it has one: "thread", "task", "process" or "dask"."""
     pool: str | None = None
     """A name that the stages on the same workers share, or `None` if it runs in the pulling thread."""
     workers: int = 1
@@ -207,15 +210,15 @@ class Meter:
     notes: dict[str, str] = dataclasses.field(default_factory=dict)
     _queues: Sequence[Callable[[], tuple[int, int]]] = ()
     _load: float = 0.0
-    """`busy` for one worker."""
+    """Busy seconds per worker."""
     _results: int = 0
     _first_load: float = 0.0
-    """The part of `_load` that went to `_first_results`, one from each worker."""
+    """The part of `_load` that went to the first result of each worker. `_first_results` counts those."""
     _first_results: int = 0
     _waiting_samples: int = 0
     """Samples in which the stage was waiting for a batch."""
     _idle_samples: int = 0
-    """Those of them in which its device had nothing to do."""
+    """Samples in which the stage was waiting for a batch and its device had nothing to do."""
 
     def resume_from(self, items: int) -> None:
         """Start from a stored count, unless this run has counted already."""
@@ -228,7 +231,10 @@ class Meter:
         self.notes[name] = value
 
     def watch_queue(self, held: Callable[[], tuple[int, int]]) -> None:
-        """`held` gives a queue's items and bytes. A node has two at most: its own, and the one after it."""
+        """Include a queue in the node's figures. `held` returns the queue's items and bytes.
+
+        Only the last two queues are kept, since a node has at most its own and the one after it.
+        """
         self._queues = [*self._queues[-1:], held]
 
     def mark_live(self) -> None:
@@ -250,14 +256,14 @@ class Meter:
         self.awaited = awaited
 
     def record_chunk(self, busy: float, input_wait: float, output_wait: float) -> None:
-        """The times of making one chunk, and of the pause since the one before was handed on."""
+        """Add the times of making one chunk. `output_wait` is the pause since the previous one was yielded."""
         if busy:  # The workers of a fused stage add to it from their own threads.
             self.busy += busy
         self.input_wait += input_wait
         self.output_wait += output_wait
 
     def record_calls(self, seconds: float) -> None:
-        """The time that one worker spent on one result."""
+        """Add the time that one worker spent on one result."""
         self.busy += seconds
         self._load += seconds / self.workers
         self._results += 1
@@ -305,7 +311,10 @@ class Meter:
         return sum(items for items, _ in held), sum(size for _, size in held)
 
     def snapshot(self, counts: Mapping[str, int], rejected: int, dropped: int) -> StageStats:
-        """`counts` replaces the live counts, which include read-ahead, for the nodes that it names."""
+        """Return the node's figures as a `StageStats`.
+
+        For the nodes that it names, `counts` replaces the live counts, which include read-ahead.
+        """
         items_out = counts.get(self.name, self.items)
         upstream = self.upstream
         items_in = counts.get(upstream.name, upstream.items) if upstream else items_out + rejected

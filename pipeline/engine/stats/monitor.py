@@ -1,4 +1,4 @@
-"""The monitor: a runner that writes the stages' figures to the event log, and reports stalls."""
+"""The monitor is a runner that writes the stages' figures to the event log, and reports stalls."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ class Monitor:
                 run_state.timeline.level(f"{meter.name} workers", meter.workers * meter.tuned)
 
     def _log_stages(self, now: RunStats) -> None:
-        """Rates and shares of time since the last call that logged. One step gets one value."""
+        """Log each stage's rates and shares of time since they were last logged, at most once per step."""
         log, step = self._run_state.log, self._step()
         if log is None or step <= self._logged_step:
             return

@@ -1,4 +1,4 @@
-"""`status.json`: the latest figures of a run, for other processes to read while it goes on and afterwards."""
+"""`status.json` holds a run's latest figures, for other processes to read during the run and afterwards."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class StatusFile(NamedTuple):
 def write_status(
     folder: Path, stats: RunStats, recent: Mapping[str, Mapping[str, float]], graph: Sequence[GraphNode]
 ) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Write `status.json` atomically, so that a reader sees the old file or the new one, never a part."""
     # JSON has no NaN or infinity.
     metrics = {tag: value if math.isfinite(value) else str(value) for tag, value in stats.metrics.items()}
     facts = {"format": FORMAT, "process": os.getpid(), "updated": time.time(), "recent": recent}
@@ -61,7 +61,7 @@ def write_status(
 
 
 def read_status(folder: Path) -> StatusFile | None:
-    """`None` if no run has started in `folder`."""
+    """Read the `status.json` in `folder`. Returns `None` if no run has started there."""
     path = folder / FILE
     try:
         stored = json.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""`timeline.json`: what each thread did and when, in Chrome's trace format, which Perfetto opens."""
+"""`timeline.json` shows what each thread did and when, in Chrome's trace format, which Perfetto opens."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pipeline.storage.atomic import replacing
 
 FORMAT = 1
 FIRST_EVENTS, LAST_EVENTS = 30_000, 120_000
-"""A longer run keeps its start and its end."""
+"""A run with more events than these keeps only so many of its first and of its last."""
 
 _ARROWS = 2000
 _ARROW_SECONDS = 0.02
@@ -26,7 +26,7 @@ _ROUTE = ("stage", "transfer", "device")
 
 
 class Track(NamedTuple):
-    """A row of the picture, shown under `process`. `number` is unique within it."""
+    """A row of the timeline, shown under `process`. `number` is unique within that process."""
 
     number: int
     name: str
@@ -60,17 +60,20 @@ class Timeline:
         self._added = 0
 
     def span(self, track: Track, name: str, category: str, start: float, end: float, *counts: int) -> None:
-        """A bar on `track`. `counts`, if given, are the stage's items at its start and at its end."""
+        """Add a span to `track`. `counts`, if given, are the stage's item counts at its start and end."""
         self._add((track, name, category, start, end, *counts))
 
     def level(self, name: str, value: int) -> None:
-        """A counter's value from now on. One that has never left zero is not shown."""
+        """Set a counter's value from now on. A counter that has always been zero is not shown."""
         if self._levels.get(name, 0) != value:
             self._levels[name] = value
             self._add((name, time.perf_counter(), value))
 
     def arrow(self, stage: str, counts: Callable[[], Mapping[str, int]]) -> None:
-        """Now and then, follow an item out of the last stage: `counts` gives its number in each stage."""
+        """Now and then, add an arrow that traces an item of the last stage through the stages before it.
+
+        `counts` gives the item's number in each stage.
+        """
         if stage in self.stages[-1:] and (now := time.perf_counter()) >= self._next_arrow:
             self._arrows.append(counts())
             self._next_arrow = now + max(_ARROW_SECONDS, 50 * (time.perf_counter() - now))
@@ -80,7 +83,7 @@ class Timeline:
         (self._first if self._added <= FIRST_EVENTS else self._last).append(event)
 
     def write(self, path: Path, redact: Callable[[str], str]) -> None:
-        """The file appears whole or not at all."""
+        """Write the timeline to `path`. The file appears whole or not at all."""
         events = [*self._first, *self._last.copy()]
         quoted = functools.cache(lambda text: json.dumps(redact(text)[:_LONGEST_NAME]))
         facts = {"format": FORMAT, "dropped_events": max(0, self._added - len(events))}
@@ -138,7 +141,10 @@ class Timeline:
 
 
 def _nested(spans: list[_TimelineSpan]) -> list[_TimelineSpan]:
-    """Some starts are estimates, and Perfetto drops spans that overlap in part: so the earlier one is cut."""
+    """Sort `spans`, and where two on a track overlap in part, cut the earlier one short.
+
+    Some starts are estimates, and Perfetto drops spans that overlap without nesting.
+    """
     spans.sort(key=lambda span: (span.track, span.start, -span.end))
     unfinished: list[int] = []
     for at, span in enumerate(spans):

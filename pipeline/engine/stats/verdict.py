@@ -1,7 +1,8 @@
-"""The verdict: which part of a run sets its pace, and what to do about it.
+"""The verdict says which part of a run is the bottleneck, and what to do about it.
 
-Stages that share a thread, or a pool of workers, add up. The busiest such set limits the run, and its
-costliest stage is named. Compiling, and what the workers' first calls took beyond the usual, are left out.
+The times of stages that share a thread, or a pool of workers, are added up. The busiest thread or pool limits
+the run, and its costliest stage is named. Compile time and the warm-up of the workers' first calls are left
+out.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Cost(NamedTuple):
 
 
 def limit(meters: Sequence[Meter]) -> tuple[Cost, float] | None:
-    """The cost that matters most in the busiest place, and that place's total."""
+    """Find the busiest thread or pool, and return its main cost and its total seconds."""
     places = collections.defaultdict(list)
     for cost in _costs(meters):
         if cost.seconds > 0:
@@ -42,7 +43,8 @@ def limit(meters: Sequence[Meter]) -> tuple[Cost, float] | None:
         return None
     costs = max(places.values(), key=lambda costs: sum(cost.seconds for cost in costs))
     total = sum(cost.seconds for cost in costs)
-    # A generator runs beside its reader, whose own work hides part of it: any real wait makes it the limit.
+    # A generator runs in parallel with the thread that reads it, so the measured wait understates its cost.
+    # Any notable wait for it therefore makes it the bottleneck.
     awaited = [cost for cost in costs if cost.role == "awaited" and cost.seconds > _GENERATOR_SHARE * total]
     return max(awaited or costs, key=lambda cost: cost.seconds), total
 

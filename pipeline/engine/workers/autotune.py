@@ -1,4 +1,4 @@
-"""`workers="auto"`: trying other numbers of workers while the run goes on, and keeping those that pay."""
+"""`workers="auto"` tries other numbers of workers during the run, and keeps those that raise the rate."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class Tuner:
     """Finds the number of workers that gives the highest rate, and keeps it in `workers`.
 
     It multiplies the number for as long as that clearly helps, and then tries a higher or lower one now and
-    then. A trial that does not pay is undone, and doubles the pause before the next. Workers that are mostly
-    idle go without a trial. It never goes below `least`, which a fused neighbour may have asked for. One
-    thread at a time may call it.
+    then. A trial that does not help is undone, and doubles the pause before the next. If the workers are
+    mostly idle, their number is cut without a trial. It never goes below `least`, which a fused neighbour may
+    have asked for. One thread at a time may call it.
     """
 
     def __init__(self, is_async: bool, least: int) -> None:
@@ -46,7 +46,8 @@ class Tuner:
     def observe(self, now: float, items: int, seconds: float, room: int, warming: bool) -> None:
         """Note that `items` were just finished in `seconds` of work, and perhaps change `workers`.
 
-        Memory has `room` for so many workers. Nothing is measured while new ones are `warming` up.
+        `room` is the most workers that the memory budget allows. `warming` says that new workers are still on
+        their first work item, during which nothing is measured.
         """
         most = max(self._least, min(self.most, room))
         if self.workers > most:
@@ -81,8 +82,8 @@ class Tuner:
             self._before, self._climbing, self._pause = None, True, _FIRST_PAUSE
             self._try(now, rate, math.ceil(self._factor * self.workers), most)
         elif sure:
-            # Starting workers takes from the rate, and too few cost more than too many: so the last step of a
-            # climb stands unless it clearly did harm, and later trials trim it.
+            # Starting workers lowers the measured rate, and too few workers cost more than too many. So the
+            # last increase of a climb is kept unless it clearly did harm, and later trials trim it.
             needed = 0.98 if ratio < 1 else 0.7 if self._climbing else 1.06
             self._before, self._climbing, self._factor = None, False, 2.0
             if rate > before * needed:

@@ -1,4 +1,4 @@
-"""Calling a function after `batch`: handling padding, rows that fail, and rows that it moves.
+"""A function after `batch` needs extra care for padding, for rows that fail, and for rows that it moves.
 
 The first two take further calls, on some of the rows. `BatchCall` makes them from coroutines, so that plain
 and async functions share its code.
@@ -41,7 +41,10 @@ class Outcome(NamedTuple):
 
 
 def run_plainly(calls: Coroutine[Any, Any, Outcome]) -> Any:
-    """The result of a `BatchCall` on a plain function. It needs no event loop, since it never suspends."""
+    """Run a `BatchCall` coroutine on a plain function, and return its result or raise its error.
+
+    No event loop is needed, since the coroutine never suspends.
+    """
     try:
         calls.send(None)
     except StopIteration as end:
@@ -151,7 +154,7 @@ class BatchCall:
         return True
 
     async def _call_on(self, kept: Rows) -> Outcome:
-        """The result for a batch of the `kept` members, which stays at its size if it has a mask."""
+        """Call the function on the `kept` rows only. A batch with a mask is padded back to its full size."""
         count, mask = len(kept), self._batching.mask_field
         assert self._key.members is not None
         key = Key(self._key.source, self._key.row, members=self._key.members.take(kept))
@@ -219,7 +222,7 @@ class BatchCall:
         )
 
     def _all_real(self, result: Any) -> Outcome:
-        """Add an all-true mask to a map's result that has none, and whose length would pass for padded."""
+        """Add an all-true mask to a map's result that has no mask, if its length would make it look padded."""
         name = self._batching.mask_field
         if name is None or self._call.action != "map" or _mask_in(result, name) is not None:
             return Outcome(result)
@@ -245,7 +248,7 @@ def _mask_in(batch: Any, name: str | None) -> Any:
 
 
 def _origin(error: Exception) -> tuple[Any, ...]:
-    """What two failures have in common if they have the same cause."""
+    """Return an error's type and the line that raised it, to tell whether two have the same cause."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     return type(error), frames[-1:]
 
@@ -259,7 +262,7 @@ def _is_column(node: Any, edited: bool) -> bool:
 
 
 def _length(node: Any, edited: bool) -> int:
-    """A batch's rows, or 0 if it has none that this process can take apart."""
+    """Return a batch's number of rows, or 0 if this process cannot split it into rows."""
     if _is_column(node, edited):
         return len(node)
     if (fields := trees.children(node)) is not None:
@@ -271,7 +274,7 @@ def _length(node: Any, edited: bool) -> int:
 
 
 def _take(node: Any, rows: Rows, length: int, edited: bool) -> Any:
-    """Those `rows` of a batch of `length`. A field of another length is the same for all of them."""
+    """Select `rows` from a batch of `length` rows. A field of another length is passed on whole."""
     if _is_column(node, edited) and len(node) == length:
         return [node[row] for row in rows.tolist()]
     if (fields := trees.children(node)) is not None:
@@ -318,7 +321,11 @@ def _with_padding(real: Any, count: int, padded: Any, length: int) -> Any:
 
 
 def _padded_like(real: Any, padded: Any, mask: Any, name: Any) -> Any:
-    """For a function that changed `mask`: `padded` if its valid rows are `real`'s, or else `real` padded."""
+    """Choose the result for a padded batch whose mask the function has changed.
+
+    `padded` is its result for the whole batch, and `real` for the real rows alone. Returns `padded` if the
+    two have the same valid rows, and otherwise `real`, padded to the same length.
+    """
     own = _mask_in(real, name)
     if np.ndim(mask) != 1 or np.ndim(own) != 1:
         return padded
@@ -342,11 +349,11 @@ def _joined(real: Any, padded: Any) -> Any:
 
 
 def row_origins(batch: Any, result: Any, batching: Batching, keys: Keys, i: int) -> list[int] | None:
-    """The member of batch `i` of `keys` that each real row of `result` came from.
+    """For each real row of `result`, return the number of the row of `batch` that it came from.
 
-    This keeps keys right through a function that sorts, drops or repeats rows. A row is recognised by the
-    fields that the function passed on under their own names. It is `None` if the rows have not moved, or
-    cannot be recognised.
+    This keeps keys right through a function that sorts, drops or repeats rows. `keys[i]` is the batch's key.
+    A row is recognised by the fields that the function passed on under their own names. Returns `None` if the
+    rows have not moved, or cannot be recognised.
     """
     before, after = _named_columns(batch), _named_columns(result)
     mask = batching.mask_field
@@ -404,7 +411,7 @@ def _sample(column: Any) -> Any:
 
 
 def _summaries(column: Any, mask: Any) -> list[Any]:
-    """Something hashable for each real row, which is equal for equal rows."""
+    """Return a hashable value for each real row of `column`, such that equal rows have equal values."""
     if column.dtype.kind in "OT":
         rows = [cell if isinstance(cell, str | bytes | int) else id(cell) for cell in column.tolist()]
     else:

@@ -1,4 +1,4 @@
-"""Calling users' functions on items, with retries. This is the innermost loop of every executor.
+"""This is the innermost loop of every executor: it calls users' functions on items, with retries.
 
 Fused stages run in it back to back. `detach` copies a result if anything else refers to it, so code here must
 not keep a reference to a result that it does not need.
@@ -25,7 +25,7 @@ from pipeline.engine.workers.gil_yielder import GilYielder
 from pipeline.engine.workers.messages import BadRows, Lineage, PartialResult, StageCall, failures_of
 
 RESULT_SECONDS = 0.002
-"""The work in one partial result. It bounds the result's bytes, its items' wait, and the time to cancel."""
+"""Seconds of work in one partial result. This bounds its bytes, its items' wait, and the time to cancel."""
 
 _STRIDE_SECONDS = 0.00005
 _LONGEST_STRIDE = 32
@@ -35,7 +35,7 @@ Finished = tuple[PartialResult, BaseException | None]
 
 
 class WorkerLink:
-    """What the loop needs from the run that it works for.
+    """The calling loop's interface to its run, for reporting progress, pausing, and noticing a cancel.
 
     This base class suits a worker process, which checks nothing: if it is no longer wanted, it is killed.
     """
@@ -59,7 +59,7 @@ def run_calls(
     link: WorkerLink,
     result_seconds: float = RESULT_SECONDS,
 ) -> Iterator[PartialResult]:
-    """Take `chunk` through `calls`, giving at least one result. `skips` is that of a `WorkItem`."""
+    """Apply each of `calls` in turn to `chunk`, and yield at least one result. See `WorkItem` for `skips`."""
     results: Iterator[PartialResult] = iter([PartialResult(chunk.data, chunk.keys)])
     for stage, call in enumerate(calls):
         results = StageLoop(stage, call, skips.get(call.name, 0), link, result_seconds).run(results)
@@ -152,15 +152,21 @@ class StageLoop:
         return Attempts(self.call.retries, items, at)
 
     def attempt(self, item: Any, keys: Keys, i: int, number: int) -> Any:
-        """Attempt `number` of a `map` or `filter`."""
+        """Make attempt `number` of a `map` or `filter` call, and return its result."""
         return invoke(self.call, item, keys, i)
 
     def attempt_children(self, item: Any, keys: Keys, i: int, number: int, done: int) -> Iterable[Any]:
-        """Attempt `number` of a `flat_map`: all its children, of which the first `done` are already out."""
+        """Make attempt `number` of a `flat_map` call, and return all its children.
+
+        They include the first `done`, which have already been yielded.
+        """
         return children_of(invoke(self.call, item, keys, i))
 
     def retried(self, items: list[Any], at: int, keys: Keys, i: int) -> Any:
-        """The result of a `map` or `filter` for `items[at]`, which is input number `i` or a part of it."""
+        """Call a `map` or `filter` function on `items[at]`, with retries, and return its result.
+
+        The item is input number `i`, or some of that input's rows.
+        """
         if not self.call.retries:
             return self.attempt(items[at], keys, i, 0)
         attempts = self.new_attempts(items, at, i)
@@ -170,7 +176,7 @@ class StageLoop:
             self.link.pause(attempts.delay)
 
     def retried_children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
-        """The item's children after the first `done`. A retry leaves out those that earlier attempts gave."""
+        """Yield the item's children after the first `done`. A retry skips those that were already yielded."""
         given = [item]
         attempts = self.new_attempts(given, 0, i)
         try:
@@ -363,10 +369,10 @@ def finish(
     error: BaseException | None,
     before: int,
 ) -> list[Finished]:
-    """The outputs of a `map` or `filter` that returned `results` for the items of `source` from `start`.
+    """Turn the `results` of a `map` or `filter`, for the items of `source` from `start`, into outputs.
 
-    `error` is what it then raised, if anything. If that names a batch's bad rows, a second entry holds the
-    output for the batch's other rows.
+    `error` is what the function raised on the next item, if anything. If that names a batch's bad rows, a
+    second entry holds the output for the batch's other rows.
     """
     outputs, misuse = _outputs(call, source, start, results, before)
     error = misuse or error
@@ -381,7 +387,10 @@ def finish(
 def _outputs(
     call: StageCall, source: PartialResult, start: int, results: list[Any], before: int, kept: Any = None
 ) -> Finished:
-    """The outputs end early, with an error, at a result that the action cannot use."""
+    """Build a `PartialResult` from a function's `results`, and return it with an error or `None`.
+
+    The outputs end early, with that error, at the first result that the stage cannot use.
+    """
     error: Exception | None = None
     if results and inspect.iscoroutine(results[0]):
         for result in filter(inspect.iscoroutine, results):
@@ -413,7 +422,10 @@ def _following_rows(step: Lineage, batching: Batching, source: PartialResult, re
 
 
 def _verdicts(results: list[Any], of_batches: bool) -> tuple[bytes, Exception | None]:
-    """A byte for each of a filter's results, up to the first that is not one truth value, and its error."""
+    """Convert a filter's results to one byte each, zero for false, and return them with an error or `None`.
+
+    They end early, with that error, at the first result that is not a single truth value.
+    """
     try:
         return bytes(results), None
     except (TypeError, ValueError):

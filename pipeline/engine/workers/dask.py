@@ -74,11 +74,12 @@ class ClusterJob:
         )
 
     def worker_state(self, stages: FusedStages) -> Broadcast:
-        """What each worker gets once: the calls, and the source's loader if the workers read it."""
+        """Return the state that each worker is sent once: the calls, and the source's loader if it is used."""
         if self._state is not None:
             return self._state
         loader, source = None, self.group.source
-        # An unordered stage's position numbers its inputs, and only reading tells which files are among them.
+        # For an unordered stage the driver reads the source. Its position refers to inputs by number, and
+        # which files count as inputs is known only once they have been read.
         if source is not None and isinstance(reader := source[0], Delegable):
             with stages.contexts[0].waiting():
                 loader = reader.delegate(self) if stages.ordered else None
@@ -208,7 +209,10 @@ def _fewer(marks: Marks, name: str, count: int, i: int) -> Position:
 
 
 def _read_and_run(scope: WorkerScope, request: WorkRequest) -> Iterator[tuple[ResultMessage, dict[int, str]]]:
-    """On a worker: each result, with the errors of the inputs that could not be read, which are given up."""
+    """On a worker, read the request's inputs if they are unread, and run the stages on them.
+
+    Yields each result with the error messages of the unreadable inputs, by index. Those inputs are skipped.
+    """
     calls, loader = scope.state
     unreadable: dict[int, str] = {}
     reading = 0.0

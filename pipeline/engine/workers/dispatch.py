@@ -22,10 +22,11 @@ from pipeline.engine.workers.stage_group import Upstream
 from runners import Queue, QueueClosed, ThreadRunner
 
 WINDOW = 4
-"""The items under way or waiting to be collected are at most this many times the executor's capacity."""
+"""At most this many times the executor's capacity of items may be under way or waiting to be collected."""
 
 WINDOW_BYTES = 64 << 20
-"""Once those items hold this many bytes, they are no more than the executor's capacity."""
+"""If those items would hold more than this many bytes, the window shrinks, down to the executor's capacity.
+"""
 
 _WORK_ITEMS = 2048
 _WORK_BYTES = 4 << 20
@@ -50,7 +51,7 @@ class Dispatcher:
         self._room = threading.Condition()
         self._open: set[WorkItem] = set()
         self._items = 0
-        """The items of the open work items."""
+        """The number of items in the work items that are submitted but not yet fully collected."""
         self._uncollected = 0
         """The bytes of the results that wait to be collected."""
         self._work_size = 1
@@ -66,7 +67,7 @@ class Dispatcher:
         return self._in_turn(upstream, state)
 
     def _in_turn(self, upstream: Stream, state: Any) -> Generator[Chunk]:
-        """Without workers, each work item is done when its output is asked for."""
+        """Yield the output of an executor without workers, doing each work item when its output is asked for."""
         self._work_size = self._executor.work_size(0.0)
         for work in self._work_items(upstream, state):
             results = map(self._stages.account, self._executor.submit(work))
@@ -74,7 +75,10 @@ class Dispatcher:
         yield from self._ending()
 
     def _position_before(self, work: WorkItem) -> Upstream:
-        """Call it once for each work item, when its output comes next."""
+        """Return the function that gives the input's position within `work`.
+
+        Call it once for each work item, when its output comes next.
+        """
         if self._unordered is None:
             return self._stages.in_order(work.chunk.marks)
         return self._unordered.hand_on(work.start)
@@ -87,7 +91,7 @@ class Dispatcher:
         return [Chunk.empty(lambda: with_counts(end, counts))]
 
     def _joined(self, collected: Generator[tuple[Chunk, bool]]) -> Generator[Chunk]:
-        """Joins the chunks that are already waiting into one, or chunks would only ever get smaller."""
+        """Join the chunks that are already waiting into one. Otherwise each stage would make chunks smaller."""
         gathered: list[Chunk] = []
         items = 0
         with contextlib.closing(collected):
@@ -112,7 +116,7 @@ class Dispatcher:
         return any(len(following.results) for following in self._ready.peek(1))
 
     def _collect(self, upstream: Stream, state: Any) -> Generator[tuple[Chunk, bool]]:
-        """Each chunk, and whether the next is ready too."""
+        """Start the input thread, and yield each output chunk with whether the next one is ready too."""
         stages, context = self._stages, self._stages.contexts[-1]
         context.coordinator.attach(self)
         context.meter.watch_queue(self._held)
@@ -167,7 +171,10 @@ class Dispatcher:
             yield result
 
     def _hold(self, size: int) -> None:
-        """Count the bytes of results that wait, since an item's output may be larger than expected."""
+        """Add `size` to the bytes of uncollected results, and set or clear `over_budget` to match.
+
+        The window alone is not enough, since an item's output may be larger than expected.
+        """
         with self._room:
             self._uncollected += size
             was, self._stages.over_budget = self._stages.over_budget, self._uncollected > WINDOW_BYTES
@@ -175,7 +182,10 @@ class Dispatcher:
             self._executor.resume()
 
     def _submit_all(self, upstream: Stream, state: Any) -> None:
-        """Runs in a thread of its own. An error of the input is raised after the output before it."""
+        """Read the input and submit its work items as the window allows. This runs in a thread of its own.
+
+        An error in the input reaches the consumer only after the output that comes before it.
+        """
         cause = None
         try:
             for work in self._work_items(map(self._weigh, upstream), state):
@@ -204,7 +214,10 @@ class Dispatcher:
         return chunk
 
     def _work_items(self, upstream: Iterator[Chunk], state: Any) -> Iterator[WorkItem]:
-        """The input in slices of the current size, after any inputs that an unordered stage still owes."""
+        """Cut the input into work items of the current size.
+
+        When an unordered stage resumes, the inputs that it had read but not yet put out come first.
+        """
         stages, order = self._stages, self._unordered
         start = 0
         if order and state:
@@ -262,7 +275,10 @@ class Dispatcher:
             self._room.notify()
 
     def _worth_collecting(self, work: WorkItem, result: PartialResult) -> bool:
-        """Whether an unordered work item may come out next. The others then wait for its end."""
+        """Whether an unordered work item should take the next place in the output, given its new `result`.
+
+        Once it has that place, the other work items wait until it ends.
+        """
         if result.lineage[0].stop == len(work.chunk) or work.output_bytes > _WORK_BYTES:
             return True
         call = self._stages.calls[0]
@@ -290,11 +306,11 @@ class _InputSpan(NamedTuple):
 
 
 class _FinishingOrder:
-    """Exact positions for a stage with `ordered=False`, whose output comes in the order in which it finishes.
+    """Works out exact positions for a stage with `ordered=False`, which puts items out as they finish.
 
-    The stage's state has how many inputs had been `read`, and those that are still `owed`. As far as is
-    known, they are listed in the order in which they went on to come out. A resume reads them again, and
-    repeats that order.
+    In the stage's state, `read` is how many inputs it had read, and `owed` lists those that it had not yet
+    put out. They are listed in the order in which they later came out, as far as that is known. A resume
+    reads them again, and repeats that order.
     """
 
     def __init__(self, name: str) -> None:
@@ -316,7 +332,11 @@ class _FinishingOrder:
     def replay(
         self, state: Mapping[str, Any], chunks: Iterator[Chunk]
     ) -> tuple[list[tuple[int, Chunk]], Chunk | None]:
-        """Read the inputs of `state` again. Returns those still owed, in order, and the last chunk's rest."""
+        """Read again the inputs that `state` covers.
+
+        Returns those still to be put out, numbered and in output order, and the unused rest of the last
+        chunk.
+        """
         wanted = sorted((start, start + size, rank) for rank, (start, size) in enumerate(state["owed"]))
         ends = [stop for _, stop, _ in wanted]
         found: list[tuple[int, int, Chunk]] = []
@@ -337,7 +357,7 @@ class _FinishingOrder:
         return owed, rest
 
     def hand_on(self, start: int) -> Upstream:
-        """The span at `start` comes out next."""
+        """Record that the span at `start` is put out next, and return the function that gives its positions."""
         with self._lock:
             span = self._waiting.pop(start)
             entry = self._journal.record(span)

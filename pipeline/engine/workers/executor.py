@@ -49,7 +49,7 @@ class WorkItem:
         """For each `flat_map` that is being resumed, how many children of its first input are already out."""
         self.results: Queue[PartialResult] = Queue(_QUEUED_RESULTS + 2 * len(chunk), max_bytes=_QUEUED_BYTES)
         self._on_result = on_result
-        # The rest is the dispatcher's.
+        # Only the dispatcher uses the fields below.
         self.queued = queued
         """Whether it has its place in the output. Unordered work gets one when it finishes."""
         self.seconds = 0.0
@@ -67,7 +67,7 @@ class WorkItem:
 
 
 class Executor(Protocol):
-    """The workers of one reading of a group of stages.
+    """The workers that run a group of stages for one pass over its input.
 
     They start work items in the order given. Every executor gives the same outputs, failures and lineage for
     the same work, so the positions do not depend on which is used.
@@ -82,7 +82,10 @@ class Executor(Protocol):
         """How many items it takes to keep every worker busy. It is 0 if there are no workers."""
 
     def submit(self, work: WorkItem) -> Iterator[PartialResult]:
-        """The results of `work`. Workers fill `work.results`; without any, iterating does the work."""
+        """Start `work`, and return an iterator over its results.
+
+        Workers put them in `work.results`. If there are no workers, iterating does the work.
+        """
 
     def resume(self) -> None:
         """Go on with any work that was paused while `stages.over_budget` was set.

@@ -1,4 +1,4 @@
-"""Letting the caller's event loop have the GIL as soon as it wants it. Python would make it wait 5 ms.
+"""Workers let the caller's event loop have the GIL as soon as it wants it. Python would make it wait 5 ms.
 
 A worker must sleep to hand the GIL over, which is wasted on a loop that is idle. But a loop that wakes uses a
 little CPU time before it comes to wait for the GIL, so its thread's CPU clock tells when.
@@ -47,5 +47,5 @@ class GilYielder:
         self._seen = used
         time.sleep(0)
         back = time.perf_counter()
-        # The worker's turn follows the loop's in length, or a busy loop would starve it.
+        # The worker now keeps the GIL about as long as the loop just did, or a busy loop would starve it.
         self.due = back + min(max(_TURN_SECONDS, back - now), _LONGEST_TURN_SECONDS)

@@ -19,7 +19,10 @@ from pipeline.engine.workers.stage_group import FusedStages
 from runners import Queue, QueueClosed, ThreadRunner
 
 _THREAD_RESULT_SECONDS = 0.008
-"""Each result of a thread wakes two other threads. For shorter results, that costs a tenth of the work."""
+"""Seconds of work in one result of a worker thread.
+
+Each result wakes two other threads, which for shorter results would cost a tenth of the work.
+"""
 
 
 class InlineExecutor(Executor):
@@ -108,7 +111,7 @@ class ThreadExecutor(Executor):
         self._waiting.cancel()
 
     def _is_spare(self) -> bool:
-        """Whether the calling thread must leave, now that there are to be fewer."""
+        """Whether the pool has too many threads. If so, the calling thread is counted out and must exit."""
         with self._resizing:
             spare = self._threads > self.stages.workers
             self._threads -= spare

@@ -1,4 +1,4 @@
-"""What goes to a worker (`StageCall`) and what comes back (`PartialResult`, `Failure`, `Lineage`)."""
+"""Workers are sent a `StageCall`, and send back `PartialResult`s with their `Failure`s and `Lineage`."""
 
 from __future__ import annotations
 
@@ -106,13 +106,16 @@ class Lineage(NamedTuple):
         return join_keys(parts)
 
     def locate(self, i: int) -> tuple[int, int]:
-        """The inputs done with, and the children of the next that are out, once `i` outputs are consumed."""
+        """Return how far through its input the stage is once `i` outputs are consumed.
+
+        That is the number of finished inputs, and the number of the next input's children already put out.
+        """
         if i >= len(self.parents):
             return self.stop, self.partial
         return int(self.parents[i]), 0 if self.children is None else int(self.children[i])
 
     def just_after(self, i: int) -> tuple[int, int]:
-        """Like `locate`, but before any inputs that have given no output since output `i - 1`."""
+        """Like `locate`, but stop right after output `i - 1`, before later inputs that gave no output."""
         if not 0 < i <= len(self.parents):
             return self.locate(i)
         parent = int(self.parents[i - 1])

@@ -76,7 +76,10 @@ class ProcessExecutor(RemoteExecutor):
 
     @contextlib.contextmanager
     def _using(self, worker: ProcessWorker) -> Iterator[ProcessWorker]:
-        """Afterwards the worker is idle again, unless an exception left the block or it has been killed."""
+        """Mark `worker` as busy during the block, and then return it to the idle pool.
+
+        If the block raises or the worker has been killed, it is shut down instead.
+        """
         sound = False
         try:
             with self._lock:
@@ -95,7 +98,7 @@ class ProcessExecutor(RemoteExecutor):
                 worker.close()
 
     def _install(self, worker: ProcessWorker) -> None:
-        # The functions go in one pickle, so that what they share here they share there.
+        # The functions go in one pickle, so that an object that they share is also shared in the worker.
         if (error := _try_install(worker, self.stages.calls)) is None:
             return
         culprit = 0

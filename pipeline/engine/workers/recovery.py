@@ -1,4 +1,4 @@
-"""Executors whose workers can die: what processes and Dask share, and how a lost worker's work is recovered.
+"""The process and Dask executors share this code, which recovers the work of a worker that has died.
 
 A work item goes on in another worker from the last result that arrived, so no item is lost or repeated.
 """
@@ -35,7 +35,7 @@ DEATHS = 3
 """A record fails once this many workers have died on it, or as many as it has attempts if that is more."""
 
 UNEXPLAINED_DEATHS = 5
-"""The stage fails once this many workers in a row have died outside any call, and nothing has moved."""
+"""The stage fails once this many workers in a row have died outside any call, with no progress in between."""
 
 logger = logging.getLogger("pipeline")
 
@@ -104,7 +104,7 @@ class RemoteExecutor(ThreadExecutor):
             logger.warning('stage "%s": %s; its work is being redone', calls[0].name, str(error))
 
     def on_not_sendable(self, recovery: Recovery, error: NotSendable) -> None:
-        """Have the next try find the items that cannot be pickled. Raises if the last try already looked."""
+        """Make the next try look for the items that cannot be pickled. Raises if the last try did so already."""
         if recovery.check_picklable:
             message = f"an item or its result cannot be sent: {error}"
             raise self.failure(0, message, recovery.next_key()) from error
@@ -116,14 +116,14 @@ class RemoteExecutor(ThreadExecutor):
 
 
 class Recovery:
-    """How far one work item has got, and what its records have done to workers so far."""
+    """The progress of one work item, and the crashes and timeouts that each of its records has caused."""
 
     def __init__(self, calls: Sequence[StageCall], work: WorkItem) -> None:
         self.data = work.chunk.data
         self.check_picklable = False
         self.interrupted = False
         self.lineage: Sequence[Lineage] = ()
-        """That of the last result that arrived."""
+        """The lineage of the last result that arrived."""
         self._calls = calls
         self._keys = work.chunk.keys
         self._start = WorkProgress(0, [0] * len(calls), work.skips)
@@ -133,14 +133,14 @@ class Recovery:
         self._unexplained: tuple[int, WorkProgress | None] = 0, None
 
     def request(self) -> WorkRequest:
-        """What is left of the work item."""
+        """Return the request that has a worker do the rest of the work item."""
         # A worker needs keys only to make random numbers, for a function that takes them, or for batches.
         wanted = any(call.seed is not None or call.keyed or call.batching for call in self._calls)
         keys = self._keys.compact() if wanted else RowKeys("", range(len(self._keys)))
         return WorkRequest(self.data, keys, self._progress(), self._limits, self.check_picklable)
 
     def accept(self, message: ResultMessage) -> PartialResult:
-        """Note the progress in a worker's message, and give it its keys."""
+        """Note the progress in a worker's message, and return it as a `PartialResult` with keys."""
         self.lineage = message.lineage
         keys = [self._keys]
         for step in message.lineage:
@@ -165,11 +165,11 @@ class Recovery:
         return dataclasses.replace(key, child=(*key.child, *path[1:]), members=None) if path[1:] else key
 
     def next_key(self) -> Key:
-        """The first input that is not done with."""
+        """Return the key of the first unfinished input."""
         return self._keys[min(self._progress().first, len(self._keys) - 1)]
 
     def died(self, call: CurrentCall, error: Exception) -> bool:
-        """A worker died in `call`. Returns whether the record gets another try."""
+        """Count a worker's death during `call`, and return whether the record gets another try."""
         stage, record = self._calls[call.stage], (call.stage, call.path)
         deaths, child = self._deaths.get(record, (0, 0))
         if call.child > child and self._progress().skips.get(stage.name, 0) > child:
@@ -182,14 +182,14 @@ class Recovery:
         return False
 
     def died_between_calls(self) -> bool:
-        """Returns whether another worker is worth trying."""
+        """Count a worker's death outside any call, and return whether another worker is worth trying."""
         deaths, then = self._unexplained
         now = self._progress()
         self._unexplained = deaths + 1 if then == now else 1, now
         return self._unexplained[0] < UNEXPLAINED_DEATHS
 
     def timed_out(self, call: CurrentCall, error: Exception) -> float:
-        """A worker was killed because `call` took too long. Returns how long to wait before going on."""
+        """Note that a worker was killed because `call` took too long, and return the seconds to back off."""
         if call.attempt >= self._calls[call.stage].retries:
             self._give_up(call, error)
             return 0.0

@@ -1,4 +1,4 @@
-"""Choosing the executor of each group of per-item stages: inline, threads, tasks, processes or Dask.
+"""Each group of per-item stages gets its executor here: inline, threads, tasks, processes or Dask.
 
 Tasks, processes and Dask are imported only by a run that uses them.
 """
@@ -42,7 +42,10 @@ class ExecutorSelector:
         self._lock = threading.Lock()
 
     def place(self, stage: Stage, context: NodeContext) -> Stage:
-        """`stage` as this run will run it. Connects to the cluster if the stage needs that."""
+        """Return `stage` as this run will run it, and connect to the Dask cluster if the stage needs it.
+
+        An eager run moves a Dask stage into this process.
+        """
         if context.eager is not None or not on_cluster(stage):
             return off_cluster(stage)
         needed = ["distributed", "cryptography"] if self._target == "local" else ["distributed"]

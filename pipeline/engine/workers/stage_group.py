@@ -1,4 +1,4 @@
-"""Per-item stages that run in one loop: which may join, their workers, and the positions of their output."""
+"""Neighbouring per-item stages fuse into one loop. This module groups them, and works out their positions."""
 
 from __future__ import annotations
 
@@ -24,13 +24,17 @@ from pipeline.engine.workers.messages import Failure, Lineage, PartialResult, St
 from pipeline.errors import StageError
 
 Upstream = Callable[[int, int], Position]
-"""The position before a group, from how many inputs of a work item, and children of the next, are out."""
+"""A function that gives the position in a group's input.
+
+It takes how many inputs of a work item are finished, and how many children of the next have been put out.
+"""
 
 
 def fuses(first: ItemStage, second: ItemStage) -> bool:
     """Whether two neighbours run in one loop.
 
-    In threads, they must ask for as many workers: a function with one may not be safe with more.
+    Stages in threads must ask for the same number of workers, since a function that was given one worker may
+    not be thread-safe.
     """
     plain = not is_async(first.function()) and not is_async(second.function())
     same_workers = first.workers == second.workers or first.runner != "thread"
@@ -48,7 +52,7 @@ class StageGroup:
 
 
 class FusedStages(WorkerLink):
-    """One reading of a `StageGroup`: its counts, its failures and its number of workers.
+    """The state of a `StageGroup` during one pass over its input: counts, failures and number of workers.
 
     It is also the `WorkerLink` of workers in this process. A `flat_map`'s state in a position is how many
     children of its current input are out.
@@ -99,7 +103,10 @@ class FusedStages(WorkerLink):
             context.meter.set_workers(workers)
 
     def take_skips(self, items: int) -> dict[str, int]:
-        """The children to leave out of the next work item: after a resume, those of the first input."""
+        """Return how many children each `flat_map` must skip in the next work item, which has `items` inputs.
+
+        Only the first input after a resume has any: those that were put out before the checkpoint.
+        """
         skips, self.skips = self.skips, {} if items else self.skips
         return skips
 
@@ -149,7 +156,7 @@ class FusedStages(WorkerLink):
         activity.shown_until = time.perf_counter()
 
     def chunks(self, results: Iterable[PartialResult], upstream: Upstream) -> Iterator[Chunk]:
-        """One work item's results as chunks. A failure is set aside, or raised, after the items before it."""
+        """Yield one work item's results as chunks. A failure is rejected or raised after the items before it."""
         names = [call.name for call in self.calls]
         bases = list(self.counts)
         rest = None
@@ -184,7 +191,10 @@ class FusedStages(WorkerLink):
 
 
 class _ResultPositions(NamedTuple):
-    """The positions among a result's items. `bases` counts each stage's outputs before its work item."""
+    """Works out the position at each item of a result.
+
+    `bases` counts each stage's outputs before the result's work item.
+    """
 
     names: Sequence[str]
     bases: Sequence[int]
@@ -198,7 +208,7 @@ class _ResultPositions(NamedTuple):
         return with_losses(with_counts(self._at(len(self.lineage), i, True), self.failed), self.losses)
 
     def before(self, i: int) -> Position:
-        """Straight before item number `i`, or at the end of the result."""
+        """The position just before output number `i`, or at the end of the result if there is no such output."""
         return with_losses(with_counts(self._at(len(self.lineage), i, False), self.failed), self.losses)
 
     def passes_over_inputs(self) -> bool:

@@ -61,7 +61,9 @@ class _Job:
 
 
 class TaskExecutor(Executor):
-    """Worker tasks take items one at a time. One more task receives the work, and one hands on the results.
+    """Runs an async function in worker tasks, each of which takes one item at a time.
+
+    One more task receives the work items, and another passes the results on.
 
     Closing it cancels the calls under way. An async stage never fuses, so there is one function.
     """
@@ -257,7 +259,7 @@ class TaskExecutor(Executor):
                 work.results.close()
 
     async def _expand(self, job: _Job, activity: Activity) -> None:
-        """A `flat_map` of one item, whose children are handed on as they come."""
+        """Run a `flat_map` on the job's one item, and pass its children on as they come."""
         sent, seen = job.work.skips.get(self._call.name, 0), 0
 
         async def hand_on(children: list[Any]) -> None:
@@ -340,7 +342,7 @@ async def _all_children(result: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def _clock_stopped(scope: anyio.CancelScope | None) -> Iterator[None]:
-    """Waiting for the consumer is not the function's time, so it does not count against its timeout."""
+    """Pause the timeout of `scope` during the block, since waiting for the consumer is not the call's time."""
     if scope is None:
         yield
         return

@@ -35,7 +35,7 @@ RecordPath = tuple[int, ...]
 """A record within a work item: the number of its input, then its child number at each `flat_map`."""
 
 _RESULT_SECONDS = 0.01
-"""Longer than in a thread, since each result costs the driver a message."""
+"""Seconds of work in one result. It is longer than in a thread, since each one costs the driver a message."""
 
 _END: Any = object()
 _BOARD_LAYOUT = "=?ddqqqq"
@@ -74,7 +74,7 @@ class WorkRequest(NamedTuple):
     keys: Keys
     progress: WorkProgress
     limits: Mapping[tuple[int, RecordPath], RecordLimits]
-    """By the number of the stage and the record."""
+    """The limits on retries, keyed by the stage's number and the record's path."""
 
     check_picklable: bool
     """Whether to pickle each output at once, to find the one that cannot be sent."""
@@ -127,7 +127,7 @@ def install(scope: WorkerScope, calls: Sequence[StageCall]) -> tuple[()]:
 
 
 def run_request(scope: WorkerScope, request: WorkRequest) -> Iterator[ResultMessage]:
-    """Take the request's data through the calls that were installed."""
+    """Apply the installed calls to the request's data, and yield a message for each result."""
     calls = scope.state
     results: Iterator[PartialResult] = iter([PartialResult(request.data, request.keys)])
     for stage, call in enumerate(calls):
@@ -146,7 +146,7 @@ class _GivenUp(BaseException):
 
 
 class _SupervisedLoop(StageLoop):
-    """Shows each attempt on the board, and keeps to the request's limits and the stage's timeout."""
+    """A `StageLoop` that writes each attempt to the status board, and obeys the retry limits and timeout."""
 
     def __init__(
         self, stage: int, call: StageCall, request: WorkRequest, board: memoryview, check_picklable: bool
