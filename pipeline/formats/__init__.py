@@ -1,1 +1,1 @@
-"""Byte-level codecs that sources, sinks and the event log share."""
+"""This package holds the byte-level codecs that sources, sinks and the event log share."""

@@ -1,4 +1,4 @@
-"""What the CSV sink and the CSV source agree on, so that a written cell reads back as it was.
+"""The CSV sink and the CSV source share these rules, so that a written cell reads back as it was.
 
 CSV has no types. The sink quotes a cell only for a reason that is given here, so in a file without any other
 quotes, the source can take a quoted number, `"NA"` or `""` for text. In the few rows where quotes do not say
@@ -42,7 +42,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"[+-](\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 is_number_like = re.compile(_NUMBER_LIKE).fullmatch
-# What cells often are, and names seldom.
+# Patterns that data cells often match and column names seldom do. They help to recognise a header.
 _LOOKS = {
     "number": is_number_like,
     "truth": re.compile("(?i)true|false").fullmatch,
@@ -53,7 +53,7 @@ _LOOKS = {
 
 
 def look_of(text: str) -> str | None:
-    """The kind of cell that `text` seems to be, by its end."""
+    """Return the kind of data, such as "number" or "file", that the end of `text` looks like, or `None`."""
     return next((look for look, fits in _LOOKS.items() if fits(text[-200:])), None)
 
 
@@ -68,7 +68,10 @@ def is_wordless(text: str) -> bool:
 
 
 def name_needs_quotes(name: str, delimiter: str, alone: bool) -> bool:
-    """As `needs_quotes`, for a column's name, which must not pass for data, a title or several names."""
+    """Whether a column's name needs quotes, so that it is not read as data, a title or several names.
+
+    `alone` says that it is the table's only column.
+    """
     odd = is_wordless(name) or name.startswith(("#", "```")) or name.endswith(":") or "::" in name
     return odd or name == PANDAS_INDEX or (alone and " " in name) or needs_quotes(name, delimiter)
 
@@ -79,7 +82,7 @@ def is_count(names: Sequence[str]) -> bool:
 
 
 def could_be_rows(record: bytes, delimiter: str, width: int) -> bool:
-    """Whether a quoted cell of several lines might as well be whole rows with stray quotes."""
+    """Whether a record of several lines could also be read as separate rows that contain stray quotes."""
     lines = record.removesuffix(b"\n").split(b"\n")
     first, last = lines[0], lines[-1]
     full = first.count(delimiter.encode()) == last.count(delimiter.encode()) == width - 1
@@ -92,7 +95,10 @@ def is_formula(text: str) -> bool:
 
 
 def escape(text: str) -> str:
-    """`text` with an apostrophe before a formula, and one more before what looks like an escaped formula."""
+    """Put an apostrophe before `text` if it is a formula, so that a spreadsheet does not run it.
+
+    Text that already looks like an escaped formula gets one too, so that `unescape` restores it exactly.
+    """
     return "'" + text if not text[:1].isalnum() and is_formula(text.lstrip("'")) else text
 
 

@@ -1,4 +1,4 @@
-"""The names under which stored arrays give their dtype. None of them can stand for Python objects."""
+"""Converts dtypes to and from the names that files store. No name can stand for Python objects."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ _NARROW = re.compile(r"bfloat16|float[468]_e\w+|u?int[124]")
 
 
 def is_narrow(dtype: np.dtype[Any]) -> bool:
-    """Whether it is one of JAX's small types, such as bfloat16."""
+    """Whether `dtype` is one of JAX's small types, such as bfloat16."""
     return dtype.type.__module__.startswith("ml_dtypes")
 
 
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Raises `TypeError` for a dtype that `named_dtype` would not give back."""
+    """Return the name to store for `dtype`. Raises `TypeError` if `named_dtype` could not restore it."""
     name = dtype.name if is_narrow(dtype) else dtype.str
     if not (_NUMPY.fullmatch(name) or _NARROW.fullmatch(name)):
         raise TypeError(f"it is of type {dtype}")
@@ -28,7 +28,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def named_dtype(name: str) -> np.dtype[Any]:
-    """Raises `ValueError` or `TypeError` for a name that `dtype_name` does not give."""
+    """Return the dtype for a name from `dtype_name`. Raises `ValueError` or `TypeError` for other names."""
     if _NUMPY.fullmatch(name):
         return np.dtype(name)
     if _NARROW.fullmatch(name):

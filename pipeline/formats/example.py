@@ -1,8 +1,9 @@
 """Encodes and decodes `tf.train.Example`, without TensorFlow.
 
-An Example holds flat lists of int64, float32 or bytes. What that loses goes in a field that other readers
-skip, number 1000: the msgpack list `[version, {name: [dtype, shape]}]`. It leaves out a lone int64, float32
-or bytes value; the dtype of text is "str" and of bytes "bytes", and the shape of a lone value is nil.
+An Example holds only flat lists of int64, float32 or bytes. So the original dtypes and shapes, called the
+notes, go in field 1000, which other readers skip. The field holds the msgpack list `[version, {name: [dtype,
+shape]}]`. A single int64, float32 or bytes value needs no note. The dtype of text is "str" and of bytes
+"bytes", and the shape of a single value is nil.
 """
 
 from __future__ import annotations
@@ -59,7 +60,10 @@ class UnexpectedList(DataError):
 
 
 def encode_example(row: Mapping[str, Any], simpler: Callable[[Any], Any]) -> bytes:
-    """Raises `TypeError`, `ValueError` or `OverflowError`. `simpler` gives stand-ins for other types."""
+    """Encode `row` as an Example. Raises `TypeError`, `ValueError` or `OverflowError` if that is impossible.
+
+    `simpler` is called to convert a value of an unsupported type to a supported one.
+    """
     entries: list[bytes] = []
     notes = {}
     for name, value in row.items():
@@ -72,7 +76,7 @@ def encode_example(row: Mapping[str, Any], simpler: Callable[[Any], Any]) -> byt
 
 @functools.lru_cache(maxsize=4096)
 def _entry_start(name: str, kind: int, size: int) -> bytes:
-    """What comes before a list's `size` bytes: packed numbers, or the fields of a list of bytes."""
+    """Encode the start of a feature: everything before the `size` bytes that hold its values."""
 
     def wrapped(number: int, start: bytes) -> bytes:
         return varint(number << 3 | BYTES) + varint(len(start) + size) + start
@@ -174,11 +178,12 @@ def _pack_integers(values: np.ndarray[Any, Any]) -> bytes:
 def decode_example(
     data: bytes, lists: Container[str] = (), names: Container[str] | None = None, strict: bool = False
 ) -> dict[str, Any]:
-    """The features of an Example or a SequenceExample, or only those in `names`. Raises only `DataError`.
+    """Decode the features of an Example or a SequenceExample, or only those in `names`.
 
-    Without a note of its shape, a feature of one value is that value unless it is in `lists`; any other is an
-    array, or a list of bytes. If `strict`, only those in `lists` ever are: the others are `None` without a
-    value, and raise `UnexpectedList` with several.
+    Without a note of its shape, a feature of one value becomes that value, unless it is in `lists`. Any other
+    feature becomes an array, or a list of bytes. With `strict`, a record without notes has lists only in the
+    features in `lists`: another feature is `None` if it is empty, and raises `UnexpectedList` if it has
+    several values. Every error is a `DataError`.
     """
     features, notes = read_features(data)
     row = {}
@@ -234,7 +239,10 @@ def _read(example: Any) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
 
 
 def _refuse_mistyped(*messages: Any) -> None:
-    """protobuf skips a field of the wrong type, so any other message could pass for an empty Example."""
+    """Raise `WireError` if a known field of one of `messages` was stored with another type.
+
+    protobuf skips such a field, so without this check any other message could pass for an empty Example.
+    """
     for message in messages:
         for skipped in _unknown_fields()(message):
             if skipped.field_number in message.DESCRIPTOR.fields_by_number and skipped.field_number != _NOTES:
@@ -256,7 +264,7 @@ def _name(entry: Any) -> str:
 
 
 def _values(feature: Any) -> Any:
-    """An array of numbers, a list of bytes, or None."""
+    """Return a feature's values as an array of numbers or a list of bytes, or `None` if it has no list."""
     kind = feature.WhichOneof("kind")
     if kind == "integers":
         values = feature.integers.values

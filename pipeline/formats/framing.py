@@ -1,4 +1,4 @@
-"""The framing that TFRecord files and TensorBoard logs share.
+"""Reads and writes the record framing that TFRecord files and TensorBoard logs share.
 
 A record is its length (u64, little-endian), the length's checksum, the payload and the payload's checksum.
 """
@@ -16,7 +16,7 @@ from pipeline.errors import DataError
 
 HEADER_SIZE = 12
 OVERHEAD = 16
-# No protobuf message, and so no payload that another tool could read, is longer.
+# This is protobuf's limit on a message, so no other tool could read a longer payload.
 MAX_LENGTH = 2**31 - 1
 
 Problem = Literal["cut header", "cut body", "bad header", "bad body", "too long"]
@@ -59,7 +59,7 @@ def masked_crc(data: bytes) -> int:
 
 
 def frame(payloads: Iterable[bytes]) -> bytes:
-    """The payloads as consecutive records. Many in one call cost far less than a call for each."""
+    """Encode the payloads as consecutive records. One call for many is far faster than a call for each."""
     bodies = list(payloads)
     lengths = list(map(len, bodies))
     headers = {length: _header(length) for length in set(lengths)}

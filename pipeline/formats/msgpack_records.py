@@ -1,4 +1,4 @@
-"""Files of msgpack values, one after another, with an extension type for arrays.
+"""Reads and writes files of consecutive msgpack values, with an extension type for arrays.
 
 The extension's data is a version byte, the length of the header (u16, little-endian), the header, which is
 the msgpack list `[dtype, shape]`, and the values in C order. The shape of a NumPy scalar is nil.
@@ -30,7 +30,7 @@ _SHORT_VALUE = 1 << 17
 
 
 def record_packer(simpler: Callable[[Any], Any]) -> Callable[[Any], bytes]:
-    """A function that encodes a record. `simpler` is asked for a stand-in for each value of another type."""
+    """Return a function that encodes a record. It calls `simpler` to convert values of unsupported types."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, int):
@@ -97,7 +97,7 @@ def _extension(code: int, data: bytes) -> Any:
 
 
 def unpack_record(data: bytes) -> Any:
-    """The value in bytes that `split_records` gave. Raises only `DataError`."""
+    """Decode one record that `split_records` gave. Raises only `DataError`."""
     try:
         return msgpack.unpackb(data, ext_hook=_extension, strict_map_key=False)
     except (ValueError, TypeError, OverflowError, struct.error) as error:
@@ -107,10 +107,11 @@ def unpack_record(data: bytes) -> Any:
 def split_records(
     read: Callable[[int], bytes], offset: int = 0, reread: Callable[[int, int], bytes] | None = None
 ) -> Iterator[bytes]:
-    """The bytes of each value that `read` gives, from `offset` on. Nothing can be read after a `DataError`.
+    """Yield the encoded bytes of each value in a stream. Nothing more can be read after a `DataError`.
 
-    Nothing is built here, so memory follows the bytes that are there and not the sizes that they claim. With
-    `reread(offset, size)`, a huge record is not kept until it is known to be within the limit.
+    `read` reads the stream, which stands at `offset`. Values are not decoded here, so memory grows with the
+    bytes that are present, not with the sizes that headers claim. Given `reread(offset, size)`, a huge record
+    is first scanned without being kept, and is read again once it is known to be within the limit.
     """
     scanner = msgpack.Unpacker(max_buffer_size=MAX_RECORD + _BLOCK)
     earlier: list[bytes] = []
@@ -147,7 +148,8 @@ def split_records(
             start = end
         if rest := block[max(start - base, 0) :]:
             earlier.append(rest)
-        # The scanner waits after the header of a value that it lacks, and would buffer all of that value.
+        # The scanner stops after the header of an incomplete value, and would buffer all of that value. So
+        # the length in that header is checked against the limit first.
         waits_at = scanner.tell()
         if waits_at > base:
             at = waits_at - base

@@ -1,4 +1,4 @@
-"""The header of NumPy's .npy format."""
+"""Reads the header of NumPy's .npy format."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ class NpyHeader(NamedTuple):
 
 
 def read_header(stream: Any) -> NpyHeader:
-    """Raises `ValueError` unless the values that follow in `stream` can be read as they are."""
+    """Read the header from `stream`.
+
+    Raises `ValueError` unless the values after it are usable as raw bytes.
+    """
     npy = np.lib.format
     version = npy.read_magic(stream)
     read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
@@ -33,7 +36,7 @@ def read_header(stream: Any) -> NpyHeader:
         shape, fortran, dtype = read(_escaped(stream) if version == (3, 0) else stream, _MAX_HEADER)
     except (StageError, MemoryError):
         raise
-    # NumPy's parser raises many kinds.
+    # NumPy's parser raises many kinds of exception.
     except Exception as error:
         raise ValueError(_NAMELESS if "<f1" in str(error) else f"its header is damaged: {error}") from error
     if dtype.hasobject:
@@ -44,7 +47,7 @@ def read_header(stream: Any) -> NpyHeader:
 
 
 def _escaped(stream: Any) -> io.BytesIO:
-    """A header of version 3, which is UTF-8, as one of version 2: NumPy has a public reader only for that."""
+    """Rewrite a UTF-8 header of version 3 as version 2, because NumPy has no public reader for version 3."""
     header = (
         stream.read(int.from_bytes(stream.read(4), "little")).decode().encode("ascii", "backslashreplace")
     )
@@ -52,7 +55,11 @@ def _escaped(stream: Any) -> io.BytesIO:
 
 
 def _named(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """NumPy stores JAX's small types as bare bytes. Only bfloat16 has two, so `jax.numpy.load` assumes it."""
+    """Replace the two-byte void type in `dtype` with bfloat16, as `jax.numpy.load` does.
+
+    NumPy stores JAX's small types as bare bytes, and only bfloat16 has two. The one-byte types cannot be told
+    apart, so they raise `ValueError`.
+    """
     if dtype.names and dtype.fields:
         formats = [_named(dtype[name]) for name in dtype.names]
         offsets = [dtype.fields[name][1] for name in dtype.names]

@@ -1,4 +1,4 @@
-"""Protobuf messages: parsed by the `protobuf` library, and encoded by hand.
+"""Parses protobuf messages with the `protobuf` library, and encodes them without it.
 
 The library takes five times as long to encode a logged scalar, and up to three times as long for a
 `tf.train.Example`. It would also add 30 ms of importing to the start of every run that keeps a log.

@@ -1,4 +1,4 @@
-"""The members of a tar stream (ustar, GNU or pax).
+"""Reads the members of a tar stream (ustar, GNU or pax).
 
 This does not use `tarfile`, for speed: with it, reading a WebDataset takes about 1.5 times the CPU for
 samples of 100 KB, and 2 to 3 times for samples of 1 KB. By default `tarfile` also takes a damaged or missing
@@ -115,7 +115,7 @@ class TarReader:
     def _sparse(
         self, member: TarMember, header: bytes, extended: Mapping[bytes, bytes], at: int
     ) -> TarMember:
-        """`member` with its regions, which GNU tar has kept in three places over the years."""
+        """Return `member` with its full size and its regions, which GNU tar stores in one of three ways."""
         stored = member.size
         if member.kind == b"S":
             size, numbers = _size(header[483:495], None, at), self._map_in_headers(header, at)
@@ -146,7 +146,7 @@ class TarReader:
         return [_size(text[i : i + 12], None, at) for i in range(0, len(text), 12)]
 
     def _map_in_body(self, at: int) -> list[int]:
-        """Lines of decimal numbers, of which the first counts the pairs that follow."""
+        """Read a sparse map from the member's body: a count of pairs, then the numbers, one on each line."""
         blocks = [self._map_block(at)]
         count = 2 * _size(b"", blocks[0].partition(b"\n")[0], at)
         lines = blocks[0].count(b"\n")

@@ -1,4 +1,4 @@
-"""Image files as arrays of pixels. Importing a module of this package needs the extra "images"."""
+"""Decodes and resizes images as arrays of pixels. The modules of this package need the extra "images"."""
 
 from typing import Any, TypeAlias
 

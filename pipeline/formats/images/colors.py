@@ -1,4 +1,4 @@
-"""An image in any of Pillow's modes as opaque sRGB of eight bits."""
+"""Converts an image in any of Pillow's modes to opaque 8-bit sRGB."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 
 
 def to_srgb(image: Image.Image | Pixels, profile: bytes | None, background: Color) -> Pixels:
-    """`image` with the ICC `profile` applied, and laid on `background` if it has transparency."""
+    """Convert `image` to sRGB by its ICC `profile`, and lay it on `background` if it has transparency."""
     if isinstance(image, np.ndarray):
         if not profile or _transform(profile, "RGB") is None:
             return image
@@ -37,7 +37,7 @@ def to_srgb(image: Image.Image | Pixels, profile: bytes | None, background: Colo
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion of deep grey would clip it."""
+    """Scale a greyscale image of more than 8 bits down to 8. Pillow's own conversion would clip it."""
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
     if (bits := getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)) and image.mode != "F":
@@ -56,7 +56,10 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 @functools.lru_cache(32)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """`None` for an sRGB profile, and as in browsers, for one that is unreadable or does not suit `mode`."""
+    """Build the transform from the ICC `profile` to sRGB, or return `None` if the profile is sRGB already.
+
+    As in browsers, a profile that is unreadable or does not suit `mode` is ignored, and gives `None` too.
+    """
     described = _PROFILE_MODES.get(profile[16:20])
     base = mode if mode in ("CMYK", "LAB") else Image.getmodebase(mode)
     if described is None or base not in ({"RGB", "L", "P"} if described == "RGB" else {described}):

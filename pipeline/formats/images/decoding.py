@@ -1,4 +1,4 @@
-"""An image file as upright sRGB pixels."""
+"""Decodes an image file to sRGB pixels, turned upright as its EXIF orientation says."""
 
 from __future__ import annotations
 
@@ -35,9 +35,10 @@ Image.init()
 
 
 def decode(data: bytes, max_pixels: int, background: Color, least_side: int | None = None) -> Pixels:
-    """The pixels of the file `data`. A large JPEG is scaled down, but no side below `least_side`.
+    """Decode the image file `data`. A large JPEG is scaled down, but to no side below `least_side`.
 
-    Raises `DataError`, for an image over `max_pixels` before its pixels are allocated, or `MemoryError`.
+    Raises `MemoryError`, or `DataError` for a bad file. An image of more than `max_pixels` is refused before
+    its pixels are allocated.
     """
     if (pixels := read_plain_jpeg(data, max_pixels, least_side)) is not None:
         return pixels
@@ -57,7 +58,10 @@ def convert(image: Image.Image, max_pixels: int, background: Color) -> Pixels:
 
 
 def _open(data: bytes, max_pixels: int) -> Image.Image:
-    """`Image.open` would apply Pillow's own limit on pixels, which is one setting for the whole process."""
+    """Open the image with the first of Pillow's safe readers that accepts it.
+
+    This avoids `Image.open`, which applies Pillow's own limit on pixels, one setting for the whole process.
+    """
     fault = None
     for name, (reader, accepts) in list(Image.OPEN.items()):
         accepted = name not in _UNSAFE and (accepts is None or (len(data) > 4 and accepts(data[:16])))
@@ -75,7 +79,10 @@ def _open(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def _webp_size(data: bytes) -> tuple[int, int]:
-    """Pillow allocates a WebP image's pixels as it opens the file, so the size is needed before that."""
+    """Read a WebP image's width and height from its header.
+
+    Pillow allocates the pixels as it opens such a file, so the size must be checked before that.
+    """
     header = data[:30].ljust(30, b"\0")
     if header[12:16] == b"VP8X":
         return int.from_bytes(header[24:27], "little") + 1, int.from_bytes(header[27:30], "little") + 1
@@ -100,7 +107,8 @@ def _reading(format: str | None, size: tuple[int, int], max_pixels: int) -> Iter
         except Image.DecompressionBombError as error:
             raise DataError(f"{error} PIL.Image.MAX_IMAGE_PIXELS sets that limit") from None
         except Exception as error:
-            # Several decoders report a failed allocation as bad data. If it was that, this one fails too.
+            # Several decoders report a failed allocation as bad data. If memory was the cause, this
+            # allocation fails too, and raises `MemoryError`.
             np.empty(width * height * _WORKING_BYTES, np.uint8)
             what = f"{format} file" if format else "image"
             raise DataError(f"it is a damaged {what} ({describe_exception(error)})") from None

@@ -1,4 +1,4 @@
-"""Decoding JPEG without the decoder's habit of filling in what is missing.
+"""Decodes JPEG files, and refuses those with missing data, which most decoders silently fill in.
 
 libjpeg only warns of missing data, and Pillow and OpenCV drop its warnings. simplejpeg raises them.
 """
@@ -29,9 +29,10 @@ _READ_AHEAD = 16
 
 
 def read_plain_jpeg(data: bytes, max_pixels: int, least_side: int | None) -> Pixels | None:
-    """The RGB pixels of a sound baseline JPEG without metadata, or `None` for any other file.
+    """Decode an undamaged baseline JPEG without metadata to RGB, or return `None` for any other file.
 
-    Most large data sets hold such files, and Pillow's look at the header would add a tenth to their cost.
+    Most large data sets hold such files, and letting Pillow parse their headers would add a tenth to the
+    time.
     """
     if not data.startswith(b"\xff\xd8") or _NOT_PLAIN.search(data, 0, data.find(_START_OF_SCAN)):
         return None
@@ -43,9 +44,10 @@ def read_plain_jpeg(data: bytes, max_pixels: int, least_side: int | None) -> Pix
 
 
 def read_jpeg(data: bytes, header: JpegImageFile, least_side: int | None) -> Pixels | Image.Image:
-    """The pixels as they are stored: an array if they are RGB. Raises `ValueError` or `OSError`.
+    """Decode a JPEG without converting its colours or rotating it. Raises `ValueError` or `OSError`.
 
-    They come at a half, a quarter or an eighth of the size if that leaves no side below `least_side`.
+    The result is usually an array if the file is RGB, and otherwise a Pillow image. It is scaled to a half, a
+    quarter or an eighth of the size if that leaves no side below `least_side`.
     """
     assert header.fp is not None
     start = header.fp.tell()  # Pillow has read up to the first scan's data.
@@ -90,17 +92,18 @@ def _lacks_scans(data: bytes, start: int, components: int) -> bool:
 
 def _is_damage(warning: str, scans: bytes) -> bool:
     if left_over := _LEFT_OVER.search(warning):
-        # Cameras pad with zeros. If more is left over, or less, the decoder has been out of step.
+        # Cameras pad with zeros. If the unused bytes are not just that padding, the decoder has lost its
+        # place in the data.
         padding = len(scans) - len(scans.rstrip(b"\0"))
         return abs(int(left_over[1]) - padding) > _READ_AHEAD
     return bool(_DAMAGE.search(warning))
 
 
 def _read_irregular(data: bytes, end: int) -> Image.Image:
-    """Pillow reads a file with a harmless quirk, such as stray bytes between its headers.
+    """Decode with Pillow a JPEG that has a harmless quirk, such as stray bytes between its headers.
 
-    libjpeg gives only its first warning, so the quirk may hide missing data. Bytes that are added before the
-    `end` mark show that, because they change the pixels only if the decoder was short of data.
+    libjpeg gives only its first warning, so the quirk may hide missing data. To detect that, the file is
+    decoded again with extra bytes before its `end` mark. They change the pixels only if data was missing.
     """
     image = JpegImageFile(io.BytesIO(data))
     extended = JpegImageFile(io.BytesIO(data[:end] + b"\x55\xaa" * _READ_AHEAD + data[end:]))

@@ -1,4 +1,4 @@
-"""Bilinear resizing whose filter widens along each axis that shrinks, as Pillow's and torchvision's does."""
+"""Resizes images bilinearly. As in Pillow and torchvision, the filter widens along an axis that shrinks."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from PIL import Image
 from pipeline.formats.images import Pixels
 
 _LARGEST_FAST = 1 << 23
-"""In pixels. The fast resizer ends the process if it runs out of memory, so Pillow takes larger images."""
+"""Pillow resizes images of more pixels, because the fast resizer ends the process if memory runs out."""
 
 _BILINEAR = Image.Resampling.BILINEAR
 _ANTIALIASED = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
 
 
 def resize(pixels: Pixels, size: tuple[int, int], fit: Literal["stretch", "crop"], antialias: bool) -> Pixels:
-    """`pixels` at (height, width) `size`. "crop" keeps the proportions, and cuts equally from both ends."""
+    """Resize to `size`, as (height, width). "crop" keeps the proportions by cutting both ends equally."""
     height, width = pixels.shape[:2]
     if fit == "crop":
         scale = min(height / size[0], width / size[1])
