@@ -1,4 +1,4 @@
-"""Sources: where a pipeline's items come from.
+"""A source is where a pipeline's items come from.
 
 objects/       Python objects: sequences, iterables, queues, and functions that give one
 file_source    the base of the sources that read files, which joins the next three

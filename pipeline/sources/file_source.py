@@ -1,4 +1,4 @@
-"""The base classes of the sources that read files, and the reader that chooses how to go through them.
+"""This module holds the base classes of file sources, and the reader that chooses how to read the files.
 
 `formats/__init__.py` shows how to add a file format.
 """
@@ -47,7 +47,7 @@ PIECE_BYTES = 1 << 20
 STRIPE_BYTES = 4 << 20
 # Up to this size, every shard reads all the data, so that the shards differ by one record at most.
 SMALL_BYTES = 16 << 20
-# The most that is read an extra time, from a remote or compressed file, to find places to start from.
+# Remote or compressed data of up to this size may be read an extra time, to find where it can be split.
 SCAN_BYTES = 1 << 30
 _COUNTED_FILES = 64
 _COUNTED_BYTES = 4 << 20
@@ -269,7 +269,11 @@ class FileReader(Reader, Delegable):
 
     @functools.cached_property
     def _streaming(self) -> StreamedRead:
-        """This shard's read: of its own parts if the data is large and divides evenly, else of all."""
+        """The streamed read of this shard.
+
+        If the data is large and divides evenly, the shard reads only its own parts. Otherwise it reads all
+        the parts, and keeps its share of the records.
+        """
         context = self._context
         index, count = self._context.shard
         parts = whole(self._files)
@@ -290,7 +294,10 @@ class FileReader(Reader, Delegable):
         return StreamedRead(context, self._format, mine, self._size, (0, 1))
 
     def _split(self, parts: list[Part], shares: int, seeking: bool = False) -> list[Part]:
-        """`parts`, with each file over half of an equal share cut up, if that is affordable."""
+        """Split the large files among `parts`, where that is cheap enough.
+
+        A file is large if it is over half of one share, when the data is divided into `shares` equal ones.
+        """
         result = []
         for part in parts:
             wanted = part.size * shares / max(self._bytes, 1)
@@ -314,7 +321,7 @@ class FileReader(Reader, Delegable):
 class ChangeWatcher:
     """Notices that files have changed after their records were loaded into memory.
 
-    Epochs from memory can be very short, so it skips checks to keep them under a twentieth of the time.
+    Epochs from memory can be very short, so checks are spaced out to take at most a twentieth of the time.
     """
 
     def __init__(self, files: Sequence[DataFile], context: Context) -> None:

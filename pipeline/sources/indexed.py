@@ -1,4 +1,4 @@
-"""Reading data that allows random access: a full shuffle, even shards and a position that is one number."""
+"""Reads data that allows random access, with a full shuffle, even shards and a position of one number."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class IndexedReader(Reader):
     """
 
     block_scale: float = 1
-    """How many times the usual seconds a block may take, and up to 16 times the bytes, if each is costly."""
+    """Multiplies a block's time limit, and its byte limit by up to 16. Raise it if each fetch is costly."""
 
     def __init__(self, context: Context, total: int) -> None:
         self.context = context

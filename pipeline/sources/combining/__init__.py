@@ -1,1 +1,1 @@
-"""Sources that read several pipelines as one. Each of those pipelines is called a branch."""
+"""These sources read several pipelines as one. Each of those pipelines is called a branch."""

@@ -1,4 +1,4 @@
-"""What the combining sources share: passing the outer options to each branch, and reading a branch."""
+"""The combining sources share this code, which applies the outer options to each branch and reads it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from pipeline.definition.nodes import Definition, NoItems, Reader, Source, Stage
 from pipeline.definition.options import Count, Size
 from pipeline.sources.objects.source import as_source
 
-# An endless branch may still end, at a `take`; its epochs must then differ from those of its next reading.
+# Each outer epoch reserves this many epoch numbers for a branch with `epochs=None`. Such a branch may still
+# end, at a `take`, and its next reading must not repeat the same epochs.
 _ENDLESS_EPOCHS = 1_000_000
 _WHOLE = "#unsharded"
 
@@ -69,7 +70,7 @@ class Combination(Source):
         return context.branch(self._adapt(self.pipelines[index], label, context, sharded), label)
 
     def leaves_rest_unread(self) -> bool:
-        """Whether reading it from the start, again and again, would never reach some records."""
+        """Whether some records would never be read if every epoch started this source from the beginning."""
         return any(map(leaves_rest_unread, self.pipelines))
 
     def seed_for(self, pipeline: Definition, label: str, context: Context) -> int:
@@ -78,7 +79,7 @@ class Combination(Source):
         return int(randomness.stable(context.seed, pipeline.seed, label).randint(2**31))
 
     def share_at(self, pipeline: Definition) -> int | None:
-        """After how many stages a branch is split among the shards; `None` leaves that to its source."""
+        """Return how many stages of a branch run before it is sharded, or `None` if its source shards it."""
         counting = [i for i, stage in enumerate(pipeline.stages) if stage.counts_items]
         return counting[-1] + 1 if counting else None
 
@@ -211,7 +212,7 @@ class BranchReader(Reader):
         raise NotImplementedError
 
     def restart(self, state: Any) -> Any:
-        """Take a list of the branches' positions, and keep those of the branches that are not live."""
+        """Return the branches' positions to restart from. Only those of live branches are reset."""
         return [
             at if not branch.live else branch.restart(at) if isinstance(at, dict) else None
             for branch, at in zip(self.branches, state, strict=True)
@@ -232,7 +233,8 @@ class BranchReader(Reader):
                     raise
                 whole = True
         if whole:
-            # It has fewer records than there are shards. It repeats for ever, so any shard may have them.
+            # The branch has fewer records than there are shards, and this shard got none. It repeats for
+            # ever, so this shard may read all of it.
             if index not in self._unsharded:
                 self._unsharded[index] = self._combination.branch(index, self.context, sharded=False)
             with contextlib.closing(self._unsharded[index].open(position, first_epoch)) as chunks:
@@ -259,7 +261,7 @@ class BranchCursor:
 
     @property
     def fresh(self) -> bool:
-        """Whether it is at the start of a branch that has not been opened."""
+        """Whether the cursor is at the start of a branch that has not been opened."""
         return self._start is None and self._chunks is None
 
     def pull(self) -> bool:
@@ -293,12 +295,12 @@ def _standing_at(state: Any) -> Chunk:
 
 
 class Openings:
-    """Records where branches start whose order depends on timing, so that a resume repeats that order.
+    """Records the start position of each branch whose order depends on timing, so a resume can repeat it.
 
     A stage that holds items resumes from an earlier position than the consumer's, and needs its input in the
-    same order again. Such a branch records its order in its own positions. But if it was not yet open at the
-    earlier position, nothing there would refer to that record. So the position also lists the starts of the
-    branches that were opened after it.
+    same order again. A branch whose order depends on timing records that order in its own positions. But if
+    the branch was not yet open at the earlier position, nothing there would refer to that record. So a
+    position also lists the start positions of the branches that were opened after it.
     """
 
     def __init__(self, reader: BranchReader) -> None:
@@ -319,7 +321,8 @@ class Openings:
         """Record a branch's start from its first chunk's `marks`. Call it before making a position in it."""
         if self._timed[index]:
             self._journal.record((epoch, index, marks))
-            # The journal keeps its last entry alive, and marks keep every later choice of their branch.
+            # The journal keeps its last entry alive, and marks keep every later choice of their branch in
+            # memory. An empty last entry lets them be freed.
             self._journal.record(None)
 
     def from_now(self, epoch: int) -> Callable[[], list[Any]]:

@@ -1,4 +1,4 @@
-"""Reading pipelines one after another."""
+"""The `concat` source reads pipelines one after another."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The base of `concat` and `mix`: taking each item from the branch that a schedule names."""
+"""`concat` and `mix` share this reader, which takes each item from the branch that a schedule names."""
 
 from __future__ import annotations
 
@@ -114,7 +114,8 @@ def _gather(picks: Picks, cursors: Sequence[BranchCursor | CyclicCursor]) -> tup
     parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])
     if isinstance(data, Columns):
-        # Which branches meet in a block depends on timing, so text takes the form that it has in rows.
+        # Which branches share a block depends on timing, so text always becomes Python objects, as it is in
+        # rows.
         data = Columns(trees.map_leaves(_text_as_objects, data.tree), len(data))
     if len(parts) < 2:
         return data, keys
@@ -136,11 +137,11 @@ def _state(
 
 
 class CyclicCursor:
-    """A cursor that stays open between the epochs of a `mix`, and starts its branch again at the end.
+    """A cursor that stays open between the epochs of a `mix`, and starts its branch again when that ends.
 
-    So each epoch goes on where the last one stopped. It has `ended` once it is back where the epoch began.
-    Each reading of the branch is a lap, which is also the epoch of its keys. A state is `[lap, items taken in
-    it, those two at the epoch's start, the branch's position]`.
+    So each epoch goes on where the last one stopped. The cursor has `ended` once it is back where the epoch
+    began. One pass through the branch is a lap, whose number is also the epoch in its keys. A state is `[lap,
+    items taken in that lap, (lap, items taken) at the epoch's start, the branch's position]`.
     """
 
     fresh = False

@@ -1,4 +1,4 @@
-"""Running pipelines side by side, and taking their items as they come."""
+"""The `merge` source runs pipelines at the same time, and takes their items as they arrive."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class _MergeReader(BranchReader):
 
 
 class _Turns:
-    """Makes the producers repeat an earlier order, given as branches and counts, and then lets them race."""
+    """Makes the producers replay an earlier order of `(branch, count)` pairs, then lets them run freely."""
 
     def __init__(self, order: Iterable[tuple[int, int]]) -> None:
         self._order = collections.deque(order)

@@ -1,4 +1,4 @@
-"""Drawing from several pipelines at random, in set proportions."""
+"""The `mix` source draws items from several pipelines at random, in set proportions."""
 
 from __future__ import annotations
 
@@ -75,7 +75,8 @@ class _MixReader(Interleaver):
         super().__init__(source, context)
         self._weights = np.array(source.weights or [1.0] * len(source.pipelines))
         self.stops_at_first_end = source.until == "first"
-        # A stream is shuffled within windows, so a new order would start with the same records.
+        # A stream does not count as shuffled here. It is shuffled only within windows, so each epoch would
+        # start with the same records.
         self._shuffled = [
             (context.shuffle or pipeline.shuffle) and not (_may_stream(pipeline) and branch.length() is None)
             for pipeline, branch in zip(self.pipelines, self.branches, strict=True)

@@ -1,4 +1,4 @@
-"""Reading pipelines in step, as the columns of one table."""
+"""The `zip` source reads pipelines in step, as the columns of one table."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class _ZipReader(BranchReader):
                 f'files are sorted by name, so "{pair[0]}" comes before "{pair[1]}", and may be joined with '
                 'the wrong item; give their source sort="number", or sort="name" if that order is meant'
             )
-        # Other stages than maps may drop the files that have no partner.
+        # Check only the pipelines whose stages are all maps. Another stage may drop the unpaired files.
         whole = [not self._source.share_at(pipeline) for pipeline in self.pipelines if not pipeline.shuffle]
         if pair := unpaired_namesakes(list(itertools.compress(identities, whole))):
             raise self._source.refuse(
@@ -177,7 +177,10 @@ class _ZipReader(BranchReader):
                 )
 
     def _join(self, parts: Sequence[Chunk]) -> tuple[Data, DataError | None]:
-        """The joined items, up to the first that cannot be joined."""
+        """Join the items up to the first that cannot be joined.
+
+        Returns them, and that item's error or `None`.
+        """
         tables = [part.data.tree for part in parts if isinstance(part.data, Columns)]
         rows: list[Any] = []
         try:
@@ -211,7 +214,10 @@ class _ZipReader(BranchReader):
 
 
 def _places(keys: Keys) -> np.ndarray[Any, Any]:
-    """Each key's file and row, in either order, so that one record a file matches one record a row."""
+    """Return each key's file number and row number, with the smaller of the two first.
+
+    This makes record `n` compare equal whether it is the only row of file `n` or row `n` of the only file.
+    """
     if isinstance(keys, RowKeys):
         pairs = np.array([np.full(len(keys), keys.part), as_array(keys.rows)])
     else:

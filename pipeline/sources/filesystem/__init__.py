@@ -1,4 +1,4 @@
-"""Finding a source's files and opening their bytes, on a local disk, through fsspec or over HTTP.
+"""Finds a source's files and opens their bytes, on a local disk, through fsspec or over HTTP.
 
 `locations` turns what the user wrote into `DataFile`s, by the rules in `listing`, which are the same for
 every back end. A back end is a `Store`, which lists folders, and a `Connection`, which reads ranges of bytes.

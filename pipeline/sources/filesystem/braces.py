@@ -1,4 +1,4 @@
-"""Braces in a path: ranges such as `{000..127}`, and lists such as `{train,val}`."""
+"""Expands the braces in a path: ranges such as `{000..127}`, and lists such as `{train,val}`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 MAX_NAMES = 1_000_000
 _GROUP = re.compile(r"\{(\d{1,99}\.\.\d{1,99}|[^{},]*,[^{}]*)\}")
-# As in `*.{jpg,png}`. That is one glob, whose matches are sorted together and need not have every suffix.
+# A list of suffixes, as in `*.{jpg,png}`. That is one glob: its matches are sorted together, and a suffix may
+# match no file.
 _SUFFIXES = re.compile(r"(?<=\*)(?:\.\{[\w.]+(?:,[\w.]+)+\}|\{\.[\w.]+(?:,\.[\w.]+)+\})$")
 
 

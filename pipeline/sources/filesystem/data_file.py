@@ -1,4 +1,4 @@
-"""A source's file and its bytes, wherever it is stored and however it is compressed.
+"""Opens the bytes of a source's file, wherever it is stored and however it is compressed.
 
 Each layer reads from the one before: a `Connection` or a `Pipe` fetches bytes, a `RawFile` adds retries and
 seeking, and a `ByteStream` decompresses. `DataFile.open` puts them together.
@@ -92,7 +92,10 @@ class LocalConnection(Connection):
 
 
 class Interrupted(DataError):
-    """The run was asked to stop while a pipe was idle. As a `DataError`, it lets whole records through."""
+    """The run was asked to stop while a pipe was idle.
+
+    This is a `DataError` so that a format still yields the whole records that it read before the stop.
+    """
 
 
 class Pipe:
@@ -186,11 +189,11 @@ class DataFile:
         return stream
 
     def open_stored(self) -> RawFile:
-        """Its bytes as they are stored, with `seek`. Close it when done."""
+        """Open the file's bytes as they are stored, as a seekable file object. Close it when done."""
         return RawFile(self)
 
     def read_stored(self) -> bytes:
-        """All of its bytes as they are stored."""
+        """Read all of the file's bytes as they are stored."""
         if self.filesystem is None and self.size:
             # Small files are read by the million, so the first try skips the retries and checks.
             connection = LocalConnection(self)
@@ -353,7 +356,10 @@ class ByteStream:
         return b"".join(parts)
 
     def peek(self, size: int) -> bytes:
-        """What `read` would give, or on a pipe `read1`, without moving on. A fault is kept for later."""
+        """Return up to `size` next bytes without consuming them. An error is kept for a later read.
+
+        On a pipe, this returns only what has arrived, as `read1` does.
+        """
         data = b""
         with contextlib.suppress(DataError):
             data = self.read1(size) if self.stored.file.pipe else self.read(size)
@@ -370,7 +376,7 @@ class ByteStream:
             size -= len(passed)
 
     def unread(self, size: int) -> bool:
-        """Step back `size` bytes if reading them again costs next to nothing, and say whether it does."""
+        """Step back `size` bytes if reading them again is cheap, and return whether that was done."""
         if not self.rereads or self._fault or self._at != self.stored.tell():
             return False
         self._at = self.stored.seek(self._at - size)
@@ -378,7 +384,7 @@ class ByteStream:
 
     @property
     def rereads(self) -> bool:
-        """Whether `reread` costs next to nothing, so that a huge record need not be held to be measured."""
+        """Whether `reread` is cheap, so that a huge record can be measured first and read afterwards."""
         return self.plain and not self.stored.file.filesystem and not self.stored.file.pipe
 
     def reread(self, offset: int, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""What a position records of a source's files, so that it is never resumed over other data.
+"""Records a source's files in a position, so that a run is never resumed over other data.
 
 The files are cut into a few groups, which keeps a position small for any number of them. For each group it
 holds a signature of the files' versions, which costs nothing to make, and a digest of their contents, which
@@ -63,7 +63,10 @@ def describe_files(files: Sequence[DataFile], context: Context, ordered: bool) -
 
 
 def _sample(files: Sequence[DataFile]) -> str:
-    """All that stored format 1 knew of the contents: a checksum of eight stretches of eight local files."""
+    """Return a checksum of up to eight byte ranges in each of up to eight local files.
+
+    This is all that stored format 1 recorded of the files' contents.
+    """
     chosen = files[:: -(-len(files) // 8)]
     checksum, stretch = 0, (2 << 20) // len(chosen) // 8
     for file in chosen:
@@ -96,11 +99,15 @@ class _FileGroup:
 
     @functools.cached_property
     def signatures(self) -> tuple[bytes, bytes] | None:
-        """Hashes of the files' versions, and of what a move keeps of those. `None` if a file has none."""
+        """Two hashes: of the files' versions, and of the part of those versions that survives moving a file.
+
+        This is `None` if a file has no version.
+        """
         versions = [file.version for file in self.files if isinstance(file.version, bytes | str)]
         if len(versions) < len(self.files):
             return None
-        # A server's versions may be only times, which other files share. A local one holds an inode.
+        # A remote version may be only a time, which other files can share, so the URL is hashed too. A local
+        # version includes the inode.
         urls = [file.name for file in self.files if file.filesystem]
         return _hash([*versions, *urls]), _hash(map(kept_by_a_move, versions))
 
@@ -140,7 +147,12 @@ class _FileGroup:
 
 
 def _next_block(stored: RawFile) -> bytes:
-    """The next block to digest. A file that may not be read counts as ending here, as it does for the run."""
+    """Read the next block to digest.
+
+    A permanent error, such as a denied permission, counts as the file's end.
+
+    The run cannot read past that point either.
+    """
     try:
         return stored.read(_BLOCK_BYTES)
     except DataError as error:
@@ -159,7 +171,7 @@ def _hash(values: Iterable[bytes | str]) -> bytes:
 class FileSet(Contents):
     """The contents of a source's files, as a fact that a resume compares.
 
-    `ordered` says that the user has settled their order, which `zip` asks.
+    `ordered` says that the user has chosen the files' order, so `zip` need not check it.
     """
 
     def __init__(self, files: Sequence[DataFile], context: Context, ordered: bool) -> None:
@@ -204,7 +216,7 @@ class FileSet(Contents):
                 ):
                     began = time.monotonic()
                     for _ in steps:
-                        # Resting for as long as it has worked leaves the disk to the run.
+                        # Sleep for as long as the work took, so that the run has the disk half of the time.
                         if (worked := time.monotonic() - began) > 0.1:
                             pause.sleep(worked)
                             began = time.monotonic()
@@ -258,9 +270,10 @@ class FileSet(Contents):
 
 
 def doubtful_order(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
-    """Two files such as `10.png` and `2.png`, which sorting by name has swapped, in the pipelines of a `zip`.
+    """Find two files in a `zip`, such as `10.png` and `2.png`, that sorting by name put out of numeric order.
 
-    There is no doubt if the user has settled the order, or if all the pipelines' files are misplaced alike.
+    Returns `None` if there are none, if the user has chosen the order, or if the files of all the pipelines
+    are out of order in the same way.
     """
     sets = list(map(_file_sets, identities))
     unsettled = (each.files for some in sets for each in some if not each.ordered)
@@ -272,7 +285,10 @@ def doubtful_order(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] |
 
 
 def unpaired_namesakes(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
-    """Two files of one name that a `zip` would not pair, unless the user has settled the order."""
+    """Find two files with matching names that a `zip` would not pair, or return `None`.
+
+    Files whose order the user has chosen are not checked.
+    """
     lone = [some[0] for some in map(_file_sets, identities) if len(some) == 1]
     names = [[file.name for file in each.files] for each in lone if not each.ordered]
     return next(filter(None, itertools.starmap(namesakes_apart, itertools.pairwise(names))), None)

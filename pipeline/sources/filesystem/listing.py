@@ -1,4 +1,4 @@
-"""Which files a path, folder or glob stands for. The rules are the same in every store."""
+"""Decides which files a path, folder or glob stands for. The rules are the same in every store."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pipeline.sources.filesystem.names import (
 )
 from pipeline.sources.filesystem.stores import DirectoryEntry, Store, join
 
-# Tables whose log says which of their Parquet files count.
+# Table formats whose log, kept in one of these folders, says which of their Parquet files are current.
 _TABLE_LOGS = {
     "_delta_log": "a Delta table",
     ".hoodie": "a Hudi table",
@@ -52,7 +52,10 @@ class Listing:
     check: Callable[[], None]
 
     def find(self, path: str) -> list[DataFile]:
-        """At least one file, in no order. A name that exists is never taken for a pattern."""
+        """Return the files at `path`, at least one, in no order.
+
+        A name that exists is never read as a glob.
+        """
         entry = self.exact(path)
         if entry is None and not self.store.is_pattern(path):
             raise NotFound(f'the file "{self.shown}" does not exist{self._near(path)}')
@@ -68,7 +71,7 @@ class Listing:
         try:
             return self.store.lookup(path)
         except PermissionError:
-            # A bucket that may only be listed refuses to say that it has no such object.
+            # A bucket may answer "permission denied" when asked for an object that does not exist.
             if self.store.is_pattern(path):
                 return None
             raise
@@ -249,7 +252,10 @@ class Listing:
 
 
 class _NeverUntarred(DataFile):
-    """A file of a run that began with stored format 1, whose positions count a tar archive's own bytes."""
+    """A file that is never unpacked as a tar archive, for a run that began with stored format 1.
+
+    The positions of such a run count the archive's own bytes.
+    """
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""From the paths, globs, folders and URLs that a user gives, to a list of files."""
+"""Turns the paths, globs, folders and URLs that a user gives into a list of files."""
 
 from __future__ import annotations
 
@@ -81,7 +81,8 @@ class FileFinder:
             if count == 1 and next(braces.expand(location)) == location:
                 raise
         files = self._in_turn(self._at, braces.expand(location), bool(_URL.match(location)))
-        # Globs may overlap, as those of `part-{1..10}*` do. In several archives, one name is several files.
+        # Drop duplicates, since globs may overlap, as those of `part-{1..10}*` do. Not so inside archives,
+        # where one name may stand for a different file in each.
         overlaps = "*" in location and "::" not in location and not self._began_with_1
         return list({(file.name, file.path): file for file in files}.values()) if overlaps else files
 

@@ -1,4 +1,4 @@
-"""What the names of files say: their format, whether they are data, their split and their number."""
+"""Infers from a file's name its format, whether it is data, its split and its number."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
-# Those that cannot be unpacked count too, so that such a file is an error and is not passed over.
+# Archive suffixes. Unsupported ones are listed too, so that such a file gives an error and is not skipped.
 _ARCHIVE = re.compile(
     r"\.(zip|tgz|tar(\.(gz|zst|bz2|xz))?|zlib|zz|deflate|lz4|lzma|lzo|snappy|br|7z|rar)$", re.IGNORECASE
 )
@@ -53,9 +53,10 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def two_splits(paths: Sequence[str]) -> tuple[str, str] | None:
-    """Two of `paths` that belong to different splits of a data set, such as `train-0.csv` and `test-0.csv`.
+    """Find two of `paths` from different splits of a data set, such as `train-0.csv` and `test-0.csv`.
 
-    Their names must be alike but for the split, unless every path names one: `train` may be a class too.
+    Because `train` may also be the name of a class, the two names must differ only in the split, unless every
+    path names a split. Returns `None` if there is no such pair.
     """
     shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - it is cut back to a folder
     # Most folders name no split, which a search through many paths at once shows quickly.
@@ -97,7 +98,7 @@ def two_shardings(paths: Iterable[str]) -> tuple[str, str] | None:
 
 
 def by_number(path: str) -> list[Any]:
-    """A key under which `2.png` comes before `10.png`."""
+    """Return a sort key under which `2.png` comes before `10.png`."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]
 
 
@@ -114,7 +115,7 @@ def out_of_numeric_order(paths: Iterable[str]) -> tuple[str, str] | None:
 
 
 def namesakes_apart(these: Sequence[str], those: Sequence[str]) -> tuple[str, str] | None:
-    """A path from each list with the same name but another index, such as `b.jpg` and `b_mask.png`."""
+    """Find two matching names, such as `b.jpg` and `b_mask.png`, at different indexes of the two lists."""
     for marks in ("/", "/_-"):
         mine, theirs = _own_parts(these, marks), _own_parts(those, marks)
         if mine == theirs:

@@ -1,4 +1,4 @@
-"""Listing and reading files through fsspec, with a faster way to read from S3."""
+"""Lists and reads files through fsspec, with a faster way to read from S3."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ def exclusive(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def wait_for(request: Coroutine[Any, Any, T], filesystem: Any, retries: Retries) -> T:
-    """The result of `request` on fsspec's event loop. It is given up if the run is cancelled."""
+    """Run `request` on fsspec's event loop and return its result. Cancelling the run cancels the request."""
     future = asyncio.run_coroutine_threadsafe(request, filesystem.loop)
     try:
         while not concurrent.futures.wait([future], POLL_SECONDS).done:
@@ -231,12 +231,15 @@ class FsspecConnection(BufferedConnection):
 
 
 def _is_async(filesystem: Any) -> bool:
-    """Whether its coroutines, which fsspec names with a leading underscore, can be used."""
+    """Whether `filesystem` has usable coroutine methods, which fsspec names with a leading underscore."""
     return bool(type(filesystem).async_impl) and not hasattr(filesystem, "fs")
 
 
 class S3Connection(FsspecConnection):
-    """Reads from S3, whose answers name the file's version, so that one request a block is enough."""
+    """Reads from S3.
+
+    Each response names the file's version, so a block needs no second request to check it.
+    """
 
     def fetch(self, at: int, size: int) -> tuple[int, bytes]:
         try:

@@ -1,4 +1,4 @@
-"""Requests to a file system: trying them again after temporary failures, and making many at once."""
+"""Retries requests to a file system after temporary failures, and makes many requests in parallel."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def is_lasting(error: BaseException) -> bool:
         # fsspec reports any failure to reach an HTTP server as a missing file, caused by the real one.
         return is_lasting(error.__cause__)
     for fault in (error.__cause__, error):
-        # aiohttp's name for it, and gcsfs's.
+        # The HTTP status is `status` in aiohttp's errors, and `code` in gcsfs's.
         status = getattr(fault, "code" if type(fault).__name__ == "HttpError" else "status", None)
         if isinstance(status, int) and status >= 400:
             return status < 500 and status not in (408, 429)
@@ -86,7 +86,7 @@ def is_lasting(error: BaseException) -> bool:
 
 
 def _retry_after(error: BaseException) -> float:
-    """The seconds that an HTTP server asked for, as a number or as a date."""
+    """Return the seconds to wait that the error's `Retry-After` header gives, as a number or a date, or 0."""
     from email.utils import parsedate_to_datetime
 
     value = (getattr(error.__cause__ or error, "headers", None) or {}).get("Retry-After", "")

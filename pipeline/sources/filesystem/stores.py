@@ -1,4 +1,4 @@
-"""The interface through which files are listed, and its implementation for the local disk."""
+"""This module defines the interface through which files are listed, and implements it for the local disk."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Store:
         return any(mark in path for mark in "*?[")
 
     def spelled(self, path: str) -> str:
-        """`path` without the escapes of a URL, as patterns match it and files are sorted by it."""
+        """Return `path` with any URL escapes decoded. Globs are matched and files are sorted in this form."""
         return path
 
 

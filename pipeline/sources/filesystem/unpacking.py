@@ -1,4 +1,4 @@
-"""Unpacking a file: recognising compression and archives by their content, and reading what is inside."""
+"""Recognises compressed files and archives by their content, and reads what is inside."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def decompressed(codec: str, stored: Readable) -> Iterator[bytes]:
 
 @contextlib.contextmanager
 def as_damage(message: str) -> Iterator[None]:
-    """Raise a decoder's errors as `DataError`, after `message`, unless they are for lack of memory."""
+    """Turn a decoder's errors into a `DataError` that starts with `message`, except for lack of memory."""
     try:
         yield
     except (StageError, MemoryError):
@@ -95,7 +95,7 @@ def _decompressor(codec: str) -> Callable[[], Any]:
 
 
 def archive_of(head: bytes) -> str | None:
-    """`"zip"` or `"tar"`, if content that starts with `head` is one."""
+    """Return `"zip"` or `"tar"` if `head` is the start of such an archive, and otherwise `None`."""
     return "zip" if head.startswith(b"PK\x03\x04") else "tar" if is_header(head) else None
 
 

@@ -1,4 +1,4 @@
-"""A file's version, which shows that it has changed since it was listed: its times, or a store's checksum."""
+"""Detects that a file has changed since it was listed, by its version: its times, or a store's checksum."""
 
 from __future__ import annotations
 
@@ -76,7 +76,10 @@ def remote_version(details: Mapping[str, Any]) -> str | None:
 
 
 def _text(value: Any) -> str:
-    """`value` in one spelling. Listings, single requests and compressing servers each have their own."""
+    """Format a time or an ETag in one standard way.
+
+    Listings, single requests and servers that compress each write the same value differently.
+    """
     if isinstance(value, datetime.datetime):
         return str(value.timestamp())
     return str(value).removeprefix("W/").strip('"').removesuffix("-gzip")

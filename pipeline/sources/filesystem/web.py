@@ -1,4 +1,4 @@
-"""Listing and reading files over HTTP, through fsspec's session.
+"""Lists and reads files over HTTP, through fsspec's session.
 
 fsspec's own file objects hide a response's headers, which say whether it is the range that was asked for, in
 which encoding, and of which version.
@@ -42,7 +42,7 @@ class WebStore(FsspecStore):
     def __init__(self, url: str, options: Mapping[str, Any], retries: Retries, context: Context) -> None:
         import aiohttp
 
-        # A silent server is given up, and a long download is not.
+        # Time out when the server goes silent, but put no limit on the length of a download.
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
         client = {"timeout": timeout, **(options.get("client_kwargs") or {})}
         super().__init__(url, {**options, "client_kwargs": client}, retries)
@@ -107,7 +107,7 @@ async def _send(filesystem: Any, method: str, url: str, headers: Mapping[str, st
 
 
 def _is_named_gzip(url: str) -> bool:
-    """Whether the URL names a gzip file. The `Content-Encoding` of those must be ignored."""
+    """Whether the URL names a gzip file, for which the response's `Content-Encoding` must be ignored."""
     return url.partition("?")[0].lower().endswith((".gz", ".tgz"))
 
 
@@ -131,7 +131,7 @@ async def _describe(filesystem: Any, method: str, url: str) -> UrlInfo:
 
 
 def describe(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
-    """Ask the server about `url`, with HEAD, or with GET if that does not tell."""
+    """Ask the server about `url` with HEAD, and then with GET if HEAD is refused or gives no size."""
     try:
         found = wait_for(_describe(filesystem, "HEAD", url), filesystem, retries)
         if found.size or found.is_folder:
@@ -144,20 +144,24 @@ def describe(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
 
 
 def describe_settled(filesystem: Any, url: str, retries: Retries) -> UrlInfo:
-    """As `describe`, but waits out a file's first second, in which a write would not change its version."""
+    """As `describe`, but if the file was written within the last second, wait a second and ask again.
+
+    HTTP times are whole seconds, so another write in the same second would not change the file's version.
+    """
     found = describe(filesystem, url, retries)
     if found.fresh and not found.is_folder:
         retries.sleep(1)
         found = describe(filesystem, url, retries)
-    # A server that always gives the present as the time says nothing by it.
+    # Some servers always give the current time as Last-Modified, which is useless as a version.
     timeless = found.fresh and str(found.version).startswith("Last-Modified")
     return found._replace(version=None) if timeless else found
 
 
 class WebConnection(BufferedConnection):
-    """Reads blocks at multiples of `step`: by range requests, or from a server without those, by reading on.
+    """Reads a file over HTTP, in blocks that start at multiples of `step`.
 
-    Once such a server's file has been read backwards, it is kept in a temporary file as it arrives.
+    It uses range requests if the server supports them, and otherwise reads forwards through one response. In
+    that case, once the reader has sought backwards, the download is copied to a temporary file.
     """
 
     def __init__(self, file: DataFile, step: int) -> None:
@@ -203,7 +207,7 @@ class WebConnection(BufferedConnection):
             given
             and (int(given[1]) != start - overlap or int(given[2]) + 1 < min(self._stop, start + self.step))
         ):
-            # A range of the compressed form is of no use, nor is another range, or less than a block.
+            # The response is compressed, is another range, or is shorter than a block, so stop using ranges.
             self._ranges = False
             self._request(start, stop)
         else:

@@ -1,4 +1,4 @@
-"""The file formats, each in a module or package that holds its source and its `Format`.
+"""Each file format has a module or package here, which holds its source and its `Format`.
 
 To add one:
 

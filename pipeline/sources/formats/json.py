@@ -1,4 +1,4 @@
-"""The sources that read JSON: an array of records, or a record on each line."""
+"""The `json` source reads an array of records, and the `jsonl` source a record on each line."""
 
 from __future__ import annotations
 
@@ -221,7 +221,10 @@ def element_ends(buffer: bytes, final: bool) -> Ends:
 
 
 def _is_one_unfinished(buffer: bytes) -> bool:
-    """Whether the first element surely goes on beyond `buffer`. The test takes little memory."""
+    """Whether the array's next element surely continues past the end of `buffer`.
+
+    This takes little memory.
+    """
     start = re.match(rb"\s*[\[,]", buffer)
     if start is None:
         return False

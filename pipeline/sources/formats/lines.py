@@ -1,4 +1,4 @@
-"""What the text formats share: decoding a file's encoding, and cutting it into runs of whole records."""
+"""Decodes a text file and cuts it into runs of whole records, for all the text formats."""
 
 from __future__ import annotations
 
@@ -287,7 +287,8 @@ def read_runs(
                 pending = pending[used:]
                 start = run.after
                 window = size
-                # Joining a remainder to the next read would copy every byte once more.
+                # Read the remainder again if that is cheap. Joining it to the next read would copy every byte
+                # once more.
                 if pending and stream.unread(len(pending)):
                     pending = b""
                     ended = False
@@ -333,7 +334,7 @@ def _number(
 
 
 def _places(line: bytes, buffer: bytes, starts: Array, stops: Array) -> Iterator[int]:
-    """The indexes of the records that equal `line`, but for a byte-order mark that joining files left."""
+    """Yield the index of each record that equals `line`, ignoring a byte-order mark left by joining files."""
     at = 0
     while (at := buffer.find(line, at)) >= 0:
         i = int(stops.searchsorted(at, "right"))

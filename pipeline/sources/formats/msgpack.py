@@ -1,4 +1,4 @@
-"""The msgpack source."""
+"""The `msgpack` source reads files of msgpack values."""
 
 from __future__ import annotations
 

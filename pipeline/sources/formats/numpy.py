@@ -1,4 +1,4 @@
-"""The source that reads NumPy's .npy and .npz files."""
+"""The `numpy` source reads NumPy's .npy and .npz files."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib
 Form = dict[str, np.dtype[Any]]
 """The dtype of each field of a file's rows, with the field's shape."""
 
-# The fewest buffers that one system call takes, on the systems that we run on.
+# The most buffers to pass to one system call. Every supported system accepts this many (IOV_MAX).
 _AT_ONCE = 1024
 
 
@@ -115,7 +115,10 @@ class NumpySource(FileSource, kind="numpy"):
 
 
 class _StoredArray(NamedTuple):
-    """An array in a file. Its values come next in `stream`, and lie at `offset` unless compressed."""
+    """An array in a file.
+
+    Its values come next in `stream`, and `offset` is their position if uncompressed.
+    """
 
     stream: Any
     shape: tuple[int, ...]
@@ -199,7 +202,7 @@ def _check_end(stream: Any) -> None:
 
 
 def _native(array: np.ndarray[Any, Any]) -> Any:
-    """A writable copy in this machine's byte order, with Python's own text and bytes."""
+    """Return a writable copy of `array` in native byte order, with text and bytes as Python objects."""
     if array.dtype.names:
         return {name: _native(array[name]) for name in array.dtype.names}
     return array.astype(object if array.dtype.kind in "US" else array.dtype.newbyteorder("="), order="C")
@@ -230,7 +233,10 @@ class _NumpyFormat(Format):
     def members(
         self, file: DataFile, names: dict[str, None] | None = None
     ) -> Iterator[dict[str, _StoredArray]]:
-        """Open the file's arrays, which all have one length. That of an .npy file has the empty name."""
+        """Open the file's arrays, which must be equally long, by name.
+
+        An .npy file's one array is named "".
+        """
         with contextlib.ExitStack() as cleanup:
             try:
                 with file.open(container="zip") as stream:
@@ -273,7 +279,7 @@ class _NumpyFormat(Format):
         self, archive: zipfile.ZipFile, stored: Any, cleanup: contextlib.ExitStack
     ) -> dict[str, _StoredArray]:
         entries, members = _entries(archive), {}
-        # A file that lacks all the chosen arrays still has rows, which another array counts.
+        # A file that lacks all the chosen arrays still has rows, so open its first array to count them.
         for name in self._chosen(list(entries)) or list(entries)[:1]:
             entry, offset = entries[name], None
             if entry.compress_type == zipfile.ZIP_STORED:

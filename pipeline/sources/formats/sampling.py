@@ -1,4 +1,4 @@
-"""Looking into a source's files before reading: at all headers, or at the first records of a few."""
+"""Inspects a source's files before they are read: the headers of all, or the first records of a few."""
 
 from __future__ import annotations
 
@@ -55,13 +55,19 @@ def look_into(
 
 
 def evenly_spaced(files: Sequence[DataFile], most: int | None = None) -> Sequence[DataFile]:
-    """At most `most` files from all over the list, starting with the first; by default, fewer if remote."""
+    """Pick at most `most` evenly spaced files, starting with the first.
+
+    The default is lower for remote files.
+    """
     most = most or (_REMOTE_FILES if files[0].filesystem else _LOCAL_FILES)
     return files[:: -(-len(files) // most)]
 
 
 def sampled_schema(format: Format, files: Sequence[DataFile], records: int = 10_000) -> Schema:
-    """A schema whose nullable fields are those that only some of the first records have a value in."""
+    """Infer a schema from the first records of a few files.
+
+    A field is nullable if only some of those records have a value in it.
+    """
     chosen = evenly_spaced(files)
     items = []
     for file in chosen:
@@ -76,7 +82,10 @@ def sampled_schema(format: Format, files: Sequence[DataFile], records: int = 10_
 
 
 def _nullable(values: list[Any], records: int, depth: int) -> Any:
-    """The dtypes of the nullable parts of a field, which has `values` in a sample of so many `records`."""
+    """Return the dtype of a field if it is nullable, or `None`. For dicts, return a dict of such dtypes.
+
+    `values` are the field's non-null values in a sample of `records` records.
+    """
     if depth < _DEEPEST and all(type(value) is dict for value in values):
         fields: dict[Any, list[Any]] = {}
         for value in values:

@@ -1,4 +1,4 @@
-"""What the sources of tables share: choosing columns by name or pattern, and stacking them."""
+"""Selects columns by name or pattern and stacks them, for all the sources that read tables."""
 
 from __future__ import annotations
 
@@ -159,7 +159,10 @@ def _is_numbers(leaf: Any) -> bool:
 
 
 def _stacked(leaves: list[Any], nullable: bool) -> Any:
-    """An array for each row. Its dtype does not depend on which other rows are read with it."""
+    """Stack the columns `leaves` into an array for each row.
+
+    A row's dtype does not depend on which other rows are read with it.
+    """
     dtype = exact.joined_dtype(list({leaf.dtype for leaf in leaves}))
     others = (leaf for leaf in leaves if leaf.dtype != dtype)
     if dtype is not None and not any(exact.misfits(leaf, dtype).any() for leaf in others):
@@ -180,10 +183,11 @@ def _with_nan(values: Any, nullable: bool) -> Any:
 
 
 class WeightedColumns(Columns):
-    """Columns that report the memory of `weight`, which is the same rows as their own file stores them.
+    """Columns whose `nbytes` is that of `weight`, which holds the same rows as their own file stores them.
 
-    A streamed shuffle fills its windows by memory. If a column that was filled in, widened or hidden to join
-    the files changed that, a stored position would stand for other records.
+    A streamed shuffle fills its windows up to a number of bytes. Joining files may add, widen or hide
+    columns. If that changed the rows' size, the windows would change, and a stored position would refer to
+    other records.
     """
 
     __slots__ = ("_weight",)

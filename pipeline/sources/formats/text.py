@@ -1,4 +1,4 @@
-"""The source that reads plain text, a line at a time."""
+"""The `text` source reads plain text, a line at a time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The TFRecord source."""
+"""The `tfrecord` source reads TFRecord files."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class TFRecordSource(FileSource, kind="tfrecord"):
         if self.raw:
             return _TFRecordFormat()
         longest = _longest(files)
-        # A feature that has only been seen empty is no single value either.
+        # A feature that was empty in all the sampled records is read as a list too.
         lists = {*(self.lists or ()), *(name for name, length in longest.items() if length not in (1, None))}
         return _ExampleFormat(self.fields, frozenset(lists), frozenset(longest))
 
@@ -109,7 +109,10 @@ class _ExampleFormat(_TFRecordFormat):
 
 
 def _longest(files: Sequence[DataFile]) -> dict[str, int | None]:
-    """The most values of each feature in the first records of a few files; `None` if it has no list."""
+    """Map each feature to the most values that it has in the first records of a few files.
+
+    The count is `None` for a feature that held no list, not even an empty one, in any of them.
+    """
     longest: dict[str, int | None] = {}
     chosen = evenly_spaced(files)
     for file in chosen:

@@ -1,4 +1,4 @@
-"""The WebDataset source: grouping a tar file's members into samples, and refusing doubtful groups."""
+"""The `webdataset` source groups a tar file's members into samples, and refuses ambiguous groups."""
 
 from __future__ import annotations
 
@@ -308,7 +308,7 @@ class GroupingCheck:
                 self._halves[key, labels] = file.name, min(fields)
 
     def _doubtful(self, fields: Collection[str]) -> str | None:
-        """A field whose start may belong to the key, as `05` may in `22.05.png`; `None` if there is none."""
+        """Return a field whose start may belong to the key, as `05` may in `22.05.png`, or `None`."""
         if self.parts is None:
             return None
         groups = _by_part(fields)
@@ -320,7 +320,7 @@ class GroupingCheck:
 
 
 def _by_part(fields: Iterable[str]) -> dict[str, list[str]]:
-    """The fields by what comes before their suffix. A compression's suffix goes with the one before it."""
+    """Group the fields by the text before their suffix. An ending such as `.json.gz` counts as one suffix."""
     groups: dict[str, list[str]] = {}
     for field in fields:
         stem, suffix = os.path.splitext(field)

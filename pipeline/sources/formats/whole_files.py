@@ -1,4 +1,4 @@
-"""The source whose items are whole files."""
+"""The `files` source gives each whole file as one item."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Sources that are Python objects: sequences, iterables, queues, and functions that give one."""
+"""These sources read Python objects: sequences, iterables, queues, and functions that give one."""

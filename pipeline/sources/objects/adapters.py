@@ -1,4 +1,4 @@
-"""Objects of other libraries: data frames, and data sets that choose their own order."""
+"""Adapts objects of other libraries: data frames, and data sets that choose their own order."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ def _parts(data: Any) -> list[Any]:
 
 
 def set_epoch(data: Any, epoch: int, context: Context) -> Any:
-    """Tell `data` which epoch begins, and return it. In a run of one epoch, what the user has set stands."""
+    """Call any `set_epoch` method of `data`, or of its data set and samplers, and return `data`.
+
+    In a run of one epoch nothing is called, so an epoch that the user has set is kept.
+    """
     if context.order_version > 1 and context.repeats:
         for part in _parts(data):
             if callable(getattr(part, "set_epoch", None)):

@@ -1,4 +1,4 @@
-"""Reading a generator, an iterable or a `Queue`.
+"""Reads a generator, an iterable or a `Queue`.
 
 A state is a list of four: the number of items yielded; the iterator's last snapshot before that, if it has
 `get_state`; how many items of a shuffled window are done; and a count of items with their checksum, by which
@@ -187,7 +187,7 @@ class IteratedReader(Reader):
                 if len(window.items) >= SHUFFLE_ITEMS or size >= SHUFFLE_BYTES:
                     yield from self._window(window, epoch, done, expected)
                     window, size, done = _YieldedItems(0, [], []), 0, 0
-        # A window cut short by a stop is not the one that a resumed run would make.
+        # Drop a window that a stop cut short, because a resumed run would shuffle a fuller one.
         if window.items and (self.live or not self._context.stopping):
             yield from self._window(window, epoch, done, expected)
 

@@ -1,4 +1,4 @@
-"""Running a user's iterator in a thread or a task of its own, and passing its items to the pipeline."""
+"""Runs a user's iterator in a thread or a task of its own, and passes its items to the pipeline."""
 
 from __future__ import annotations
 
@@ -99,7 +99,10 @@ class Inbox:
         return False
 
     def take(self, timeout: float | None) -> list[Any] | None:
-        """What has gathered, or `None` at the end. The producer's failure is raised after its items."""
+        """Wait for items and return all that have gathered, or `None` at the end or after `timeout`.
+
+        If the producer has failed, its error is raised once its items have been taken.
+        """
         while True:
             self._wanted = True
             if self._items:
@@ -124,7 +127,7 @@ class Inbox:
         return items
 
     def halt(self) -> None:
-        """Make `add` return after its next item, and `take` now, perhaps with no items."""
+        """Make `add` return after its next item, and wake `take` at once, even if there are no items."""
         self.halted = True
         _ring(self.arrived)
 
@@ -163,7 +166,8 @@ class IteratorProducer:
         self._make = make
         self._start = start
         self._snapshot = snapshot
-        # An object in a queue may be a request, whose sender waits for a change to it.
+        # Objects from a queue are not copied, because one may be a request whose sender waits for a change to
+        # it.
         self.inbox = Inbox(context.coordinator, copies_objects=not live)
         self._snapshots: collections.deque[Snapshot] = collections.deque([snapshot] if snapshot else [])
         name = f"pipectl {context.name}"
@@ -213,7 +217,7 @@ class IteratorProducer:
             self.inbox.arrived.close()
 
     def pulled(self, eager: Eager, epoch: int) -> Generator[tuple[int, list[Any], list[Snapshot]]]:
-        """For eager mode, in place of `runner`: yield each item's number, itself and its snapshots."""
+        """Iterate in the calling thread, for eager mode. Yields `(item's number, [item], snapshots)`."""
         context = self._context
         count = self._start
         try:
@@ -238,7 +242,8 @@ class IteratorProducer:
         keeper = keeper or self._restored(iterator)
         if keeper is not None:
             return self._with_snapshots(iterator, keeper)
-        # Each loop over it would call its `__iter__`, which in many hand-written ones starts again.
+        # Use only `next`. A loop would call the iterator's `__iter__`, and many hand-written ones then start
+        # again.
         return iterator if inspect.isgenerator(iterator) else map(next, itertools.repeat(iterator))
 
     def _begin(self) -> None:
@@ -269,7 +274,10 @@ class IteratorProducer:
             yield item
 
     def _restored(self, candidate: Any) -> Any:
-        """`candidate`, set to the snapshot's state, if it has `get_state` and `set_state`; else `None`."""
+        """Restore any snapshot into `candidate`, and return `candidate`.
+
+        Returns `None` instead if it lacks `get_state` or `set_state`.
+        """
         if not (hasattr(candidate, "get_state") and hasattr(candidate, "set_state")):
             return None
         if self._snapshot is not None:

@@ -1,4 +1,4 @@
-"""Reading a sequence in memory: a range, list, array, dict or tuple of arrays, or a data set."""
+"""Reads a sequence in memory: a range, list, array, dict or tuple of arrays, or a data set."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ class _DataSetReader(_SequenceReader):
 
 
 class _GrainReader(_DataSetReader):
-    """Reads a Grain `MapDataset`, which has `None` in place of what a filter removed, and counts that too."""
+    """Reads a Grain `MapDataset`, which gives `None` for a filtered item and counts it in its length."""
 
     def length(self) -> int | None:
         return None if self.total == sys.maxsize or _has_holes(self.items) else super().length()

@@ -1,4 +1,4 @@
-"""The sources that are Python objects: a function that gives items, or the items themselves."""
+"""These sources read Python objects: a function that gives items, or the items themselves."""
 
 from __future__ import annotations
 
@@ -128,7 +128,9 @@ def as_source(value: Any, where: str = "") -> Source:
 
 
 def _read(value: Any, context: Context, make: Callable[[int], Any], given: Any = None) -> Reader | None:
-    """The reader of `value`, or `None` if it has no items. `make(epoch)` gives an iterable for each epoch.
+    """Return a reader of `value`, or `None` if it is not a sequence, an iterable or a queue.
+
+    `make(epoch)` gives an iterable for each epoch.
 
     `given` is `value` again if the user gave it directly, and not through a function.
     """

@@ -1,4 +1,4 @@
-"""Turning a format's records into items: decoding the raw ones, and rejecting the bad ones."""
+"""Turns a format's records into items, by decoding the raw ones and rejecting the bad ones."""
 
 from __future__ import annotations
 

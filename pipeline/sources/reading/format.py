@@ -1,4 +1,4 @@
-"""The interface that a file format implements. `formats/__init__.py` shows how to add one."""
+"""A file format implements the interface in this module. `formats/__init__.py` shows how to add one."""
 
 from __future__ import annotations
 
@@ -67,8 +67,8 @@ class Format:
     """
 
     indexed = False
-    """Whether `boundaries` costs no more than reading a header or footer, and a boundary's `row` may be
-    moved on to start anywhere before the next one."""
+    """Whether the files have an index. Then `boundaries` reads only a header or footer, and `read` can start
+    at any row, given the boundary before it with `row` changed."""
 
     raw = False
     """Whether pieces hold lists of undecoded records, for `decode`."""
@@ -126,7 +126,7 @@ class Format:
         return {}
 
     def least_memory(self, files: Sequence[DataFile]) -> int:
-        """A lower estimate of the memory that all records take, which spares loading data that cannot fit."""
+        """Return a low estimate of the memory that all records take, to avoid loading what cannot fit."""
         return sum([file.size or 0 for file in files])
 
 

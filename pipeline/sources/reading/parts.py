@@ -1,4 +1,4 @@
-"""Cutting files into parts that can be read independently, and assigning them to shards."""
+"""Cuts files into parts that can be read independently, and assigns them to shards."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[]
         return [part]
     rows = cursors[-1].row
     if wanted > 1 and format.indexed and format.reopens_cheaply(part.file):
-        # Finer parts add up to more equal stretches, whose stripes then end together.
+        # Smaller parts divide more evenly among a shuffle's stripes, which then run out together.
         wanted = max(wanted, min(8 * wanted, part.size // (2 * size)))
     starts = []
     for start, stop in itertools.pairwise(cursors):

@@ -1,4 +1,4 @@
-"""Records that are held in memory for a shuffle: all of the data, or one window of it."""
+"""Holds records in memory for a shuffle: all of the data, or one window of it."""
 
 from __future__ import annotations
 

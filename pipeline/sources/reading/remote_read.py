@@ -1,4 +1,4 @@
-"""Reading files on a cluster's workers, so that their data does not pass through the driver.
+"""Reads files on a cluster's workers, so that their data does not pass through the driver.
 
 The source yields references to records, with the same keys and positions as a local read, and a `Loader`
 turns them into items on a worker. For files of many records, a worker first scans each file and sends back
@@ -33,7 +33,7 @@ from runners.process.pickling import NotSendable
 _TRIES = 3
 
 COMPRESSED_BYTES = 16 << 20
-"""A larger file that can be read only from its start stays with the driver, or every worker would read it."""
+"""The driver reads a larger file itself if it cannot seek, since each worker would read it from the start."""
 
 # A worker is more often killed by a stage's function than by the scan, so a scan gets many tries.
 _SCAN_DEATHS = 12
@@ -146,7 +146,10 @@ class UnreadRecords(Unread):
 def _scan(
     format: Format, file: DataFile, start: Cursor, stop: int | None, size: int
 ) -> Iterator[Piece | None]:
-    """On a worker: yield the pieces with references for data, or one `None` if the driver should read it."""
+    """Scan a file on a worker, and yield its pieces with `UnreadRecords` in place of their data.
+
+    Yields a single `None` if the driver should read the file itself.
+    """
     require_folder(file)
     seeks = format.seeks(file)
     if not seeks and (file.size is None or file.size > COMPRESSED_BYTES):

@@ -1,4 +1,4 @@
-"""Reading parts in bounded memory, in order or shuffled.
+"""Reads parts in bounded memory, in order or shuffled.
 
 The shuffle cuts the data into up to 16 equal *stripes*, and reads each in a random order of its parts. A
 *window* takes a piece or a few from every stripe, and is permuted. So even a sorted file gives mixed batches.
@@ -118,7 +118,11 @@ class StreamedRead:
                 del pool
 
     def _salt(self) -> tuple[int, ...]:
-        """What the shard adds to the seed: nothing if shards take turns, and so must share one order."""
+        """Return the values that make the shuffle's seed differ between shards.
+
+        There are none if the shards read the same parts and take records in turn, since they must share one
+        order.
+        """
         return () if self.turn[1] > 1 else self.context.shard
 
     def _stripe_parts(self, epoch: int) -> list[list[Part]]:
@@ -136,7 +140,7 @@ class StreamedRead:
         return [[stretch[i] for i in random.permutation(len(stretch))] for stretch in stretches if stretch]
 
     def _read_stripe(self, parts: list[Part], place: Any, epoch: int) -> Generator[tuple[Part, Piece, Any]]:
-        """Yield a stripe's pieces from `place`, each between its part and the stripe's place after it."""
+        """Yield `(part, piece, the stripe's place after it)` for each piece of a stripe, from `place` on."""
         first, first_inner, cursor = place
         for outer in range(first, len(parts)):
             inside = [parts[outer]]
@@ -158,7 +162,7 @@ class StreamedRead:
     def _fill_window(
         self, stripes: Sequence[Generator[Any]], places: list[Any], epoch: int
     ) -> list[tuple[Part, Piece]]:
-        """Read the pieces of one window, and advance `places`. That of a finished stripe becomes `None`."""
+        """Read the pieces of one window, and advance `places`. A finished stripe's place becomes `None`."""
         pieces: list[tuple[Part, Piece]] = []
         held = 0
         while live := len(places) - places.count(None):

@@ -1,4 +1,6 @@
-"""The Parquet and Arrow sources. Only `sources` is imported before a run opens: the others need pyarrow.
+"""This package reads Parquet and Arrow files.
+
+Only `sources` is imported before a run opens, because the other modules need pyarrow.
 
 sources          the options
 dataset          joins many files into one table, for both formats

@@ -1,4 +1,4 @@
-"""Arrow's columns as NumPy arrays."""
+"""Converts Arrow's columns to NumPy arrays."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def to_numpy(column: Any, kind: Any = None) -> Any:
 
 
 def plain_type(kind: Any) -> Any:
-    """`kind` without what makes no difference to its values, such as dictionary encoding."""
+    """Return the Arrow type `kind` without details that do not affect values, such as dictionary encoding."""
     if isinstance(kind, pa.BaseExtensionType):
         special = isinstance(kind, pa.FixedShapeTensorType | pa.UuidType)
         return kind if special else plain_type(kind.storage_type)
@@ -73,7 +73,7 @@ def plain_type(kind: Any) -> Any:
 
 
 def dtype_of(kind: Any) -> np.dtype[Any]:
-    """The dtype of a plain type's values; for an array of a fixed shape, with that shape."""
+    """Return the NumPy dtype for a type from `plain_type`. For a fixed-shape array, it includes the shape."""
     if isinstance(kind, pa.FixedShapeTensorType):
         return np.dtype((dtype_of(kind.value_type), tuple(kind.shape)))
     if _types.is_fixed_size_list(kind):
@@ -161,7 +161,10 @@ def _structs(column: Any, kind: Any) -> Any:
 
 
 def _lists(column: Any, kind: Any) -> Any:
-    """Lists of numbers as arrays, or as lists if they hold nulls. `None` for other or ragged lists."""
+    """Convert a column of lists of numbers to arrays, leaving as a list each one that holds nulls.
+
+    Returns `None` if the lists hold something else, or hold inner lists of unequal lengths.
+    """
     inner, inner_kind = column.flatten(), None if kind is None else kind.value_type
     if is_number(inner.type if kind is None else inner_kind):
         values = to_numpy(inner, inner_kind)
@@ -182,7 +185,7 @@ def _lists(column: Any, kind: Any) -> Any:
 
 
 def _irregular(values: Any) -> Any:
-    """One list of a column in which some have nulls or odd types, converted as if it stood alone."""
+    """Convert one list by itself, for a column in which some lists have nulls or values of other types."""
     if values.dtype.kind == "O" and len(values):
         values = exact.from_cells(exact.cells(values))
     odd = np.ma.is_masked(values) or (values.dtype.kind == "O" and len(values))

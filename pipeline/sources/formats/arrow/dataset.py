@@ -1,4 +1,4 @@
-"""Parquet or Arrow files as one table: opening them, their partition folders, and joining their schemas."""
+"""Opens Parquet or Arrow files as one table, with fields from partition folders and one joined schema."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class DamagedArrowFile(DataError):
 
 @contextlib.contextmanager
 def decoding(prefix: str = "") -> Iterator[None]:
-    """Raise Arrow's errors as `DamagedArrowFile`, after `prefix`, unless they are for lack of memory."""
+    """Turn Arrow's errors into a `DamagedArrowFile` that starts with `prefix`, except for lack of memory."""
     try:
         yield
     except MemoryError:
@@ -74,7 +74,7 @@ def decoding(prefix: str = "") -> Iterator[None]:
 
 
 def open_seekable(file: DataFile) -> Any:
-    """A file's content, which can be read at any place. Close it when done."""
+    """Open a file's content for random access, in memory if it must be unpacked. Close it when done."""
     with file.open() as stream:
         if not stream.plain:
             buffer = pa.BufferOutputStream()
@@ -97,7 +97,7 @@ class Partitions(NamedTuple):
 
     @classmethod
     def of(cls, files: Sequence[DataFile], given: object) -> Partitions:
-        """Find the fields in the files' paths. A folder that the path `given` spells out gives none."""
+        """Find the fields in the files' paths, except for folders that the path `given` names in full."""
         found = [dict(pairs) for pairs in {tuple(_folders(file).items()): None for file in files}]
         kinds = {}
         for name in {name: None for values in found for name in values}:
@@ -148,7 +148,7 @@ def too_many_columns(name: str) -> NeedsOption:
 
 
 def may_need(source: TableSource) -> Callable[[str], bool]:
-    """A test of whether the options could pick a column of a given name, whatever other columns there are."""
+    """Return a function that says whether the options could select a column, going by its name alone."""
     if source.columns is None:
         return lambda _: True
     groups = (source.columns, *(source.stack or {}).values())
@@ -202,7 +202,7 @@ class JoinedTable:
         names = dict.fromkeys(itertools.chain(*(file.schema.names for file in files), constants))
         if len(names) > MAX_COLUMNS:
             raise too_many_columns("the table that these files make")
-        # A file without rows, which jobs often write, lacks no value.
+        # Jobs often write files without rows. A column that such a file lacks does not become nullable.
         filled = [file for file in files if file.has_rows]
         plan = _plan(fields, names, filled, constants)
         kinds = _kinds(needed(plan), files, constants)
@@ -247,14 +247,17 @@ class JoinedTable:
         return {name: to_numpy(given[name], kind) for name, kind in self.kinds.items()}
 
     def own_plan(self, schema: Any) -> Plan:
-        """The plan that the options make of one file's columns alone, with none of them hidden."""
+        """Return the plan that the options would give for one file read alone, with no column hidden."""
         try:
             return self.fields.plan(dict.fromkeys([*schema.names, *self.partitions.kinds]))
         except NoSuchColumn:
             return self.plan
 
     def weighted(self, batch: Any, constants: Mapping[str, Any], own_plan: Plan) -> Columns:
-        """As `columns`, but reporting the memory that the rows had in order version 1."""
+        """As `columns`, but the result reports the memory that the rows took in order version 1.
+
+        That size decides where a shuffle's windows end, so a run that began with version 1 must keep it.
+        """
         leaves = self._leaves(batch, constants)
         stored = leaves | dict(zip(batch.schema.names, map(_unjoined, batch.columns), strict=True))
         weight = Columns(assemble(own_plan, stored, self.nulls), len(batch))
@@ -274,7 +277,10 @@ def _unjoined(column: Any) -> Any:
 def _plan(
     fields: Fields, names: Collection[str], files: list[FileSchema], constants: Collection[str]
 ) -> Plan:
-    """Plan the fields. No pattern of `stack` matches pandas' index, and an unnamed index is no field."""
+    """Map each field to its columns.
+
+    Patterns in `stack` skip pandas' index, and an unnamed index is hidden.
+    """
     unnamed = set(filter(_UNNAMED_INDEX.fullmatch, names))
     index = unnamed.union(*map(_pandas_index, files))
     plan = fields.plan(names, index)
@@ -324,7 +330,7 @@ def _kinds(names: list[str], files: list[FileSchema], constants: Mapping[str, An
 
 
 def _joined(one: Any, other: Any) -> Any:
-    """The type for the values of two plain types, or `None` if they mean different things."""
+    """Return a type that holds the values of both plain types, or `None` if they are incompatible."""
     if one == other or _types.is_null(other):
         return one
     if _types.is_null(one):
@@ -350,7 +356,7 @@ def _joined(one: Any, other: Any) -> Any:
         unit = max((getattr(kind, "unit", "ms") for kind in (one, other)), key=_UNITS.index)
         if len(zones) == 1:
             return pa.timestamp(unit, zones.pop())
-        # A time without a zone is a reading of some clock, and not an instant.
+        # A time without a zone names no definite instant, so it cannot be joined with one that has a zone.
         return None if None in zones else pa.timestamp(unit, "UTC")
     # These become Python's own objects, which have no width or unit.
     return one if both(_types.is_decimal) or both(_types.is_time) or both(_types.is_map) else None

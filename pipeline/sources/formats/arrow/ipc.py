@@ -1,7 +1,7 @@
-"""Reading Arrow's own format, as a file with an index of its record batches or as a stream of them.
+"""Reads Arrow's IPC format, as a file with an index of its record batches or as a stream of them.
 
-A cursor's offset holds the place of a record batch, and below that the number of a piece in it. The place is
-the batch's number in a file, and its position in a stream, counted in the stream's units of four bytes.
+A cursor's offset is `place * _PIECES + piece`, where `piece` numbers the pieces of one record batch. In a
+file, `place` is the batch's number. In a stream, it is the batch's position, in units of four bytes.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ class IpcFormat(Format):
 
 @contextlib.contextmanager
 def _opened(file: DataFile) -> Iterator[tuple[Any, Any]]:
-    """The file's bytes and its schema."""
+    """Open the file, and yield a seekable file object with the file's schema."""
     with contextlib.ExitStack() as cleanup:
         with decoding(_NOT_ARROW):
             source = cleanup.enter_context(open_seekable(file))
@@ -212,7 +212,7 @@ def _null_paths(column: Any, path: str) -> Iterator[str]:
 
 
 def _cuts(batch: Any, size: int) -> list[int]:
-    """The rows at which the batch's pieces begin, and its length. Each decodes to about `size` bytes."""
+    """Return the first row of each piece of about `size` decoded bytes, and lastly the batch's length."""
     sizes = sum(map(row_bytes, batch.columns))
     if not np.ndim(sizes):
         return [*range(0, len(batch), max(1, size // max(1, sizes))), len(batch)]

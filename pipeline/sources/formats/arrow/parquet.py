@@ -1,4 +1,4 @@
-"""Reading Parquet: a file's footer, and its row groups. A cursor's offset is the number of a row group."""
+"""Reads the footer and the row groups of Parquet files. A cursor's offset is the number of a row group."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class ParquetFile(NamedTuple):
     leaves: list[Any]
 
     def reopen(self, source: Any = None, **options: Any) -> Any:
-        """Another reader of the file, or of a stand-in for it, with other options."""
+        """Open another Arrow reader with other `options`, on this file or on `source` in its place."""
         return _reader(source or self.source, metadata=self.footer, **options)
 
     def stops(self) -> list[int]:
@@ -83,7 +83,7 @@ class ParquetFile(NamedTuple):
         entry = self.footer.row_group(group)
         whole = entry.num_columns == len(self.leaves)
         chunks = {i: entry.column(i) for i in places} if whole else {}
-        # Arrow ends the process if it is asked for the statistics of such an entry.
+        # Arrow ends the process if it is asked for the statistics of an entry that does not fit the schema.
         if not whole or any(
             chunk.physical_type != self.leaves[i].physical_type for i, chunk in chunks.items()
         ):
@@ -121,9 +121,9 @@ class ParquetFile(NamedTuple):
                 raise DataError("these are several Parquet files joined end to end; give the separate files")
 
     def header(self, name: str, wanted: Callable[[str], bool]) -> FileSchema:
-        """What the footer says of the columns. Nulls are counted only in those that are `wanted`."""
+        """Return the file's `FileSchema`, from its footer. Nulls are counted only in the `wanted` columns."""
         places = self.places(filter(wanted, self.schema.names))
-        # In a list, the count of nulls takes in the lists that are empty.
+        # Lists are left out, because their count of nulls includes the lists that are empty.
         optional = [i for i in places if self.leaves[i].max_definition_level]
         nulls = {i: 0 for i in optional if not self.leaves[i].max_repetition_level}
         for group in range(self.footer.num_row_groups):
@@ -197,7 +197,8 @@ class ParquetFormat(Format):
     """Reads Parquet files as one `table`.
 
     `expansion` is the memory that each stored byte takes once decoded. `first_order` is set for a shuffle of
-    order version 1, whose pieces must keep the rows and the weight that they had there.
+    order version 1. Its pieces must hold the same rows and report the same memory as they did in that
+    version, or the order would change.
     """
 
     indexed = True
@@ -371,7 +372,7 @@ class ParquetFormat(Format):
 
 
 def _with_nanoseconds(batch: Any, finer: Any) -> Any:
-    """`batch`, with those of the columns of `finer` in which microseconds would drop a part of a time.
+    """Replace each column of `batch` with its nanosecond version in `finer`, if microseconds lose precision.
 
     Arrow reads INT96 either in microseconds, or in nanoseconds that wrap outside the years 1677 to 2262.
     """

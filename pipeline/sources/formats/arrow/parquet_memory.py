@@ -1,4 +1,4 @@
-"""How much memory the rows of a Parquet row group take once they are decoded.
+"""Estimates how much memory the rows of a Parquet row group take once they are decoded.
 
 The footer gives the size of the stored values. Text that repeats is stored once, in a dictionary or as a
 shared prefix, and can take thousands of times as much.
@@ -90,7 +90,8 @@ def _by_dictionary(parquet: Any, group: int, chunk: Any, step: int, enough: int)
     for column in _columns(parquet, group, chunk, step):
         sizes = np.broadcast_to(row_bytes(column), len(column))
         piece, row = max(piece, int(sizes.sum())), max(row, int(sizes.max()))
-        # A dictionary that grows is Arrow's own: the writer has gone over to storing each value.
+        # If the dictionary grows, Arrow is building it while reading: the writer switched to plain encoding
+        # here, so the remaining values are stored in full.
         if 0 < entries < len(_dictionary(column)):
             break
         entries = len(_dictionary(column))

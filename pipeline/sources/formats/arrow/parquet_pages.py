@@ -1,7 +1,7 @@
-"""Decoding a few rows from the middle of a Parquet row group.
+"""Decodes a few rows from the middle of a Parquet row group.
 
-Arrow starts at the top of a row group. So the pages that hold the rows are found here, from their headers,
-and shown to it as if they were the first.
+Arrow can only read a row group from its start. So this module finds the pages that hold the rows, from their
+headers, and gives them to Arrow as if they were the row group's first pages.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Pages:
         return self._rows[bisect.bisect_right(self._rows, row) - 1]
 
     def holding(self, file: Any, rows: range) -> bytes:
-        """The stored pages that hold `rows`, after the dictionary if they use it."""
+        """Read the stored pages that hold `rows`, preceded by the dictionary page if they use it."""
         while self._rows[-1] < rows.stop:
             self._find_next(file)
         first = bisect.bisect_right(self._rows, rows.start) - 1
@@ -73,9 +73,10 @@ class Pages:
 def read_rows(
     file: Any, reopen: Callable[[Any], Any], group: int, columns: Mapping[str, Pages], rows: range, most: int
 ) -> Any:
-    """`rows` of a row group as a record batch. `reopen` gives a Parquet reader of a stand-in for `file`.
+    """Read `rows` of a row group as a record batch.
 
-    Only one column's decoder is in memory at a time, and it decodes at `most` so many rows at once.
+    `reopen` opens a Parquet reader on a file object that takes the place of `file`. Only one column's decoder
+    is in memory at a time, and it decodes no more than `most` rows at once.
     """
     excerpt, arrays = _Excerpt(file.size()), []
     with reopen(excerpt) as parquet:
@@ -97,7 +98,7 @@ def read_rows(
 
 
 class _Excerpt(io.RawIOBase):
-    """A file of `size` bytes, of which only those last shown can be read."""
+    """A file object of `size` bytes, in which only the bytes last passed to `show` can be read."""
 
     def __init__(self, size: int) -> None:
         self._size, self._at = size, 0
@@ -133,7 +134,10 @@ def _header(file: Any, at: int) -> tuple[dict[int, Any], int]:
 
 
 def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
-    """The integers and structs, by field number, of a struct in Thrift's compact encoding; and its end."""
+    """Parse a struct in Thrift's compact encoding.
+
+    Returns its integer and struct fields by number, and the offset of its end.
+    """
     fields: dict[int, Any] = {}
     number = 0
     while tag := data[at]:

@@ -1,4 +1,4 @@
-"""The sources that read Parquet files, Arrow files, and folders from Hugging Face's `save_to_disk`."""
+"""These sources read Parquet files, Arrow files, and folders from Hugging Face's `save_to_disk`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The CSV source. Only `source` is imported before a run opens, because the others need pyarrow.
+"""This package reads CSV. Only `source` is imported before a run opens, because the others need pyarrow.
 
 source         the options
 format         surveys the files, then reads them as one table, using the rest

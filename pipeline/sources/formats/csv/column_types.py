@@ -1,4 +1,4 @@
-"""The type of a CSV column: inferring it from samples, and converting cells to it."""
+"""Infers the type of a CSV column from samples, and converts cells to that type."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?$"
 _SURELY_NO_TEXT = (
     "^(?:[?.*_\u2013\u2014-]+|[(][0-9.,]+[)]|[0-9.,]+-|[<>~] ?[0-9.,]+|[\uff0c-\uff19]+|-?[0-9]+[.,][0-9]+)$"
 )
-# Such as a chromosome, a house number, 3+, a version, or a list of numbers.
+# A code that may stand among numbers, such as a chromosome, a house number, 3+, a version or a list.
 _CODE = (
     "^(?:[A-Z]{1,2}|[A-Za-z]+[0-9][0-9.]*|[0-9]+[A-Za-z+]|[0-9]+(?:[.,][0-9]+){2,}|[0-9]+(?:[ /;|-][0-9]+)+)$"
 )
@@ -50,16 +50,16 @@ class Column(NamedTuple):
     nullable: bool = False
 
     decimal: str | None = None
-    """The decimal mark that its own numbers show."""
+    """The decimal mark, if the column's own numbers show which it is."""
 
     grouped: bool = False
-    """Whether its numbers may have their digits in groups."""
+    """Whether the numbers may have thousands separators."""
 
     codes: bool = False
-    """Whether its text is short codes, of which NA is one."""
+    """Whether the column holds short codes, such as countries, so that NA is a value and not missing."""
 
     amount: str | None = None
-    """A cell such as $1.50, if it is text only because of those."""
+    """An example of a cell with a unit, such as $1.50, if only such cells make the column text."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -75,7 +75,7 @@ class Column(NamedTuple):
 
 
 class Converted(NamedTuple):
-    """A column's values, and the places of the cells that are not of its kind."""
+    """A column's values, and in `misfits` the indexes of the cells that do not fit its type."""
 
     values: Any
     misfits: Sequence[int] = ()
@@ -96,7 +96,7 @@ def _as_arrow(values: tuple[str, ...]) -> Any:
 
 
 def convert(grid: Grid, name: str, cells: Any, column: Column, missing: Sequence[str] | None) -> Converted:
-    """The values of `cells`, which are the text of the column `name` in `grid`."""
+    """Convert `cells`, which are the text of the column `name` in `grid`, to the type of `column`."""
     if column.kind == "str":
         return Converted(_text(grid, name, cells, column, missing))
     trimmed = pc.utf8_trim_whitespace(cells)
@@ -169,7 +169,10 @@ def _numbers(cells: Any, absent: Array, column: Column, notation: Notation) -> t
 
 
 def cast_whole(numbers: Any, kind: str) -> tuple[Any, Array]:
-    """Whole numbers, written as Python does, as `kind`; and which of them it cannot hold."""
+    """Parse text of whole numbers, in Python's notation, as the dtype `kind`.
+
+    Returns the values, and a mask of those that are out of its range.
+    """
     try:
         return np.array(numbers.cast(kind).to_numpy()), np.zeros(len(numbers), bool)
     except pa.ArrowInvalid:
@@ -313,7 +316,7 @@ class Inference(NamedTuple):
         return column._replace(kind=kind, decimal=shown, grouped=notation.grouped)
 
     def _decimal(self, cells: Any, present: Any, sample: Sample) -> tuple[str, str | None]:
-        """The decimal mark of a column, and if that is only a guess, a cell that shows the doubt."""
+        """Return a column's decimal mark, and an ambiguous cell if the mark is a guess, or else `None`."""
         if self.decimal:
             return self.decimal, None
         marked = present.filter(matches(present, "[.,]"))
@@ -353,7 +356,7 @@ def _as_text_column(column: Column, present: Any) -> Column:
 
 
 def _are_strays(odd: Any, cells: Any) -> bool:
-    """Whether `odd`, which are not numbers, are mistakes among the numbers of `cells` and not its text."""
+    """Whether the non-numbers `odd` are mistakes in a numeric column, rather than a sign that it is text."""
     if matches(odd, _SURELY_NO_TEXT).all():
         return True
     if len(odd) > 3:
@@ -370,7 +373,7 @@ def _number_kind(numbers: Any, notation: Notation) -> str:
     for kind in ("int64", "uint64"):
         values, outside = cast_whole(notation.standard(numbers), kind)
         if not outside.any():
-            # Beside 1.0, whole numbers are floats only if that rounds none of them.
+            # A column of whole numbers, some written like 1.0, is float only if that rounds none of them.
             small = (
                 int(values.min(initial=0)) >= -FLOAT64_WHOLE and int(values.max(initial=0)) <= FLOAT64_WHOLE
             )

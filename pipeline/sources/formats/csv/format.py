@@ -1,4 +1,4 @@
-"""Reading CSV files as one table."""
+"""Reads CSV files as one table."""
 
 from __future__ import annotations
 
@@ -193,7 +193,10 @@ class CsvFormat(LineFormat):
     def _grids(
         self, file: DataFile, layout: CsvLayout, names: list[str], size: int
     ) -> Iterator[Iterator[Grid]]:
-        """The file's rows, for a survey. Bad data ends them quietly, because the reader will report it."""
+        """Yield an iterator of the file's rows as `Grid`s, for a survey.
+
+        Bad data ends it without an error, because the reader will report that later.
+        """
         runs = self._runs(file, layout, layout.start, _scaled(size, layout), 0.05)
         with contextlib.closing(runs), contextlib.suppress(DataError):
             yield (Grid(self._cleaned(run, layout), layout, names) for run in runs)
@@ -221,7 +224,7 @@ class CsvFormat(LineFormat):
             self._check_related(file, layout)
             plan = self.fields.plan(self.names | dict.fromkeys(layout.names, False), hidden)
         columns = {name: self.columns.get(name) or self._unseen(name) for name in needed(plan)}
-        # The pieces of a shuffle decide its order, so they keep their size.
+        # In a shuffle, the size of the pieces decides the order, so it is not scaled for wide tables.
         with contextlib.closing(
             self.runs(file, start, size if self.shuffled else _scaled(size, layout))[1]
         ) as runs:
@@ -264,7 +267,7 @@ class CsvFormat(LineFormat):
         )
 
     def _cleaned(self, run: LineRun, layout: CsvLayout) -> LineRun:
-        """`run` in UTF-8. Last rows that are notes or totals become bad records."""
+        """Convert `run` to UTF-8, and turn notes or totals at the end of the file into bad records."""
         run = run.as_utf8(layout.coding)
         if not run.last or not len(run.rows) or run.rows[-1] < 2 or self.dialect.version_1:
             return run
@@ -357,7 +360,10 @@ def _scaled(size: int, layout: CsvLayout) -> int:
 
 
 def _count_notes(records: list[bytes], rows: list[list[str]], run: LineRun, layout: CsvLayout) -> int:
-    """How many of the last `rows` are notes: words in the first cell only, set apart or in a short row."""
+    """Count the last `rows` that are notes below the table.
+
+    A note has words in its first cell only. The first note follows a blank line, or is a row of one cell.
+    """
     notes = 0
     for i in range(-1, -len(rows), -1):
         if len(layout.names) < 2 or not rows[i] or " " not in rows[i][0].strip() or any(rows[i][1:]):

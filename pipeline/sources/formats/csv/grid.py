@@ -1,4 +1,4 @@
-"""Splitting a run of CSV rows into columns: by Arrow if it is regular, and otherwise cell by cell."""
+"""Splits a run of CSV rows into columns: with Arrow if the run is regular, and otherwise cell by cell."""
 
 from __future__ import annotations
 
@@ -94,7 +94,8 @@ class Grid:
 
     @functools.cached_property
     def _with_quotes(self) -> dict[str, Any] | None:
-        # Of three quotes, one opens or closes the cell and two stand for a quote inside it.
+        # Tripling each quote keeps it in the parsed cell: one opens or closes the cell, and the other two are
+        # an escaped quote.
         return self._by_arrow(self.run.buffer.replace(self._quote, 3 * self._quote))
 
     @functools.cached_property
@@ -196,7 +197,8 @@ def _has_codes(buffer: bytes, layout: CsvLayout) -> bool:
     if buffer[:1] == b"0" and buffer[1:2].isalnum():
         return True
     first, last = ord(layout.quoting.delimiter[0]), ord(layout.quoting.delimiter[-1])
-    # In slices that stay in the processor's cache. Line breaks and spaces sort before the quotes.
+    # Search in slices that stay in the processor's cache. Line breaks, spaces and quotes all have codes up to
+    # that of the apostrophe, so one comparison finds them.
     for at in range(0, len(octets), 1 << 17):
         some = octets[at : at + (1 << 17) + 2]
         before, after = some[:-2], some[2:]
@@ -210,7 +212,8 @@ def _has_codes(buffer: bytes, layout: CsvLayout) -> bool:
 
 
 def _owned(data: bytes) -> Any:
-    # Arrow's threads may let go of a buffer late, and one of Python's would need the interpreter at exit.
+    # Copy the data into Arrow's own memory. Its threads may release a buffer late, and releasing one of
+    # Python's needs the interpreter, which may be exiting.
     buffer = pa.allocate_buffer(len(data))
     np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(data, np.uint8)
     return buffer

@@ -1,4 +1,4 @@
-"""Telling a CSV file's titles, header and data apart."""
+"""Tells apart the titles, the header and the data in the first rows of a CSV file."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class CsvRow(NamedTuple):
 
 
 def usual(counts: list[int], widest: bool = False) -> int:
-    """The commonest count, or the largest that is not a rare exception."""
+    """Return the commonest of `counts`, or with `widest`, the largest that is not a rare exception."""
     tally = collections.Counter(counts)
     if widest:
         return max(count for count in tally if tally[count] >= max(tally.values()) / 10)
@@ -49,7 +49,7 @@ def usual(counts: list[int], widest: bool = False) -> int:
 
 
 def columns_of(rows: Sequence[CsvRow]) -> list[list[str]]:
-    """The cells of each column that have a value."""
+    """Return the cells of each column, leaving out those that stand for a missing value."""
     width = usual([len(row.cells) for row in rows], widest=True) if rows else 0
     columns = itertools.zip_longest(*[row.cells[:width] for row in rows], fillvalue="")
     return [[cell for cell in column if cell not in _NO_VALUE] for column in columns]
@@ -61,7 +61,7 @@ def numeric_columns(rows: Sequence[CsvRow]) -> dict[int, list[str]]:
 
 
 def below(rows: Sequence[CsvRow], first: int) -> list[CsvRow]:
-    """The rows after number `first`, without its repeats."""
+    """Return the rows after row number `first`, leaving out any that repeat that row."""
     return [row for row in rows[first + 1 :] if row.cells != rows[first].cells]
 
 
@@ -89,7 +89,10 @@ def _is_marked(rows: Sequence[CsvRow]) -> bool:
 
 
 def _ends_differ(top: CsvRow, body: Sequence[CsvRow]) -> bool:
-    """Whether a row ends in CRLF unlike `top`, as the CSV sink marks one with text that looks like a name."""
+    """Whether a row of `body` ends in CRLF while `top` does not.
+
+    The CSV sink ends a row in this way to mark it as data when its text looks like a column's name.
+    """
     return not top.record.endswith(b"\r\n") and any(row.record.endswith(b"\r\n") for row in body)
 
 
@@ -146,9 +149,9 @@ def _is_apart(rows: Sequence[CsvRow]) -> bool:
 
 
 def find_header(rows: Sequence[CsvRow], guess: bool) -> tuple[int, bool]:
-    """The first row below the titles, and whether it is a header.
+    """Return the index of the first row below the titles, and whether that row is a header.
 
-    Raises `NeedsOption` if that is unclear, unless it may `guess`.
+    Raises `NeedsOption` if that is unclear, unless `guess` is set.
     """
     if _is_marked(rows):
         return 0, True
@@ -174,7 +177,7 @@ def find_header(rows: Sequence[CsvRow], guess: bool) -> tuple[int, bool]:
 
 
 def _are_titles(titles: Sequence[CsvRow], header: CsvRow) -> bool:
-    """Whether the rows above a table of text are surely not its header and first rows."""
+    """Whether `titles`, the rows above a table of text, are surely not its header and first rows."""
     first = titles[0]
     if _is_apart([*titles, header]) or is_comment(first) or len(first.raw) == len(header.raw):
         return True
@@ -214,7 +217,7 @@ def _looks_alike(top: CsvRow, body: Sequence[CsvRow]) -> bool:
 
 
 def _are_names(top: CsvRow, body: Sequence[CsvRow], numeric: dict[int, list[str]]) -> bool | None:
-    """Whether the numbers that `top` has above columns of numbers are their names."""
+    """Whether the numbers in `top` are the names of the numeric columns below them; `None` if unclear."""
     cells = [top.cells[i] for i in numeric]
     values = [cell for column in numeric.values() for cell in column]
     worded = len(top.cells) > len(cells)
@@ -247,7 +250,7 @@ def _step(cells: Sequence[str]) -> int:
 
 
 def _recurs(top: CsvRow, body: Sequence[CsvRow]) -> bool:
-    """Whether a word of `top` stands below it too, as a label does in a file without a header."""
+    """Whether a word of `top` appears again in its column, as a label does in a file without a header."""
     words = {
         (i, cell) for i, cell in enumerate(top.raw) if cell.strip() not in _NO_VALUE and not is_number(cell)
     }

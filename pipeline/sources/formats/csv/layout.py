@@ -1,4 +1,4 @@
-"""Working out from its first rows how a CSV file was saved: its delimiter, quoting and column names."""
+"""Works out from its first rows how a CSV file was saved: its delimiter, quoting and column names."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from pipeline.sources.formats.tables import MAX_COLUMNS
 from pipeline.sources.reading.format import Cursor, NeedsOption
 
 _SELDOM_IN_CELLS = ("\t", "::")
-# In the order that settles a tie.
+# The delimiters to try. If two fit equally well, the earlier is preferred.
 _DELIMITERS = (*_SELDOM_IN_CELLS, ";", "|", ",")
 _NO_TABLES = {
     rb"(?i)\s*<(?:!doctype html|html[ >]|\?xml )": "a web page or XML, as a failed download leaves",
@@ -50,11 +50,11 @@ _ROW_WITH_RETURN = re.compile(rb'(?:[^"\r\n]++|"[^"]*+")*+\r++[^\n]')
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """The user's options that bear on a file's layout. `None` is to be worked out.
+    """The user's options that affect a file's layout. An option that is `None` is inferred from the file.
 
-    `verbatim` cells stay as they were typed. `version_1` is set for a run that began with stored format 1,
-    which counted repeated headers as rows and pandas' index as a column, and guessed where a file is unclear.
-    Such a run goes on doing so, since it cannot resume with other options.
+    With `verbatim`, spaces around cells are kept. `version_1` is set for a run that began with stored format
+    1, which counted repeated headers as rows and pandas' index as a column, and guessed where a file is
+    unclear. Such a run goes on doing so, since it cannot resume with other options.
     """
 
     delimiter: str | None
@@ -86,7 +86,7 @@ class Head:
     def _read(self, file: DataFile) -> tuple[bytes, bool]:
         """Read the first lines. Also returns whether they are the whole file."""
         text, filled, header = b"", 0, self._dialect.header
-        # A pipe's first row is not kept waiting for the next.
+        # On a pipe, stop at the first row of data, so that it does not wait for later rows.
         enough = 1 if header is False or isinstance(header, Sequence) else 2
         above = header - 1 if type(header) is int else 0
         runs = read_runs(file, self.coding, self.start, _HEAD_BYTES, ends=self._line_ends, patience=0.05)
@@ -160,7 +160,10 @@ class Head:
         return dataclasses.replace(quoting, padding=self._padding(quoting))
 
     def _padding(self, quoting: Quoting) -> str:
-        """The second separator that rows end in, if a spreadsheet saved each row as one cell."""
+        """Return a second separator that the rows end in, or "" if there is none.
+
+        A spreadsheet adds such separators when it has read each row as one cell and saves the file again.
+        """
         rows = [row for row in self.rows(quoting) if len(row.raw) != 1]
         lines = [row.record.rstrip(b"\r\n").decode(errors="replace") for row in rows]
         for mark in ",;\t" if rows and quoting.delimiter != " " else "":
@@ -168,7 +171,7 @@ class Head:
                 continue
             if lines[0].endswith(mark) and mark not in lines[0].rstrip(mark):
                 return mark
-            # Below a header without any, it might be the end of a text.
+            # The header does not end in the mark, so it may be part of a text. Accept it only after numbers.
             ends = [line.rpartition(quoting.delimiter)[2] for line in lines[1:]]
             padded = [end.rstrip(mark) for end in ends if end.endswith(mark)]
             if 2 * len(padded) > len(ends) and any(padded) and all(map(is_number, filter(None, padded))):
@@ -221,7 +224,7 @@ class Head:
         split = sum([len(row.raw) > 1 for row in body])
         # What looks like a title may be the name of a single column, of lists or of decimal commas.
         titled = first and not all(map(is_comment, rows[:first]))
-        # A first sentence has a comma, and the others have none.
+        # This is one column of sentences, of which only the first has a comma.
         if body and not split and top.raw[1].startswith(" "):
             return 0
         if titled and (is_header(top, below(rows, first)) is False or 2 * split <= len(body)):
@@ -260,7 +263,7 @@ class Head:
 
 
 def _opening(file: DataFile, encoding: Encoding) -> tuple[FileEncoding, Cursor]:
-    """How the text is stored, and where it begins."""
+    """Return the file's encoding, and the cursor at which its text begins, after any byte-order mark."""
     coding = encoding.of(file)
     with coding.open(file, 0) as stream:
         first = stream.read1(_HEAD_BYTES)
@@ -300,7 +303,7 @@ class CsvLayout(NamedTuple):
     """Whether the first column is pandas' index."""
 
     ignored: tuple[bytes, ...] = ()
-    """Lines that are no rows wherever they stand, such as the header."""
+    """Lines to skip wherever they appear, such as a repeated header."""
 
     quotes_mark_text: bool = False
     """Whether the file has quotes only where the CSV sink would put them."""
@@ -374,7 +377,7 @@ def find_layout(file: DataFile, encoding: Encoding, dialect: Dialect) -> CsvLayo
 
 
 def _check_encoding(head: Head, start: Cursor) -> None:
-    """Check that the titles and the header can be decoded. They are no records, so nothing else would."""
+    """Check that the titles and the header can be decoded. Other checks cover only the records."""
     try:
         head.text[: start.offset - head.start.offset].decode(head.coding.opened_as)
     except UnicodeDecodeError as error:
@@ -418,7 +421,11 @@ def _is_padded(top: CsvRow, rows: Sequence[CsvRow]) -> bool:
 
 
 def _decimal(rows: Sequence[CsvRow], delimiter: str, marks_text: bool) -> str | None:
-    """The decimal mark that whole columns of numbers prove; the delimiter's usual one if they prove both."""
+    """Return the decimal mark that whole columns of numbers show, or `None` if they show neither.
+
+    If they show both, return the mark that is usual with `delimiter`. With commas between cells, it is always
+    a point.
+    """
     if delimiter == ",":
         return "."
     proven = set()

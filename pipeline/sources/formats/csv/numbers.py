@@ -1,4 +1,4 @@
-"""How the numbers of a CSV column are written: their decimal mark, and whether digits are grouped."""
+"""Recognises how a CSV column's numbers are written: their decimal mark, and whether digits are grouped."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FEW = 300
 
 
 def matches(cells: Any, pattern: str) -> Array:
-    """Which of an Arrow array's texts have `pattern` in them."""
+    """Return a mask of the `cells`, an Arrow array of text, that contain the regular expression `pattern`."""
     # Arrow compiles the pattern anew at each call, which adds up over hundreds of short columns.
     if len(cells) < _FEW:
         return np.array(list(map(bool, map(re.compile(pattern).search, cells.to_pylist()))), bool)
@@ -50,7 +50,7 @@ class Notation(NamedTuple):
 
     @property
     def whole(self) -> str:
-        """Matches 12.0 as well as 12."""
+        """The pattern of a whole number, which matches 12.0 as well as 12."""
         return f"^{_SIGN}{self._digits}(?:[{self.decimal}]0*)?$"
 
     def standard(self, numbers: Any) -> Any:
@@ -93,6 +93,7 @@ def shows_grouping(numbers: Any, decimal: str, stated: bool) -> bool:
     if matches(numbers, r"^[0-9]{1,3}(\.[0-9]{3}){3}$").all():
         return False
     mark = f"[{notation.other}]"
-    # Only a number has a short first group, and then several more or one that is filled with zeros.
+    # Only a number looks like 1,234,567 or 12 050: a short first group, and then either several more groups
+    # or one with a leading zero.
     telling = f"^{_SIGN}[0-9]{{1,2}}(?:{mark}[0-9]{{3}}{mark}|(?: [0-9]{{3}})* 0)"
     return bool(matches(grouped, mark if stated else telling).any())

@@ -1,4 +1,4 @@
-"""Where a CSV file's records and cells end."""
+"""Finds where a CSV file's records and cells end."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Quoting:
 
     @property
     def blank(self) -> bytes:
-        """What a row without any cell is made of."""
+        """The bytes that a blank row may consist of."""
         return f" \t\r\n{self.delimiter}{self.padding}".encode()
 
     @functools.cached_property
@@ -81,7 +81,11 @@ class Quoting:
                 raise DataError(f"a row {TOO_WIDE}")
 
     def ends(self, buffer: bytes, final: bool) -> Ends:
-        """Find where records stop. One with broken quotes ends with its first line, to swallow no others."""
+        """Find where the records in `buffer` end.
+
+        A record with broken quotes ends with its first line, so that it does not swallow the records after
+        it.
+        """
         self.refuse_long_row(buffer)
         first = buffer.find(b"\n") + 1
         if self.quote and not final and first and len(buffer) - first >= _LONG_LINE:
@@ -96,7 +100,7 @@ class Quoting:
         quotes = np.flatnonzero(octets == ord(self.quote))
         edge = np.zeros(256, bool)
         edge[[ord(self.delimiter[0]), ord(self.quote), 10, 13]] = True
-        # Before the first byte comes the last, a line break.
+        # For a quote at offset 0, the index -1 reads the last byte, which is a line break as required.
         regular = bool(edge[octets[quotes[0::2] - 1]].all() and edge[octets[quotes[1::2] + 1]].all())
         if regular and self.stray_quotes:
             quoted = {cell.decode(errors="replace") for cell in buffer.split(self.quote.encode())[1::2]}
@@ -134,7 +138,7 @@ class Quoting:
         return cells
 
     def _has_stray_quotes(self, record: str, cells: list[str] | None) -> bool:
-        """Whether the quotes in a line are broken, take a delimiter away, or have no reason."""
+        """Whether a line's quotes are just text: they are broken or needless, or hide a needed delimiter."""
         if cells is None or len(cells) < record.count(self.delimiter) + 1 == len(self.header):
             return True
         return any(type(cell) is Quoted and not self.has_reason(cell) for cell in cells)

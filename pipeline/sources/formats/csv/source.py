@@ -1,4 +1,4 @@
-"""The source that reads CSV and other delimited text."""
+"""The `csv` source reads CSV and other delimited text."""
 
 from __future__ import annotations
 
