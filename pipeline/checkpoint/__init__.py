@@ -1,1 +1,1 @@
-"""What a run stores so that it can resume, and the checks that the pipeline is still the same one."""
+"""This package stores what a run needs to resume, and checks that the pipeline is still the same one."""

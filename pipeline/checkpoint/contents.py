@@ -1,4 +1,4 @@
-"""Telling whether a source's data is the same as when a run began, without reading it at every start."""
+"""This module tells whether a source's data has changed, without reading it at every start."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ class Contents:
         """Begin, in the background, the work that `stored` needs. A run that will save itself calls it."""
 
     def stored(self) -> Any:
-        """What a position or checkpoint keeps, in msgpack values. A later call may know more."""
+        """Return the msgpack values that a position or checkpoint stores. A later call may add detail."""
         raise NotImplementedError
 
     def change_since(self, stored: Any) -> DataChange | None:
-        """How the data differs from that which gave `stored`, or `None` if it is the same."""
+        """Return how the data has changed since an earlier `stored()`, or `None` if it is the same."""
         raise NotImplementedError
 
     def signature(self) -> str:
@@ -107,7 +107,7 @@ class RunningChecksum:
         return lambda count: after if count == total else _checksums(before, body, count)[-1]
 
     def _packable(self, item: Any) -> Any:
-        """An item that holds itself, or is too deep for msgpack, is left to the walker."""
+        """Return `item`, or its digest if it contains itself or is too deep for msgpack."""
         try:
             self._packer.pack(item)
         except (ValueError, RecursionError):

@@ -1,7 +1,8 @@
-"""Facts: the options and data that decide a pipeline's output, as flat names and values.
+"""Facts are the options and data that decide a pipeline's output, as flat names and values.
 
-A name is a node's name and an option's, such as `batch.size`. One that starts with `#` after its last dot is
-compared only with a run that stored it too. Names and values are stored, so their form must not change.
+A fact's name joins a node's name and an option's, such as `batch.size`. If its last part starts with `#`, the
+fact is compared only when the earlier run stored it too. Names and values are stored in checkpoints, so their
+form must not change.
 """
 
 from __future__ import annotations
@@ -36,7 +37,10 @@ _SIMPLE = (type(None), bool, int, float, str, bytes, os.PathLike, enum.Enum, Dec
 
 
 def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[tuple[str, Any]]:
-    """The options that change the output. Defaults are left out, so that a later release can add options."""
+    """Yield the name and value of a fact for each option of `node` that affects the output.
+
+    Options at their defaults are left out, so that a later release can add options.
+    """
     objects = {} if type(node).__module__.startswith(_BUILT_IN) else {"class": type(node)}
     args: Mapping[str, Any] = {}
     for option, (annotation, default, _) in node.options().items():
@@ -74,12 +78,12 @@ def fact_name(owner: str, name: str) -> str:
 
 
 def as_fact(value: Any) -> Any:
-    """`plain`, but code and data are kept for `Identity`, which digests them only if it needs to."""
+    """Return `plain(value)`, but keep `Code` and `Contents` for `Identity` to digest if needed."""
     return value if isinstance(value, Code | Contents) else plain(value)
 
 
 def plain(value: Any) -> Any:
-    """`value` in msgpack's types. An object that they cannot hold is known by its type alone."""
+    """Convert `value` to msgpack's types. An object that they cannot hold becomes its type's name."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, os.PathLike):
@@ -111,7 +115,7 @@ def plain(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    """The text that is stored in place of a long or secret fact. A digest is its own digest."""
+    """Return the digest that is stored in place of a long or secret fact. A digest is returned unchanged."""
     if isinstance(value, str) and value.startswith(_DIGEST):
         return value
     return (

@@ -1,4 +1,4 @@
-"""The facts about code and `args` that format 1 stored, worked out anew to check a run of that format.
+"""This module recomputes the facts about code and `args` that format 1 stored, to check such a run.
 
 The digests must match stored ones bit for bit, so nothing here may change.
 """
@@ -23,7 +23,7 @@ _ACCESSES = ("LOAD_GLOBAL", "STORE_GLOBAL", "STORE_DEREF")
 
 
 def code_facts(owner: str, code: Code) -> Iterator[tuple[str, Any]]:
-    """`owner` is the start of the names of the facts of the code's stage."""
+    """Yield the format 1 facts of `code`. `owner` is the prefix of the names of its stage's facts."""
     # A source that reads other pipelines put their labels in front of the names of their facts.
     labels = owner.removesuffix(code.stage.rpartition("/")[2])
     for option, value in code.options.items():
@@ -42,7 +42,7 @@ def code_facts(owner: str, code: Code) -> Iterator[tuple[str, Any]]:
 
 
 def _glimpse(value: Any, depth: int) -> Any:
-    """Enough of a number, a text or a tuple of them to see that it has changed. Other things give `None`."""
+    """Return a sample of a number, string or tuple that is enough to notice a change, or else `None`."""
     kind = type(value)
     if issubclass(kind, int | float):
         return hex(value) if issubclass(kind, int) else float.hex(value)
@@ -68,7 +68,10 @@ def _code_facts(code: types.CodeType) -> list[Any]:
 
 
 def _references(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """In order of name. Those that it assigns to are left out: most are counters, not settings."""
+    """Return the global and enclosed variables that `function` reads, as pairs sorted by name.
+
+    Variables that it assigns to are left out, since most are counters, not settings.
+    """
     read = _names(function, "LOAD_GLOBAL")
     found = {name: function.__globals__[name] for name in read if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

@@ -1,4 +1,4 @@
-"""`Identity`: the facts that a position stores about its pipeline, and whether a changed one may resume."""
+"""`Identity` holds the facts that a position stores about its pipeline, and decides if a run may resume."""
 
 from __future__ import annotations
 
@@ -77,7 +77,10 @@ class Identity:
         self._plain = {name: value for name, value in facts.items() if not isinstance(value, Code | Contents)}
 
     def prepare(self) -> None:
-        """For a run that will save itself: take the costly digests before it can change what they cover."""
+        """Take the costly digests now, before the run can change the values that they cover.
+
+        Only a run that saves checkpoints calls it.
+        """
         for contents in self._contents.values():
             contents.prepare()
         for code in self._code.values():
@@ -201,7 +204,11 @@ class Identity:
                 yield Difference(kind, f"{owner}.{fact.removeprefix('#')}: {change.message}")
 
     def _restore_differences(self, stored: Mapping[str, Any]) -> Iterator[Difference]:
-        """The fact of `restore` has checksums of the path and the weights. It keeps the first run's value."""
+        """Yield a difference if the `restore` option now gives other weights than the run began with.
+
+        Its fact holds checksums of the path and of the weights. The current fact is replaced by the stored
+        one, so that later checkpoints keep the first run's value.
+        """
         for name, old in stored.items():
             if name.endswith(_RESTORE) and name in self._plain:
                 new, self._plain[name] = self._plain[name], old
@@ -212,7 +219,7 @@ class Identity:
                     )
 
     def _version_1_differences(self, stored: Mapping[str, Any], current: Facts) -> Iterator[Difference]:
-        """How the code differs from a record of format 1, whose other facts are added to `current`."""
+        """Yield the changes in code since a format 1 record. Its other facts are added to `current`."""
         from pipeline.checkpoint.facts_version_1 import CODE, VALUE, code_facts
 
         digests: dict[str, tuple[Any, str]] = {}
@@ -238,7 +245,7 @@ def _argument(name: str, key: str) -> str:
 
 
 def _without_secret(name: str, value: Any) -> Any:
-    """Credentials may be replaced between two runs."""
+    """Return a fact's value with its credentials removed, since they may change between two runs."""
     if isinstance(value, dict):
         return {key: _without_secret(key, item) for key, item in value.items()}
     if is_secret(name.rpartition(".")[2], value):

@@ -1,4 +1,4 @@
-"""The stored form of a position, and of a checkpoint's record: msgpack with a format and a checksum."""
+"""A position or a checkpoint's record is stored as msgpack, with a format number and a checksum."""
 
 from __future__ import annotations
 
@@ -19,13 +19,16 @@ class Damaged(CheckpointError):
 
 
 def pack(record: Mapping[str, Any]) -> bytes:
-    """Two msgpack values: the record with its format, then the CRC-32 of the record's bytes as a uint32."""
+    """Encode two msgpack values: the record with its format, then its bytes' CRC-32 as a uint32."""
     body = encode({"format": FORMAT, **record})
     return body + _trailer(body)
 
 
 def unpack(data: bytes, what: str) -> dict[str, Any]:
-    """The record that `pack` was given. Raises `Damaged` or `CheckpointError`, which call it `what`."""
+    """Decode the bytes that `pack` returned.
+
+    Raises `Damaged` or `CheckpointError`, whose message refers to the data as `what`.
+    """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise CheckpointError(f"{what} must be the bytes that run.position() gave, not {type(data).__name__}")
     body = bytes(data[:-5])
@@ -40,7 +43,7 @@ def unpack(data: bytes, what: str) -> dict[str, Any]:
 
 
 def encode(value: Any) -> bytes:
-    """`value` as msgpack, with NumPy's values as Python's, and with any file name, UTF-8 or not."""
+    """Encode `value` as msgpack. NumPy values become Python's, and file names need not be valid UTF-8."""
     body: bytes = msgpack.packb(value, default=_from_numpy, unicode_errors="surrogateescape")
     return body
 

@@ -1,4 +1,4 @@
-"""Secrets: telling credentials from settings, and keeping them out of everything that a run writes."""
+"""This module tells credentials from settings, and keeps them out of everything that a run writes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pipeline.definition.declaration import Declaration
 from pipeline.definition.options import Role, roles
 
 _LONG = 8
-"""A value of this length is not part of another word, or the same as a name, by chance."""
+"""A value with at least this many characters is unlikely to occur by chance in another word or a name."""
 
 _HIDDEN = "<secret>"
 _SECRET_NAME = re.compile(

@@ -96,12 +96,12 @@ class RunFolder:
         return cls(folder)
 
     def of_host(self, index: int) -> RunFolder:
-        """Where a host keeps its own logs. Host 0 has the folder itself."""
+        """Return the folder for the logs of host `index`. For host 0, that is this folder itself."""
         return RunFolder(self.path / "hosts" / str(index)) if index else self
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder for the block, or until the process ends. What a crash left in it is cleared."""
+        """Lock the folder during the block, or until the process ends. Unfinished checkpoints are removed."""
         try:
             self._checkpoints.mkdir(parents=True, exist_ok=True)
             self._lock = locks.Lock(self.path / _LOCK)
@@ -124,7 +124,7 @@ class RunFolder:
         return locks.owner(self.path / _LOCK)
 
     def checkpoint_folders(self) -> list[Path]:
-        """Oldest first, whether intact or not."""
+        """Return the checkpoints' folders, oldest first, whether they are intact or not."""
         found = self._checkpoints.iterdir() if self._checkpoints.is_dir() else ()
         return sorted((path for path in found if path.name.isdigit()), key=lambda path: int(path.name))
 
@@ -154,11 +154,11 @@ class RunFolder:
         raise CheckpointError(f"{self.path} holds no checkpoint of a trained model")
 
     def recover(self) -> Checkpoint | None:
-        """`newest` for the run that goes on here, which also renames the damaged ones to `N.damaged`."""
+        """Return the newest intact checkpoint, and rename any newer, damaged ones to `N.damaged`."""
         folders = self.checkpoint_folders()
         damaged: dict[Path, Damaged] = {}
         checkpoint = next(_intact(folders, damaged.__setitem__), None)
-        # Starting over would be silent about the work in the checkpoints that were removed as too old.
+        # Older checkpoints have been removed, so starting over would silently lose the work that they held.
         if damaged and checkpoint is None and int(folders[0].name) > 1:
             raise CheckpointError(f"no checkpoint in {self._checkpoints} is intact: {damaged[folders[-1]]}")
         instead = f"checkpoint {checkpoint.folder.name}" if checkpoint else "the start"

@@ -1,1 +1,1 @@
-"""What flows through a pipeline: chunks, columns, batches, keys and positions."""
+"""This package defines what flows through a pipeline: chunks, columns, batches, keys and positions."""

@@ -53,7 +53,7 @@ class TokenPadding(NamedTuple):
 
 
 def stack(data: Data, keys: Keys, nullable: Any = None) -> Any:
-    """One tree of arrays from items of the same structure and shapes. Raises `DataError` otherwise.
+    """Stack items into one tree of arrays. Raises `DataError` unless they have the same structure and shapes.
 
     A field that is `None`, or that a dict lacks, is missing: NaN among numbers and NaT among times. Text,
     bytes, other objects and numbers that no one dtype holds exactly go into object arrays. The fields in
@@ -67,7 +67,7 @@ def stack(data: Data, keys: Keys, nullable: Any = None) -> Any:
 
 
 def is_plain(columns: Columns) -> bool:
-    """Whether any slice of `columns` is a batch as it stands."""
+    """Whether every column is a plain array without objects, so that a slice is already a batch."""
     return all(type(leaf) is np.ndarray and leaf.dtype.kind != "O" for _, leaf in trees.leaves(columns.tree))
 
 
@@ -97,7 +97,7 @@ def as_columns(batch: Any, key: Key) -> Columns:
 
 
 def real_rows(batch: Any, length: int, key: Key, batching: Batching | None) -> np.ndarray[Any, Any] | None:
-    """Which of a batch's rows are not padding, or `None` if the stream is not padded."""
+    """Return a mask of the batch's rows that are not padding, or `None` if the stream is not padded."""
     if batching is None or batching.mask_field is None:
         return None
     if isinstance(batch, Mapping) and batching.mask_field in batch:
@@ -156,7 +156,7 @@ def _without_mask(array: Any) -> Any:
         return array
     if not array.mask.any():
         return array.data
-    # Rows would not show the dtype of cells that are all missing, and the batch must be the same as theirs.
+    # Drop the dtype if all cells are missing. Rows could not show it, and both forms must give one batch.
     if (array.ndim == 1 or array.dtype.kind == "O") and array.mask.all():
         return exact.unknown(array.shape)
     return exact.filled(array)

@@ -1,4 +1,4 @@
-"""Chunks, which are what passes between stages: a run of items, their keys, and the position at each."""
+"""Stages pass items to each other in chunks: consecutive items, their keys, and the position at each."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ class Chunk:
 
 
 def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
-    """Consecutive chunks of one stream as one. Unless it is alone, none may be empty."""
+    """Join consecutive chunks of one stream into one. If there are several, none may be empty."""
     if len(chunks) == 1:
         return chunks[0]
     starts = list(itertools.accumulate(map(len, chunks[:-1]), initial=0))

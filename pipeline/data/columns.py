@@ -1,4 +1,4 @@
-"""Items held as one array a field, so that tables and arrays reach a batch without row objects."""
+"""`Columns` holds one array for each field, so that tables and arrays reach a batch without row objects."""
 
 from __future__ import annotations
 

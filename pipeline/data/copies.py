@@ -1,4 +1,4 @@
-"""Copying items, so that one stays as it is when users' code edits another or refills a buffer."""
+"""Items are copied here, so that users' code cannot change one by editing another or refilling a buffer."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ Copier = Callable[[Any, int], Any]
 def copy_item(item: Any, objects: bool = True) -> Any:
     """A copy of `item` that has its own arrays, tensors, images, tables and containers.
 
-    With `objects`, instances of users' classes are copied too. One that many refer to, such as a tokenizer
-    or a client in every item, stays shared.
+    With `objects`, instances of users' classes are copied too. An instance with many references to it, such
+    as a tokenizer or a client that is in every item, stays shared.
     """
     if type(item) is dict and IMMUTABLE.issuperset(map(type, item.values())):
         return item.copy()
@@ -43,8 +43,8 @@ def copy_item(item: Any, objects: bool = True) -> Any:
 def detach(holder: Any, name: Any, given: Any = None) -> None:
     """Replace each part of `holder[name]` that something else refers to with a copy, and leave the rest.
 
-    The value is what a function made of the item `given`, whose own references do not count. So a fresh
-    result costs no copy, and a buffer that the function fills again does.
+    The value is a function's result for the item `given`, and references from `given` do not count. So a
+    fresh result is not copied, but a buffer that the function will fill again is.
     """
     if sys.getrefcount(holder[name]) > _SOLE and _is_shared(holder, name, given):
         holder[name] = copy_item(holder[name])
@@ -55,7 +55,7 @@ def detach(holder: Any, name: Any, given: Any = None) -> None:
 
 
 def derives(kind: type, name: str, package: str) -> bool:
-    """Whether `kind` comes from the class `name` of `package`, which need not be imported to tell."""
+    """Whether `kind` is or inherits from the class `name` of `package`. The package is not imported."""
     return any(cls.__name__ == name and cls.__module__.partition(".")[0] == package for cls in kind.__mro__)
 
 
@@ -130,7 +130,7 @@ def _is_flat(values: list[Any]) -> bool:
 
 
 def _copy(item: Any, holders: int) -> Any:
-    """An object inside `item` is copied if at most `holders` refer to it."""
+    """Copy `item`. An instance of a user's class in it is copied if it has at most `holders` references."""
     kind: type = type(item)
     if kind in IMMUTABLE:
         return item
@@ -179,7 +179,7 @@ def _copy_tensor(item: Any, holders: int) -> Any:
 
 
 def _copy_attributes(item: Any, holders: int) -> Any:
-    # Only what it alone refers to is a part of it, which also keeps clear of cycles.
+    # Copy only the objects that nothing but `item` refers to, which also avoids following cycles.
     twin = object.__new__(type(item))
     if hasattr(item, "__dict__"):
         vars(twin).update(_copy(vars(item), min(holders, 1)))
@@ -197,7 +197,7 @@ def _copy_object(item: Any, holders: int) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _copier(kind: type) -> Copier | None:
-    """How to copy a `kind`, or `None` for what cannot change, and for handles such as files and locks."""
+    """Return the function that copies a `kind`, or `None` for immutable types and handles such as files."""
     if issubclass(kind, np.ndarray):
         return _copy_array
     if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):

@@ -1,4 +1,4 @@
-"""Making and joining arrays without changing a value.
+"""This module makes and joins arrays without changing any value.
 
 NumPy rounds whole numbers that meet floats or integers of the other sign, and wraps a date that meets a finer
 unit. Here, values that no one dtype can hold stay as they are, in an array of objects.
@@ -58,7 +58,7 @@ def objects(values: Sequence[Any]) -> Array:
 
 
 def cells(array: Any) -> list[Any]:
-    """What `array` holds along its first axis, with `None` for a masked value.
+    """Return the elements of `array` along its first axis as a list, with `None` for a masked value.
 
     int64, float64, bool and text become Python's own. Other dtypes stay NumPy scalars, so that an array made
     of the cells has the same dtype again.
@@ -79,12 +79,12 @@ def missing(shape: int | tuple[int, ...], dtype: Any = object) -> Any:
 
 
 def unknown(shape: int | tuple[int, ...]) -> NanFilled:
-    """Missing cells of a type that nothing shows, as a batch holds them."""
+    """Return an all-NaN array, which is how a batch holds missing cells whose type is unknown."""
     return NanFilled.of(np.full(shape, np.nan), object)
 
 
 def filled(array: Any) -> Any:
-    """`array` as a batch holds it. If it has a mask, the missing cells become NaN, NaT or `None`."""
+    """Replace the masked cells of `array` with NaN, NaT or `None`, which is how a batch holds them."""
     if type(array) is np.ndarray or not np.ma.isMaskedArray(array):
         return array
     if array.dtype.kind in "biu":
@@ -97,7 +97,7 @@ def filled(array: Any) -> Any:
 
 
 def nan_filled(whole: Any) -> Array:
-    """Whole numbers, masked or not, as a `NanFilled`; or as objects, if float64 would round one of them."""
+    """Convert integers, masked or not, to a `NanFilled`, or to objects if float64 would round one of them."""
     floats = np.asarray(whole).astype(np.float64)
     if not is_exact(floats) and misfits(whole, np.float64).any():
         return _as_objects(whole)
@@ -107,7 +107,10 @@ def nan_filled(whole: Any) -> Array:
 
 
 def restored(array: Any) -> Any:
-    """A `NanFilled` as a masked array of its original dtype, unless a function has put other values in it."""
+    """Convert a `NanFilled` back to a masked array of its original dtype. Other arrays are returned as given.
+
+    It stays an array of floats if a function has put values in it that the original dtype cannot hold.
+    """
     if type(array) is not NanFilled:
         return array
     floats = np.asarray(array)
@@ -122,7 +125,10 @@ def restored(array: Any) -> Any:
 
 
 def misfits(array: Any, dtype: Any) -> Array:
-    """Which values of `array` would change in `dtype`: a wider dtype, or another for integers or times."""
+    """Return a boolean array that marks the values of `array` that converting to `dtype` would change.
+
+    `dtype` must be a wider dtype, or for integers or times, any other integer or time dtype.
+    """
     dtype, values = np.dtype(dtype), np.ma.getdata(array)
     if values.dtype.kind in "mM":
         old, new = (np.ones((), each.str.replace("M8", "m8")) for each in (values.dtype, dtype))
@@ -165,7 +171,10 @@ def common_dtype(arrays: Sequence[Any]) -> np.dtype[Any] | None:
 
 
 def converted(array: Any, dtype: Any) -> Any:
-    """`array` as `dtype`. If some values do not fit, it becomes objects, of which those keep their type."""
+    """Convert `array` to `dtype`.
+
+    If some values do not fit, the result is an object array in which those values keep their old type.
+    """
     wrong = misfits(array, dtype)
     if not wrong.any():
         return array.astype(dtype)
@@ -175,7 +184,10 @@ def converted(array: Any, dtype: Any) -> Any:
 
 
 def concatenate(arrays: Sequence[Any]) -> Any:
-    """`arrays` end to end, masked if one of them is. One of only missing cells has no say in the dtype."""
+    """Join `arrays` end to end without changing a value. The result is masked if one of them is.
+
+    An array whose cells are all missing does not affect the result's dtype.
+    """
     first = arrays[0]
     if all(form(array) == form(first) for array in arrays):
         if type(first) is NanFilled:
@@ -193,7 +205,7 @@ def concatenate(arrays: Sequence[Any]) -> Any:
 
 
 def form(array: Any) -> tuple[Any, ...]:
-    """What arrays must agree in for their rows to be held in one."""
+    """Return what arrays must share to be joined as they are: dtype, row shape and original dtype."""
     return array.dtype, array.shape[1:], array.original.str if type(array) is NanFilled else None
 
 

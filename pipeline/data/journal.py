@@ -1,4 +1,4 @@
-"""A record of choices that depended on timing, so that a resumed run can make them again.
+"""A `Journal` records choices that depended on timing, so that a resumed run can make them again.
 
 A stage that holds items back (`shuffle_buffer`, `bucket`, a half-consumed batch) resumes by reading its input
 again from an earlier position, and needs that input in the same order. A stage whose order depends on timing
@@ -35,7 +35,7 @@ class Journal:
         self._lock = threading.Lock()
 
     def record(self, choice: Any) -> JournalEntry:
-        """Note the choice just made, which settles the first one owed, if there is one."""
+        """Record the choice just made, and remove the first choice from `owed`, if it has any."""
         with self._lock:
             if self.owed:
                 self.owed.popleft()

@@ -1,4 +1,4 @@
-"""Which record an item came from. A chunk holds its keys in bulk, and makes a `Key` only when asked."""
+"""Keys say which record an item came from. A chunk holds them in bulk, and makes a `Key` only when asked."""
 
 from __future__ import annotations
 

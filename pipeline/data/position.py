@@ -1,4 +1,4 @@
-"""A position's own entries: how many items each node had put out, and which records were lost.
+"""A position also records how many items each node had put out, and which records were lost.
 
 Stages work ahead of their consumer, so nothing counts until a position that includes it has been consumed.
 """
@@ -15,7 +15,7 @@ COUNTS = "#"
 """The entry with the number of items that each node had put out, from which a resume counts on."""
 
 AHEAD = "#ahead"
-"""The counts that are higher than those, because a stage holds items that a resume will read again."""
+"""The entry with the counts that exceed `COUNTS`, because a stage holds items that a resume reads again."""
 
 LOSSES = "#losses"
 """The entry with the newest `LostRecords` of each node that has one. It is never stored."""
@@ -47,7 +47,10 @@ def with_losses(position: Position, losses: tuple[LostRecords, ...]) -> Position
 
 
 def having_read(position: Position, furthest: Position) -> Position:
-    """`position`, for a stage that resumes there but had taken its input as far as `furthest`."""
+    """Return `position` with the counts and losses of `furthest` added, as `AHEAD` and `LOSSES`.
+
+    This is for a stage that resumes at `position`, but has already read its input as far as `furthest`.
+    """
     known = totals(position)
     ahead = {name: count for name, count in totals(furthest).items() if count > known.get(name, 0)}
     if ahead:

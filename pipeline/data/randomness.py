@@ -21,12 +21,15 @@ def generator(*salt: int | str) -> np.random.Generator:
 
 
 def item_generator(seed: int, stage: str, key: Key) -> np.random.Generator:
-    """What a function's `rng` parameter gets."""
+    """Return the generator that a stage's function gets as `rng` for the item `key`."""
     return generator(seed, stage, key.epoch, *key.record)
 
 
 def stable(*salt: int | str) -> np.random.RandomState:
-    """For draws that stored positions rely on: NumPy keeps these streams the same in every release."""
+    """Return a `RandomState` for draws that stored positions rely on.
+
+    NumPy keeps the streams of that class the same in every release.
+    """
     return np.random.RandomState(np.random.PCG64(_digest(salt)))
 
 

@@ -1,4 +1,4 @@
-"""What a source knows of its fields before it reads them, and that single values do not show."""
+"""A `Schema` holds what a source knows of its fields before reading them, which single values do not show."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Schema(NamedTuple):
 
     @classmethod
     def of_fields(cls, fields: Mapping[Any, Schema]) -> Schema:
-        """The schema for items that hold an item of each of these under its name."""
+        """Return the schema for dict items whose fields have the schemas in `fields`, by name."""
         trees = ({name: schema[i] for name, schema in fields.items()} for i in range(len(cls._fields)))
         return cls(
             *({name: part for name, part in tree.items() if part is not None} or None for tree in trees)

@@ -1,1 +1,1 @@
-"""What a pipeline is made of, apart from how it runs: declarations, and the protocols that they use."""
+"""This package defines a pipeline apart from how it runs: declarations, and the protocols that they use."""

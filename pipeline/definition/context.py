@@ -59,13 +59,17 @@ class Branch(Protocol):
     def live(self) -> bool: ...
 
     def open(self, position: Position | None = None, first_epoch: int = 0) -> Generator[Chunk]:
-        """Its chunks, computed by the thread that iterates; close the generator when done with it.
+        """Yield the sub-pipeline's chunks, computed in the calling thread. Close the generator after use.
 
         Its epochs are numbered from `first_epoch`. `position` is what one of its chunks' marks returned.
         """
 
     def restart(self, position: Position) -> Position:
-        """What a later run can keep of `position`. No stage may wait for live items to come again."""
+        """Return the part of `position` that a later run can resume from.
+
+        That is all of it unless the source is live. Live items never come again, so no stage may keep a state
+        that needs them.
+        """
 
     def identity(self) -> Mapping[str, Any]:
         """Everything that decides its output, as flat names and values."""
@@ -75,7 +79,7 @@ class Branch(Protocol):
 
 
 class Eager(Protocol):
-    """What an eager run does in place of starting a task or a thread."""
+    """Runs async code for an eager run, in place of a task or a thread that would work ahead."""
 
     def iterate(self, items: AsyncIterable[Any]) -> Generator[Any]:
         """The items of an async iterable, for plain code. Each is made only when it is asked for."""

@@ -1,4 +1,4 @@
-"""The base of everything that a user declares: frozen options, checked, that know their file and line."""
+"""Everything that a user declares is a `Declaration`: frozen, checked options with their file and line."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def caller() -> Where:
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 class _Frozen:
-    """A field is set once. `frozen=True` would compile these methods anew for each class, at every start."""
+    """Makes each subclass a dataclass whose fields can be set only once.
+
+    `frozen=True` would compile these methods again for each class, at every start.
+    """
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:

@@ -33,7 +33,10 @@ class Docstring(NamedTuple):
         )
 
     def completed(self, names: Container[str], others: Iterable[str | None]) -> Docstring:
-        """A copy that explains `names`, each from the first of this docstring and `others` to list it."""
+        """Return a copy with an `Args:` entry for each of `names` that any of `others` explains.
+
+        This docstring's own entries win, then those of the earliest of `others`.
+        """
         arguments = dict(self.arguments)
         for other in others:
             for name, meaning in Docstring.parse(other).arguments.items():

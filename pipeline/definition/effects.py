@@ -1,4 +1,4 @@
-"""What the engine needs of the stages whose work outlasts a run: `train` and `write`.
+"""These are the engine's interfaces to the stages whose work outlasts a run: `train` and `write`.
 
 Their work is committed together with the position, so the engine drives their checkpoints.
 """
@@ -19,7 +19,7 @@ class StateSnapshot(NamedTuple):
     step: int
 
     save: Callable[[Path], Any]
-    """Writes it into a new folder, and returns the msgpack values that `Training.restore` needs."""
+    """Writes the snapshot into a new folder, and returns the msgpack values that `Training.restore` needs."""
 
 
 class CheckpointSchedule:
@@ -39,7 +39,7 @@ class Stepping(Operator):
     _schedule = CheckpointSchedule()
 
     def follow(self, schedule: CheckpointSchedule) -> None:
-        """Called before `run`, in a run that has a folder."""
+        """Use `schedule` to decide when to save. It is called before `run`, in a run that has a folder."""
         self._schedule = schedule
 
 
@@ -49,7 +49,7 @@ class Training(Stepping):
     step = 0
 
     def start_at(self, position: Position) -> None:
-        """Count steps on from the position that the run starts at."""
+        """Continue the count of steps from `position`, where the run starts."""
         raise NotImplementedError
 
     def position(self) -> Position:
@@ -86,7 +86,10 @@ class Training(Stepping):
 
 
 class Output(Operator):
-    """A `write` stage. Each call is that of `Writer`, made to all its sinks."""
+    """A `write` stage. Each method calls the `Writer` method of the same name on all its sinks.
+
+    `open` calls `Sink.open`.
+    """
 
     sound = True
     """Whether the sinks hold exactly the rows of the chunks yielded so far."""

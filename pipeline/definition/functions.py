@@ -60,7 +60,7 @@ def _declared(function: Callable[..., Any], positional: int, args: Mapping[str, 
 
 
 def bind(function: Callable[..., Any], positional: int, args: Mapping[str, Any] | None) -> Callable[..., Any]:
-    """`function` with those of `args` that it declares after its `positional` arguments."""
+    """Return `function` with those of `args` bound that it declares after its `positional` arguments."""
     declared = _declared(function, positional, args) if args else None
     return functools.partial(function, **declared) if declared else function
 
@@ -73,8 +73,9 @@ def check_calls(
 ) -> None:
     """Refuse an argument that no function declares, and a function that cannot be called as it will be.
 
-    Each call is the option that holds the function, the function, and what its positional arguments are.
-    `supplied` are keywords that the stage itself gives to a function that declares them.
+    Each entry of `calls` has the name of the option that holds a function, the function, and the names of its
+    positional arguments. `supplied` are keywords that the stage itself gives to a function that declares
+    them.
     """
     args = args or {}
     unused = set(args).difference(*(_declared(function, len(given), args) for _, function, given in calls))

@@ -210,7 +210,10 @@ class Operator:
         return {}
 
     def check(self, batch: Any) -> str | None:
-        """For a model: check its shapes against a real batch without running it, and say what it gives."""
+        """Check a model's shapes against a real batch without running it, and describe its output.
+
+        A stage without a model returns `None`.
+        """
         return None
 
 

@@ -82,7 +82,10 @@ def seconds(duration: float | str) -> float:
 
 
 def checked(value: Any, annotation: Any) -> Any:
-    """`value` in its stored form, with containers copied. Raises `ValueError` if it is not of the type."""
+    """Check `value` against `annotation`, and return its stored form, with containers copied.
+
+    Raises `ValueError` if it is not of that type.
+    """
     try:
         return _convert(value, annotation)
     except _Mismatch:

@@ -1,4 +1,4 @@
-"""`HostGroup`: the hosts that take part in one run, and the channels over which they agree.
+"""A `HostGroup` is the hosts that take part in one run, with the channels over which they agree.
 
 The hosts talk over sockets of their own, through host 0. A collective on the devices would queue behind the
 training steps, could not be started from a second thread, and might wait for ever for a host that has died.
@@ -28,8 +28,9 @@ _SHUT_RDWR = 2  # As in `socket`, which a run on one host does not import.
 class Channel:
     """One sequence of messages among all hosts, for one thread at a time. It implements `Hosts`.
 
-    `links` are sockets by the host at their other end: all the others on host 0, and host 0 elsewhere.
-    Once a host has left, a wait raises `Stopped` on all of them, or `HostError` if that host failed.
+    `links` maps a host's index to the socket that leads to it. Host 0 has one for every other host, and the
+    others have one for host 0. Once a host has left, a wait raises `Stopped` on all of them, or `HostError`
+    if that host failed.
     """
 
     def __init__(self, index: int, count: int, links: Mapping[int, socket]) -> None:
@@ -59,7 +60,7 @@ class Channel:
         return values
 
     def leave(self, error: BaseException | None = None) -> None:
-        """Take no further part, without waiting. The first reason stands."""
+        """Tell the other hosts, without waiting, that this one is leaving. Only the first call counts."""
         if isinstance(error, HostError):
             self._end(str(error))
         elif isinstance(error, Exception):
@@ -87,7 +88,7 @@ class Channel:
         raise HostError(value) if value else Stopped
 
     def hang_up(self) -> None:
-        """Wake any thread that is reading, which closing the sockets would not."""
+        """Shut the sockets down. Unlike closing them, this wakes any thread that is reading."""
         for link in self.links.values():
             with contextlib.suppress(OSError):
                 link.shutdown(_SHUT_RDWR)
@@ -119,7 +120,7 @@ class HostGroup:
         self._watcher = contextlib.ExitStack()
 
     def channel_for(self, stage: str) -> Channel:
-        """A stage's `Context.hosts`. Every stage but `lockstep_stage` works alone."""
+        """Return a stage's `Context.hosts`. For all but `lockstep_stage`, it has this host alone."""
         return self._steps if stage == self.lockstep_stage else Channel(0, 1, {})
 
     @property
@@ -165,7 +166,7 @@ class HostGroup:
 
     @contextlib.contextmanager
     def leaving(self, error: BaseException | None, started: bool) -> Iterator[None]:
-        """Around the end of a run that failed with `error`, if any. Afterwards the group is closed.
+        """Wrap the end of a run, and close the group afterwards. `error` is the run's failure, if it had one.
 
         Raises `fault`, unless this host has an error of its own to report.
         """
@@ -180,9 +181,10 @@ class HostGroup:
         except HostError as raised:
             self.note_fault(raised)
         finally:
-            # Read first, since the watcher takes the closing of its own sockets for a death.
+            # Read these before closing, since the watcher mistakes the closing of its own sockets for a
+            # death.
             fault, lost = self.fault, self.lost
-            # A run that has started gave its error with its summary.
+            # A run that has started has already sent its error to the other hosts, with its summary.
             self.close(None if started else error)
         if fault is not None and not isinstance(error, HostError) and (error is None or lost):
             raise fault

@@ -1,4 +1,4 @@
-"""What a `jax.distributed` job makes of a pipeline: each host's share of it, and the group that runs it."""
+"""In a `jax.distributed` job, each host gets its share of the pipeline here, and joins the host group."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`Lockstep`: keeping the hosts at the same step, and ending the data on all of them at once.
+"""`Lockstep` keeps the hosts at the same step, and ends the data on all of them at once.
 
 Whatever launches a collective must follow an `all_gather` that every host has taken part in, with nothing
 between the two that one host alone could fail at or decide.
@@ -43,7 +43,7 @@ class AfterStep(NamedTuple):
 
 
 class Lockstep:
-    """One stage's dealings with the other hosts. Time spent waiting for them does not count as a stall."""
+    """Exchanges one stage's messages with the other hosts. Waiting for them does not count as a stall."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -54,7 +54,10 @@ class Lockstep:
 
     @contextlib.contextmanager
     def taking_part(self) -> Iterator[None]:
-        """If the block raises or is closed early, the other hosts stop at their next `all_gather`."""
+        """Leave the host group if the block raises or is closed early.
+
+        The other hosts then stop at their next `all_gather`.
+        """
         try:
             yield
         except BaseException as error:
@@ -64,8 +67,9 @@ class Lockstep:
     def agree(self, batch: OfferedBatch | None, batches: ChunkQueue, wish: AfterStep) -> AfterStep | None:
         """Offer this host's batch for the next step, or `None` at the end of its data.
 
-        Returns what any host wishes to do after that step, and all then must. It returns `None` if the data
-        has ended for all, and has then reported what was left in `batches` as dropped.
+        `wish` is what this host wants to do after that step. The result combines the wishes of all hosts, and
+        every host must act on it. If any host has run out of data, this reports what is left in `batches` as
+        dropped, and returns `None`.
         """
         offer = _digest(batch.shapes) if batch is not None and batch.arrays is not None else None
         offers, saves, fetches = zip(*self.all_gather([offer, *wish]), strict=True)
@@ -75,7 +79,10 @@ class Lockstep:
         return None
 
     def _end(self, batch: OfferedBatch | None, batches: ChunkQueue) -> None:
-        """Report the rows that the hosts have left. If none has run out, their shapes differ: raise."""
+        """Report the rows that the hosts have left as dropped.
+
+        If no host has run out of data, the batches' shapes must have differed, so raise `DataError`.
+        """
         rest, ended = ([], True) if batch is None else _rest(batch, batches)
         left = list(map(_rows, rest))
         shapes = {path: f"{dtype} {shape}" for path, dtype, shape in batch.shapes} if batch else {}
@@ -104,7 +111,10 @@ def _digest(shapes: _Shapes) -> bytes:
 
 
 def _rest(first: OfferedBatch, batches: ChunkQueue) -> tuple[list[OfferedBatch], bool]:
-    """The batches that are left, and whether that is all: the data may be endless, or slow."""
+    """Read the remaining batches, and return them with whether the data ended.
+
+    The reading is limited in number and in time, since the data may be endless or slow.
+    """
     left = [first]
     with contextlib.suppress(TimeoutError, PipelineError):
         while len(left) < _MOST_BATCHES_COUNTED:

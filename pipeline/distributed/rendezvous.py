@@ -1,4 +1,4 @@
-"""The rendezvous: how the processes of a `jax.distributed` job find each other and open their sockets."""
+"""In the rendezvous, the processes of a `jax.distributed` job find each other and open their sockets."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _Links = list[dict[int, socket.socket]]
 
 
 def connect() -> HostGroup:
-    """The group of all the job's processes, each of which must call it.
+    """Connect all the job's processes, and return their group. Every process must call this.
 
     Host 0 tells the others where it listens, and a password, through JAX.
     """
@@ -88,7 +88,10 @@ def _dial(links: _Links, index: int) -> None:
 
 
 def _broadcast(message: bytes) -> bytes:
-    """The message of the one host that has any. Hosts may have unequal numbers of devices."""
+    """Send one host's `message` to all hosts, and return it. The others pass empty bytes.
+
+    The hosts may have unequal numbers of devices.
+    """
     own = np.frombuffer((bytes([len(message)]) + message).ljust(_INVITATION_BYTES, b"\0"), np.uint8)
     mesh = Mesh(np.array(jax.devices()), ("devices",))
     rows = jax.make_array_from_callback(

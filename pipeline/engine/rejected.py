@@ -241,7 +241,7 @@ class RejectedRecords:
         return len(listing.records.get(stage, ())) + listing.forgotten.get(stage, 0)
 
     def for_checkpoint(self) -> dict[str, Any]:
-        """What a checkpoint stores: the files' lengths, and the records that count against a limit."""
+        """Return a checkpoint's entries: each file's line count, and the records that count to a limit."""
         with self._lock:
             rejected = self._listings["rejected"].records
             return {

@@ -1,4 +1,4 @@
-"""Storage: every lock, rename and sync of run folders, sinks, caches, traces and status files.
+"""This package does every lock, rename and sync of run folders, sinks, caches, traces and status files.
 
-No other package makes those system calls. Their owners still create, read and delete the files themselves.
+No other package makes those system calls. The other packages still create, read and delete their own files.
 """

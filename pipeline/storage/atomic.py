@@ -44,7 +44,7 @@ def commit(draft: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` when the block ends, or is removed if the block raises.
+    """Open a new file that replaces `path` when the block ends, or is removed if the block raises.
 
     Until then it is `.NAME.RANDOM.partial`, so any number of writers may replace one file at a time.
     """
@@ -62,7 +62,7 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that is committed as `path` when the block ends, or is removed if the block raises.
+    """Make an empty folder that is committed as `path` when the block ends, or removed if the block raises.
 
     Until then it is `.NAME`, so the caller must hold a lock on the parent folder.
     """

@@ -16,9 +16,9 @@ class Busy(Exception):
 class Lock:
     """Takes the lock file `path`, and holds it until `close`. Raises `Busy` if another run has it.
 
-    `enforced` is false on a file system without `flock`. A holder on this machine is still found there, but
-    one on another machine cannot be told from a dead one. Its lock is taken over, and it learns of that
-    from `lost`.
+    `enforced` is false on a file system without `flock`. There, a holder on this machine is still detected,
+    but one on another machine looks the same as a dead one. So its lock is taken over, which it finds out by
+    calling `lost`.
     """
 
     def __init__(self, path: Path) -> None:

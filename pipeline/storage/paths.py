@@ -1,4 +1,4 @@
-"""The check that keeps a URL from being taken for the name of a local folder."""
+"""`local_path` keeps a URL from being taken for the name of a local folder."""
 
 from __future__ import annotations
 

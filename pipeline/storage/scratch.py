@@ -1,4 +1,4 @@
-"""Writing through a temporary folder, for a library that needs locks or syncs which a file system lacks."""
+"""A library that needs locks or syncs can write through a temporary folder where a file system lacks them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def has_locks_and_sync(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def through_scratch(folder: Path) -> Iterator[Path]:
-    """A path in the system's temporary folder. What the block writes there is copied to `folder`."""
+    """Yield a path in the system's temporary folder, and copy what the block writes there to `folder`."""
     with tempfile.TemporaryDirectory(prefix="pipectl-") as scratch:
         yield (written := Path(scratch, folder.name))
         # `shutil.copytree` also sets permissions and times, which such file systems may refuse too.

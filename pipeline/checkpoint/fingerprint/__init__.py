@@ -1,5 +1,5 @@
-"""Digests of users' code and values that are the same in every process, for resumes and for disk caches.
+"""Fingerprints are digests of users' code and values, the same in every process, for resumes and caches.
 
-`code` is the way in. It uses `walker`, the one walk over functions and values, which has a policy for each
-purpose. The other modules each answer one of the walker's questions.
+`code` is the entry point. It uses `walker`, which walks over functions and values under a policy for each
+purpose. The other modules each do one job for the walker.
 """

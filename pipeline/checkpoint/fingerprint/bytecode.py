@@ -1,4 +1,4 @@
-"""What a function's bytecode does: its instructions, and the names that it reads, assigns and imports."""
+"""This module summarizes bytecode: its instructions, and the names that it reads, assigns and imports."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ class Import(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A code object with those inside it. Comments, docstrings and line numbers do not change `digest`."""
+    """A summary of a code object and the code objects nested in it.
+
+    Comments, docstrings and line numbers do not change `digest`.
+    """
 
     digest: bytes
     accesses: tuple[Access, ...]
@@ -70,7 +73,7 @@ def summarize(code: types.CodeType) -> Summary:
         ],
         [(number(entry.start), number(entry.end), number(entry.target)) for entry in handlers],
     ]
-    # A name that an inner function takes from this one is a local name of the whole.
+    # A variable that an inner function takes from this one counts as local in the combined summary.
     accesses = [*_accesses(every), *(a for each in inner for a in each.accesses if a.scope != "local")]
     accesses = [
         access._replace(scope="local")
@@ -128,7 +131,7 @@ def _accesses(every: Sequence[dis.Instruction]) -> Iterator[Access]:
 
 
 def _steps(every: Sequence[dis.Instruction], at: int, above: int = 0) -> tuple[tuple[Lookup, ...], bool]:
-    """The attributes and items that the instructions from `at` take of a value, and whether they assign.
+    """Return the lookups that the instructions from `at` make on a value, and whether the last one assigns.
 
     `above` counts the values on the stack above that one.
     """

@@ -41,7 +41,7 @@ _NAMED_PARTS = 100
 _FILES = 1000
 _SHORT_TEXT = 7
 _before_runs: dict[tuple[int, bytes], bytes] = {}
-"""An object's digest from before a run changed it, by its id and by what that run left in it."""
+"""The digests that objects had before a run changed them, keyed by their id and their contents afterwards."""
 
 
 class Initial(NamedTuple):
@@ -53,7 +53,7 @@ class Initial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """A fact of an identity: the functions or other objects of `stage` by option, and their `args`."""
+    """The code of `stage`, as a fact: its functions and other objects by option name, and their `args`."""
 
     stage: str
     options: Mapping[str, Any]
@@ -105,11 +105,11 @@ class Fingerprint:
         return list(dict.fromkeys(text for part in self.every_part() for text in part.texts))
 
     def initial_state(self) -> list[Initial]:
-        """What the code changes as it runs, as it was when this process first met it."""
+        """Return a digest of each value that the code changes as it runs, as this process first saw it."""
         return [*map(self._initial, self._state.values())]
 
     def initial_tables(self) -> list[Initial]:
-        """The dicts in `initial_state`. They may hold settings, which a counter or a buffer does not."""
+        """Return `initial_state` for dicts only. A dict may hold settings, unlike a counter or a buffer."""
         _forget_unused()
         slots = (slot for slot in self._state.values() if slot.key is WHOLE)
         return [self._initial(slot) for slot in slots if issubclass(type(slot.owner), dict)]
@@ -167,7 +167,11 @@ class StageCode:
             part.digest()
 
     def note_own_changes(self) -> None:
-        """After a run: what it changed, such as a tokenizer's cache, must not count against the next."""
+        """After a run, remember the earlier digest of each object that the run itself changed.
+
+        Otherwise the next run in this process would take a change, such as to a tokenizer's cache, for an
+        edit.
+        """
         after = Fingerprint(self.code, Policy.RESUME)
         pairs = [(self._fingerprint.parts.get(label), part) for label, part in after.parts.items()]
         pairs += [(self._fingerprint.args[name], part) for name, part in after.args.items()]
@@ -209,9 +213,10 @@ class StageCode:
         return [_PYTHON, self._parts, self._files(), self._tables]
 
     def changes_since(self, stored: list[Any], owner: str) -> Iterator[str]:
-        """Each difference but those of `args`, in words."""
+        """Yield a sentence for each difference from `stored`, apart from differences in `args`."""
         python, parts, files, tables = stored
-        # What was not there when the run began, or changed under it, stays an output.
+        # Compare only the files that were stored. Any other is the run's output: it did not exist when the
+        # run began, or changed during it.
         self._stamps = {
             path: stamp for path, stamp in self._stamps.items() if os.path.basename(path) in files
         }
@@ -219,7 +224,7 @@ class StageCode:
             if value != files[name]:
                 yield f'the file "{name}" that {owner} names has changed'
         if parts == self._parts:
-            # A memo that was saved and loaded again has grown.
+            # Compare only dicts of the same length, since a memo that was saved and loaded again has grown.
             pairs = zip(tables, self._tables, strict=False)
             if any(entries == now.entries and value != now.digest for (entries, value), now in pairs):
                 yield f"the code of {owner} has changed (the first values of a dict that it adds to)"
@@ -231,7 +236,7 @@ class StageCode:
 
 
 def _part_changes(old: Mapping[str, Any], new: Mapping[str, Any], owner: str) -> Iterator[str]:
-    # A function that uses other things than before has itself changed, so the parts in common tell all.
+    # Comparing the parts in common is enough: a function that gains or loses a part has itself changed.
     for label in (label for label in new if label in old and repr(old[label]) != repr(new[label])):
         before, now = old[label], new[label]
         if label.startswith("<"):
@@ -244,7 +249,10 @@ def _part_changes(old: Mapping[str, Any], new: Mapping[str, Any], owner: str) ->
 
 
 def _summary(part: FingerprintPart) -> Any:
-    """A number or a short word as it is, for messages. Anything longer may be a secret: digest it."""
+    """Return a part's stored form: a number or a short word as it is, and anything else as a digest.
+
+    The plain values are shown in messages. A longer one may be a secret.
+    """
     value = part.described
     if value is None or type(value) in (bool, int, float) or value == SECRET:
         return value

@@ -1,4 +1,4 @@
-"""What the objects of other libraries hold, where pickling would not show it or would cost a copy."""
+"""This module reads the contents of other libraries' objects, where pickling would miss or copy them."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def is_tensor(kind: type) -> bool:
 def tensor_digest(tensor: Any) -> bytes | None:
     """A digest of the values of an array without objects in it, or `None` if they cannot be read.
 
-    A mapped file of over 1 GiB is known by evenly spaced stretches, since it may be too large to read.
+    A memory-mapped array of over 1 GiB is sampled at evenly spaced places, since it may be too large to read.
     """
     try:
         if derives(type(tensor), "Tensor", "torch"):

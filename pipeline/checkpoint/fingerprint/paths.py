@@ -1,4 +1,4 @@
-"""Finding and digesting the files that the strings in a function's arguments and variables name."""
+"""This module finds and digests the files named by strings in a function's arguments and variables."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ _NAMES, _FOLDERS, _DEPTH = 1000, 16, 3
 
 
 def possible_paths(texts: Iterable[str]) -> Iterator[str]:
-    """Those of `texts` that could be paths, once each and with `~` expanded."""
+    """Yield the strings in `texts` that could be paths, once each and with `~` expanded."""
     for text in dict.fromkeys(texts):
         if 0 < len(text) < _LONGEST_PATH and text.isprintable():
             yield os.path.expanduser(text)
 
 
 def paths_in_folders(texts: Iterable[str]) -> list[str]:
-    """The files that `texts` name, and what they name together, as in `ROOT / "data" / "vocab.json"`."""
+    """Return the paths that `texts` name, alone or joined together as in `ROOT / "data" / "vocab.json"`."""
     names = [path for path in itertools.islice(possible_paths(texts), _NAMES) if path.strip("./")]
     found = list(filter(os.path.isfile, names))
     folders = names
@@ -39,7 +39,7 @@ def paths_in_folders(texts: Iterable[str]) -> list[str]:
 
 
 def weights_in(folder: str) -> list[str]:
-    """The files of a model in `folder`. Any others there are as likely to be a program's output."""
+    """Return a model's weight and tokenizer files in `folder`. Others may be a program's output."""
     try:
         with os.scandir(folder) as entries:
             paths = [entry.path for entry in itertools.islice(entries, _MODEL_ENTRIES + 1)]
@@ -49,7 +49,7 @@ def weights_in(folder: str) -> list[str]:
 
 
 def files_being_written() -> set[str]:
-    """The real paths of the files that this process has open for writing alone, as it has a log, on Linux."""
+    """Return the real paths of the files that this process has open write-only, such as logs. Linux only."""
     paths = set()
     for link in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
@@ -69,7 +69,10 @@ def file_stamp(path: str) -> tuple[int, ...] | None:
 
 
 def file_digest(path: str) -> bytes | None:
-    """A digest that a copy shares: of all of a file up to 64 MiB, else of that much, evenly spaced."""
+    """Return a digest of a file's contents, or `None` if it cannot be read.
+
+    A file of over 64 MiB is sampled: that much of it is read, at evenly spaced places.
+    """
     try:
         with open(path, "rb", buffering=0) as file:
             size, stretch = os.fstat(file.fileno()).st_size, _READ_BYTES // _STRETCHES

@@ -1,4 +1,4 @@
-"""Which code is the user's own, and so is fingerprinted, and which belongs to a library."""
+"""`Project` tells the user's own code, which is fingerprinted, from the code of libraries."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NEVER_THE_USERS = ("jax", "numpy")
 
 
 def namespace(module: types.ModuleType) -> dict[str, Any]:
-    """A module's variables. Asking in the usual way would load a lazy one."""
+    """Return a module's variables without loading it, as the usual access would do to a lazy module."""
     return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
 
 
@@ -42,14 +42,18 @@ def _installed(file: str) -> re.Match[str] | None:
 
 @functools.cache
 def _packages_in(folder: str) -> frozenset[str]:
-    """Those that `pip install --target` has put in `folder`, where the project's own code may lie too."""
+    """Return the names of the packages that `pip install --target` has put in `folder`.
+
+    The project's own code may be in the same folder.
+    """
     records = (record.read_text("utf-8") for record in Path(folder).glob("*.dist-info/RECORD"))
     return frozenset(name for text in records for name in re.findall(r"^\w+", text, re.MULTILINE))
 
 
 class Project:
-    """All code outside Python, pipectl and the installed packages. A package that holds one of the stage's
-    `functions` belongs to it too, since a project may be installed.
+    """The user's own code: everything outside the standard library, pipectl and the installed packages.
+
+    A package that holds one of the stage's `functions` counts too, since a project may be installed.
     """
 
     def __init__(self, functions: list[types.FunctionType]) -> None:
@@ -110,7 +114,7 @@ class Project:
         return sorted(digests.values())
 
     def loaded(self, imports: tuple[Import, ...], package: str | None) -> Iterator[dict[str, Any]]:
-        """The variables of those of the project's modules in `imports` that were loaded before any run."""
+        """Yield the variables of each project module in `imports` that was loaded before any run."""
         for each in imports:
             if package or not each.level:
                 name = importlib.util.resolve_name("." * each.level + each.module, package)
@@ -144,7 +148,10 @@ class Project:
 
 @functools.cache
 def _was_loaded(module: str) -> bool:
-    """The first answer stands, since a run that imports the module does not change its own code."""
+    """Whether `module` was already imported when this was first asked.
+
+    The answer is cached, so that a run that imports the module later does not change its own fingerprint.
+    """
     return module in sys.modules
 
 

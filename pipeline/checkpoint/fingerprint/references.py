@@ -1,4 +1,4 @@
-"""Following a function's references to variables and attributes, and finding those that it changes.
+"""This module follows a function's references to variables and attributes, and finds those that it changes.
 
 A call counter, a memo or a model that is loaded on first use is state of the run, not a setting.
 """
@@ -61,7 +61,8 @@ class Slot(NamedTuple):
 class Uses:
     """The project's code and objects that a stage uses.
 
-    `functions` come with those of their arguments that are known. `called` names the methods that are bound.
+    `functions` maps each function to those of its arguments whose values are known. `called` has the names of
+    the bound methods that were found.
     """
 
     functions: dict[types.FunctionType, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -71,7 +72,10 @@ class Uses:
 
 
 class Reference(NamedTuple):
-    """How far an `Access` can be followed without running any code: to `slot`, which leaves `rest`."""
+    """The result of following an `Access` without running any code.
+
+    `slot` is the place reached, and `rest` has the lookups that could not be followed.
+    """
 
     label: str
     slot: Slot
@@ -139,9 +143,10 @@ def _inside(value: Any, step: Lookup, project: Project) -> Slot | None:
 
 
 def changed_slots(uses: Uses, project: Project) -> dict[tuple[int, Any], Slot]:
-    """What the code may change as it runs.
+    """Return the variables, attributes and containers that the code may change as it runs, by `Slot.id`.
 
-    An attribute counts only if a method that runs sets it, so `fit` does not hide the mean that it found.
+    An attribute counts only if it is set by a method that the stage may call. So a mean that `fit` set before
+    the run stays in the fingerprint.
     """
     by_class = collections.defaultdict(list)
     for instance in uses.instances:
@@ -149,7 +154,7 @@ def changed_slots(uses: Uses, project: Project) -> dict[tuple[int, Any], Slot]:
     methods = [(name, method, kind) for kind in by_class for name, method in _methods(kind, project)]
     called = (_called_by(function, arguments, project) for function, arguments in uses.functions.items())
     names = uses.called.union(_CALLED_BY_THE_ENGINE, *called)
-    # What fills a registry as classes are defined does not run with the stage.
+    # `__init_subclass__` runs as classes are defined, often to fill a registry, and not with the stage.
     calls = [*uses.functions.items()]
     calls += [(method, {}) for method in uses.methods if method.__name__ != "__init_subclass__"]
     while running := [each for each in methods if each[0] in names and each[0] not in _CONSTRUCTORS]:

@@ -1,4 +1,4 @@
-"""`Walker`: the walk over a stage's functions and values, and all the user's code that they refer to."""
+"""`Walker` walks over a stage's functions and values, and all the user's code that they refer to."""
 
 from __future__ import annotations
 
@@ -110,7 +110,10 @@ class Walker:
         self._in_library = self._every_text = False
 
     def add(self, value: Any, name: str | None = None, every_text: bool = False) -> FingerprintPart:
-        """Walk `value`, which the user calls `name`. With `every_text`, long lists give their texts too."""
+        """Walk `value`, which the user calls `name`, and return its part of the fingerprint.
+
+        With `every_text`, the part's `texts` include the strings in long lists too.
+        """
         part = self._part = FingerprintPart(value)
         self._every_text = every_text
         part.described = self._named(name, value)
@@ -122,7 +125,7 @@ class Walker:
         return part
 
     def _refer(self, key: Any, label: str, value: Any, describe: Any) -> str:
-        """The label of the part for `value`, which is described later, and once."""
+        """Return the label of the part for `value`. The first time, queue that part to be described later."""
         if key not in self._labels:
             self._repeats[label] += 1
             label += f" ({self._repeats[label]})" * (self._repeats[label] > 1)
@@ -377,7 +380,7 @@ class Walker:
         return [value.__name__, None if hidden else self._value(owner)]
 
     def bind(self, function: Any, named: Mapping[str, Any], positional: Iterable[Any] = ()) -> None:
-        """Note what `function` is called with, since it may change that."""
+        """Record the arguments that `function` is called with, since it may change them."""
         for each in functions_of(function):
             if each in self.uses.functions:
                 self.uses.functions[each].update(
@@ -416,7 +419,7 @@ class Walker:
         return [described, self._fields(value, fields)]
 
     def _library_object(self, value: Any) -> Any:
-        """Describe what pickling would store. If that fails, the object is taken for a connection."""
+        """Describe an object by what pickling would store. If that fails, it counts as a connection."""
         kind = type(value)
         if libraries.is_generator(kind) and self._policy is not Policy.CACHE:
             return None

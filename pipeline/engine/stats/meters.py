@@ -256,7 +256,7 @@ class Meter:
         self.awaited = awaited
 
     def record_chunk(self, busy: float, input_wait: float, output_wait: float) -> None:
-        """Add the times of making one chunk. `output_wait` is the pause since the previous one was yielded."""
+        """Add the times of making one chunk. `output_wait` is the pause since the last was yielded."""
         if busy:  # The workers of a fused stage add to it from their own threads.
             self.busy += busy
         self.input_wait += input_wait

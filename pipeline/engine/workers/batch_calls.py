@@ -222,7 +222,7 @@ class BatchCall:
         )
 
     def _all_real(self, result: Any) -> Outcome:
-        """Add an all-true mask to a map's result that has no mask, if its length would make it look padded."""
+        """Add an all-true mask to a map's result that has none, if its length makes it look padded."""
         name = self._batching.mask_field
         if name is None or self._call.action != "map" or _mask_in(result, name) is not None:
             return Outcome(result)

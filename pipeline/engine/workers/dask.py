@@ -74,7 +74,7 @@ class ClusterJob:
         )
 
     def worker_state(self, stages: FusedStages) -> Broadcast:
-        """Return the state that each worker is sent once: the calls, and the source's loader if it is used."""
+        """Return what each worker is sent once: the calls, and the source's loader if workers read it."""
         if self._state is not None:
             return self._state
         loader, source = None, self.group.source

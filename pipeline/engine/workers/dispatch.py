@@ -67,7 +67,7 @@ class Dispatcher:
         return self._in_turn(upstream, state)
 
     def _in_turn(self, upstream: Stream, state: Any) -> Generator[Chunk]:
-        """Yield the output of an executor without workers, doing each work item when its output is asked for."""
+        """For an executor without workers, do each work item when its output is asked for."""
         self._work_size = self._executor.work_size(0.0)
         for work in self._work_items(upstream, state):
             results = map(self._stages.account, self._executor.submit(work))
@@ -91,7 +91,7 @@ class Dispatcher:
         return [Chunk.empty(lambda: with_counts(end, counts))]
 
     def _joined(self, collected: Generator[tuple[Chunk, bool]]) -> Generator[Chunk]:
-        """Join the chunks that are already waiting into one. Otherwise each stage would make chunks smaller."""
+        """Join the chunks that are already waiting into one, or each stage would make chunks smaller."""
         gathered: list[Chunk] = []
         items = 0
         with contextlib.closing(collected):
@@ -357,7 +357,7 @@ class _FinishingOrder:
         return owed, rest
 
     def hand_on(self, start: int) -> Upstream:
-        """Record that the span at `start` is put out next, and return the function that gives its positions."""
+        """Record that the span at `start` is put out next, and return a function for its positions."""
         with self._lock:
             span = self._waiting.pop(start)
             entry = self._journal.record(span)

@@ -104,7 +104,7 @@ class RemoteExecutor(ThreadExecutor):
             logger.warning('stage "%s": %s; its work is being redone', calls[0].name, str(error))
 
     def on_not_sendable(self, recovery: Recovery, error: NotSendable) -> None:
-        """Make the next try look for the items that cannot be pickled. Raises if the last try did so already."""
+        """Make the next try look for items that cannot be pickled. Raises if the last try did so."""
         if recovery.check_picklable:
             message = f"an item or its result cannot be sent: {error}"
             raise self.failure(0, message, recovery.next_key()) from error

@@ -156,7 +156,7 @@ class FusedStages(WorkerLink):
         activity.shown_until = time.perf_counter()
 
     def chunks(self, results: Iterable[PartialResult], upstream: Upstream) -> Iterator[Chunk]:
-        """Yield one work item's results as chunks. A failure is rejected or raised after the items before it."""
+        """Yield a work item's results as chunks. A failure is rejected or raised after earlier items."""
         names = [call.name for call in self.calls]
         bases = list(self.counts)
         rest = None
@@ -208,7 +208,7 @@ class _ResultPositions(NamedTuple):
         return with_losses(with_counts(self._at(len(self.lineage), i, True), self.failed), self.losses)
 
     def before(self, i: int) -> Position:
-        """The position just before output number `i`, or at the end of the result if there is no such output."""
+        """The position just before output number `i`, or the result's end if there is no such output."""
         return with_losses(with_counts(self._at(len(self.lineage), i, False), self.failed), self.losses)
 
     def passes_over_inputs(self) -> bool:

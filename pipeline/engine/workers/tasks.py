@@ -52,7 +52,7 @@ class _Job:
         """The timeout of the latest attempt."""
 
     def report(self, outputs: PartialResult, error: BaseException | None) -> PartialResult:
-        """`outputs`, with their time and the `error` of the input after them, made ready to hand on."""
+        """Add the time spent and the next input's `error` to `outputs`, and tell the dispatcher."""
         outputs.seconds, self.seconds = (self.seconds,), 0.0
         if error is not None:
             outputs.failures = failures_of(0, self.source.keys[outputs.lineage[0].stop], error)
@@ -342,7 +342,7 @@ async def _all_children(result: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def _clock_stopped(scope: anyio.CancelScope | None) -> Iterator[None]:
-    """Pause the timeout of `scope` during the block, since waiting for the consumer is not the call's time."""
+    """Pause the timeout of `scope` during the block, so that a wait for the consumer does not count."""
     if scope is None:
         yield
         return
