@@ -143,7 +143,10 @@ class Identity:
                 acceptable=True,
             )
         self.changes = list(record.get("changes", ()))
-        for each in () if is_over else changes:
+        for each in changes:
+            if is_over:
+                logger.warning("the run has finished, so its output stays as it is although %s", each.text)
+                continue
             logger.warning("going on although %s", each.text)
             self.changes.append({"step": self._progress(record["position"]), "change": each.text})
         return grew

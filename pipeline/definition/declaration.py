@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 import types
@@ -47,6 +48,14 @@ def caller() -> Where:
     return Where(f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}")
 
 
+class _Signature:
+    """The signature that `help()` shows for a declaration: its options, without the internal `where`."""
+
+    def __get__(self, instance: object, owner: Any) -> inspect.Signature:
+        parameters = inspect.signature(owner.__init__).parameters
+        return inspect.Signature([parameters[name] for name in parameters if name not in ("self", "where")])
+
+
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 class _Frozen:
     """Makes each subclass a dataclass whose fields can be set only once.
@@ -79,6 +88,7 @@ class Declaration(_Frozen):
     `validate` is called.
     """
 
+    __signature__ = _Signature()
     kind: ClassVar[str]
     where: str = dataclasses.field(default="", kw_only=True)
 

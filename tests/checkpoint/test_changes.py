@@ -85,13 +85,15 @@ def test_a_position_taken_after_a_failure_lets_that_stage_be_mended(items):
     assert items(Pipeline(range(4)).map(lambda x: 6 // (2 - x or 1)), position=position) == [6, -6]
 
 
-def test_a_finished_run_does_not_pass_for_one_of_new_code_or_data(tmp_path, items):
+def test_a_finished_run_does_not_pass_for_one_of_new_code_or_data(tmp_path, items, caplog):
     def build(data=(1, 2), by=1, epochs=1):
         return Pipeline(list(data), epochs=epochs).map(scaled, args={"by": by})
 
     build().run_sync(run_dir=tmp_path)
     with pytest.raises(CheckpointError, match=r"finished before these changes: scaled\.args\.by"):
         build(by=2).run_sync(run_dir=tmp_path)
+    build(by=2).run_sync(run_dir=tmp_path, accept_changes=True)
+    assert "its output stays as it is although scaled.args.by was 1" in caplog.text
     with pytest.raises(CheckpointError, match=r"source\.contents"):
         build([3, 4]).run_sync(run_dir=tmp_path, accept_changes=True)
     with pytest.raises(CheckpointError, match="accept_changes=True"):

@@ -180,7 +180,7 @@ def test_each_record_has_the_fate_of_a_plain_reference(length, stages, attempts,
         folder, found = Path(name), []
         for count, workers, crashes in [*attempts, (None, 2, False)]:
             with pipe(workers).open(run_dir=folder / "run") as run:
-                del found[run._execution.progress(run._execution.start) :]  # `stats` counts read-ahead.
+                del found[run._execution.plan.progress(run._execution.start) :]  # `stats` counts read-ahead.
                 found += [row["path"] for row in itertools.islice(run, count)]
             saved = sorted((folder / "run" / "checkpoints").glob("0*"))
             if crashes and len(saved) > 1:  # The lists and the output are then ahead of the checkpoint.

@@ -118,6 +118,8 @@ def _advise_on_calls(meter: Meter, holds_gil: bool) -> tuple[str, str]:
     if meter.runner == "thread" and holds_gil:
         more = " and workers: auto" if meter.workers == 1 and not meter.tuned else ""
         return "gil", f"it holds the GIL, so set runner: process{more}"
+    if meter.runner == "dask":
+        return "workers", f"it runs {meter.workers} calls at a time, so give it more of a larger cluster"
     if meter.tuned:
         return "stage", f"workers: auto is at {meter.workers}, so make it cheaper, or set more if it waits"
     if meter.runner in ("thread", "process") and meter.workers >= cores():
