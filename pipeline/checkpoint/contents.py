@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import zlib
@@ -15,7 +16,9 @@ from pipeline.checkpoint.fingerprint.libraries import is_sampled, mapped_file
 from pipeline.checkpoint.fingerprint.project import Project
 from pipeline.checkpoint.fingerprint.walker import Policy, Walker
 from pipeline.data import trees
+from pipeline.data.exact import as_int64
 
+_MSGPACK_INT64 = np.dtype([("tag", "u1"), ("value", ">i8")])
 _KEPT_BYTES = 64
 """Items that pack to less are kept packed, and their checksums are worked out only for a position."""
 
@@ -94,25 +97,27 @@ class RunningChecksum:
 
         Its answers do not change if a later stage edits the items.
         """
-        try:
-            packed = self._packer.pack(items)
-        except (ValueError, RecursionError):
-            packed = self._packer.pack([*map(self._packable, items)])
-        # msgpack's header of a list takes one, three or five bytes.
-        body = memoryview(packed)[1 if len(items) < 16 else 3 if len(items) < 1 << 16 else 5 :]
+        body = memoryview(self._packed(items))
         before, self._value = self._value, zlib.crc32(body, self._value)
         after, total = self._value, len(items)
         if len(body) > _KEPT_BYTES * total:
             return _checksums(before, body, total).__getitem__
         return lambda count: after if count == total else _checksums(before, body, count)[-1]
 
-    def _packable(self, item: Any) -> Any:
-        """Return `item`, or its digest if it contains itself or is too deep for msgpack."""
-        try:
-            self._packer.pack(item)
-        except (ValueError, RecursionError):
-            return self._described(item)
-        return item
+    def _packed(self, items: list[Any]) -> Any:
+        """The items in msgpack, end to end. An integer always takes nine bytes, which is quicker to make."""
+        if (whole := as_int64(items)) is not None:
+            packed = np.empty(len(items), _MSGPACK_INT64)
+            packed["tag"], packed["value"] = 0xD3, whole
+            return packed.tobytes()
+        if len(items) == 1 or not any(hasattr(kind, "__index__") for kind in set(map(type, items))):
+            # It fails for an item that contains itself, or is too deep.
+            with contextlib.suppress(ValueError, RecursionError):
+                list_header = 1 if len(items) < 16 else 3 if len(items) < 1 << 16 else 5
+                return memoryview(self._packer.pack(items))[list_header:]
+        if len(items) == 1:
+            return self._packer.pack(self._described(items[0]))
+        return b"".join(self._packed([item]) for item in items)
 
     def _described(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.dtype.kind in "biufc":

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
-import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -188,12 +186,8 @@ def _stack(values: Sequence[Any], path: str, keys: Keys) -> Any:
     fields = None if kind is int or kind is float else trees.children(first)
     if fields is not None:
         return _stack_fields(values, 0, path, keys)
-    if kind is int:
-        # NumPy takes more than twice as long, since it first goes through them all to choose a dtype.
-        with contextlib.suppress(struct.error, TypeError):
-            whole = np.empty(len(values), np.int64)
-            struct.pack_into(f"{len(values)}q", whole.data, 0, *values)
-            return whole
+    if kind is int and (whole := exact.as_int64(values)) is not None:
+        return whole
     if kind is not str and kind is not bytes:
         try:
             array = np.array(values)

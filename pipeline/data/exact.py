@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,6 +56,19 @@ class NanFilled(np.ndarray[Any, Any]):
 def objects(values: Sequence[Any]) -> Array:
     """A one-dimensional object array, whatever the values are."""
     return np.fromiter(values, dtype=object, count=len(values))
+
+
+def as_int64(values: Sequence[Any]) -> Array | None:
+    """`values` as an int64 array, or `None` unless each is an integer that fits.
+
+    `np.array` takes more than twice as long, since it first goes through them all to choose a dtype.
+    """
+    whole = np.empty(len(values), np.int64)
+    try:
+        struct.pack_into(f"{len(values)}q", whole.data, 0, *values)
+    except (struct.error, TypeError):
+        return None
+    return whole
 
 
 def cells(array: Any) -> list[Any]:

@@ -234,9 +234,10 @@ class StageLoop:
                             results.append(function(item))
                     at += stride
                     last, now = now, perf_counter()
-                    stride = (
-                        min(2 * stride, _LONGEST_STRIDE) if now - last < _STRIDE_SECONDS else 1 + stride // 4
-                    )
+                    if now - last >= _STRIDE_SECONDS:
+                        stride = 1 + stride // 4
+                    elif stride < _LONGEST_STRIDE:
+                        stride = min(2 * stride, _LONGEST_STRIDE)
                     if now > yielder.due:
                         yielder.offer(now)
             except Stopped:
@@ -401,7 +402,7 @@ def _outputs(
     if call.action == "filter":
         verdicts, error = (b"", error) if error else _verdicts(results, call.batching is not None)
         stop = start + len(verdicts)
-        results = list(itertools.compress(source.rows()[start:stop], verdicts))
+        results = list(itertools.compress(source.rows()[start:stop] if start else source.rows(), verdicts))
         parents = np.frombuffer(verdicts, np.uint8).astype(bool).nonzero()[0] + start
     else:
         stop = parents.stop
@@ -427,7 +428,7 @@ def _verdicts(results: list[Any], of_batches: bool) -> tuple[bytes, Exception | 
     They end early, with that error, at the first result that is not a single truth value.
     """
     try:
-        return bytes(results), None
+        return bytes(bytearray(results)), None  # `bytearray` has a faster loop for lists.
     except (TypeError, ValueError):
         verdicts = bytearray()
         try:
