@@ -1,10 +1,12 @@
-"""Imports a package's public names on first use, so that a program loads only what it needs."""
+"""Importing quickly: a package's names load on first use, and modules load without garbage collection."""
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -27,3 +29,15 @@ def export_lazily(package: str, places: Mapping[str, str]) -> None:
         return namespace[name]
 
     namespace.update(__getattr__=find, __dir__=lambda: sorted({*namespace, *places}))
+
+
+@contextlib.contextmanager
+def loading_modules() -> Iterator[None]:
+    """Pause the garbage collector while modules load. It would take a tenth of the time to start."""
+    with contextlib.ExitStack() as afterwards:
+        if gc.isenabled() and not gc.get_freeze_count():
+            gc.disable()
+            # Freezing and unfreezing makes the new objects old, so the first collection skips them too.
+            for step in (gc.enable, gc.unfreeze, gc.freeze):
+                afterwards.callback(step)
+        yield

@@ -17,23 +17,24 @@ _LONG = 8
 """A value with at least this many characters is unlikely to occur by chance in another word or a name."""
 
 _HIDDEN = "<secret>"
-_SECRET_NAME = re.compile(
+# These are compiled on first use, since compiling them all would slow every start.
+_SECRET_NAME = (
     r"(^|_)(secret|pass(word|wd|phrase)|pwd?|credential|auth(orization)?|cookie"
     r"|(api|access|secret|private|account|license|app|client|subscription)_?key(_id)?)(s|_value)?$"
 )
-_SECRET_NUMBER_NAME = re.compile(r"(^|_)(secret|pass(word|wd)|api_?key)$")
-_TOKEN_NAME = re.compile(r"(^|_)token$")
-_WORD_OF_A_VOCABULARY = re.compile(r"(pad|bos|eos|eot|unk|sep|cls|mask|start|end|stop|special)_token$")
-_TOKEN = re.compile(r"((Bearer|Basic|Token) )?\w[!-~]{5,}", re.ASCII)
-_ACCESS_TOKEN_NAME = re.compile(r"(^|(^|_)(access|api|auth|bearer|refresh|session|hf|hub)_)token$")
+_SECRET_NUMBER_NAME = r"(^|_)(secret|pass(word|wd)|api_?key)$"
+_TOKEN_NAME = r"(^|_)token$"
+_WORD_OF_A_VOCABULARY = r"(pad|bos|eos|eot|unk|sep|cls|mask|start|end|stop|special)_token$"
+_TOKEN = r"(?a)((Bearer|Basic|Token) )?\w[!-~]{5,}"
+_ACCESS_TOKEN_NAME = r"(^|(^|_)(access|api|auth|bearer|refresh|session|hf|hub)_)token$"
 _SHORTEST_OTHER_TOKEN = 14
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=~-]{20,}")
-_MAY_BE_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=~-]{12,}|(?i:[\w-]*(secret|password)[\w-]*)")
-_URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/\s]+)@|://([^/@:\s]{16,})@")
-_URL_PARAMETER = re.compile(r"[?&;]([\w.-]+)=([^&;#\s]+)")
-_SIGNING_PARAMETER = re.compile(r"(?i)x-(amz|goog)-.*|expires|awsaccesskeyid|sig|signature|s[et]|key")
-_KEY_IN_A_PATH = re.compile(r"(?<=[/:])(?=[\w-]*[a-z])(?=[\w-]*[A-Z])[\w-]{24,}(?=/|$)")
-_CONNECTION_FIELD = re.compile(r"(?i)(?:^|[ ;])(?:password|pwd|(?:account|sharedaccess)key)=([^;\s]+)")
+_RANDOM = r"(?=.*\d)(?=.*[A-Za-z])[\w+=~-]{20,}"
+_MAY_BE_RANDOM = r"(?=.*\d)(?=.*[A-Za-z])[\w+=~-]{12,}|(?i:[\w-]*(secret|password)[\w-]*)"
+_URL_PASSWORD = r"://[^/@:\s]*:([^/\s]+)@|://([^/@:\s]{16,})@"
+_URL_PARAMETER = r"[?&;]([\w.-]+)=([^&;#\s]+)"
+_SIGNING_PARAMETER = r"(?i)x-(amz|goog)-.*|expires|awsaccesskeyid|sig|signature|s[et]|key"
+_KEY_IN_A_PATH = r"(?<=[/:])(?=[\w-]*[a-z])(?=[\w-]*[A-Z])[\w-]{24,}(?=/|$)"
+_CONNECTION_FIELD = r"(?i)(?:^|[ ;])(?:password|pwd|(?:account|sharedaccess)key)=([^;\s]+)"
 _DEPTH, _WIDTH = 6, 256
 
 
@@ -108,15 +109,15 @@ def is_secret(name: object, value: object) -> bool:
         return False
     name = _in_lower_case(name)
     if isinstance(value, int):  # YAML reads a password of digits as a number.
-        return bool(_SECRET_NUMBER_NAME.search(name))
+        return bool(re.search(_SECRET_NUMBER_NAME, name))
     assert isinstance(value, str | bytes)
     text = os.fsdecode(value)
-    if _TOKEN_NAME.search(name):
-        may_be = _ACCESS_TOKEN_NAME.search(name) or len(text) >= _SHORTEST_OTHER_TOKEN
-        return bool(may_be and _TOKEN.fullmatch(text) and not _WORD_OF_A_VOCABULARY.search(name))
-    if name.rpartition("_")[2] == "key" and _RANDOM.fullmatch(text):
+    if re.search(_TOKEN_NAME, name):
+        may_be = re.search(_ACCESS_TOKEN_NAME, name) or len(text) >= _SHORTEST_OTHER_TOKEN
+        return bool(may_be and re.fullmatch(_TOKEN, text) and not re.search(_WORD_OF_A_VOCABULARY, name))
+    if name.rpartition("_")[2] == "key" and re.fullmatch(_RANDOM, text):
         return True
-    return bool(text and _SECRET_NAME.search(name))
+    return bool(text and re.search(_SECRET_NAME, name))
 
 
 def _in_lower_case(name: str) -> str:
@@ -138,9 +139,11 @@ def secrets_in(value: Any, name: object = None, depth: int = _DEPTH) -> Iterator
     elif kind is str:
         yield from (value[start:stop] for start, stop in _credentials(value))
         if "://" in value:  # A webhook has its key in its path.
-            yield from _KEY_IN_A_PATH.findall(value)
-        is_token = type(name) is str and _TOKEN_NAME.search(_in_lower_case(name)) and _TOKEN.fullmatch(value)
-        if is_secret(name, value) or (len(value) >= 8 and (is_token or _MAY_BE_RANDOM.fullmatch(value))):
+            yield from re.findall(_KEY_IN_A_PATH, value)
+        is_token = (
+            type(name) is str and re.search(_TOKEN_NAME, _in_lower_case(name)) and re.fullmatch(_TOKEN, value)
+        )
+        if is_secret(name, value) or (len(value) >= 8 and (is_token or re.fullmatch(_MAY_BE_RANDOM, value))):
             yield value
             if scheme := re.fullmatch(r"(?:Bearer|Basic|Token) (.+)", value):
                 yield scheme[1]
@@ -168,9 +171,9 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 def _credentials(text: str) -> Iterator[tuple[int, int]]:
     if "://" in text:
-        yield from (found.span(found.lastindex or 0) for found in _URL_PASSWORD.finditer(text))
-        for found in _URL_PARAMETER.finditer(text):
-            if is_secret(found[1], found[2]) or _SIGNING_PARAMETER.fullmatch(found[1]):
+        yield from (found.span(found.lastindex or 0) for found in re.finditer(_URL_PASSWORD, text))
+        for found in re.finditer(_URL_PARAMETER, text):
+            if is_secret(found[1], found[2]) or re.fullmatch(_SIGNING_PARAMETER, found[1]):
                 yield found.span(2)
     if "=" in text:
-        yield from (found.span(1) for found in _CONNECTION_FIELD.finditer(text))
+        yield from (found.span(1) for found in re.finditer(_CONNECTION_FIELD, text))

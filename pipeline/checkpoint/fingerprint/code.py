@@ -51,7 +51,7 @@ class Initial(NamedTuple):
     digest: bytes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Code:
     """The code of `stage`, as a fact: its functions and other objects by option name, and their `args`."""
 

@@ -57,7 +57,7 @@ class Slot(NamedTuple):
         return (vars(owner) if issubclass(kind, type) else attributes(owner)).get(self.key, MISSING)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Uses:
     """The project's code and objects that a stage uses.
 

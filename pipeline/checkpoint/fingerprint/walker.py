@@ -49,7 +49,7 @@ class Policy(enum.Enum):
     ITEMS = "covers data alone, and knows functions and classes by their names"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class FingerprintPart:
     """A named part of a fingerprint: one function, class, variable or argument.
 

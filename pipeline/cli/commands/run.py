@@ -29,6 +29,7 @@ from pipeline.engine.stats.meters import RunStats
 from pipeline.errors import ChangedError, CheckpointError, PipelineError
 from pipeline.storage.paths import local_path
 from pipeline.tracing.errors import NumericsError
+from runners.exports import loading_modules
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +82,8 @@ def _run(arguments: argparse.Namespace) -> int:
     given = local_path(arguments.run_dir, "a run folder") if arguments.run_dir else None
     shard = [arguments.shard] if arguments.shard else []
     invocation = Invocation(os.getcwd(), arguments.file, [*arguments.overrides, *shard])
-    pipe = load_pipeline(arguments, shard)
+    with loading_modules():
+        pipe = load_pipeline(arguments, shard)
     if arguments.run_dir == "":
         raise UsageError("--run-dir is empty")
     folder = given or _new_folder(pipe, arguments.file)
