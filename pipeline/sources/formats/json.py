@@ -121,7 +121,9 @@ class _JsonFormat(_JsonlFormat):
         coding = self.encoding.of(file)
         if not _is_array(file, coding):
             return super().runs(file, start, size)
-        return coding, read_runs(file, coding, start, size, ends=element_ends, patience=self.patience)
+        return coding, read_runs(
+            file, coding, start, size, ends=element_ends, patience=self.patience, by_lines=False
+        )
 
     def piece(self, file: DataFile, run: LineRun) -> Piece:
         if run.regular:

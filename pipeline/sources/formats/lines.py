@@ -30,6 +30,7 @@ codecs.register_error(_MARK_ERRORS, lambda error: ("\udcff", getattr(error, "end
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
+_LONG_WINDOW = 16 << 20
 MAX_RECORD = 256 << 20
 
 
@@ -238,11 +239,13 @@ def read_runs(
     blank: bytes = b"",
     ignored: Sequence[bytes] = (),
     patience: float | None = 0,
+    by_lines: bool = True,
 ) -> Generator[LineRun]:
     """Yield the records from `start`, about `size` bytes at a time. `ends` finds where records stop.
 
     Records made only of `blank` bytes are left out, as are the lines in `ignored`. On a pipe, a run waits at
-    most `patience` seconds for more bytes, or until it is full if that is `None`.
+    most `patience` seconds for more bytes, or until it is full if that is `None`. `by_lines` says that a
+    record can end only at a line break.
     """
     pending = b""
     ended = False
@@ -253,16 +256,23 @@ def read_runs(
             parts = [pending]
             held = len(pending)
             deadline = 0.0
+            # A very long line is joined once, and not again each time that the window doubles.
+            unbroken = by_lines and window >= _LONG_WINDOW and not _has_break(pending)
             try:
                 while held < window and not ended:
                     parts.append(stream.read1(window - held))
                     held, ended = held + len(parts[-1]), not parts[-1]
+                    unbroken = unbroken and not _has_break(parts[-1])
+                    if unbroken and held == window:
+                        window = min(2 * window, MAX_RECORD)
                     if patience is not None:
                         deadline = deadline or time.monotonic() + patience
                         if stream.idle(max(0, deadline - time.monotonic())):
                             break
             except DataError as error:
                 failure = error
+            if unbroken and held >= MAX_RECORD:
+                raise _too_long()
             pending = b"".join(filter(None, parts))
             del parts
             if start.offset == 0 and pending.startswith(codecs.BOM_UTF8):
@@ -296,13 +306,19 @@ def read_runs(
             elif final:
                 return
             elif len(buffer) >= MAX_RECORD:
-                raise DataError(
-                    f"the record is longer than the limit of {MAX_RECORD >> 20} MB, or never ends"
-                )
+                raise _too_long()
             elif len(buffer) == window:
                 window = min(2 * window, MAX_RECORD)
             if failure and len(pending) < window and (not len(found.stops) or b"\n" not in pending):
                 raise failure
+
+
+def _has_break(data: bytes) -> bool:
+    return b"\n" in data or b"\r" in data
+
+
+def _too_long() -> DataError:
+    return DataError(f"the record is longer than the limit of {MAX_RECORD >> 20} MB, or never ends")
 
 
 def _number(

@@ -75,3 +75,14 @@ def test_a_line_over_the_limit_is_refused(save, read_until_error, monkeypatch):
     items, error = read_until_error(sources.text(save("a.txt", "short\n" + "x" * (3 << 20))))
     assert (items, error.key.line) == ([{"text": "short"}], 2)
     assert "limit of 1 MB" in error.message
+
+
+def test_a_very_long_line_is_read_whole_or_refused(tmp_path, read, read_until_error, monkeypatch):
+    monkeypatch.setattr(lines, "_LONG_WINDOW", 1 << 20)
+    monkeypatch.setattr(lines, "MAX_RECORD", 8 << 20)
+    sizes = [1, 5 << 20, 2, (4 << 20) - 1, 3 << 20]
+    (tmp_path / "a.txt").write_text("\n".join("x" * size for size in sizes))
+    assert [len(row["text"]) for row in read(sources.text(tmp_path / "a.txt"))] == sizes
+    (tmp_path / "b.txt").write_text("x\n" + "x" * (9 << 20))
+    items, error = read_until_error(sources.text(tmp_path / "b.txt"))
+    assert items == [{"text": "x"}] and "limit of 8 MB" in error.message
