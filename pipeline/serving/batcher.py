@@ -14,6 +14,7 @@ class Request:
     """One call of a server. `output` or `error` is in place by the time that `done` is set."""
 
     __slots__ = ("arrays", "arrived", "done", "error", "output")
+    nbytes = 0  # `max_pending` bounds the requests, so a queue need not size them, which is slow.
 
     def __init__(self, arrays: list[Any]) -> None:
         self.arrays = arrays
