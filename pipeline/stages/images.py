@@ -103,18 +103,19 @@ class _Decoder:
     def _pixels(self, value: Any, place: str) -> Any:
         from pipeline.formats.images import decoding, resizing
 
-        try:
+        def decoded() -> Any:
             if hasattr(value, "getbands"):
-                pixels = decoding.convert(value, self.max_pixels, self.background)
-            else:
-                least_side = self.size and max(self.size)
-                pixels = decoding.decode(
-                    _content(value, self.on_read), self.max_pixels, self.background, least_side
-                )
+                return decoding.convert(value, self.max_pixels, self.background)
+            least_side = self.size and max(self.size)
+            return decoding.decode(
+                _content(value, self.on_read), self.max_pixels, self.background, least_side
+            )
+
+        try:
+            return resizing.resize(decoded(), self.size, self.fit, self.antialias) if self.size else decoded()
         except DataError as error:
             named = f" ({value!s:.200})" if isinstance(value, str | os.PathLike) else ""
             raise DataError(f"{place}{named} cannot be decoded: {error.message}") from None
-        return pixels if self.size is None else resizing.resize(pixels, self.size, self.fit, self.antialias)
 
 
 def _content(value: Any, on_read: Iterable[Callable[[str], None]]) -> bytes:

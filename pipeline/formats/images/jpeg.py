@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import io
-import math
 import re
 
+import numpy as np
 import simplejpeg
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
@@ -18,8 +18,10 @@ from pipeline.formats.images import Pixels
 
 _END = b"\xff\xd9"
 _START_OF_SCAN = b"\xff\xda"
-_NOT_PLAIN = re.compile(rb"\xff(?:[\xc2\xe1-\xef]|\xe0..JFXX)", re.DOTALL)
+_PLAIN_SEGMENT = re.compile(rb"\xff(?:[\xc0\xc4\xdb\xdd\xfe]..|\xe0..JFIF)", re.DOTALL)
+_PLAIN_FRAME = re.compile(rb"\xff\xc0..\x08(..)(..)[\x01\x03]", re.DOTALL)
 _SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e]([\x01-\x04])")
+_CHANNELS = {"GRAY": 1, "RGB": 3, "CMYK": 4}
 _COEFFICIENTS = 64
 _DAMAGE = re.compile(
     r"premature end|bad huffman|bad arithmetic|instead of RST|inconsistent progression", re.I
@@ -32,14 +34,17 @@ def read_plain_jpeg(data: bytes, max_pixels: int, least_side: int | None) -> Pix
     """Decode an undamaged baseline JPEG without metadata to RGB, or return `None` for any other file.
 
     Most large data sets hold such files, and letting Pillow parse their headers would add a tenth to the
-    time.
+    time. simplejpeg's parser would give up the GIL, and then wait for it.
     """
-    if not data.startswith(b"\xff\xd8") or _NOT_PLAIN.search(data, 0, data.find(_START_OF_SCAN)):
-        return None
-    with contextlib.suppress(ValueError, KeyError, MemoryError):
-        height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
-        if colors in ("YCbCr", "Gray") and width * height <= max_pixels:
-            return _decode(data, (width, height), "RGB", least_side)
+    at, frame = 2, None
+    while segment := _PLAIN_SEGMENT.match(data, at):
+        frame = frame or _PLAIN_FRAME.match(data, at)
+        at += 2 + int.from_bytes(segment[0][2:4])
+    if frame and data.startswith(_START_OF_SCAN, at):
+        height, width = map(int.from_bytes, frame.groups())
+        if width * height <= max_pixels:
+            with contextlib.suppress(ValueError, KeyError, MemoryError):
+                return _decode(data, (width, height), "RGB", least_side)
     return None
 
 
@@ -67,15 +72,23 @@ def read_jpeg(data: bytes, header: JpegImageFile, least_side: int | None) -> Pix
 
 
 def _decode(data: bytes, size: tuple[int, int], colors: str, least_side: int | None) -> Pixels:
-    room = min(size) / least_side if least_side else 1
-    scale = next((scale for scale in (8, 4, 2) if scale <= room), None)
-    width, height = (math.ceil(side / scale) if scale else 0 for side in size)
-    # Colour is stored at half the resolution. Interpolating it is wasted on an image that shrinks so far.
-    fast = room >= 1.5
-    pixels: Pixels = simplejpeg.decode_jpeg(
-        data, colors, fastupsample=fast, min_width=width, min_height=height
-    )
-    return pixels
+    if not least_side:
+        return np.asarray(simplejpeg.decode_jpeg(data, colors))
+    room = min(size) / least_side
+    scale = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+    width, height = -(-size[0] // scale), -(-size[1] // scale)
+    # The resizer takes only `bytes`, which a `BytesIO` gives without a copy.
+    target = io.BytesIO(bytes(width * height * _CHANNELS[colors]))
+    shape = simplejpeg.decode_jpeg(
+        data,
+        colors,
+        # Colour is stored at half the resolution. Interpolating it is wasted on an image that shrinks so far.
+        fastupsample=room >= 1.5,
+        min_width=width if scale > 1 else 0,
+        min_height=height if scale > 1 else 0,
+        buffer=target.getbuffer(),
+    ).shape
+    return np.ndarray(shape, np.uint8, target.getvalue())
 
 
 def _lacks_scans(data: bytes, start: int, components: int) -> bool:

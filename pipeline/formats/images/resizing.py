@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,14 @@ _LARGEST_FAST = 1 << 23
 
 _BILINEAR = Image.Resampling.BILINEAR
 _ANTIALIASED = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.resizer = Resizer()  # It keeps its working memory from one image to the next.
+
+
+_THREAD = _PerThread()
 
 
 def resize(pixels: Pixels, size: tuple[int, int], fit: Literal["stretch", "crop"], antialias: bool) -> Pixels:
@@ -34,7 +43,16 @@ def resize(pixels: Pixels, size: tuple[int, int], fit: Literal["stretch", "crop"
         )
     if max(height, size[0]) * max(width, size[1]) > _LARGEST_FAST:
         return np.array(Image.fromarray(pixels).resize(size[::-1], _BILINEAR))
-    source = ImageData(width, height, PixelType.U8x3, pixels.tobytes())
+    source = ImageData(width, height, PixelType.U8x3, _as_bytes(pixels))
+    del pixels  # The resizer can then work in memory that is in the cache.
     target = ImageData(size[1], size[0], PixelType.U8x3)
-    Resizer().resize(source, target, _ANTIALIASED)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, 3).copy()
+    _THREAD.resizer.resize(source, target, _ANTIALIASED)
+    resized = np.empty((*size, 3), np.uint8)
+    resized.data.cast("B")[:] = target.get_buffer()  # NumPy's own copy would give up the GIL.
+    return resized
+
+
+def _as_bytes(pixels: Pixels) -> bytes:
+    base: object = pixels.base
+    whole = pixels.flags.c_contiguous
+    return base if whole and type(base) is bytes and len(base) == pixels.nbytes else pixels.tobytes()
