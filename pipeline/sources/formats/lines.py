@@ -335,9 +335,12 @@ def _number(
         starts, octets = np.concatenate([[0], stops[:-1]]), np.frombuffer(buffer, np.uint8)
         is_blank = np.zeros(256, bool)
         is_blank[list(blank)] = True
-        suspects = np.flatnonzero(is_blank[octets[starts]]).tolist()
+        initials = octets[starts]
+        suspects = np.flatnonzero(is_blank[initials]).tolist()
         dropped = [i for i in suspects if not buffer[starts[i] : stops[i]].strip(blank)]
-        dropped += [i for line in ignored for i in _places(line, buffer, starts, stops)]
+        for line in ignored:
+            if line[0] in initials or codecs.BOM_UTF8[0] in initials:
+                dropped += _places(line, buffer, starts, stops)
         if dropped:
             kept = np.ones(len(stops), bool)
             kept[dropped] = False
