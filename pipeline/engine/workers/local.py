@@ -18,10 +18,10 @@ from pipeline.engine.workers.messages import PartialResult, StageCall
 from pipeline.engine.workers.stage_group import FusedStages
 from runners import Queue, QueueClosed, ThreadRunner
 
-_THREAD_RESULT_SECONDS = 0.008
+_THREAD_RESULT_SECONDS = 0.02
 """Seconds of work in one result of a worker thread.
 
-Each result wakes two other threads, which for shorter results would cost a tenth of the work.
+Each result wakes two other threads, which for shorter results would cost up to a tenth of the work.
 """
 
 
