@@ -18,7 +18,7 @@ from pipeline.errors import ChangedError, StageError
 
 _VERSION = "#version"
 _RESTORE = ".#restore"
-_DATA_FACT = re.compile(r"\.(number of files|size of .*|digest of the files.*|length|contents|#sample)$")
+_DATA_FACT = r"\.(number of files|size of .*|digest of the files.*|length|contents|#sample)$"
 _SHOWN = 12
 logger = logging.getLogger("pipeline")
 
@@ -181,7 +181,7 @@ class Identity:
                 kind = ChangeKind.GROWTH
             else:
                 is_setting = name.startswith(arguments) or name.endswith(".version")
-                is_data = _DATA_FACT.search(name)
+                is_data = re.search(_DATA_FACT, name)
                 kind = (
                     ChangeKind.ACCEPTABLE if is_setting else ChangeKind.DATA if is_data else ChangeKind.FIXED
                 )

@@ -17,7 +17,7 @@ from pipeline.storage.atomic import replacing
 FORMAT = 1
 _FILE = "command.json"
 _SHORTEST_SECRET = 8
-_FLOW_ENTRY = re.compile(r"""([\w-]+)["']?: *["']?([^\s,{}"']+)""")
+_FLOW_ENTRY = r"""([\w-]+)["']?: *["']?([^\s,{}"']+)"""
 
 _Pieces = list[str | dict[str, str]]
 
@@ -87,7 +87,7 @@ class Invocation(NamedTuple):
 def _has_secret(override: str, redact: Redaction) -> bool:
     """Whether an override holds one of the pipeline's secrets, or looks like one that was replaced later."""
     key, _, value = override.partition("=")
-    named = [(key.rpartition(".")[2], value.strip()), *_FLOW_ENTRY.findall(value)]
+    named = [(key.rpartition(".")[2], value.strip()), *re.findall(_FLOW_ENTRY, value)]
     return redact(value) != value or any(any(secrets_in(text, name)) for name, text in named)
 
 

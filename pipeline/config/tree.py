@@ -13,12 +13,12 @@ from pipeline.errors import DefinitionError
 
 Value = str | int | float | bool | None
 
-_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*))?\}")
-_PIECE = re.compile(rf"{_VARIABLE.pattern}|\$\$\{{|\$\{{")
+_VARIABLE = r"\$\{([A-Za-z_]\w*)(?::-((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*))?\}"
+_PIECE = rf"{_VARIABLE}|\$\$\{{|\$\{{"
 _DIGITS = r"[0-9]+(?:_[0-9]{3})*"
 _WHOLE = re.compile(rf"[-+]?{_DIGITS}")
-_BASED = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
-_REAL = re.compile(rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_BASED = r"0o[0-7]+|0x[0-9a-fA-F]+"
+_REAL = rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?"
 _LONGEST_NUMBER = 4000
 _WORDS: dict[str, Value] = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
@@ -98,9 +98,11 @@ def meaning(scalar: Scalar) -> Value:
         return None
     if _WHOLE.fullmatch(text):
         return int(text)
-    if _BASED.fullmatch(text):
+    if text[0].isalpha():
+        return _WORDS.get(text, text)
+    if re.fullmatch(_BASED, text):
         return int(text, 0)
-    return float(text) if _REAL.fullmatch(text) else _WORDS.get(text, text)
+    return float(text) if re.fullmatch(_REAL, text) else _WORDS.get(text, text)
 
 
 class Variables:
@@ -135,5 +137,7 @@ class Variables:
             self.used[name] = value
             return value
 
-        text = _PIECE.sub(replace, scalar.text)
-        return Scalar(text, bool(scalar.plain and text and _VARIABLE.fullmatch(scalar.text)), scalar.origin)
+        text = re.sub(_PIECE, replace, scalar.text)
+        return Scalar(
+            text, bool(scalar.plain and text and re.fullmatch(_VARIABLE, scalar.text)), scalar.origin
+        )

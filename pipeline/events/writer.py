@@ -34,7 +34,7 @@ Entry = tuple[float, Any, int, Callable[[Any, Any], bytes] | None, Any, Any]
 # Each write gives up the GIL, and a busy caller keeps it for 5 ms: small writes would fall behind.
 _ENTRIES_PER_WRITE = 16384
 _BYTES_PER_WRITE = 1 << 20
-_STAMP = re.compile(r"events\.out\.tfevents\.(\d{10})(?!\d)")
+_STAMP = r"events\.out\.tfevents\.(\d{10})(?!\d)"
 
 
 class EventWriter:
@@ -316,7 +316,7 @@ class EventFile:
         # Readers take a folder's files in the order of their names, so the stamp must pass every earlier
         # one, even within a second or after the clock was set back.
         self._folder.mkdir(parents=True, exist_ok=True)
-        earlier = [int(match[1]) for name in os.listdir(self._folder) if (match := _STAMP.match(name))]
+        earlier = [int(match[1]) for name in os.listdir(self._folder) if (match := re.match(_STAMP, name))]
         stamp = max(int(time.time()), max(earlier, default=0) + 1)
         while True:
             try:

@@ -17,7 +17,6 @@ from pipeline.definition.options import Args, Function, Role
 from pipeline.errors import DefinitionError
 from pipeline.registry import register
 from pipeline.sources.objects.adapters import has_own_order, set_epoch
-from pipeline.sources.objects.iterables import IteratedReader, QueueReader
 from pipeline.sources.objects.sequences import is_sequence, read_sequence
 from runners import Queue
 
@@ -64,6 +63,8 @@ class Python(Source, kind="python"):
             return function(rng=generator(context.seed, context.name, epoch)) if wants_rng else function()
 
         if is_async_generator(function) or inspect.isgeneratorfunction(function):
+            from pipeline.sources.objects.iterables import IteratedReader
+
             return IteratedReader(context, make, is_async_generator(function))
         result = make(0)
         unused = [result]
@@ -134,11 +135,13 @@ def _read(value: Any, context: Context, make: Callable[[int], Any], given: Any =
 
     `given` is `value` again if the user gave it directly, and not through a function.
     """
-    if isinstance(value, Queue):
-        return QueueReader(context, value)
     set_epoch(value, 0, context)
     if is_sequence(value):
         return read_sequence(value, context)
+    from pipeline.sources.objects.iterables import IteratedReader, QueueReader
+
+    if isinstance(value, Queue):
+        return QueueReader(context, value)
     if isinstance(value, Iterable | AsyncIterable) and not isinstance(value, str | bytes):
         return IteratedReader(
             context,
