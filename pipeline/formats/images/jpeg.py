@@ -18,8 +18,7 @@ from pipeline.formats.images import Pixels
 
 _END = b"\xff\xd9"
 _START_OF_SCAN = b"\xff\xda"
-_PLAIN_SEGMENT = re.compile(rb"\xff(?:[\xc0\xc4\xdb\xdd\xfe]..|\xe0..JFIF)", re.DOTALL)
-_PLAIN_FRAME = re.compile(rb"\xff\xc0..\x08(..)(..)[\x01\x03]", re.DOTALL)
+_NOT_PLAIN = re.compile(rb"\xff(?:[\xc2\xe1-\xef]|\xe0..JFXX)", re.DOTALL)
 _SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e]([\x01-\x04])")
 _CHANNELS = {"GRAY": 1, "RGB": 3, "CMYK": 4}
 _COEFFICIENTS = 64
@@ -34,17 +33,14 @@ def read_plain_jpeg(data: bytes, max_pixels: int, least_side: int | None) -> Pix
     """Decode an undamaged baseline JPEG without metadata to RGB, or return `None` for any other file.
 
     Most large data sets hold such files, and letting Pillow parse their headers would add a tenth to the
-    time. simplejpeg's parser would give up the GIL, and then wait for it.
+    time.
     """
-    at, frame = 2, None
-    while segment := _PLAIN_SEGMENT.match(data, at):
-        frame = frame or _PLAIN_FRAME.match(data, at)
-        at += 2 + int.from_bytes(segment[0][2:4])
-    if frame and data.startswith(_START_OF_SCAN, at):
-        height, width = map(int.from_bytes, frame.groups())
-        if width * height <= max_pixels:
-            with contextlib.suppress(ValueError, KeyError, MemoryError):
-                return _decode(data, (width, height), "RGB", least_side)
+    if not data.startswith(b"\xff\xd8") or _NOT_PLAIN.search(data, 0, data.find(_START_OF_SCAN)):
+        return None
+    with contextlib.suppress(ValueError, KeyError, MemoryError):
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
+        if colors in ("YCbCr", "Gray") and width * height <= max_pixels:
+            return _decode(data, (width, height), "RGB", least_side)
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Literal
 
 import numpy as np
@@ -16,14 +15,6 @@ _LARGEST_FAST = 1 << 23
 
 _BILINEAR = Image.Resampling.BILINEAR
 _ANTIALIASED = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
-
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.resizer = Resizer()  # It keeps its working memory from one image to the next.
-
-
-_THREAD = _PerThread()
 
 
 def resize(pixels: Pixels, size: tuple[int, int], fit: Literal["stretch", "crop"], antialias: bool) -> Pixels:
@@ -46,7 +37,7 @@ def resize(pixels: Pixels, size: tuple[int, int], fit: Literal["stretch", "crop"
     source = ImageData(width, height, PixelType.U8x3, _as_bytes(pixels))
     del pixels  # The resizer can then work in memory that is in the cache.
     target = ImageData(size[1], size[0], PixelType.U8x3)
-    _THREAD.resizer.resize(source, target, _ANTIALIASED)
+    Resizer().resize(source, target, _ANTIALIASED)
     resized = np.empty((*size, 3), np.uint8)
     resized.data.cast("B")[:] = target.get_buffer()  # NumPy's own copy would give up the GIL.
     return resized
