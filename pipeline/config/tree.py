@@ -13,10 +13,11 @@ from pipeline.errors import DefinitionError
 
 Value = str | int | float | bool | None
 
+# These are compiled on first use, since compiling them all would slow every start.
 _VARIABLE = r"\$\{([A-Za-z_]\w*)(?::-((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*))?\}"
 _PIECE = rf"{_VARIABLE}|\$\$\{{|\$\{{"
 _DIGITS = r"[0-9]+(?:_[0-9]{3})*"
-_WHOLE = re.compile(rf"[-+]?{_DIGITS}")
+_WHOLE = rf"[-+]?{_DIGITS}"
 _BASED = r"0o[0-7]+|0x[0-9a-fA-F]+"
 _REAL = rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?"
 _LONGEST_NUMBER = 4000
@@ -96,13 +97,13 @@ def meaning(scalar: Scalar) -> Value:
         return text
     if is_null(scalar):
         return None
-    if _WHOLE.fullmatch(text):
-        return int(text)
-    if text[0].isalpha():
+    if text in _WORDS or text[0].isalpha():
         return _WORDS.get(text, text)
+    if re.fullmatch(_WHOLE, text):
+        return int(text)
     if re.fullmatch(_BASED, text):
         return int(text, 0)
-    return float(text) if re.fullmatch(_REAL, text) else _WORDS.get(text, text)
+    return float(text) if re.fullmatch(_REAL, text) else text
 
 
 class Variables:
