@@ -43,11 +43,16 @@ class TokenPadding(NamedTuple):
     """Says that a stage fills sequences up to a fixed length, and which fields tell their real tokens.
 
     Segment 0 of the field `segments` is padding. Without that field, `FIELD_length` counts the real tokens of
-    each `FIELD`. `last_row_only` says that no other row is padded.
+    each `FIELD`, along the axis of an item's array that `axes` gives for all fields or by name.
+    `last_row_only` says that no other row is padded.
     """
 
     segments: str | None = None
     last_row_only: bool = False
+    axes: int | Mapping[str, int] = 0
+
+    def axis_of(self, name: str) -> int:
+        return self.axes if isinstance(self.axes, int) else self.axes.get(name, 0)
 
 
 def stack(data: Data, keys: Keys, nullable: Any = None) -> Any:

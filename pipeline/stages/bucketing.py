@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+import operator
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +19,7 @@ from pipeline.data.columns import rows_of
 from pipeline.data.keys import BatchKeys
 from pipeline.definition.context import Context
 from pipeline.definition.options import Size
-from pipeline.errors import DataError
+from pipeline.errors import DataError, did_you_mean
 from pipeline.registry import register
 from pipeline.stages.gathering import Gatherer, HeldItems
 from pipeline.stages.sequences import Array, SequenceStage, TokenColumns
@@ -31,12 +33,15 @@ _WINDOW_IN_BATCHES = 64
 class Bucket(SequenceStage, kind="bucket"):
     """Batch sequences of about the same length together, so that there is one shape for each of `lengths`.
 
-    It takes the place of `batch`. Each sequence is padded on its first axis, and a new field `FIELD_length`
-    gives its real length. Other fields are stacked as by `batch`.
+    It takes the place of `batch`. Each sequence is padded along `axis`, and a new field `FIELD_length` gives
+    its real length. Other fields are stacked as by `batch`.
 
     Args:
-        lengths: The lengths to pad to, in rising order. An item takes the shortest that holds it.
+        lengths: The lengths to pad to, in rising order. An item takes the shortest that holds it. A mapping
+            names the sequences and gives each its own, as in `{"audio": [16000, 64000], "text": [32, 128]}`,
+            or one number for all buckets. An item then takes the first bucket that holds all its sequences.
         size: The number of items in a batch, or a list with one number for each length.
+        axis: The axis of an item's array to pad, where -1 is the last. A mapping gives it by field.
         too_long: What becomes of an item beyond the last length. "error" fails the run, "truncate" cuts
             the item, and "drop" sets it aside as a bad record, whatever their number.
         last: What becomes of a part-filled batch. "pad" repeats its last row and adds `mask_field` to every
@@ -49,29 +54,61 @@ class Bucket(SequenceStage, kind="bucket"):
         Pipeline([[1, 2], [3, 4, 5], [6]]).bucket([2, 4], size=2)
     """
 
-    lengths: Sequence[Size]
+    lengths: Sequence[Size] | Mapping[str, Size | Sequence[Size]]
     size: Size | Sequence[Size]
     _: KW_ONLY
+    axis: int | Mapping[str, int] = 0
     too_long: Literal["error", "truncate", "drop"] = "error"
     last: Literal["pad", "keep", "drop"] = "pad"
     mask_field: str = "valid"
 
     def validate(self) -> None:
         super().validate()
-        if not self.lengths or any(a >= b for a, b in itertools.pairwise(self.lengths)):
+        if isinstance(self.lengths, Mapping):
+            self._check_lengths_by_field(self.lengths)
+        elif not self.lengths or any(a >= b for a, b in itertools.pairwise(self.lengths)):
             raise self.refuse(
                 f"lengths must rise, such as [32, 64, 128], not {list(self.lengths)}", "lengths"
             )
-        if len(self.sizes()) != len(self.lengths):
-            message = f"size must be one number, or one for each of the {len(self.lengths)} lengths"
+        if len(self.sizes()) != self.count():
+            message = f"size must be one number, or one for each of the {self.count()} lengths"
             raise self.refuse(message, "size")
         if self.window is not None and self.window < max(self.sizes()):
             raise self.refuse(
                 f"window must be at least {max(self.sizes())}, or no batch could fill", "window"
             )
 
+    def _check_lengths_by_field(self, lengths: Mapping[str, int | Sequence[int]]) -> None:
+        rows = [self.lengths_of(name) for name in lengths]
+        if not rows or not self.count() or any(len(row) != self.count() for row in rows):
+            message = "lengths must give each field one number, or a list with one for each bucket"
+            raise self.refuse(message, "lengths")
+        for a, b in itertools.pairwise(zip(*rows, strict=True)):
+            if a == b or any(map(operator.gt, a, b)):
+                message = f"lengths must rise from each bucket to the next, but {list(a)} is before {list(b)}"
+                raise self.refuse(message, "lengths")
+        if (fields := super().named_fields()) is not None and set(fields) != lengths.keys():
+            raise self.refuse("lengths names the sequences already, so leave out fields", "fields")
+
+    def count(self) -> int:
+        """The number of buckets."""
+        if not isinstance(self.lengths, Mapping):
+            return len(self.lengths)
+        return max([len(row) for row in self.lengths.values() if not isinstance(row, int)], default=1)
+
+    def lengths_of(self, name: str) -> Sequence[int]:
+        """The length of a field in each bucket."""
+        row = self.lengths[name] if isinstance(self.lengths, Mapping) else self.lengths
+        return [row] * self.count() if isinstance(row, int) else row
+
+    def named_fields(self) -> Collection[str] | None:
+        return self.lengths if isinstance(self.lengths, Mapping) else super().named_fields()
+
+    def sequence_axes(self) -> int | Mapping[str, int]:
+        return self.axis
+
     def sizes(self) -> Sequence[int]:
-        return [self.size] * len(self.lengths) if isinstance(self.size, int) else self.size
+        return [self.size] * self.count() if isinstance(self.size, int) else self.size
 
     def batching(self, upstream: Batching | None) -> Batching:
         if upstream is not None:
@@ -80,12 +117,12 @@ class Bucket(SequenceStage, kind="bucket"):
         return Batching(
             min(sizes) if len(sizes) == 1 else None,
             self.mask_field if self.last == "pad" else None,
-            len(self.lengths),
+            self.count(),
             padded_to=tuple(sorted(sizes)),
         )
 
     def token_padding(self) -> TokenPadding:
-        return TokenPadding()
+        return TokenPadding(axes=self.axis)
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         return _Buckets(self, Window(chunks, state, context), context).run()
@@ -112,6 +149,7 @@ class _Buckets(Gatherer[_PaddedBatch]):
         super().__init__(stage, window, context)
         self._stage = stage
         self._sizes = stage.sizes()
+        self._lengths_of = functools.cache(stage.lengths_of)
         self._nullable = context.schema().nullable
         self._patience = stage.window or _WINDOW_IN_BATCHES * sum(self._sizes)
         # A bucket enters with its first item and leaves with its batch, so the oldest is always first.
@@ -175,8 +213,9 @@ class _Buckets(Gatherer[_PaddedBatch]):
             if self._stage.last != "drop":
                 yield from self._finish(index)
                 continue
+            longest = max(self._lengths_of(name)[index] for name in self._waiting[index].sequences)
             reason = (
-                f"items for length {self._stage.lengths[index]} are too rare to fill a batch within "
+                f"items for length {longest} are too rare to fill a batch within "
                 f'window={self._patience} inputs, and last="drop" drops them'
             )
             self.context.warn(f'{reason}; raise window, or use last="pad"')
@@ -196,9 +235,11 @@ class _Buckets(Gatherer[_PaddedBatch]):
     ) -> Iterator[tuple[int, int, dict[str, Any]]]:
         """Hold `items`, and return each one's number, the index of its length, and its other fields."""
         self.hold(numbers, items)
-        first, *rest = items.lengths.values()
-        longest = map(max, first, *rest) if rest else first
-        indexes = map(bisect.bisect_left, itertools.repeat(self._stage.lengths), longest)
+        first, *rest = [
+            map(bisect.bisect_left, itertools.repeat(self._lengths_of(name)), lengths)
+            for name, lengths in items.lengths.items()
+        ]
+        indexes = map(max, first, *rest) if rest else first
         alone = len(items.fields) == len(items.arrays)
         return zip(numbers, indexes, [{}] * len(numbers) if alone else rows_of(items.others), strict=True)
 
@@ -207,8 +248,10 @@ class _Buckets(Gatherer[_PaddedBatch]):
 
     def _fault(self, number: int, names: list[str]) -> str:
         lengths = {name: len(self.held[name][number]) for name in names}
-        name = max(lengths, key=lengths.__getitem__)
-        return f'field "{name}" is {lengths[name]} long, but the longest bucket is {self._stage.lengths[-1]}'
+        name = max(names, key=lambda name: lengths[name] - self._lengths_of(name)[-1])
+        return (
+            f'field "{name}" is {lengths[name]} long, but the longest bucket is {self._lengths_of(name)[-1]}'
+        )
 
     def _shorten(self, number: int, names: list[str]) -> int:
         """Cut an item that is beyond the last length and return that length's index, or raise `DataError`."""
@@ -218,7 +261,7 @@ class _Buckets(Gatherer[_PaddedBatch]):
                 "or name the sequences in fields"
             )
         for name in names:
-            self.held[name][number] = self.held[name][number][: self._stage.lengths[-1]]
+            self.held[name][number] = self.held[name][number][: self._lengths_of(name)[-1]]
         return len(self._sizes) - 1
 
     def _bucket(self, index: int, fields: Sequence[str], names: list[str]) -> _Waiting:
@@ -234,6 +277,10 @@ class _Buckets(Gatherer[_PaddedBatch]):
 
     def _check_names(self, fields: Sequence[str], names: list[str]) -> None:
         self.check_pad_names(names)
+        if isinstance(self._stage.axis, Mapping):
+            for name in self._stage.axis.keys() - set(names):
+                hint = did_you_mean(name, map(str, names))
+                raise DataError(f'axis names "{name}", which is not a sequence of this item; {hint}')
         if self._stage.last == "pad" and self._stage.mask_field in fields:
             raise DataError(f'the item already has a field "{self._stage.mask_field}"; set mask_field')
         for name in names:
@@ -249,7 +296,11 @@ class _Buckets(Gatherer[_PaddedBatch]):
             batch.update(batches.stack(others, self.window.keys(np.array(numbers)), self._nullable))
         sequences = self._take(numbers, names)
         for name, arrays in sequences.items():
-            batch[name] = padded = self.blank(name, sequences, numbers, (count, stage.lengths[index]))
+            batch[name] = padded = self.blank(
+                name, sequences, numbers, (count, self._lengths_of(name)[index])
+            )
+            if axis := self._axis_of(name) % (padded.ndim - 1):
+                padded = np.moveaxis(padded, 1 + axis, 1)
             lengths = list(map(len, arrays))
             for row, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
                 if length:

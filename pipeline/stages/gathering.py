@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -54,6 +55,7 @@ class Gatherer(Generic[Output]):
         self.read = 0
         self.held: dict[str, dict[int, Array]] = collections.defaultdict(dict)
         self._sequences = stage.sequences
+        self._axis_of = functools.cache(stage.axis_of)
         self._pad_value = stage.pad_value
         self._checked_fills: set[tuple[str, np.dtype[Any]]] = set()
         self._outputs: list[Output] = []
@@ -163,6 +165,7 @@ class Gatherer(Generic[Output]):
         """Return an array full of the pad value, for the arrays `fields[name]` to be copied into.
 
         Its shape is theirs, with `shape` in place of the first axis. `members` are their inputs' numbers.
+        The last of `shape` is the length, which goes where the items had the axis of their sequences.
         """
         arrays = fields[name]
         at = next((i for i, array in enumerate(arrays) if len(array)), 0)
@@ -175,7 +178,7 @@ class Gatherer(Generic[Output]):
                 message = f'pad_value {fill} does not fit field "{name}", which is {dtype}'
                 raise DataError(message, key=self.window.key(first_number))
             self._checked_fills.add((name, dtype))
-        padding = buffers.empty((*shape, *first.shape[1:]), dtype)
+        padding = buffers.empty((*shape[:-1], *self._as_given(name, (shape[-1], *first.shape[1:]))), dtype)
         np.copyto(padding, np.full((), fill, dtype))
         if not alike and dtype == np.float64 and any(type(array) is exact.NanFilled for array in arrays):
             whole = exact.joined_dtype(
@@ -184,6 +187,11 @@ class Gatherer(Generic[Output]):
             if whole is not None and whole.kind in "biu":
                 return exact.NanFilled.of(padding, whole)
         return padding
+
+    def _as_given(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The `shape` of a held array of field `name`, with its first axis back where the item had it."""
+        after = self._axis_of(name) % len(shape) + 1
+        return *shape[1:after], shape[0], *shape[after:]
 
     def _common_dtype(self, name: str, arrays: list[Array], members: Sequence[int], at: int) -> np.dtype[Any]:
         """The dtype for all of `arrays`. Raises `DataError` if there is none, or if their shapes differ."""
@@ -200,9 +208,11 @@ class Gatherer(Generic[Output]):
         for array, number in filled:
             if array.shape[1:] != first.shape[1:]:
                 key = self.window.key(number)
+                axis = f"axis {self._axis_of(name)}" if self._axis_of(name) else "the first axis"
                 raise DataError(
-                    f'field "{name}" is {array.shape} in {key} but {first.shape} in '
-                    f"{self.window.key(members[at])}; only the first axis may differ",
+                    f'field "{name}" is {self._as_given(name, array.shape)} in {key} but '
+                    f"{self._as_given(name, first.shape)} in {self.window.key(members[at])}; only {axis} may "
+                    "differ",
                     key=key,
                 )
         return dtype

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data import exact
+from pipeline.data.batches import TokenPadding
 from pipeline.data.borrowed import BorrowedColumns, read_only_tree
 from pipeline.data.columns import Columns, Data, rows_of
 from pipeline.data.copies import IMMUTABLE
@@ -63,19 +64,34 @@ class SequenceStage(Stage):
         if self.fields is not None and not self.fields:
             raise self.refuse("fields must name at least one field", "fields")
 
+    def named_fields(self) -> Collection[str] | None:
+        """The fields that hold the sequences, or `None` if those are found by their values."""
+        return [self.fields] if isinstance(self.fields, str) else self.fields
+
+    def sequence_axes(self) -> int | Mapping[str, int]:
+        """The axis along which the sequences run, for all fields or by name."""
+        return 0
+
+    def axis_of(self, name: str) -> int:
+        return TokenPadding(axes=self.sequence_axes()).axis_of(name)
+
     def sequences(self, data: Data) -> Iterator[TokenColumns]:
         """Yield the sequences of all the items, in as few groups as their fields allow.
 
-        A bad item raises `DataError`, after the items before it have been yielded.
+        Each array has the axis of its sequence first. A bad item raises `DataError`, after the items before
+        it have been yielded.
         """
         if isinstance(data, Columns) and (whole := self._of_columns(data)) is not None:
             yield whole
             return
         alike: list[tuple[dict[str, Array], Mapping[str, Any]]] = []
         layout = None
+        named, moves = self.named_fields(), self.sequence_axes() != 0
         for row in rows_of(data):
             try:
-                found, item = self._of_item(row)
+                found, item = self._of_item(row, named)
+                if moves:
+                    found = {name: self._axis_first(name, array) for name, array in found.items()}
             except DataError:
                 yield from _joined(alike)
                 raise
@@ -88,12 +104,15 @@ class SequenceStage(Stage):
     def _of_columns(self, data: Columns) -> TokenColumns | None:
         """The sequences of `data`, or `None` unless whole columns show that all items are like the first."""
         tree = read_only_tree(data)
-        found, first = self._of_item(Columns(tree, len(data)).take(range(1)).rows()[0])
+        named = self.named_fields()
+        found, first = self._of_item(Columns(tree, len(data)).take(range(1)).rows()[0], named)
+        if any(map(self.axis_of, found)):
+            return None
         tree = {BARE_FIELD: tree} if isinstance(tree, np.ndarray) else tree
         if type(tree) is not dict or not all(type(tree.get(name)) is np.ndarray for name in found):
             return None
         others = {name: column for name, column in tree.items() if name not in found}
-        if self.fields is None and any(map(_may_hold_sequences, others.values())):
+        if named is None and any(map(_may_hold_sequences, others.values())):
             return None
         kind = BorrowedColumns if isinstance(data, BorrowedColumns) else Columns
         arrays = {name: exact.cells(tree[name]) for name in found}
@@ -101,13 +120,24 @@ class SequenceStage(Stage):
             return None
         return TokenColumns(list(first), arrays, _lengths(arrays), kind(others, len(data)), forms)
 
-    def _of_item(self, item: Any) -> tuple[dict[str, Array], Mapping[str, Any]]:
+    def _axis_first(self, name: str, array: Array) -> Array:
+        axis = self.axis_of(name)
+        if not -array.ndim <= axis < array.ndim:
+            raise DataError(
+                f'field "{name}" has the shape {array.shape}, so it has no axis {axis}; give axis a mapping '
+                "by field, or -1 for the last axis of each"
+            )
+        return np.moveaxis(array, axis, 0) if axis % array.ndim else array
+
+    def _of_item(
+        self, item: Any, named: Collection[str] | None
+    ) -> tuple[dict[str, Array], Mapping[str, Any]]:
         """The item's sequences by name, and the whole item as a dict."""
         if type(item) is not dict and not isinstance(item, Mapping):
             if _as_sequence(item) is None:
                 raise DataError(f"the item must be a dict or a sequence of numbers, but {_describe(item)}")
             item = {BARE_FIELD: item}
-        if self.fields is None:
+        if named is None:
             found = {
                 name: array for name, value in item.items() if (array := _as_sequence(value)) is not None
             }
@@ -116,7 +146,7 @@ class SequenceStage(Stage):
                 raise DataError(f"none of the fields {list(item)} is a list or an array of numbers{missing}")
             return found, item
         found = {}
-        for name in [self.fields] if isinstance(self.fields, str) else self.fields:
+        for name in named:
             if name not in item:
                 raise DataError(f'there is no field "{name}"; {did_you_mean(name, map(str, item))}')
             if (array := _as_sequence(item[name])) is None:

@@ -324,6 +324,14 @@ def test_evaluate_knows_a_shift_and_an_axis_that_is_as_long_by_chance():
     assert evaluated(BUCKETED, lambda b: b["tokens"][:, :1] * 0 + jnp.arange(4)) == 1.5
 
 
+@pytest.mark.parametrize("edit", [lambda pipe: pipe, lambda pipe: pipe.map(dict)])
+def test_evaluate_finds_the_padding_along_a_later_axis(edit):
+    spectrograms = Pipeline([{"mel": np.array([tokens] * 4)} for tokens in DOCUMENTS])
+    source = edit(spectrograms.bucket([4, 8], size=2, axis=-1))
+    assert evaluated(source, lambda b: floats(b["mel"])) == MEAN
+    assert evaluated(source, lambda b: floats(b["mel"]).mean(axis=1)) == MEAN
+
+
 def test_evaluate_tells_sequences_of_different_lengths_apart():
     pairs = Pipeline([{"source": [1, 1, 1], "target": [2]}, {"source": [1], "target": [4, 6]}]).bucket([4], 2)
     assert evaluated(pairs, lambda b: b["target"] * b["source"].max(axis=1, keepdims=True)) == 4

@@ -140,3 +140,77 @@ def test_more_epochs_after_a_position_in_the_drain_lose_and_repeat_nothing(last,
         before, position = list(itertools.islice(run, stop)), run.position()
     after = read(Pipeline(data, epochs=2).bucket([2, 4, 6], 2, last=last), position)
     assert sorted(itertools.chain(*ids(before + after))) == sorted(2 * [*range(5)])
+
+
+def clips(*lengths):
+    return [
+        {"id": i, "wave": np.ones(samples, np.float32), "text": [7] * letters, "speaker": [0.5, 0.5]}
+        for i, (samples, letters) in enumerate(lengths)
+    ]
+
+
+def test_each_field_has_its_own_lengths_and_an_item_takes_the_first_bucket_that_holds_all():
+    pipe = Pipeline(clips((90, 2), (300, 1), (10, 5), (100, 4))).bucket(
+        {"wave": [100, 400], "text": [4, 8]}, 2
+    )
+    long, short = read(pipe)
+    assert ids([long, short]) == [[1, 2], [0, 3]]
+    assert {(b["id"][0], b["wave"].shape, b["text"].shape, b["speaker"].shape) for b in (short, long)} == {
+        (0, (2, 100), (2, 4), (2, 2)),
+        (1, (2, 400), (2, 8), (2, 2)),
+    }
+    assert "speaker_length" not in short
+    check_resume(pipe)
+
+
+def test_a_field_may_have_one_length_and_is_cut_or_refused_at_its_own():
+    data, lengths = Pipeline(clips((150, 6))), {"wave": [100, 400], "text": 4}
+    (batch,) = read(data.bucket(lengths, 1, too_long="truncate"))
+    assert (batch["wave_length"][0], batch["text_length"][0], batch["text"].shape) == (150, 4, (1, 4))
+    with pytest.raises(DataError, match='"text" is 6 long, but the longest bucket is 4'):
+        read(data.bucket(lengths, 1))
+
+
+@pytest.mark.parametrize("axis", [-1, {"mel": 1}])
+@pytest.mark.parametrize("lengths", [[4, 8], {"mel": [4, 8], "text": 2}])
+def test_a_spectrogram_is_padded_along_its_last_axis(axis, lengths):
+    rows = [{"mel": np.arange(3.0 * n).reshape(3, n), "text": [n]} for n in (2, 7, 4, 5, 1, 0)]
+    pipe = Pipeline(rows).bucket(lengths, 2, axis=axis, pad_value={"mel": -1})
+    assert {(b["mel"].shape, b["mel"].flags.c_contiguous) for b in read(pipe)} == {
+        ((2, 3, 4), True),
+        ((2, 3, 8), True),
+    }
+    found = {row["text"][0]: row for row in read(pipe.unbatch())}
+    for row in rows:
+        (n,) = row["text"]
+        assert found[n]["mel_length"] == n
+        np.testing.assert_array_equal(found[n]["mel"][:, :n], row["mel"])
+        assert (found[n]["mel"][:, n:] == -1).all()
+    check_resume(pipe)
+
+
+def test_columns_are_padded_along_their_axis_too():
+    mel = np.arange(24).reshape(2, 4, 3)
+    (batch,) = read(Pipeline({"mel": mel}).bucket([5], 2, axis=1))
+    np.testing.assert_array_equal(batch["mel"], np.pad(mel, [(0, 0), (0, 0), (0, 2)]))
+
+
+@pytest.mark.parametrize(
+    ("axis", "second", "message"),
+    [
+        (1, np.ones(3), r'row 1.*"mel" has the shape \(3,\), so it has no axis 1'),
+        (1, np.ones((4, 2)), r'"mel" is \(4, 2\) in .* but \(3, 2\) in .*only axis 1 may differ'),
+        ({"mell": 1}, np.ones((3, 2)), 'axis names "mell".*"mel"'),
+    ],
+)
+def test_an_axis_that_does_not_fit_names_the_record(axis, second, message):
+    with pytest.raises(DataError, match=message):
+        read(Pipeline([{"mel": np.ones((3, 2))}, {"mel": second}]).bucket([4], 2, axis=axis))
+
+
+@pytest.mark.parametrize(
+    "lengths", [{}, {"a": []}, {"a": [1, 2], "b": [1]}, {"a": [1, 2], "b": [2, 1]}, {"a": [2, 2], "b": 3}]
+)
+def test_lengths_by_field_must_make_rising_buckets(lengths):
+    with pytest.raises(DefinitionError, match="lengths must"):
+        Pipeline([]).bucket(lengths, 2)

@@ -125,7 +125,7 @@ class TokenMasker:
             def shorten(path: Any, leaf: Any) -> Any:
                 shape = list(leaf.shape)
                 if dotted(path) in group.fields:
-                    shape[group.axis] -= cut
+                    shape[group.axis_in(dotted(path))] -= cut
                 return jax.ShapeDtypeStruct(tuple(shape), leaf.dtype, sharding=leaf.sharding)
 
             try:

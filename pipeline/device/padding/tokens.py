@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -25,15 +26,24 @@ class Sequences(NamedTuple):
         real: Which tokens are real. Its last axis runs over the tokens.
         fields: The paths of the fields.
         markers: The paths of the lengths or segment ids that `real` was read from.
+        moved: By path, the axis of the tokens in each field that has it later than `real` has.
     """
 
     real: Array
     fields: tuple[str, ...]
     markers: tuple[str, ...]
+    moved: Mapping[str, int] = types.MappingProxyType({})
 
     @property
     def axis(self) -> int:
         return self.real.ndim - 1
+
+    def axis_in(self, path: str) -> int:
+        return self.moved.get(path, self.axis)
+
+    def last_tokens(self, path: str, leaf: Array) -> Any:
+        """The last token of each padded row of `leaf`, which is the field at `path`."""
+        return leaf.take(-1, axis=self.axis_in(path))[~self.real[..., -1]]
 
 
 def token_padding(nodes: Iterable[Node]) -> TokenPadding | None:
@@ -71,11 +81,15 @@ def find_sequences(fields: FieldArrays, padding: TokenPadding, edited: bool) -> 
     for path, leaf in fields.items():
         lengths = fields.get(path + _LENGTH)
         if lengths is not None and leaf.ndim > lengths.ndim:
-            real = np.arange(leaf.shape[lengths.ndim]) < np.asarray(lengths)[..., None]
-            _, paths, markers = groups.get(real.tobytes(), (real, (), ()))
-            groups[real.tobytes()] = Sequences(real, (*paths, path), (*markers, path + _LENGTH))
+            later = padding.axis_of(path.rpartition(".")[2]) % (leaf.ndim - lengths.ndim)
+            real = np.arange(leaf.shape[lengths.ndim + later]) < np.asarray(lengths)[..., None]
+            _, paths, markers, moved = groups.get(real.tobytes(), Sequences(real, (), ()))
+            moved = {**moved, path: lengths.ndim + later} if later else moved
+            groups[real.tobytes()] = Sequences(real, (*paths, path), (*markers, path + _LENGTH), moved)
     if edited and len(groups) == 1:
-        return [group._replace(fields=shaped_like(fields, group.real.shape)) for group in groups.values()]
+        (group,) = groups.values()
+        alike = dict.fromkeys([*shaped_like(fields, group.real.shape), *group.moved])
+        return [group._replace(fields=tuple(alike))]
     return list(groups.values())
 
 
@@ -153,7 +167,7 @@ class TokenUse:
         if group is None:
             return False
         if any(
-            t.field in sequences and t.singles_out(_last_tokens(read[t.field], group.real))
+            t.field in sequences and t.singles_out(group.last_tokens(t.field, read[t.field]))
             for t in flow.tests
         ):
             return True
@@ -175,7 +189,7 @@ class TokenUse:
         # Without packing, a padded row is still one example, so only a per-token score counts its padding.
         if scored or self._padding.segments is None or flow.paired:
             return scored
-        filled = [path for path in sequences if group and _last_tokens(self._read[path], group.real).any()]
+        filled = [path for path in sequences if group and group.last_tokens(path, self._read[path]).any()]
         return sequences & flow.counted.union(filled)
 
     def _describe(self, name: str, path: str, group: Sequences | None) -> str:
@@ -191,8 +205,3 @@ class TokenUse:
             else f"jnp.arange(length) < batch[{marker}][:, None]"
         )
         return f"{trees.field_name(path)} is padded, but {fault}. Weight each token's loss by {real}"
-
-
-def _last_tokens(leaf: Array, real: Array) -> Any:
-    """The last token of each padded row of `leaf`."""
-    return leaf.take(-1, axis=real.ndim - 1)[~real[..., -1]]

@@ -270,6 +270,22 @@ class FileSet(Contents):
         ).hex()
 
 
+class UnopenedFileSet(FileSet):
+    """The files of a source that gives only their paths. It compares their versions, and never reads them."""
+
+    def prepare(self) -> None:
+        pass
+
+    def stored(self) -> list[Any]:
+        return [group.signatures and group.signatures[1] for group in self._groups]
+
+    def change_since(self, stored: Any) -> DataChange | None:
+        for group, was, now in zip(self._groups, stored, self.stored(), strict=True):
+            if was != now:
+                return DataChange(f"{group.name()} was written or copied since", certain=False)
+        return None
+
+
 def doubtful_order(identities: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
     """Find two files in a `zip`, such as `10.png` and `2.png`, that sorting by name put out of numeric order.
 

@@ -26,6 +26,7 @@ from pipeline.errors import DataError, StageError
 from pipeline.registry import register
 from pipeline.sources.file_source import PathSource
 from pipeline.sources.filesystem.data_file import DataFile
+from pipeline.sources.filesystem.file_set import UnopenedFileSet
 from pipeline.sources.filesystem.requests import REQUESTS, ahead
 from pipeline.sources.filesystem.versions import FileChanged
 from pipeline.sources.indexed import BLOCK_BYTES, IndexedReader
@@ -44,6 +45,8 @@ class Files(PathSource, kind="files"):
     A folder gives files of every suffix. `shuffle` permutes all of them, however many there are.
 
     Args:
+        data: With false, give only `{"path": ...}`, and never open the files. This suits large videos, which
+            a later stage reads in parts.
         requests: How many remote files are fetched at once. They still come out in order.
 
     Example:
@@ -51,10 +54,17 @@ class Files(PathSource, kind="files"):
     """
 
     _: KW_ONLY
+    data: bool = True
     requests: Annotated[Size, Role.TUNING] = REQUESTS
 
     def open(self, context: Context) -> Reader:
         return self.reader(context, self.find(context), {})
+
+    def describe(self, files: Sequence[DataFile], context: Context) -> dict[str, Any]:
+        facts = super().describe(files, context)
+        if not self.data and "#files" in facts:
+            facts["#files"] = UnopenedFileSet(files, context, facts["#files"].ordered)
+        return facts
 
     def reader(self, context: Context, files: Sequence[DataFile], fields: Fields) -> Reader:
         """For a subclass: a reader whose items have more fields than path and data.
@@ -69,6 +79,8 @@ class Files(PathSource, kind="files"):
             raise self.refuse(
                 f"{files[0].name} is a stream, not a file; read it with text, csv or jsonl", "path"
             )
+        if not self.data:
+            return _PathsReader(self, context, files, fields)
         if any(file.filesystem for file in files):
             return _RemoteFilesReader(self, context, files, fields)
         return _FilesReader(self, context, files, fields)
@@ -100,7 +112,9 @@ class _FileKeys(Keys):
 
 def _read(file: DataFile, fields: Fields, number: int) -> dict[str, Any]:
     if (file.size or 0) > MAX_FILE:
-        raise DataError(f"the file has {file.size:,} bytes, over the limit of {MAX_FILE >> 30} GB")
+        raise DataError(
+            f"the file has {file.size:,} bytes, over the limit of {MAX_FILE >> 30} GB; try data=False"
+        )
     item = {"path": file.name, "data": file.read_stored()}
     for name, values in fields.items():
         (item[name],) = exact.cells(values[number : number + 1])
@@ -204,6 +218,22 @@ class _FilesReader(IndexedReader, Delegable):
 
     def _item(self, number: int) -> dict[str, Any]:
         return _read(self._files[number], self._fields, number)
+
+
+class _PathsReader(_FilesReader):
+    """Gives the files' paths, so there is no reading to leave to workers."""
+
+    def delegate(self, workers: ClusterWorkers) -> None:
+        return None
+
+    def delegate_locally(self) -> None:
+        return None
+
+    def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
+        numbers = as_array(index)
+        tree = {"path": exact.objects([self._names[number] for number in numbers.tolist()])}
+        tree |= {name: values[numbers] for name, values in self._fields.items()}
+        return columns.Columns(tree, len(numbers)), _FileKeys(self.context.name, epoch, self._names, index)
 
 
 class _RemoteFilesReader(_FilesReader):
