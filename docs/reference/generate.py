@@ -82,7 +82,12 @@ def options(declaration):
         title = f"`{name}`" + " (first)" * (positional and not rows)
         takes = "a source" if Role.SOURCE in marked else expectation(annotation)
         shown = "required" if default is dataclasses.MISSING else f"`{json.dumps(default)}`"
-        change = "may grow" if Role.LIMIT in marked else "may change" if Role.TUNING in marked else ""
+        changes = {
+            Role.LIMIT: "may grow",
+            Role.TUNING: "may change",
+            Role.CHANGEABLE: "if accepted",
+        }
+        change = next((text for role, text in changes.items() if role in marked), "")
         rows.append([title, one_line(doc.arguments.get(name, "")), takes, shown, change])
     return [doc.prose, table(["Option", "Meaning", "Takes", "Default", "On a resume"], rows), example(doc)]
 

@@ -28,6 +28,8 @@ class DataChange(NamedTuple):
 
     message: str
     certain: bool
+    is_growth: bool = False
+    """Whether there is only more data, which the source can go on to. A finished run then runs again."""
 
 
 class Contents:

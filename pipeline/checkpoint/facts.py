@@ -13,7 +13,7 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -23,6 +23,7 @@ from pipeline.checkpoint.contents import Contents
 from pipeline.checkpoint.fingerprint.code import Code
 from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name
+from pipeline.definition.nodes import Definition
 from pipeline.definition.options import Role, roles
 
 Facts = dict[str, Any]
@@ -34,6 +35,39 @@ _BUILT_IN = tuple(
     f"pipeline.{package}." for package in ("sources", "stages", "sinks", "device", "serving", "engine")
 )
 _SIMPLE = (type(None), bool, int, float, str, bytes, os.PathLike, enum.Enum, Declaration)
+
+
+@dataclasses.dataclass(frozen=True)
+class Changeable:
+    """The fact of a stage's option with `Role.CHANGEABLE`. Its `value` is `None` at the option's default."""
+
+    value: Any
+    stage: str
+    option: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Members:
+    """The `names` of the pipelines of a source that can go on with some added, removed or in another order.
+
+    The source's reader gives it as its fact `pipelines`. A pipeline's own facts, which start with its name
+    and a dot, are then compared only if both runs have that pipeline.
+    """
+
+    names: Sequence[str]
+
+
+def fixed(facts: Mapping[str, Any]) -> Facts:
+    """Return a sub-pipeline's `facts` with none left changeable, for a node whose state depends on all."""
+    kept: Facts = {}
+    for name, value in facts.items():
+        if isinstance(value, Members):
+            kept[name] = [Definition.kind] * len(value.names)
+        elif not isinstance(value, Changeable):
+            kept[name] = value
+        elif value.value is not None:
+            kept[name] = value.value
+    return kept
 
 
 def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[tuple[str, Any]]:
@@ -60,6 +94,9 @@ def describe_options(node: Declaration, name: str, may_grow: bool) -> Iterator[t
             args = value or {}
         elif value is not default and not _is_simple(value):
             objects[option] = value
+        elif Role.CHANGEABLE in marked:
+            given = None if value is default or plain(value) == plain(default) else plain(value)
+            yield fact_name(name, option), Changeable(given, name, option)
         elif value is not default and plain(value) != plain(default):
             yield fact_name(name, option), plain(value)
     if objects or args:
@@ -78,8 +115,8 @@ def fact_name(owner: str, name: str) -> str:
 
 
 def as_fact(value: Any) -> Any:
-    """Return `plain(value)`, but keep `Code` and `Contents` for `Identity` to digest if needed."""
-    return value if isinstance(value, Code | Contents) else plain(value)
+    """Return `plain(value)`, but keep the facts that `Identity` compares in ways of their own."""
+    return value if isinstance(value, Code | Contents | Changeable | Members) else plain(value)
 
 
 def plain(value: Any) -> Any:

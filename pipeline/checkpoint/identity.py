@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.checkpoint.contents import Contents
-from pipeline.checkpoint.facts import LIMIT, Facts, digest, fact_name, is_digest, plain
+from pipeline.checkpoint.facts import LIMIT, Changeable, Facts, Members, digest, fact_name, is_digest, plain
 from pipeline.checkpoint.fingerprint.code import Code, StageCode
 from pipeline.checkpoint.fingerprint.walker import SECRET
 from pipeline.checkpoint.secrets import is_secret, without_credentials
@@ -27,9 +27,9 @@ logger = logging.getLogger("pipeline")
 class ChangeKind(enum.Enum):
     """What has changed, which decides whether a run can go on."""
 
-    GROWTH = "a limit, which may always grow"
+    GROWTH = "a limit, or the data of a source that expects more, which may always grow"
     CODE = "a stage's code, or something that it refers to"
-    ACCEPTABLE = "args, a cache's version, or data that may be only a copy"
+    ACCEPTABLE = "args, a changeable option, a cache's version, or data that may be only a copy"
     DATA = "the data, which can change only between epochs"
     RESTORE = "the weights that training starts from"
     NEWER_RESTORE = "the weights in the same restore folder, as when the run there has gone on"
@@ -46,6 +46,8 @@ class Difference(NamedTuple):
     text: str
     stage: str | None = None
     detail: str = ""
+    option: Mapping[str, Any] | None = None
+    """For a changeable option: the `stage`, the `option`, and what it `was` and is `now`, if known."""
 
 
 class Identity:
@@ -75,7 +77,14 @@ class Identity:
         """The changes that this run and the earlier ones went on with."""
         self._code = {name: StageCode(value) for name, value in facts.items() if isinstance(value, Code)}
         self._contents = {name: value for name, value in facts.items() if isinstance(value, Contents)}
-        self._plain = {name: value for name, value in facts.items() if not isinstance(value, Code | Contents)}
+        self._options = {name: value for name, value in facts.items() if isinstance(value, Changeable)}
+        self._members = {name: value for name, value in facts.items() if isinstance(value, Members)}
+        special = Code | Contents | Changeable | Members
+        self._plain = {name: value for name, value in facts.items() if not isinstance(value, special)}
+        self._plain |= {name: each.value for name, each in self._options.items() if each.value is not None}
+        self._removed: dict[str, list[str]] = {}
+        """The pipelines that each source once had. Their facts stay stored, in case they come back."""
+        self._removed_facts: Facts = {}
 
     def prepare(self) -> None:
         """Take the costly digests now, before the run can change the values that they cover.
@@ -103,7 +112,9 @@ class Identity:
             is_kept = len(shown) <= longest and self._redact(shown) == shown
             stored[name] = value if is_kept or name.endswith((LIMIT, _RESTORE)) else digest(value)
         stored |= {name: each.stored() for name, each in (self._code | self._contents).items()}
-        return {"identity": stored, "changes": self.changes}
+        for name, members in self._members.items():
+            stored[name] = {"names": list(members.names), "removed": self._removed.get(name, [])}
+        return {"identity": self._removed_facts | stored, "changes": self.changes}
 
     def _comparable(self) -> Facts:
         facts = {name: _without_secret(name, value) for name, value in self._plain.items()}
@@ -124,7 +135,8 @@ class Identity:
                 logger.warning("the run has finished, so its output stays as it is although %s", each.text)
                 continue
             logger.warning("going on although %s", each.text)
-            self.changes.append({"step": self._progress(record["position"]), "change": each.text})
+            step = self._progress(record["position"])
+            self.changes.append({"step": step, "change": each.text, **(each.option or {})})
         return grew
 
     def allowed_changes(
@@ -166,7 +178,9 @@ class Identity:
 
     def _differences(self, stored: Mapping[str, Any]) -> list[Difference]:
         """How this pipeline differs from the one that gave `stored`. Call it before any reading."""
-        found = [*self._restore_differences(stored)]
+        found, unshared = self._member_differences(stored)
+        stored = {name: value for name, value in stored.items() if name not in unshared}
+        found += self._restore_differences(stored)
         if _VERSION in stored:
             current = self._comparable()
             for name, code in self._code.items():
@@ -177,7 +191,7 @@ class Identity:
             found += self._version_1_differences(stored, current)
         arguments = tuple(f"{_owner(name)}.args." for name in self._code)
         given = {_argument(n, k): v for n, code in self._code.items() for k, v in code.code.args.items()}
-        for name in {**stored, **current}:
+        for name in (name for name in {**stored, **current} if name not in unshared):
             old, new = stored.get(name), current.get(name)
             is_optional = name.rpartition(".")[2].startswith("#") or name.endswith(".code")
             if _VERSION not in stored and not is_digest(old):
@@ -189,7 +203,7 @@ class Identity:
             if name.endswith(LIMIT) and old is not None and (new is None or new > old):
                 kind = ChangeKind.GROWTH
             else:
-                is_setting = name.startswith(arguments) or name.endswith(".version")
+                is_setting = name in self._options or name.startswith(arguments) or name.endswith(".version")
                 is_data = re.search(_DATA_FACT, name)
                 kind = (
                     ChangeKind.ACCEPTABLE if is_setting else ChangeKind.DATA if is_data else ChangeKind.FIXED
@@ -197,22 +211,52 @@ class Identity:
             text = self._redact(_in_words(name.removesuffix(LIMIT), old, new))
             value = given.get(name, new)
             is_hidden = text.endswith(" has changed") and type(value) in (str, int, float)
-            found.append(
-                Difference(kind, text, detail=self._redact(f" to {_shown(value)}") if is_hidden else "")
-            )
-        return [*found, *self._contents_differences(stored, found)]
+            detail = self._redact(f" to {_shown(value)}") if is_hidden else ""
+            found.append(Difference(kind, text, detail=detail, option=self._option_change(name, old, new)))
+        return [*found, *self._contents_differences(stored, found, unshared)]
+
+    def _option_change(self, name: str, old: Any, new: Any) -> dict[str, Any] | None:
+        if (fact := self._options.get(name)) is None:
+            return None
+        values = {"was": old, "now": new}
+        is_shown = not is_digest(old) and self._redact(repr(values)) == repr(values)
+        return {"stage": fact.stage, "option": fact.option, **(values if is_shown else {})}
+
+    def _member_differences(self, stored: Mapping[str, Any]) -> tuple[list[Difference], set[str]]:
+        """How each source's list of pipelines has changed, and the facts that are not to be compared."""
+        found: list[Difference] = []
+        unshared = set(self._members)
+        facts = {*stored, *self._comparable(), *self._contents, *self._members}
+        for name, members in sorted(self._members.items()):
+            # An earlier release stored no names, and its positions tell the pipelines apart by their order.
+            if not isinstance(earlier := stored.get(name), dict):
+                continue
+            owner, before, now = name.rpartition(".")[0], earlier["names"], list(members.names)
+            known = [*before, *earlier["removed"]]
+            self._removed[name] = [each for each in known if each not in now]
+            prefixes = {f"{owner}.{each}.": each for each in sorted({*known, *now}, key=len, reverse=True)}
+            for fact in facts:
+                member = next((each for prefix, each in prefixes.items() if fact.startswith(prefix)), None)
+                if member is not None and (member in known) != (member in now):
+                    unshared.add(fact)
+                    if fact in stored:
+                        self._removed_facts[fact] = stored[fact]
+            if before != now:
+                found.append(Difference(ChangeKind.ACCEPTABLE, _list_change(name, before, now)))
+        return found, unshared
 
     def _contents_differences(
-        self, stored: Mapping[str, Any], found: Sequence[Difference]
+        self, stored: Mapping[str, Any], found: Sequence[Difference], unshared: Collection[str]
     ) -> Iterator[Difference]:
         for name, contents in self._contents.items():
             owner, _, fact = name.rpartition(".")
             # Reading the data to compare it is pointless once its names or sizes differ.
             known = any(each.kind is ChangeKind.DATA and each.text.startswith(f"{owner}.") for each in found)
-            if fact.startswith("#") and (known or name not in stored):
+            if name in unshared or (fact.startswith("#") and (known or name not in stored)):
                 continue
             if change := contents.change_since(stored.get(name)):
                 kind = ChangeKind.DATA if change.certain else ChangeKind.ACCEPTABLE
+                kind = ChangeKind.GROWTH if change.is_growth else kind
                 yield Difference(kind, f"{owner}.{fact.removeprefix('#')}: {change.message}")
 
     def _restore_differences(self, stored: Mapping[str, Any]) -> Iterator[Difference]:
@@ -273,14 +317,14 @@ def _in_words(name: str, old: Any, new: Any) -> str:
     if isinstance(old, dict) and isinstance(new, dict):
         old, new = list(old.items()), list(new.items())
     if isinstance(old, list) and isinstance(new, list) and len(repr([old, new])) > 160:
-        gone, come = _missing(old, new), _missing(new, old)
-        parts = [
-            f"{label} {_some(items)}"
-            for label, items in (("no longer has", gone), ("now has", come))
-            if items
-        ]
-        return f"{name} {' and '.join(parts) or 'is in another order'}"
+        return _list_change(name, old, new)
     return f"{name} was {_shown(old)} and is now {_shown(new)}"
+
+
+def _list_change(name: str, old: Sequence[Any], new: Sequence[Any]) -> str:
+    changes = {"no longer has": _missing(old, new), "now has": _missing(new, old)}
+    parts = [f"{label} {_some(items)}" for label, items in changes.items() if items]
+    return f"{name} {' and '.join(parts) or 'is in another order'}"
 
 
 def _missing(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:

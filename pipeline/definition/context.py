@@ -138,6 +138,8 @@ class Context(Protocol):
         epochs: The pipeline's number of epochs, or `None` if it has no end.
         batching: Set if the node's input items are batches.
         batch_rows: The size of the `batch` that the node's output goes straight into, if there is one.
+        replayed: On a resume, how many of the node's first items it had already put out. A later stage holds
+            some of them, so they must come again as they were, whatever options have changed.
         schema: Gives what is known of the fields of the node's input items. The first call may read the data.
         hosts: The hosts that it works with: this one alone, but for the stage that keeps several in step.
         run_dir: The run's folder, if it has one. It is a `Path`, unless its `remote` is true. For a file in
@@ -165,6 +167,7 @@ class Context(Protocol):
     epochs: int | None
     batching: Batching | None
     batch_rows: int | None
+    replayed: int
     schema: Callable[[], Schema]
     hosts: Hosts
     run_dir: Location | None

@@ -30,6 +30,7 @@ class Role(enum.Enum):
         OBJECT: Any Python object. In YAML it is `module:name`.
         TUNING: It leaves the output as it is, so it may change when a run resumes.
         LIMIT: It says when to end, and may grow when a run resumes.
+        CHANGEABLE: It may change on a resume that accepts changes. The node's state must suit any value.
 
     Example:
         from typing import Annotated
@@ -45,6 +46,7 @@ class Role(enum.Enum):
     OBJECT = "any Python object; in YAML, module:name"
     TUNING = "leaves the output as it is, so it may change when a run resumes"
     LIMIT = "says when to end, and may grow when a run resumes"
+    CHANGEABLE = "alters the output, but a resume that accepts changes may go on with another value"
 
 
 class AtLeast(NamedTuple):

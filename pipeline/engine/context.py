@@ -78,6 +78,7 @@ class NodeContext:
         self.epochs = definition.epochs
         self.batching = batching
         self.batch_rows: int | None = None
+        self.replayed = 0
         self.schema: Callable[[], Schema] = Schema
         self.hosts: Hosts = run_state.hosts.channel_for(self.name)
         self.run_dir, self.coordinator = run_state.run_dir, run_state.coordinator

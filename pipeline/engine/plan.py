@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.checkpoint.facts import LIMIT, Facts, as_fact, describe_options
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Position
-from pipeline.data.position import COUNTS, count_in, losses_in
+from pipeline.data.position import COUNTS, count_in, losses_in, totals
 from pipeline.data.schema import Schema
 from pipeline.definition.effects import Output, Training
 from pipeline.definition.item_stage import Delegated, ItemStage
@@ -212,8 +212,11 @@ class Plan:
         return count_in(position, (self.training.context if self.training else self.contexts[-1]).name)
 
     def restore_counts(self, position: Position) -> None:
+        furthest = totals(position)
         for context in self.contexts:
-            context.resume_from(count_in(position, context.name))
+            count = count_in(position, context.name)
+            context.resume_from(count)
+            context.replayed = max(0, furthest.get(context.name, 0) - count)
 
     def stream(self, position: Position, first_epoch: int = 0) -> Stream:
         """The last node's output. Nothing starts until it is iterated."""

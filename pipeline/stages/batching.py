@@ -7,7 +7,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from pipeline.data.journal import Journal, JournalEntry
 from pipeline.data.keys import BatchKeys, Keys, join_keys
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Bottleneck, Lane, Stage
-from pipeline.definition.options import Duration, Size
+from pipeline.definition.options import Duration, Role, Size
 from pipeline.errors import DataError
 from pipeline.registry import register
 
@@ -45,7 +45,7 @@ class Batch(Stage, kind="batch"):
         "stage", "stacking costs more than making the items, so make them smaller or select fewer fields"
     )
     keeps_fields = True
-    size: Size
+    size: Annotated[Size, Role.CHANGEABLE]
     _: KW_ONLY
     last: Literal["keep", "drop", "pad"] = "keep"
     mask_field: str = "valid"
@@ -196,7 +196,7 @@ class Batch(Stage, kind="batch"):
                 if not held and not len(chunk):
                     yield chunk.with_state(context.name, _sizes_since(journal, [journal.last]))
                 while len(chunk):
-                    wanted = (journal.owed[0] if journal.owed else self.size) - count
+                    wanted = min(journal.owed[0] if journal.owed else self.size, self.size) - count
                     deadline = deadline if held else time.monotonic() + timeout
                     held.append(chunk.slice(0, wanted))
                     count += len(held[-1])

@@ -45,10 +45,10 @@ class Unbatch(Stage, kind="unbatch"):
                 yield chunk.with_state(context.name, lambda _, skip=skip: skip)  # type: ignore[misc]
             for i, batch in enumerate(chunk.rows()):
                 data, keys = batch_rows(batch, chunk.keys[i], context.batching)
-                yield Chunk(data, keys, _row_marks(context.name, chunk.marks, i, len(data))).slice(
-                    skip, len(data)
-                )
-                skip = 0
+                if skip <= len(data):
+                    marks = _row_marks(context.name, chunk.marks, i, len(data))
+                    yield Chunk(data, keys, marks).slice(skip, len(data))
+                skip = max(0, skip - len(data))  # The batches may be smaller than they were.
 
 
 def _row_marks(name: str, marks: Marks, batch: int, rows: int) -> Marks:

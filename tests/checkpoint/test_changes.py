@@ -47,7 +47,7 @@ async def test_accepted_changes_go_on_from_the_same_place_and_are_listed(tmp_pat
         Pipeline(range(6), seed=1).batch(2),
         Pipeline(range(6), shuffle=True).batch(2),
         Pipeline(range(1, 7)).batch(2),
-        Pipeline(range(6)).batch(3),
+        Pipeline(range(6)).batch(2, last="drop"),
         Pipeline(range(6)).map(abs).batch(2),
     ],
 )

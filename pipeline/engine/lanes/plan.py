@@ -11,7 +11,7 @@ import sys
 from collections.abc import Generator, Sequence
 from typing import Any, cast
 
-from pipeline.checkpoint.facts import Facts, as_fact, describe_options
+from pipeline.checkpoint.facts import Changeable, Facts, as_fact, describe_options
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Position
 from pipeline.data.position import COUNTS, LANES, count_in, of_lanes, with_counts
@@ -251,7 +251,10 @@ class LanesPlan(Plan):
                 facts[name] = 0
             # The facts of the stages before a cache have its name in front.
             for option in declared.keys() & {name, name.split(".", max(0, name.count(".") - 1))[-1]}:
-                facts[name] = declared[option]
+                whole = declared[option]
+                # Before a cache, an option is no longer changeable.
+                is_fixed = isinstance(whole, Changeable) and not isinstance(value, Changeable)
+                facts[name] = whole.value if is_fixed else whole
         return self._compared(facts)
 
     def _declared_sizes(self) -> Facts:

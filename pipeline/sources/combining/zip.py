@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pipeline.checkpoint.facts import fixed
 from pipeline.data import randomness
 from pipeline.data.chunk import Block, Chunk, Marks
 from pipeline.data.columns import Columns, Data
@@ -103,6 +104,10 @@ class _ZipReader(BranchReader):
             raise source.refuse(
                 f"its pipelines differ in length{where}: {lengths}; set strict=False to stop at the shortest"
             )
+
+    def identity(self) -> dict[str, Any]:
+        # Another batch size in one pipeline would join its rows with other rows of the rest.
+        return fixed(super().identity())
 
     def _refuse_doubtful_order(self) -> None:
         identities = [

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
+from pipeline.checkpoint.facts import fixed
 from pipeline.data.chunk import Block, Marks, Position, Stopped
 from pipeline.data.columns import Data
 from pipeline.data.keys import Index, Key, Keys
@@ -146,7 +147,7 @@ class _CacheReader(IndexedReader, Delegable):
             MemoryCache(source.max_bytes // context.local_lanes) if self._disk is None else self._disk
         )
         if self._disk is not None:
-            self._disk.find(source.upstream, self._branch.identity(), source.version)
+            self._disk.find(source.upstream, self.identity(), source.version)
 
     def _reporting_files(
         self, pipeline: Definition, listeners: tuple[Callable[[str], None], ...]
@@ -180,7 +181,7 @@ class _CacheReader(IndexedReader, Delegable):
         return load
 
     def identity(self) -> dict[str, Any]:
-        return dict(self._branch.identity())
+        return fixed(self._branch.identity())
 
     def schema(self) -> Schema:
         return self._branch.schema()
