@@ -57,6 +57,16 @@ STACKABLE = {
     "changing dtype of one size": lambda n: {"image": image(n).view("u1" if n % 5 else "i1")},
     "missing at times": lambda n: {"image": image(n), "mask": image(n + 1) if n % 3 else None},
     "changing order": lambda n: dict([("a", image(n)), ("b", image(n + 1))][:: 1 if n % 2 else -1]),
+    "small fields of each kind": lambda n: {
+        "image": image(n),
+        "box": [n, 0.5],
+        "about": {"rank": n if n % 4 else None, "id": 2**60 + n, "weight": np.float16(n)},
+        "point": np.arange(2, dtype="i2") + n,
+        "score": n if n % 2 else n / 4,
+        "note": None,
+    },
+    "a tuple among the fields": lambda n: {"image": image(n), "size": (n, n + 1)},
+    "a small field at times": lambda n: {"image": image(n)} | ({"label": n} if n % 3 else {}),
     "odd keys": lambda n: {None: image(n), 0.5: {"a": image(n + 1)}},
 }
 RAGGED = {

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data import buffers, exact
+from pipeline.data import buffers
 from pipeline.data.columns import Columns, Data
 from pipeline.data.exact import Array
 from pipeline.data.keys import Index, Keys, as_array
@@ -31,6 +31,7 @@ from pipeline.stages.caching.records import (
     bytes_of,
     checksum,
     checksums_of,
+    columns_of,
     items_of,
     keys_of,
     put_arrays,
@@ -68,27 +69,25 @@ class CacheFileReader:
         large arrays is then read into one buffer, which `batch` takes without a copy. If `delegated`, items
         that have large arrays are left for `load` to read.
         """
-        numbers = as_array(index).tolist()
-        spans = self._spans(np.array(numbers, np.int64), batch_rows or 1)
+        numbers = as_array(index).astype(np.int64, copy=False)
+        spans = self._spans(numbers, batch_rows or 1)
         packed = self._packed(spans[:1])
         if has_arrays := any(start < middle for start, middle, _ in spans):
             self._read_ahead(spans)
-        records = self._stacked(spans, packed[0]) if has_arrays and batch_rows and packed else None
-        if records is None:
-            packed += self._packed(spans[1:]) if packed else []
-            records = [*map(unpack_record, packed)]
-            if has_arrays and delegated and records:
-                file = _SharedFile(os.getpid(), self._file, self._path)
-                return _UnreadItems(file, [*zip(numbers, spans, packed, strict=False)]), keys_of(records)
-            if has_arrays and (damaged := _add_arrays(self._file, records, spans)):
-                del records[damaged[0] :]
+        if has_arrays and batch_rows and packed and (stacked := self._stacked(spans, packed[0])):
+            return stacked
+        packed += self._packed(spans[1:]) if packed else []
+        records = [*map(unpack_record, packed)]
+        if has_arrays and delegated and records:
+            file = _SharedFile(os.getpid(), self._file, self._path)
+            stored = zip(numbers[: len(packed)].tolist(), spans, packed, strict=False)
+            return _UnreadItems(file, [*stored]), keys_of(records)
+        if has_arrays and (damaged := _add_arrays(self._file, records, spans)):
+            del records[damaged[0] :]
         if not records:
             raise _damaged(numbers[0], self._path)
-        items = items_of(records)
-        # The reader asks for whole batches only of columns. With the items whole in one column, `batch` makes
-        # of them just what it makes of a list.
-        data = Columns(exact.objects(items), len(items)) if has_arrays and batch_rows else items
-        return data, keys_of(records)
+        # The reader asks for whole batches only of columns.
+        return columns_of(records, {}) if has_arrays and batch_rows else items_of(records), keys_of(records)
 
     def _spans(self, numbers: Array, step: int) -> list[_Span]:
         """Find the first of the records, as many as fit `FETCH_BYTES`, leaving a multiple of `step`."""
@@ -132,7 +131,7 @@ class CacheFileReader:
         for start, _, stop in spans:
             os.posix_fadvise(self._file, start, stop - start, os.POSIX_FADV_WILLNEED)
 
-    def _stacked(self, spans: Sequence[_Span], first: bytes) -> list[Record] | None:
+    def _stacked(self, spans: Sequence[_Span], first: bytes) -> tuple[Columns, Keys] | None:
         """Read the records with one buffer for each slot of the first, whose msgpack is `first`.
 
         Returns `None` if one of them has other slots, or is damaged.
@@ -162,9 +161,7 @@ class CacheFileReader:
             read()
         if not all(records):
             return None
-        for slot, column in zip(slots, columns, strict=True):
-            put_arrays(records, slot, buffers.split_rows(column))
-        return records
+        return columns_of(records, dict(zip(slots, columns, strict=True))), keys_of(records)
 
     def _in_two_threads(self, read: Callable[[], None]) -> None:
         """Call `read` here and in a second thread, so that one copies an array while the other checks one."""

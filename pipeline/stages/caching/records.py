@@ -16,6 +16,7 @@ import msgpack
 import numpy as np
 
 from pipeline.data import buffers
+from pipeline.data.columns import Columns
 from pipeline.data.exact import Array, NanFilled, objects
 from pipeline.data.keys import Index, Key, Keys, as_array
 from pipeline.errors import DataError
@@ -140,6 +141,26 @@ def put_arrays(records: Sequence[Record], slot: ArraySlot, arrays: Sequence[Arra
 def items_of(records: Sequence[Record]) -> list[Any]:
     """What `records` hold, once each slot has its array."""
     return [_untag(record[1]) if record[2] else record[1] for record in records]
+
+
+def columns_of(records: Sequence[Record], stacked: Mapping[ArraySlot, Array]) -> Columns:
+    """What `records` hold, with the arrays of their empty slots in the rows of `stacked`.
+
+    `batch` makes of a column of objects just what it makes of a list.
+    """
+    items = [record[1] for record in records]
+    # A slot's path is `(name,)` for a field, and `()` for an item that is an array.
+    arrays = {slot.path: array for slot, array in stacked.items()}
+    if () in arrays:
+        return Columns(arrays[()], len(items))
+    flat = set(map(len, arrays)) == {1} and set(map(type, items)) == {dict}
+    if flat and not any(record[2] for record in records) and len({*map(tuple, items)}) == 1:
+        fields = zip(items[0], zip(*map(dict.values, items), strict=True), strict=True)
+        tree = {name: arrays[name,] if (name,) in arrays else objects(cells) for name, cells in fields}
+        return Columns(tree, len(items))
+    for slot, array in stacked.items():
+        put_arrays(records, slot, buffers.split_rows(array))
+    return Columns(objects(items_of(records)), len(items))
 
 
 def keys_of(records: Sequence[Record]) -> Keys:
