@@ -314,12 +314,12 @@ class _ObjectReader(io.RawIOBase):
         return self._path.read_range(start, self._size)
 
 
-def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def in_parallel(request: Callable[[T], R], items: Iterable[T], threads: int = REQUESTS) -> list[R]:
     """Call `request` for each item, several at a time, and list the results."""
     items = list(items)
     if len(items) < 2:
         return [*map(request, items)]
-    with ThreadPoolExecutor(REQUESTS, "pipectl request") as pool:
+    with ThreadPoolExecutor(threads, "pipectl request") as pool:
         try:
             results = pool.map(request, items)
         except RuntimeError:  # The main thread has ended, after which an executor takes no work.

@@ -5,6 +5,8 @@ Never regenerate or edit the checkpoints in `stored/`.
 
 import importlib
 import shutil
+import subprocess
+import sys
 import threading
 import uuid
 from pathlib import Path
@@ -265,3 +267,27 @@ def test_weights_of_version_1_that_lack_their_index_are_read(tmp_path):
     shutil.rmtree(checkpoint.folder / "model/d")
     checkpoint.record["files"] = {}
     assert SavedState(checkpoint).read("w", np.dtype("float32"))[0, :2].tolist() == [2, 3]
+
+
+LATE = """
+import sys, threading
+import jax.numpy as jnp, numpy as np
+from pipeline import Pipeline
+
+def step(state, batch, key):
+    return {name: value + batch.sum() for name, value in state.items()}, {}
+
+def train():
+    threading.main_thread().join()
+    state = {"a": jnp.zeros(2), "b": jnp.ones(1)}
+    pipe = Pipeline(np.arange(8.0)).batch(2).train(step, init=lambda key: state)
+    pipe.run_sync(run_dir=sys.argv[1])
+
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_saves_its_weights(tmp_path):
+    subprocess.run([sys.executable, "-c", LATE, tmp_path], check=True, timeout=120)
+    state = load_state(tmp_path)
+    assert state["a"].tolist() == [28, 28] and state["b"].tolist() == [29]

@@ -7,13 +7,13 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pipeline.storage.bucket import REQUESTS, in_parallel
 from pipeline.storage.paths import Location
 
 CHUNK_BYTES = 8 << 20
@@ -132,8 +132,7 @@ def view(array: Any, holds: Region, part: Region) -> Any:
 
 def for_each_file(folder: Location, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Call `work` for each item, on few enough threads that their chunks take little memory."""
-    with ThreadPoolExecutor(8 if folder.remote else 2, "pipectl weights") as pool:
-        return list(pool.map(work, items))
+    return in_parallel(work, items, REQUESTS if folder.remote else 2)
 
 
 def is_key(array: Any) -> bool:
