@@ -280,7 +280,7 @@ def step(state, batch, key):
 def train():
     threading.main_thread().join()
     state = {"a": jnp.zeros(2), "b": jnp.ones(1)}
-    pipe = Pipeline(np.arange(8.0)).batch(2).train(step, init=lambda key: state)
+    pipe = Pipeline(np.arange(8.0)).batch(4).train(step, init=lambda key: state)
     pipe.run_sync(run_dir=sys.argv[1])
 
 threading.Thread(target=train).start()
