@@ -63,6 +63,10 @@ class TaskRunner(Runner):
                 awaited = self._generator
         return "".join(traceback.StackSummary.extract(frames).format())
 
+    def defer_cancellation(self) -> None:
+        """From now on, let a cancellation reach the task only after the grace period. Call it in the task."""
+        self._shield("delivered", True)
+
     def _launch(self, coordinator: Coordinator) -> None:
         coordinator._spawn(self._main, coordinator, name=self.name)
 

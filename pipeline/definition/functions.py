@@ -13,17 +13,17 @@ from pipeline.errors import did_you_mean
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
-    return _unbound(function.func) if isinstance(function, functools.partial) else function
+def unbound(function: Callable[..., Any]) -> Callable[..., Any]:
+    return unbound(function.func) if isinstance(function, functools.partial) else function
 
 
 def function_name(function: Callable[..., Any]) -> str:
-    function = _unbound(function)
+    function = unbound(function)
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def _is(test: Callable[[Any], bool], function: Callable[..., Any]) -> bool:
-    return test(_unbound(function)) or test(type(_unbound(function)).__call__)
+    return test(unbound(function)) or test(type(unbound(function)).__call__)
 
 
 def is_async_generator(function: Callable[..., Any]) -> bool:
@@ -34,7 +34,7 @@ def is_async(function: Callable[..., Any]) -> bool:
     return _is(inspect.iscoroutinefunction, function) or is_async_generator(function)
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
     except (TypeError, ValueError):
@@ -43,7 +43,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
 
 def keywords(function: Callable[..., Any], positional: int) -> list[str]:
     """The parameters that can be given by name after `positional` arguments."""
-    signature = _signature(function)
+    signature = signature_of(function)
     parameters = list(signature.parameters.values()) if signature else []
     return [
         parameter.name
@@ -53,7 +53,7 @@ def keywords(function: Callable[..., Any], positional: int) -> list[str]:
 
 
 def _declared(function: Callable[..., Any], positional: int, args: Mapping[str, Any]) -> dict[str, Any]:
-    signature = _signature(function)
+    signature = signature_of(function)
     if signature is None or any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         return dict(args)
     return {name: args[name] for name in keywords(function, positional) if name in args}
@@ -86,7 +86,7 @@ def check_calls(
         raise owner.refuse(message, "args")
     for option, function, given in calls:
         # A decorator may supply some of the wrapped function's parameters, so only a bare one is checked.
-        signature = None if hasattr(function, "__wrapped__") else _signature(function)
+        signature = None if hasattr(function, "__wrapped__") else signature_of(function)
         if signature is not None:
             own = dict.fromkeys(set(supplied) & set(keywords(function, len(given))))
             try:

@@ -68,6 +68,13 @@ class ItemStage(Stage):
         """The plain or async function to call with each item, and with `rng` if it has that parameter."""
         raise NotImplementedError
 
+    def factory(self) -> Callable[[], Any] | None:
+        """If each worker is to build its own function, what it calls to do so.
+
+        `function` then only shows what form the built ones have.
+        """
+        return None
+
     def validate(self) -> None:
         if is_async(self.function()):
             if self.runner != "thread":

@@ -98,7 +98,7 @@ class EagerRun(Run):
         return chunk
 
     def _close_output(self) -> None:
-        with contextlib.closing(self._eager):
+        with contextlib.closing(self._eager), self._execution.run_state.lifetimes.inline:
             if self._output is not None:
                 self._output.close()
 

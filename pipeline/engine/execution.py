@@ -245,7 +245,12 @@ class Execution:
         # In any other run, an item counts as done only once the consumer has asked for the next.
         done_when_made = self.has_effects or not self._iterated
         last = self.plan.contexts[-1].meter
-        with contextlib.closing(self.plan.stream(self.start)) as stream, contextlib.suppress(Stopped):
+        lifetimes = self.run_state.lifetimes
+        with (
+            lifetimes.inline,
+            contextlib.closing(self.plan.stream(self.start)) as stream,
+            contextlib.suppress(Stopped),
+        ):
             for chunk in stream:
                 self.reached = chunk.place(len(chunk))
                 if done_when_made:
@@ -255,7 +260,9 @@ class Execution:
                 # After a cancel, training still hands on its last steps, and sinks must get them.
                 if self._iterated and not self.run_state.coordinator.cancelled:
                     yield Chunk(chunk.rows(), chunk.keys, chunk.marks)
+            lifetimes.finish()
             self.ended = True
+        lifetimes.finish()  # After a stop.
         self._drained = not self.run_state.coordinator.cancelled
 
     def consumed(self, position: Position) -> None:

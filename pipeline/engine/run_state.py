@@ -17,6 +17,7 @@ from pipeline.engine.rejected import RejectedRecords
 from pipeline.engine.stats.activity import Activities
 from pipeline.engine.stats.meters import ConsumerMeter, Meter
 from pipeline.engine.stats.timeline import Timeline
+from pipeline.engine.workers.instances.lifetimes import Lifetimes
 from pipeline.errors import StageError
 from pipeline.events import EventLog
 from pipeline.storage.paths import Location
@@ -56,6 +57,7 @@ class RunState:
         self.metrics: dict[str, float] = {}
         self.readers = contextlib.ExitStack()
         """Closes the readers of the sources."""
+        self.lifetimes = Lifetimes(coordinator)
         self.failures: list[StageError] = []
         self.accept_changes = False
         self.started_with = ORDER_VERSION

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
+from pipeline.definition.classes import call_method, check_class
 from pipeline.definition.functions import bind, check_calls, function_name, is_async_generator
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.options import Args, Function
@@ -18,8 +20,10 @@ class _FunctionStage(ItemStage):
 
     Args:
         fn: A plain or async function of one item. If it has a parameter `rng`, it gets a NumPy generator
-            that depends only on the seed, the stage and the item's key.
-        args: Keyword arguments for `fn`.
+            that depends only on the seed, the stage and the item's key. A class that defines `__call__` is
+            built once for each worker, which calls the instance. If that is a context manager, the worker
+            enters it first, and leaves it when the run ends.
+        args: Keyword arguments for `fn`, or for a class's `__init__`.
     """
 
     fn: Function
@@ -27,16 +31,20 @@ class _FunctionStage(ItemStage):
     args: Args = None
 
     def function(self) -> Callable[..., Any]:
-        return bind(self.fn, 1, self.args)
+        return call_method(self.fn) or bind(self.fn, 1, self.args)
+
+    def factory(self) -> Callable[[], Any] | None:
+        return None if call_method(self.fn) is None else functools.partial(self.fn, **(self.args or {}))
 
     def default_name(self) -> str:
         return function_name(self.fn)
 
     def validate(self) -> None:
-        check_calls(self, [("fn", self.fn, ["item"])], self.args, supplied=["rng"])
-        if self.action != "flat_map" and (
-            inspect.isgeneratorfunction(self.fn) or is_async_generator(self.fn)
-        ):
+        if (method := call_method(self.fn)) is not None:
+            check_class(self, "fn", self.fn, self.args or {})
+        called = method or self.fn
+        check_calls(self, [("fn", called, ["item"])], None if method else self.args, supplied=["rng"])
+        if self.action != "flat_map" and (inspect.isgeneratorfunction(called) or is_async_generator(called)):
             raise self.refuse(f"{function_name(self.fn)} yields, so it belongs in flat_map", "fn")
         super().validate()
 
@@ -68,10 +76,10 @@ class Filter(_FunctionStage, kind="filter"):
 
     def validate(self) -> None:
         fn = self.fn
-        if isinstance(fn, type) and not (hasattr(fn, "__bool__") or hasattr(fn, "__len__")):
-            message = (
-                f"{fn.__name__} is a class, and its instances are always true; give one, {fn.__name__}(...)"
-            )
+        if isinstance(fn, type) and not (
+            call_method(fn) or hasattr(fn, "__bool__") or hasattr(fn, "__len__")
+        ):
+            message = f"{fn.__name__} is a class, and its instances are always true; give it a __call__"
             raise self.refuse(message, "fn")
         super().validate()
 

@@ -139,7 +139,7 @@ class DaskCluster:
                         self._workers.release(former)
                         continue
                     work = self._advance(worker, broadcast, name, request, alone, urgent)
-                    reply, request = self._outcome(work, worker, check), None
+                    reply, request = self._outcome(self._start(work), worker, check), None
                     if reply.lost:
                         raise self._lose(worker, name if alone else None)
                 reply.values.reverse()
@@ -151,6 +151,30 @@ class DaskCluster:
             self._workers.release(worker)
             if not reply.ended and worker.alive and self._failure is None:
                 self._start(self._tell([worker.address], dask_tasks.drop, name))
+
+    def everywhere(
+        self,
+        broadcast: Broadcast,
+        function: Callable[..., Iterable[Any]],
+        *args: Any,
+        check: Callable[[], object],
+    ) -> list[Any]:
+        """Run `function(scope, *args)`, which yields one value, on all the workers that have `broadcast`.
+
+        Returns the values of those that are still there.
+        """
+        started, values = [], []
+        for worker in self._workers.present():
+            if broadcast.number in worker.installs:
+                codec, name = broadcast.codec.copy(), f"pipectl-{uuid.uuid4().hex}"
+                work = self._advance(worker, broadcast, name, Pickled(codec, (function, args)), False, True)
+                started.append((self._start(work), worker, codec))
+        for future, worker, codec in started:
+            reply = self._outcome(future, worker, check)
+            if reply.error is not None:
+                raise reply.error.open(Codec())
+            values += [value.open(codec) for value in reply.values]
+        return values
 
     def _choose(self, check: Callable[[], object]) -> _DaskWorker:
         since = time.monotonic()
@@ -215,9 +239,8 @@ class DaskCluster:
         return asyncio.run_coroutine_threadsafe(work, self._client.loop.asyncio_loop)
 
     def _outcome(
-        self, work: Awaitable[TaskReply], worker: _DaskWorker, check: Callable[[], object]
+        self, future: concurrent.futures.Future[TaskReply], worker: _DaskWorker, check: Callable[[], object]
     ) -> TaskReply:
-        future = self._start(work)
         try:
             while worker.alive and not concurrent.futures.wait([future], _POLL_SECONDS).done:
                 self._verify(check)

@@ -18,7 +18,7 @@ from runners.process.pickling import Codec, NotSendable
 from runners.process.remote_errors import portable_error
 from runners.process.reseeding import Reseeder
 from runners.process.server import WorkerScope
-from runners.process.wire import BOARD_BYTES
+from runners.process.wire import BOARD_BYTES, UNWANTED
 
 _TASK_SECONDS = 0.25
 _TASK_BYTES = 16 << 20
@@ -54,7 +54,7 @@ class _Session:
     mount: Mount
     keys: list[Any] = dataclasses.field(default_factory=list)
     states: dict[int, tuple[Codec, Any, JaxSettings, Reseeder]] = dataclasses.field(default_factory=dict)
-    streams: dict[str, tuple[Codec, Iterator[Any]]] = dataclasses.field(default_factory=dict)
+    streams: dict[str, tuple[Codec, Iterator[Any], bytearray]] = dataclasses.field(default_factory=dict)
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
@@ -108,14 +108,20 @@ def leave(connection: str, dask_worker: Any) -> None:
         if (session := _sessions.pop((connection, dask_worker.id), None)) is not None:
             session.over.set()
             session.states.clear()
-            session.streams.clear()
+            for stream in list(session.streams):
+                _discard(session, stream)
             session.mount.close()
 
 
 def drop(connection: str, stream: str, dask_worker: Any) -> None:
     """Discard a generator that was not read to its end."""
     if (session := _sessions.get((connection, dask_worker.id))) is not None:
-        session.streams.pop(stream, None)
+        _discard(session, stream)
+
+
+def _discard(session: _Session, stream: str) -> None:
+    if (entry := session.streams.pop(stream, None)) is not None:
+        bytearray.__setitem__(entry[2], UNWANTED, 1)  # A `_PublicBoard` would call the scheduler.
 
 
 def advance(connection: str, number: int, stream: str, request: Pickled | None, public: bool) -> TaskReply:
@@ -133,8 +139,8 @@ def advance(connection: str, number: int, stream: str, request: Pickled | None, 
                 function: Callable[..., Any]
                 function, args = request.open(codec)
                 reseeder.refresh(state)
-                session.streams[stream] = codec, iter(function(WorkerScope(board, state), *args))
-            codec, values = session.streams[stream]
+                session.streams[stream] = codec, iter(function(WorkerScope(board, state), *args)), board
+            codec, values, _ = session.streams[stream]
             room, deadline = _TASK_BYTES, time.monotonic() + _TASK_SECONDS
             for value in values:
                 reply.values.append(Pickled(codec, value))

@@ -12,7 +12,7 @@ from typing import Any
 from runners.process.pickling import Encoded, NotSendable
 from runners.process.remote_errors import portable_error
 from runners.process.reseeding import Reseeder
-from runners.process.wire import BOARD_BYTES, SLOTS, MessageKind, SharedMemory, Wire
+from runners.process.wire import BOARD_BYTES, SLOTS, UNWANTED, MessageKind, SharedMemory, Wire
 
 _REPLY_SLOTS = SLOTS - 1
 
@@ -25,6 +25,15 @@ class WorkerScope:
     """A status board, which the parent can read at any time, even after the worker's death."""
 
     state: Any = None
+
+    @property
+    def unwanted(self) -> bool:
+        """Whether the parent has asked for the current request to stop. The function may raise `Unwanted`."""
+        return bool(self.board[UNWANTED])
+
+
+class Unwanted(Exception):
+    """A request ended early, because its worker was asked to stop."""
 
 
 def serve(connection: int, memory: int) -> None:

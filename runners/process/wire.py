@@ -11,6 +11,7 @@ import contextlib
 import enum
 import mmap
 import os
+import signal
 import socket
 import struct
 from collections.abc import Sequence
@@ -22,6 +23,12 @@ from runners.sizes import expect_large_blocks
 
 BOARD_BYTES = 4096
 """The size of the status board, on which a worker shows its parent what it is doing."""
+
+UNWANTED = BOARD_BYTES - 1
+"""The one byte of the board that the parent writes. It is set if the rest of a request is not wanted."""
+
+INTERRUPT_SIGNAL = signal.SIGTERM
+"""A worker ignores it, unless the requested code has set a handler."""
 
 SLOT_BYTES = 64 << 20
 """The largest message that a slot holds. A slot takes only as much memory as its largest one so far."""

@@ -19,7 +19,7 @@ from typing import Any
 from runners.process.arena import Arena
 from runners.process.pickling import module_locations
 from runners.process.remote_errors import Frame, traceback_of
-from runners.process.wire import MessageKind, SharedMemory, Wire, create_memory
+from runners.process.wire import INTERRUPT_SIGNAL, UNWANTED, MessageKind, SharedMemory, Wire, create_memory
 
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -63,6 +63,8 @@ class ProcessWorker:
         self._signal_lock = threading.Lock()
         self._stack_lock = threading.Lock()
         self._closed = self.killed = False
+        self.idle = True
+        """Whether every stream so far was read to its end."""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             connection, far_end = socket.socketpair()
             ours.enter_context(connection).setblocking(True)
@@ -100,6 +102,8 @@ class ProcessWorker:
         """
         wire, failure = self._wire, None
         request = wire.codec.encode((function, args))
+        self.idle = False
+        wire.memory.map[UNWANTED] = 0
         with self._noticing_death():
             if self._settings is not None:
                 wire.write(self._settings)
@@ -123,6 +127,7 @@ class ProcessWorker:
                 failure = value
             else:
                 yield value
+        self.idle = True
         if failure is not None:
             raise failure
 
@@ -137,6 +142,13 @@ class ProcessWorker:
                 return None
             self._read_stack(0)
             return traceback_of(self._read_stack(0.5)) if self._signal(self._stack_signal) else None
+
+    def ask_to_stop(self) -> None:
+        """Set `scope.unwanted` in the worker until the next request."""
+        self._wire.memory.map[UNWANTED] = 1
+
+    def interrupt(self) -> None:
+        self._signal(INTERRUPT_SIGNAL)
 
     def kill(self) -> None:
         """Kill the worker and the programs that it started, without waiting."""

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from time import perf_counter, sleep
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,7 @@ Finished = tuple[PartialResult, BaseException | None]
 
 
 class WorkerLink:
-    """The calling loop's interface to its run, for reporting progress, pausing, and noticing a cancel.
-
-    This base class suits a worker process, which checks nothing: if it is no longer wanted, it is killed.
-    """
+    """The calling loop's interface to its run, for reporting progress, pausing, and noticing a cancel."""
 
     loader: Loader | None = None
     """Set if the inputs are references, which the worker reads with it."""
@@ -62,7 +59,7 @@ class WorkerLink:
 
     def pause(self, seconds: float) -> None:
         """Sleep between attempts. May raise `Stopped`."""
-        sleep(seconds)
+        raise NotImplementedError
 
 
 def run_calls(

@@ -7,6 +7,7 @@ only references to them.
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
@@ -15,10 +16,11 @@ from pipeline.data.unread import Delegable, Loader
 from pipeline.definition.item_stage import Unset
 from pipeline.engine.context import NodeContext
 from pipeline.engine.workers.executor import WorkItem
+from pipeline.engine.workers.instances.local import Instances
 from pipeline.engine.workers.messages import PartialResult
 from pipeline.engine.workers.recovery import Recovery, RemoteExecutor, WorkInterrupted
 from pipeline.engine.workers.stage_group import FusedStages, StageGroup
-from pipeline.engine.workers.worker_loop import ResultMessage, read_board, run_request
+from pipeline.engine.workers.worker_loop import ResultMessage, close_instances, read_board, run_request
 from pipeline.errors import DefinitionError, PipelineError, StageError
 from runners import ThreadRunner, WorkerDied
 from runners.dask.cluster import Broadcast, ClusterError, DaskCluster, WorkerLost
@@ -26,6 +28,7 @@ from runners.process.pickling import NotSendable
 from runners.process.server import WorkerScope
 
 _STALLED_SECONDS = 30.0
+logger = logging.getLogger("pipeline")
 
 
 def connect(target: Any, context: NodeContext) -> DaskCluster:
@@ -38,8 +41,11 @@ def connect(target: Any, context: NodeContext) -> DaskCluster:
         raise PipelineError(f"a local cluster could not be started: {error}") from error
 
     def watch() -> None:
-        with contextlib.closing(cluster), contextlib.suppress(Stopped):
-            cluster.watch(context.coordinator.sleep_blocking)
+        with contextlib.closing(cluster):
+            with contextlib.suppress(Stopped):
+                cluster.watch(context.coordinator.sleep_blocking)
+            if context.coordinator.cancelled:
+                context.run_state.lifetimes.wait()
 
     try:
         context.coordinator.start(ThreadRunner(watch, name="pipectl cluster"))
@@ -83,11 +89,34 @@ class ClusterJob:
         if (source := self.group.source) is not None and isinstance(source[0], Delegable):
             source[1].note("reader", "the driver" if self.loader is None else "the cluster")
         try:
-            self._state = Broadcast((stages.calls, self.loader))
+            self._state = Broadcast((Instances(stages.calls), self.loader))
         except NotSendable as error:
             culprit = next((i for i, call in enumerate(stages.calls) if not _sendable(call)), 0)
             raise _unsendable(stages.contexts[culprit], error) from error
+        if stages.has_classes:
+            name = f"pipectl {stages.calls[0].name} clean-up"
+            lifetimes = stages.run_state.lifetimes
+            lifetimes.start(ThreadRunner(self._clean_up_at_end, self._state, name=name))
         return self._state
+
+    def _clean_up_at_end(self, state: Broadcast) -> None:
+        context = self.group.contexts[0]
+        lifetimes = context.run_state.lifetimes
+
+        def check() -> None:
+            if lifetimes.overdue:
+                raise ClusterError("the grace period is over")
+
+        next(lifetimes.ended, None)
+        with lifetimes.cleaning_up():
+            try:
+                patience = context.coordinator.grace / 2
+                for failures in self.cluster.everywhere(state, close_instances, patience, check=check):
+                    lifetimes.report(failures)
+            except (ClusterError, NotSendable) as error:
+                logger.warning(
+                    'stage "%s" may not have cleaned up on every Dask worker: %s', context.name, error
+                )
 
 
 def _sendable(value: Any) -> bool:
@@ -121,6 +150,9 @@ class DaskExecutor(RemoteExecutor):
         asked = [stage.workers for stage in job.group.stages if not isinstance(stage.workers, Unset | str)]
         self._asked = max(asked, default=None)
         self._resize()
+
+    def _kept_threads(self) -> None:
+        """The instances are on the cluster, so these threads hold none."""
 
     def submit(self, work: WorkItem) -> Iterator[PartialResult]:
         self._resize()

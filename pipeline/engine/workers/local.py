@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from pipeline.data.chunk import Stopped
 from pipeline.definition.context import Eager
 from pipeline.engine.workers.calls import children_of, run_calls
 from pipeline.engine.workers.executor import Executor, WorkItem
+from pipeline.engine.workers.instances.local import Instances
+from pipeline.engine.workers.instances.threads import KeptThreads
 from pipeline.engine.workers.messages import PartialResult, StageCall
 from pipeline.engine.workers.stage_group import FusedStages
 from runners import Queue, QueueClosed, ThreadRunner
@@ -33,9 +36,28 @@ class InlineExecutor(Executor):
 
     def __init__(self, stages: FusedStages, eager: Eager | None) -> None:
         self.stages = stages
-        self._calls = stages.calls
+        self._eager = eager
+
+    @functools.cached_property
+    def _calls(self) -> Sequence[StageCall]:
+        stages, eager = self.stages, self._eager
+        calls: Sequence[StageCall] = stages.calls
+        if stages.has_classes:
+            calls = stages.run_state.lifetimes.keeper(calls[0].name, self._starter)()
         if eager is not None and stages.is_async:
-            self._calls = [call._replace(function=_blocking(call, eager)) for call in stages.calls]
+            calls = [call._replace(function=_blocking(call, eager)) for call in calls]
+        return calls
+
+    def _starter(self) -> Callable[[], Sequence[StageCall]]:
+        """A function that gives the calls with their instances, which it starts the first time."""
+        calls, lifetimes = self.stages.calls, self.stages.run_state.lifetimes
+        if (eager := self._eager) is not None and self.stages.is_async:
+            from pipeline.engine.workers.instances.tasks import eager_instance
+
+            return functools.cache(lambda: [eager_instance(calls[0], eager, lifetimes)])
+        instances = Instances(calls)
+        lifetimes.inline.callback(lambda: lifetimes.report(instances.close()))
+        return instances.start
 
     def work_size(self, seconds_per_item: float) -> int:
         # The position of an unordered stage must suit a run with workers too, which starts with single items.
@@ -45,7 +67,8 @@ class InlineExecutor(Executor):
         return 0
 
     def submit(self, work: WorkItem) -> Iterator[PartialResult]:
-        return run_calls(self._calls, work.chunk, work.skips, self.stages, work.rows)
+        calls = self._calls if len(work.chunk) else self.stages.calls
+        return run_calls(calls, work.chunk, work.skips, self.stages, work.rows)
 
 
 def _blocking(call: StageCall, eager: Eager) -> Callable[..., Any]:
@@ -86,12 +109,26 @@ class ThreadExecutor(Executor):
         self._threads = 0
         self._numbers = itertools.count(1)
         self._resizing = threading.Lock()
+        self._kept = self._kept_threads() if stages.has_classes else None
+
+    def _kept_threads(self) -> KeptThreads | None:
+        run_state, name = self.stages.run_state, self.stages.calls[0].name
+        run_state.lifetimes.close_at_end(self)
+        return run_state.lifetimes.keeper(name, lambda: KeptThreads(run_state, name))
+
+    @property
+    def threads_in_use(self) -> int:
+        return 0 if self._waiting.closed else self._threads
 
     def execute(self, work: WorkItem) -> Iterator[PartialResult]:
         """Do `work`, in one of the pool's threads."""
         stages = self.stages
+        calls: Sequence[StageCall] = stages.calls
+        if self._kept is not None and len(work.chunk):
+            stages.contexts[0].working_on(None)
+            calls = self._kept.held(lambda: Instances(stages.calls)).start()
         stages.begin_reading()
-        return run_calls(stages.calls, work.chunk, work.skips, stages, work.rows, _THREAD_RESULT_SECONDS)
+        return run_calls(calls, work.chunk, work.skips, stages, work.rows, _THREAD_RESULT_SECONDS)
 
     def work_size(self, seconds_per_item: float) -> int:
         return int(self.work_seconds / (seconds_per_item + 1e-9))
@@ -117,8 +154,11 @@ class ThreadExecutor(Executor):
             with self._resizing:
                 self._threads += 1
             number = next(self._numbers)
-            name = f"pipectl {self.stages.calls[-1].name} worker {number}"
-            self.stages.run_state.coordinator.start(ThreadRunner(self._serve, number, name=name))
+            if self._kept is not None:
+                self._kept.lend(self, functools.partial(self._serve, number))
+            else:
+                name = f"pipectl {self.stages.calls[-1].name} worker {number}"
+                self.stages.run_state.coordinator.start(ThreadRunner(self._serve, number, name=name))
 
     def close(self) -> None:
         self._waiting.cancel()

@@ -30,6 +30,11 @@ class StageCall(NamedTuple):
     batching: Batching | None
     """Set if the items are batches, whose padding and bad rows need care."""
 
+    is_class: bool
+    """Whether `function` takes no item, but builds the instance that does."""
+
+    where: str
+
     @property
     def tolerant(self) -> bool:
         """Whether the stage goes on after a record fails."""

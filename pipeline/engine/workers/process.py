@@ -73,7 +73,7 @@ class ProcessExecutor(RemoteExecutor):
                     worker.kill()
 
     def send(self, recovery: Recovery) -> Iterator[PartialResult]:
-        idle = self._pool.take()
+        idle = self._take()
         with self._using(idle or self._start()) as worker:
             activity = self.stages.run_state.activities.current()
             activity.track = Track(worker.pid, self.stages.calls[-1].name, f"worker process {worker.pid}")
@@ -87,7 +87,10 @@ class ProcessExecutor(RemoteExecutor):
                 )
                 yield from map(recovery.accept, messages)
             except WorkerDied as death:
-                raise WorkInterrupted(death, _current_call(worker)) from None
+                raise WorkInterrupted(death, current_call(worker)) from None
+
+    def _take(self) -> ProcessWorker | None:
+        return self._pool.take()
 
     def _start(self) -> ProcessWorker:
         environment = JaxSettings.current().environment()
@@ -138,7 +141,7 @@ class ProcessExecutor(RemoteExecutor):
     def _watch(self, worker: ProcessWorker, recovery: Recovery) -> None:
         """Tell the stall watchdog what the worker is doing, and raise if a call is past its timeout."""
         activity, calls = self.stages.run_state.activities.current(), self.stages.calls
-        call = _current_call(worker)
+        call = current_call(worker)
         stack = functools.partial(_format_stack, worker)
         if call is None:
             if activity.stage is None or activity.key is not None:
@@ -169,7 +172,7 @@ def _try_install(
     return None
 
 
-def _current_call(worker: ProcessWorker) -> CurrentCall | None:
+def current_call(worker: ProcessWorker) -> CurrentCall | None:
     # The worker may be writing; two readings that agree were not torn.
     board = worker.board(BOARD_BYTES)
     return read_board(board) if board == worker.board(BOARD_BYTES) else None

@@ -39,7 +39,7 @@ class ExecutorSelector:
     def __init__(self, target: Any) -> None:
         self._target = target
         self._cluster: DaskCluster | None = None
-        self._jobs: dict[StageGroup, ClusterJob] = {}
+        self._jobs: dict[StageGroup | str, ClusterJob] = {}
         self._shared: dict[tuple[str, ...], SharedWorkers] = {}
         self._lock = threading.Lock()
 
@@ -97,9 +97,11 @@ class ExecutorSelector:
             from pipeline.engine.workers.dask import ClusterJob, DaskExecutor
 
             assert self._cluster is not None
-            if group not in self._jobs:
-                self._jobs[group] = ClusterJob(self._cluster, group)
-            return DaskExecutor(self._jobs[group], position)
+            key = group.contexts[0].name if group.contexts[0].local_lanes > 1 else group
+            job = self._jobs[key] = self._jobs.get(key) or ClusterJob(self._cluster, group)
+            if job.group is not group and job.loader is not None and group.delegable is not None:
+                group.delegable.delegate(job)
+            return DaskExecutor(job, position)
         eager = group.contexts[0].eager
         stages = FusedStages(group, position, force_inline=eager is not None)
         if stages.inline:
@@ -111,6 +113,10 @@ class ExecutorSelector:
             return TaskExecutor(stages)
         if (reader := group.delegable) is not None:
             stages.read_with(reader.delegate_locally())
+        if stages.runner == "process" and stages.has_classes:
+            from pipeline.engine.workers.instances.processes import InstanceProcessExecutor
+
+            return InstanceProcessExecutor(stages)
         if stages.runner == "process":
             from pipeline.engine.workers.process import ProcessExecutor
 

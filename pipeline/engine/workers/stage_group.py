@@ -80,13 +80,16 @@ class FusedStages(WorkerLink):
         self.calls = [_call(stage, context) for stage, context in zip(stages, contexts, strict=True)]
         self.ordered = stages[0].ordered
         self.runner = stages[0].runner
-        self.is_async = is_async(self.calls[0].function)
+        self.is_async = is_async(stages[0].function())
+        self.has_classes = any(call.is_class for call in self.calls)
         fixed = [stage.workers for stage in stages if stage.workers != "auto"]
         least = 1 if force_inline else max(fixed, default=1)
         tuned = len(fixed) < len(stages) and not force_inline and self.runner != "dask"
         self.tuner = Tuner(self.is_async, least) if tuned else None
         self.set_workers(self.tuner.workers if self.tuner else least)
         plain = self.runner == "thread" and self.ordered and not self.is_async
+        # An instance needs one thread for the whole run, which only a worker or the last thread is.
+        plain = plain and (contexts[0].meter.after_training or not self.has_classes)
         self.inline = force_inline or (plain and self.workers == 1)
         """Whether the stages have no workers, and run in the thread of their neighbours."""
         self.warming: set[int] = set()
@@ -322,6 +325,17 @@ def _call(stage: ItemStage, context: NodeContext) -> StageCall:
     max_errors = math.inf if isinstance(stage.max_errors, str) else stage.max_errors
     # A keyed function looks after its batch itself.
     batching = None if stage.keyed else context.batching
+    factory = stage.factory()
     return StageCall(
-        context.name, stage.action, function, seed, stage.retries, timeout, max_errors, stage.keyed, batching
+        name=context.name,
+        action=stage.action,
+        function=factory or function,
+        seed=seed,
+        retries=stage.retries,
+        timeout=timeout,
+        max_errors=max_errors,
+        keyed=stage.keyed,
+        batching=batching,
+        is_class=factory is not None,
+        where=stage.where,
     )

@@ -22,8 +22,10 @@ from pipeline.engine.stats.activity import Activity
 from pipeline.engine.workers.batch_calls import BatchCall, fields_of
 from pipeline.engine.workers.calls import RESULT_SECONDS, Attempts, children_of, finish, invoke, timed_out
 from pipeline.engine.workers.executor import Executor, WorkItem
+from pipeline.engine.workers.instances.tasks import AsyncInstance
 from pipeline.engine.workers.messages import BadRows, Lineage, PartialResult, failures_of
 from pipeline.engine.workers.stage_group import FusedStages
+from pipeline.errors import StageError
 from runners import Queue, QueueClosed, TaskRunner
 from runners.task import consume
 
@@ -72,7 +74,7 @@ class TaskExecutor(Executor):
         self.stages = stages
         self._call = stages.calls[0]
         self._jobs: Queue[_Job | None] = Queue(sys.maxsize)
-        self._runners: list[TaskRunner] = []
+        self.runners: list[TaskRunner] = []
         self._closed = False
         self._workers = 0
         self._items: collections.deque[tuple[_Job, int]] = collections.deque()
@@ -92,7 +94,7 @@ class TaskExecutor(Executor):
         return max(self.stages.workers, 2 * work_size)
 
     def submit(self, work: WorkItem) -> Iterator[PartialResult]:
-        if not self._runners:
+        if not self.runners:
             self._start("input", self._receive)
             self._start("output", self._send)
         self._jobs.put_blocking(_Job(work))
@@ -105,7 +107,7 @@ class TaskExecutor(Executor):
     def close(self) -> None:
         self._closed = True
         self._jobs.cancel()
-        for runner in list(self._runners):
+        for runner in list(self.runners):
             runner.cancel()
 
     def _start(self, role: str, function: Callable[[TaskRunner], Awaitable[None]]) -> None:
@@ -114,7 +116,7 @@ class TaskExecutor(Executor):
         async def run() -> None:
             try:
                 await function(runner)
-                self._runners.remove(runner)
+                self.runners.remove(runner)
             except QueueClosed:
                 pass
             except Exception as error:  # Its work items would never close.
@@ -122,7 +124,7 @@ class TaskExecutor(Executor):
                 coordinator.cancel()
 
         runner = TaskRunner(run, name=f"pipectl {self._call.name} {role}")
-        self._runners.append(runner)
+        self.runners.append(runner)
         coordinator.start(runner)
         if self._closed:
             runner.cancel()
@@ -130,6 +132,8 @@ class TaskExecutor(Executor):
     async def _receive(self, runner: TaskRunner) -> None:
         async for job in self._jobs:
             if job is not None:
+                if self._call.is_class and job.results and not await self._use_instance(job):
+                    continue
                 if not job.results:
                     with _unless_unwanted():
                         await self._hand_on_children(job, [], job.work.skips.get(self._call.name, 0), 0)
@@ -143,6 +147,19 @@ class TaskExecutor(Executor):
                     self._start(f"worker {self._workers}", self._serve)
                 else:
                     break
+
+    async def _use_instance(self, job: _Job) -> bool:
+        """Put the stage's instance in the place of its class, or if there is none, fail `job`."""
+        call, run_state = self._call, self.stages.run_state
+        run_state.lifetimes.close_at_end(self)
+        keeper = run_state.lifetimes.keeper(call.name, lambda: AsyncInstance(call, run_state))
+        try:
+            if (instance := await keeper.get(self)) is not None:
+                self._call = call._replace(function=instance, is_class=False)
+        except StageError as failure:
+            with _unless_unwanted():
+                job.work.fail(failure)
+        return not self._call.is_class
 
     async def _serve(self, runner: TaskRunner) -> None:
         stages, call, timeline = self.stages, self._call, self.stages.run_state.timeline

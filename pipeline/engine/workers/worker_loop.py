@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import itertools
 import math
+import signal
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.data.chunk import Stopped
 from pipeline.data.columns import Data, join
-from pipeline.data.keys import Keys, as_array
+from pipeline.data.keys import Key, Keys, as_array
 from pipeline.data.unread import Loader
 from pipeline.engine.workers.batch_rows import ReservedRows
 from pipeline.engine.workers.calls import (
@@ -30,10 +32,12 @@ from pipeline.engine.workers.calls import (
     run_loops,
     timed_out,
 )
+from pipeline.engine.workers.instances.local import Instances
 from pipeline.engine.workers.messages import Lineage, PartialResult, StageCall, join_lineages
 from runners.process.pickling import NotSendable, round_trip
 from runners.process.remote_errors import portable_error
-from runners.process.server import WorkerScope
+from runners.process.server import Unwanted, WorkerScope
+from runners.process.wire import INTERRUPT_SIGNAL
 
 RecordPath = tuple[int, ...]
 """A record within a work item: the number of its input, then its child number at each `flat_map`."""
@@ -45,6 +49,7 @@ JOINED_SECONDS = 0.5
 _JOINED_BYTES = 1 << 20
 """Results whose arrays were written in place are sent together, once they reach either of these limits."""
 
+_POLL_SECONDS = 0.05
 _END: Any = object()
 _BOARD_LAYOUT = "=?ddqqqq"
 BOARD_BYTES = 1024
@@ -136,18 +141,39 @@ def paths_of(lineage: Sequence[Lineage], index: np.ndarray[Any, Any]) -> list[Re
 
 
 def install(scope: WorkerScope, calls: Sequence[StageCall], loader: Loader | None) -> tuple[()]:
-    """Keep `calls` and the source's `loader` in the worker for later requests."""
-    scope.state = calls, loader
+    """Keep `calls` and the source's `loader` in a worker process for later requests."""
+    instances = Instances(calls)
+    scope.state = instances, loader
+
+    def interrupt(*_: object) -> None:
+        if scope.unwanted and (scope.board[0] or instances.starting):
+            raise Stopped
+
+    if instances.has_classes:
+        signal.signal(INTERRUPT_SIGNAL, interrupt)
     return ()
+
+
+def close_instances(scope: WorkerScope, patience: float) -> Iterator[list[Any]]:
+    """Clean up the worker's instances, and yield a list of the failures."""
+    yield [portable_error(failure) for failure in scope.state[0].close(patience)]
 
 
 def run_request(scope: WorkerScope, request: WorkRequest) -> Iterator[ResultMessage]:
     """Apply the installed calls to the request's data, and yield a message for each result."""
-    calls, inputs = read_inputs(scope.state[0], request.data, request.keys, scope.state[1])
+    try:
+        with scope.state[0].using() as calls:
+            yield from _messages(scope, calls, request)
+    except Stopped:
+        raise Unwanted from None
+
+
+def _messages(
+    scope: WorkerScope, calls: Sequence[StageCall], request: WorkRequest
+) -> Iterator[ResultMessage]:
+    calls, inputs = read_inputs(calls, request.data, request.keys, scope.state[1])
     loops = [
-        _SupervisedLoop(
-            stage, call, request, scope.board, request.check_picklable and stage == len(calls) - 1
-        )
+        _SupervisedLoop(stage, call, request, scope, request.check_picklable and stage == len(calls) - 1)
         for stage, call in enumerate(calls)
     ]
     held: list[PartialResult] = []
@@ -179,6 +205,25 @@ def _message(results: Sequence[PartialResult]) -> ResultMessage:
     )
 
 
+class _ScopeLink(WorkerLink):
+    """Ends the work once the driver no longer wants it."""
+
+    def __init__(self, scope: WorkerScope) -> None:
+        self._scope = scope
+
+    def begin(self, call: StageCall, key: Callable[[], Key]) -> None:
+        if self._scope.unwanted:
+            raise Stopped
+
+    def pause(self, seconds: float) -> None:
+        end = monotonic() + seconds
+        while not self._scope.unwanted:
+            if (left := end - monotonic()) <= 0:
+                return
+            sleep(min(left, _POLL_SECONDS))
+        raise Stopped
+
+
 class _GivenUp(BaseException):
     """No further call is to be made for the record, not even on some of a batch's rows."""
 
@@ -187,15 +232,15 @@ class _SupervisedLoop(StageLoop):
     """A `StageLoop` that writes each attempt to the status board, and obeys the retry limits and timeout."""
 
     def __init__(
-        self, stage: int, call: StageCall, request: WorkRequest, board: memoryview, check_picklable: bool
+        self, stage: int, call: StageCall, request: WorkRequest, scope: WorkerScope, check_picklable: bool
     ) -> None:
         first, before, skips = request.progress
-        super().__init__(stage, call, skips.get(call.name, 0), WorkerLink(), _RESULT_SECONDS)
+        super().__init__(stage, call, skips.get(call.name, 0), _ScopeLink(scope), _RESULT_SECONDS)
         self.first = 0 if stage else first
         self.before = before[stage]
         self.direct = False
         self._limits = {path: limits for (owner, path), limits in request.limits.items() if owner == stage}
-        self._board = board
+        self._board = scope.board
         self._check_picklable = check_picklable
         self._timeout = call.timeout or math.inf
 
