@@ -28,7 +28,7 @@ from pipeline.config.tree import (
     pinpoint,
     shown,
 )
-from pipeline.definition.declaration import Declaration, Where
+from pipeline.definition.declaration import Declaration, Section, Where
 from pipeline.definition.nodes import Definition, Node, Sink
 from pipeline.definition.options import Role
 from pipeline.errors import DefinitionError, did_you_mean
@@ -194,7 +194,9 @@ class _Builder:
             if form.is_a(Definition):
                 return self._pipeline(tree)
             if form.is_a(Declaration) and isinstance(tree, YamlMapping):
-                return self.section(form.base, tree, origin)
+                nested = {name: isinstance(each.value, YamlMapping) for name, each in tree.entries.items()}
+                if not (form.is_a(Section) and form.base.names_several(nested)):
+                    return self.section(form.base, tree, origin)
         if isinstance(tree, Scalar):
             return self._scalar(self.variables.fill(tree), choices)
         if isinstance(tree, YamlList):

@@ -159,6 +159,11 @@ class Section(Declaration):
     described_as: ClassVar[str] = "a mapping"
 
     @classmethod
+    def names_several(cls, holds_mapping: Mapping[str, bool]) -> bool:
+        """Whether a mapping is several of these by name, given which of its keys hold a mapping."""
+        return False
+
+    @classmethod
     def from_mapping(cls, mapping: Mapping[str, Any]) -> Self:
         options = cls.options()
         if mapping.keys() - {"where"} <= options.keys():

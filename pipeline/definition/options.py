@@ -171,6 +171,8 @@ def _convert(value: Any, annotation: Any) -> Any:
             return origin(value)
     elif isinstance(value, origin):
         return value
-    elif isinstance(value, Mapping) and hasattr(origin, "from_mapping"):
-        return origin.from_mapping(value)
+    elif isinstance(value, Mapping) and hasattr(origin, "names_several"):  # It is a `Section`.
+        holds_mapping = {key: isinstance(each, Mapping | origin) for key, each in value.items()}
+        if not origin.names_several(holds_mapping):
+            return origin.from_mapping(value)
     raise _Mismatch

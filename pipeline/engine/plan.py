@@ -187,7 +187,8 @@ class Plan:
         if not self.live:
             return position
         name = self.contexts[0].name
-        kept = {COUNTS: position.get(COUNTS, {})}
+        lasting = [COUNTS, self.training.context.name] if self.training else [COUNTS]
+        kept = {each: position[each] for each in lasting if each in position}
         epoch, state = position.get(name) or (0, None)
         state = state and self.reader.restart(state)
         return {**kept, name: [epoch, state]} if state else kept
