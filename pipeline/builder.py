@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar, cast
 
 from pipeline import device, stages
+from pipeline.data.keys import Key
 from pipeline.definition.declaration import caller
 from pipeline.definition.docstrings import Docstring
 from pipeline.definition.item_stage import ItemStage
@@ -311,3 +312,21 @@ class Pipeline(Definition):
         from pipeline.engine.replay import replay
 
         return replay(self, locate(run_dir, "a run folder"), GRACE)
+
+    def records(self, run_dir: AnyPath, step: int) -> list[Key]:
+        """The records that a run trained on at one step: those of the global batch, as `run.keys()` has them.
+
+        It blocks while it reads the data again from the nearest position that the run kept. It runs no model
+        and writes nothing into the run, which may still be going.
+
+        Args:
+            run_dir: The folder of a run of this pipeline.
+            step: The step, counted from 1.
+
+        Example:
+            for key in pipe.records("runs/first", 1200):
+                print(key)
+        """
+        from pipeline.engine.records import records_of_step
+
+        return records_of_step(self, locate(run_dir, "a run folder"), step, GRACE)

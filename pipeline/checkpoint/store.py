@@ -8,6 +8,7 @@ A run folder holds:
         model/                   the weights, if the pipeline trains
     checkpoints/.000002/         being written or removed
     checkpoints/000003.damaged/  set aside by a resume
+    positions/                   the positions of a run that trains, which outlast its checkpoints
     summary.json                 how the last run ended
     events/                      the event log
     hosts/1/                     the logs of a host other than host 0

@@ -1,14 +1,18 @@
-"""Stores the command line of a run in its folder, for `replay`, without secrets or variables' values."""
+"""Stores a run's command line, without secrets or variables' values, for `replay` and `records`."""
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pipeline.builder import Pipeline
 from pipeline.checkpoint.secrets import Redaction, secrets_in, secrets_of
+from pipeline.cli.arguments import load_pipeline
 from pipeline.cli.failures import UsageError
 from pipeline.definition.nodes import Definition
 from pipeline.storage.paths import Location
@@ -80,6 +84,41 @@ class Invocation(NamedTuple):
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} cannot be read: {error}") from None
+
+    @classmethod
+    def again(cls, run_dir: Location, arguments: argparse.Namespace, command: str, *flags: str) -> Invocation:
+        """The run's command line, with the changes in the `arguments` of `add_run`.
+
+        A refusal prints the `command` with its `flags`.
+        """
+        stored = cls.load(run_dir)
+        if arguments.file is not None:
+            stored = (stored or cls("", "", []))._replace(directory=os.getcwd(), file=arguments.file)
+        elif stored is None:
+            raise UsageError(
+                f'"pipectl run" did not make {run_dir}: give --file, or call pipe.{command} in Python'
+            )
+        elif not os.path.isdir(stored.directory) or not os.path.isfile(os.path.join(*stored[:2])):
+            raise UsageError(f"the run used {stored.file} in {stored.directory}, which is gone; give --file")
+        repeated = {override.partition("=")[0].strip() for override in arguments.overrides}
+        if missing := [f"{key}=..." for key in stored.withheld if key not in repeated]:
+            raise UsageError(
+                "the run was given overrides that may be secret, so it did not store them; give them again: "
+                + shlex.join(["pipectl", command, str(run_dir), *missing, *flags])
+            )
+        return stored._replace(overrides=[*stored.overrides, *arguments.overrides])
+
+    def pipeline(self) -> Pipeline:
+        """Load the pipeline. Do that, and run it, in `directory`."""
+        return load_pipeline(argparse.Namespace(file=self.file, overrides=self.overrides))
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of a command that loads the pipeline of an earlier run."""
+    parser.add_argument("folder", metavar="DIR", help="the run's folder or URL")
+    text = "change a value, after the run's own changes"
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help=text)
+    parser.add_argument("--file", help="the pipeline's YAML, if it has moved or was run from Python")
 
 
 def _has_secret(override: str, redact: Redaction) -> bool:

@@ -2,40 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import Generator
+from typing import Any
 
 from pipeline.builder import Pipeline
 from pipeline.cli.signals import Signals
-from pipeline.definition.declaration import Declaration
 from pipeline.definition.item_stage import off_cluster
-from pipeline.definition.nodes import Definition, Stage
+from pipeline.definition.nodes import Stage
+from pipeline.definition.rewriting import rewritten
 from pipeline.stages.write import Write
 
-D = TypeVar("D", bound=Declaration)
 _GRACE = 1.0
 _STALL = 10.0
-
-
-def rewritten(declaration: D, change: Callable[[Stage], Stage | None]) -> D:
-    """`declaration` with each stage in it, at any depth, replaced by `change(stage)` or left out for `None`.
-
-    The stages that stay keep their names, and so their random numbers.
-    """
-    if isinstance(declaration, Definition):
-        declaration = declaration.with_fixed_names()
-    changes: dict[str, Any] = {}
-    for option in declaration.options():
-        value = getattr(declaration, option)
-        if isinstance(value, Declaration):
-            changes[option] = rewritten(value, change)
-        elif isinstance(value, tuple) and any(isinstance(member, Declaration) for member in value):
-            members = [rewritten(member, change) for member in value]
-            kept = [change(member) if isinstance(member, Stage) else member for member in members]
-            changes[option] = [member for member in kept if member is not None]
-    return dataclasses.replace(declaration, **changes) if changes else declaration
 
 
 def harmless(pipe: Pipeline) -> Pipeline:

@@ -62,6 +62,18 @@ class Key:
         """What stays the same for a record in every epoch, wherever its files are moved."""
         return (self.source, self.part, self.row, *self.child)
 
+    def as_dict(self) -> dict[str, Any]:
+        """Where the record is, as `rejected.jsonl` and `pipectl records --json` give it."""
+        names = "source", "file", "row", "line", "epoch", "child"
+        return {name: getattr(self, name) for name in names}
+
+
+def records_in(key: Key) -> list[Key]:
+    """The key itself, or the records of a batch, however deeply it is nested."""
+    if key.members is None:
+        return [key]
+    return [record for member in key.members for record in records_in(member)]
+
 
 def as_array(index: Index) -> np.ndarray[Any, Any]:
     return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from pipeline.checkpoint.history import PositionHistory
 from pipeline.checkpoint.identity import Identity
 from pipeline.checkpoint.record import Damaged
 from pipeline.checkpoint.store import Checkpoint, RunFolder
@@ -59,8 +61,9 @@ class Checkpointer(CheckpointSchedule):
         self._requested_steps: collections.deque[int] = collections.deque()
         self._saved_record: _Record | None = None
         self._all_ended = False
-        self._saves: Queue[tuple[_Record, StateSnapshot | None, Future[None]]] = Queue()
+        self._saves: Queue[tuple[Callable[[], None], Future[None]]] = Queue()
         self._saving: Future[None] | None = None
+        self._history = PositionHistory(folder) if plan.training is not None and not plan.live else None
 
     def restore(self) -> tuple[_Record | None, bool]:
         """Put the model back as it was at the newest checkpoint.
@@ -135,7 +138,30 @@ class Checkpointer(CheckpointSchedule):
         with Coordinator(grace=math.inf) as coordinator:
             coordinator.attach(self._saves)
             coordinator.start(ThreadRunner(self._save_queued, name="pipectl checkpoint"))
+            self._begin_history()
             yield
+
+    def _begin_history(self) -> None:
+        """Keep the position that this attempt starts at. The digests of its data must not delay a step."""
+        if self._history is None:
+            return
+        step, progress = self._plan.progress(self._start), self._progress_entries(self._start)
+        if self._hosts.index == 0:
+            with self._folder.saving():
+                self._history.begin(step)
+
+        def keep() -> None:
+            if records := self._hosts.gather({**self._identity.stored(_LONGEST_VALUE), **progress}):
+                self._keep_position(step, records)
+
+        self._in_background(keep)
+
+    def _keep_position(self, step: int, records: Sequence[_Record]) -> None:
+        if self._history is not None:
+            try:
+                self._history.keep(step, records)
+            except OSError as error:
+                logger.warning("the position after step %d could not be kept: %s", step, error)
 
     def wants_checkpoint(self, step: int) -> bool:
         """Whether to save at `step`. In lockstep, only host 0 decides.
@@ -198,19 +224,22 @@ class Checkpointer(CheckpointSchedule):
         if not may_queue or (self._saving is not None and self._saving.done()):
             self._wait_for_save()
         record = self._record(position, output and output.prepare(False), finished=False)
-        self._saves.put_nowait((record, snapshot, done := Future[None]()), force=True)
-        self._saving = done  # Not before it is queued, or a Ctrl-C could leave a wait that never ends.
+        self._in_background(functools.partial(self._save_or_warn, record, snapshot))
         if output is not None:
             self._wait_for_save()
 
+    def _in_background(self, save: Callable[[], None]) -> None:
+        self._saves.put_nowait((save, done := Future[None]()), force=True)
+        self._saving = done  # Not before it is queued, or a Ctrl-C could leave a wait that never ends.
+
     def _save_queued(self) -> None:
-        for record, snapshot, done in self._saves:
+        for save, done in self._saves:
             error = None
             try:
-                self._save_or_warn(record, snapshot)
+                save()
             except BaseException as raised:
                 error = raised
-            del snapshot  # It is a copy of this host's share of the state, and the next may follow at once.
+            del save  # It holds a copy of this host's share of the state, and the next may follow at once.
             if error is None:
                 done.set_result(None)
             else:
@@ -289,15 +318,21 @@ class Checkpointer(CheckpointSchedule):
                 self._round(None, None, ending=True)
 
     def _record(self, position: Position, sinks: Any, finished: bool) -> _Record:
-        self._run_state.rejected.count_losses(losses_in(position))
         return {
             **self._identity.stored(_LONGEST_VALUE),
-            "position": without_losses(self._plan.restart(position)),
-            **self._plan.layout(),
-            **self._run_state.rejected.for_checkpoint(),
+            **self._progress_entries(position),
             "sinks": sinks,
             "metrics": dict(self._run_state.metrics),
             "finished": finished,
+        }
+
+    def _progress_entries(self, position: Position) -> _Record:
+        """The entries of a record that say how far the data has been read."""
+        self._run_state.rejected.count_losses(losses_in(position))
+        return {
+            "position": without_losses(self._plan.restart(position)),
+            **self._plan.layout(),
+            **self._run_state.rejected.for_checkpoint(),
         }
 
     def _round(self, record: _Record | None, snapshot: StateSnapshot | None, *, ending: bool) -> bool:
@@ -385,6 +420,7 @@ class Checkpointer(CheckpointSchedule):
             model, files = snapshot.complete(self._folder.draft(draft), parts) if snapshot else (None, {})
         self._folder.commit(draft, {**record, "model": model}, files, self._options.keep)
         count = self._plan.progress(record["position"])
+        self._keep_position(count, records)
         if (log := self._run_state.log) is not None:
             log.mark("checkpoint", step=count)
         logger.debug("saved a checkpoint at %d", count)

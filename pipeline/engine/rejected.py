@@ -14,11 +14,11 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pipeline.data.keys import Key
+from pipeline.data.keys import Key, records_in
 from pipeline.data.position import LostRecords
 from pipeline.errors import CheckpointError, StageError
 from pipeline.storage.atomic import sync
@@ -222,7 +222,7 @@ class RejectedRecords:
             return None
         stage = error.stage or ""
         entries = []
-        for key in _records(error.key) if error.key else [None]:
+        for key in records_in(error.key) if error.key else [None]:
             digest = self._digest(key.record if key else error.message)
             entries.append(_ListedRecord("rejected", stage, digest, key, error.message, error.where))
         with self._lock:
@@ -243,7 +243,7 @@ class RejectedRecords:
     def drop(self, stage: str, keys: Iterable[Key], reason: str, held: bool) -> list[Any]:
         """Return the `LostRecords` entries for dropped records. A record counts again in each epoch."""
         entries = []
-        for key in itertools.chain.from_iterable(map(_records, keys)):
+        for key in itertools.chain.from_iterable(map(records_in, keys)):
             digest = self._digest((key.epoch, *key.record))
             entries.append(_ListedRecord("dropped", stage, digest, key, reason, None, held))
         with self._lock:
@@ -296,14 +296,7 @@ class RejectedRecords:
 
     def _line(self, entry: _ListedRecord) -> bytes:
         key = entry.key
-        place = key and {
-            "source": key.source,
-            "file": key.file and self._redact(key.file),
-            "row": key.row,
-            "line": key.line,
-            "epoch": key.epoch,
-            "child": key.child,
-        }
+        place = key and key.as_dict() | {"file": key.file and self._redact(key.file)}
         fields = {"format": FORMAT, "id": entry.digest, "stage": entry.stage, "key": place}
         fields["error" if entry.fate == "rejected" else "reason"] = self._redact(entry.message)
         return json.dumps(fields).encode() + b"\n"
@@ -395,12 +388,3 @@ def _take_entries(losses: Iterable[LostRecords]) -> list[_ListedRecord]:
     # The losses up to the position are empty by now, so these are the ones past it.
     later = _take_entries(beyond) if beyond else []
     return found[::-1] + [entry._replace(held=entry.fate == "dropped") for entry in later]
-
-
-def _records(key: Key) -> Iterator[Key]:
-    """The key itself, or the records of a batch, however deeply it is nested."""
-    if key.members is None:
-        yield key
-    else:
-        for member in key.members:
-            yield from _records(member)

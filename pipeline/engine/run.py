@@ -20,6 +20,7 @@ import anyio
 import anyio.lowlevel
 
 from pipeline.data.chunk import Chunk, Marks, Position, Stopped
+from pipeline.data.keys import NO_KEYS, Key, records_in
 from pipeline.definition.nodes import Definition
 from pipeline.definition.options import seconds
 from pipeline.engine.execution import Execution
@@ -82,6 +83,8 @@ class Run:
         self._asked = self._entered = self._left = self._saw_end = False
         self._rows: list[Any] = []
         self._marks: Marks | None = None
+        self._keys = NO_KEYS
+        """The keys of the last chunk that had any items."""
         self._at = self._length = self._settled = self._handed_out = 0
         """`_at` rows of the current chunk are handed out, and the consumer has finished with `_settled`."""
         self._failure: BaseException | None = None
@@ -264,6 +267,22 @@ class Run:
         position = training.position() if training else self._consumed(self._at)
         return execution.encode(position, self._error or self._failure)
 
+    def keys(self) -> list[Key]:
+        """The records that the last item handed out was made from, in the order of its rows.
+
+        A packed row gives a key for each piece, whose last `child` is the piece's offset in its record. After
+        `train`, they are the records of the step's batch. Each host gets those of its own rows.
+        """
+        run_state = self._prepared().run_state
+        if not len(self._keys):
+            raise PipelineError(
+                "run.keys() describes the last item, and the run has not yielded one yet; to make a dict of "
+                "the items, write dict(list(run))"
+            )
+        key = self._keys[(self._at or len(self._keys)) - 1]
+        # A host whose data has ended gives only padding, which the stage that keeps it in step has made.
+        return [] if key.source == run_state.hosts.lockstep_stage else records_in(key)
+
     def stats(self) -> RunStats:
         """A frozen snapshot of the run, or once the block has been left, its summary."""
         return self._prepared().summary or self._execution.stats()
@@ -340,6 +359,8 @@ class Run:
     def _take(self, chunk: Chunk) -> None:
         if not self._coordinator.cancelled:
             self._rows, self._marks = chunk.rows(), chunk.marks
+            if len(chunk):
+                self._keys = chunk.keys
             self._at = self._settled = 0
             self._length = len(chunk)
             self._handed_out += len(chunk)

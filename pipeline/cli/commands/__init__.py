@@ -12,6 +12,7 @@ COMMANDS = {
     "report": "write one HTML page about a run",
     "events": "read a TensorBoard log",
     "replay": "find the line and the record that made a run's state non-finite",
+    "records": "list the records that a run trained on at one step",
     "trace": "show a run's traced tensors beside the code that made them",
     "gradcheck": "check a loss's gradient numerically, on a real batch",
     "export": "write a run's weights as a safetensors file",

@@ -15,13 +15,14 @@ import numpy as np
 from pipeline.cli import wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline, positive
 from pipeline.cli.messages import show
-from pipeline.cli.trial import first_items, harmless, rewritten
+from pipeline.cli.trial import first_items, harmless
 from pipeline.data import trees
 from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.functions import is_async, is_async_generator
 from pipeline.definition.item_stage import ItemStage
 from pipeline.definition.nodes import Node, Operator, Stage
+from pipeline.definition.rewriting import rewritten
 from pipeline.device.stages import Predict, Train
 from pipeline.errors import StageError, describe_exception
 from pipeline.stages.functions import FlatMap, Map
