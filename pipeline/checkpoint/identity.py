@@ -110,6 +110,7 @@ class Identity:
         for name, value in self._comparable().items():
             shown = repr(value)
             is_kept = len(shown) <= longest and self._redact(shown) == shown
+            name = name if self._redact(name) == name else _without_file_name(name)
             stored[name] = value if is_kept or name.endswith((LIMIT, _RESTORE)) else digest(value)
         stored |= {name: each.stored() for name, each in (self._code | self._contents).items()}
         for name, members in self._members.items():
@@ -143,7 +144,7 @@ class Identity:
         self, record: Mapping[str, Any], what: str, failed: str | None, advice: str
     ) -> tuple[list[Difference], bool]:
         """As `check`, but return the changes too, and neither report nor record them."""
-        differences = self._differences(record["identity"])
+        differences = self.differences(record["identity"])
         grew = any(each.kind is ChangeKind.GROWTH for each in differences)
         is_over = bool(record.get("finished")) and not grew
         # An unfinished run has weights of its own, so it does not matter that the folder has newer ones.
@@ -156,15 +157,15 @@ class Identity:
         ]
         if fatal := [each for each in changes if each.kind not in acceptable]:
             raise ChangedError(
-                f"{what} belongs to a different pipeline: {_listed(fatal)}. {_remedy(fatal)}{advice}"
+                f"{what} belongs to a different pipeline: {listed(fatal)}. {_remedy(fatal)}{advice}"
             )
         if not self._accept_changes and not all(_is_code_of(failed, each) for each in changes):
             if is_over:
                 raise ChangedError(
-                    f"{what} is of a run that finished before these changes: {_listed(changes)}. {advice}"
+                    f"{what} is of a run that finished before these changes: {listed(changes)}. {advice}"
                 )
             raise ChangedError(
-                f"the pipeline has changed since {what} was saved: {_listed(changes)}. To go on from the "
+                f"the pipeline has changed since {what} was saved: {listed(changes)}. To go on from the "
                 "same place, with old and new results mixed, give accept_changes=True or --accept-changes. "
                 f"Otherwise: {advice[0].lower()}{advice[1:]}",
                 acceptable=True,
@@ -176,8 +177,10 @@ class Identity:
         states = [each.get(self._source, (0, None)) for each in position.get(LANES, {0: position}).values()]
         return all(within is None and epoch == record["identity"]["epochs.limit"] for epoch, within in states)
 
-    def _differences(self, stored: Mapping[str, Any]) -> list[Difference]:
+    def differences(self, stored: Mapping[str, Any]) -> list[Difference]:
         """How this pipeline differs from the one that gave `stored`. Call it before any reading."""
+        hidden = {_without_file_name(name): name for name in self._plain}
+        stored = {hidden.get(name, name): value for name, value in stored.items()}
         found, unshared = self._member_differences(stored)
         stored = {name: value for name, value in stored.items() if name not in unshared}
         found += self._restore_differences(stored)
@@ -296,6 +299,12 @@ def _owner(name: str) -> str:
     return name.rpartition(".#")[0].removesuffix(".init")
 
 
+def _without_file_name(fact: str) -> str:
+    """The name of a fact, with a digest for any file's name in it, which may be a variable's value."""
+    owner, size_of, file = fact.partition(".size of ")
+    return f"{owner}{size_of}{digest(file)}" if size_of else fact
+
+
 def _argument(name: str, key: str) -> str:
     return fact_name(f"{_owner(name)}.args", key)
 
@@ -350,7 +359,7 @@ def _is_code_of(stage: str | None, change: Difference) -> bool:
     return change.kind is ChangeKind.CODE and f"{change.stage}.".startswith(f"{stage}.")
 
 
-def _listed(differences: Sequence[Difference]) -> str:
+def listed(differences: Sequence[Difference]) -> str:
     texts = [each.text + each.detail for each in differences]
     # Other stages bring other options, which need no listing.
     texts = [text for text in texts if text.startswith("stages ")] or texts

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
-from pipeline.checkpoint.facts import LIMIT, Facts, digest, fact_name
-from pipeline.checkpoint.identity import Difference, Identity
-from pipeline.checkpoint.identity import _listed as listed
+from pipeline.checkpoint.facts import LIMIT, Changeable, Facts, fact_name, is_digest
+from pipeline.checkpoint.identity import Difference, Identity, listed
 from pipeline.checkpoint.resharding import Record
 from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
@@ -69,16 +68,16 @@ class DataStages:
     def plan(self, run_state: RunState, record: Record, shard: tuple[int, int], what: str) -> Plan:
         """The plan that reads `shard` as the run did that stored `record`. `what` names the step.
 
-        Options that are numbers, such as a batch's size, get their stored values. Any other difference raises
+        Options that may change, such as a batch's size, get their stored values. Any other difference raises
         `ChangedError`.
         """
         stored = {name: value for name, value in record["identity"].items() if self.has(name)}
         plan, facts = self._open(run_state, record, shard)
         if differences := _differences(plan, facts, stored):
             try:
-                self.definition = _with_stored_numbers(self.definition, facts, stored)
+                self.definition = _with_stored_options(self.definition, facts, stored)
             except DefinitionError:
-                pass  # The numbers do not fit this pipeline, so its differences stand.
+                pass  # The values do not fit this pipeline, so its differences stand.
             else:
                 run_state.meters.clear()
                 plan, facts = self._open(run_state, record, shard)
@@ -101,7 +100,7 @@ class DataStages:
 
 def _differences(plan: Plan, facts: Facts, stored: Facts) -> list[Difference]:
     identity = Identity(facts, plan.run_state.redact, plan.contexts[0].name, plan.progress, False)
-    return identity._differences(stored)
+    return identity.differences(stored)
 
 
 def _refuse_lost_keys(definition: Definition) -> None:
@@ -117,26 +116,25 @@ def _refuse_lost_keys(definition: Definition) -> None:
         is_packed = is_packed or (batching is None and stage.token_padding() is not None)
 
 
-def _with_stored_numbers(definition: Definition, facts: Facts, stored: Facts) -> Definition:
-    """`definition` with the `stored` value of each option of numbers that now has other `facts`."""
+def _with_stored_options(definition: Definition, facts: Facts, stored: Facts) -> Definition:
+    """`definition` with the `stored` values of the options that a resume may change: limits, and others."""
 
-    def restored(node: D, names: Mapping[str, str]) -> D:
+    def restored(node: D, owner: str | None) -> D:
         changes = {}
-        for option, fact in names.items():
-            for name in (fact, fact + LIMIT):
-                if digest(stored.get(name)) != digest(facts.get(name)) and _is_numbers(stored.get(name)):
-                    changes[option] = stored.get(name, node.options()[option].default)
-        return dataclasses.replace(node, **changes) if changes else node
+        for option, (_, default, _) in node.options().items():
+            name = fact_name(owner, option) if owner else option
+            if name + LIMIT in facts and name + LIMIT in stored:
+                changes[option] = stored[name + LIMIT]
+            elif isinstance(facts.get(name), Changeable) and not is_digest(stored.get(name)):
+                changes[option] = _with_number_keys(stored.get(name, default))
+        return dataclasses.replace(node, **changes)
 
-    source, *stages = [
-        restored(node, {option: fact_name(node.name, option) for option in node.options()})
-        for node in [definition.source, *definition.stages]
-    ]
-    return restored(dataclasses.replace(definition, source=source, stages=stages), {"epochs": "epochs"})
+    source, *stages = [restored(node, node.name) for node in [definition.source, *definition.stages]]
+    return restored(dataclasses.replace(definition, source=source, stages=stages), None)
 
 
-def _is_numbers(value: Any) -> bool:
-    """Whether a stored fact can stand for its option. Text may be a digest, or have lost a secret."""
-    if isinstance(value, list | dict):
-        return all(map(_is_numbers, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, int | float)
+def _with_number_keys(value: Any) -> Any:
+    """A stored mapping has text for keys, also where they were the draws of a schedule."""
+    if isinstance(value, dict) and all(isinstance(each, dict | list) for each in value.values()):
+        return {int(key) if key.isdecimal() else key: each for key, each in value.items()}
+    return value

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import shlex
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class _Stored(NamedTuple):
         return [_Stored(self.step, each) for each in host_records(self.record)]
 
 
-class _Batch(NamedTuple):
+class _StepBatch(NamedTuple):
     step: int
     key: Key
     position: Callable[[], Position]
@@ -58,12 +59,12 @@ def records_of_step(definition: Definition, run_dir: Location, step: int, grace:
     folder = RunFolder.existing(run_dir)
     data = DataStages(definition)
     try:
-        return _Lookup(data, folder, step, grace).records()
+        return _StepSearch(data, folder, step, grace).records()
     except OSError as error:
         raise CheckpointError(f"the run folder {run_dir} cannot be read: {error}") from None
 
 
-class _Lookup:
+class _StepSearch:
     """The search for one step's records. It reads the hosts' shares one after another."""
 
     def __init__(self, data: DataStages, folder: RunFolder, step: int, grace: float) -> None:
@@ -99,10 +100,18 @@ class _Lookup:
                 "that can be read again"
             )
         first = stored[0]
+        if parents := [
+            each["start_from"] for each in first.record.get("changes", ()) if "start_from" in each
+        ]:
+            command = shlex.join(["pipectl", "records", parents[-1], "--step", str(self._step)])
+            raise CheckpointError(
+                f"the run in {self._folder.path} was started from step {first.step} of another, which took "
+                f"step {self._step}; ask that one: {command}"
+            )
         if first.record.get("started_with", 1) > 1:
             raise CheckpointError(
                 f"the run in {self._folder.path} began after step {first.step}, so it did not take step "
-                f"{self._step}; ask the run that it was started from"
+                f"{self._step}"
             )
         after = next((each for each in stored if each.step >= self._step), None)
         before = [each for each in stored if each.step < self._step]
@@ -169,7 +178,7 @@ class _Lookup:
         return records_in(found.key) if found else []
 
     @contextlib.contextmanager
-    def _reading(self, stored: _Stored) -> Iterator[tuple[RunState, Iterator[_Batch]]]:
+    def _reading(self, stored: _Stored) -> Iterator[tuple[RunState, Iterator[_StepBatch]]]:
         """One host's batches, from a position on."""
         coordinator = Coordinator(grace=self._grace)
         run_state = RunState(coordinator, None, self._data.definition, timeline=False)
@@ -189,7 +198,7 @@ class _Lookup:
         before: _Stored,
         after: _Stored | None,
         run_state: RunState,
-        batches: Iterator[_Batch],
+        batches: Iterator[_StepBatch],
     ) -> bool:
         """Refuse unless this reading sets aside the same records as the run. Returns whether there are any.
 
@@ -226,7 +235,7 @@ class _Lookup:
         stats: RunStats | None = status.stats if status else self._stats
         return stats.rejected if stats else 0
 
-    def _check_arrival(self, batches: Iterator[_Batch], after: _Stored) -> None:
+    def _check_arrival(self, batches: Iterator[_StepBatch], after: _Stored) -> None:
         """Refuse unless reading on leads to the batch that follows the run's next position."""
         arrived = _first_records(batch for batch in batches if batch.step > after.step)
         with self._reading(after) as (_, theirs):
@@ -240,14 +249,14 @@ class _Lookup:
         return CheckpointError(f"the records of {self._what} cannot be told by reading again: {reason}")
 
 
-def _batches(stream: Iterator[Any], done: int) -> Generator[_Batch]:
+def _batches(stream: Iterator[Any], done: int) -> Generator[_StepBatch]:
     for chunk in stream:
         for i in range(len(chunk)):
-            yield _Batch(done + i + 1, chunk.keys[i], chunk.place(i + 1))
+            yield _StepBatch(done + i + 1, chunk.keys[i], chunk.place(i + 1))
         done += len(chunk)
 
 
-def _first_records(batches: Iterator[_Batch]) -> list[Key]:
+def _first_records(batches: Iterator[_StepBatch]) -> list[Key]:
     """The records of the first of `batches`. There are none if the data ends or fails there."""
     with contextlib.suppress(StageError, StopIteration):
         return records_in(next(batches).key)

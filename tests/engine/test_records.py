@@ -135,6 +135,16 @@ def test_a_step_before_the_data_grew_keeps_its_short_batch(tmp_path):
     assert [rows(data(2), tmp_path, number + 1) for number in range(len(seen))] == seen
 
 
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_steps_on_each_side_of_a_change_of_batch_size_are_found_with_either_size(tmp_path, lanes):
+    def data(size, steps):
+        return trained(Pipeline(range(500), lanes=lanes).shuffle_buffer(30).batch(size), steps)
+
+    seen = taken(data(4, 15), tmp_path) + taken(data(6, 25), tmp_path, accept_changes=True)
+    for pipe in (data(4, 15), data(6, 25)):
+        assert [rows(pipe, tmp_path, number) for number in range(14, 18)] == seen[13:17]
+
+
 def test_steps_on_each_side_of_a_change_of_code_need_their_own_code(tmp_path):
     old = trained(Pipeline(range(500)).filter(lambda n: n % 2, name="keep").batch(4), 15)
     new = trained(Pipeline(range(500)).filter(lambda n: n % 3, name="keep").batch(4), 30)
