@@ -157,7 +157,7 @@ class _Builder:
         origin: Origin,
         others: Iterable[str] = (),
     ) -> dict[str, Any]:
-        """A declaration's arguments, with `where`. `others` are valid keys that the caller has taken."""
+        """A declaration's arguments and place. `others` are valid keys that the caller has taken."""
         kind, options = declaration.kind, declaration.options()
         for name, (key, _) in entries.items():
             if name not in options:
@@ -173,7 +173,7 @@ class _Builder:
                 raise origin.refuse(f'{kind} needs "{name}"' + (f', as in "{kind}: ..."' if held else ""))
         where = Where(origin.where)
         where.options = {name: key.origin.where for name, (key, _) in entries.items()}
-        arguments: dict[str, Any] = {"where": where}
+        arguments: dict[str, Any] = {declaration.place_field: where}
         for name, (key, tree) in entries.items():
             annotation, default, _ = options[name]
             if not is_blank(tree):

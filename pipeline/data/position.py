@@ -24,6 +24,9 @@ LOSSES = "#losses"
 LANES = "#lanes"
 """In a run with lanes, the entry with the position of each of this host's lanes, by the lane's number."""
 
+LOG = "#log"
+"""In a stage's state, the entry with a log that only grows. See `checkpoint/logs.py`."""
+
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class LostRecords:
@@ -41,6 +44,11 @@ def count_in(position: Position, name: str) -> int:
 
 def with_counts(position: Position, counts: dict[str, int]) -> Position:
     return {**position, COUNTS: {**position.get(COUNTS, {}), **counts}}
+
+
+def lasting_states(position: Position) -> Position:
+    """The states that hold logs. They need no input to be read again, so they outlast a live source's run."""
+    return {name: state for name, state in position.items() if type(state) is dict and LOG in state}
 
 
 def totals(position: Position) -> dict[str, int]:

@@ -49,11 +49,12 @@ def caller() -> Where:
 
 
 class _Signature:
-    """The signature that `help()` shows for a declaration: its options, without the internal `where`."""
+    """The signature that `help()` shows for a declaration: its options, without its file and line."""
 
     def __get__(self, instance: object, owner: Any) -> inspect.Signature:
         parameters = inspect.signature(owner.__init__).parameters
-        return inspect.Signature([parameters[name] for name in parameters if name not in ("self", "where")])
+        hidden = ("self", owner.place_field)
+        return inspect.Signature([parameters[name] for name in parameters if name not in hidden])
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
@@ -90,24 +91,28 @@ class Declaration(_Frozen):
 
     __signature__ = _Signature()
     kind: ClassVar[str]
+    place_field: ClassVar[str] = "where"
+    """The field that holds its file and line. A sink has another, since `where` is one of its options."""
     where: str = dataclasses.field(default="", kw_only=True)
 
     def __new__(cls, *positional: Any, **named: Any) -> Self:
-        if not isinstance(where := named.get("where", ""), Where) and (type(where) is not str or where):
-            message = f'{cls.kind} has no option "where"; to choose items, add a filter stage'
-            raise DefinitionError(message, where=caller(), option="where")
+        if not isinstance(where := named.get(cls.place_field, ""), Where) and (
+            type(where) is not str or where
+        ):
+            message = f'{cls.kind} has no option "{cls.place_field}"; to choose items, add a filter stage'
+            raise DefinitionError(message, where=caller(), option=cls.place_field)
         options = cls.options()
         for name in named.keys() - options.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise DefinitionError(
                 f'{cls.kind} has no option "{name}"; {did_you_mean(name, options)}',
-                where=named.get("where") or caller(),
+                where=where or caller(),
                 option=name,
             )
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        if not self.where:
-            object.__setattr__(self, "where", caller())
+        if not getattr(self, self.place_field):
+            object.__setattr__(self, self.place_field, caller())
         for name, option in self.options().items():
             value = getattr(self, name)
             if value is not option.default:
@@ -134,7 +139,7 @@ class Declaration(_Frozen):
         return {
             field.name: Option(hints[field.name], field.default, not field.kw_only)
             for field in fields
-            if field.name != "where" and field.metadata.get("option", True)
+            if field.name != cls.place_field and field.metadata.get("option", True)
         }
 
     def validate(self) -> None:
@@ -150,7 +155,9 @@ class Declaration(_Frozen):
 
     def refuse(self, message: str, option: str | None = None) -> DefinitionError:
         """The error that says this declaration cannot work."""
-        return DefinitionError(f"{self.kind}: {message}", where=self.where, option=option)
+        return DefinitionError(
+            f"{self.kind}: {message}", where=getattr(self, self.place_field), option=option
+        )
 
 
 class Section(Declaration):

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.checkpoint.facts import LIMIT, Facts, as_fact, describe_options
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Position
-from pipeline.data.position import COUNTS, count_in, losses_in, totals
+from pipeline.data.position import COUNTS, count_in, lasting_states, losses_in, totals
 from pipeline.data.schema import Schema
 from pipeline.definition.effects import Output, Training
 from pipeline.definition.item_stage import Delegated, ItemStage
@@ -188,7 +188,7 @@ class Plan:
             return position
         name = self.contexts[0].name
         lasting = [COUNTS, self.training.context.name] if self.training else [COUNTS]
-        kept = {each: position[each] for each in lasting if each in position}
+        kept = {each: position[each] for each in lasting if each in position} | lasting_states(position)
         epoch, state = position.get(name) or (0, None)
         state = state and self.reader.restart(state)
         return {**kept, name: [epoch, state]} if state else kept

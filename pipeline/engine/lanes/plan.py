@@ -152,7 +152,7 @@ class LanesPlan(Plan):
         outputs = {}
         for number in self.lanes.numbers:
             own = copy.copy(context)
-            own.shard = (number, total)
+            own.shard, own.lane = (number, total), LocalLane(number, self.lanes)
             own.lanes, own.local_lanes = self.contexts[0].lanes, self.contexts[0].local_lanes
             output = stage.prepare(own)
             assert isinstance(output, Output)
