@@ -45,6 +45,7 @@ class Difference(NamedTuple):
     kind: ChangeKind
     text: str
     stage: str | None = None
+    """The name of the node that has changed, or a name that starts with that and a dot."""
     detail: str = ""
     option: Mapping[str, Any] | None = None
     """For a changeable option: the `stage`, the `option`, and what it `was` and is `now`, if known."""
@@ -75,6 +76,7 @@ class Identity:
         self._accept_changes = accept_changes
         self.changes: list[dict[str, Any]] = []
         """The changes that this run and the earlier ones went on with."""
+        self._accepted: list[Difference] = []
         self._code = {name: StageCode(value) for name, value in facts.items() if isinstance(value, Code)}
         self._contents = {name: value for name, value in facts.items() if isinstance(value, Contents)}
         self._options = {name: value for name, value in facts.items() if isinstance(value, Changeable)}
@@ -131,6 +133,7 @@ class Identity:
         """
         changes, grew = self.allowed_changes(record, what, failed, advice)
         self.changes = list(record.get("changes", ()))
+        self._accepted = changes
         for each in changes:
             if record.get("finished") and not grew:
                 logger.warning("the run has finished, so its output stays as it is although %s", each.text)
@@ -139,6 +142,13 @@ class Identity:
             step = self._progress(record["position"])
             self.changes.append({"step": step, "change": each.text, **(each.option or {})})
         return grew
+
+    def from_first_change(self, nodes: Sequence[str]) -> Sequence[str]:
+        """The names in `nodes` from the first for which `check` has accepted a change."""
+        firsts = (
+            next((i for i, node in enumerate(nodes) if _is_of(node, each)), 0) for each in self._accepted
+        )
+        return nodes[min(firsts, default=len(nodes)) :]
 
     def allowed_changes(
         self, record: Mapping[str, Any], what: str, failed: str | None, advice: str
@@ -215,7 +225,7 @@ class Identity:
             value = given.get(name, new)
             is_hidden = text.endswith(" has changed") and type(value) in (str, int, float)
             detail = self._redact(f" to {_shown(value)}") if is_hidden else ""
-            found.append(Difference(kind, text, detail=detail, option=self._option_change(name, old, new)))
+            found.append(Difference(kind, text, name, detail, self._option_change(name, old, new)))
         return [*found, *self._contents_differences(stored, found, unshared)]
 
     def _option_change(self, name: str, old: Any, new: Any) -> dict[str, Any] | None:
@@ -354,9 +364,13 @@ def failed_stage(error: BaseException | None) -> str | None:
     return error.stage if isinstance(error, StageError) else None
 
 
-def _is_code_of(stage: str | None, change: Difference) -> bool:
+def _is_of(stage: str | None, change: Difference) -> bool:
     # The code of a sink is named after its stage.
-    return change.kind is ChangeKind.CODE and f"{change.stage}.".startswith(f"{stage}.")
+    return f"{change.stage}.".startswith(f"{stage}.")
+
+
+def _is_code_of(stage: str | None, change: Difference) -> bool:
+    return change.kind is ChangeKind.CODE and _is_of(stage, change)
 
 
 def listed(differences: Sequence[Difference]) -> str:

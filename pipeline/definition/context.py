@@ -288,7 +288,9 @@ class Context(Protocol):
         """
 
     def input_changed(self, evidence: str) -> None:
-        """Refuse a resume that does not replay the node's input as it was, unless changes are accepted.
+        """Refuse a resume that does not replay the node's input as it was.
+
+        It only warns if changes are accepted and the pipeline has none, as when a record failed just once.
 
         Args:
             evidence: What shows that the input differs, for the message.

@@ -218,8 +218,18 @@ class NodeContext:
             with self._losing:
                 self.run_state.losses[self._losses_key] = (LostRecords(entries, (*self.losses, *earlier)),)
 
+    @property
+    def follows_change(self) -> bool:
+        """Whether this run has accepted a change that may alter the node's output."""
+        return self.owner.follows_change if self.owner else self.name in self.run_state.changed_nodes
+
     def input_changed(self, evidence: str) -> None:
         message = f"{evidence}, so some items of this epoch may be lost or repeated"
+        if self.follows_change:
+            raise ChangedError(
+                f'"{self.name}" cannot go on with these changes: {message}. Undo the change to the stages '
+                "before it, or make it leave the records that have already been read as they were."
+            )
         if not self.run_state.accept_changes:
             raise ChangedError(
                 f'"{self.name}" cannot resume: {message}. The stages before it must give the same items each '

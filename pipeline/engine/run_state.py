@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pipeline.checkpoint.secrets import Redaction, secrets_of, secrets_of_environment
@@ -60,6 +60,10 @@ class RunState:
         self.lifetimes = Lifetimes(coordinator)
         self.failures: list[StageError] = []
         self.accept_changes = False
+        self.changed_nodes: Collection[str] = ()
+        """The first node that has changed since the position that this run goes on from, and all after it."""
+        self.parent: RunFolder | None = None
+        """The run that this one starts from, if its own folder had no checkpoint yet."""
         self.started_with = ORDER_VERSION
         """The `ORDER_VERSION` of the release that started the run."""
         self._lock = threading.Lock()

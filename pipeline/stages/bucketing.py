@@ -8,7 +8,7 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from pipeline.data.chunk import Chunk
 from pipeline.data.columns import rows_of
 from pipeline.data.keys import BatchKeys
 from pipeline.definition.context import Context
-from pipeline.definition.options import Size
+from pipeline.definition.options import Role, Size
 from pipeline.errors import DataError, did_you_mean
 from pipeline.registry import register
 from pipeline.stages.gathering import Gatherer, HeldItems
@@ -55,7 +55,7 @@ class Bucket(SequenceStage, kind="bucket"):
     """
 
     lengths: Sequence[Size] | Mapping[str, Size | Sequence[Size]]
-    size: Size | Sequence[Size]
+    size: Annotated[Size | Sequence[Size], Role.CHANGEABLE]
     _: KW_ONLY
     axis: int | Mapping[str, int] = 0
     too_long: Literal["error", "truncate", "drop"] = "error"
@@ -205,6 +205,13 @@ class _Buckets(Gatherer[_PaddedBatch]):
                 keys = self.window.keys(np.array(bucket.numbers))
                 self.context.drop(keys, 'the last batch was short, and last="drop"', held=True)
 
+    def resume(self) -> Iterator[Chunk]:
+        # The batches may be smaller than they were, or an edited stage may have given other lengths.
+        for index in list(self._waiting):
+            while index in self._waiting and len(self._waiting[index].numbers) >= self._sizes[index]:
+                yield from self._finish(index)
+        yield from self.settle()
+
     def settle(self) -> Iterator[Chunk]:
         while self._waiting:
             index = next(iter(self._waiting))
@@ -287,8 +294,18 @@ class _Buckets(Gatherer[_PaddedBatch]):
             if f"{name}_length" in fields:
                 raise DataError(f'the item already has a field "{name}_length", which bucket adds; rename it')
 
+    def _pop_batch(self, index: int) -> _Waiting:
+        """Take the oldest items of a bucket, as many as a batch holds."""
+        bucket, size = self._waiting.pop(index), self._sizes[index]
+        if len(bucket.numbers) <= size:
+            return bucket
+        rest = bucket._replace(numbers=bucket.numbers[size:], others=bucket.others[size:])
+        waiting = sorted([*self._waiting.items(), (index, rest)], key=lambda entry: entry[1].numbers[0])
+        self._waiting = dict(waiting)
+        return bucket._replace(numbers=bucket.numbers[:size], others=bucket.others[:size])
+
     def _finish(self, index: int) -> Iterator[Chunk]:
-        fields, names, numbers, others = self._waiting.pop(index)
+        fields, names, numbers, others = self._pop_batch(index)
         stage = self._stage
         count, size = len(numbers), self._sizes[index]
         batch: dict[str, Any] = dict.fromkeys(fields)

@@ -71,6 +71,10 @@ class Gatherer(Generic[Output]):
         """Take back some of the items that were held at the position being resumed, oldest first."""
         raise NotImplementedError
 
+    def resume(self) -> Iterator[Chunk]:
+        """Emit the outputs that are due once all the held items have been taken back."""
+        return self.settle()
+
     def settle(self) -> Iterator[Chunk]:
         """Emit the outputs that are due before the next input is added."""
         raise NotImplementedError
@@ -104,7 +108,7 @@ class Gatherer(Generic[Output]):
             self._own(numbers.tolist())
         self.read = window.read
         self._last = self.snapshot()
-        yield from self._collect(self.settle())
+        yield from self._collect(self.resume())
         while (data := window.peek()) is not None:
             window.advance(len(data))
             yield from self._collect(self._add_all(data))

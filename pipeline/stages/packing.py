@@ -129,14 +129,16 @@ class _Rows(Gatherer[_OpenRow]):
         self._row_bytes = 1
         # The item being placed, how much of it has been, and how much is left.
         self._number = self._offset = self._left = 0
-        rows, offsets = window.notes or ((), ())
+        rows, offsets, *lengths = window.notes or ((), ())
         offset_of = dict(offsets)
+        # The first release stored no lengths.
+        self._stored_lengths = iter(lengths[0] if lengths else ())
         self._restored = iter([(row, offset_of.get(i, 0)) for i, row in enumerate(rows)])
 
     def snapshot(self) -> HeldItems:
         rows = tuple(self._rows.values())
         placed = self._number if self._left else self.read
-        holding = functools.partial(_holding, self.read, rows, placed, self._offset)
+        holding = functools.partial(_holding, self.read, rows, placed, self._offset, self._left)
         return HeldItems(self.read, rows[0].numbers[0] if rows else placed, holding)
 
     def restore(self, numbers: list[int], items: TokenColumns) -> None:
@@ -149,6 +151,10 @@ class _Rows(Gatherer[_OpenRow]):
                 if self._stage.too_long == "drop":
                     raise DataError(self._fault(items, length))
                 length = self._shortened(number, length, items)
+            if (stored := next(self._stored_lengths, length)) != length:
+                self.context.input_changed(
+                    f"it holds {self.window.key(number)}, which was {stored} long and is now {length}"
+                )
             for arrays in self.held.values():
                 arrays[number] = arrays[number][offset:]
             self._number, self._offset, self._left = number, offset, max(0, length - offset)
@@ -392,18 +398,27 @@ def _after_full_row(layout: RowLayout, row: int) -> HeldItems:
     read = int(layout.numbers[piece - 1]) + 1
     offset = int(layout.offsets[piece]) if piece < len(layout.offsets) else 0
     placed = read - 1 if offset else read
-    return HeldItems(read, placed, functools.partial(_holding, read, (), placed, offset))
+
+    def holding() -> Holding:
+        left = int(layout.sizes[piece:][layout.numbers[piece:] == placed].sum()) if offset else 0
+        return _holding(read, (), placed, offset, left)
+
+    return HeldItems(read, placed, holding)
 
 
-def _holding(read: int, rows: Sequence[_OpenRow], placed: int, offset: int) -> Holding:
-    """The state when the inputs before number `placed` had been placed, and the next one up to `offset`."""
+def _holding(read: int, rows: Sequence[_OpenRow], placed: int, offset: int, left: int) -> Holding:
+    """The state when the inputs before number `placed` had been placed, and the next one up to `offset`.
+
+    `left` is how much of that one remained.
+    """
     # A row's lists only grow, so the pieces that it had then are those of the inputs before `placed`.
     held = sorted(
-        (row.numbers[i], at, row.offsets[i])
+        (row.numbers[i], at, row.offsets[i], row.sizes[i])
         for at, row in enumerate(rows)
         for i in range(bisect.bisect_left(row.numbers, placed))
     )
     if placed < read:
-        held.append((placed, _NO_ROW, offset))
-    offsets = [[i, offset] for i, (_, _, offset) in enumerate(held) if offset]
-    return Holding(read, [piece[0] for piece in held], [[piece[1] for piece in held], offsets])
+        held.append((placed, _NO_ROW, offset, left))
+    offsets = [[i, offset] for i, (_, _, offset, _) in enumerate(held) if offset]
+    lengths = [offset + size for _, _, offset, size in held]
+    return Holding(read, [piece[0] for piece in held], [[piece[1] for piece in held], offsets, lengths])

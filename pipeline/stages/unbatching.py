@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.data import batches, trees
 from pipeline.data.batches import Batching
-from pipeline.data.chunk import Chunk, Marks
+from pipeline.data.chunk import Chunk, Marks, Position
 from pipeline.data.columns import Columns
 from pipeline.data.copies import derives
 from pipeline.data.exact import objects
@@ -21,6 +21,7 @@ from pipeline.errors import DataError
 from pipeline.registry import register
 from pipeline.sources.objects.adapters import without_table
 
+_CHECKSUMS = 1 << 32
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 
 
@@ -38,23 +39,40 @@ class Unbatch(Stage, kind="unbatch"):
         return None
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
-        """Yield the rows of each batch. `state` is how many rows of the first batch were already yielded."""
-        skip = state or 0
+        """Yield the rows of each batch.
+
+        `state` is how many of the first rows were already yielded, and the checksum of their keys. They may
+        now be in several batches, if those have become smaller.
+        """
+        skip, checksum = state if isinstance(state, list) else (state or 0, None)
         for chunk in chunks:
             if not len(chunk):
-                yield chunk.with_state(context.name, lambda _, skip=skip: skip)  # type: ignore[misc]
+                owed = [skip, checksum] if skip else 0
+                yield chunk.with_state(context.name, lambda _, owed=owed: owed)  # type: ignore[misc]
             for i, batch in enumerate(chunk.rows()):
                 data, keys = batch_rows(batch, chunk.keys[i], context.batching)
-                if skip <= len(data):
-                    marks = _row_marks(context.name, chunk.marks, i, len(data))
-                    yield Chunk(data, keys, marks).slice(skip, len(data))
-                skip = max(0, skip - len(data))  # The batches may be smaller than they were.
+                skipped = min(skip, len(data))
+                skip -= skipped
+                if skipped and checksum is not None:
+                    checksum = (checksum - _checksum(keys, skipped)) % _CHECKSUMS
+                    if checksum and not skip:
+                        context.input_changed("the batch that it had begun now starts with other rows")
+                if not skip:
+                    marks = _row_marks(context.name, chunk.marks, i, keys)
+                    yield Chunk(data, keys, marks).slice(skipped, len(data))
 
 
-def _row_marks(name: str, marks: Marks, batch: int, rows: int) -> Marks:
-    return lambda i: (
-        having_read({**marks(batch), name: i}, marks(batch + 1)) if i < rows else marks(batch + 1)
-    )
+def _row_marks(name: str, marks: Marks, batch: int, keys: Keys) -> Marks:
+    def position(i: int) -> Position:
+        if i == len(keys):
+            return marks(batch + 1)
+        return having_read({**marks(batch), name: [i, _checksum(keys, i)] if i else 0}, marks(batch + 1))
+
+    return position
+
+
+def _checksum(keys: Keys, count: int) -> int:
+    return int(keys.take(range(count)).hashes().sum()) % _CHECKSUMS
 
 
 def is_one_row(batch: Any) -> bool:

@@ -2,13 +2,14 @@
 
 Inputs are numbered from 0. A position is the upstream position before the oldest held input, and a bitmap of
 which inputs since then are still held. Resuming reads that stretch again, so a stage must bound how old a
-held input can get.
+held input can get. Checksums of the keys show whether the same records have come back in the same places.
 """
 
 from __future__ import annotations
 
 import bisect
 import collections
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +20,10 @@ import numpy as np
 from pipeline.data import columns
 from pipeline.data.chunk import Chunk, Marks, Position
 from pipeline.data.columns import Data
-from pipeline.data.keys import NO_KEYS, Key, Keys, join_keys
+from pipeline.data.keys import NO_KEYS, Key, Keys, hash_with, join_keys
 from pipeline.data.position import having_read
 from pipeline.definition.context import Context
-from pipeline.errors import CheckpointError
+from pipeline.errors import ChangedError
 
 Numbers = np.ndarray[Any, Any]
 
@@ -41,11 +42,18 @@ class Holding(NamedTuple):
     notes: Any = None
 
 
-class _WindowSpan(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class _WindowSpan:
     start: int
     stop: int
     keys: Keys
     marks: Marks
+    _hashes: Numbers | None = None
+
+    def hashes(self) -> Numbers:
+        if self._hashes is None:
+            self._hashes = self.keys.hashes()
+        return self._hashes
 
 
 class Window:
@@ -71,7 +79,7 @@ class Window:
         while self.read < stop:
             data, first = self.peek(), self.read
             if data is None:
-                raise CheckpointError(
+                raise ChangedError(
                     f'"{self._context.name}" had read {stop} items at this position, but its input now ends '
                     f"after {first}: the data or an earlier stage has changed"
                 )
@@ -79,8 +87,15 @@ class Window:
             index = np.flatnonzero(held[first - start : self.read - start])
             if len(index):
                 yield columns.take(data, index), index + first
-        if stop > start and _checksum(self.key(stop - 1)) != self._state["last"]:
+        if stop > start and not self._is_as_stored(np.flatnonzero(held) + start):
             self._context.input_changed("its input is not what it was before the resume")
+
+    def _is_as_stored(self, held: Numbers) -> bool:
+        """Whether the held inputs and the last that was read are the same records as at the position."""
+        state = self._state
+        if _checksum(self.key(state["read"] - 1)) != state["last"]:
+            return False
+        return "keys" not in state or _held_checksum(list(self._spans), held) == state["keys"]
 
     def peek(self) -> Data | None:
         """Return one or more of the next inputs without consuming them, or `None` at the end."""
@@ -132,6 +147,11 @@ def _checksum(key: Key) -> int:
     return zlib.crc32(repr((key.epoch, key.record)).encode())
 
 
+def _held_checksum(spans: list[_WindowSpan], held: Numbers) -> int:
+    hashes = np.concatenate([span.hashes() for span in spans])
+    return int(hash_with(hashes[held - spans[0].start], held).sum()) & 0xFFFFFFFF
+
+
 def _position(
     name: str,
     spans: list[_WindowSpan],
@@ -151,6 +171,7 @@ def _position(
     if read > start:
         newest = span_of(read - 1)
         state["last"] = _checksum(newest.keys[read - 1 - newest.start])
+        state["keys"] = _held_checksum(spans, numbers)
     if not spans:
         return {**end(), name: state}
     newest = span_of(max(read - 1, spans[0].start))

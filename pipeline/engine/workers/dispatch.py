@@ -10,11 +10,12 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pipeline.data.chunk import Chunk, Marks, Position, Stopped, join_chunks
 from pipeline.data.journal import Journal
+from pipeline.data.keys import NO_KEYS, Keys, join_keys
 from pipeline.data.position import having_read, with_counts
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.autotune import Tuner
@@ -85,7 +86,7 @@ class Dispatcher:
         for work in self._work_items(upstream, state):
             self._reserve(work)
             results = map(functools.partial(self._receive, work), self._executor.submit(work))
-            yield from self._stages.chunks(results, self._position_before(work))
+            yield from self._stages.chunks(results, self._position_before(work), work.chunk.keys)
             self._settle(work)
         yield from self._ending()
 
@@ -174,7 +175,7 @@ class Dispatcher:
             self.cancel()
 
     def _output_of(self, work: WorkItem) -> Iterator[tuple[Chunk, bool]]:
-        for chunk in self._stages.chunks(self._results(work), self._position_before(work)):
+        for chunk in self._stages.chunks(self._results(work), self._position_before(work), work.chunk.keys):
             yield chunk, self._has_more(work)
         self._settle(work)
         with self._room:
@@ -268,6 +269,8 @@ class Dispatcher:
         start = 0
         if order and state:
             owed, rest = order.replay(state, upstream)
+            if stages.contexts[0].follows_change and not order.is_as_stored(state):
+                stages.contexts[0].input_changed("its input is not what it was before the resume")
             stages.skips = {stages.calls[0].name: state["children"]}
             for at, item in owed:
                 yield WorkItem(item, at, stages.take_skips(1), True, self._on_result)
@@ -364,6 +367,7 @@ class _InputSpan(NamedTuple):
     start: int
     size: int
     marks: Marks
+    keys: Keys
 
 
 class _FinishingOrder:
@@ -380,15 +384,17 @@ class _FinishingOrder:
         self._waiting: dict[int, _InputSpan] = {}
         self._frontier: _InputSpan | None = None
         self._furthest: _InputSpan | None = None
+        self._newest_keys = NO_KEYS
         self._lock = threading.Lock()
 
     def read(self, chunk: Chunk, start: int) -> None:
         """Note that `chunk`, whose first input is number `start`, is under way."""
-        span = _InputSpan(start, len(chunk), chunk.marks)
+        span = _InputSpan(start, len(chunk), chunk.marks, chunk.keys)
         with self._lock:
             self._frontier = span
             if span.size:
                 self._waiting[start] = span
+                self._newest_keys = chunk.keys
 
     def replay(
         self, state: Mapping[str, Any], chunks: Iterator[Chunk]
@@ -410,12 +416,21 @@ class _FinishingOrder:
                 # Single items, since these workers may differ from those that made the order.
                 for at in range(max(start, done), min(stop, done + size)):
                     found.append((rank, at, chunk.slice(at - done, at - done + 1)))
-            self._frontier = _InputSpan(done, size, chunk.marks)
+            self._frontier = _InputSpan(done, size, chunk.marks, chunk.keys.take(range(size)))
+            self._newest_keys = self._frontier.keys if size else self._newest_keys
             done += size
             rest = chunk.slice(size, len(chunk)) if size < len(chunk) else None
         owed = [(start, chunk) for _, start, chunk in sorted(found, key=lambda entry: entry[:2])]
-        self._waiting = {start: _InputSpan(start, 1, chunk.marks) for start, chunk in owed}
+        self._waiting = {start: _InputSpan(start, 1, chunk.marks, chunk.keys) for start, chunk in owed}
         return owed, rest
+
+    def is_as_stored(self, state: Mapping[str, Any]) -> bool:
+        """After `replay`: whether the owed inputs and the last one that was read are the same records."""
+        return state.get("keys") in (None, self._checksum(self._waiting.values()))
+
+    def _checksum(self, spans: Iterable[_InputSpan]) -> int:
+        newest = self._newest_keys.take(range(len(self._newest_keys))[-1:])
+        return int(join_keys([newest, *(span.keys for span in spans)]).hashes().sum()) & 0xFFFFFFFF
 
     def hand_on(self, start: int) -> Upstream:
         """Record that the span at `start` is put out next, and return a function for its positions."""
@@ -426,7 +441,8 @@ class _FinishingOrder:
             self._furthest = later or span
 
         def upstream(done: int, children: int) -> Position:
-            rest = _InputSpan(span.start + done, span.size - done, lambda i: span.marks(done + i))
+            keys = span.keys.take(range(done, span.size))
+            rest = _InputSpan(span.start + done, span.size - done, lambda i: span.marks(done + i), keys)
             with self._lock:
                 spans = [rest, *self._journal.since(entry), *self._waiting.values()]
                 position = self._position([each for each in spans if each.size], children)
@@ -450,4 +466,5 @@ class _FinishingOrder:
             else:
                 owed.append([span.start - oldest.start, span.size])
         read = self._frontier.start + self._frontier.size - oldest.start
-        return {**oldest.marks(0), self._name: {"owed": owed, "read": read, "children": children}}
+        state = {"owed": owed, "read": read, "children": children, "keys": self._checksum(spans)}
+        return {**oldest.marks(0), self._name: state}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.data.chunk import Chunk, Marks, Position, Stopped
-from pipeline.data.keys import Key
+from pipeline.data.keys import Key, Keys
 from pipeline.data.position import AHEAD, COUNTS, LostRecords, count_in, having_read, with_counts, with_losses
 from pipeline.data.unread import Delegable, Loader
 from pipeline.definition.functions import is_async, keywords
@@ -28,6 +29,8 @@ from pipeline.errors import DataError, StageError
 if TYPE_CHECKING:
     from runners.process.arena import Arena
 
+_PARENT = "#parent"
+logger = logging.getLogger("pipeline")
 Upstream = Callable[[int, int], Position]
 """A function that gives the position in a group's input.
 
@@ -70,7 +73,7 @@ class FusedStages(WorkerLink):
     """The state of a `StageGroup` during one pass over its input: counts, failures and number of workers.
 
     It is also the `WorkerLink` of workers in this process. A `flat_map`'s state in a position is how many
-    children of its current input are out.
+    children of its current input are out, and beside that is a hash of that input's key.
     """
 
     def __init__(self, group: StageGroup, position: Position, force_inline: bool = False) -> None:
@@ -99,6 +102,11 @@ class FusedStages(WorkerLink):
         self.counts = [count_in(position, call.name) for call in self.calls]
         self.skips = {
             call.name: position[call.name] for call in self.calls if self.ordered and call.name in position
+        }
+        self._parents = {
+            stage: position[call.name + _PARENT]
+            for stage, call in enumerate(self.calls)
+            if call.name + _PARENT in position and contexts[stage].follows_change
         }
         self.rejecting = [context for context in contexts if context.max_errors]
         self._source = group.source and group.source[1]
@@ -219,12 +227,31 @@ class FusedStages(WorkerLink):
             end = start
         activity.shown_until = time.perf_counter()
 
-    def chunks(self, results: Iterable[PartialResult], upstream: Upstream) -> Iterator[Chunk]:
-        """Yield a work item's results as chunks. A failure is rejected or raised after earlier items."""
+    def _check_parents(self, inputs: Keys, result: PartialResult) -> None:
+        """After a change, make sure that each `flat_map` skips the children of the record it had begun."""
+        for stage in sorted(self._parents):
+            if not len(keys := _inputs_of(stage, inputs, result.lineage)):
+                continue
+            context = self.contexts[stage]
+            if self._parents.pop(stage) != _hash_of(keys, 0):
+                context.input_changed("the record that it had begun no longer reaches it")
+            logger.warning(
+                '"%s" had put out part of %s before the change, and goes on with the next child by number',
+                context.name,
+                keys[0],
+            )
+
+    def chunks(self, results: Iterable[PartialResult], upstream: Upstream, inputs: Keys) -> Iterator[Chunk]:
+        """Yield a work item's results as chunks. A failure is rejected or raised after earlier items.
+
+        `inputs` are the keys of the work item's inputs.
+        """
         names = [call.name for call in self.calls]
         bases = list(self.counts)
         rest = None
         for result in results:
+            if self._parents:
+                self._check_parents(inputs, result)
             for stage, step in enumerate(result.lineage):
                 count = bases[stage] + step.before + len(step.parents)
                 self.contexts[stage].meter.add_items(count - self.counts[stage])
@@ -233,7 +260,7 @@ class FusedStages(WorkerLink):
             before = upstream
             if self._unreadable:
                 before = functools.partial(_fewer, upstream, self._context(SOURCE).name, self._unreadable)
-            positions = _ResultPositions(names, bases, result.lineage, before, losses, self._failed)
+            positions = _ResultPositions(names, bases, result.lineage, before, losses, self._failed, inputs)
             yield Chunk(result.data, result.keys, positions.after)
             end = Chunk.empty(functools.partial(positions.before, len(result.data)))
             rest = (
@@ -263,6 +290,17 @@ class FusedStages(WorkerLink):
             self._failed = {**self._failed, name: self._failed[name] + 1}
 
 
+def _inputs_of(stage: int, inputs: Keys, lineage: Sequence[Lineage]) -> Keys:
+    """The keys of a stage's inputs in a result, given those of the first stage."""
+    for step in lineage[:stage]:
+        inputs = step.keys(inputs)
+    return inputs
+
+
+def _hash_of(keys: Keys, i: int) -> int:
+    return int(keys.take(range(i, i + 1)).hashes()[0]) & 0xFFFFFFFF
+
+
 def _fewer(upstream: Upstream, name: str, count: int, done: int, children: int) -> Position:
     """A position of `upstream`, less `count` references from the source `name` that could not be read."""
     position = upstream(done, children)
@@ -282,6 +320,7 @@ class _ResultPositions(NamedTuple):
     upstream: Upstream
     losses: tuple[LostRecords, ...]
     failed: dict[str, int]
+    inputs: Keys
 
     def after(self, i: int) -> Position:
         """The position just after the first `i` outputs, before any later inputs that gave no output."""
@@ -313,6 +352,8 @@ class _ResultPositions(NamedTuple):
             position = (
                 {**self._at(stage, done, False), name: children} if stage else self.upstream(done, children)
             )
+            if done < len(keys := _inputs_of(stage, self.inputs, self.lineage)):
+                position = {**position, name + _PARENT: _hash_of(keys, done)}
             if i:
                 position = having_read(position, self._at(stage, done + 1, True))
         return with_counts(position, {name: self.bases[stage] + step.before + i})

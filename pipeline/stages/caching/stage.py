@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import zlib
 from collections.abc import Callable, Generator
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
@@ -21,7 +22,7 @@ from pipeline.definition.functions import keywords
 from pipeline.definition.item_stage import ItemStage, on_cluster
 from pipeline.definition.nodes import Definition, Reader, Source, Stage
 from pipeline.definition.options import OnePath, Role, Size
-from pipeline.errors import StageError
+from pipeline.errors import DataError, StageError
 from pipeline.registry import register
 from pipeline.sources.combining.branches import leaves_rest_unread
 from pipeline.sources.indexed import IndexedReader
@@ -31,6 +32,7 @@ from pipeline.stages.caching.memory import MemoryCache
 from pipeline.stages.caching.reading import load
 
 _INNER_EPOCH_STEP = 1_000_000
+_SAMPLED_KEYS = 16
 _WITHOUT_DRAWS = ("select", "batch", "unbatch", "take", "skip", "prefetch", "bucket", "pack")
 
 
@@ -121,7 +123,8 @@ class _Cached(Source, kind="cache"):
 class _CacheReader(IndexedReader, Delegable):
     """Reads the cache, and fills it first if need be.
 
-    Its state is `[items done, the cache's length]`, or while it fills, `[items done, the upstream position]`.
+    Its state is `[items done, the cache's length, a checksum of some keys]`, or while it fills,
+    `[items done, the upstream position]`.
     """
 
     def __init__(self, source: _Cached, context: Context) -> None:
@@ -198,7 +201,7 @@ class _CacheReader(IndexedReader, Delegable):
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         if epoch:
             self._warn_of_frozen_draws()
-        done, mark = state or (0, None)
+        done, mark, checksum = [*(state or (0, None)), None][:3]
         if done and not isinstance(mark, int):
             # The position was saved while the cache was being filled. A different filling may have rejected
             # other records, so resume the upstream stages instead.
@@ -215,9 +218,21 @@ class _CacheReader(IndexedReader, Delegable):
         total = self.total = self._store.length or 0
         if done and mark != total:
             self.context.input_changed(f"it had {mark} items when the position was saved and has {total} now")
+        elif done and None not in (checksum, self._keys_checksum) and checksum != self._keys_checksum:
+            self.context.input_changed("it has other records than when the position was saved")
         for block in super().read(epoch, done):
-            yield Block(block.data, block.keys, functools.partial(_serving, done, total))
+            yield Block(block.data, block.keys, functools.partial(_serving, done, total, self._keys_checksum))
             done += len(block.data)
+
+    @functools.cached_property
+    def _keys_checksum(self) -> int | None:
+        """A checksum of some keys from all over the full cache."""
+        places = range(0, self.total, self.total // _SAMPLED_KEYS + 1)
+        try:
+            hashes = [self._store.fetch(range(at, at + 1), None)[1].hashes().tobytes() for at in places]
+        except DataError:
+            return None  # A damaged record fails the run when its turn comes.
+        return zlib.crc32(b"".join(hashes))
 
     def _places(self) -> range:
         # The stages before the cache have read only this shard.
@@ -266,8 +281,8 @@ def _filling(done: int, marks: Marks, i: int) -> list[Any]:
     return [done + i, marks(i)]
 
 
-def _serving(done: int, total: int, i: int) -> list[int]:
-    return [done + i, total]
+def _serving(done: int, total: int, checksum: int | None, i: int) -> list[Any]:
+    return [done + i, total, checksum]
 
 
 def _in_epoch(keys: Keys, epoch: int) -> Keys:
