@@ -243,6 +243,7 @@ class Identity:
         for name, members in sorted(self._members.items()):
             # An earlier release stored no names, and its positions tell the pipelines apart by their order.
             if not isinstance(earlier := stored.get(name), dict):
+                found += self._changes_without_members(name, stored) if earlier else ()
                 continue
             owner, before, now = name.rpartition(".")[0], earlier["names"], list(members.names)
             known = [*before, *earlier["removed"]]
@@ -254,9 +255,20 @@ class Identity:
                     unshared.add(fact)
                     if fact in stored:
                         self._removed_facts[fact] = stored[fact]
-            if before != now:
+            if _unnamed(before) != _unnamed(now):
+                detail = ", and a pipeline without a name must keep its place (its weight may become 0)"
+                found.append(Difference(ChangeKind.FIXED, _list_change(name, before, now), detail=detail))
+            elif before != now:
                 found.append(Difference(ChangeKind.ACCEPTABLE, _list_change(name, before, now)))
         return found, unshared
+
+    def _changes_without_members(self, members: str, stored: Mapping[str, Any]) -> Iterator[Difference]:
+        """Refuse other options for a source whose position, from an earlier release, lacks the old ones."""
+        owner = members.rpartition(".")[0]
+        for name, option in self._options.items():
+            if name.rpartition(".")[0] == owner and digest(stored.get(name)) != digest(option.value):
+                detail = ", which is possible only once this release has saved the run unchanged"
+                yield Difference(ChangeKind.FIXED, f"{name} has changed", detail=detail)
 
     def _contents_differences(
         self, stored: Mapping[str, Any], found: Sequence[Difference], unshared: Collection[str]
@@ -338,6 +350,11 @@ def _in_words(name: str, old: Any, new: Any) -> str:
     if isinstance(old, list) and isinstance(new, list) and len(repr([old, new])) > 160:
         return _list_change(name, old, new)
     return f"{name} was {_shown(old)} and is now {_shown(new)}"
+
+
+def _unnamed(labels: Sequence[str]) -> list[str]:
+    """The labels that are only places in the list. A pipeline that moved there would get another's cursor."""
+    return [label for place, label in enumerate(labels) if label == str(place)]
 
 
 def _list_change(name: str, old: Sequence[Any], new: Sequence[Any]) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.data.chunk import Position
+from pipeline.data.tallies import with_tallies_ahead
 
 COUNTS = "#"
 """The entry with the number of items that each node had put out, from which a resume counts on."""
@@ -84,14 +85,15 @@ def having_dropped(position: Position, furthest: Position) -> Position:
 
     What earlier stages dropped in between counts as held, since a longer run gets those records back.
     """
-    if LANES in position and LANES in furthest:  # A resume adds up the lanes' own counts.
-        lanes = {lane: _with_ahead(at, furthest[LANES][lane]) for lane, at in position[LANES].items()}
-        position = {**position, LANES: lanes}
     beyond = LostRecords((), tuple(losses_in(furthest)), beyond=True)
     return with_losses(_with_ahead(position, furthest), (beyond,))
 
 
 def _with_ahead(position: Position, furthest: Position) -> Position:
+    if LANES in position and LANES in furthest:  # A resume starts each lane from its own position.
+        lanes = {lane: _with_ahead(at, furthest[LANES][lane]) for lane, at in position[LANES].items()}
+        position = {**position, LANES: lanes}
+    position = with_tallies_ahead(position, furthest)
     known = totals(position)
     ahead = {name: count for name, count in totals(furthest).items() if count > known.get(name, 0)}
     return {**position, AHEAD: {**position.get(AHEAD, {}), **ahead}} if ahead else position

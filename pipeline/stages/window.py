@@ -22,6 +22,7 @@ from pipeline.data.chunk import Chunk, Marks, Position
 from pipeline.data.columns import Data
 from pipeline.data.keys import NO_KEYS, Key, Keys, hash_with, join_keys
 from pipeline.data.position import having_read
+from pipeline.data.tallies import with_tallies_ahead
 from pipeline.definition.context import Context
 from pipeline.errors import ChangedError
 
@@ -69,6 +70,7 @@ class Window:
         self._spans: collections.deque[_WindowSpan] = collections.deque()
         self._unread: Data = []
         self._end: Callable[[], Position] | None = None
+        self._has_ended = False
 
     def refill(self) -> Iterator[tuple[Data, Numbers]]:
         """Read again, and yield with their numbers, the items held at the resumed position, oldest first."""
@@ -102,6 +104,7 @@ class Window:
         while not len(self._unread):
             chunk = next(self._chunks, None)
             if chunk is None:
+                self._has_ended = True
                 return None
             self._end = chunk.place(len(chunk))
             if len(chunk):
@@ -132,7 +135,10 @@ class Window:
     def marks(self, holding: Callable[[int], Holding]) -> Marks:
         """The marks of an output chunk. `holding(i)` is the stage's state after its first `i` items."""
         assert self._end is not None
-        return functools.partial(_position, self._context.name, list(self._spans), self._end, holding)
+        end = self._end
+        marks = functools.partial(_position, self._context.name, list(self._spans), end, holding)
+        # What a stage puts out once its input has ended depends on that end, so a mix must end there again.
+        return (lambda i: with_tallies_ahead(marks(i), end())) if self._has_ended else marks
 
     def finish(self, holding: Holding) -> Iterator[Chunk]:
         """The empty chunk that carries the position at the end of the input."""

@@ -446,7 +446,7 @@ class _FinishingOrder:
             with self._lock:
                 spans = [rest, *self._journal.since(entry), *self._waiting.values()]
                 position = self._position([each for each in spans if each.size], children)
-            return having_read(position, later.marks(later.size)) if later else position
+            return having_read(position, later.marks(later.size) if later else span.marks(done))
 
         return upstream
 
