@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pipeline.config import load
     from pipeline.data.keys import Key
     from pipeline.device.loading import load_state
+    from pipeline.device.steering.callbacks import StepEvent
     from pipeline.engine.run import Run
     from pipeline.engine.stats.meters import RunStats, StageStats, Verdict
     from pipeline.errors import (
@@ -41,6 +42,7 @@ __all__ = [
     "ServerStats",
     "StageError",
     "StageStats",
+    "StepEvent",
     "Verdict",
     "load",
     "load_state",
@@ -69,6 +71,7 @@ export_lazily(
         "ServerStats": "serving.server",
         "StageError": "errors",
         "StageStats": "engine.stats.meters",
+        "StepEvent": "device.steering.callbacks",
         "Verdict": "engine.stats.meters",
         "load": "config",
         "load_state": "device.loading",

@@ -6,7 +6,7 @@ Their work is committed together with the position, so the engine drives their c
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from pipeline.data.chunk import Position
 from pipeline.definition.nodes import Operator
@@ -37,6 +37,10 @@ class CheckpointSchedule:
         """Whether this host wants a checkpoint after `step`. It says yes once for each period."""
         return False
 
+    def wants_best(self, step: int, values: Mapping[str, float]) -> bool:
+        """Whether to save after `step`, whose evaluation gave `values`. Every host gets the same answer."""
+        return False
+
     def wait_for_memory(self) -> None:
         """Wait until the last snapshot has been written, so that a host never holds two."""
 
@@ -59,10 +63,39 @@ class Stepping(Operator):
         self._schedule = schedule
 
 
+class SkippedSteps(NamedTuple):
+    """The steps from `first` to `last`, which left the state as it was."""
+
+    first: int
+    last: int
+    reason: Literal["skip_batches", "non_finite"]
+
+    @property
+    def steps(self) -> int:
+        return self.last - self.first + 1
+
+
 class Training(Stepping):
-    """A `train` stage. The count of its items in a position is its step."""
+    """A `train` stage. Its count in a position is its step, although a skipped batch gives no item.
+
+    Its state in a position is the list of its `SkippedSteps`, if there are any.
+    """
 
     step = 0
+    stopped_early = False
+    """Whether a callback has ended the training."""
+
+    def check_resume(self, position: Position) -> None:
+        """Raise `ChangedError` if the options ask for a past other than that of `position`."""
+        raise NotImplementedError
+
+    def evaluates(self, tag: str) -> bool:
+        """Whether an evaluation could give the metric `tag`, as far as the names of the sets can tell."""
+        raise NotImplementedError
+
+    def skipped(self, position: Position | None) -> list[SkippedSteps]:
+        """The steps that were skipped before `position`, or without one, those that are known so far."""
+        raise NotImplementedError
 
     def start_at(self, position: Position) -> None:
         """Continue the count of steps from `position`, and make the state unless `restore` has loaded it."""

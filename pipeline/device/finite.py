@@ -25,7 +25,7 @@ from pipeline.device.state import Model
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Shapes
 from pipeline.errors import describe_exception
-from pipeline.tracing.arrays import copied, non_finite
+from pipeline.tracing.arrays import copied, is_floating, non_finite
 from pipeline.tracing.errors import NumericsError
 
 _STEPS = 100  # Steps between two checks.
@@ -43,7 +43,8 @@ class _KeptStep(NamedTuple):
 class FiniteChecker:
     """Checks the state now and then, and raises `NumericsError` if it has turned non-finite.
 
-    `failed` is then true, which keeps the state from being saved.
+    `failed` is then true, which keeps the state from being saved. With `on_non_finite="skip"`, each step
+    checks its own result with `flags`, and only the first state is checked here.
     """
 
     def __init__(
@@ -62,11 +63,12 @@ class FiniteChecker:
         self._bad_metrics: set[str] = set()
         self._warned: set[str] = set()
         self._healthy = self._latest = self._due_at = self._kept_bytes = 0
+        self._undoes = stage.on_non_finite == "skip"
         self.failed = False
 
     @property
     def _explains(self) -> bool:
-        return self._inspector.checks_numerics or self._replayed is not None
+        return not self._undoes and (self._inspector.checks_numerics or self._replayed is not None)
 
     @property
     def _enabled(self) -> bool:
@@ -104,14 +106,31 @@ class FiniteChecker:
                 f"{what} holds a NaN from the start. For a value that is not known yet, use an "
                 "infinity, or set check_finite to false"
             )
-        self._latest = step
-        if self._enabled:
+        self._latest = self._healthy = step
+        if self._enabled and not self._undoes:
             self._set_healthy()
             self._due_at = step + 1
 
+    def undoes(self, number: int) -> bool:
+        """Whether the next step, `number`, is undone if it fails. A replay lets the reported one fail."""
+        if self._undoes and self._replayed is not None and number >= self._replayed.first:
+            self._undoes = False
+            self.start(number - 1)
+        return self._undoes
+
+    def flags(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Inside jit: for each floating-point array, by its path, whether it is non-finite."""
+        return {
+            path: (_count(array) > np.array([0, *allowed], np.int32)).any()
+            if any(allowed := self._infinities.get(path, (0, 0)))
+            else ~jnp.isfinite(array).all()
+            for path, array in arrays.items()
+            if is_floating(array)
+        }
+
     def record_step(self, number: int, batch: DeviceBatch, metrics: Any) -> bool:
         """Keep a launched step so that it can be run again. Return True if a check is due."""
-        if not self._enabled:
+        if not self._enabled or self._undoes:
             return False
         self._latest = number
         if self._healthy_state is not None:
@@ -151,12 +170,15 @@ class FiniteChecker:
         if not self._enabled or self._latest == self._healthy:
             return
         if leaves := self._bad_leaves(self._model.arrays):
-            error = self._error(
-                NonFiniteReport(self._healthy + 1, self._latest, leaves, self._context.hosts.count)
-            )
-            self.failed = not self._context.coordinator.cancelled
-            raise error
+            hosts = self._context.hosts.count
+            raise self.failure(NonFiniteReport(self._healthy + 1, self._latest, leaves, hosts))
         self._set_healthy()
+
+    def failure(self, report: NonFiniteReport) -> NumericsError:
+        """Note that the run fails for `report`, and return the error to raise."""
+        error = self._error(report)
+        self.failed = not self._context.coordinator.cancelled
+        return error
 
     def _counts(self, arrays: list[Any]) -> dict[str, list[int]]:
         """The numbers of NaNs, of +inf and of -inf, for each leaf that has any."""
@@ -198,6 +220,8 @@ class FiniteChecker:
             with contextlib.suppress(OSError):  # A full disk must not hide the fault itself.
                 report.save(context.run_dir)
         message = str(report)
+        if self._undoes:
+            message += f", which is one step more than max_skipped={self._stage.max_skipped} allows to undo"
         if self._explains:
             no_cause = "the cause was not found, since the state stayed finite when the step was run again"
             try:
@@ -213,7 +237,8 @@ class FiniteChecker:
         error.where = self._stage.where
         if not self._explains:
             replay = "" if context.run_dir is None else "pipe.replay(run_dir), or "
-            error.add_note(f"{replay}a run with .trace(check_numerics=True) finds the cause")
+            stop = 'on_non_finite="stop" and ' * self._undoes
+            error.add_note(f"{replay}a run with {stop}.trace(check_numerics=True) finds the cause")
         return error
 
     def _fails(self, number: int, arrays: list[Any], batch: Any) -> bool:

@@ -5,6 +5,8 @@ The `stages` module connects each class of options to the code that runs the sta
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal
@@ -12,7 +14,8 @@ from typing import Annotated, Any, Literal
 from pipeline.definition.declaration import Declaration, Section
 from pipeline.definition.functions import check_calls, function_name, is_async, keywords
 from pipeline.definition.nodes import Stage
-from pipeline.definition.options import Args, Count, Function, OnePath, Role, Size
+from pipeline.definition.options import Args, Count, Function, MaxErrors, OnePath, Role, Size
+from pipeline.device.steering.step_ranges import StepRanges
 
 _Layout = Annotated[str | Any, Role.OBJECT, Role.TUNING]
 _Call = tuple[str, Function, Sequence[str]]
@@ -137,13 +140,16 @@ class DeviceStage(Stage, PlacementOptions):
 class Evaluate(Section, kind="evaluate"):
     """Average a function's outputs over held-out data during training, and log them as `eval/NAME`.
 
-    Padded rows and tokens are left out of the averages. An evaluation always runs after the last step.
+    Padded rows and tokens are left out of the averages. An evaluation always runs after the last step. For
+    several sets of data, give `train` a mapping from names to such mappings. They log `eval/SET/NAME`.
 
     Args:
         fn: A function `fn(state, batch) -> dict`, each of whose outputs has one value for each row.
         source: The held-out data, which must end. In Python it may be a whole `Pipeline`.
         stages: The stages that turn `source` into batches.
         every: Also evaluate after every this many steps.
+        weight: The output of `fn` that weights the averages of the others, such as each row's number of
+            tokens. It has a value for each row, or for each token.
 
     Example:
         data = {"x": np.arange(100.0)}
@@ -160,6 +166,11 @@ class Evaluate(Section, kind="evaluate"):
     _: KW_ONLY
     stages: Sequence[Stage] = ()
     every: Size | None = None
+    weight: str | None = None
+
+    @classmethod
+    def names_several(cls, holds_mapping: Mapping[str, bool]) -> bool:
+        return all(holds_mapping.values()) and not holds_mapping.keys() <= cls.options().keys()
 
 
 class TrainOptions(DeviceStage, ModelOptions):
@@ -169,25 +180,61 @@ class TrainOptions(DeviceStage, ModelOptions):
         step: A function `step(state, batch, key) -> (state, metrics)`. Its key is made from the seed and
             the step's number. `metrics` is a dict, whose entries are logged as `train/NAME`.
         steps: The number of steps to take, counted across resumes. By default, until the data ends.
-        evaluate: A mapping with `fn`, `source`, `stages` and `every`, to evaluate on held-out data.
+        evaluate: A mapping with `fn`, `source`, `stages`, `every` and `weight`, to evaluate on held-out
+            data; or several such mappings by name.
         check_finite: Whether a state that gets a NaN or an infinity fails the run with `NumericsError`.
+        on_non_finite: What such a state does: "stop" fails the run, and "skip" undoes the step and goes on.
+        max_skipped: With "skip", how many steps may be undone in the whole run. One more fails it.
+        skip_batches: The batches to read but not train on, as numbers and as ranges such as "2000-2100".
+            Batch N is that of step N, counted from 1, and a skipped batch uses up its number.
+        callbacks: Functions `fn(event)` to call after each step, with a `StepEvent`.
         deterministic: Whether a GPU uses only kernels that give the same bits in every run. It is slower.
     """
 
     step: Function
     _: KW_ONLY
     steps: Annotated[Count | None, Role.LIMIT] = None
-    evaluate: Annotated[Evaluate | None, Role.TUNING] = None
+    evaluate: Annotated[Evaluate | Mapping[str, Evaluate] | None, Role.TUNING] = None
     check_finite: Annotated[bool, Role.TUNING] = True
+    on_non_finite: Annotated[Literal["stop", "skip"], Role.TUNING] = "stop"
+    max_skipped: MaxErrors = 10
+    skip_batches: Annotated[Sequence[int | str], Role.CHANGEABLE] = ()
+    callbacks: Annotated[Sequence[Function], Role.TUNING] = ()
     deterministic: Annotated[bool, Role.TUNING] = False
 
     def validate(self) -> None:
         if self.init is None and self.state is None and self.restore is None:
             raise self.refuse("needs a state to start from: give init, state or restore")
         calls: list[_Call] = [("step", self.step, ["state", "batch", "key"])]
-        if self.evaluate is not None:
-            calls.append(("evaluate", self.evaluate.fn, ["state", "batch"]))
+        calls += [("evaluate", each.fn, ["state", "batch"]) for each in self.evaluations.values()]
         self.check_functions(*calls)
+        for name in self.evaluate if isinstance(self.evaluate, Mapping) else ():
+            if not re.fullmatch(r"[\w.-]+", name):
+                raise self.refuse(
+                    f'evaluate has a set "{name}", but names take only letters, digits, "_", "-" and "."',
+                    "evaluate",
+                )
+        if self.on_non_finite == "skip" and not self.check_finite:
+            raise self.refuse('on_non_finite "skip" needs check_finite', "on_non_finite")
+        try:
+            StepRanges.parse(self.skip_batches)
+        except ValueError as error:
+            raise self.refuse(f"skip_batches {error}", "skip_batches") from None
+        for callback in self.callbacks:
+            if is_async(callback) or isinstance(callback, type) or inspect.isgeneratorfunction(callback):
+                raise self.refuse(
+                    f"the callback {function_name(callback)} must be a plain function, or an instance of a "
+                    "class with __call__",
+                    "callbacks",
+                )
+        check_calls(self, [("callbacks", callback, ["event"]) for callback in self.callbacks], None)
+
+    @property
+    def evaluations(self) -> dict[str, Evaluate]:
+        """The sets of `evaluate`, each by the tag that its metrics' names start with."""
+        if isinstance(self.evaluate, Mapping):
+            return {f"eval/{name}": each for name, each in self.evaluate.items()}
+        return {} if self.evaluate is None else {"eval": self.evaluate}
 
 
 class PredictOptions(DeviceStage, ModelOptions):

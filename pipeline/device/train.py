@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from pipeline.data.chunk import Chunk, Position, Stopped
 from pipeline.data.keys import Key, Keys, join_keys
 from pipeline.data.position import count_in, with_counts
 from pipeline.definition.context import ChunkQueue, Context
-from pipeline.definition.effects import StateSnapshot, Training
+from pipeline.definition.effects import SkippedSteps, StateSnapshot, Training
 from pipeline.definition.functions import function_name
 from pipeline.device.evaluate import Evaluation
 from pipeline.device.failures import call_model, describe_arrays
@@ -29,7 +29,9 @@ from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.device.options import Restore, TrainOptions
 from pipeline.device.padding.training import PaddingGuard
 from pipeline.device.state import Model
-from pipeline.device.step import TrainStep
+from pipeline.device.steering.callbacks import Callbacks
+from pipeline.device.steering.skipping import Skipper, skipped_in
+from pipeline.device.step import TrainStep, as_plain, tag_of
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor
 from pipeline.device.weights.writing import HostSnapshot
 from pipeline.distributed.lockstep import Lockstep
@@ -72,19 +74,19 @@ class Trainer(Training):
         self._placer = Placer(model.placement, context.batching, context.shard[1])
         self._recompiles = RecompileMonitor(context.warn, function_name(stage.step), context.batching)
         self._padding = PaddingGuard(stage, model, self._step, context)
-        self._evaluation = stage.evaluate and Evaluation(
-            stage.evaluate, stage.args, model, context, self._step.compiler_options
-        )
+        self._evaluation = Evaluation(stage, model, context, self._step.compiler_options)
         self._inspector = Inspector(model, self._step, context)
         self._finite = FiniteChecker(stage, model, self._step, self._inspector, context)
+        self._skipper = Skipper(stage, model.structure.paths, self._finite, context)
+        self._callbacks = Callbacks(stage, self.state, context)
         self._last_step = stage.steps
         self._lock = threading.Lock()
-        self._reached: tuple[int, Callable[[], Position]] | None = None
-        """The step count and the upstream position, in one tuple so that other threads read both at once."""
+        self._reached: Callable[[], Position] = lambda: self._start
         self._pending: list[_PendingStep] = []
         self._fetched_at = 0.0
         self._learnt_padding = False
         self._wait_for_demand: Callable[[], None] | None = None
+        self._is_demanded = False
         self._spare: dict[Any, Any] | None = {}
         """The memory that one snapshot leaves to the next, while steps are taken."""
         restores_all = stage.restore is not None and not Restore.of(stage.restore).is_partial
@@ -105,11 +107,21 @@ class Trainer(Training):
             self._finite.start(self.step)
         size = sum(array.size for array in self._model.arrays)
         text = f"a state of {size:,} values; metrics {describe_arrays(metrics)}"
-        return f"{text}; evaluates {self._evaluation.check()}" if self._evaluation else text
+        return "; ".join([text, *self._evaluation.check()])
+
+    def check_resume(self, position: Position) -> None:
+        self._skipper.check_resume(position)
+
+    def evaluates(self, tag: str) -> bool:
+        return any(tag.startswith(f"{start}/") for start in self.stage.evaluations)
+
+    def skipped(self, position: Position | None) -> list[SkippedSteps]:
+        return self._skipper.known if position is None else skipped_in(position, self.context.name)
 
     def start_at(self, position: Position) -> None:
         self._start = position
         self.step = count_in(position, self.context.name)
+        self._skipper.resume(position)
         self._fill()
 
     def _fill(self) -> None:
@@ -123,10 +135,12 @@ class Trainer(Training):
                 raise
 
     def position(self) -> Position:
-        if self._reached is None:
-            return self._start
-        step, place = self._reached
-        return with_counts(place(), {self.context.name: step})
+        return self._reached()
+
+    def _place(self, upstream: Callable[[], Position]) -> Callable[[], Position]:
+        """The position of the current step, at which the input is at `upstream()`."""
+        step = self.step
+        return lambda: self._skipper.noted_in(with_counts(upstream(), {self.context.name: step}))
 
     def step_on_demand(self, wait_for_demand: Callable[[], None]) -> None:
         self._wait_for_demand = wait_for_demand
@@ -145,8 +159,13 @@ class Trainer(Training):
         if not self.intact:
             return None
         with self._model.context():
-            self._finite.check()
+            self._check_state()
             return self._snapshot()
+
+    def _check_state(self) -> None:
+        """Wait for the devices, and raise `NumericsError` if the run must not go on from this state."""
+        call_model(lambda: self._skipper.check(self.step), None)
+        call_model(self._finite.check, None)
 
     def replay(self, run_dir: Location) -> None:
         report = NonFiniteReport.load(run_dir)
@@ -158,7 +177,8 @@ class Trainer(Training):
                 f" {run_dir} has since got to step {self.step}"
             )
         self._last_step = report.last
-        self._evaluation = None
+        self._evaluation.turn_off()
+        self._callbacks.turn_off()
         self._finite.replay(report)
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -167,15 +187,13 @@ class Trainer(Training):
             self._finite.resume(description.get("infinities"))
             self._model.resume(checkpoint)
         self._restored = True
-        if self._evaluation:
-            self._evaluation.last = description["evaluated"]
+        self._evaluation.resume(description["evaluated"])
 
     def _snapshot(self) -> StateSnapshot:
         """Copy this host's part of the state to its memory, once the last snapshot has been written."""
         self._schedule.wait_for_memory()
         model = self._model
-        evaluated = self._evaluation.last if self._evaluation else None
-        notes = {"evaluated": evaluated, "infinities": self._finite.allowed_infinities}
+        notes = {"evaluated": self._evaluation.last, "infinities": self._finite.allowed_infinities}
         arrays = dict(zip(model.structure.paths, model.arrays, strict=True))
         return call_model(lambda: HostSnapshot(self.step, model.like(), arrays, notes, self._spare), None)  # type: ignore[no-any-return]
 
@@ -190,11 +208,13 @@ class Trainer(Training):
                 "give train the state that goes with it, which is run.state, or use a run folder"
             )
         try:
-            self._lockstep.all_gather()
+            self._callbacks.start(self._model.arrays)
             yield from self._train(chunks)
             self._lockstep.all_gather()
-            call_model(self._finite.check, None)
+            self._check_state()
             yield from self._fetch(0)
+            self._evaluate(final=True)
+            self.stopped_early |= self._callbacks.call(self.step).stop
         except GeneratorExit:
             self._fetch(0, ending=True)
             raise
@@ -204,17 +224,18 @@ class Trainer(Training):
         finally:
             self._spare = None
             self._inspector.flush()
-        if self._evaluation:
-            self._evaluation.run(self.step)
-        if self._reached is not None:
-            yield Chunk.empty(self._reached[1])
+            if self.context.hosts.count == 1:
+                self._call_back_last()
+        yield Chunk.empty(self._reached)
 
     def _train(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        evaluation = self._evaluation
         self._finite.start(self.step)
-        if evaluation and evaluation.due(self.step):
-            evaluation.run(self.step)
+        if self._evaluate():
+            yield from self._call_back(save=True)
         self._number = self._step.number(self.step + 1)
+        donate = not self._callbacks.overlap
+        self._plain = self._step.jitted if donate else self._step.jit(donate=False)
+        self._undoing = self._step.jit(self._skipper.undoing, donate=donate)
         with self._placer.prefetch(chunks, self.context) as batches:
             if self.context.hosts.count == 1:
                 yield from self._train_alone(batches)
@@ -222,30 +243,38 @@ class Trainer(Training):
             placement, wants_checkpoint = self._model.placement, self._schedule.wants_checkpoint
             joiner = GlobalBatches(placement, self.context, wants_checkpoint, self._padding.uses_mask)
             steps = StepQueue(batches, joiner.rules, self.context, self._start, self.step)
-            with steps.running():
+            with steps.running(before_halt=self._call_back_last):
                 yield from steps.catching_up(self._train_in_lockstep(steps, joiner))
 
+    @property
+    def _goes_on(self) -> bool:
+        return not self.stopped_early and (self._last_step is None or self.step < self._last_step)
+
     def _train_alone(self, batches: ChunkQueue) -> Generator[Chunk]:
-        while self._last_step is None or self.step < self._last_step:
+        while self._goes_on:
             try:
-                chunk = batches.get(_FETCH_SECONDS if self._pending else None)
+                chunk = batches.get(_FETCH_SECONDS if self._pending or self._callbacks.waiting else None)
             except TimeoutError:  # The batch is slow to come, so hand the metrics on meanwhile.
                 yield from self._fetch(0)
-                chunk = batches.get()
+                yield from self._call_back()
+                continue
             if chunk is None:
                 return
-            if len(chunk):
-                self._admit(chunk)
-                yield from self._advance(chunk, None)
+            if not len(chunk):
+                self._reached = self._place(chunk.place(0))
+                continue
+            self._admit(chunk)
+            if self.step + 1 in self._skipper.listed:
+                yield from self._skip(chunk, None)
             else:
-                self._reached = self.step, chunk.place(0)
+                yield from self._advance(chunk, None)
 
     def _train_in_lockstep(self, steps: StepQueue, joiner: GlobalBatches) -> Generator[Chunk]:
         """Take the steps that the hosts agree on. What ends this host must go through `steps.stop`."""
-        while self._last_step is None or self.step < self._last_step:
+        while self._goes_on:
             if (step := steps.peek()) is None:
-                self._reached = self.step, steps.last_position()
-                self._reached = self.step, joiner.drop_unused(steps)
+                self._reached = self._place(steps.last_position())
+                self._reached = self._place(joiner.drop_unused(steps))
                 return
             if not steps.stopping:
                 try:
@@ -253,6 +282,9 @@ class Trainer(Training):
                 except (Stopped, PipelineError) as error:
                     steps.stop(error)
             steps.begin()
+            if self.step + 1 in self._skipper.listed:
+                yield from self._skip(step.chunk, step)
+                continue
             chunk = joiner.make(step, self.step + 1)
             try:
                 self._padding.check(chunk.rows()[0])
@@ -265,12 +297,26 @@ class Trainer(Training):
 
     def _admit(self, chunk: Chunk) -> None:
         """Wait until the consumer wants the next step, and check this host's batch for it."""
-        if self._wait_for_demand is not None:
+        if self._wait_for_demand is not None and not self._is_demanded:
             self._wait_for_demand()
+            self._is_demanded = True
         self.context.check()
         for batch in chunk.rows():
             if batch.arrays is not None:
                 self._padding.check(batch)
+
+    def _skip(self, chunk: Chunk, agreed: AgreedStep | None) -> Iterator[Chunk]:
+        """Use up the next step's number, and do what is due after it. A host may have no batch for it."""
+        yield from self._call_back()
+        if self.stopped_early:
+            return
+        yield from self._fetch(0)
+        self._skipper.skip(self.step + 1, chunk.keys)
+        self.step += 1
+        self._reached = self._place(chunk.place(len(chunk)))
+        self._number = self._step.number(self.step + 1)
+        yield from self._do_what_is_due(agreed)
+        yield Chunk.empty(self._reached)
 
     def _advance(self, chunk: Chunk, agreed: AgreedStep | None) -> Iterator[Chunk]:
         """Take a step and do what is due after it. Several hosts have `agreed` on that beforehand.
@@ -278,44 +324,77 @@ class Trainer(Training):
         That includes when to fetch the metrics, since one that is not finite starts a check of the state.
         """
         batch: DeviceBatch = chunk.rows()[0]
-        taken = self._take_step(chunk, batch)
-        checks = self._finite.record_step(self.step, batch, taken.metrics)
-        evaluation = self._evaluation if self._evaluation and self._evaluation.due(self.step) else None
-        if agreed is not None:
-            saves, fetches = agreed.save, agreed.fetch
-        else:
-            saves = self._schedule.wants_checkpoint(self.step)
-            fetches = (
-                len(self._pending) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
-            )
-        if checks or evaluation or saves:
-            call_model(self._finite.check, None)
-        if evaluation:
-            evaluation.run(self.step)
-        if saves and not self._learnt_padding:
-            self._inspector.flush()
-            self._schedule.checkpoint_at(self.step, self._snapshot())
-        if saves or fetches:
-            yield from self._fetch(0 if saves else 1)
+        launched = self._launch(batch) if self._callbacks.overlap else None
+        if self._callbacks.waiting:
+            yield from self._call_back()
+            if self.stopped_early:
+                return
+        before = self._place(chunk.place(0))
+        with self._lock:
+            self._model.arrays, metrics, self._number, *broken = launched or self._launch(batch)
+            self.step += 1
+            if broken:
+                self._skipper.watch(self.step, broken[0], (agreed.chunk if agreed else chunk).keys)
+            self._reached = self._place(chunk.place(1))
+        self._pending.append(taken := _PendingStep(self.step, metrics, chunk.keys, before, self._reached))
+        self._callbacks.add_step(metrics)
+        if self._finite.record_step(self.step, batch, metrics):
+            self._check_state()
+        yield from self._do_what_is_due(agreed)
+        if agreed.fetch if agreed else self._is_fetch_due():
+            yield from self._fetch(1)
         if self._wait_for_demand is not None:
-            yield _as_chunk([taken], [taken.metrics])
+            self._is_demanded = False
+            yield _as_chunk([taken], [metrics])
         call_model(self._model.placement.worker.throttle, None)
 
-    def _take_step(self, chunk: Chunk, batch: DeviceBatch) -> _PendingStep:
+    def _launch(self, batch: DeviceBatch) -> Any:
+        """Launch the next step, and return its outputs."""
+        model, number = self._model, self.step + 1
         self.context.working_on(lambda: batch.key)
         self._recompiles.check(batch.shapes if self.context.hosts.count == 1 else batch.global_shapes)
-        model = self._model
-        call_model(lambda: self._inspector.before_step(self.step + 1, batch.arrays), batch.key, batch.host)
-        with self._lock:
-            arguments = self._step.jitted, model.arrays, batch.arrays, self._number
-            launch = functools.partial(
-                model.placement.worker.launch, *arguments, token=operator.itemgetter(2)
-            )
-            model.arrays, metrics, self._number = call_model(launch, batch.key, batch.host)
-            self.step += 1
-            self._reached = self.step, chunk.place(1)
-        self._pending.append(_PendingStep(self.step, metrics, chunk.keys, chunk.place(0), chunk.place(1)))
-        return self._pending[-1]
+        call_model(lambda: self._inspector.before_step(number, batch.arrays), batch.key, batch.host)
+        jitted = self._undoing if self._finite.undoes(number) else self._plain
+        arguments = jitted, model.arrays, batch.arrays, self._number
+        launch = functools.partial(model.placement.worker.launch, *arguments, token=operator.itemgetter(2))
+        return call_model(launch, batch.key, batch.host)
+
+    def _do_what_is_due(self, agreed: AgreedStep | None) -> Iterable[Chunk]:
+        """Evaluate and save, if that is due after the current step."""
+        saves = agreed.save if agreed else self._schedule.wants_checkpoint(self.step)
+        if saves or self._evaluation.due(self.step):
+            self._check_state()
+            saves = self._evaluate() or saves
+        # The callbacks come first, since a resume does not call them for the steps before its checkpoint.
+        return self._call_back(save=True) if saves else ()
+
+    def _evaluate(self, *, final: bool = False) -> bool:
+        """Evaluate the sets that are due, and return whether the result calls for a checkpoint."""
+        means = self._evaluation.run(self.step, final=final)
+        self._callbacks.add_evaluation(means)
+        return bool(means) and self._schedule.wants_best(self.step, means)
+
+    def _call_back(self, *, save: bool = False) -> Iterator[Chunk]:
+        """Call the callbacks that wait for the current step. Then save it, if they ask or if `save`."""
+        requests = self._callbacks.call(self.step)
+        self.stopped_early |= requests.stop
+        # After a stop, the last checkpoint follows. It also says that the run has finished.
+        if (save or requests.save) and not requests.stop:
+            self._check_state()
+            if not self._learnt_padding:
+                self._inspector.flush()
+                self._schedule.checkpoint_at(self.step, self._snapshot())
+            yield from self._fetch(0)
+            yield Chunk.empty(self._reached)
+
+    def _call_back_last(self) -> None:
+        """After a stop or a failure, call the callbacks for the step that the last checkpoint will have."""
+        if self._callbacks.waiting and self.intact:
+            self._lockstep.all_gather()
+            self._callbacks.call(self.step)
+
+    def _is_fetch_due(self) -> bool:
+        return len(self._pending) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
 
     def _fetch(self, leave: int, *, ending: bool = False) -> list[Chunk]:
         """Fetch and log the metrics of all pending steps but the last `leave`.
@@ -327,19 +406,18 @@ class Trainer(Training):
             return []
         taken, self._pending = self._pending[:count], self._pending[count:]
         fetched = call_model(lambda: jax.device_get([step.metrics for step in taken]), None)
-        metrics = [trees.map_leaves(_plain, each) for each in fetched]
+        metrics = [trees.map_leaves(as_plain, each) for each in fetched]
         pairs = zip(taken, metrics, strict=True)
         values = [(step.number, path, value) for step, each in pairs for path, value in trees.leaves(each)]
         for number, path, value in values:
-            self.context.record(f"train/{path.replace('.', '/')}", value, number)
+            self.context.record(tag_of(path), value, number)
+        undone = self._skipper.undone_in(taken[0].number, taken[-1].number)
         if not ending:
-            call_model(lambda: self._finite.check_metrics(values), None)
+            self._skipper.check(taken[-1].number)
+            kept = [each for each in values if each[0] not in undone] if undone else values
+            call_model(lambda: self._finite.check_metrics(kept), None)
         self._fetched_at = time.monotonic()
         return [] if self._wait_for_demand is not None else [_as_chunk(taken, metrics)]
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if value.ndim == 0 else value
 
 
 def _as_chunk(taken: list[_PendingStep], metrics: list[Any]) -> Chunk:

@@ -85,9 +85,10 @@ def _common_settings(definition: Definition, has_folder: bool) -> dict[str, Any]
     for stage in definition.stages:
         if stage.trains:
             train: Any = stage
-            settings.update({name: getattr(train, name) for name in ("steps", "check_finite", "args")})
+            common = ("steps", "check_finite", "on_non_finite", "max_skipped", "skip_batches", "args")
+            settings.update({name: getattr(train, name) for name in common})
             settings["trace"] = repr(TraceOptions.from_environment(definition.tracing))
-            settings["evaluate"] = train.evaluate and {"every": train.evaluate.every}
+            settings["evaluate"] = [[tag, each.every, each.weight] for tag, each in train.evaluations.items()]
     return {name: plain(value) for name, value in settings.items()}
 
 

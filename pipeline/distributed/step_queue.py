@@ -119,7 +119,9 @@ class StepQueue:
         self._failed = False
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, before_halt: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Take part in the rounds. Every host calls `before_halt` just before `peek` or `begin` raises."""
+        self._before_halt = before_halt
         # Not the run's coordinator: the hosts must still agree on their last step once that is cancelled.
         with Coordinator(grace=math.inf) as coordinator:
             try:
@@ -204,6 +206,7 @@ class StepQueue:
                         self._changed.wait()
                     continue
             self._read()
+        self._before_halt()
         raise self._reason()
 
     def _pop(self) -> AgreedStep:

@@ -97,6 +97,8 @@ class Execution:
         saved = self._folder.newest_record() if self._folder else None
         earlier = host_records(saved) if saved else unpack_positions(position)
         plan = self.plan = new_plan(run_state, self.definition, earlier)
+        if plan.training is not None and earlier:
+            plan.training.check_resume(earlier[0]["position"])
         self.start = plan.beginning()
         record = self._restore(saved, [] if saved else earlier)
         plan.restore_counts(self.start)
@@ -269,6 +271,11 @@ class Execution:
         """Count the records that were set aside or dropped before `position`."""
         self.run_state.rejected.count_losses(losses_in(position))
 
+    def _count_skipped(self) -> None:
+        """Count the records of all skipped steps. A consumer may leave before their chunk comes."""
+        if (training := self.plan.training) is not None:
+            self.run_state.rejected.count_losses(self.run_state.losses.get((training.context.name, None), ()))
+
     def consumed_soon(self, place: Callable[[], Position]) -> None:
         """Call `consumed(place())`, but only now and then, since working out a position takes time."""
         if self.run_state.rejected.pending and time.perf_counter() >= self._next_counting:
@@ -288,6 +295,7 @@ class Execution:
         if self.plan.live:
             raise CheckpointError("a live source, such as a Queue or standard input, has no position")
         self.consumed(position)
+        self._count_skipped()
         record = {**self._identity.stored(_LONGEST_VALUE), "position": without_losses(position)}
         if stage := failed_stage(error):
             record["failed_stage"] = stage
@@ -301,6 +309,12 @@ class Execution:
     ) -> RunStats:
         run_state, plan = self.run_state, self.plan
         counts = {} if position is None else {context.name: 0 for context in plan.contexts} | totals(position)
+        skipped = plan.training.skipped(position) if plan.training else []
+        if plan.training and (
+            no_item := sum(each.steps for each in skipped if each.reason == "skip_batches")
+        ):
+            name = plan.training.context.name
+            counts[name] = counts.get(name, plan.training.step) - no_item
         seconds = time.perf_counter() - self._started
         bottleneck, verdict = judge(list(run_state.meters.values()), run_state.consumer, seconds)
         stages = {
@@ -327,6 +341,7 @@ class Execution:
             dropped=sum(stage.dropped for stage in stages.values()),
             failed_stage=failed_stage(error),
             changes=tuple(self._identity.changes),
+            skipped=tuple(each._asdict() for each in skipped),
         )
 
     def conclude(self, position: Position, ended: bool, error: BaseException | None) -> None:
@@ -366,6 +381,7 @@ class Execution:
         if self.plan.training is None or self.plan.output is not None:
             return consumed
         trained = self.plan.training.position()
+        self._count_skipped()
         if self.run_state.hosts.count > 1:
             # The stages after training may have got to other steps on each host, so their counts are lost.
             self.consumed(trained)
@@ -380,7 +396,8 @@ class Execution:
             return "failed"
         if not ended or (self.run_state.coordinator.stop_requested and not self.already_finished):
             return "stopped"
-        if training and training.step < (steps := training.stage.bound() or 0):
+        is_meant = self.already_finished or (training and training.stopped_early)
+        if training and not is_meant and training.step < (steps := training.stage.bound() or 0):
             logger.warning(
                 "the data ended after step %d of %d; give more epochs to go on", training.step, steps
             )

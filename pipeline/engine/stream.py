@@ -80,7 +80,11 @@ class Stream(Iterator[Chunk]):
                 each.meter.record_chunk(busy, waited, started - (self._handed_over or started))
             self._handed_over = activity.since
         if self._count is not None:
-            marks = _counting(chunk.marks, context.name, self._count, context.losses)
+            # `train` counts its steps itself, since a skipped batch gives no item.
+            counted = (
+                chunk.marks if context.node.trains else _counting(chunk.marks, context.name, self._count)
+            )
+            marks = _with_losses(counted, losses) if (losses := context.losses) else counted
             chunk = chunk.with_marks(marks)
             self._count += len(chunk)
             context.meter.add_items(len(chunk))
@@ -105,5 +109,9 @@ class Stream(Iterator[Chunk]):
             self._upstream.close()
 
 
-def _counting(marks: Marks, name: str, before: int, losses: tuple[LostRecords, ...]) -> Marks:
-    return lambda i: with_losses(with_counts(marks(i), {name: before + i}), losses)
+def _counting(marks: Marks, name: str, before: int) -> Marks:
+    return lambda i: with_counts(marks(i), {name: before + i})
+
+
+def _with_losses(marks: Marks, losses: tuple[LostRecords, ...]) -> Marks:
+    return lambda i: with_losses(marks(i), losses)

@@ -101,7 +101,7 @@ class RunStats:
         written: The rows written to the sinks.
         items: The items that came out of the last stage.
         total: How many items there will be at most, where that is known.
-        steps: The training steps taken.
+        steps: The training steps taken, with those that were skipped.
         rejected: The records set aside, in all stages.
         metrics: The last value of each logged tag.
         bottleneck: The name of the slowest stage, even if the consumer is slower still.
@@ -111,6 +111,8 @@ class RunStats:
         dropped: The sound records left out, in all stages.
         failed_stage: The name of the stage that failed, if one did.
         changes: Each `change` that a resume accepted, with the `step` or item after which it took effect.
+        skipped: The ranges of training steps that left the state as it was. Each has its `first` and `last`
+            step, and as its `reason`, "skip_batches" or "non_finite".
 
     Example:
         stats = Pipeline(range(10)).batch(4).run_sync()
@@ -134,10 +136,12 @@ class RunStats:
     dropped: int = 0
     failed_stage: str | None = None
     changes: Sequence[Mapping[str, Any]] = ()
+    skipped: Sequence[Mapping[str, Any]] = ()
 
     def as_dict(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
-        return {"format": SUMMARY_FORMAT, **dataclasses.asdict(self), "changes": list(self.changes)}
+        lists = {"changes": list(self.changes), "skipped": list(self.skipped)}
+        return {"format": SUMMARY_FORMAT, **dataclasses.asdict(self), **lists}
 
 
 def redacted(stats: RunStats, redact: Callable[[str], str]) -> RunStats:

@@ -1,0 +1,1 @@
+"""What changes the course of training while it runs: skipped steps, and callbacks."""
