@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pipeline.device.steering.callbacks import StepEvent
     from pipeline.engine.run import Run
     from pipeline.engine.stats.meters import RunStats, StageStats, Verdict
+    from pipeline.engine.stats.mixtures import SourceStats
     from pipeline.errors import (
         CheckpointError,
         DataError,
@@ -40,6 +41,7 @@ __all__ = [
     "RunStats",
     "Server",
     "ServerStats",
+    "SourceStats",
     "StageError",
     "StageStats",
     "StepEvent",
@@ -69,6 +71,7 @@ export_lazily(
         "RunStats": "engine.stats.meters",
         "Server": "serving.server",
         "ServerStats": "serving.server",
+        "SourceStats": "engine.stats.mixtures",
         "StageError": "errors",
         "StageStats": "engine.stats.meters",
         "StepEvent": "device.steering.callbacks",
