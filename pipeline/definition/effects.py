@@ -5,10 +5,10 @@ Their work is committed together with the position, so the engine drives their c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from pipeline.data.chunk import Position
+from pipeline.data.chunk import Chunk, Position
 from pipeline.definition.nodes import Operator
 from pipeline.storage.paths import Location
 
@@ -147,8 +147,27 @@ class Output(Operator):
     """Whether the sinks hold exactly the rows of the chunks yielded so far."""
 
     written = 0
+    unrouted = 0
+    """The rows that no sink wanted."""
+
+    part_every: float | None = None
+    """The shortest of its writers'."""
+
+    start: Position
+    """Where the run starts. The engine sets it before `run`."""
+
+    @property
+    def due(self) -> bool:
+        return False
 
     def open(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def write(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Write a chunk, and yield each slice of it as soon as the sinks have that."""
+        raise NotImplementedError
+
+    def end(self) -> None:
         raise NotImplementedError
 
     def prepare(self, final: bool) -> Any:

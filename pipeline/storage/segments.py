@@ -40,9 +40,13 @@ class Segments:
         with path.open("rb") as file:
             file.seek(self._saved)
             while block := file.read(BLOCK_BYTES):
-                stop = self._saved + len(block)
-                (self._folder / f"{self.state[-1][0]}.{self._saved}-{stop}").put(block)
-                self._saved = stop
+                self.add(block)
+
+    def add(self, block: bytes | bytearray) -> None:
+        """Store the next bytes of the file, durably."""
+        stop = self._saved + len(block)
+        (self._folder / f"{self.state[-1][0]}.{self._saved}-{stop}").put(block, durable=True)
+        self._saved = stop
 
     def fetch(self, state: Sequence[Sequence[Any]], file: IO[bytes], length: float = math.inf) -> None:
         """Write the bytes that `state` describes to `file`, up to `length` or the first that is missing."""
