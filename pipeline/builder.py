@@ -81,6 +81,7 @@ def new_run(
     eager: bool,
     cluster: Any,
     accept_changes: bool,
+    start_from: Folder = None,
     *,
     position: bytes | Sequence[bytes] | None = None,
     iterated: bool = False,
@@ -102,6 +103,7 @@ def new_run(
         iterated=iterated,
         timeline=timeline,
         accept_changes=accept_changes,
+        start_from=start_from,
     )
 
 
@@ -197,14 +199,20 @@ class Pipeline(Definition):
 
     @_with_arguments_of(Checkpointing)
     def checkpoint(
-        self, every: int | float | str = Checkpointing.every, keep: int = Checkpointing.keep
+        self,
+        every: int | float | str = Checkpointing.every,
+        keep: int = Checkpointing.keep,
+        *,
+        best: str | None = None,
+        keep_every: int | None = None,
     ) -> Pipeline:
-        """Say how often a run with a folder saves a checkpoint.
+        """Say how often a run with a folder saves a checkpoint, and which it keeps.
 
         Example:
             pipe.checkpoint(every="30s", keep=5).run_sync(run_dir="runs/first")
         """
-        return dataclasses.replace(self, checkpointing=Checkpointing(every, keep, where=caller()))
+        checkpointing = Checkpointing(every, keep, best, keep_every, where=caller())
+        return dataclasses.replace(self, checkpointing=checkpointing)
 
     @_with_arguments_of(Tracing)
     def trace(self, mode: Mode | None = None, **options: Any) -> Pipeline:
@@ -230,6 +238,7 @@ class Pipeline(Definition):
         eager: bool = False,
         cluster: Any = None,
         accept_changes: bool = False,
+        start_from: Folder = None,
     ) -> Run:
         """Make a `Run`, to enter with `with` or `async with` and then iterate.
 
@@ -244,15 +253,17 @@ class Pipeline(Definition):
             eager: For debugging: use no jit, workers or timeouts, and call all your functions in one thread.
             cluster: Where the stages with `runner="dask"` run: a scheduler's address, a Dask `Client`, or
                 "local" to start a cluster on this machine.
-            accept_changes: Resume although the code or the `args` of a stage have changed. Otherwise such a
-                resume is refused.
+            accept_changes: Go on although a stage's code or `args`, the batch size, the mixture or
+                `skip_batches` have changed. Otherwise such a resume is refused.
+            start_from: Begin a new `run_dir` from another run's checkpoint: `"RUN"` for its newest,
+                `"RUN@STEP"` or `"RUN@best"`. That run's folder is only read.
 
         Example:
             with Pipeline(range(10)).batch(4).open() as run:
                 for batch in run:
                     print(batch)
         """
-        settings = (run_dir, grace, stall, timeline, eager, cluster, accept_changes)
+        settings = (run_dir, grace, stall, timeline, eager, cluster, accept_changes, start_from)
         return new_run(self, *settings, position=position, iterated=True)
 
     @_with_arguments_of(open)
@@ -266,13 +277,15 @@ class Pipeline(Definition):
         eager: bool = False,
         cluster: Any = None,
         accept_changes: bool = False,
+        start_from: Folder = None,
     ) -> RunStats:
         """Run to the end, and return the summary.
 
         Example:
             stats = await pipe.run(run_dir="runs/first")
         """
-        async with new_run(self, run_dir, grace, stall, timeline, eager, cluster, accept_changes) as run:
+        settings = (run_dir, grace, stall, timeline, eager, cluster, accept_changes, start_from)
+        async with new_run(self, *settings) as run:
             await anext(run, None)
         return run.stats()
 
@@ -287,13 +300,15 @@ class Pipeline(Definition):
         eager: bool = False,
         cluster: Any = None,
         accept_changes: bool = False,
+        start_from: Folder = None,
     ) -> RunStats:
         """Run to the end from a program that is not async, and return the summary.
 
         Example:
             stats = Pipeline(range(10)).map(print).run_sync()
         """
-        with new_run(self, run_dir, grace, stall, timeline, eager, cluster, accept_changes) as run:
+        settings = (run_dir, grace, stall, timeline, eager, cluster, accept_changes, start_from)
+        with new_run(self, *settings) as run:
             next(run, None)
         return run.stats()
 

@@ -26,16 +26,19 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from pipeline.checkpoint.address import Address
 from pipeline.checkpoint.catalog import CHECKPOINTS, LOCK, Catalog, catalog_of, number_of
 from pipeline.checkpoint.record import Damaged, pack, unpack
+from pipeline.checkpoint.retention import Score, Standing, best_by_goal, outdated
 from pipeline.errors import CheckpointError, PipelineWarning
 from pipeline.storage.bucket import in_parallel
 from pipeline.storage.commit_log import TakenOver
 from pipeline.storage.paths import AnyPath, Location, locate
 
 _RECORD = "checkpoint.msgpack"
+_STEPS_SHOWN = 20
 WEIGHTS = "model"
 T = TypeVar("T")
 logger = logging.getLogger("pipeline")
@@ -94,9 +97,13 @@ class Checkpoint(NamedTuple):
 
     @property
     def step(self) -> int:
-        """The count of items out of the train stage, which is the one that has `steps`, whatever its name."""
+        """The steps taken, or for a pipeline that does not train, the items that host 0 had put out."""
+        if "step" in self.record:
+            return int(self.record["step"])
+        # The first release did not store it. The train stage is the one that has `steps`.
         counts, identity = self.record["position"].get("#", {}), self.record["identity"]
-        return next((count for name, count in counts.items() if f"{name}.steps.limit" in identity), 0)
+        steps = [count for name, count in counts.items() if f"{name}.steps.limit" in identity]
+        return int(steps[0] if steps else counts.get(identity["stages"][-1].rpartition(" (")[0], 0))
 
 
 class RunFolder:
@@ -104,10 +111,14 @@ class RunFolder:
 
     A checkpoint is added in three steps. The run that has the lock calls `new_draft`, any host writes files
     into `draft(name)`, and the first calls `commit` or `discard`. There is one draft at a time.
+
+    If it is opened as `RUN@STEP` or `RUN@best`, readers get that checkpoint in place of the newest.
     """
 
-    def __init__(self, path: AnyPath) -> None:
+    def __init__(self, path: AnyPath, at: int | Literal["best"] | None = None) -> None:
         self.path = locate(path, "a run folder")
+        self.at = at
+        self._standings: dict[str, Standing] = {}
         self.events = self.path / "events"
         self._checkpoints = self.path / CHECKPOINTS
 
@@ -116,8 +127,9 @@ class RunFolder:
         return catalog_of(self.path)
 
     @classmethod
-    def existing(cls, path: AnyPath) -> RunFolder:
-        folder = cls(path)
+    def existing(cls, path: AnyPath | Address) -> RunFolder:
+        """Open a folder to read. `path` may end with `@STEP` or `@best`."""
+        folder = cls(*(path if isinstance(path, Address) else Address.of(path)))
         with folder._using():
             if not folder.path.is_dir():
                 raise CheckpointError(f"the run folder {folder.path} does not exist")
@@ -173,20 +185,55 @@ class RunFolder:
         with self._using():
             return [self._checkpoints / name for name in self._catalog.names()]
 
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints whose records can be read, oldest first. No other file is checked."""
+
+        def load(folder: Location) -> Checkpoint | None:
+            with self._using(), contextlib.suppress(Damaged):
+                return Checkpoint.load(folder, lambda _: None)
+            return None
+
+        return [each for each in in_parallel(load, self.checkpoint_folders()) if each is not None]
+
+    def _addressed(self) -> list[Location]:
+        """The folders of the checkpoints that `at` names, oldest first. A step may have been saved twice."""
+        if self.at is None:
+            return self.checkpoint_folders()
+        checkpoints = self.checkpoints()
+        step = self._best_step(checkpoints) if self.at == "best" else self.at
+        if folders := [each.folder for each in checkpoints if each.step == step]:
+            return folders
+        raise CheckpointError(f"{self.path} has no checkpoint at step {step}; {_steps_of(checkpoints, step)}")
+
+    def _best_step(self, checkpoints: list[Checkpoint]) -> int:
+        standings = {each.folder.name: Standing.of(each.record) for each in checkpoints}
+        if best := best_by_goal(standings):
+            return standings[best.popitem()[1]].step
+        raise CheckpointError(
+            f"{self.path} has no best checkpoint, which a run keeps if checkpoint has an option such as "
+            f'best: "min eval/loss"; {_steps_of(checkpoints, math.inf)}'
+        )
+
+    def chosen(self) -> Checkpoint:
+        """The checkpoint that `at` names, or else the newest. Only its record is read."""
+        if (checkpoint := self.newest(lambda _: None)) is None:
+            raise CheckpointError(f"{self.path} holds no checkpoint")
+        return checkpoint
+
     def checkpoint_named(self, name: str, record: dict[str, Any]) -> Checkpoint:
         """The checkpoint that another host has found and checked."""
         return Checkpoint(self._checkpoints / name, record)
 
     def newest_record(self) -> dict[str, Any] | None:
         """The newest record that can be read. It is quick, since no other file is checked."""
-        for folder in reversed(self.checkpoint_folders()):
+        for folder in reversed(self._addressed()):
             with self._using(), contextlib.suppress(CheckpointError, FileNotFoundError, NotADirectoryError):
                 return _read_record(folder)
         return None
 
     def newest(self, verify: Callable[[Checkpoint], None] | None = None) -> Checkpoint | None:
         """The newest checkpoint that passes `verify`, with a warning for each that does not."""
-        return next(self._intact(self.checkpoint_folders(), _warn_of_damage, verify), None)
+        return next(self._intact(self._addressed(), _warn_of_damage, verify), None)
 
     def trained(self) -> Iterator[Checkpoint]:
         """Yield the checkpoints that have weights, newest first, and then raise `CheckpointError`.
@@ -194,10 +241,12 @@ class RunFolder:
         Only their records are read: see `load_newest`. `path` may also be one checkpoint's folder.
         """
         with self._using():
-            folders = [self.path] if (self.path / _RECORD).exists() else self.checkpoint_folders()
+            is_one = self.at is None and (self.path / _RECORD).exists()
+        folders = [self.path] if is_one else self._addressed()
         checkpoints = self._intact(folders, _warn_of_damage, lambda _: None)
         yield from (each for each in checkpoints if each.has_weights)
-        raise CheckpointError(f"{self.path} holds no checkpoint of a trained model")
+        intact = "" if self.at is None else f" that is intact at @{self.at}"
+        raise CheckpointError(f"{self.path} holds no checkpoint of a trained model{intact}")
 
     def recover(self, verify: Callable[[Checkpoint], None] | None = None) -> Checkpoint | None:
         """Return the newest checkpoint that passes `verify`, and set aside any newer, damaged ones."""
@@ -230,18 +279,18 @@ class RunFolder:
             else:
                 yield checkpoint
 
-    def new_draft(self) -> str:
-        """Begin the next checkpoint, and return the name of its draft."""
+    def new_draft(self, first: int = 1) -> str:
+        """Begin the next checkpoint, and return the name of its draft. Their numbers begin at `first`."""
         with self.saving():
             earlier = self._catalog.names()
-            return self._catalog.new_draft(number_of(earlier[-1]) + 1 if earlier else 1)
+            return self._catalog.new_draft(number_of(earlier[-1]) + 1 if earlier else first)
 
     def draft(self, name: str) -> Location:
         """The folder of a draft, on any host. The weights go into `WEIGHTS` there."""
         return self._checkpoints / name
 
     def commit(self, draft: str, record: Mapping[str, Any], files: Mapping[str, FileSum], keep: int) -> None:
-        """Make a draft the newest checkpoint, then remove all but the newest `keep`.
+        """Make a draft the newest checkpoint, then remove the `outdated` ones beyond the newest `keep`.
 
         `files` describes each file of the draft, by its path there; none is read again. `record["model"]`
         describes the weights, if there are any. A failure leaves the other checkpoints intact.
@@ -256,8 +305,26 @@ class RunFolder:
                 if found.get(name) != size:
                     raise CheckpointError(f"{name} is not there as it was written")
             (self.draft(draft) / _RECORD).put(pack({"model": None, **record, **sums}), durable=True)
-            earlier = self._catalog.names()
-            self._catalog.commit(draft, dropped=earlier[: max(0, len(earlier) + 1 - keep)])
+            self._standings[draft.lstrip(".")] = Standing.of(record)
+            names = [*self._catalog.names(), draft.lstrip(".")]
+            self._catalog.commit(draft, dropped=outdated(names, keep, self._standing))
+            self._standings = {name: self._standings[name] for name in names if name in self._standings}
+
+    def _standing(self, name: str) -> Standing:
+        if name not in self._standings:
+            try:
+                self._standings[name] = Standing.of(_read_record(self._checkpoints / name))
+            except (Damaged, FileNotFoundError, NotADirectoryError):
+                return Standing()
+        return self._standings[name]
+
+    def best_score(self, goal: str) -> Score | None:
+        """The score of the best checkpoint for `goal`, if there is one."""
+        with self._using():
+            names = self._catalog.names()
+            standings = dict(zip(names, in_parallel(self._standing, names), strict=True))
+        best = best_by_goal(standings).get(goal)
+        return standings[best].score if best else None
 
     def discard(self, draft: str) -> None:
         """Give up a draft."""
@@ -324,6 +391,17 @@ def reading(folder: Location) -> Iterator[None]:
 def is_run_folder(files: Collection[str], folders: Collection[str]) -> bool:
     """Whether a folder with these entries is a run's."""
     return LOCK in files and CHECKPOINTS in folders
+
+
+def _steps_of(checkpoints: list[Checkpoint], near: float) -> str:
+    """List the checkpoints' steps for a message: all of them, or those nearest to `near`."""
+    steps = sorted({each.step for each in checkpoints})
+    if not steps:
+        return "it has no checkpoints"
+    near = min(near, steps[-1])
+    shown = sorted(sorted(steps, key=lambda step: abs(step - near))[:_STEPS_SHOWN])
+    more = f" and {len(steps) - len(shown)} more" if len(shown) < len(steps) else ""
+    return f"it has checkpoints at {', '.join(map(str, shown))}{more}"
 
 
 def _warn_of_damage(folder: Location, fault: Damaged) -> None:

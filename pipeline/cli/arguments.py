@@ -8,10 +8,12 @@ import sys
 from collections.abc import Iterable
 
 from pipeline.builder import Pipeline
+from pipeline.checkpoint.address import Address
+from pipeline.checkpoint.store import RunFolder
 from pipeline.cli.failures import UsageError
 from pipeline.config import load
 from pipeline.config.imports import put_on_path
-from pipeline.storage.paths import Location, locate
+from pipeline.storage.paths import Location
 
 
 def add_pipeline(parser: argparse.ArgumentParser, what: str = "the pipeline's YAML file") -> None:
@@ -45,9 +47,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def folder_and_step(text: str, step: int | None, what: str) -> tuple[Location, int | None]:
+    """As `existing_folder`, for a command that takes a step: as `--step`, or as `RUN@STEP` or `RUN@best`."""
+    folder, at = Address.of(text)
+    folder = existing_folder(folder.url, what)
+    if at is not None and step is not None:
+        raise UsageError(f"{text} names a step already, so leave out --step")
+    if at == "best":
+        return folder, RunFolder(folder, at).chosen().step
+    return folder, step if at is None else at
+
+
 def existing_folder(text: str, what: str) -> Location:
     """The folder or URL that a command was given to read. `what` names it in a refusal."""
-    folder = locate(text, "a run folder")
+    folder, at = Address.of(text)
+    if at is not None:
+        raise UsageError(f"this command reads a whole run, not one checkpoint; give {folder}")
     try:
         if not folder.is_dir():
             raise UsageError(f"{what} {folder} does not exist")

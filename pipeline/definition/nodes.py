@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
@@ -446,6 +447,16 @@ class Sink(Node):
         """
         raise NotImplementedError
 
+    def taken_output(self, shard: tuple[int, int]) -> str | None:
+        """Name the sink's destination if some run has written there, even rows that it has not published.
+
+        A run that starts from another's checkpoint is then refused, since it would replace the earlier rows.
+
+        Args:
+            shard: The `context.shard` that `open` would get.
+        """
+        return None
+
 
 class Checkpointing(Section, kind="checkpoint"):
     """How often a run with a folder saves itself. It also does so when it stops or ends.
@@ -453,6 +464,9 @@ class Checkpointing(Section, kind="checkpoint"):
     Args:
         every: A duration such as "5m", or a whole number: of steps if the pipeline trains, else of items.
         keep: How many of the newest checkpoints to keep.
+        best: Also keep the evaluated step at which a metric was lowest or highest, such as
+            `"min eval/loss"` or `"max eval/accuracy"`. `RUN@best` names that checkpoint.
+        keep_every: Also save at each multiple of this many training steps, and keep those for good.
 
     Example:
         Pipeline(range(10_000)).checkpoint(every=1000, keep=2)
@@ -460,6 +474,15 @@ class Checkpointing(Section, kind="checkpoint"):
 
     every: Size | Duration = 300.0
     keep: Size = 3
+    best: str | None = None
+    keep_every: Size | None = None
+
+    def validate(self) -> None:
+        if self.best is not None and not re.fullmatch(r"(min|max) eval/\S.*", self.best):
+            message = (
+                f'best is "min" or "max" and a metric of evaluate, as in "min eval/loss", not {self.best!r}'
+            )
+            raise self.refuse(message, "best")
 
 
 class Tracing(Section, TraceOptions, kind="trace"):

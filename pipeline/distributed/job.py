@@ -74,12 +74,15 @@ def _share(definition: Definition, index: int, count: int) -> Definition:
 
 def _common_settings(definition: Definition, has_folder: bool) -> dict[str, Any]:
     """The settings that must be the same on every host, since they decide when hosts wait for each other."""
+    checkpointing = definition.checkpointing or Checkpointing()
     settings = {
         "the list of stages": [stage.kind for stage in definition.stages],
         "seed": definition.seed,
         "lanes": definition.lanes,
         "shuffle": definition.shuffle,
-        "checkpoint.every": (definition.checkpointing or Checkpointing()).every,
+        "checkpoint.every": checkpointing.every,
+        "checkpoint.best": checkpointing.best,
+        "checkpoint.keep_every": checkpointing.keep_every,
         "having a run folder": has_folder,
     }
     for stage in definition.stages:

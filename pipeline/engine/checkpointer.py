@@ -8,18 +8,20 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from pipeline.checkpoint.history import PositionHistory
 from pipeline.checkpoint.identity import Identity
 from pipeline.checkpoint.record import Damaged
+from pipeline.checkpoint.retention import Score
 from pipeline.checkpoint.store import Checkpoint, RunFolder
 from pipeline.data.chunk import Position
 from pipeline.data.position import count_in, losses_in, without_losses
 from pipeline.definition.effects import CheckpointSchedule, StateSnapshot, Stepping
 from pipeline.definition.nodes import Checkpointing
+from pipeline.engine.best_step import BestStep
 from pipeline.engine.plan import Plan
 from pipeline.engine.resuming import share_of_checkpoint
 from pipeline.engine.stats.meters import Status
@@ -63,7 +65,15 @@ class Checkpointer(CheckpointSchedule):
         self._all_ended = False
         self._saves: Queue[tuple[Callable[[], None], Future[None]]] = Queue()
         self._saving: Future[None] | None = None
+        self._best = self._best_step()
         self._history = PositionHistory(folder) if plan.training is not None and not plan.live else None
+
+    def _best_step(self) -> BestStep | None:
+        options, training = self._options, self._plan.training
+        for option in ("best", "keep_every"):
+            if training is None and getattr(options, option) is not None:
+                raise options.refuse(f"{option} keeps steps of training, and there is no train stage", option)
+        return BestStep(options, options.best, training) if options.best and training else None
 
     def restore(self) -> tuple[_Record | None, bool]:
         """Put the model back as it was at the newest checkpoint.
@@ -80,10 +90,21 @@ class Checkpointer(CheckpointSchedule):
                 self._saved_record = None
         return None, False
 
-    def refuse_changes(self, newest: _Record | None) -> None:
-        """Raise on all hosts if `restore` would refuse host 0's `newest` record. It needs no lock."""
-        record = share_of_checkpoint(self._plan, newest, f"the checkpoint in {self._folder.path}")
-        if record is not None:
+    def refuse_changes(self, newest: _Record | None, forked: str | None) -> None:
+        """Raise on all hosts if `restore` would refuse host 0's `newest` record. It needs no lock.
+
+        `forked` is the address of the record's checkpoint, if that is another run's.
+        """
+        what = f"the checkpoint {forked}" if forked else f"the checkpoint in {self._folder.path}"
+        record = share_of_checkpoint(self._plan, newest, what)
+        if record is not None and forked:
+            advice = (
+                f"Undo the change, or take only the weights, with the train stage's option restore={forked}."
+            )
+            self._identity.allowed_changes(
+                record, what, None, advice if record["model"] else "Undo the change."
+            )
+        elif record is not None:
             self._identity.allowed_changes(record, *self._terms_of_check(record))
         self._hosts.all_gather()
 
@@ -131,6 +152,10 @@ class Checkpointer(CheckpointSchedule):
         Leaving the block waits for the saves that are under way.
         """
         self._start = start
+        if self._best is not None:
+            stored = None if self._hosts.index else self._folder.best_score(self._best.goal)
+            stored = self._hosts.broadcast(stored)
+            self._best.score = Score(*stored) if stored else None
         for part in self._plan.parts:
             if isinstance(part, Stepping):
                 part.follow(self)
@@ -170,7 +195,14 @@ class Checkpointer(CheckpointSchedule):
         """
         if self._in_lockstep and self._hosts.index:
             return False
-        return (self._plan.training is not None or self._is_timed) and self._period_has_passed(step)
+        is_due = (self._plan.training is not None or self._is_timed) and self._period_has_passed(step)
+        return is_due or self._is_milestone(step)
+
+    def _is_milestone(self, step: int) -> bool:
+        return self._options.keep_every is not None and step > 0 and step % self._options.keep_every == 0
+
+    def wants_best(self, step: int, values: Mapping[str, float]) -> bool:
+        return self._best is not None and self._best.improves(step, values)
 
     def wait_for_memory(self) -> None:
         self._snapshot = None
@@ -318,7 +350,11 @@ class Checkpointer(CheckpointSchedule):
                 self._round(None, None, ending=True)
 
     def _record(self, position: Position, sinks: Any, finished: bool) -> _Record:
+        step = self._plan.progress(position)
         return {
+            "step": step,
+            **({"milestone": True} if self._is_milestone(step) else {}),
+            **(self._best.entries(step) if self._best else {}),
             **self._identity.stored(_LONGEST_VALUE),
             **self._progress_entries(position),
             "sinks": sinks,

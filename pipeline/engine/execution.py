@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
+from pipeline.checkpoint.forking import Fork, find_fork
 from pipeline.checkpoint.identity import Identity, failed_stage
 from pipeline.checkpoint.record import pack
 from pipeline.checkpoint.resharding import Record, host_records
@@ -31,7 +32,7 @@ from pipeline.errors import CheckpointError, HostError, StageError, describe_exc
 from pipeline.events import EventLog, EventLogError
 from pipeline.events.files import next_stamp
 from pipeline.storage.commit_log import TakenOver
-from pipeline.storage.paths import Location
+from pipeline.storage.paths import AnyPath, Location
 from pipeline.storage.segments import Segments
 from runners import ThreadRunner
 from runners.sizes import expect_large_blocks
@@ -52,11 +53,14 @@ class Execution:
     plan: Plan
     monitor: Monitor
 
-    def __init__(self, definition: Definition, run_state: RunState, iterated: bool) -> None:
+    def __init__(
+        self, definition: Definition, run_state: RunState, iterated: bool, start_from: AnyPath | None
+    ) -> None:
         """A run is `iterated` if it has a consumer, rather than being run for its sinks or its model."""
         self.definition = definition
         self.run_state = run_state
         self._iterated = iterated
+        self._start_from = start_from
         self.checkpoints: Checkpointer | None = None
         self.start: Position = {}
         self.reached: Callable[[], Position] = lambda: self.start
@@ -95,12 +99,15 @@ class Execution:
         self._cleanup.enter_context(buffers.reusing())
         self._cleanup.enter_context(run_state.readers)
         saved = self._folder.newest_record() if self._folder else None
+        fork = self._folder and find_fork(self._start_from, self._folder, saved, run_state.redact_name)
+        if fork is not None:
+            saved, run_state.parent = fork.record, fork.parent
         earlier = host_records(saved) if saved else unpack_positions(position)
         plan = self.plan = new_plan(run_state, self.definition, earlier)
         if plan.training is not None and earlier:
             plan.training.check_resume(earlier[0]["position"])
         self.start = plan.beginning()
-        record = self._restore(saved, [] if saved else earlier)
+        record = self._restore(saved, [] if saved else earlier, fork)
         plan.restore_counts(self.start)
         if (output := plan.output) is not None:
             self._cleanup.callback(output.close, self._folder is not None)
@@ -134,11 +141,11 @@ class Execution:
         if self._folder is not None:
             run_state.run_dir = self._folder.of_host(run_state.hosts.index).path
 
-    def _restore(self, saved: Record | None, positions: list[Record]) -> dict[str, Any] | None:
+    def _restore(self, saved: Record | None, positions: list[Record], fork: Fork | None) -> Record | None:
         """Load the checkpoint or `positions` to resume from, and return the record, or `None` for a new run.
 
         Raises `ChangedError` if the pipeline no longer fits the record. `saved` is the folder's newest record
-        from before it is locked.
+        from before it is locked, or that of the `fork`.
         """
         run_state, plan = self.run_state, self.plan
         source = plan.contexts[0]
@@ -152,9 +159,14 @@ class Execution:
         record = None
         if self._folder is not None:
             self.checkpoints = Checkpointer(self._folder, plan, self._identity)
-            if run_state.hosts.broadcast(self._folder.path.remote):
-                self.checkpoints.refuse_changes(saved)  # Locking a bucket stops the attempt that has it.
+            if fork is not None:
+                fork.refuse_taken_output(self.definition, self._output_shards())
+            # Locking a bucket stops the attempt that has it, and a fork that is refused must leave nothing.
+            if run_state.hosts.broadcast(self._folder.path.remote or fork is not None):
+                self.checkpoints.refuse_changes(saved, fork and fork.name)
             self._lock(self._folder)
+            if fork is not None and run_state.hosts.index == 0:
+                fork.copy_to(self._folder)
             record, self.already_finished = self.checkpoints.restore()
             self._cleanup.callback(run_state.rejected.close)
             self._open_lists(run_state.rejected, run_state.hosts.index, record)
@@ -171,7 +183,13 @@ class Execution:
         if record is not None:
             self.start = record["position"]
             run_state.rejected.restore(record)
+            run_state.changed_nodes = self._identity.from_first_change([each.name for each in plan.contexts])
         return record
+
+    def _output_shards(self) -> list[tuple[int, int]]:
+        if (lanes := self.plan.lanes) is not None:
+            return [(number, lanes.total) for number in lanes.numbers]
+        return [self.definition.shard or (0, 1)]
 
     def _open_lists(self, rejected: RejectedRecords, host: int, record: Record | None) -> None:
         """Open the lists of lost records in a host's folder, as they were when `record` was saved."""

@@ -65,14 +65,19 @@ class Run:
         iterated: bool = True,
         timeline: bool = False,
         accept_changes: bool = False,
+        start_from: AnyPath | None = None,
     ) -> None:
         if timeline and run_dir is None:
             raise PipelineError("the timeline is written to the run's folder, so timeline=True needs run_dir")
+        if start_from is not None and (run_dir is None or position is not None):
+            raise PipelineError(
+                "start_from begins a new run folder, so it needs run_dir, and takes no position"
+            )
         self._coordinator = Coordinator(grace=_seconds("grace", grace))
         folder = None if run_dir is None else locate(run_dir, "a run folder")
         run_state = RunState(self._coordinator, folder, definition, timeline)
         run_state.accept_changes = accept_changes
-        self._execution = Execution(definition, run_state, iterated)
+        self._execution = Execution(definition, run_state, iterated, start_from)
         self._consumer = run_state.consumer
         self._position = position
         self._stall = _seconds("stall", stall) if stall else None

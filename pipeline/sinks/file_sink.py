@@ -76,6 +76,14 @@ class FileSink(Sink):
         path = folder / f"stdout{self.suffix()}"
         return PrintedFile(self._open(path.url, True, encoder, state, context), path, context.run_dir is None)
 
+    def taken_output(self, shard: tuple[int, int]) -> str | None:
+        if self.path == "-":
+            return None
+        with naming_disk_errors(shown(str(self.path))):
+            location = OutputLocation(str(self.path), self.suffix(), shard, self.storage_options)
+            is_taken = location.existing() or location.rivals() or location.staging.exists()
+        return location.shown if is_taken else None
+
     def _refuse_lanes(self, context: Context) -> None:
         if context.lanes > 1 or context.local_lanes > 1:
             raise self.refuse('each lane writes its own parts, so give a folder, such as "out/"', "path")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from pipeline.cli import wording
-from pipeline.cli.arguments import existing_folder
+from pipeline.cli.arguments import folder_and_step
 from pipeline.cli.failures import UsageError
 from pipeline.cli.messages import say, show
 from pipeline.errors import DataError
@@ -15,14 +15,14 @@ from pipeline.tracing.results import annotate_source, tensor_table
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="DIR", help="a run's folder, or a folder of traces; or the URL of either")
+    add("folder", metavar="DIR", help="a run's folder or URL, RUN@STEP, or a folder of traces")
     add("--step", type=int, metavar="N", help="the step to show (default: the last that was traced)")
     add("--skipped", action="store_true", help="also list the tensors that were not traced, and why")
     add("--tensor", metavar="NAME", help="show this tensor at every traced step instead")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    folder = existing_folder(arguments.folder, "the folder")
+    folder, step = folder_and_step(arguments.folder, arguments.step, "the folder")
     try:
         traces = read_traces(folder)
     except DataError as error:
@@ -31,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if arguments.tensor is not None:
             series = traces.series(arguments.tensor)
         else:
-            trace = traces.latest if arguments.step is None else traces[arguments.step]
+            trace = traces.latest if step is None else traces[step]
     except KeyError as error:
         raise UsageError(error.args[0]) from None
     if arguments.tensor is not None:

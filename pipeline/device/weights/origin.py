@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from pipeline.checkpoint.address import Address
 from pipeline.checkpoint.catalog import CHECKPOINTS
 from pipeline.checkpoint.store import Checkpoint, RunFolder, load_newest
 from pipeline.data.trees import matches
@@ -34,7 +35,7 @@ class WeightsOrigin:
     def __init__(self, restore: Restore, hosts: Hosts | None = None) -> None:
         self._restore = restore
         self._checkpoints: Iterator[Checkpoint] = iter(())
-        place = locate(restore.path, "weights")
+        place, at = locate(restore.path, "weights"), None
         if file := _safetensors_at(place):
             self.newest: StoredWeights = (weights := SafetensorsWeights(file))
             checksum = weights.checksum
@@ -42,10 +43,10 @@ class WeightsOrigin:
                 raise CheckpointError(f"{file} is not the same file on all hosts")
         else:
             folder = RunFolder.existing(restore.path)
-            checkpoint, place = self._agreed(folder.trained(), hosts), folder.path
+            checkpoint, place, at = self._agreed(folder.trained(), hosts), folder.path, folder.at
             self.newest, checksum = SavedState(checkpoint), checkpoint.weights_checksum
         part = ascii((restore.only, restore.into)).encode() if restore.is_partial else b""
-        where = zlib.crc32(str(place.resolve()).encode(errors="surrogateescape"))
+        where = zlib.crc32(str(Address(place.resolve(), at)).encode(errors="surrogateescape"))
         self.checksums = [zlib.crc32(part, where), zlib.crc32(part, checksum)]
 
     def _agreed(self, checkpoints: Iterator[Checkpoint], hosts: Hosts | None) -> Checkpoint:
