@@ -127,7 +127,8 @@ def expectation(annotation: Any) -> str:
     if origin is tuple:
         return f"a list of {len(parts)} ({', '.join(map(expectation, parts))})"
     if origin is collections.abc.Mapping:
-        return "a mapping" if parts[1] is Any else f"a mapping (each value {expectation(parts[1])})"
+        keys = "" if parts[0] in (str, Any) else f"each key {expectation(parts[0])}, "
+        return "a mapping" if parts[1] is Any else f"a mapping ({keys}each value {expectation(parts[1])})"
     return _NAMES.get(origin) or getattr(origin, "described_as", None) or f"a {origin.__name__}"
 
 
