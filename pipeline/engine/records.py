@@ -11,19 +11,19 @@ import itertools
 import json
 import shlex
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.checkpoint.facts import digest
 from pipeline.checkpoint.history import PositionHistory
 from pipeline.checkpoint.resharding import Record, host_records
 from pipeline.checkpoint.store import Checkpoint, RunFolder
-from pipeline.data.chunk import Position
+from pipeline.data.chunk import Chunk, Position
 from pipeline.data.keys import Key, records_in
-from pipeline.data.position import LANES, losses_in, of_lanes
+from pipeline.data.position import LANES, count_in, losses_in, of_lanes
 from pipeline.definition.nodes import Definition
 from pipeline.engine.data_stages import DataStages
+from pipeline.engine.plan import Plan
 from pipeline.engine.run_state import RunState
-from pipeline.engine.stats.meters import RunStats
 from pipeline.engine.stats.status import read_status
 from pipeline.errors import CheckpointError, PipelineError, StageError
 from pipeline.events import read_events
@@ -64,6 +64,39 @@ def records_of_step(definition: Definition, run_dir: Location, step: int, grace:
         raise CheckpointError(f"the run folder {run_dir} cannot be read: {error}") from None
 
 
+class _RejectedLists:
+    """The records that each host has listed as set aside, named as by `RejectedRecords.identities`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        hosts = [0, *map(int, filter(str.isdecimal, (folder.path / "hosts").names()))]
+        # A run that is going counts a record before it lists it, so the counts are read first.
+        statuses = {host: read_status(folder.of_host(host).path) for host in hosts}
+        self._counts = {host: status.stats.rejected for host, status in statuses.items() if status}
+        self._lists = {host: self._read(folder.of_host(host).path / "rejected.jsonl") for host in hosts}
+        self.every = {record for records in self._lists.values() for record in records}
+
+    def _read(self, path: Location) -> list[str]:
+        try:
+            # The run may be in the middle of the last line.
+            entries = map(json.loads, path.read_bytes().split(b"\n")[:-1])
+            return [f"{entry['id']} {entry['stage']}" for entry in entries]
+        except FileNotFoundError:
+            return []
+        except (ValueError, LookupError, TypeError):
+            raise CheckpointError(f"{path} is not a list of rejected records") from None
+
+    def between(self, host: int, before: _Stored, after: _Stored | None) -> list[str]:
+        """Those that `host` listed between two of its positions, or without `after`, since the first."""
+        own = self._lists.get(host, [])
+        if _lines_listed(after) > len(own) if after else self._counts.get(host, 0) > len(self.every):
+            raise CheckpointError(
+                f"the run in {self._folder.path} has not listed all the records that it set aside, so its "
+                "steps cannot be checked; ask again after its next checkpoint"
+            )
+        return own[_lines_listed(before) : _lines_listed(after) if after else None]
+
+
 class _StepSearch:
     """The search for one step's records. It reads the hosts' shares one after another."""
 
@@ -77,7 +110,7 @@ class _StepSearch:
         self._stats = status and status.stats
         self._before, self._after = self._positions()
         self._last_step = self._after.step if self._after else self._require_reached()
-        self._listed = self._rejected_lists()
+        self._lists = _RejectedLists(folder)
 
     def _positions(self) -> tuple[_Stored, _Stored | None]:
         history = PositionHistory(self._folder)
@@ -139,22 +172,6 @@ class _StepSearch:
         events = read_events(self._folder.events, kinds="scalar")
         return max((event.step for event in events if event.tag.startswith("train/")), default=0)
 
-    def _rejected_lists(self) -> dict[int, list[str]]:
-        """The records that each host has listed as set aside, as `RejectedRecords.identities` names them."""
-        lists: dict[int, list[str]] = {}
-        if not self._data.sets_aside:
-            return lists
-        numbers = filter(str.isdecimal, (self._folder.path / "hosts").names())
-        for host in [0, *map(int, numbers)]:
-            path = self._folder.of_host(host).path / "rejected.jsonl"
-            try:
-                # The run may be in the middle of the last line.
-                entries = map(json.loads, path.read_bytes().split(b"\n")[:-1] if path.exists() else ())
-                lists[host] = [f"{entry['id']} {entry['stage']}" for entry in entries]
-            except (ValueError, LookupError, TypeError):
-                raise CheckpointError(f"{path} is not a list of rejected records") from None
-        return lists
-
     def records(self) -> list[Key]:
         befores = self._before.hosts()
         afters = self._after.hosts() if self._after else []
@@ -166,19 +183,23 @@ class _StepSearch:
         return keys
 
     def _of_host(self, host: int, before: _Stored, after: _Stored | None) -> list[Key]:
-        with self._reading(before) as (run_state, batches):
+        with self._reading(before) as (plan, batches):
+            self._check_turns(plan, before, after)
             # A host whose data had ended gave no rows to the step.
             found = next((batch for batch in batches if batch.step == self._step), None)
             read_on, compared = itertools.tee(itertools.chain(filter(None, [found]), batches))
-            has_rejected = self._check_rejected(host, before, after, run_state, read_on)
+            if self._data.sets_aside:
+                listed = self._lists.between(host, before, after)
+                expected = {record for record in listed if self._data.has(record.partition(" ")[2])}
+                self._check_rejected(expected, plan.run_state, read_on)
             distance = self._step - before.step
             is_cheap = after is not None and after.step - self._step <= max(distance, _CHEAP_STEPS)
-            if after is not None and (is_cheap or has_rejected or before.record.get("format") == 1):
+            if after is not None and (is_cheap or self._lists.every or before.record.get("format") == 1):
                 self._check_arrival(compared, after)
         return records_in(found.key) if found else []
 
     @contextlib.contextmanager
-    def _reading(self, stored: _Stored) -> Iterator[tuple[RunState, Iterator[_StepBatch]]]:
+    def _reading(self, stored: _Stored) -> Iterator[tuple[Plan, Iterator[_StepBatch]]]:
         """One host's batches, from a position on."""
         coordinator = Coordinator(grace=self._grace)
         run_state = RunState(coordinator, None, self._data.definition, timeline=False)
@@ -188,68 +209,56 @@ class _StepSearch:
                 record = plan.adopt(stored.record)
                 run_state.rejected.restore(record)
                 with contextlib.closing(plan.stream(record["position"])) as stream:
-                    yield run_state, _batches(stream, stored.step)
+                    yield plan, _batches(stream, stored.step)
             finally:
                 coordinator.cancel()
 
-    def _check_rejected(
-        self,
-        host: int,
-        before: _Stored,
-        after: _Stored | None,
-        run_state: RunState,
-        batches: Iterator[_StepBatch],
-    ) -> bool:
-        """Refuse unless this reading sets aside the same records as the run. Returns whether there are any.
+    def _check_turns(self, plan: Plan, before: _Stored, after: _Stored | None) -> None:
+        """Refuse if a host may have sat a step out, as happens when its batch is of another bucket."""
+        if plan.batching is None or plan.batching.shapes == 1 or not self._before.record.get("hosts"):
+            return
+        if after is None:
+            raise self._refusal(
+                "the hosts' buckets may have taken turns; ask again after the next checkpoint"
+            )
+        first, last = (count_in(each.record["position"], plan.contexts[-2].name) for each in (before, after))
+        if last - first != after.step - before.step:
+            raise self._refusal("not every host gave a batch to every step, since their buckets differed")
+
+    def _check_rejected(self, expected: set[str], run_state: RunState, batches: Iterator[_StepBatch]) -> None:
+        """Refuse unless this reading sets aside the `expected` records, and none that the run has not.
 
         A record that failed for a passing reason, then or now, moves all those after it.
         """
-        if not self._data.sets_aside:
-            return False
-        own = self._listed.get(host, [])
-        listed = {record for records in self._listed.values() for record in records}
-        stop = _lines_listed(after) if after else len(own) + max(0, self._counted_by(host) - len(listed))
-        if stop > len(own):
-            raise CheckpointError(
-                f"the run in {self._folder.path} has not listed all the records that it set aside, so "
-                f"step {self._step} cannot be checked; ask again after its next checkpoint"
-            )
-        between = own[_lines_listed(before) : stop]
-        expected = {record for record in between if self._data.has(record.partition(" ")[2])}
+        rejected = run_state.rejected
         with contextlib.suppress(StageError):  # The run may have ended with the same error.
             for batch in batches:
-                run_state.rejected.count_losses(losses_in(batch.position()))
-                met = set(run_state.rejected.identities())
-                if batch.step == self._step and not met <= listed:
-                    raise self._not_repeated("a record fails now that the run did not set aside")
+                rejected.count_losses(losses_in(batch.position()))
+                met = set(rejected.identities())
+                if batch.step == self._step and not met <= self._lists.every:
+                    raise self._refusal("a record fails now that the run did not set aside")
                 if expected <= met or batch.step > self._last_step + _LAG_STEPS:
                     break
         for losses in list(run_state.losses.values()):
-            run_state.rejected.count_losses(losses)
-        if not expected <= set(run_state.rejected.identities()):
-            raise self._not_repeated("the run set a record aside that does not fail now")
-        return bool(listed)
-
-    def _counted_by(self, host: int) -> int:
-        status = read_status(self._folder.of_host(host).path) if host else None
-        stats: RunStats | None = status.stats if status else self._stats
-        return stats.rejected if stats else 0
+            rejected.count_losses(losses)
+        if not expected <= set(rejected.identities()):
+            raise self._refusal("the run set a record aside that does not fail now")
 
     def _check_arrival(self, batches: Iterator[_StepBatch], after: _Stored) -> None:
         """Refuse unless reading on leads to the batch that follows the run's next position."""
         arrived = _first_records(batch for batch in batches if batch.step > after.step)
         with self._reading(after) as (_, theirs):
             if arrived != _first_records(theirs):
-                raise self._not_repeated(
+                raise self._refusal(
                     f"it does not lead to where the run was after step {after.step}, as happens if a "
                     "function draws random numbers without the parameter rng"
                 )
 
-    def _not_repeated(self, reason: str) -> CheckpointError:
+    def _refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(f"the records of {self._what} cannot be told by reading again: {reason}")
 
 
-def _batches(stream: Iterator[Any], done: int) -> Generator[_StepBatch]:
+def _batches(stream: Iterator[Chunk], done: int) -> Generator[_StepBatch]:
     for chunk in stream:
         for i in range(len(chunk)):
             yield _StepBatch(done + i + 1, chunk.keys[i], chunk.place(i + 1))

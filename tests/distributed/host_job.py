@@ -87,6 +87,15 @@ def resumed_tail():
     return [counted(lopsided(last="pad"), "resumed-tail", steps=steps)["ids"] for steps in (2, 3, 4)]
 
 
+def looked_up():
+    """For each step: the rows of this host's keys, and those that a later look-up finds."""
+    pipe = lopsided(last="pad").train(count_rows, state=0).checkpoint(every=2, keep=1)
+    with pipe.open(run_dir="looked-up") as run:
+        own = [run.keys() for _ in run]
+    found = [pipe.records("looked-up", number) for number in range(1, 5)]
+    return [[[key.row for key in keys] for keys in steps] for steps in (own, found)]
+
+
 def own_tail():
     pipe = lopsided().map(lambda batch: {**batch, "text": [f"row {i}" for i in batch["id"]]}).to_device()
     seen = []
@@ -114,7 +123,14 @@ def buckets():
     longest = counted(pipe(4), fn=tokens)
     turns = counted(pipe([4, 2]), fn=tokens)
     resumed = [counted(pipe([4, 2]), "turns", tokens, steps=steps) for steps in (5, len(turns["ids"]))]
-    return [longest, turns, resumed]
+
+    def rows_at(number):
+        try:
+            return [key.row for key in pipe([4, 2]).train(tokens, state=0).records("turns", number)]
+        except PipelineError as error:
+            return str(error)
+
+    return [longest, turns, resumed, [rows_at(3), rows_at(9)]]
 
 
 def traced():

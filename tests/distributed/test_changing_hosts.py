@@ -62,6 +62,9 @@ def test_training_goes_from_4_hosts_to_2_to_1_to_4_and_sees_the_batches_of_one(i
     assert load_state(f"{bucket.url}/run") == load_state(tmp_path / "run")
     assert [summary[name] for name in ("status", "steps", "read")] == ["finished", unbroken.steps, 800]
     assert summary["rejected"] == unbroken.rejected == 5
+    pipe = job.pipeline(bucket.url, "train", 4)
+    for step in (3, 13, 23, unbroken.steps):
+        assert pipe.records(f"{bucket.url}/run", step) == pipe.records(tmp_path / "run", step) != []
 
 
 def test_a_job_without_lanes_writes_the_files_of_4_hosts_on_fewer(in_turn, bucket, tmp_path):
@@ -83,3 +86,16 @@ def test_a_version_1_folder_of_two_hosts_goes_on_with_one_in_its_own_order(tmp_p
         dataclasses.replace(pipe, lanes=2).run_sync(run_dir=folder / "stopped")
     with pipe.open(run_dir=folder / "stopped", accept_changes=sys.version_info[:2] != (3, 11)) as run:
         assert [len(list(run)), int(run.state["digest"])] == [11, 2447348298]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its bytecode is not that which was stored")
+def test_the_records_of_a_version_1_folder_of_two_hosts_are_found_before_and_after_it_goes_on(tmp_path):
+    folder = shutil.copytree(HERE / "version_1", tmp_path / "version_1")
+    pipe, run_dir = load(folder / "train.yaml", ["stages.2.steps=16"]), folder / "stopped"
+    early = [pipe.records(run_dir, step) for step in range(1, 6)]
+    pipe.checkpoint(keep=1).run_sync(run_dir=run_dir)
+    steps = [pipe.records(run_dir, step) for step in range(1, 17)]
+    digest = 0
+    for keys in steps:
+        digest = (digest * 31 + sum(key.row * place for place, key in enumerate(keys, 1))) % 2**32
+    assert (steps[:5], digest) == (early, 2447348298)

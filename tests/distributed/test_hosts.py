@@ -30,7 +30,7 @@ REFUSALS = {
 CASES = (
     "trains split_state uneven timed data_failure after_failure non_finite one_breaks own_loop predicts alone"
     " stop_in_evaluation padded_tokens long_tail copied_mask resumed_tail own_tail buckets traced explained"
-    " replayed signalled eager version_1 dropping_lanes"
+    " replayed signalled eager version_1 dropping_lanes looked_up"
 )
 TAIL = [[0, 2, 4, 6, 1, 3, 5], [8, 10, 12, 14], [16, 18, 20, 22], [24, 26]]
 YAML = """
@@ -165,8 +165,15 @@ def test_to_device_yields_every_row_and_each_hosts_own_text(pair):
         assert result["value"] == [[sum(ids), [f"row {i}" for i in ids if i % 2 == host]] for ids in TAIL]
 
 
+def test_a_host_has_its_own_keys_and_a_look_up_finds_the_global_batch(pair):
+    for host, result in enumerate(pair["looked_up"]):
+        assert result["value"] == [[[i for i in ids if i % 2 == host] for ids in TAIL], TAIL]
+
+
 def test_buckets_train_on_every_token_once(pair):
-    longest, turns, (first, second) = agreed(pair["buckets"])
+    longest, turns, (first, second), (found, refusal) = agreed(pair["buckets"])
+    assert found == turns["ids"][2]
+    assert "not every host gave a batch to every step" in refusal
     for run in (longest, turns):
         assert sorted(i for ids in run["ids"] for i in ids) == list(range(45))
         assert run["state"] == sum(1 + i * i % 7 for i in range(45))
