@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import bisect
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -73,6 +74,12 @@ def records_in(key: Key) -> list[Key]:
     if key.members is None:
         return [key]
     return [record for member in key.members for record in records_in(member)]
+
+
+def record_digest(identity: object, salt: bytes = b"") -> str:
+    """The `id` that a list of lost records has for a `Key.record`, or for a text."""
+    text = identity if isinstance(identity, str) else repr(identity)
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8, salt=salt).hexdigest()
 
 
 def as_array(index: Index) -> np.ndarray[Any, Any]:

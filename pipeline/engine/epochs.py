@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.data.chunk import Chunk, Position, Stopped
 from pipeline.data.position import count_in
+from pipeline.definition.growth import grows
 from pipeline.definition.nodes import NoItems, Reader
 from pipeline.engine.context import NodeContext
 from pipeline.errors import DataError
@@ -37,7 +38,7 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
                     if context.stopping and not reader.drains:
                         break
             context.check()
-            if reader.live or context.stopping:
+            if reader.live or context.stopping or grows(context.node):
                 break
             if empty and epochs is None:
                 index, count = context.shard

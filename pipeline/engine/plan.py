@@ -14,10 +14,12 @@ from pipeline.data.chunk import Chunk, Position
 from pipeline.data.position import COUNTS, count_in, lasting_states, losses_in, totals
 from pipeline.data.schema import Schema
 from pipeline.definition.effects import Output, Training
+from pipeline.definition.growth import GrowingSource
 from pipeline.definition.item_stage import Delegated, ItemStage
-from pipeline.definition.nodes import Definition, Node, Operator, Source, Stage
+from pipeline.definition.nodes import Definition, Node, Operator, Reader, Source, Stage
 from pipeline.engine.context import NodeContext
 from pipeline.engine.epochs import read_epochs, unless_starved
+from pipeline.engine.kept import KeptRecords
 from pipeline.engine.lanes.local import HostLanes, LocalLane
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import Meter
@@ -26,6 +28,7 @@ from pipeline.engine.workers.batch_rows import BatchParts
 from pipeline.engine.workers.selection import ExecutorSelector
 from pipeline.engine.workers.stage_group import StageGroup, fuses
 from pipeline.errors import DefinitionError
+from pipeline.sources.indexed import IndexedReader
 from pipeline.sources.objects.source import as_source
 
 
@@ -71,7 +74,7 @@ class Plan:
     def _set_up(self) -> None:
         names = self.definition.names()
         with self._adding(self.definition.source, names[0]) as context:
-            self.reader = self.definition.source.open(context)
+            self.reader = self._open_source(self.definition.source, context)
         self.run_state.readers.callback(self.reader.close)
         self.batching = self.reader.batching
         self.live = self.reader.live
@@ -85,6 +88,40 @@ class Plan:
                 "a live source can be read only once, so it cannot be split into lanes", "lanes"
             )
         self._add_stages(self.definition.stages, names[1:])
+
+    def _open_source(self, source: Source, context: NodeContext) -> Reader:
+        run_state = self.run_state
+        if isinstance(source, GrowingSource) and source.incremental:
+            self._require_one_stream(source)
+            run_state.rejected.renews_limits = True
+            reader = source.open_growing(context, run_state.resumed)
+        else:
+            reader = source.open(context)
+        if run_state.folder is None or not run_state.may_set_aside or source.inputs():
+            return reader
+        if reader.live or not (hasattr(source, "path") or isinstance(reader, IndexedReader)):
+            run_state.rejected.kept.setdefault(context.name, KeptRecords(reader.live))
+        else:
+            run_state.rejected.sources[context.name] = source
+        return reader
+
+    def _require_one_stream(self, source: Source) -> None:
+        """Refuse what an incremental source cannot do, since it decides by itself what each run reads."""
+        definition = self.definition
+        if self._prefix is not None:
+            problem = (
+                "must be the main pipeline's own, with no cache after it; one source takes a list of paths"
+            )
+        elif definition.epochs != 1:
+            problem = "reads each record once, so it takes no epochs"
+        elif self._lane is not None or (definition.shard or (0, 1))[1] > 1 or self.run_state.hosts.count > 1:
+            problem = (
+                "runs on one host, without shard or lanes; use more workers, or give each of several runs "
+                "its own files"
+            )
+        else:
+            return
+        raise source.refuse(f"an incremental source {problem}", "incremental")
 
     def _add_stages(self, stages: Sequence[Stage], names: Sequence[str]) -> None:
         for stage, name in zip(stages, names, strict=True):
@@ -224,6 +261,8 @@ class Plan:
         self.restore_counts(position)
         source = self.contexts[0]
         read = functools.partial(read_epochs, self.reader, source, first_epoch, position.get(source.name))
+        if (kept := self.run_state.rejected.kept.get(source.name)) is not None:
+            read = functools.partial(kept.keeping, read)
         return self._through_parts(Stream(read, [source], count_in(position, source.name)), position)
 
     def _through_parts(self, stream: Stream, position: Position) -> Stream:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import hashlib
 import itertools
 import json
 import logging
@@ -18,8 +17,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pipeline.data.keys import Key, records_in
+from pipeline.checkpoint.declarations import stored_declaration
+from pipeline.data.keys import Key, record_digest, records_in
 from pipeline.data.position import LostRecords
+from pipeline.definition.nodes import Source
+from pipeline.engine.kept import KeptRecords
 from pipeline.errors import CheckpointError, StageError
 from pipeline.storage.atomic import sync
 from pipeline.storage.bucket import BucketPath
@@ -49,6 +51,8 @@ class _ListedRecord(NamedTuple):
     message: str
     where: str | None
     held: bool = False
+    extra: Mapping[str, Any] | None = None
+    """Further fields of its line, for `sources.rejected`."""
 
 
 class _RecordList:
@@ -176,6 +180,11 @@ class RejectedRecords:
         self._writing = threading.Lock()
         self._salt = b""
         self._held: list[_ListedRecord] = []
+        self.renews_limits = False
+        """Whether `max_errors` counts only the records since the run last finished."""
+        self.sources: dict[str, Source] = {}
+        """The sources that can be read again, by name. The records of the others are `kept`."""
+        self.kept: dict[str, KeptRecords] = {}
 
     @property
     def pending(self) -> bool:
@@ -224,7 +233,10 @@ class RejectedRecords:
         entries = []
         for key in records_in(error.key) if error.key else [None]:
             digest = self._digest(key.record if key else error.message)
-            entries.append(_ListedRecord("rejected", stage, digest, key, error.message, error.where))
+            extra = self._to_find_again(key, error) if key else None
+            entries.append(
+                _ListedRecord("rejected", stage, digest, key, error.message, error.where, False, extra)
+            )
         with self._lock:
             if isinstance(limit, int):
                 listing = self._listings["rejected"]
@@ -250,8 +262,16 @@ class RejectedRecords:
             return self._uncounted(entries)
 
     def _digest(self, identity: object) -> str:
-        text = identity if isinstance(identity, str) else repr(identity)
-        return hashlib.blake2b(text.encode(errors="replace"), digest_size=8, salt=self._salt).hexdigest()
+        return record_digest(identity, self._salt)
+
+    def _to_find_again(self, key: Key, error: StageError) -> dict[str, Any]:
+        fields: dict[str, Any] = {"part": key.part}
+        if (kept := self.kept.get(key.source)) is not None:
+            digest = self._digest((key.source, key.part, key.row))
+            fields["kept"] = {"id": digest, "live": kept.live, "record": kept.encoded(key)}
+        elif until := getattr(error, "until", None):
+            fields["until"] = until
+        return fields
 
     def _uncounted(self, entries: list[_ListedRecord]) -> list[_ListedRecord]:
         entries = [
@@ -299,7 +319,7 @@ class RejectedRecords:
         place = key and key.as_dict() | {"file": key.file and self._redact(key.file)}
         fields = {"format": FORMAT, "id": entry.digest, "stage": entry.stage, "key": place}
         fields["error" if entry.fate == "rejected" else "reason"] = self._redact(entry.message)
-        return json.dumps(fields).encode() + b"\n"
+        return json.dumps({**fields, **(entry.extra or {})}).encode() + b"\n"
 
     def write(self, *, durable: bool = False, last: bool = False) -> None:
         """Bring the files up to date. They must be `durable` for a checkpoint, and the `last` time."""
@@ -324,10 +344,17 @@ class RejectedRecords:
         with self._lock:
             rejected = self._listings["rejected"].records
             limited = sorted(stage for stage, lane in self._charged if lane is None)
-            entries = {"charged": self._lane_charges(), "inherited": self._inherited}
+            entries: dict[str, Any] = {"charged": self._lane_charges(), "inherited": self._inherited}
+            if any(rejected.values()):
+                entries["sources"] = {
+                    n: stored_declaration(each, self._redact) for n, each in self.sources.items()
+                }
             return {
                 **self._lists(),
-                "rejected": {stage: list(rejected[stage]) for stage in limited},
+                "rejected": {
+                    stage: [each for each in rejected[stage] if each in self._charged[stage, None]]
+                    for stage in limited
+                },
                 **{name: value for name, value in entries.items() if value},
             }
 
@@ -373,6 +400,10 @@ class RejectedRecords:
             listing.forgotten = record.get("forgotten", {}).get(fate, {})
             for stage, digests in record.get(fate, {}).items():
                 listing.records[stage].update(dict.fromkeys(digests))
+        for stage in self._listings["rejected"].records if self.renews_limits else ():
+            self._charged[stage, None] = set(
+                () if record.get("finished") else record["rejected"].get(stage, ())
+            )
 
 
 def _take_entries(losses: Iterable[LostRecords]) -> list[_ListedRecord]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pipeline.checkpoint.facts import digest
 from pipeline.checkpoint.record import unpack
 from pipeline.checkpoint.resharding import Record, StoredLanes, host_records, lanes_in
+from pipeline.definition.growth import StartingPoint
 from pipeline.definition.nodes import Definition
 from pipeline.engine.lanes.local import HostLanes
 from pipeline.engine.plan import Plan
@@ -33,6 +34,9 @@ def new_plan(run_state: RunState, definition: Definition, earlier: Sequence[Reco
     If the pipeline has no `lanes` and there are fewer hosts now, each earlier host becomes a lane.
     """
     run_state.keep_order_of(earlier[0] if earlier else None)
+    if earlier:
+        folder = run_state.parent or run_state.folder
+        run_state.resumed = StartingPoint(earlier[0], folder.path if folder else None)
     shard = definition.shard or (0, 1)
     total = definition.lanes or lanes_in(earlier)
     if total is None or not (definition.lanes or "lanes" in earlier[0] or shard[1] in _divisors(total)[:-1]):

@@ -11,6 +11,7 @@ from pipeline.checkpoint.secrets import Redaction, secrets_of, secrets_of_enviro
 from pipeline.checkpoint.store import RunFolder
 from pipeline.data.position import LostRecords
 from pipeline.definition.context import Eager
+from pipeline.definition.growth import StartingPoint
 from pipeline.definition.nodes import Definition
 from pipeline.distributed.host_group import HostGroup
 from pipeline.engine.rejected import RejectedRecords
@@ -58,6 +59,12 @@ class RunState:
         self.readers = contextlib.ExitStack()
         """Closes the readers of the sources."""
         self.lifetimes = Lifetimes(coordinator)
+        self.resumed: StartingPoint | None = None
+        """What the run goes on from. It is set before the sources are opened."""
+        self.may_set_aside = any(
+            getattr(node, "max_errors", 0) or getattr(node, "too_long", None) == "drop"
+            for node in definition.nodes()
+        )
         self.failures: list[StageError] = []
         self.accept_changes = False
         self.changed_nodes: Collection[str] = ()

@@ -18,6 +18,7 @@ from typing import Any
 from pipeline.data.columns import Data, take
 from pipeline.data.keys import Keys
 from pipeline.definition.context import Context
+from pipeline.definition.growth import grows
 from pipeline.definition.nodes import Writer
 from pipeline.errors import CheckpointError, StageError
 from pipeline.sinks.encoder import Encoder, Extent, Spool
@@ -69,6 +70,8 @@ class FileWriter(Writer):
         self._most_rows = part_rows or math.inf
         self._most_bytes = part_bytes or math.inf
         self._sizes: list[int] = []
+        self._earlier = 0
+        """How many parts are from finished runs of an incremental source. They may have been taken away."""
         self._extent = Extent()
         self._spool: Spool | None = None
         self._replacing = False
@@ -93,7 +96,10 @@ class FileWriter(Writer):
         self._replacing = state["replacing"]
         self._last = state["last"]
         self._encoder.restore(state["format"])
-        if self._last is not None and not self._staging.exists():
+        self._earlier = self._published = state.get("earlier", 0)
+        if self._last is not None and grows(self._context.upstream.source) and not self._location.single:
+            self._add_parts()
+        elif self._last is not None and not self._staging.exists():
             # The run has finished. A change to its output since then matters only if it writes more.
             if problem := self._changed(self._finished_sizes()):
                 self._context.warn(f"this run has already written its output, but {problem}")
@@ -101,6 +107,20 @@ class FileWriter(Writer):
             self._rewind()
         else:
             self._staging.discard(len(self._finished_sizes()))
+
+    def _add_parts(self) -> None:
+        """Publish what a finished run had left to publish, and write further rows to new parts."""
+        self._sizes = self._finished_sizes()
+        staging, count = self._staging, len(self._sizes)
+        staging.discard(count)
+        if staging.exists():
+            waiting = (
+                i for i in range(self._earlier, count) if staging.finished(i) != self._location.file(i)
+            )
+            staging.publish(range(next(waiting, count), count), ending=True)
+        staging.discard(0)
+        self._earlier = self._published = count
+        self._extent, self._last, self._replacing = Extent(), None, False
 
     def write(self, data: Data, keys: Keys) -> None:
         with self._working():
@@ -136,6 +156,7 @@ class FileWriter(Writer):
             "last": self._last,
             "replacing": self._replacing,
             "format": self._encoder.state(),
+            **({"earlier": self._earlier} if self._earlier else {}),
         }
 
     def commit(self) -> None:
@@ -201,7 +222,7 @@ class FileWriter(Writer):
             except FileNotFoundError:
                 return f"{path} is missing"
 
-        return next(filter(None, in_parallel(problem, range(len(sizes)))), None)
+        return next(filter(None, in_parallel(problem, range(self._earlier, len(sizes)))), None)
 
     def _rewind(self) -> None:
         """Make the open part a spool again, as it was at the checkpoint, and forget what came after."""

@@ -6,6 +6,8 @@ filesystem/    finding files and opening their bytes, local or remote
 formats/       turning bytes into records; a new file format goes here
 reading/       the order of records: shuffles, shards and positions, for every format
 combining/     sources made of other pipelines
+incremental/   reading only the files that are new to a run folder
+rerun/         the source `rejected`, which reads the records that a run set aside
 indexed        the reader of anything that allows random access
 """
 
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from pipeline.sources.formats.webdataset import WebDatasetSource as webdataset
     from pipeline.sources.formats.whole_files import Files as files
     from pipeline.sources.objects.source import Python as python
+    from pipeline.sources.rerun.source import Rejected as rejected
 
 __all__ = [
     "arrow",
@@ -47,6 +50,7 @@ __all__ = [
     "numpy",
     "parquet",
     "python",
+    "rejected",
     "text",
     "tfrecord",
     "tokens",
@@ -71,6 +75,7 @@ provide(
         "numpy": "formats.numpy:NumpySource",
         "parquet": "formats.arrow.sources:ParquetSource",
         "python": "objects.source:Python",
+        "rejected": "rerun.source:Rejected",
         "text": "formats.text:TextSource",
         "tfrecord": "formats.tfrecord:TFRecordSource",
         "tokens": "formats.tokens.source:Tokens",

@@ -8,7 +8,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
+import re
 import time
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import KW_ONLY
@@ -18,13 +20,15 @@ from pipeline.data.chunk import Block
 from pipeline.data.schema import Schema
 from pipeline.data.unread import ClusterWorkers, Delegable, Loader
 from pipeline.definition.context import Context
-from pipeline.definition.nodes import Reader, Source
+from pipeline.definition.growth import GrowingSource, StartingPoint, SurveyingReader
+from pipeline.definition.nodes import Reader
 from pipeline.definition.options import Count, Paths, Role, Size
 from pipeline.errors import CheckpointError, DataError
 from pipeline.registry import kinds
+from pipeline.sources.filesystem import braces
 from pipeline.sources.filesystem.data_file import DataFile, without_secrets
 from pipeline.sources.filesystem.file_set import describe_files
-from pipeline.sources.filesystem.listing import BadLocation, SeveralSplits
+from pipeline.sources.filesystem.listing import BadLocation, NoFiles, SeveralSplits
 from pipeline.sources.filesystem.locations import FileFinder
 from pipeline.sources.filesystem.names import is_bookkeeping, suffix_of, unpacked_name
 from pipeline.sources.filesystem.requests import Retries, each
@@ -49,9 +53,10 @@ _COUNTED_FILES = 64
 _COUNTED_BYTES = 4 << 20
 
 _FREE_SECONDS = 0.001
+logger = logging.getLogger("pipeline")
 
 
-class PathSource(Source):
+class PathSource(GrowingSource):
     """A source whose first option says where its files are.
 
     Args:
@@ -62,6 +67,8 @@ class PathSource(Source):
         retries: How many more times a request is tried after a temporary failure.
         sort: The order of the files in a folder or glob, which is by name unless this is set. `"number"` puts
             `2.png` before `10.png`. `"name"` confirms the default where `zip` would doubt it.
+        incremental: When the run is started again in the same run folder, read only the files that are new,
+            and let the sinks add parts. A file that has changed since it was read is an error.
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
@@ -72,20 +79,59 @@ class PathSource(Source):
     storage_options: Annotated[Mapping[str, Any] | None, Role.TUNING] = None
     retries: Annotated[Count, Role.TUNING] = 5
     sort: Literal["name", "number"] | None = None
+    listed: Sequence[DataFile] | None = dataclasses.field(default=None, metadata={"option": False})
+    """Set by `open_files`: the files to read in place of those at `path`."""
+    earlier_findings: Any = dataclasses.field(default=None, metadata={"option": False})
+    """Set by `open_files`: the `findings` of a reader of earlier files."""
 
     def __repr__(self) -> str:
         # The storage options, like a URL's query, may hold credentials.
         hidden = f"{self.storage_options!r:.80}" if self.storage_options else "\0"
         return without_secrets(super().__repr__().replace(hidden, "..."))
 
-    def find(self, context: Context) -> list[DataFile]:
-        """List the files, of which there is at least one. Raises `DefinitionError` otherwise."""
+    @property
+    def unpacks(self) -> bool:
+        """Whether a compressed copy of a file gives the same records."""
+        return False
+
+    @property
+    def opens_files(self) -> bool:
+        return True
+
+    def open_growing(self, context: Context, resumed: StartingPoint | None) -> Reader:
+        from pipeline.sources.incremental.reader import IncrementalReader
+
+        return IncrementalReader(self, context, resumed)
+
+    def open_files(self, files: Sequence[DataFile], findings: Any, context: Context) -> Reader:
+        """A reader of only these `files`, which agrees with the `findings` of an earlier one."""
+        return dataclasses.replace(self, listed=files, earlier_findings=findings).open(context)
+
+    def split_state(self, state: Any) -> tuple[int, Any] | None:
+        """How many files a reading in order has passed at `state`, and the state of a reader of the rest.
+
+        The second is `None` if the next file has not been begun. Returns `None` if there is no telling.
+        """
+        return None
+
+    def find_parts(self, context: Context, may_be_empty: bool = False) -> list[list[DataFile]]:
+        """As `find`, but each file that has records comes in a list, with its index if it has one."""
+        return self._grouped(self.find(context, may_be_empty))
+
+    def _grouped(self, files: Sequence[DataFile]) -> list[list[DataFile]]:
+        return [[file] for file in files]
+
+    def find(self, context: Context, may_be_empty: bool = False) -> list[DataFile]:
+        """List the files. Raises `DefinitionError` if a location has none, unless it `may_be_empty`."""
+        if self.listed is not None:
+            return list(self.listed)
+        find = self._files_left if may_be_empty else self._files_at
         retries = Retries(self.retries, lambda: context.coordinator.cancelled)
         finder = FileFinder(
             self.suffixes, self.storage_options or {}, retries, self.sort == "number", context
         )
         try:
-            return context.shared("files", lambda: self._files_at(finder, self._locations()))
+            return context.shared("files", lambda: find(finder, self.locations()))
         except SeveralSplits as error:
             raise self.refuse(f"{error}; {self._advice_on_splits(error.all_as_one)}", "path") from None
         except BadLocation as error:
@@ -94,15 +140,31 @@ class PathSource(Source):
     def _files_at(self, finder: FileFinder, locations: list[str]) -> list[DataFile]:
         return finder.find(locations)
 
+    def _files_left(self, finder: FileFinder, locations: list[str]) -> list[DataFile]:
+        """As `_files_at`, for locations whose files may all have been removed."""
+        with contextlib.suppress(NoFiles):
+            return self._files_at(finder, locations)
+        files = []
+        for location in (name for given in locations for name in braces.expand(given)):
+            try:
+                files += self._files_at(finder, [location])
+            except NoFiles as error:
+                # A folder that is missing is more likely a mistake, or a disk that is not mounted.
+                folder = os.path.expanduser(re.sub(r"[^/]*[*?[].*", "", location)) or "."
+                if locations == [location] and "://" not in location and not os.path.isdir(folder):
+                    raise
+                logger.warning("%s: nothing is new, since %s", finder.context.name, error)
+        return files
+
     def _advice_on_splits(self, all_as_one: str) -> str:
         return f'give the folder or a glob of the one to read, or to read them all as one, "{all_as_one}"'
 
     def describe(self, files: Sequence[DataFile], context: Context) -> dict[str, Any]:
         """The facts about `files` that a resume compares, for `Reader.identity`."""
-        ordered = self.sort is not None or len(self._locations()) == len(files)
+        ordered = self.sort is not None or len(self.locations()) == len(files)
         return describe_files(files, context, ordered)
 
-    def _locations(self) -> list[str]:
+    def locations(self) -> list[str]:
         return list(map(str, [self.path] if isinstance(self.path, str | os.PathLike) else self.path))
 
 
@@ -116,6 +178,14 @@ class FileSource(PathSource):
 
     _: KW_ONLY
     shuffle_bytes: Size = 1 << 30
+
+    @property
+    def unpacks(self) -> bool:
+        return True
+
+    def split_state(self, state: Any) -> tuple[int, Any] | None:
+        done, cursor, before, passed = state
+        return done, [0, cursor, before, passed] if any(cursor) or passed else None
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         """The `Format` that reads `files`. It may look into them, and refuse options that do not fit."""
@@ -158,7 +228,7 @@ def source_for(path: str) -> FileSource | None:
     return None
 
 
-class FileReader(Reader, Delegable):
+class FileReader(SurveyingReader, Delegable):
     """Reads a `FileSource` in a full shuffle, in a streamed shuffle, in order, or on a cluster's workers.
 
     Only the data and the options decide between them, never free memory, so all shards and resumed runs
@@ -192,6 +262,9 @@ class FileReader(Reader, Delegable):
             **self._source.describe(self._files, self._context),
             **({} if self.live else self._format.identity()),
         }
+
+    def findings(self) -> Any:
+        return self._format.findings()
 
     def schema(self) -> Schema:
         return Schema() if self.live else self._format.schema(self._files)

@@ -15,7 +15,7 @@ import os
 import re
 import select
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from pipeline.definition.context import Context
@@ -146,6 +146,7 @@ class DataFile:
 
     `name` is how messages show it, and `size` its stored length, or `None` if that is unknown. `filesystem`
     is fsspec's, or `None` for a local file. Reading raises `FileChanged` unless it still has its `version`.
+    `part` is its number in keys, if that is not its place among the files that are read.
     """
 
     name: str
@@ -156,6 +157,7 @@ class DataFile:
     pipe: Pipe | None = None
     version: Version = dataclasses.field(default=None, compare=False)
     connection: type[Connection] = LocalConnection
+    part: int | None = None
 
     def open(self, offset: int = 0, container: str | None = None) -> ByteStream:
         """Open the content at byte `offset`: decompressed, and for an archive, that of the one file in it.
@@ -220,6 +222,11 @@ class DataFile:
             # If the file system does not answer, the next read says so.
             with contextlib.suppress(DataError), self.open_stored() as stored:
                 stored.verify()
+
+
+def part_numbers(files: Sequence[DataFile]) -> Sequence[int]:
+    """The number that each of a source's files has in keys."""
+    return range(len(files)) if files[0].part is None else [file.part or 0 for file in files]
 
 
 def _next_piece(pieces: Iterator[bytes], size: int) -> bytes:

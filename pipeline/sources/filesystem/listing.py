@@ -39,6 +39,10 @@ class NotFound(BadLocation):
     """There is nothing at a location."""
 
 
+class NoFiles(NotFound):
+    """A location could be listed, and has no files now."""
+
+
 class SeveralSplits(BadLocation):
     """A folder holds several splits of a data set. The glob `all_as_one` matches the files of them all."""
 
@@ -66,7 +70,7 @@ class Listing:
         """
         entry = self.exact(path)
         if entry is None and not self.store.is_pattern(path):
-            raise NotFound(f'the file "{self.shown}" does not exist{self._near(path)}')
+            raise NoFiles(f'the file "{self.shown}" does not exist{self._near(path)}')
         if entry is None:
             files = self._glob(path)
         elif entry.is_folder:
@@ -104,7 +108,7 @@ class Listing:
         if not files:
             kind = " or ".join(self.suffixes)
             kind += " files; to read files with other names, give a glob" if kind else "files"
-            raise BadLocation(f'the folder "{self.shown}" holds no {kind}')
+            raise NoFiles(f'the folder "{self.shown}" holds no {kind}')
         return self.reviewed(path, files, whole_folder=True)
 
     def _below(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[DirectoryEntry]:
@@ -143,7 +147,7 @@ class Listing:
         if entered or steps.count("**") > 1:
             files = list({file.path: file for file in files}.values())
         if not files:
-            raise NotFound(f'no file matches "{self.shown}"')
+            raise NoFiles(f'no file matches "{self.shown}"')
         return self.reviewed(root, files, whole_folder=False)
 
     def _matches(

@@ -62,6 +62,12 @@ def kept_by_a_move(version: bytes | str) -> bytes | str:
     return version[:8] if isinstance(version, bytes) else version
 
 
+def kept_by_a_rename(version: bytes) -> tuple[int, int]:
+    """The time of a local file's last write, and its inode."""
+    mtime, _, inode, _ = _LOCAL.unpack(version)
+    return mtime, inode
+
+
 def wait_for_next_tick(ctime_ns: int) -> None:
     """Wait until a write would get a later time than `ctime_ns`. File systems' clocks move in steps."""
     tick = 0.011 if ctime_ns % 10**9 else 2

@@ -75,7 +75,7 @@ class Images(Files, kind="images"):
             return list(self.classes)
         if self.classes_from is not None:
             return self._names(self._folders(retries, [os.fspath(self.classes_from)], "classes_from"))
-        return self._names(self._folders(retries, self._locations(), "path"))
+        return self._names(self._folders(retries, self.locations(), "path"))
 
     def open(self, context: Context) -> Reader:
         files = self.find(context)
@@ -90,9 +90,11 @@ class Images(Files, kind="images"):
         if not files:
             raise self.refuse("none of these files has the suffix of an image", "path")
         retries = Retries(self.retries, lambda: context.coordinator.cancelled)
-        roots = self._folders(retries, self._locations(), "path")
+        roots = self._folders(retries, self.locations(), "path")
         places = self._places(files, roots)
-        if self.classes is None and self.classes_from is None:
+        if self.earlier_findings is not None:
+            names = self.earlier_findings
+        elif self.classes is None and self.classes_from is None:
             names = self._names(roots)
             self._check_layout(names, set(places))
             if not any("train" in root.name.lower() for root in roots):
@@ -111,6 +113,12 @@ class Images(Files, kind="images"):
         context.note("classes", f"{len(names)}: {_listed(names)}", quiet=True)
         labels = np.array([numbers[name] for name, _ in places], np.int64)
         return dataclasses.replace(self, classes=names, classes_from=None), files, labels
+
+    def findings(self) -> list[str]:
+        return list(self.classes or ())
+
+    def _grouped(self, files: Sequence[DataFile]) -> list[list[DataFile]]:
+        return [[file] for file in files if has_suffix(file.name, self.suffixes)]
 
     def describe(self, files: Sequence[DataFile], context: Context) -> dict[str, Any]:
         # Files may be added between two epochs, but other classes would change what the labels mean.

@@ -29,7 +29,7 @@ from pipeline.errors import DataError
 from pipeline.formats.npy import read_header
 from pipeline.registry import register
 from pipeline.sources.file_source import ChangeWatcher, FileReader, FileSource
-from pipeline.sources.filesystem.data_file import DataFile
+from pipeline.sources.filesystem.data_file import DataFile, part_numbers
 from pipeline.sources.filesystem.mapped_file import WIDE_BYTES, MappedFile
 from pipeline.sources.filesystem.names import suffix_of
 from pipeline.sources.formats.sampling import look_into
@@ -417,7 +417,10 @@ class _ShuffledReader(IndexedReader):
         self._fits = sum(table.nbytes for table in tables) <= source.shuffle_bytes
         self._watch = context.shared("watch", lambda: ChangeWatcher(self._files, context))
         self._starts = np.cumsum([0, *lengths])
-        self._origins = [(file.name, i, range(lengths[i]), None) for i, file in enumerate(self._files)]
+        self._origins = [
+            (table.file.name, part, range(table.length), None)
+            for table, part in zip(tables, part_numbers(self._files), strict=True)
+        ]
 
     def identity(self) -> dict[str, Any]:
         return self._source.describe(self._files, self.context)
@@ -428,7 +431,7 @@ class _ShuffledReader(IndexedReader):
 
     def keys_of(self, index: Index, epoch: int) -> Keys:
         if len(self._files) == 1:
-            return RowKeys(self.context.name, index, epoch, self._files[0].name)
+            return RowKeys(self.context.name, index, epoch, *self._origins[0][:2])
         return PoolKeys(self.context.name, epoch, self._origins, self._starts, index)
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:

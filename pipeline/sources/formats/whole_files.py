@@ -20,12 +20,13 @@ from pipeline.data.columns import Data
 from pipeline.data.keys import Index, Key, Keys, as_array, pick
 from pipeline.data.unread import ClusterWorkers, Delegable, Loader, Unread, Unreadable
 from pipeline.definition.context import Context
+from pipeline.definition.growth import SurveyingReader
 from pipeline.definition.nodes import Reader
 from pipeline.definition.options import Role, Size
 from pipeline.errors import DataError, StageError
 from pipeline.registry import register
 from pipeline.sources.file_source import PathSource
-from pipeline.sources.filesystem.data_file import DataFile
+from pipeline.sources.filesystem.data_file import DataFile, part_numbers
 from pipeline.sources.filesystem.file_set import UnopenedFileSet
 from pipeline.sources.filesystem.requests import REQUESTS, ahead
 from pipeline.sources.filesystem.versions import FileChanged
@@ -60,11 +61,22 @@ class Files(PathSource, kind="files"):
     def open(self, context: Context) -> Reader:
         return self.reader(context, self.find(context), {})
 
+    @property
+    def opens_files(self) -> bool:
+        return self.data
+
+    def split_state(self, state: Any) -> tuple[int, Any]:
+        return state, None
+
     def describe(self, files: Sequence[DataFile], context: Context) -> dict[str, Any]:
         facts = super().describe(files, context)
         if not self.data and "#files" in facts:
             facts["#files"] = UnopenedFileSet(files, context, facts["#files"].ordered)
         return facts
+
+    def findings(self) -> Any:
+        """For a subclass: what its reader's `findings` returns."""
+        return None
 
     def reader(self, context: Context, files: Sequence[DataFile], fields: Fields) -> Reader:
         """For a subclass: a reader whose items have more fields than path and data.
@@ -88,11 +100,15 @@ class Files(PathSource, kind="files"):
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class _FileKeys(Keys):
-    """The keys of the files at `index`, each of which is one record. `names` has their names by number."""
+    """The keys of the files at `index`, each of which is one record.
+
+    `names` and `parts` have their names and their numbers in keys, by index.
+    """
 
     source: str
     epoch: int
     names: Sequence[str] | Mapping[int, str]
+    parts: Sequence[int] | Mapping[int, int]
     index: Index
 
     def __len__(self) -> int:
@@ -100,14 +116,16 @@ class _FileKeys(Keys):
 
     def __getitem__(self, i: int) -> Key:
         number = int(self.index[i])
-        return Key(self.source, 0, self.epoch, self.names[number], number)
+        return Key(self.source, 0, self.epoch, self.names[number], self.parts[number])
 
     def take(self, index: Index) -> Keys:
-        return _FileKeys(self.source, self.epoch, self.names, pick(self.index, index))
+        return _FileKeys(self.source, self.epoch, self.names, self.parts, pick(self.index, index))
 
     def compact(self) -> Keys:
         index = as_array(self.index).copy()
-        return _FileKeys(self.source, self.epoch, {i: self.names[i] for i in index.tolist()}, index)
+        names = {i: self.names[i] for i in index.tolist()}
+        parts = self.parts if isinstance(self.parts, range) else {i: self.parts[i] for i in names}
+        return _FileKeys(self.source, self.epoch, names, parts, index)
 
 
 def _read(file: DataFile, fields: Fields, number: int) -> dict[str, Any]:
@@ -168,12 +186,13 @@ def _load_on_cluster(unread: _UnreadFiles) -> list[Any]:
     return items
 
 
-class _FilesReader(IndexedReader, Delegable):
+class _FilesReader(IndexedReader, SurveyingReader, Delegable):
     def __init__(self, source: Files, context: Context, files: Sequence[DataFile], fields: Fields) -> None:
         super().__init__(context, len(files))
         self._source = source
         self._files, self._fields = files, fields
         self._names = context.shared("names", lambda: [file.name for file in files])
+        self._parts = part_numbers(files)
         self._delegated = False
 
     def delegate(self, workers: ClusterWorkers) -> Loader | None:
@@ -189,8 +208,14 @@ class _FilesReader(IndexedReader, Delegable):
     def identity(self) -> dict[str, Any]:
         return self._source.describe(self._files, self.context)
 
+    def findings(self) -> Any:
+        return self._source.findings()
+
+    def _keys(self, index: Index, epoch: int) -> Keys:
+        return _FileKeys(self.context.name, epoch, self._names, self._parts, index)
+
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
-        keys = _FileKeys(self.context.name, epoch, self._names, index)
+        keys = self._keys(index, epoch)
         numbers = as_array(index)
         if self._delegated:
             fields = {name: values[numbers] for name, values in self._fields.items()}
@@ -233,7 +258,7 @@ class _PathsReader(_FilesReader):
         numbers = as_array(index)
         tree = {"path": exact.objects([self._names[number] for number in numbers.tolist()])}
         tree |= {name: values[numbers] for name, values in self._fields.items()}
-        return columns.Columns(tree, len(numbers)), _FileKeys(self.context.name, epoch, self._names, index)
+        return columns.Columns(tree, len(numbers)), self._keys(index, epoch)
 
 
 class _RemoteFilesReader(_FilesReader):

@@ -14,11 +14,23 @@ from pipeline.sources.reading.format import BadRecord, Format, Piece
 from pipeline.sources.reading.parts import Part
 from pipeline.sources.reading.remote_read import UnreadRecords
 
+_MOST_ROWS = 2**53
+
+
+class RestOfPartLost(DataError):
+    """A bad record after which no row can be read, up to the row `until`."""
+
+    until: int | None = None
+
 
 def reject(context: Context, part: Part, fault: BadRecord, epoch: int) -> None:
     """Pass a bad record to `context.reject`, which raises unless `max_errors` allows it."""
     key = Key(context.name, fault.row, epoch, part.file.name, part.number, line=fault.line)
-    context.reject(DataError(fault.message, key=key))
+    error = RestOfPartLost(fault.message, key=key) if fault.ends_part else DataError(fault.message, key=key)
+    # Shards that read the same part would each have kept only some of its rows.
+    if isinstance(error, RestOfPartLost) and context.shard[1] == 1:
+        error.until = part.stop or _MOST_ROWS
+    context.reject(error)
 
 
 def faults_of(piece: Piece, context: Context, turn: tuple[int, int]) -> Sequence[BadRecord]:

@@ -34,6 +34,7 @@ class BadRecord(NamedTuple):
     row: int
     message: str
     line: int | None = None
+    ends_part: bool = False
 
 
 class Piece(NamedTuple):
@@ -124,6 +125,10 @@ class Format:
     def identity(self) -> Mapping[str, Any]:
         """Facts that a resumed run must share with the stored one, besides the files and the options."""
         return {}
+
+    def findings(self) -> Any:
+        """See `SurveyingReader.findings`. The source's `format` gets them back as its `earlier_findings`."""
+        return None
 
     def least_memory(self, files: Sequence[DataFile]) -> int:
         """Return a low estimate of the memory that all records take, to avoid loading what cannot fit."""

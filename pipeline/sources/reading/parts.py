@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.data import columns
 from pipeline.data.keys import as_array, pick
 from pipeline.errors import DataError
-from pipeline.sources.filesystem.data_file import DataFile, Interrupted
+from pipeline.sources.filesystem.data_file import DataFile, Interrupted, part_numbers
 from pipeline.sources.reading.format import BadRecord, Cursor, Format, Piece
 
 END = Cursor(-1)
@@ -22,7 +22,7 @@ END = Cursor(-1)
 class Part(NamedTuple):
     """A range of one file's records, from `start` up to row `stop`, of about `size` bytes.
 
-    `number` is the file's index among the source's files.
+    `number` is the file's number in keys.
     """
 
     number: int
@@ -54,7 +54,7 @@ class Part(NamedTuple):
             return
         except DataError as error:
             line = cursor.line + 1 if cursor.line else None
-            yield Piece([], range(0), END, None, [BadRecord(cursor.row, error.message, line)])
+            yield Piece([], range(0), END, None, [BadRecord(cursor.row, error.message, line, ends_part=True)])
 
     def read_singly(self, format: Format, size: int, start: Cursor | None) -> Generator[list[Piece]]:
         """As `read`, but holding no piece while it is suspended, for a shuffle that has many parts open.
@@ -105,7 +105,9 @@ def _before(piece: Piece, stop: int) -> Piece:
 
 def whole(files: Sequence[DataFile]) -> list[Part]:
     """One part for each file."""
-    return [Part(number, file, file.size or 1) for number, file in enumerate(files)]
+    return [
+        Part(number, file, file.size or 1) for number, file in zip(part_numbers(files), files, strict=True)
+    ]
 
 
 def split(part: Part, format: Format, size: int, wanted: int, check: Callable[[], None]) -> list[Part]:

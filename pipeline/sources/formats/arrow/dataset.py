@@ -98,8 +98,11 @@ class Partitions(NamedTuple):
     nulls: frozenset[str]
 
     @classmethod
-    def of(cls, files: Sequence[DataFile], given: object) -> Partitions:
-        """Find the fields in the files' paths, except for folders that the path `given` names in full."""
+    def of(cls, files: Sequence[DataFile], given: object, as_text: Collection[str]) -> Partitions:
+        """Find the fields in the files' paths, except for folders that the path `given` names in full.
+
+        The fields in `as_text` are text even if all their values look like numbers.
+        """
         found = [dict(pairs) for pairs in {tuple(_folders(file).items()): None for file in files}]
         kinds = {}
         for name in {name: None for values in found for name in values}:
@@ -107,7 +110,9 @@ class Partitions(NamedTuple):
                 isinstance(given, str) and re.search(f"{re.escape(name)}=[^*?[{{/]*(/|$)", _spelled(given))
             ):
                 texts = (text for values in found if (text := values.get(name)) is not None)
-                kinds[name] = pa.int64() if all(map(_NUMBER.fullmatch, texts)) else pa.string()
+                kinds[name] = (
+                    pa.int64() if name not in as_text and all(map(_NUMBER.fullmatch, texts)) else pa.string()
+                )
         return cls(kinds, frozenset(name for name in kinds for values in found if values.get(name) is None))
 
     def values(self, file: DataFile) -> dict[str, str | int]:
@@ -184,11 +189,16 @@ class JoinedTable:
     ) -> JoinedTable:
         """Reads every file's schema. Raises `NeedsOption` if the options or the files' types do not fit."""
         fields = Fields(source.columns, source.stack)
-        partitions = Partitions.of(data_files, source.path)
+        earlier = source.earlier_findings
+        partitions = Partitions.of(data_files, source.path, earlier["text folders"] if earlier else ())
         constants = partitions.kinds
         nulls = set(partitions.nulls)
         unread: dict[str, str] = {}
         distinct: dict[Any, FileSchema] = {}
+        if earlier:
+            schema = pa.ipc.read_schema(pa.py_buffer(earlier["schema"]))
+            distinct[None] = FileSchema("the earlier files", schema)
+            nulls.update(earlier["nulls"])
         with contextlib.closing(look_into(data_files, read_schema, unread, context)) as headers:
             for header in headers:
                 nulls.update(header.nulls)
@@ -212,6 +222,18 @@ class JoinedTable:
             nulls.update(_lacking({**constants, **_members(file.schema)}, kinds, ""))
         refuse_stacking(plan, [n for n, kind in kinds.items() if not is_number(kind) and kind != pa.null()])
         return cls(fields, plan, kinds, frozenset(nulls), partitions, unread)
+
+    def findings(self) -> dict[str, Any] | None:
+        """What `survey` needs to make one table of later files and these."""
+        if not self.kinds:
+            return None
+        folders = self.partitions.kinds
+        schema = pa.schema([(name, kind) for name, kind in self.kinds.items() if name not in folders])
+        return {
+            "schema": schema.serialize().to_pybytes(),
+            "nulls": sorted(self.nulls),
+            "text folders": [name for name, kind in folders.items() if kind == pa.string()],
+        }
 
     def schema(self) -> Schema:
         single = {field: self.kinds[field] for field, source in self.plan.items() if isinstance(source, str)}

@@ -80,6 +80,9 @@ class IpcFormat(Format):
         table = JoinedTable.survey(files, header, source, context)
         return cls(table, max(largest), table.piece_bytes())
 
+    def findings(self) -> Any:
+        return self.table.findings()
+
     def schema(self, files: Sequence[DataFile]) -> Schema:
         return self.table.schema()
 

@@ -250,6 +250,9 @@ class ParquetFormat(Format):
                 stored += file.size or 0
         return dataclasses.replace(self, expansion=memory / (stored or 1), reader_bytes=reader)
 
+    def findings(self) -> Any:
+        return self.table.findings()
+
     def schema(self, files: Sequence[DataFile]) -> Schema:
         return self.table.schema()
 

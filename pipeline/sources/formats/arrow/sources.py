@@ -12,6 +12,7 @@ from pipeline.definition.context import Context
 from pipeline.errors import describe_exception
 from pipeline.registry import register
 from pipeline.sources.filesystem.data_file import DataFile, without_secrets
+from pipeline.sources.filesystem.locations import FileFinder
 from pipeline.sources.filesystem.requests import retrying
 from pipeline.sources.formats.tables import TableSource
 from pipeline.sources.reading.format import Format
@@ -54,9 +55,9 @@ class ArrowSource(TableSource, kind="arrow"):
 
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
 
-    def find(self, context: Context) -> list[DataFile]:
-        named = {posixpath.basename(location.rstrip("/")) for location in self._locations()}
-        files = super().find(context)
+    def _files_at(self, finder: FileFinder, locations: list[str]) -> list[DataFile]:
+        named = {posixpath.basename(location.rstrip("/")) for location in locations}
+        files = finder.find(locations)
         folders: dict[str, list[DataFile]] = {}
         for file in files:
             if posixpath.basename(file.path) not in named:

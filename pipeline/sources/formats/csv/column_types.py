@@ -69,6 +69,16 @@ class Column(NamedTuple):
             return np.dtype("datetime64[D]" if self.kind == "date" else "datetime64[us]")
         return np.dtype(self.kind or "float64")
 
+    def continued_by(self, later: Column | None) -> Column:
+        """The column of files that come after this one's, where by itself it would be `later`, or unclear."""
+        if later is None or not later.kind:
+            return self
+        nullable = self.nullable or later.nullable
+        if self.dtype.kind not in "iuf" or later.dtype.kind not in "iuf":
+            return self._replace(nullable=nullable, codes=self.codes or later.codes)
+        kind = later.kind if later.dtype.kind == "f" else self.kind
+        return Column(kind, False, nullable, later.decimal or self.decimal, self.grouped or later.grouped)
+
     def notation(self, layout: CsvLayout) -> Notation:
         usual = "," if layout.quoting.delimiter == ";" else "."
         return Notation(layout.decimal or self.decimal or usual, self.grouped)

@@ -64,11 +64,14 @@ class CsvFormat(LineFormat):
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
     _layouts: dict[tuple[str, bool], CsvLayout] = dataclasses.field(default_factory=dict)
 
-    def survey(self, files: Sequence[DataFile]) -> None:
+    def survey(self, files: Sequence[DataFile], earlier: Any = None) -> None:
         """Settle each column's type from all the data if it is small, else from samples.
 
-        Raises `NeedsOption` if the options do not fit the files, or leave one of them unclear.
+        Raises `NeedsOption` if the options do not fit the files, or leave one of them unclear. With the
+        `earlier` findings of other files, those files' columns stay, and keep their types.
         """
+        names, columns = earlier or ({}, {})
+        self.names.update(names)
         small = sum([file.size or _SURVEY_BYTES for file in files if file.size != 0]) < _SURVEY_BYTES
         every = small and len(files) <= _KEPT_LAYOUTS and not files[0].filesystem
         chosen = dict(self._tables(files if every else evenly_spaced(files, _SURVEY_FILES)))
@@ -85,6 +88,7 @@ class CsvFormat(LineFormat):
                     if small and not grid.run.last:
                         unread[file] = layout._replace(start=grid.run.after)
         inference = Inference(self.missing, self.dialect.decimal, self.dialect.version_1)
+        known = {name: Column(*each) for name, each in columns.items() if each[0] and name not in declared}
         for name, found in samples.items():
             # If the type is unclear, the rest of the data may settle it.
             with contextlib.suppress(NeedsOption):
@@ -92,7 +96,10 @@ class CsvFormat(LineFormat):
         common = set.intersection(*[set(layout.names) for layout in chosen.values()])
         nulls = (samples.keys() - common) | self._sample_the_rest(unread, samples)
         for name, found in samples.items():
-            column = self.columns.get(name) or inference.column(name, found, declared.get(name))
+            if name in known:
+                column = known[name].continued_by(self.columns.get(name))
+            else:
+                column = self.columns.get(name) or inference.column(name, found, declared.get(name))
             self.columns[name] = column._replace(nullable=True) if name in nulls else column
         others = [name for name, column in self.columns.items() if column.dtype.kind not in "biuf"]
         refuse_stacking(self.plan, others)
@@ -200,6 +207,10 @@ class CsvFormat(LineFormat):
         runs = self._runs(file, layout, layout.start, _scaled(size, layout), 0.05)
         with contextlib.closing(runs), contextlib.suppress(DataError):
             yield (Grid(self._cleaned(run, layout), layout, names) for run in runs)
+
+    def findings(self) -> Any:
+        # A declared type may be taken back, and it is found again if it is not.
+        return [self.names, {name: column for name, column in self.columns.items() if not column.declared}]
 
     def schema(self, files: Sequence[DataFile]) -> Schema:
         single = {

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Literal
+from typing import Annotated, Literal
 
 from pipeline.definition.context import Context
-from pipeline.definition.options import Size
+from pipeline.definition.options import Role, Size
 from pipeline.errors import did_you_mean
 from pipeline.registry import register
 from pipeline.sources.filesystem.data_file import DataFile
@@ -57,8 +57,8 @@ class CsvSource(TableSource, kind="csv"):
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     header: bool | Size | Sequence[str] | None = None
-    types: str | Mapping[str, str] | None = None
-    missing: Sequence[str] | None = None
+    types: Annotated[str | Mapping[str, str] | None, Role.CHANGEABLE] = None
+    missing: Annotated[Sequence[str] | None, Role.CHANGEABLE] = None
     escape_formulas: bool = True
 
     def validate(self) -> None:
@@ -104,7 +104,7 @@ class CsvSource(TableSource, kind="csv"):
         fields = Fields(self.columns, self.stack)
         encoding = Encoding(self.encoding, files)
         format = CsvFormat(encoding, context.shuffle, dialect, fields, self._types, self.missing)
-        format.survey(files)
+        format.survey(files, self.earlier_findings)
         amounts = {name: column.amount for name, column in format.columns.items() if column.amount}
         if amounts and not dialect.version_1:
             name, cell = next(iter(amounts.items()))

@@ -17,6 +17,7 @@ from pipeline.definition.context import Context
 from pipeline.errors import DataError
 from pipeline.sources.file_source import ChangeWatcher, PathSource
 from pipeline.sources.filesystem.byte_ranges import ByteRanges
+from pipeline.sources.filesystem.data_file import part_numbers
 from pipeline.sources.filesystem.requests import REQUESTS, each
 from pipeline.sources.formats.tokens.headers import Array, TokenFile
 from pipeline.sources.formats.tokens.megatron import Gather
@@ -61,7 +62,10 @@ class TokenReader(IndexedReader):
         counts = list(map(self._count, files))
         super().__init__(context, sum(counts))
         self._starts = np.cumsum([0, *counts])
-        self._origins = [(each.file.name, i, range(counts[i]), None) for i, each in enumerate(files)]
+        self._parts = part_numbers([each.file for each in files])
+        self._origins = [
+            (each.file.name, self._parts[i], range(counts[i]), None) for i, each in enumerate(files)
+        ]
         self._watch = context.shared("watch", lambda: ChangeWatcher(ranges.kept(), context))
         self._is_remote = any(each.file.filesystem for each in files)
         # Each file and index in a block costs some system calls, and a remote one some round trips.
@@ -91,7 +95,9 @@ class TokenReader(IndexedReader):
             whole, tail = windows.of(file)
             if tail:
                 self.context.drop(
-                    RowKeys(self.context.name, range(whole, whole + 1), epoch, file.file.name, number),
+                    RowKeys(
+                        self.context.name, range(whole, whole + 1), epoch, file.file.name, self._parts[number]
+                    ),
                     f"the file's last {tail:,} of {file.tokens:,} tokens fill no window of "
                     f'{windows.length:,}; to keep them, set last="keep"',
                 )

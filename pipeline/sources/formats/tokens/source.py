@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal
 
@@ -84,6 +85,12 @@ class Tokens(PathSource, kind="tokens"):
         found = each(finder.context, lambda location: _with_indexes(finder, location), locations, remote)
         return [file for files in found for file in files]
 
+    def _grouped(self, files: Sequence[DataFile]) -> list[list[DataFile]]:
+        groups: list[list[DataFile]] = []
+        for file in files:
+            groups.append([*groups.pop(), file] if file.name.endswith(_INDEX) else [file])
+        return groups
+
     def open(self, context: Context) -> Reader:
         files = context.shared("headers", lambda: self._inspect_all(context))
         windows = Windows(self.length, self.overlap, self.last == "keep") if self.length else None
@@ -102,9 +109,7 @@ class Tokens(PathSource, kind="tokens"):
         return reader
 
     def _inspect_all(self, context: Context) -> list[TokenFile]:
-        pairs: list[tuple[DataFile, DataFile | None]] = []
-        for file in self.find(context):
-            pairs.append((pairs.pop()[0], file) if file.name.endswith(_INDEX) else (file, None))
+        pairs = [(file, next(iter(index), None)) for file, *index in self.find_parts(context)]
         remote = len(pairs) > 1 and any(file.filesystem for file, _ in pairs)
         return each(context, lambda pair: self._inspect(*pair, context), pairs, remote)
 
