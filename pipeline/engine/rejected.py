@@ -333,6 +333,11 @@ class RejectedRecords:
         listing = self._listings[fate]
         return len(listing.records.get(stage, ())) + listing.forgotten.get(stage, 0)
 
+    def total(self, fate: Fate = "rejected") -> int:
+        """The count of all stages, those of a pipeline that has been removed from a mix included."""
+        listing = self._listings[fate]
+        return sum(self.count(stage, fate) for stage in {*list(listing.records), *listing.forgotten})
+
     def identities(self) -> list[str]:
         """A text for each record that was set aside, which is the same on any host that meets it."""
         with self._lock:
