@@ -11,6 +11,7 @@ from pipeline.data.batches import Batching
 from pipeline.definition.functions import is_async
 from pipeline.definition.nodes import Operator, Stage
 from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
+from pipeline.definition.pacing import Pacing
 
 if TYPE_CHECKING:
     from pipeline.definition.context import Context
@@ -74,6 +75,10 @@ class ItemStage(Stage):
         `function` then only shows what form the built ones have.
         """
         return None
+
+    def pacing(self) -> Pacing:
+        """How fast the function may be called, and which failures `retries` is for."""
+        return Pacing()
 
     def validate(self) -> None:
         if is_async(self.function()):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Annotated, Any
 
 from pipeline.definition.classes import call_method, check_class
 from pipeline.definition.functions import bind, check_calls, function_name, is_async_generator
 from pipeline.definition.item_stage import ItemStage
-from pipeline.definition.options import Args, Function
+from pipeline.definition.options import Args, Duration, Function, Role
+from pipeline.definition.pacing import Pacing, pacing_of
 from pipeline.registry import register
 
 
@@ -24,17 +25,30 @@ class _FunctionStage(ItemStage):
             built once for each worker, which calls the instance. If that is a context manager, the worker
             enters it first, and leaves it when the run ends.
         args: Keyword arguments for `fn`, or for a class's `__init__`.
+        rate: The most calls in a time, such as "20/s", "500/min" or "100/10s", over all the workers and with
+            the retries. A number is per second. Several hosts or shards split it evenly.
+        retry_on: Which errors `retries` is for: an exception type, a function that says so of an error, or a
+            list of these. By default it is for all.
+        backoff: The pause before the first retry, which doubles for each further one; or that and the longest
+            pause. The default is `["50ms", "10s"]`. An error's `Retry-After` takes its place, and pauses all
+            the stage's workers.
     """
 
     fn: Function
     _: KW_ONLY
     args: Args = None
+    rate: Annotated[str | float | None, Role.TUNING] = None
+    retry_on: Annotated[Function | str | Sequence[Function | str] | None, Role.TUNING] = None
+    backoff: Annotated[Duration | tuple[Duration, Duration] | None, Role.TUNING] = None
 
     def function(self) -> Callable[..., Any]:
         return call_method(self.fn) or bind(self.fn, 1, self.args)
 
     def factory(self) -> Callable[[], Any] | None:
         return None if call_method(self.fn) is None else functools.partial(self.fn, **(self.args or {}))
+
+    def pacing(self) -> Pacing:
+        return pacing_of(self, self.rate, self.retry_on, self.backoff)
 
     def default_name(self) -> str:
         return function_name(self.fn)
@@ -46,6 +60,10 @@ class _FunctionStage(ItemStage):
         check_calls(self, [("fn", called, ["item"])], None if method else self.args, supplied=["rng"])
         if self.action != "flat_map" and (inspect.isgeneratorfunction(called) or is_async_generator(called)):
             raise self.refuse(f"{function_name(self.fn)} yields, so it belongs in flat_map", "fn")
+        self.pacing()
+        for option in ("retry_on", "backoff"):
+            if getattr(self, option) is not None and not self.retries:
+                raise self.refuse(f"{option} has no effect without retries; give retries too", option)
         super().validate()
 
 

@@ -20,6 +20,7 @@ from distributed import Client, KilledWorker, Security
 from runners.dask import tasks as dask_tasks
 from runners.dask.local import LocalProcesses
 from runners.dask.modules import own_modules
+from runners.dask.rate import ClusterSchedule, keep_schedules
 from runners.dask.tasks import Pickled, TaskReply
 from runners.jax_settings import JaxSettings
 from runners.process.pickling import Codec
@@ -151,6 +152,11 @@ class DaskCluster:
             self._workers.release(worker)
             if not reply.ended and worker.alive and self._failure is None:
                 self._start(self._tell([worker.address], dask_tasks.drop, name))
+
+    def share(self, schedule: ClusterSchedule) -> None:
+        """Have the scheduler keep `schedule`, for this process and for the copies that go to workers."""
+        self._ask(lambda: self._client.run_on_scheduler(keep_schedules))
+        schedule.ask = lambda message: self._ask(lambda: self._client.scheduler.pipectl_schedule(**message))
 
     def everywhere(
         self,

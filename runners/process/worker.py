@@ -39,7 +39,7 @@ class ProcessWorker:
     It is not a fork, and never runs this process's `__main__`. It has the same module path, folder and
     standard output, sees no accelerator, and takes no notice of SIGINT and SIGTERM. It and the programs it
     starts end when this process does. The `__init__` of a package in `deferred` runs there only if one of its
-    names is used. It can reach `arena`, if that is given.
+    names is used. It can reach `arena`, if that is given, and the descriptors in `inherited`.
 
     One thread at a time uses a worker, but any may call `kill` and `stack`.
     """
@@ -50,6 +50,7 @@ class ProcessWorker:
         deferred: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
         arena: Arena | None = None,
+        inherited: Sequence[int] = (),
     ) -> None:
         import subprocess
 
@@ -74,6 +75,7 @@ class ProcessWorker:
             lifeline, _ = _pipe(theirs, ours)
             self._stacks, stacks = _pipe(ours, theirs)
             descriptors = [far_end.fileno(), memory, lifeline, stacks, *([arena.descriptor] if arena else [])]
+            descriptors += inherited
             flags = ["-P", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
             self._process = subprocess.Popen(
                 [sys.executable, *flags, process_main.__file__, *map(str, [os.getpid(), *descriptors])],

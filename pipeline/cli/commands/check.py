@@ -31,6 +31,7 @@ Note = Callable[[str], object]
 _ROWS_SEEN = 32
 _REMEMBERED = 8
 _WATCHED_CALLS = 32
+_PACING = ("rate", "retry_on", "backoff")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -141,12 +142,13 @@ def _watched(stage: Stage, detectors: list[tuple[Stage, _ReuseDetector]]) -> Sta
     """`stage`, or if its workers could share a buffer, a stage with one worker that looks for that."""
     if not isinstance(stage, ItemStage):
         return stage
-    function = stage.function()
+    function, factory = stage.function(), stage.factory()
     if stage.runner == "process":
-        _check_sending(stage, function)
+        _check_sending(stage, factory or function)
     # The engine copies a result that is shared, which is too late only if calls overlap in one process.
-    if stage.action == "filter" or stage.runner != "thread" or stage.workers == 1:
+    if stage.action == "filter" or stage.runner != "thread" or stage.workers == 1 or factory:
         return stage
+    pacing = {name: getattr(stage, name) for name in _PACING} if isinstance(stage, Map | FlatMap) else {}
     detector = _ReuseDetector()
     detectors.append((stage, detector))
     watched = detector.watching(function)
@@ -158,6 +160,7 @@ def _watched(stage: Stage, detectors: list[tuple[Stage, _ReuseDetector]]) -> Sta
         retries=stage.retries,
         max_errors=stage.max_errors,
         timeout=stage.timeout if is_async(function) else None,
+        **pacing,
     )
 
 

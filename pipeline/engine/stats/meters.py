@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pipeline.definition.nodes import Node
 from pipeline.engine.stats.gil import GilUse, SpanTimer
+from runners.rate import RateUse
 
 Status = Literal["running", "finished", "incomplete", "stopped", "failed"]
 SUMMARY_FORMAT = 1
@@ -68,7 +69,7 @@ class Verdict:
 
     Attributes:
         stage: The name of the slowest stage, or `None` if the loop that iterates the run is slower still.
-        cause: "source", "workers", "gil", "stage", "transfer", "device", "sink" or "consumer".
+        cause: "source", "workers", "rate", "gil", "stage", "transfer", "device", "sink" or "consumer".
         busy: The share of time for which that stage's thread, or its workers, were at work.
         device_wait: The share of time for which the device waited for data, or `None` without a device.
         advice: What to change, for people to read.
@@ -231,6 +232,7 @@ class Meter:
     workers: int = 1
     tuned: bool = False
     """Whether `workers` is chosen automatically."""
+    rate_use: RateUse = dataclasses.field(default_factory=RateUse)
 
     notes: dict[str, str] = dataclasses.field(default_factory=dict)
     _queues: Sequence[Callable[[], tuple[int, int]]] = ()
@@ -296,6 +298,9 @@ class Meter:
         if self._results <= self.workers and self._results == self._first_results + 1:
             self._first_results = self._results
             self._first_load = self._load
+
+    def record_rate_use(self, total: RateUse) -> None:
+        self.rate_use = total
 
     def record_reading(self, seconds: float, readers: Meter) -> None:
         """Add the time for which one of the workers of a later stage read this source's files."""

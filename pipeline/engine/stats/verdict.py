@@ -17,6 +17,7 @@ from runners.cores import cores
 
 _GENERATOR_SHARE = 0.2
 _NOTABLE_WAIT = 0.1
+_NOTABLE_PAUSE, _RATE_BOUND = 0.25, 0.8
 _FAST_CALL = 20e-6
 _SHORT_SECONDS, _SHORT_SHARE = 1.0, 0.25
 
@@ -77,7 +78,8 @@ def _limit(costs: Sequence[Cost]) -> tuple[Cost, float]:
 def _costs(meter: Meter) -> Iterator[Cost]:
     gil, busy = meter.gil, meter.busy
     if meter.runner is not None:
-        yield Cost(meter, "calls", meter.pool or meter.thread, meter.steady_load(), gil, busy, meter.workers)
+        load = max(meter.steady_load(), meter.rate_use.spaced + meter.rate_use.paused)
+        yield Cost(meter, "calls", meter.pool or meter.thread, load, gil, busy, meter.workers)
     elif meter.awaited or meter.live:
         yield Cost(meter, "awaited", meter.thread, busy + meter.input_wait * meter.live, gil, busy)
     else:
@@ -149,6 +151,15 @@ def _advise(cost: Cost) -> tuple[str, str]:
 
 
 def _advise_on_calls(meter: Meter) -> tuple[str, str]:
+    spaced, paused, _ = meter.rate_use
+    if paused > _NOTABLE_PAUSE * meter.steady_load():
+        remedy = "lower its rate" if spaced else "give it a rate"
+        return "rate", f"Retry-After has paused it for {paused:.1f} s, so {remedy}, or get a higher limit"
+    if spaced > _RATE_BOUND * meter.steady_load():
+        return (
+            "rate",
+            "its rate is the limit, so raise that if the service allows, or send a batch in each call",
+        )
     if meter.runner == "thread" and meter.busy < _FAST_CALL * meter.calls():
         return "stage", "its calls are too short for workers to help, so move it after batch and vectorize it"
     if meter.runner == "thread" and meter.gil.is_bound(meter.busy, meter.workers, cores()):

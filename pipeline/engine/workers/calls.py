@@ -33,6 +33,7 @@ from pipeline.engine.workers.messages import (
     StageCall,
     failures_of,
 )
+from pipeline.engine.workers.retries import Attempts
 
 RESULT_SECONDS = 0.002
 """Seconds of work in one partial result. This bounds its bytes, its items' wait, and the time to cancel."""
@@ -58,7 +59,7 @@ class WorkerLink:
         """Say that work on a result starts, and that `key` gives the current record. May raise `Stopped`."""
 
     def pause(self, seconds: float) -> None:
-        """Sleep between attempts. May raise `Stopped`."""
+        """Sleep before an attempt. May raise `Stopped`."""
         raise NotImplementedError
 
 
@@ -119,40 +120,8 @@ def invoke(call: StageCall, item: Any, keys: Keys, i: int) -> Any:
     return call.function(item, rng=item_generator(call.seed, call.name, keys[i]))
 
 
-def backoff(attempt: int) -> float:
-    """Seconds to wait after failed attempt number `attempt`, counted from 0."""
-    return min(10.0, 0.05 * 2.0 ** min(attempt, 8))
-
-
 def timed_out(call: StageCall) -> TimeoutError:
     return TimeoutError(f"no result within the timeout of {call.timeout:g} s")
-
-
-class Attempts:
-    """The retries of one call on `items[at]`, whether it is plain or async, and whatever its action.
-
-    Make each attempt in a `with` block. If it fails and a retry is left, the block swallows the error and
-    puts the item back as it was, since the function may have edited it. Wait `delay` seconds, and try again.
-    """
-
-    __slots__ = ("_at", "_intact", "_items", "_retries", "delay", "number")
-
-    def __init__(self, retries: int, items: list[Any], at: int, first: int = 0) -> None:
-        self.number = first
-        self._retries = retries
-        self._items, self._at = items, at
-        self._intact = copy_item(items[at]) if first < retries else None
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if self.number >= self._retries or not isinstance(error, Exception):
-            return False
-        self._items[self._at] = copy_item(self._intact)
-        self.delay = backoff(self.number)
-        self.number += 1
-        return True
 
 
 class StageLoop:
@@ -172,7 +141,7 @@ class StageLoop:
         """The input to begin at."""
         self.before = 0
         """How many outputs are already out."""
-        self.direct = call.seed is None and not (call.retries or call.keyed) and call.batching is None
+        self.direct = call.seed is None and not (call.schedule or call.keyed) and call.batching is None
         """Whether the loop calls the function itself, with nothing in between."""
         self.reserved: ReservedRows | None = None
         self._written: list[int] = []
@@ -204,7 +173,7 @@ class StageLoop:
         return lambda i: self._batch_result(items, keys, i)
 
     def new_attempts(self, items: list[Any], at: int, i: int) -> Attempts:
-        return Attempts(self.call.retries, items, at)
+        return Attempts(self.call, items, at)
 
     def attempt(self, item: Any, keys: Keys, i: int, number: int) -> Any:
         """Make attempt `number` of a `map` or `filter` call, and return its result."""
@@ -222,13 +191,14 @@ class StageLoop:
 
         The item is input number `i`, or some of that input's rows.
         """
-        if not self.call.retries:
+        if self.call.schedule is None:
             return self.attempt(items[at], keys, i, 0)
         attempts = self.new_attempts(items, at, i)
         while True:
+            while seconds := attempts.delay():
+                self.link.pause(seconds)
             with attempts:
                 return self.attempt(items[at], keys, i, attempts.number)
-            self.link.pause(attempts.delay)
 
     def retried_children(self, item: Any, keys: Keys, i: int, done: int) -> Iterator[Any]:
         """Yield the item's children after the first `done`. A retry skips those that were already yielded."""
@@ -236,13 +206,14 @@ class StageLoop:
         attempts = self.new_attempts(given, 0, i)
         try:
             while True:
+                while seconds := attempts.delay():
+                    self.link.pause(seconds)
                 with attempts:
                     children = self.attempt_children(given[0], keys, i, attempts.number, done)
                     for child in itertools.islice(children, done, None):
                         done += 1
                         yield child
                     return
-                self.link.pause(attempts.delay)
         except Exception as error:
             raise Raised(error) from None
 

@@ -24,6 +24,7 @@ from pipeline.engine.workers.worker_loop import ResultMessage, close_instances, 
 from pipeline.errors import DefinitionError, PipelineError, StageError
 from runners import ThreadRunner, WorkerDied
 from runners.dask.cluster import Broadcast, ClusterError, DaskCluster, WorkerLost
+from runners.dask.rate import ClusterSchedule
 from runners.process.pickling import NotSendable
 from runners.process.server import WorkerScope
 
@@ -88,6 +89,9 @@ class ClusterJob:
                 self.loader = reader.delegate(self)
         if (source := self.group.source) is not None and isinstance(source[0], Delegable):
             source[1].note("reader", "the driver" if self.loader is None else "the cluster")
+        for call in stages.calls:
+            if isinstance(call.schedule, ClusterSchedule):
+                self.cluster.share(call.schedule)
         try:
             self._state = Broadcast((Instances(stages.calls), self.loader))
         except NotSendable as error:
@@ -181,7 +185,12 @@ class DaskExecutor(RemoteExecutor):
         activity = self.stages.run_state.activities.current()
         activity.work(name, recovery.next_key, _no_stack)
         replies = self._job.cluster.stream(
-            self._state, run_request, recovery.request(), label=name, check=self.check, alone=alone
+            self._state,
+            run_request,
+            recovery.request(),
+            label=name,
+            check=self._waiting_for_reply,
+            alone=alone,
         )
         try:
             with contextlib.closing(replies):
@@ -193,6 +202,10 @@ class DaskExecutor(RemoteExecutor):
         except ClusterError as error:
             self.check()
             raise self.failure(0, str(error)) from error.__cause__
+
+    def _waiting_for_reply(self) -> None:
+        self.check()
+        self.stages.note_rate_wait()
 
     def on_not_sendable(self, recovery: Recovery, error: NotSendable) -> None:
         if recovery.check_picklable and not recovery.lineage:

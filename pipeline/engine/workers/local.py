@@ -43,7 +43,7 @@ class InlineExecutor(Executor):
         stages, eager = self.stages, self._eager
         calls: Sequence[StageCall] = stages.calls
         if stages.has_classes:
-            calls = stages.run_state.lifetimes.keeper(calls[0].name, self._starter)()
+            calls = stages.run_state.lifetimes.kept(calls[0].name, self._starter)()
         if eager is not None and stages.is_async:
             calls = [call._replace(function=_blocking(call, eager)) for call in calls]
         return calls
@@ -114,7 +114,7 @@ class ThreadExecutor(Executor):
     def _kept_threads(self) -> KeptThreads | None:
         run_state, name = self.stages.run_state, self.stages.calls[0].name
         run_state.lifetimes.close_at_end(self)
-        return run_state.lifetimes.keeper(name, lambda: KeptThreads(run_state, name))
+        return run_state.lifetimes.kept(name, lambda: KeptThreads(run_state, name))
 
     @property
     def threads_in_use(self) -> int:

@@ -11,7 +11,9 @@ import numpy as np
 from pipeline.data.batches import Batching
 from pipeline.data.columns import Data, rows_of
 from pipeline.data.keys import BatchKeys, ChildKeys, Index, Key, Keys, as_array, join_keys
+from pipeline.definition.pacing import Pacing
 from runners import size_of
+from runners.rate import Schedule
 
 
 class StageCall(NamedTuple):
@@ -34,6 +36,9 @@ class StageCall(NamedTuple):
     """Whether `function` takes no item, but builds the instance that does."""
 
     where: str
+    pacing: Pacing
+    schedule: Schedule | None
+    """`None` if the stage has no rate and no retries, so that a call is one attempt, made at once."""
 
     @property
     def tolerant(self) -> bool:

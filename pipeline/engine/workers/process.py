@@ -32,6 +32,7 @@ from pipeline.engine.workers.worker_loop import (
 from runners import ThreadRunner, WorkerDied
 from runners.jax_settings import JaxSettings
 from runners.process.pickling import NotSendable
+from runners.process.rate import ProcessSchedule
 from runners.process.worker import ProcessWorker
 
 KEEP_SECONDS = 60.0
@@ -94,8 +95,12 @@ class ProcessExecutor(RemoteExecutor):
 
     def _start(self) -> ProcessWorker:
         environment = JaxSettings.current().environment()
+        schedules = [call.schedule for call in self.stages.calls]
+        files = [each.descriptor for each in schedules if isinstance(each, ProcessSchedule)]
         try:
-            return ProcessWorker(deferred=["pipeline"], environment=environment, arena=self._pool.arena)
+            return ProcessWorker(
+                deferred=["pipeline"], environment=environment, arena=self._pool.arena, inherited=files
+            )
         except OSError as error:
             raise self.failure(0, f"a worker process could not be started: {error}") from error
 
@@ -146,6 +151,7 @@ class ProcessExecutor(RemoteExecutor):
         if call is None:
             if activity.stage is None or activity.key is not None:
                 activity.work(calls[0].name, None, stack)
+            self.stages.note_rate_wait()
         elif time.monotonic() > call.deadline:
             raise WorkInterrupted(timed_out(calls[call.stage]).with_traceback(worker.stack()), call)
         elif getattr(activity.key, "call", None) != call:

@@ -15,10 +15,10 @@ from pipeline.data.chunk import Chunk, Stopped
 from pipeline.data.columns import rows_of
 from pipeline.data.keys import Key, RowKeys
 from pipeline.data.unread import Unread
-from pipeline.engine.workers.calls import backoff
 from pipeline.engine.workers.executor import WorkItem
 from pipeline.engine.workers.local import ThreadExecutor
 from pipeline.engine.workers.messages import Failure, Lineage, PartialResult, StageCall
+from pipeline.engine.workers.retries import backoff
 from pipeline.engine.workers.worker_loop import (
     GIVEN_UP,
     CurrentCall,
@@ -205,14 +205,15 @@ class Recovery:
 
     def timed_out(self, call: CurrentCall, error: Exception) -> float:
         """Note that a worker was killed because `call` took too long, and return the seconds to back off."""
-        if call.attempt >= self._calls[call.stage].retries:
+        stage = self._calls[call.stage]
+        if call.attempt >= stage.retries or not stage.pacing.retries_on(error):
             self._give_up(call, error)
             return 0.0
         record = call.stage, call.path
         self._limits[record] = self._limits.get(record, RecordLimits())._replace(
             first_attempt=call.attempt + 1
         )
-        return backoff(call.attempt)
+        return backoff(stage, call.attempt)
 
     def give_up_unpicklable_inputs(self) -> None:
         self.data = rows = list(rows_of(self.data))

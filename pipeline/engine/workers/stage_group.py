@@ -24,6 +24,7 @@ from pipeline.engine.workers.batch_rows import BatchParts, RowAllocator
 from pipeline.engine.workers.calls import WorkerLink
 from pipeline.engine.workers.gil_yielder import GilYielder
 from pipeline.engine.workers.messages import SOURCE, Failure, Lineage, PartialResult, StageCall
+from pipeline.engine.workers.schedules import schedule_of
 from pipeline.errors import DataError, StageError
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 _PARENT = "#parent"
 logger = logging.getLogger("pipeline")
+_POLL_SECONDS = 0.1
+
 Upstream = Callable[[int, int], Position]
 """A function that gives the position in a group's input.
 
@@ -81,6 +84,8 @@ class FusedStages(WorkerLink):
         self.contexts = contexts
         self.run_state = contexts[0].run_state
         self.calls = [_call(stage, context) for stage, context in zip(stages, contexts, strict=True)]
+        pairs = zip(contexts, self.calls, strict=True)
+        self._schedules = [(context.meter, call.schedule) for context, call in pairs if call.schedule]
         self.ordered = stages[0].ordered
         self.runner = stages[0].runner
         self.is_async = is_async(stages[0].function())
@@ -194,13 +199,23 @@ class FusedStages(WorkerLink):
         return self.run_state.activities.current().gil_yielder
 
     def pause(self, seconds: float) -> None:
-        if not self.run_state.coordinator.sleep_blocking(seconds) or self.cancelled:
-            raise Stopped
+        end = time.perf_counter() + seconds
+        self.run_state.activities.current().moved = end  # It has not stalled.
+        while (left := end - time.perf_counter()) > 0:
+            if not self.run_state.coordinator.sleep_blocking(min(left, _POLL_SECONDS)) or self.cancelled:
+                raise Stopped
+
+    def note_rate_wait(self) -> None:
+        """Say that the calling thread's remote worker has not stalled, if it may be waiting for its turn."""
+        if any(schedule.use().holding for _, schedule in self._schedules):
+            self.run_state.activities.current().moved = time.perf_counter()
 
     def account(self, result: PartialResult) -> PartialResult:
         """Note a result's time and failures as soon as it exists, since it may never be consumed."""
         for context, seconds in zip(self.contexts, result.seconds, strict=True):
             context.meter.record_calls(seconds)
+        for meter, schedule in self._schedules:
+            meter.record_rate_use(schedule.use())
         if result.read_seconds:
             self._context(SOURCE).meter.record_reading(result.read_seconds, self.contexts[0].meter)
         if self.run_state.timeline is not None and not self.is_async:
@@ -379,4 +394,6 @@ def _call(stage: ItemStage, context: NodeContext) -> StageCall:
         batching=batching,
         is_class=factory is not None,
         where=stage.where,
+        pacing=stage.pacing(),
+        schedule=schedule_of(stage, context),
     )

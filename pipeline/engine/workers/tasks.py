@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import inspect
 import itertools
 import math
@@ -20,10 +21,11 @@ from pipeline.data.chunk import Stopped
 from pipeline.data.copies import IMMUTABLE, copy_item, detach
 from pipeline.engine.stats.activity import Activity
 from pipeline.engine.workers.batch_calls import BatchCall, fields_of
-from pipeline.engine.workers.calls import RESULT_SECONDS, Attempts, children_of, finish, invoke, timed_out
+from pipeline.engine.workers.calls import RESULT_SECONDS, children_of, finish, invoke, timed_out
 from pipeline.engine.workers.executor import Executor, WorkItem
 from pipeline.engine.workers.instances.tasks import AsyncInstance
 from pipeline.engine.workers.messages import BadRows, Lineage, PartialResult, failures_of
+from pipeline.engine.workers.retries import Attempts
 from pipeline.engine.workers.stage_group import FusedStages
 from pipeline.errors import StageError
 from runners import Queue, QueueClosed, TaskRunner
@@ -32,6 +34,7 @@ from runners.task import consume
 _PENDING: Any = object()
 _CHILDREN = 1024
 _FEWEST_ITEMS = 16
+_activity: contextvars.ContextVar[Activity] = contextvars.ContextVar("the worker task's activity")
 
 
 class _Job:
@@ -152,7 +155,7 @@ class TaskExecutor(Executor):
         """Put the stage's instance in the place of its class, or if there is none, fail `job`."""
         call, run_state = self._call, self.stages.run_state
         run_state.lifetimes.close_at_end(self)
-        keeper = run_state.lifetimes.keeper(call.name, lambda: AsyncInstance(call, run_state))
+        keeper = run_state.lifetimes.kept(call.name, lambda: AsyncInstance(call, run_state))
         try:
             if (instance := await keeper.get(self)) is not None:
                 self._call = call._replace(function=instance, is_class=False)
@@ -164,6 +167,7 @@ class TaskExecutor(Executor):
     async def _serve(self, runner: TaskRunner) -> None:
         stages, call, timeline = self.stages, self._call, self.stages.run_state.timeline
         activity = stages.run_state.activities.add(runner.stack, runner.name, f"{call.name} tasks")
+        _activity.set(activity)
         job: Any = None
         rows: Any = None
         i = 0
@@ -191,7 +195,7 @@ class TaskExecutor(Executor):
             try:
                 if call.batching is not None:
                     job.results[i] = await self._batch_result(job, i)
-                elif call.retries or call.timeout or call.seed is not None:
+                elif call.schedule or call.timeout or call.seed is not None:
                     job.results[i] = await self._retried(job, rows, i, i, _awaited)
                 else:
                     job.results[i] = await call.function(rows[i])
@@ -235,8 +239,11 @@ class TaskExecutor(Executor):
     ) -> Any:
         """`await use(function(items[at]))`, with retries. The item is input number `i`, or a part of it."""
         call, keys = self._call, job.source.keys
-        attempts = Attempts(call.retries, items, at)
+        attempts = Attempts(call, items, at)
         while True:
+            while seconds := attempts.delay():
+                _activity.get().moved = perf_counter() + seconds  # It has not stalled.
+                await anyio.sleep(seconds)
             with attempts:
                 if call.timeout is None:
                     return await use(invoke(call, items[at], keys, i))
@@ -245,7 +252,6 @@ class TaskExecutor(Executor):
                 raise timed_out(call)
             if self._closed:
                 raise Stopped
-            await anyio.sleep(attempts.delay)
 
     async def _send(self, runner: TaskRunner) -> None:
         while True:

@@ -22,7 +22,6 @@ from pipeline.data.keys import Key, Keys, as_array
 from pipeline.data.unread import Loader
 from pipeline.engine.workers.batch_rows import ReservedRows
 from pipeline.engine.workers.calls import (
-    Attempts,
     Raised,
     StageLoop,
     WorkerLink,
@@ -34,6 +33,7 @@ from pipeline.engine.workers.calls import (
 )
 from pipeline.engine.workers.instances.local import Instances
 from pipeline.engine.workers.messages import Lineage, PartialResult, StageCall, join_lineages
+from pipeline.engine.workers.retries import Attempts
 from runners.process.pickling import NotSendable, round_trip
 from runners.process.remote_errors import portable_error
 from runners.process.server import Unwanted, WorkerScope
@@ -267,7 +267,7 @@ class _SupervisedLoop(StageLoop):
 
     def caller(self, items: list[Any], keys: Keys) -> Callable[[int], Any]:
         call = self.call
-        if call.retries or call.timeout or call.batching or self._limits or self._check_picklable:
+        if call.schedule or call.timeout or call.batching or self._limits or self._check_picklable:
             return super().caller(items, keys)
         # This is `attempt` with nothing to check, which matters for calls of a few microseconds.
         board, paths, stage, post = self._board, self._paths, self.stage, self._layout.pack_into
@@ -288,7 +288,7 @@ class _SupervisedLoop(StageLoop):
 
     def new_attempts(self, items: list[Any], at: int, i: int) -> Attempts:
         first = self._limits.get(self._paths[i], _UNLIMITED).first_attempt if self._limits else 0
-        return Attempts(self.call.retries, items, at, first)
+        return Attempts(self.call, items, at, first)
 
     def attempt(self, item: Any, keys: Keys, i: int, number: int) -> Any:
         deadline = self._post(i, number, 0, self._timeout)

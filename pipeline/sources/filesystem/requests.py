@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from pipeline.data.chunk import Stopped
 from pipeline.definition.context import Context
-from pipeline.storage.failures import is_lasting
+from pipeline.storage.failures import is_lasting, retry_after
 from runners import Queue, ThreadRunner
 
 T = TypeVar("T")
@@ -62,20 +62,10 @@ def retrying(action: Callable[[], T], retries: Retries) -> T:
         except Exception as error:
             if is_lasting(error):
                 raise
-            asked = _retry_after(error)
+            asked = retry_after(error)
         retries.sleep(max(pause, min(asked, _LONGEST_RETRY_AFTER)))
         pause = min(4 * pause, _LONGEST_PAUSE)
     return action()
-
-
-def _retry_after(error: BaseException) -> float:
-    """Return the seconds to wait that the error's `Retry-After` header gives, as a number or a date, or 0."""
-    from email.utils import parsedate_to_datetime
-
-    value = (getattr(error.__cause__ or error, "headers", None) or {}).get("Retry-After", "")
-    with contextlib.suppress(ValueError):
-        return float(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-    return 0
 
 
 def each(context: Context, request: Callable[[T], R], items: Iterable[T], at_once: bool) -> list[R]:

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from pipeline.errors import PipelineError
@@ -38,7 +38,7 @@ class Lifetimes:
         self.inline = contextlib.ExitStack()
         """Cleans up the instances that have no worker. Only the thread of the last stage uses it."""
         self._coordinator = coordinator
-        self._keepers: dict[str, Any] = {}
+        self._kept: dict[Hashable, Any] = {}
         self._executors: weakref.WeakSet[Closable] = weakref.WeakSet()
         self._failures: list[PipelineError] = []
         self._alive = self._cleaning = 0
@@ -46,12 +46,12 @@ class Lifetimes:
         self._changed = threading.Condition()
         coordinator.attach(self)
 
-    def keeper(self, stage: str, make: Callable[[], T]) -> T:
-        """What keeps the instances of the group that begins with `stage`, for all its lanes and epochs."""
+    def kept(self, name: Hashable, make: Callable[[], T]) -> T:
+        """What `make`, which must not block, gave for `name` the first time. Lanes and epochs share it."""
         with self._changed:
-            if stage not in self._keepers:
-                self._keepers[stage] = make()
-            return self._keepers[stage]  # type: ignore[no-any-return]
+            if name not in self._kept:
+                self._kept[name] = make()
+            return self._kept[name]  # type: ignore[no-any-return]
 
     def close_at_end(self, executor: Closable) -> None:
         with self._changed:
@@ -90,7 +90,7 @@ class Lifetimes:
 
         Clean-up may take any time, but a call that is still under way gets only the grace period.
         """
-        if not (self._keepers or self._alive):
+        if not (self._kept or self._alive):
             return
         self._end()
         self.inline.close()
