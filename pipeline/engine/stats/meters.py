@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pipeline.definition.nodes import Node
 from pipeline.engine.stats.gil import GilUse, SpanTimer
+from pipeline.engine.stats.mixtures import SourceStats
 from runners.rate import RateUse
 
 Status = Literal["running", "finished", "incomplete", "stopped", "failed"]
@@ -112,6 +113,7 @@ class RunStats:
         dropped: The sound records left out, in all stages.
         failed_stage: The name of the stage that failed, if one did.
         changes: Each `change` that a resume accepted, with the `step` or item after which it took effect.
+        mixtures: For each `mix` by its name, the `SourceStats` of each of its pipelines by theirs.
         skipped: The ranges of training steps that left the state as it was. Each has its `first` and `last`
             step, and as its `reason`, "skip_batches" or "non_finite".
 
@@ -137,6 +139,7 @@ class RunStats:
     dropped: int = 0
     failed_stage: str | None = None
     changes: Sequence[Mapping[str, Any]] = ()
+    mixtures: Mapping[str, Mapping[str, SourceStats]] = dataclasses.field(default_factory=dict)
     skipped: Sequence[Mapping[str, Any]] = ()
 
     def as_dict(self) -> dict[str, Any]:
