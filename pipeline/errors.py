@@ -38,11 +38,17 @@ class CheckpointError(PipelineError):
 
 
 class ChangedError(CheckpointError):
-    """The pipeline differs from the one that was saved. `acceptable` is whether a run may accept that."""
+    """The pipeline differs from the one that was saved.
 
-    def __init__(self, message: str, *, acceptable: bool = False) -> None:
+    Attributes:
+        acceptable: Whether a run may accept that.
+        start_from: The checkpoint that a new run could start from instead, if the change is to past steps.
+    """
+
+    def __init__(self, message: str, *, acceptable: bool = False, start_from: str | None = None) -> None:
         super().__init__(message)
         self.acceptable = acceptable
+        self.start_from = start_from
 
 
 class StageError(PipelineError):

@@ -235,6 +235,12 @@ class FiniteChecker:
         error = NumericsError(message, blame, report.last if report.first == report.last else None)
         error.stage = context.name
         error.where = self._stage.where
+        error.skip_batches = [*self._stage.skip_batches, error.step or f"{report.first}-{report.last}"]
+        if context.run_dir is not None:
+            error.add_note(
+                f"to roll back and go on, run again with train(skip_batches={error.skip_batches}) and "
+                "accept_changes=True"
+            )
         if not self._explains:
             replay = "" if context.run_dir is None else "pipe.replay(run_dir), or "
             stop = 'on_non_finite="stop" and ' * self._undoes

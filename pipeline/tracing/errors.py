@@ -17,9 +17,11 @@ class NumericsError(StageError):
         blame: Where the value came from. It is None if the cause was not looked for, or if the fault did not
             happen again in the search.
         step: The training step, or None if it is not known exactly.
+        skip_batches: The value of `train`'s option with which the run can go on past the fault.
     """
 
     def __init__(self, message: str, blame: Blame | None = None, step: int | None = None) -> None:
         super().__init__(message)
         self.blame = blame
         self.step = step
+        self.skip_batches: list[int | str] = []

@@ -18,7 +18,7 @@ from pipeline.storage.paths import locate
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the run's folder or URL, or one checkpoint in it")
+    parser.add_argument("run", metavar="RUN", help="the run's folder or URL, RUN@STEP or RUN@best")
     parser.add_argument("out", metavar="OUT.safetensors", help="the file or URL to write, or to replace")
     parser.add_argument(
         "--only",

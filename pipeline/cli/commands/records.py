@@ -11,7 +11,7 @@ import contextlib
 import json
 
 from pipeline.cli import wording
-from pipeline.cli.arguments import existing_folder, positive
+from pipeline.cli.arguments import folder_and_step, positive
 from pipeline.cli.failures import UsageError
 from pipeline.cli.invocation import Invocation, add_run
 from pipeline.cli.messages import printable, say, show
@@ -20,20 +20,24 @@ from pipeline.errors import CheckpointError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("--step", type=positive, metavar="N", required=True, help="the step, counted from 1")
+    parser.add_argument(
+        "--step", type=positive, metavar="N", help="the step, counted from 1; or give DIR as RUN@STEP"
+    )
     parser.add_argument("--json", action="store_true", help="print each record as a JSON object")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    given = existing_folder(arguments.folder, "the run folder")
+    given, step = folder_and_step(arguments.folder, arguments.step, "the run folder")
+    if step is None:
+        raise UsageError("give the step, with --step N")
     folder = given.absolute()
-    invocation = Invocation.again(given, arguments, "records", "--step", str(arguments.step))
+    invocation = Invocation.again(given, arguments, "records", "--step", str(step))
     with contextlib.chdir(invocation.directory):
         try:
-            keys = invocation.pipeline().records(folder, arguments.step)
+            keys = invocation.pipeline().records(folder, step)
         except CheckpointError as error:
             raise UsageError(str(error)) from None
     for key in keys:
         show(json.dumps(key.as_dict()) if arguments.json else printable(str(key), one_line=True))
-    say(f"step {arguments.step} has {wording.counted(len(keys), 'record')}")
+    say(f"step {step} has {wording.counted(len(keys), 'record')}")
     return 0
