@@ -172,6 +172,7 @@ class Pipeline(Definition):
     take = _method(lambda: stages.take)
     skip = _method(lambda: stages.skip)
     split = _method(lambda: stages.split)
+    unique = _method(lambda: stages.unique)
     prefetch = _method(lambda: stages.prefetch)
     shuffle_buffer = _method(lambda: stages.shuffle_buffer)
     cache = _method(lambda: stages.cache)
@@ -184,9 +185,9 @@ class Pipeline(Definition):
     predict = _method(lambda: device.predict)
 
     def write(self, *sinks: Sink, name: str | None = None) -> Pipeline:
-        """Write every item to each of `sinks`. A batch is written as its rows, without padding.
+        """Write each row to those of `sinks` that want it. A batch is written as its rows, without padding.
 
-        It must be the last stage. With a run folder, each row is written once, however often the run resumes.
+        It must be the last stage. With a run folder, a file gets each row once, however often it resumes.
 
         Args:
             *sinks: Where the rows go: any of `pipeline.sinks`, or sinks of your own.

@@ -14,7 +14,8 @@ from pipeline.data.columns import Data
 from pipeline.data.keys import Keys
 from pipeline.data.schema import Schema
 from pipeline.definition.declaration import Declaration, Section
-from pipeline.definition.options import Count, Duration, MaxErrors, Role, Size
+from pipeline.definition.functions import check_calls, is_async
+from pipeline.definition.options import Count, Duration, Function, MaxErrors, Role, Size
 from pipeline.errors import DataError, DefinitionError
 from pipeline.tracing.options import TraceOptions
 
@@ -390,6 +391,17 @@ class Writer:
                     print(key, row)
     """
 
+    part_every: float | None = None
+    """If it publishes by time: how often, in seconds. The run then asks `due`, even while no rows come."""
+
+    sound = True
+    """For a sink that is `at_least_once`: false if a failed `write` may have lost earlier rows too."""
+
+    @property
+    def due(self) -> bool:
+        """Whether it wants a checkpoint now, to publish. Another thread asks, between two calls."""
+        return False
+
     def write(self, data: Data, keys: Keys) -> None:
         """Take some rows. They must stay out of readers' sight until they are committed.
 
@@ -398,6 +410,9 @@ class Writer:
             keys: The key of each row.
         """
         raise NotImplementedError
+
+    def end(self) -> None:
+        """No more rows will come in this run. It is the last call for which the run's event loop is there."""
 
     def prepare(self, final: bool) -> Any:
         """Make all rows so far durable, and return the state, in msgpack values, that resumes after them.
@@ -421,6 +436,9 @@ class Writer:
 class Sink(Node):
     """The base of every sink: a declaration of where rows go. A subclass gives `open`.
 
+    Args:
+        where: A plain function that says whether this sink wants a row. By default it gets every row.
+
     Example:
         from pipeline.extend import Sink, Writer
 
@@ -436,6 +454,23 @@ class Sink(Node):
     """
 
     described_as: ClassVar[str] = "a sink"
+    place_field: ClassVar[str] = "declared_at"
+    at_least_once: ClassVar[bool] = False
+    """Whether its writer acts on each row as it comes, so that a resumed run may repeat some."""
+
+    _: KW_ONLY
+    where: Function | None = None  # type: ignore[assignment]
+    declared_at: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.where is not None:
+            if (isinstance(self.where, type) and self.where is not bool) or is_async(self.where):
+                raise self.refuse(
+                    "where must be a plain function; work out anything else in a map, and test its result",
+                    "where",
+                )
+            check_calls(self, [("where", self.where, ["row"])], None)
 
     def open(self, state: Any, context: Context) -> Writer:
         """Start the output, or put it back as it was at a checkpoint, and return its `Writer`.

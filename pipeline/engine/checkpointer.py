@@ -14,6 +14,7 @@ from typing import Any
 
 from pipeline.checkpoint.history import PositionHistory
 from pipeline.checkpoint.identity import Identity
+from pipeline.checkpoint.logs import StoredLogs
 from pipeline.checkpoint.record import Damaged
 from pipeline.checkpoint.retention import Score
 from pipeline.checkpoint.store import Checkpoint, RunFolder
@@ -53,6 +54,7 @@ class Checkpointer(CheckpointSchedule):
         self._run_state = plan.run_state
         self._hosts = plan.run_state.hosts
         self._identity = identity
+        self._logs = StoredLogs(folder)
         self._options = plan.definition.checkpointing or Checkpointing()
         self._in_lockstep = self._hosts.lockstep_stage is not None
         self._is_timed = not isinstance(self._options.every, int)
@@ -226,8 +228,18 @@ class Checkpointer(CheckpointSchedule):
             if self._requested_steps and count >= self._requested_steps[0]:
                 self._requested_steps.popleft()
                 self._save_periodic(place(), None)
-        elif self._period_has_passed(count):
+        elif self._period_has_passed(count) or self._is_time_to_publish():
             self._save_periodic(place(), None)
+
+    def _is_time_to_publish(self) -> bool:
+        """Whether a sink's `part_every` calls for a checkpoint."""
+        output = self._plan.output
+        if output is None or output.part_every is None or self._in_lockstep:
+            return False
+        # A host waits in a round for the others, so they all go by the clock, whether they have rows or not.
+        return (
+            output.due if self._hosts.count == 1 else time.monotonic() - self._last_time >= output.part_every
+        )
 
     @property
     def busy(self) -> bool:
@@ -378,7 +390,7 @@ class Checkpointer(CheckpointSchedule):
         """
         hosts = self._hosts
         if record is not None:
-            self._flush_logs()
+            record = self._flush_logs(record)
         own = record or self._saved_record or self._record(self._start, None, finished=False)
         offers = hosts.gather([own, record is not None, ending]) or ()
         records = tuple(each for each, _, _ in offers)
@@ -404,22 +416,24 @@ class Checkpointer(CheckpointSchedule):
                 logger.warning("the hosts did not end at the same step, so the last checkpoint stands")
         return saves, all(endings)
 
-    def _flush_logs(self) -> None:
-        """Write the lists of lost records and the event log to disk, before a checkpoint is saved.
+    def _flush_logs(self, record: _Record) -> _Record:
+        """Write the stages' logs, the lists of lost records and the event log, before `record` is saved.
 
-        A resumed run never logs again what happened before its checkpoint.
+        A resumed run never logs again what happened before its checkpoint. Returns the record to store.
         """
         try:
+            failure = "the records set aside cannot be listed"
             self._run_state.rejected.write(durable=True)
+            failure = "the values that unique has seen cannot be saved"
+            record = {**record, "position": self._logs.saved(record["position"])}
         except OSError as error:
             if self._hosts.count > 1:
                 raise  # The run cannot go on, since the other hosts are waiting in this round.
-            raise CheckpointError(
-                f"the records set aside cannot be listed in {self._folder.path}: {error}"
-            ) from error
+            raise CheckpointError(f"{failure} in {self._folder.path}: {error}") from error
         if (log := self._run_state.log) is not None:
             with contextlib.suppress(EventLogError):
                 log.flush()
+        return record
 
     def _write(self, records: tuple[_Record, ...], snapshot: StateSnapshot | None) -> CheckpointError | None:
         """Have every host write its part of the weights, and host 0 commit them with the records.
@@ -457,6 +471,9 @@ class Checkpointer(CheckpointSchedule):
         self._folder.commit(draft, {**record, "model": model}, files, self._options.keep)
         count = self._plan.progress(record["position"])
         self._keep_position(count, records)
+        if self._plan.training is None:  # The kept positions of a run that trains need their logs.
+            with contextlib.suppress(OSError, CheckpointError):  # The next checkpoint tries again.
+                self._logs.sweep(record)
         if (log := self._run_state.log) is not None:
             log.mark("checkpoint", step=count)
         logger.debug("saved a checkpoint at %d", count)

@@ -11,6 +11,7 @@ from typing import Any
 
 from pipeline.checkpoint.forking import Fork, find_fork
 from pipeline.checkpoint.identity import Identity, failed_stage
+from pipeline.checkpoint.logs import StoredLogs
 from pipeline.checkpoint.record import pack
 from pipeline.checkpoint.resharding import Record, host_records
 from pipeline.checkpoint.store import RunFolder
@@ -111,6 +112,7 @@ class Execution:
         plan.restore_counts(self.start)
         if (output := plan.output) is not None:
             self._cleanup.callback(output.close, self._folder is not None)
+            output.start = self.start
             output.open(record and record.get("sinks"))
         for part in plan.parts:
             if isinstance(part, Stepping):
@@ -277,6 +279,9 @@ class Execution:
                     self.consumed_soon(self.reached)
                     if self.checkpoints is not None:
                         self.checkpoints.save_if_due(last.items, self.reached)
+                    elif (output := self.plan.output) is not None and output.due:
+                        output.prepare(False)
+                        output.commit()
                 # After a cancel, training still hands on its last steps, and sinks must get them.
                 if self._iterated and not self.run_state.coordinator.cancelled:
                     yield Chunk(chunk.rows(), chunk.keys, chunk.marks)
@@ -314,7 +319,8 @@ class Execution:
             raise CheckpointError("a live source, such as a Queue or standard input, has no position")
         self.consumed(position)
         self._count_skipped()
-        record = {**self._identity.stored(_LONGEST_VALUE), "position": without_losses(position)}
+        position = StoredLogs(self._folder).inlined(without_losses(position))
+        record = {**self._identity.stored(_LONGEST_VALUE), "position": position}
         if stage := failed_stage(error):
             record["failed_stage"] = stage
         return pack({**record, **self.plan.layout(), **self.run_state.rejected.for_position()})

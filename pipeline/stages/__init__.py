@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pipeline.stages.shuffling import ShuffleBuffer as shuffle_buffer
     from pipeline.stages.splitting import Split as split
     from pipeline.stages.unbatching import Unbatch as unbatch
+    from pipeline.stages.unique import Unique as unique
 
 __all__ = [
     "batch",
@@ -37,6 +38,7 @@ __all__ = [
     "split",
     "take",
     "unbatch",
+    "unique",
 ]
 
 provide(
@@ -58,5 +60,6 @@ provide(
         "split": "splitting:Split",
         "take": "flow:Take",
         "unbatch": "unbatching:Unbatch",
+        "unique": "unique:Unique",
     },
 )

@@ -96,11 +96,15 @@ class Split(Stage, kind="split"):
         start, stop = self.bounds()
         for chunk in chunks:
             places = (chunk.keys.hashes() >> np.uint64(11)) / 2.0**53
-            kept = np.flatnonzero((start <= places) & (places < stop))
-            if len(kept):
-                yield _only(chunk, kept)
-            if not len(kept) or kept[-1] + 1 < len(chunk):
-                yield Chunk.empty(chunk.place(len(chunk)))
+            yield from keeping(chunk, np.flatnonzero((start <= places) & (places < stop)))
+
+
+def keeping(chunk: Chunk, kept: np.ndarray[Any, Any]) -> Iterator[Chunk]:
+    """The items of `chunk` at the rising indexes `kept`, and then the position past any others."""
+    if len(kept):
+        yield _only(chunk, kept)
+    if not len(kept) or kept[-1] + 1 < len(chunk):
+        yield Chunk.empty(chunk.place(len(chunk)))
 
 
 def _only(chunk: Chunk, kept: np.ndarray[Any, Any]) -> Chunk:

@@ -5,14 +5,13 @@ import re
 import numpy as np
 import pytest
 
-from pipeline import DefinitionError, Pipeline, StageError, sinks, sources
+from pipeline import DefinitionError, Pipeline, StageError, sources
 
 
 @pytest.mark.parametrize("where", [lambda row: True, "x > 3", None, {"x": 1}])
 @pytest.mark.parametrize(
     "declare",
     [
-        lambda where: sinks.jsonl("out.jsonl", where=where),
         lambda where: sources.parquet("in.parquet", where=where),
         lambda where: Pipeline([1], where=where),
         lambda where: Pipeline([1]).map(str, where=where),

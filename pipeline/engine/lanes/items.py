@@ -6,6 +6,7 @@ the files and the sinks' states independent of the number of hosts.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from pipeline.definition.context import Context
 from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Stage
 from pipeline.engine.lanes.cursor import LaneCursor, LanePart, host_marks, rounds_to_join, standing_at
+from pipeline.stages.write import writing
 
 _SILENT_SECONDS = 0.1
 
@@ -105,21 +107,34 @@ class LaneOutputs(Output):
     def open(self, state: Any) -> None:
         for lane, output in self._outputs.items():
             output.open(state and state[lane])
+            self.part_every = output.part_every
         self._count()
 
     def run(self, chunks: Iterator[Chunk], state: Any) -> Generator[Chunk]:
-        for chunk in chunks:
-            if isinstance(chunk, ItemsInTurn):
-                self.sound = False
-                for part in chunk.parts:
-                    for _ in self._outputs[part.lane].run(iter(part.chunks), None):
-                        pass
-                self._count()
-                self.sound = True
-            yield chunk
+        with writing(self, chunks) as chunks:
+            for chunk in chunks:
+                if isinstance(chunk, ItemsInTurn):
+                    self.sound = False
+                    for part in chunk.parts:
+                        for own in part.chunks:
+                            collections.deque(self._outputs[part.lane].write(own), 0)
+                    self._count()
+                    self.sound = True
+                yield chunk
+
+    def end(self) -> None:
+        sound, self.sound = self.sound, False
+        for output in self._outputs.values():
+            output.end()
+        self.sound = sound
+
+    @property
+    def due(self) -> bool:
+        return any(output.due for output in self._outputs.values())
 
     def _count(self) -> None:
         self.written = sum(output.written for output in self._outputs.values())
+        self.unrouted = sum(output.unrouted for output in self._outputs.values())
 
     def prepare(self, final: bool) -> Any:
         self.sound = False
