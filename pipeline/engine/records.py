@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from pipeline.checkpoint.facts import digest
 from pipeline.checkpoint.history import PositionHistory
+from pipeline.checkpoint.logs import StoredLogs
 from pipeline.checkpoint.resharding import Record, host_records
 from pipeline.checkpoint.store import Checkpoint, RunFolder
 from pipeline.data.chunk import Chunk, Position
@@ -208,7 +209,8 @@ class _StepSearch:
                 plan = self._data.plan(run_state, stored.record, _shard_of(stored.record), self._what)
                 record = plan.adopt(stored.record)
                 run_state.rejected.restore(record)
-                with contextlib.closing(plan.stream(record["position"])) as stream:
+                position = StoredLogs(self._folder).inlined(record["position"])
+                with contextlib.closing(plan.stream(position)) as stream:
                     yield plan, _batches(stream, stored.step)
             finally:
                 coordinator.cancel()

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Sink, Writer
-from pipeline.definition.options import OnePath, Role, Size
+from pipeline.definition.options import Duration, OnePath, Role, Size
 from pipeline.sinks.bucket_staging import BucketStaging
 from pipeline.sinks.encoder import Encoder
 from pipeline.sinks.file_writer import FileWriter, naming_disk_errors
@@ -37,6 +37,8 @@ class FileSink(Sink):
         part_rows: End each part after this many rows.
         part_bytes: End each part with the row that takes it to this size, before compression. By default
             128 MiB, unless `part_rows` is given.
+        part_every: Also end the open part this often, such as "1m", and save a checkpoint to publish it.
+            This is for a live source, and goes on while that is idle.
         storage_options: Options for the fsspec file system of a URL, such as `{"profile": "work"}`.
     """
 
@@ -45,6 +47,7 @@ class FileSink(Sink):
     overwrite: Annotated[bool, Role.TUNING] = False
     part_rows: Size | None = None
     part_bytes: Size | None = None
+    part_every: Annotated[Duration | None, Role.TUNING] = None
     storage_options: Annotated[Mapping[str, Any] | None, Role.TUNING] = None
 
     def encoder(self, context: Context) -> Encoder:
@@ -89,7 +92,7 @@ class FileSink(Sink):
             raise self.refuse('each lane writes its own parts, so give a folder, such as "out/"', "path")
 
     def _refuse_parts(self) -> None:
-        for option in ("part_rows", "part_bytes"):
+        for option in ("part_rows", "part_bytes", "part_every"):
             if getattr(self, option) is not None:
                 raise self.refuse(f'{option} needs a folder, such as "out/", not "{self.path}"', option)
 
@@ -101,7 +104,8 @@ class FileSink(Sink):
                 self._refuse_lanes(context)
             staging = (BucketStaging if location.folder.remote else DiskStaging)(location, context)
             limit = self.part_bytes or (None if location.single or self.part_rows else PART_BYTES)
-            writer = FileWriter(location, staging, encoder, context, self.part_rows, limit)
+            every = None if self.part_every is None else float(self.part_every)
+            writer = FileWriter(location, staging, encoder, context, self.part_rows, limit, every)
             try:
                 staging.lock(insist=overwrite or state is not None)
                 if state is None:
@@ -136,6 +140,12 @@ class FileSink(Sink):
                 "overwrite=True to replace it, or give the run folder of the run that wrote it to resume"
                 + (f" ({_SHARDS})" if shared else ""),
                 "path",
+            )
+        if existing and self.part_every:
+            raise self.refuse(
+                f"{location.shown} already holds {existing[0].name}, and overwrite publishes nothing until "
+                "the run ends; to publish by time, remove the old parts or give another folder",
+                "part_every",
             )
         if existing and shared:
             context.warn(f"{location.shown} will be replaced by this shard's rows alone; {_SHARDS}")

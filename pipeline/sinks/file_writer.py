@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -62,6 +63,7 @@ class FileWriter(Writer):
         context: Context,
         part_rows: int | None,
         part_bytes: int | None,
+        part_every: float | None,
     ) -> None:
         self._location = location
         self._staging = staging
@@ -69,6 +71,10 @@ class FileWriter(Writer):
         self._context = context
         self._most_rows = part_rows or math.inf
         self._most_bytes = part_bytes or math.inf
+        self.part_every = part_every
+        self._period_began = time.monotonic()
+        # Whether the last part is final too. Otherwise a run that goes on with more rows adds them to it.
+        self._closes_parts = part_every is not None
         self._sizes: list[int] = []
         self._earlier = 0
         """How many parts are from finished runs of an incremental source. They may have been taken away."""
@@ -133,15 +139,32 @@ class FileWriter(Writer):
                 room = self._most_bytes - extent.size
                 done += self._encoder.append(self._open(), take(data, rest), keys.take(rest), room)
                 if extent.rows >= self._most_rows or extent.size >= self._most_bytes:
-                    self._sizes.append(self._seal())
-                    self._extent = Extent()
+                    self._end_part()
+
+    @property
+    def due(self) -> bool:
+        has_news = self._extent.rows > 0 or self._published < len(self._sizes)
+        return has_news and self._last is None and self._period_has_passed()
+
+    def _period_has_passed(self) -> bool:
+        return self.part_every is not None and time.monotonic() - self._period_began >= self.part_every
+
+    def _end_part(self) -> None:
+        self._sizes.append(self._seal())
+        self._extent = Extent()
 
     def prepare(self, final: bool) -> Any:
         with self._working():
             self._staging.check()
             if self._last is None:
+                is_time = self._period_has_passed()
+                if is_time:
+                    self._period_began = time.monotonic()
+                if self._extent.rows and (is_time or (final and self._closes_parts)):
+                    self._end_part()
                 if final:
-                    self._last = self._seal() if self._extent.rows or not self._sizes else -1
+                    needs_file = not self._sizes and not self._closes_parts
+                    self._last = self._seal() if self._extent.rows or needs_file else -1
                 elif self._extent.length:
                     self._open().file.flush()
                     self._staging.save_spool(len(self._sizes))

@@ -100,7 +100,8 @@ class RunStats:
             training had taken its `steps`.
         seconds: The time since this run started.
         read: The records read from the source.
-        written: The rows written to the sinks.
+        written: The rows written to at least one sink.
+        unrouted: The rows that no sink's `where` wanted.
         items: The items that came out of the last stage.
         total: How many items there will be at most, where that is known.
         steps: The training steps taken, with those that were skipped.
@@ -141,6 +142,7 @@ class RunStats:
     changes: Sequence[Mapping[str, Any]] = ()
     mixtures: Mapping[str, Mapping[str, SourceStats]] = dataclasses.field(default_factory=dict)
     skipped: Sequence[Mapping[str, Any]] = ()
+    unrouted: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
