@@ -13,6 +13,7 @@ from pipeline.data.chunk import Block, Chunk
 from pipeline.data.columns import Data
 from pipeline.data.keys import Keys
 from pipeline.data.schema import Schema
+from pipeline.data.tallies import KeptTallies, Resumed
 from pipeline.definition.declaration import Declaration, Section
 from pipeline.definition.functions import check_calls, is_async
 from pipeline.definition.options import Count, Duration, Function, MaxErrors, Role, Size
@@ -140,6 +141,16 @@ class Reader:
 
     may_defer = False
     """Set by the engine if the items go straight into joined batches, so `read` may yield `Unfetched`."""
+
+    tallies: KeptTallies | None = None
+    """Set if it is a `mix`, or reads one."""
+
+    def resume(self, resumed: Resumed) -> None:
+        """For a reader with `tallies`, before any reading: raise `ChangedError` if it cannot go on.
+
+        Args:
+            resumed: The outermost pipeline's position, with the tallies of its mixes.
+        """
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         """Yield the `Block`s of one epoch, shuffled and sharded as the context says.
