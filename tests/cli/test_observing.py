@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.cli.commands.report import Curve
+from pipeline.cli.markup import Curve
 
 MARKUP = "<img src=x onerror=document.title=1>[bold]"
 MODEL = """

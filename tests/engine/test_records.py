@@ -231,3 +231,34 @@ def test_bad_input_is_named(tmp_path):
         first.write_bytes(data)
         with pytest.raises(CheckpointError, match=message):
             pipe.records(tmp_path, 1)
+
+
+def stored_pipeline():
+    return trained(Pipeline(range(200), shuffle=True, lanes=2).shuffle_buffer(10).batch(4), 20)
+
+
+def test_positions_that_version_2_kept_are_read():
+    """Never regenerate or edit `stored/version_2_positions/`."""
+    folder = Path(__file__).with_name("stored") / "version_2_positions"
+    assert [rows(stored_pipeline(), folder, number) for number in (2, 17)] == [
+        [67, 134, 112, 169],
+        [139, 64, 168, 106],
+    ]
+
+
+def test_a_fork_sends_questions_about_earlier_steps_to_its_parent(tmp_path):
+    def data(size):
+        return trained(Pipeline(range(500)).batch(size), 20).checkpoint(every=10, keep=3)
+
+    data(4).run_sync(run_dir=tmp_path / "a")
+    seen = taken(data(8), tmp_path / "b", start_from=f"{tmp_path}/a@10", accept_changes=True)
+    assert rows(data(8), tmp_path / "b", 11) == seen[0] == list(range(40, 48))
+    with pytest.raises(CheckpointError, match=f"ask that one: pipectl records {tmp_path}/a --step 10"):
+        data(8).records(tmp_path / "b", 10)
+
+
+def test_a_skipped_step_has_its_records(tmp_path):
+    pipe = Pipeline(range(40)).batch(4).train(step, state=0.0, skip_batches=["2-3"])
+    with pipe.open(run_dir=tmp_path) as run:
+        assert [run.keys()[0].row for _ in run] == [0, *range(12, 40, 4)]
+    assert [rows(pipe, tmp_path, number)[0] for number in (3, 4)] == [8, 12]

@@ -4,45 +4,34 @@ from __future__ import annotations
 
 import argparse
 import collections
-import html
 import io
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from pipeline.checkpoint.store import RunFolder
-from pipeline.cli import wording
+from pipeline.cli import steering, wording
 from pipeline.cli.failures import UsageError
-from pipeline.cli.messages import printable, show
+from pipeline.cli.markup import Curve, Markup, chart, graph, table, tag
+from pipeline.cli.messages import show
 from pipeline.data.keys import Key
 from pipeline.engine.stats.meters import RunStats
 from pipeline.engine.stats.status import StatusFile, read_status
 from pipeline.errors import PipelineError
 from pipeline.events import read_events
-from pipeline.events.graphs import GraphNode
 from pipeline.storage.paths import Location, locate
 from pipeline.storage.segments import Segments
 from pipeline.tracing import read_traces
 
-
-class Markup(str):
-    """A string that is already HTML. Any other string is escaped."""
-
-    __slots__ = ()
-
-
 _CHARTS, _TENSORS, _RECORDS = 60, 300, 200
+_CHANGES = 1000
 _RECORD_BYTES = 1 << 20
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
-Point = tuple[int, float]
-_COLOURS = 6
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 340, 160, 50, 20, 8
-_BOX_WIDTH, _BOX_HEIGHT, _COLUMN, _ROW, _LETTERS = 150, 42, 180, 56, 19
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +72,7 @@ def page(folder: Location, status: StatusFile) -> str:
                 if not event.tag.startswith("trace/"):
                     curves[event.tag].add(event.step, event.value)
         finally:
-            yield from _metrics(curves)
+            yield from _metrics(curves, stats)
 
     body = [
         tag("h1", name),
@@ -92,6 +81,8 @@ def page(folder: Location, status: StatusFile) -> str:
         *([tag("p", stats.verdict, class_="verdict")] if stats.verdict else []),
         *_section("Graph", folder, lambda: iter([graph(status.graph, captions, slowest)])),
         *_section("Metrics", folder, metrics),
+        *_section("Changes and skips", folder, lambda: _changes(stats)),
+        *_section("Sources", folder, lambda: _sources(stats, curves)),
         *_section("Time per stage", folder, lambda: _times(stats, slowest)),
         *_section("Queue depths", folder, lambda: _queues(stats, curves)),
         *_section("Traced tensors", folder, lambda: _tensors(folder)),
@@ -116,24 +107,51 @@ def _section(title: str, folder: Location, parts: Callable[[], Iterator[Markup]]
         yield tag("section", tag("h2", title), *found)
 
 
-def _charts(groups: Mapping[str, Mapping[str, Curve]]) -> Iterator[Markup]:
+def _charts(groups: Mapping[str, Mapping[str, Curve]], changed: Collection[int] = ()) -> Iterator[Markup]:
     if groups:
-        yield tag(
-            "div", *itertools.starmap(chart, itertools.islice(groups.items(), _CHARTS)), class_="charts"
-        )
+        shown = itertools.islice(groups.items(), _CHARTS)
+        yield tag("div", *(chart(title, curves, changed) for title, curves in shown), class_="charts")
     if len(groups) > _CHARTS:
         yield tag("p", f"The first {_CHARTS} of {len(groups):,}; TensorBoard shows them all.")
 
 
-def _metrics(curves: Mapping[str, Curve]) -> Iterator[Markup]:
+def _changed_steps(stats: RunStats) -> set[int]:
+    return {each["step"] for each in stats.changes}
+
+
+def _metrics(curves: Mapping[str, Curve], stats: RunStats) -> Iterator[Markup]:
     groups: dict[str, dict[str, Curve]] = collections.defaultdict(dict)
     for name, curve in curves.items():
         kind, _, rest = name.partition("/")
-        if kind in ("train", "eval"):
+        held_out, _, metric = rest.partition("/")
+        if kind == "eval" and f"train/{metric}" in curves and f"train/{rest}" not in curves:
+            groups[metric][f"eval/{held_out}"] = curve
+        elif kind in ("train", "eval"):
             groups[rest][kind] = curve
-        elif kind != "pipeline":
+        elif kind != "pipeline" and not (kind == "mixture" and stats.mixtures):
             groups[name]["last"] = curve
-    yield from _charts(groups)
+    yield from _charts(groups, _changed_steps(stats))
+
+
+def _changes(stats: RunStats) -> Iterator[Markup]:
+    rows = steering.changes_and_skips(stats)
+    if len(rows) > _CHANGES:
+        yield tag("p", f"The last {_CHANGES:,} of {len(rows):,}; summary.json has them all.")
+    if rows:
+        yield table(["when", "what"], rows[-_CHANGES:])
+
+
+def _sources(stats: RunStats, curves: Mapping[str, Curve]) -> Iterator[Markup]:
+    if rows := steering.source_shares(stats):
+        yield table(rows[0], rows[1:])
+    groups: dict[str, dict[str, Curve]] = collections.defaultdict(dict)
+    for mix, sources in stats.mixtures.items():
+        for (figure, unit), name in itertools.product(
+            [("share", "items"), ("token_share", "tokens")], sources
+        ):
+            if curve := curves.get(f"mixture/{mix}/{name}/{figure}"):
+                groups[f"{mix}: share of the {unit} so far"][name] = curve
+    yield from _charts(groups, _changed_steps(stats))
 
 
 def _queues(stats: RunStats, curves: Mapping[str, Curve]) -> Iterator[Markup]:
@@ -200,132 +218,3 @@ def _rejected(folder: Location, status: StatusFile) -> Iterator[Markup]:
         (entry["stage"], Key(**entry["key"]) if entry["key"] else "", entry["error"]) for entry in entries
     ]
     yield table(["stage", "record", "error"], rows)
-
-
-def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """An HTML element. Attributes, and children other than `Markup`, are escaped. Use `class_` for class."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items()
-    )
-    inside = "".join(child if isinstance(child, Markup) else _escaped(child) for child in children)
-    return Markup(f"<{name}{written}>{inside}</{name}>")
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
-    top = tag("tr", *(tag("th", title) for title in header))
-    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", top, *body), class_="wide")
-
-
-def _escaped(value: object) -> str:
-    return html.escape(printable(f"{value:.1f}" if isinstance(value, float) else str(value)))
-
-
-class Curve:
-    """Any number of points in bounded memory. Thinning keeps the highest and the lowest of each stretch."""
-
-    _MOST = 1200
-
-    def __init__(self) -> None:
-        self._stretches: list[tuple[Point, Point]] = []
-        self._length = self._filled = 1
-        self.last: Point | None = None
-        self.not_finite = 0
-
-    def add(self, step: int, value: float) -> None:
-        point = self.last = step, value
-        if not math.isfinite(value):
-            self.not_finite += 1
-        elif self._filled < self._length:
-            self._stretches[-1] = _extremes(*self._stretches[-1], point)
-            self._filled += 1
-        else:
-            if 2 * len(self._stretches) >= self._MOST:
-                pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)
-                self._stretches, self._length = [_extremes(*a, *b) for a, b in pairs], 2 * self._length
-            self._stretches.append((point, point))
-            self._filled = 1
-
-    def points(self) -> list[Point]:
-        return sorted({point for stretch in self._stretches for point in stretch})
-
-
-def _extremes(*points: Point) -> tuple[Point, Point]:
-    return min(points, key=lambda point: point[1]), max(points, key=lambda point: point[1])
-
-
-def chart(title: str, curves: Mapping[str, Curve]) -> Markup:
-    """Curves by step on one pair of axes. The legend gives each one's last value."""
-    lines = [curve.points() for curve in curves.values()]
-    legend = [
-        tag(
-            "span",
-            f"{name} {curve.last[1]:.4g}" + f" ({curve.not_finite:,} not finite)" * bool(curve.not_finite),
-            class_=f"c{number % _COLOURS}",
-        )
-        for number, (name, curve) in enumerate(curves.items())
-        if curve.last is not None
-    ]
-    picture = tag("svg", *_plot(lines), viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", tag("b", title), *legend), picture)
-
-
-def _plot(lines: Sequence[Sequence[Point]]) -> Iterator[Markup]:
-    if not (points := [point for line in lines for point in line]):
-        return
-    steps, values = zip(*points, strict=True)
-    first, last, low, high = min(steps), max(steps), min(values), max(values)
-    right, floor = _WIDTH - _MARGIN, _HEIGHT - _BOTTOM
-
-    def place(step: int, value: float) -> tuple[float, float]:
-        across = (step - first) / (last - first) if last > first else 0.5
-        up = (value - low) / (high - low) if high > low else 0.5
-        return _LEFT + across * (right - _LEFT), floor - up * (floor - _MARGIN)
-
-    digits = 3 if high - low > 0.02 * abs(high) else 6
-    for value in {low, (low + high) / 2, high}:
-        y = place(first, value)[1]
-        yield tag("line", x1=_LEFT, x2=right, y1=y, y2=y)
-        yield tag("text", f"{value:.{digits}g}", x=_LEFT - 5, y=y + 3, text_anchor="end")
-    for step, anchor in {first: "start", last: "end"}.items():
-        yield tag("text", f"{step:,}", x=place(step, low)[0], y=_HEIGHT - 5, text_anchor=anchor)
-    for number, line in enumerate(lines):
-        places, colour = [place(*point) for point in line], f"c{number % _COLOURS}"
-        yield tag("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in places), class_=colour)
-        if len(places) < 30:
-            yield from (tag("circle", cx=x, cy=y, r=2, class_=colour) for x, y in places)
-
-
-def graph(nodes: Sequence[GraphNode], captions: Mapping[str, str], marked: str | None) -> Markup:
-    """The stages as SVG, from left to right, with each sub-pipeline in a row of its own.
-
-    The last node is the pipeline's end, and the one named `marked` is highlighted.
-    """
-    inputs = {node.name: node.inputs for node in nodes}
-    cells: dict[str, tuple[int, int]] = {}
-    rows, waiting = 0, [(nodes[-1].name, 0, False)]
-    while waiting:
-        name, depth, branches = waiting.pop()
-        rows += branches
-        cells[name] = depth, rows
-        fresh = [each for each in inputs[name] if each not in cells]
-        waiting += [(each, depth + 1, each != fresh[0]) for each in reversed(fresh)]
-    deepest = max(depth for depth, _ in cells.values())
-    corners = {
-        name: ((deepest - depth) * _COLUMN + 1, row * _ROW + 1) for name, (depth, row) in cells.items()
-    }
-    shapes = []
-    for name, (x, y) in corners.items():
-        for left, top in (corners[each] for each in inputs[name]):
-            start, end, bend = top + _BOX_HEIGHT // 2, y + _BOX_HEIGHT // 2, (left + _BOX_WIDTH + x) // 2
-            curve = f"M{left + _BOX_WIDTH},{start} C{bend},{start} {bend},{end} {x},{end} m-5,-4 l5,4 l-5,4"
-            shapes.append(tag("path", d=curve))
-        box = (
-            tag("title", name),
-            tag("rect", x=x, y=y, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=6),
-            tag("text", name if len(name) <= _LETTERS else f"…{name[1 - _LETTERS :]}", x=x + 9, y=y + 18),
-            tag("text", captions.get(name, ""), x=x + 9, y=y + 33, class_="small"),
-        )
-        shapes.append(tag("g", *box, class_="marked" if name == marked else "box"))
-    size = {"width": deepest * _COLUMN + _BOX_WIDTH + 2, "height": rows * _ROW + _BOX_HEIGHT + 2}
-    return tag("div", tag("svg", *shapes, role="img", aria_label="the stages", **size), class_="wide graph")

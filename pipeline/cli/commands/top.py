@@ -1,4 +1,4 @@
-"""Watch a run from another terminal, until it ends: its stages, rates, queues, errors and latest metrics."""
+"""Watch a run from another terminal, until it ends: its stages, sources, metrics, changes and errors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from pipeline.cli import wording
+from pipeline.cli import steering, wording
 from pipeline.cli.failures import FAILED, UsageError
 from pipeline.cli.messages import printable, say, show
 from pipeline.engine.stats.status import StatusFile, read_status
@@ -15,6 +15,7 @@ from pipeline.storage.paths import Location, locate
 
 _REFRESH = 0.5
 _BAR = 10
+_CHANGES = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -75,9 +76,17 @@ def _lines(status: StatusFile) -> Iterator[str]:
             )
         )
     yield from wording.columns(rows, "")
+    if shares := steering.source_shares(stats):
+        yield ""
+        yield from wording.columns(shares, "")
     if stats.metrics:
         yield ""
         yield from wording.columns([(tag, f"{value:.5g}") for tag, value in stats.metrics.items()], "")
+    if changes := steering.changes_and_skips(stats):
+        yield ""
+        if len(changes) > _CHANGES:
+            yield f"the last {_CHANGES} of {len(changes):,} changes and skips; the report has the others"
+        yield from wording.columns(changes[-_CHANGES:], "")
     if stats.verdict:
         yield ""
         yield from printable(str(stats.verdict), one_line=True).replace("): ", ")\n  ", 1).splitlines()
