@@ -133,15 +133,20 @@ class Identity:
         """
         changes, grew = self.allowed_changes(record, what, failed, advice)
         self.changes = list(record.get("changes", ()))
-        self._accepted = changes
+        self._accepted = []
         for each in changes:
             if record.get("finished") and not grew:
                 logger.warning("the run has finished, so its output stays as it is although %s", each.text)
                 continue
             logger.warning("going on although %s", each.text)
+            self._accepted.append(each)
             step = self._progress(record["position"])
             self.changes.append({"step": step, "change": each.text, **(each.option or {})})
         return grew
+
+    def withdraw_changes(self) -> None:
+        """Take the changes that `check` has accepted off the list, since the run could not go on."""
+        del self.changes[len(self.changes) - len(self._accepted) :]
 
     def from_first_change(self, nodes: Sequence[str]) -> Sequence[str]:
         """The names in `nodes` from the first for which `check` has accepted a change."""

@@ -214,6 +214,11 @@ class RunFolder:
             f'best: "min eval/loss"; {_steps_of(checkpoints, math.inf)}'
         )
 
+    def address_before(self, step: int) -> str | None:
+        """The `RUN@STEP` of the latest checkpoint before `step`, if there is one."""
+        steps = [each.step for each in self.checkpoints() if each.step < step]
+        return str(Address(self.path, max(steps))) if steps else None
+
     def chosen(self) -> Checkpoint:
         """The checkpoint that `at` names, or else the newest. Only its record is read."""
         if (checkpoint := self.newest(lambda _: None)) is None:

@@ -85,8 +85,11 @@ class Training(Stepping):
     stopped_early = False
     """Whether a callback has ended the training."""
 
-    def check_resume(self, position: Position) -> None:
-        """Raise `ChangedError` if the options ask for a past other than that of `position`."""
+    def check_resume(self, position: Position, checkpoint_before: Callable[[int], str | None]) -> None:
+        """Raise `ChangedError` if the options ask for a past other than that of `position`.
+
+        `checkpoint_before(step)` is the `RUN@STEP` that a run could roll back to, if there is one.
+        """
         raise NotImplementedError
 
     def evaluates(self, tag: str) -> bool:

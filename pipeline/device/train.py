@@ -109,8 +109,8 @@ class Trainer(Training):
         text = f"a state of {size:,} values; metrics {describe_arrays(metrics)}"
         return "; ".join([text, *self._evaluation.check()])
 
-    def check_resume(self, position: Position) -> None:
-        self._skipper.check_resume(position)
+    def check_resume(self, position: Position, checkpoint_before: Callable[[int], str | None]) -> None:
+        self._skipper.check_resume(position, checkpoint_before)
 
     def evaluates(self, tag: str) -> bool:
         return any(tag.startswith(f"{start}/") for start in self.stage.evaluations)

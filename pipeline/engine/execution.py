@@ -29,7 +29,7 @@ from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import RunStats, Status, redacted
 from pipeline.engine.stats.monitor import Monitor
 from pipeline.engine.stats.verdict import judge
-from pipeline.errors import CheckpointError, HostError, StageError, describe_exception
+from pipeline.errors import ChangedError, CheckpointError, HostError, StageError, describe_exception
 from pipeline.events import EventLog, EventLogError
 from pipeline.events.files import next_stamp
 from pipeline.storage.commit_log import TakenOver
@@ -106,7 +106,10 @@ class Execution:
         earlier = host_records(saved) if saved else unpack_positions(position)
         plan = self.plan = new_plan(run_state, self.definition, earlier)
         if plan.training is not None and earlier:
-            plan.training.check_resume(earlier[0]["position"])
+            folder = run_state.parent or self._folder
+            plan.training.check_resume(
+                earlier[0]["position"], folder.address_before if folder else lambda _: None
+            )
         self.start = plan.beginning()
         record = self._restore(saved, [] if saved else earlier, fork)
         plan.restore_counts(self.start)
@@ -380,6 +383,10 @@ class Execution:
             if hosts.lockstep_stage is None and (error or not (ended or self._iterated)):
                 hosts.stop_others()
             position = self._last_position(position)
+            if isinstance(error, ChangedError):
+                # A stage has refused its input, so what came after the start cannot be resumed from.
+                position = self.start
+                self._identity.withdraw_changes()
             error = error or hosts.fault
             status = self._last_status(ended, error)
             try:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import json
 import random
 
 import numpy as np
@@ -196,3 +197,14 @@ def test_a_flat_map_that_is_edited_within_a_record_says_so(caplog):
     _, position = begin(build(1), 11)
     assert begin(build(2), 4, position=position, accept_changes=True)[0] == [4, 6, 8, 0]
     assert '"cut" had put out part of source row 1 before the change' in caplog.text
+
+
+def test_a_run_that_a_stage_refuses_keeps_its_checkpoint_and_lists_no_change(tmp_path):
+    def build(unwanted):
+        return filtered(unwanted).flat_map(thrice)
+
+    first, _ = begin(build([]), 4, run_dir=tmp_path)
+    with pytest.raises(CheckpointError, match="the record that it had begun no longer reaches it"):
+        build(range(1, 200)).run_sync(run_dir=tmp_path, accept_changes=True)
+    assert json.loads((tmp_path / "summary.json").read_text())["changes"] == []
+    assert first + begin(build([]), None, run_dir=tmp_path)[0] == [*range(3 * RECORDS)]

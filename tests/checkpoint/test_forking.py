@@ -225,3 +225,16 @@ def test_best_follows_one_of_several_sets(tmp_path):
     ]:
         with pytest.raises(DefinitionError, match=message):
             build().run_sync(run_dir=tmp_path / message)
+
+
+@pytest.mark.device
+def test_skipping_trained_batches_is_refused_with_the_checkpoint_to_start_from(parent, tmp_path):
+    skipping = training(skip_batches=[10, "12-13"])
+    for options in ({"run_dir": parent}, {"run_dir": tmp_path / "b", "start_from": f"{parent}@10"}):
+        with pytest.raises(CheckpointError, match=f"start_from='{parent}@5' and accept_changes=True"):
+            skipping.run_sync(**options, accept_changes=True)
+    skipping.run_sync(run_dir=tmp_path / "b", start_from=f"{parent}@5", accept_changes=True)
+    skipping.run_sync(run_dir=tmp_path / "unbroken")
+    assert load_state(tmp_path / "b") == load_state(tmp_path / "unbroken") != load_state(parent)
+    assert steps_in(tmp_path / "b") == [5, 10, 15, 20]
+    assert curve(tmp_path / "b") == curve(tmp_path / "unbroken")

@@ -118,7 +118,7 @@ def test_a_list_that_names_trained_batches_is_refused_and_any_other_may_be_accep
     training([2], steps=10, skip_batches=["4-5"], on_non_finite="skip").run_sync(run_dir=tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     for accepted in (False, True):
-        with pytest.raises(CheckpointError, match=r"names batch 6, but the run is at step 10 .*--from"):
+        with pytest.raises(CheckpointError, match=r"names batch 6, but the run is at step 10 .*To roll back"):
             training([2], skip_batches=["4-12"]).run_sync(run_dir=tmp_path, accept_changes=accepted)
     assert before == {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     pipe = training([2], skip_batches=[2, 5, "11-12"])

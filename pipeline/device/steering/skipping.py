@@ -58,17 +58,21 @@ class Skipper:
         """The first step to be undone beyond `max_skipped`."""
         self._lock = threading.Lock()
 
-    def check_resume(self, position: Position) -> None:
+    def check_resume(self, position: Position, checkpoint_before: Callable[[int], str | None]) -> None:
         """Refuse to go on from `position` if a batch in `skip_batches` was trained on before it."""
         name = self._context.name
         steps = count_in(position, name)
         untrained = StepRanges((each.first, each.last) for each in skipped_in(position, name))
         for first, last in self.listed:
             if (trained := untrained.next_outside(first)) <= min(last, steps):
+                if earlier := checkpoint_before(trained):
+                    advice = f"give a new run folder, start_from={earlier!r} and accept_changes=True"
+                else:
+                    advice = f"it would take a checkpoint before step {trained}, and none is left here"
                 raise ChangedError(
                     f"skip_batches names batch {trained}, but the run is at step {steps} and trained on it. "
-                    f"To roll back, start a new run folder from a checkpoint before step {trained}, with "
-                    "start_from or --from."
+                    f"To roll back, {advice}.",
+                    start_from=earlier,
                 )
 
     def resume(self, position: Position) -> None:
