@@ -27,6 +27,7 @@ from pipeline.engine.rejected import RejectedRecords
 from pipeline.engine.resuming import Positions, new_plan, share_of_positions, unpack_positions
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stats.meters import RunStats, Status, redacted
+from pipeline.engine.stats.mixtures import mixture_stats, only_tallies
 from pipeline.engine.stats.monitor import Monitor
 from pipeline.engine.stats.verdict import judge
 from pipeline.errors import ChangedError, CheckpointError, HostError, StageError, describe_exception
@@ -359,15 +360,16 @@ class Execution:
             items=stages[plan.contexts[-1].name].items_out,
             total=self._total,
             steps=plan.training.step if plan.training else 0,
-            rejected=sum(stage.rejected for stage in stages.values()),
+            rejected=run_state.rejected.total(),
             metrics=dict(run_state.metrics),
             bottleneck=bottleneck,
             stages=stages,
             error=None if error is None else describe_exception(error),
             verdict=verdict,
-            dropped=sum(stage.dropped for stage in stages.values()),
+            dropped=run_state.rejected.total("dropped"),
             failed_stage=failed_stage(error),
             changes=tuple(self._identity.changes),
+            mixtures={} if plan.reader.tallies is None else mixture_stats([position or self.reached()]),
             skipped=tuple(each._asdict() for each in skipped),
         )
 
@@ -397,7 +399,7 @@ class Execution:
             finally:
                 self._list_losses(error)
                 self.summary = self.stats(status, position, error)
-                self.summary = self._combined_over_hosts(self.summary)
+                self.summary = self._combined_over_hosts(self.summary, position)
                 self._write_summary(self.summary)
                 self.monitor.finish(self.summary)
                 with contextlib.suppress(HostError):  # The watcher tells of a host that is gone.
@@ -466,12 +468,13 @@ class Execution:
         elif output.written and status == "stopped":
             logger.warning("the run was left before its end and has no run_dir, so its output is discarded")
 
-    def _combined_over_hosts(self, summary: RunStats) -> RunStats:
+    def _combined_over_hosts(self, summary: RunStats, position: Position) -> RunStats:
         """The summary of the whole run: every host's counts added up, and the worst status."""
         hosts = self.run_state.hosts
         own = {
             name: getattr(summary, name) for name in (*_SUMMED_OVER_HOSTS, "status", "error", "failed_stage")
         }
+        own["tallies"] = only_tallies(position)
         if hosts.index and self.plan.training is not None:
             own["written"] = 0  # Only host 0's sinks are real.
         try:
@@ -485,6 +488,7 @@ class Execution:
                 hosts.note_fault(HostError(f"host {index} failed: {host['error']}"))
         changes: dict[str, Any] = {name: sum(host[name] for host in every) for name in _SUMMED_OVER_HOSTS}
         changes["rejected"] -= repeats
+        changes["mixtures"] = mixture_stats([host["tallies"] for host in every])
         changes["failed_stage"] = next(filter(None, (host["failed_stage"] for host in every)), None)
         statuses_differ = any(host["status"] != summary.status for host in every)
         if hosts.fault is not None and (summary.error is None or hosts.lost):
