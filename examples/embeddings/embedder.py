@@ -3,16 +3,17 @@
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 
 class Embedder:
     """Adds a unit vector `embedding` to each row of a batch. Each worker builds one of these."""
 
     def __init__(self, model: str, max_tokens: int = 256) -> None:
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
-        self.tokenizer.enable_truncation(max_tokens)
-        self.tokenizer.enable_padding()
+        tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+        tokenizer.truncation = Truncation(max_tokens)
+        tokenizer.padding = Padding()
+        self.tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # The workers share out the cores.
         self.session = onnxruntime.InferenceSession(hf_hub_download(model, "onnx/model.onnx"), options)

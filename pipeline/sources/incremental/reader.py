@@ -95,7 +95,7 @@ class IncrementalReader(Reader, Delegable):
         is_saved = before == (history.root, history.files, history.next_number)
         self._facts = {
             FACT: _StoredList(history, fresh if source.opens_files else {}, stored, is_saved, context),
-            "#old files": _OldFiles(planner.changes, context),
+            "#files": _OldFiles(planner.changes, context),
         }
         context.note("the number of files to read", f"{len(fresh):,} of {len(found):,}")
 
