@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pipeline.data.chunk import Chunk, Marks, Position, Stopped, join_chunks
 from pipeline.data.journal import Journal
-from pipeline.data.keys import NO_KEYS, Keys, join_keys
+from pipeline.data.keys import Keys, join_keys
 from pipeline.data.position import having_read, with_counts
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.autotune import Tuner
@@ -369,13 +369,22 @@ class _InputSpan(NamedTuple):
     marks: Marks
     keys: Keys
 
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+    def part(self, start: int, stop: int) -> _InputSpan:
+        marks, keys = self.marks, self.keys.take(range(start, stop))
+        return _InputSpan(self.start + start, stop - start, lambda i: marks(start + i), keys)
+
 
 class _FinishingOrder:
     """Works out exact positions for a stage with `ordered=False`, which puts items out as they finish.
 
     In the stage's state, `read` is how many inputs it had read, and `owed` lists those that it had not yet
     put out. They are listed in the order in which they later came out, as far as that is known. A resume
-    reads them again, and repeats that order.
+    reads them again, and repeats that order. Only the first `checked` must be the same records again: none
+    of the others has been put out, so a changed mixture may give new ones in their place.
     """
 
     def __init__(self, name: str) -> None:
@@ -384,7 +393,7 @@ class _FinishingOrder:
         self._waiting: dict[int, _InputSpan] = {}
         self._frontier: _InputSpan | None = None
         self._furthest: _InputSpan | None = None
-        self._newest_keys = NO_KEYS
+        """Of the spans that have been put out, the last in the order of the input."""
         self._lock = threading.Lock()
 
     def read(self, chunk: Chunk, start: int) -> None:
@@ -394,7 +403,6 @@ class _FinishingOrder:
             self._frontier = span
             if span.size:
                 self._waiting[start] = span
-                self._newest_keys = chunk.keys
 
     def replay(
         self, state: Mapping[str, Any], chunks: Iterator[Chunk]
@@ -417,7 +425,8 @@ class _FinishingOrder:
                 for at in range(max(start, done), min(stop, done + size)):
                     found.append((rank, at, chunk.slice(at - done, at - done + 1)))
             self._frontier = _InputSpan(done, size, chunk.marks, chunk.keys.take(range(size)))
-            self._newest_keys = self._frontier.keys if size else self._newest_keys
+            if done < (checked := state.get("checked", 0)) <= done + size:
+                self._furthest = self._frontier.part(0, checked - done)
             done += size
             rest = chunk.slice(size, len(chunk)) if size < len(chunk) else None
         owed = [(start, chunk) for _, start, chunk in sorted(found, key=lambda entry: entry[:2])]
@@ -425,36 +434,33 @@ class _FinishingOrder:
         return owed, rest
 
     def is_as_stored(self, state: Mapping[str, Any]) -> bool:
-        """After `replay`: whether the owed inputs and the last one that was read are the same records."""
-        return state.get("keys") in (None, self._checksum(self._waiting.values()))
-
-    def _checksum(self, spans: Iterable[_InputSpan]) -> int:
-        newest = self._newest_keys.take(range(len(self._newest_keys))[-1:])
-        return int(join_keys([newest, *(span.keys for span in spans)]).hashes().sum()) & 0xFFFFFFFF
+        """After `replay`: whether the last checked input and the owed ones before it are the same records."""
+        return not state.get("checked") or state["keys"] == _checksum(self._furthest, self._waiting.values())
 
     def hand_on(self, start: int) -> Upstream:
         """Record that the span at `start` is put out next, and return a function for its positions."""
         with self._lock:
             span = self._waiting.pop(start)
             entry = self._journal.record(span)
-            later = self._furthest if self._furthest and self._furthest.start > start else None
-            self._furthest = later or span
+            before = self._furthest
+            is_furthest = before is None or before.stop <= start
+            self._furthest = span if is_furthest else before
 
         def upstream(done: int, children: int) -> Position:
-            keys = span.keys.take(range(done, span.size))
-            rest = _InputSpan(span.start + done, span.size - done, lambda i: span.marks(done + i), keys)
+            begun = done + bool(children)
+            out = span.part(0, begun) if is_furthest and begun else before
             with self._lock:
-                spans = [rest, *self._journal.since(entry), *self._waiting.values()]
-                position = self._position([each for each in spans if each.size], children)
-            return having_read(position, later.marks(later.size) if later else span.marks(done))
+                spans = [span.part(done, span.size), *self._journal.since(entry), *self._waiting.values()]
+                position = self._position([each for each in spans if each.size], children, out)
+            return having_read(position, out.marks(out.size)) if out else position
 
         return upstream
 
     def end(self) -> Position | None:
         """The position once everything is out, if anything was read."""
-        return self._frontier and self._position([], 0)
+        return self._frontier and self._position([], 0, None)
 
-    def _position(self, spans: list[_InputSpan], children: int) -> Position:
+    def _position(self, spans: list[_InputSpan], children: int, out: _InputSpan | None) -> Position:
         assert self._frontier is not None
         if not spans:
             return self._frontier.marks(self._frontier.size)
@@ -466,5 +472,16 @@ class _FinishingOrder:
             else:
                 owed.append([span.start - oldest.start, span.size])
         read = self._frontier.start + self._frontier.size - oldest.start
-        state = {"owed": owed, "read": read, "children": children, "keys": self._checksum(spans)}
+        state = {"owed": owed, "read": read, "children": children}
+        if out is not None and out.stop > oldest.start:
+            state |= {"checked": out.stop - oldest.start, "keys": _checksum(out, spans)}
         return {**oldest.marks(0), self._name: state}
+
+
+def _checksum(out: _InputSpan | None, owed: Iterable[_InputSpan]) -> int | None:
+    """A checksum of the keys of the last input in `out`, and of the `owed` inputs up to that."""
+    if out is None:
+        return None
+    earlier = [span.part(0, min(span.size, out.stop - span.start)) for span in owed if span.start < out.stop]
+    keys = join_keys([span.keys for span in (out.part(out.size - 1, out.size), *earlier)])
+    return int(keys.hashes().sum()) & 0xFFFFFFFF
