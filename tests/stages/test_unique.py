@@ -202,3 +202,25 @@ def test_lost_values_refuse_a_resume(damage, tmp_path):
     damage(*tmp_path.glob("seen/*/*"))
     with pytest.raises(CheckpointError, match=r"missing from .*seen.*or have been changed"):
         live_run("a", tmp_path)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_it_holds_across_the_days_of_an_incremental_run(remote, tmp_path, request, items):
+    root = request.getfixturevalue("bucket").url if remote else tmp_path
+    (tmp_path / "in").mkdir()
+    pipe = Pipeline(sources.text(tmp_path / "in", incremental=True)).unique("text")
+    for day, lines in enumerate(["aba", "bb", "cbad", "ed"]):
+        (tmp_path / f"in/{9 - day}.txt").write_text("\n".join(lines))
+        stats = pipe.write(sinks.jsonl(f"{root}/out/")).run_sync(run_dir=f"{root}/run")
+    assert [row["text"] for row in items(Pipeline(sources.jsonl(f"{root}/out/")))] == list("abcde")
+    assert stats.stages["unique"].filtered == 6
+
+
+@pytest.mark.device
+def test_a_trained_runs_forks_and_the_records_of_its_steps_know_the_values(tmp_path, items):
+    pipe = Pipeline(IDS, epochs=2).unique().batch(1)
+    pipe = pipe.train(lambda state, batch, key: (state, {"id": batch[0]}), state=0.0, mesh={"data": 1})
+    pipe = pipe.checkpoint(every=4, keep=9)
+    assert ids(items(pipe, run_dir=tmp_path / "run")) == FIRST * 2
+    assert ids(items(pipe, run_dir=tmp_path / "fork", start_from=f"{tmp_path}/run@4")) == (FIRST * 2)[4:]
+    assert [key.row for key in pipe.records(tmp_path / "run", 7)] == [IDS.tolist().index(FIRST[6])]
