@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias,
 
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Position
+from pipeline.data.dealing import Deal
 from pipeline.data.keys import Key, Keys
 from pipeline.data.schema import Schema
 from pipeline.errors import StageError
@@ -179,6 +180,10 @@ class Context(Protocol):
         """Whether the source has several epochs: its own, or those of a combination that it is in."""
 
     @property
+    def first_epoch(self) -> int:
+        """The number of the epoch at which this reading of the node's pipeline began."""
+
+    @property
     def upstream(self) -> AnyDefinition:
         """For a stage: the pipeline that makes its input."""
 
@@ -322,13 +327,26 @@ class Context(Protocol):
             make: Makes something costly that does not depend on the lane, such as a list of files.
         """
 
-    def branch(self, definition: AnyDefinition, label: str, *, whole: bool = False) -> Branch:
+    def deal(self, epoch: int, shard: tuple[int, int] | None = None) -> Deal:
+        """Which records are this shard's. Lanes get other ones in each epoch, so that none is favoured.
+
+        The result's `among(first, count)` gives their indexes among `count` records numbered from `first`.
+
+        Args:
+            epoch: The number of the epoch.
+            shard: `(index, count)`, if that is not the context's `shard`.
+        """
+
+    def branch(
+        self, definition: AnyDefinition, label: str, *, whole: bool = False, in_lane: bool = True
+    ) -> Branch:
         """Plan a sub-pipeline, which is closed with the run.
 
         Args:
             definition: The sub-pipeline.
             label: Its nodes are named `NAME/LABEL/...`.
             whole: Whether it is read to its end even when the sources are asked to stop.
+            in_lane: `False` for one that the lanes of a process share, which then runs as if without lanes.
         """
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Stopped
+from pipeline.data.dealing import Deal
 from pipeline.data.keys import Key, Keys
 from pipeline.data.position import LostRecords, losses_in
 from pipeline.data.schema import Schema
@@ -25,6 +26,7 @@ from pipeline.engine.lanes.local import LocalLane
 from pipeline.engine.lanes.prefetch import LanePrefetcher, LaneThread
 from pipeline.engine.prefetch import InlinePrefetcher, Prefetcher
 from pipeline.engine.run_state import RunState
+from pipeline.engine.starving import SourceProgress
 from pipeline.engine.stats.devices import timed_transfers
 from pipeline.engine.stats.meters import Meter
 from pipeline.errors import (
@@ -45,10 +47,10 @@ logger = logging.getLogger("pipeline")
 class NodeContext:
     """Implements `pipeline.definition.context.Context`, which documents the methods.
 
-    `plan` builds the plan of a sub-pipeline from four arguments: its definition, the prefix for its nodes'
-    names, `whole`, and the context of the node that reads it. If `whole` is true, the node's pipeline is
-    always read to its end, so the node ignores a request to stop. A node that runs in lanes has a context
-    for each `lane`, and one meter for them all.
+    `plan` builds the plan of a sub-pipeline from its definition, the prefix for its nodes' names, `whole`,
+    the context of the node that reads it, and `lane=`. If `whole` is true, the node's pipeline is always read
+    to its end, so the node ignores a request to stop. A node that runs in lanes has a context for each
+    `lane`, and one meter for them all.
     """
 
     def __init__(
@@ -58,7 +60,7 @@ class NodeContext:
         node: Node,
         meter: Meter,
         batching: Batching | None,
-        plan: Callable[[Definition, str, bool, NodeContext], Branch],
+        plan: Callable[..., Branch],
         whole: bool,
         lane: LocalLane | None,
     ) -> None:
@@ -76,6 +78,8 @@ class NodeContext:
         self.seed, self.shuffle = definition.seed, definition.shuffle
         self.shard = definition.shard or (0, 1)
         self.epochs = definition.epochs
+        self.first_epoch = 0
+        self.progress = SourceProgress()
         self.batching = batching
         self.batch_rows: int | None = None
         self.replayed = 0
@@ -270,10 +274,26 @@ class NodeContext:
     def shared(self, name: Hashable, make: Callable[[], T]) -> T:
         return make() if self.lane is None else self.lane.lanes.shared((self.name, name), make)
 
-    def branch(self, definition: Definition, label: str, *, whole: bool = False) -> Branch:
+    def deal(self, epoch: int, shard: tuple[int, int] | None = None) -> Deal:
+        # The first epoch keeps the source's order, unless a later stage could make the lanes uneven.
+        in_turn = self.lanes == 1 or not (epoch or self._is_filtered())
+        index, count = shard or self.shard
+        return Deal(index, count, None if in_turn or count == 1 else epoch)
+
+    def _is_filtered(self) -> bool:
+        """Whether a later stage may drop or add items, before any `take` or `skip` has counted them."""
+        stages = self._definition.stages
+        for stage in stages[next((i + 1 for i, each in enumerate(stages) if each is self.node), 0) :]:
+            if stage.counts_items or stage.length(1) is None:
+                return not stage.counts_items
+        return self.owner is not None and self.owner._is_filtered()
+
+    def branch(
+        self, definition: Definition, label: str, *, whole: bool = False, in_lane: bool = True
+    ) -> Branch:
         prefix = f"{self.name}/{label}/" if label else self.name[: self.name.rfind("/") + 1]
         self._has_branches = True
-        return self._plan(definition, prefix, whole or self._whole, self)
+        return self._plan(definition, prefix, whole or self._whole, self, lane=self.lane if in_lane else None)
 
     def feed(self, *streams: Iterator[Chunk], items: int | None = None) -> ChunkQueue:
         if self.node.feeds_device:

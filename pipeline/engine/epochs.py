@@ -8,13 +8,9 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from pipeline.data.chunk import Chunk, Position, Stopped
-from pipeline.data.position import count_in
 from pipeline.definition.growth import grows
 from pipeline.definition.nodes import NoItems, Reader
 from pipeline.engine.context import NodeContext
-from pipeline.errors import DataError
-
-_STARVED_RECORDS = 10_000
 
 
 def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) -> Generator[Chunk]:
@@ -32,6 +28,7 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
             with contextlib.closing(reader.read(epoch, within)) as blocks:
                 for data, keys, state_at in blocks:
                     empty = empty and not len(data)
+                    context.progress.records += len(data)
                     end = functools.partial(state_at, len(data))
                     yield Chunk(data, keys, functools.partial(_position, context.name, epoch, state_at))
                     context.check()
@@ -48,6 +45,7 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
             if end is not None:
                 context.adopt_losses(end)
             epoch, within = epoch + 1, None
+            context.progress.epochs += 1
             yield Chunk.empty(functools.partial(_position, context.name, epoch, reader.next_epoch()))
         # `Stopped` leaves part-filled batches for the resumed run to read again. If no later run can read
         # those items, end the data normally instead, so that the stages flush them.
@@ -55,30 +53,6 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
             raise Stopped
     finally:
         reader.end_reading()
-
-
-def unless_starved(start: Callable[[], Generator[Chunk]], source: NodeContext) -> Generator[Chunk]:
-    """The chunks of stages that filter an endless lane. It fails if they keep nothing of a whole epoch.
-
-    Every batch would wait for that lane for ever. Chance could empty a short epoch, so `_STARVED_RECORDS`
-    must have gone by too.
-    """
-    since = None
-    with contextlib.closing(start()) as chunks:
-        for chunk in chunks:
-            if len(chunk):
-                since = None
-            elif state := (position := chunk.marks(0)).get(source.name):
-                epoch, read = state[0], count_in(position, source.name)
-                since = since or (epoch, read)
-                if epoch > since[0] + 1 and read >= since[1] + _STARVED_RECORDS:
-                    index, count = source.shard
-                    raise DataError(
-                        f"no record of lane {index} of {count} was kept in a whole epoch, so its rows of a "
-                        "batch would never come; shuffle the source, so that lanes get other records in "
-                        "each epoch"
-                    )
-            yield chunk
 
 
 def _position(name: str, epoch: int, state: Callable[..., Any] | None, *consumed: int) -> Position:

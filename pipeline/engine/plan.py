@@ -18,10 +18,11 @@ from pipeline.definition.growth import GrowingSource
 from pipeline.definition.item_stage import Delegated, ItemStage
 from pipeline.definition.nodes import Definition, Node, Operator, Reader, Source, Stage
 from pipeline.engine.context import NodeContext
-from pipeline.engine.epochs import read_epochs, unless_starved
+from pipeline.engine.epochs import read_epochs
 from pipeline.engine.kept import KeptRecords
 from pipeline.engine.lanes.local import HostLanes, LocalLane
 from pipeline.engine.run_state import RunState
+from pipeline.engine.starving import is_endless, unless_starved
 from pipeline.engine.stats.meters import Meter
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.batch_rows import BatchParts
@@ -76,6 +77,9 @@ class Plan:
         with self._adding(self.definition.source, names[0]) as context:
             self.reader = self._open_source(self.definition.source, context)
         self.run_state.readers.callback(self.reader.close)
+        # A cache reads its pipeline once, and then repeats its own records.
+        if self._owner is not None and hasattr(self._owner.node, "pipelines"):
+            self._owner.progress.inner.append(context.progress)
         self.batching = self.reader.batching
         self.live = self.reader.live
         self.schema = functools.cache(self.reader.schema)
@@ -146,7 +150,7 @@ class Plan:
         run_state, lane = self.run_state, self._lane
         if lane is not None:
             meter = run_state.meters.get(name, meter)
-        plan = functools.partial(Plan, run_state, executors=self._executors, lane=lane)
+        plan = functools.partial(Plan, run_state, executors=self._executors)
         context = NodeContext(run_state, self.definition, node, meter, self.batching, plan, self._whole, lane)
         for later in reversed(self._later_stages()):
             context.batch_rows = later.batch_rows(context.batch_rows)
@@ -259,6 +263,8 @@ class Plan:
     def stream(self, position: Position, first_epoch: int = 0) -> Stream:
         """The last node's output. Nothing starts until it is iterated."""
         self.restore_counts(position)
+        for context in self.contexts:
+            context.first_epoch = first_epoch
         source = self.contexts[0]
         read = functools.partial(read_epochs, self.reader, source, first_epoch, position.get(source.name))
         if (kept := self.run_state.rejected.kept.get(source.name)) is not None:
@@ -272,8 +278,9 @@ class Plan:
                 run = functools.partial(self._executors.run, part, stream, position)
                 source = self.contexts[0]
                 filters = any(stage.action != "map" for stage in part.stages)
-                if filters and self._lane is not None and source.lanes > 1 and source.epochs is None:
-                    run = functools.partial(unless_starved, run, source)
+                if filters and source.lane and source.lanes > 1 and is_endless(part.contexts[0].upstream):
+                    lane = source.lane.number, source.lanes
+                    run = functools.partial(unless_starved, run, source.progress, *lane)
                 stream = Stream(run, part.contexts, None, stream)
             else:
                 context = next(context for context in self.contexts if context.name == part.context.name)

@@ -17,6 +17,7 @@ from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, Literal
 
 from pipeline.data.chunk import Block
+from pipeline.data.dealing import rotated
 from pipeline.data.schema import Schema
 from pipeline.data.unread import ClusterWorkers, Delegable, Loader
 from pipeline.definition.context import Context
@@ -271,16 +272,17 @@ class FileReader(SurveyingReader, Delegable):
 
     def length(self) -> int | None:
         files = self._files
-        index, count = self._context.shard
+        count = self._context.shard[1]
         if self.live or self._source.max_errors or len(files) > _COUNTED_FILES:
             return None
         quick = self._bytes <= _COUNTED_BYTES and not any(file.filesystem for file in files)
         if not (self._format.indexed or quick) or (count > 1 and self._bytes > SMALL_BYTES):
             return None
         try:
-            return len(range(index, self._context.shared("records", self._count_records), count))
+            records = self._context.shared("records", self._count_records)
         except DataError:
             return None
+        return self._context.deal(0).length(records)
 
     def _count_records(self) -> int:
         ends = (self._format.boundaries(file, PIECE_BYTES) for file in self._files)
@@ -299,11 +301,11 @@ class FileReader(SurveyingReader, Delegable):
             self._watch.check()
         elif self._context.shuffle:
             self._may_fit = False
-            yield from self._streaming.shuffled(epoch, state)
+            yield from self._streaming(epoch).shuffled(epoch, state)
         elif self._workers is not None:
             yield from self._delegated(self._workers, epoch, state)
         else:
-            yield from self._streaming.in_order(epoch, state)
+            yield from self._streaming(epoch).in_order(epoch, state)
 
     def delegate(self, workers: ClusterWorkers) -> Loader | None:
         if self.live or self._context.shuffle or not visible(self._files[0], workers, self._format):
@@ -313,12 +315,13 @@ class FileReader(SurveyingReader, Delegable):
 
     def _delegated(self, workers: ClusterWorkers, epoch: int, state: Any) -> Generator[Block]:
         first, cursor, *_ = state or (0, None)
-        parts = list(self._streaming.parts[first:])
+        streaming = self._streaming(epoch)
+        parts = list(streaming.parts[first:])
         if cursor:
             parts[0] = parts[0]._replace(start=Cursor(*cursor))
         with contextlib.closing(RemoteScan(self._format, parts, workers, self._context)) as scanned:
             streaming = dataclasses.replace(
-                self._streaming, format=scanned, size=self._size, shared=None, singly=False
+                streaming, format=scanned, size=self._size, shared=None, singly=False
             )
             yield from streaming.in_order(epoch, state)
 
@@ -357,17 +360,16 @@ class FileReader(SurveyingReader, Delegable):
                     held.append((part, piece))
         return RecordPool(held), reports, context
 
-    @functools.cached_property
-    def _streaming(self) -> StreamedRead:
-        """The streamed read of this shard.
+    def _streaming(self, epoch: int) -> StreamedRead:
+        """The streamed read of this shard in one epoch.
 
         If the data is large and divides evenly, the shard reads only its own parts. Otherwise it reads all
         the parts, and keeps its share of the records.
         """
         context = self._context
         index, count = self._context.shard
-        parts, assigned = context.shared(("parts", count), lambda: self._assign(count))
-        mine = assigned and assigned[index]
+        parts, assigned = self._parts
+        mine = assigned and assigned[rotated(index, count, epoch) if context.lanes > 1 else index]
         # The lanes' parts meet in every batch, so lanes share out the stripes and the size of a window.
         lanes = context.lanes if assigned else 1
         if context.shuffle and len(mine or parts) * lanes < STRIPES // 4 and self._bytes > SCAN_BYTES:
@@ -390,6 +392,11 @@ class FileReader(SurveyingReader, Delegable):
             divisor = max(1, context.local_lanes / STRIPES) if singly else context.local_lanes
         size = max(min(self._size, _LEAST_LANE_BYTES), int(self._size / divisor))
         return StreamedRead(context, self._format, mine, size, (0, 1), stripes, singly=singly)
+
+    @functools.cached_property
+    def _parts(self) -> tuple[list[Part], list[list[Part]] | None]:
+        count = self._context.shard[1]
+        return self._context.shared(("parts", count), lambda: self._assign(count))
 
     def _assign(self, count: int) -> tuple[list[Part], list[list[Part]] | None]:
         """Return all the parts, and those of each of `count` shards if the shards can have their own."""

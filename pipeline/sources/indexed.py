@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from pipeline.data import trees
 from pipeline.data.chunk import Block
 from pipeline.data.columns import Columns, Data, Unfetched
 from pipeline.data.copies import IMMUTABLE, copy_item
+from pipeline.data.dealing import Deal
 from pipeline.data.keys import Index, Keys, as_array
 from pipeline.data.randomness import Permutation
 from pipeline.definition.context import Context
@@ -99,20 +100,23 @@ class IndexedReader(Reader):
         return {"length": self.total}
 
     def length(self) -> int | None:
-        return len(self._places())
+        return self._deal(0).length(self.total)
 
-    def _places(self) -> range:
-        index, count = self.context.shard
-        return range(index, self.total, count)
+    def _deal(self, epoch: int) -> Deal:
+        # A shuffle gives a lane other records in each epoch already.
+        return Deal(*self.context.shard) if self.context.shuffle else self.context.deal(epoch)
 
-    def _order(self, epoch: int) -> Permutation | None:
-        context = self.context
+    def _order(self, epoch: int) -> tuple[range, Callable[[range], Index]]:
+        """The places in this shard's epoch, and a function that gives the numbers of the records at some."""
+        context, deal = self.context, self._deal(epoch)
+        places = range(deal.length(self.total))
         if not context.shuffle:
-            return None
+            return places, deal.numbers
         # Lanes pass from one epoch to the next at about the same time.
         kept = 2 if context.local_lanes > 1 else 0
         make = context.shared("order", lambda: functools.lru_cache(kept)(Permutation))
-        return make(self.total, context.seed, "shuffle", epoch)
+        order = make(self.total, context.seed, "shuffle", epoch)
+        return places, lambda some: order[deal.numbers(some)]
 
     def upcoming(self, epoch: int, done: int) -> Iterator[int]:
         """The numbers of the records that will be fetched next, in order, for a subclass that reads ahead.
@@ -121,11 +125,9 @@ class IndexedReader(Reader):
             epoch: The number of the epoch.
             done: How many of this shard's records have been read in it.
         """
-        order = self._order(epoch)
-        places = self._places()
+        places, numbers_at = self._order(epoch)
         for at in range(done, len(places), BLOCK_ITEMS):
-            wanted = places[at : at + BLOCK_ITEMS]
-            yield from wanted if order is None else as_array(order[wanted]).tolist()
+            yield from as_array(numbers_at(places[at : at + BLOCK_ITEMS])).tolist()
 
     def _whole_batches(self, size: int) -> int:
         """A size near `size` for a block that ends where a batch does, so that `batch` need not copy it."""
@@ -138,20 +140,18 @@ class IndexedReader(Reader):
         self._given = 0
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
-        order = self._order(epoch)
-        places = self._places()
+        places, numbers_at = self._order(epoch)
         done = state or 0
         size = self._block_items
         if self.may_defer and self.keys_of(range(0), epoch) is not None:
             for at in range(done, len(places), BLOCK_ITEMS):
-                wanted = places[at : at + BLOCK_ITEMS]
-                yield self._unfetched(wanted if order is None else order[wanted], epoch, at)
+                yield self._unfetched(numbers_at(places[at : at + BLOCK_ITEMS]), epoch, at)
             return
         lanes = self.context.local_lanes
         while done < len(places):
             started = time.perf_counter()
             wanted = places[done : done + self._whole_batches(size)]
-            data, keys = self.fetch(wanted if order is None else order[wanted], epoch)
+            data, keys = self.fetch(numbers_at(wanted), epoch)
             count = len(data)
             seconds = time.perf_counter() - started + 1e-9
             self._given += count

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Generator, Sequence
 from typing import Any, cast
 
-from pipeline.checkpoint.facts import Changeable, Facts, as_fact, describe_options
+from pipeline.checkpoint.facts import Facts, as_fact, describe_options
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Position
 from pipeline.data.position import COUNTS, LANES, count_in, of_lanes, with_counts
@@ -25,6 +25,7 @@ from pipeline.engine.lanes.local import HostLanes, LocalLane
 from pipeline.engine.plan import Plan, length_after
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stream import Stream
+from pipeline.sources.combining.branches import cached_stages
 from pipeline.stages.batching import Batch
 from pipeline.stages.flow import Prefetch, Take
 
@@ -55,6 +56,7 @@ class LanesPlan(Plan):
         stages = definition.stages
         split = next((i for i, stage in enumerate(stages) if stage.joins_lanes), len(stages))
         self._in_lanes, self._after = stages[:split], stages[split:]
+        self._cached = cached_stages(self._in_lanes) if lanes.declared and lanes.total > 1 else 0
         self._writes = bool(self._after) and self._after[0].writes
         self._refuse_stages_after()
         run_state.readers.callback(lanes.release)
@@ -111,7 +113,7 @@ class LanesPlan(Plan):
         for stage in stages:
             batching = stage.batching(batching)
         makes_parts = batching is not None or (bool(self._after) and not self._writes)
-        for i in reversed(range(len(stages) if self.lanes.declared and total > 1 else 0)):
+        for i in reversed(range(self._cached, len(stages) if self.lanes.declared and total > 1 else 0)):
             stages[i] = stages[i].in_lane(Lane(number, total, makes_parts))
             makes_parts = makes_parts and not stages[i].makes_batches
         return dataclasses.replace(self._whole_pipeline, shard=(number, total), lanes=None, stages=stages)
@@ -121,7 +123,7 @@ class LanesPlan(Plan):
         if batching is None:
             return
         if self.lanes.declared and self.lanes.total > 1 and batching.size and self._batch_maker() is None:
-            raise self._whole_pipeline.source.refuse(
+            raise self.definition.source.refuse(
                 "its items are batches already, which lanes cannot share out; put batch after it"
             )
         if self._joins_batches and batching.shapes > 1 and len(self._plans) > 1:
@@ -131,7 +133,9 @@ class LanesPlan(Plan):
             )
 
     def _batch_maker(self) -> Stage | None:
-        return next((stage for stage in reversed(self._in_lanes) if stage.makes_batches), None)
+        return next(
+            (stage for stage in reversed(self._in_lanes[self._cached :]) if stage.makes_batches), None
+        )
 
     def _stages_that_the_join_runs(self) -> Sequence[NodeContext]:
         """The lanes' last `batch` and the stages after it, if those are only `take` and `prefetch`."""
@@ -249,12 +253,7 @@ class LanesPlan(Plan):
                 facts[name] = [0, total]
             elif name.endswith(".shard.index") and value == number:
                 facts[name] = 0
-            # The facts of the stages before a cache have its name in front.
-            for option in declared.keys() & {name, name.split(".", max(0, name.count(".") - 1))[-1]}:
-                whole = declared[option]
-                # Before a cache, an option is no longer changeable.
-                is_fixed = isinstance(whole, Changeable) and not isinstance(value, Changeable)
-                facts[name] = whole.value if is_fixed else whole
+            facts[name] = declared.get(name, facts[name])
         return self._compared(facts)
 
     def _declared_sizes(self) -> Facts:

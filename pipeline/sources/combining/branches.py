@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.data import columns, randomness
 from pipeline.data.batches import Batching
 from pipeline.data.chunk import Block, Chunk, Marks, Position, Stopped
+from pipeline.data.dealing import Deal
 from pipeline.data.journal import Journal
 from pipeline.data.keys import NO_KEYS
 from pipeline.data.schema import Schema
@@ -115,13 +116,15 @@ class Combination(Source):
             if pipeline.shard is not None and pipeline.shard[1] > 1:
                 raise self.refuse(f'shard is set both on pipeline "{label}" and around it; keep one of them')
             at = self.share_at(pipeline)
-            own = pipeline.stages[at or 0 :]
+            stages = list(pipeline.stages)
+            whole = max(at or 0, cached_stages(stages) if context.lanes > 1 else 0)
             if context.lanes > 1:
-                own = [stage.in_lane(Lane(*context.shard)) for stage in own]
+                stages[whole:] = [stage.in_lane(Lane(*context.shard)) for stage in stages[whole:]]
             if at is None:
-                changes.update(shard=context.shard, stages=own)
+                changes["shard"] = context.shard
             else:
-                changes["stages"] = [*pipeline.stages[:at], _Share(*context.shard, where=self.where), *own]
+                stages.insert(whole, _Share(*context.shard, _epoch_step(pipeline), where=self.where))
+            changes["stages"] = stages
         if self.max_errors and not pipeline.source.max_errors:
             changes["source"] = dataclasses.replace(pipeline.source, max_errors=self.max_errors)
         return dataclasses.replace(pipeline, **changes)
@@ -133,29 +136,42 @@ def leaves_rest_unread(pipeline: Definition) -> bool:
     return repeats and isinstance(source, Combination) and source.leaves_rest_unread()
 
 
+def cached_stages(stages: Sequence[Stage]) -> int:
+    """How many of `stages` run for all the lanes together: those up to the last `cache`."""
+    return max((i + 1 for i, stage in enumerate(stages) if stage.becomes_source), default=0)
+
+
+def _epoch_step(pipeline: Definition) -> int:
+    """How many epoch numbers of a branch each outer epoch takes up."""
+    return pipeline.epochs or _ENDLESS_EPOCHS
+
+
 class _Share(Stage, kind="shard"):
-    """Keeps every `count`th item, for a branch whose source cannot be left to pick its shard."""
+    """Keeps one of every `count` items, for a branch whose source cannot be left to pick its shard."""
 
     keeps_fields = True
     index: Count
     count: Size
+    epoch_step: int = dataclasses.field(default=1, metadata={"option": False})
 
     def length(self, upstream: int) -> int:
         return len(range(self.index, upstream, self.count))
 
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         seen = state or 0
+        # The pipelines of a zip must agree, and have only the outer epoch in common.
+        deal = context.deal(context.first_epoch // self.epoch_step, (self.index, self.count))
         for chunk in chunks:
-            yield self._pick(chunk, seen, context.name)
+            yield self._pick(chunk, deal, seen, context.name)
             seen += len(chunk)
-            yield self._pick(chunk.slice(len(chunk), len(chunk)), seen, context.name)
+            yield self._pick(chunk.slice(len(chunk), len(chunk)), deal, seen, context.name)
 
-    def _pick(self, chunk: Chunk, seen: int, name: str) -> Chunk:
+    def _pick(self, chunk: Chunk, deal: Deal, seen: int, name: str) -> Chunk:
         marks, total = chunk.marks, len(chunk)
-        mine = range((self.index - seen) % self.count, total, self.count)
+        mine = deal.among(seen, total)
 
         def position(i: int) -> Position:
-            passed = mine[i - 1] + 1 if i else min(mine.start, total)
+            passed = int(mine[i - 1] + 1 if i else mine[0] if len(mine) else total)
             return {**marks(passed), name: seen + passed}
 
         return Chunk(columns.take(chunk.data, mine), chunk.keys.take(mine), position)
@@ -227,7 +243,7 @@ class BranchReader(Reader):
         return None if None in lengths else sum(filter(None, lengths))
 
     def open_branch(self, index: int, epoch: int, position: Position | None) -> Generator[Chunk]:
-        first_epoch = epoch * (self.pipelines[index].epochs or _ENDLESS_EPOCHS)
+        first_epoch = epoch * _epoch_step(self.pipelines[index])
         whole = position is not None and _WHOLE in position
         if not whole:
             try:

@@ -21,7 +21,7 @@ from pipeline.checkpoint.contents import RunningChecksum
 from pipeline.checkpoint.fingerprint.code import Code
 from pipeline.data import columns
 from pipeline.data.chunk import Block
-from pipeline.data.keys import Key, RowKeys, as_array
+from pipeline.data.keys import Key, RowKeys, as_array, pick
 from pipeline.data.randomness import stable
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Reader
@@ -154,23 +154,18 @@ class IteratedReader(Reader):
     def _left_at_stop(self) -> list[Any]:
         return []
 
-    def _mine(self, first: int, count: int) -> range:
-        """Which of `count` items, numbered from `first`, are this shard's."""
-        index, shards = self._context.shard
-        return range((index - first) % shards, count, shards)
-
     def _in_order(self, run: _YieldedItems, epoch: int) -> Block:
         first = run.first
         snapshots = run.snapshots
         checksum = run.checksum
         total = len(run.items)
-        mine = self._mine(first, total)
+        mine = self._context.deal(epoch).among(first, total)
 
         def state(i: int) -> Any:
-            count = first + (mine[i] if i < len(mine) else total)
+            count = first + (int(mine[i]) if i < len(mine) else total)
             return _state(count, snapshots, checksum and checksum(count), 0, 0)
 
-        rows = range(first + mine.start, first + total, mine.step)
+        rows = pick(range(first, first + total), mine)
         return Block(columns.take(run.items, mine), RowKeys(self._context.name, rows, epoch), state)
 
     def _shuffled(
@@ -199,7 +194,7 @@ class IteratedReader(Reader):
             raise self._other_items(expected[0])
         state = functools.partial(_state, start, window.snapshots, window.checksum and window.checksum(end))
         order = stable(context.seed, "shuffle", epoch, start).permutation(
-            as_array(self._mine(start, len(window.items)))
+            as_array(context.deal(epoch).among(start, len(window.items)))
         )
         for at in range(done, len(order), _BLOCK):
             index = order[at : at + _BLOCK]

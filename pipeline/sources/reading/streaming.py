@@ -19,7 +19,8 @@ import numpy as np
 
 from pipeline.data import columns
 from pipeline.data.chunk import Block
-from pipeline.data.keys import RowKeys, as_array
+from pipeline.data.dealing import Deal
+from pipeline.data.keys import Index, RowKeys, as_array, pick
 from pipeline.data.randomness import stable
 from pipeline.definition.context import Context
 from pipeline.sources.reading.decoding import decoded, faults_of, reject, report, sliced, to_report
@@ -67,6 +68,7 @@ class StreamedRead:
         A state is `[part's index, piece's cursor, records before the piece, records passed in it]`.
         """
         context = self.context
+        deal = context.deal(epoch, self.turn)
         first, cursor, before, passed = state or (0, None, 0, 0)
         for place in range(first, len(self.parts)):
             part = self.parts[place]
@@ -74,9 +76,9 @@ class StreamedRead:
             context.check()
             with contextlib.closing(self._pieces(place, start, epoch)) as pieces:
                 for piece in pieces:
-                    mine = self._mine(before, passed, len(piece.data))
+                    mine = deal.among(before, len(piece.data), passed)
                     keys = RowKeys(context.name, piece.rows, epoch, part.file.name, part.number, piece.lines)
-                    marks = functools.partial(_state, [place, list(start), before], mine)
+                    marks = functools.partial(_state, [place, list(start), before], mine, passed)
                     block = Block(columns.take(piece.data, mine), keys.take(mine), marks)
                     yield from self._around_faults(block, part, piece, mine, epoch)
                     start = piece.after
@@ -98,12 +100,12 @@ class StreamedRead:
         return self.shared.values((epoch, place), start, steps)
 
     def _around_faults(
-        self, block: Block, part: Part, piece: Piece, mine: range, epoch: int
+        self, block: Block, part: Part, piece: Piece, mine: Index, epoch: int
     ) -> Generator[Block]:
         for note in piece.notes:
             self.context.warn(note)
         done = 0
-        rows = as_array(piece.rows)[mine.start :: mine.step] if piece.faults else ()
+        rows = as_array(pick(piece.rows, mine)) if piece.faults else ()
         for fault in faults_of(piece, self.context, self.turn):
             stop = int(np.searchsorted(rows, fault.row))
             if stop > done:
@@ -111,11 +113,6 @@ class StreamedRead:
             reject(self.context, part, fault, epoch)
             done = stop
         yield from decoded(self.format, sliced(block, done, len(mine)), self.context)
-
-    def _mine(self, before: int, passed: int, length: int) -> range:
-        """This shard's indexes among `length` records that follow `before` others, from index `passed` on."""
-        index, count = self.turn
-        return range(passed + (index - before - passed) % count, length, count)
 
     def shuffled(self, epoch: int, state: Any) -> Generator[Block]:
         """Yield the records a permuted window at a time.
@@ -131,12 +128,12 @@ class StreamedRead:
             for pool, order, start, reports in windows:
                 for part, piece in reports:
                     report(context, part, piece, epoch, self.turn)
-                mine = self._mine(start[1], passed, len(pool))
+                mine = Deal(*self.turn).among(start[1], len(pool), passed)
                 step = min(8192, 1 + _BLOCK_BYTES * len(pool) // max(1, pool.nbytes * context.local_lanes))
                 for at in range(0, len(mine), step):
                     some = mine[at : at + step]
-                    data, keys = pool.take(order[some.start : some.stop : some.step], context.name, epoch)
-                    marks = functools.partial(_state, start, some)
+                    data, keys = pool.take(as_array(pick(order, some)), context.name, epoch)
+                    marks = functools.partial(_state, start, some, int(some[0]))
                     yield from decoded(self.format, Block(data, keys, marks), context)
                 passed = 0
                 del pool
@@ -240,5 +237,5 @@ def _values(steps: Generator[ReadStep[_ShuffledWindow]]) -> Generator[_ShuffledW
         yield from map(operator.attrgetter("value"), steps)
 
 
-def _state(prefix: list[Any], places: range, i: int) -> list[Any]:
-    return [*prefix, places[i - 1] + 1 if i else places.start]
+def _state(prefix: list[Any], places: Index, passed: int, i: int) -> list[Any]:
+    return [*prefix, int(places[i - 1]) + 1 if i else passed]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -14,6 +15,7 @@ from typing import Annotated, Any
 from pipeline.checkpoint.facts import fixed
 from pipeline.data.chunk import Block, Marks, Position, Stopped
 from pipeline.data.columns import Data
+from pipeline.data.dealing import Deal
 from pipeline.data.keys import Index, Key, Keys
 from pipeline.data.schema import Schema
 from pipeline.data.unread import ClusterWorkers, Delegable, Loader
@@ -114,7 +116,13 @@ class _Cached(Source, kind="cache"):
     on_read: tuple[Callable[[str], None], ...] = dataclasses.field(default=(), metadata={"option": False})
 
     def open(self, context: Context) -> Reader:
-        return _CacheReader(self, context)
+        if context.lanes == 1:
+            return _CacheReader(self, context)
+        # A lane with a cache of its own would keep the same records for ever, however few they were.
+        whole = dataclasses.replace(self, upstream=dataclasses.replace(self.upstream, shard=None, lanes=None))
+        reader = copy.copy(context.shared("cache", lambda: _CacheReader(whole, context)))
+        reader.context = context
+        return reader
 
     def inputs(self) -> list[Definition]:
         return [self.upstream]
@@ -124,7 +132,8 @@ class _CacheReader(IndexedReader, Delegable):
     """Reads the cache, and fills it first if need be.
 
     Its state is `[items done, the cache's length, a checksum of some keys]`, or while it fills,
-    `[items done, the upstream position]`.
+    `[items done, the upstream position]`. With `lanes`, it holds the items of all the lanes, and is filled
+    before any of them is read.
     """
 
     def __init__(self, source: _Cached, context: Context) -> None:
@@ -132,7 +141,9 @@ class _CacheReader(IndexedReader, Delegable):
         self._source = source
         self._disk = None if source.folder is None else cache_in(source.folder, source, context)
         listeners = (*source.on_read, *([self._disk.new_notes.note_file] if self._disk else []))
-        self._branch = context.branch(self._reporting_files(source.upstream, listeners), "")
+        self._has_all_lanes = context.lanes > 1
+        upstream = self._reporting_files(source.upstream, listeners)
+        self._branch = context.branch(upstream, "", in_lane=not self._has_all_lanes)
         if self._branch.live:
             raise source.refuse("a live source can be read only once, so there is nothing to cache it for")
         whole = all(stage.bound() is None for stage in source.upstream.stages)
@@ -146,9 +157,8 @@ class _CacheReader(IndexedReader, Delegable):
             context.warn(
                 "shuffle reorders the cached batches but not the rows in them; put cache before batch"
             )
-        self._store = (
-            MemoryCache(source.max_bytes // context.local_lanes) if self._disk is None else self._disk
-        )
+        max_bytes = source.max_bytes // (1 if self._has_all_lanes else context.local_lanes)
+        self._store = MemoryCache(max_bytes) if self._disk is None else self._disk
         if self._disk is not None:
             self._disk.find(source.upstream, self.identity(), source.version)
 
@@ -191,7 +201,8 @@ class _CacheReader(IndexedReader, Delegable):
 
     def length(self) -> int | None:
         known = self._store.length is not None and not (self._disk and self._disk.is_provisional)
-        return self._store.length if known else self._branch.length()
+        total = self._store.length if known else self._branch.length()
+        return total and self._deal(0).length(total)
 
     def close(self) -> None:
         self._store.close()
@@ -210,7 +221,7 @@ class _CacheReader(IndexedReader, Delegable):
         if self._disk is not None:
             self._disk.adopt(mark if done else None, self._source.on_read)
         if self._store.length is None:
-            if not self.context.shuffle and not done:
+            if not (self.context.shuffle or done or self._has_all_lanes):
                 yield from self._compute(epoch, 0, None)
                 return
             for _ in self._compute(epoch, 0, None):
@@ -234,9 +245,9 @@ class _CacheReader(IndexedReader, Delegable):
             return None  # A damaged record fails the run when its turn comes.
         return zlib.crc32(b"".join(hashes))
 
-    def _places(self) -> range:
-        # The stages before the cache have read only this shard.
-        return range(self.total)
+    def _deal(self, epoch: int) -> Deal:
+        # Without lanes, the stages before the cache have read only this shard.
+        return super()._deal(epoch) if self._has_all_lanes else Deal(0, 1)
 
     def fetch(self, index: Index, epoch: int) -> tuple[Data, Keys]:
         data, keys = self._store.fetch(index, self.context.batch_rows)

@@ -35,6 +35,11 @@ def shard(pipe, index, count):
     return dataclasses.replace(pipe, shard=(index, count))
 
 
+def in_turn(source):
+    """Two lanes that a filter can make uneven: before a `skip`, they take an epoch's records in turn."""
+    return Pipeline(source, lanes=2).skip(0)
+
+
 def position_after(pipe, count, **options):
     with pipe.open(**options) as run:
         return list(itertools.islice(run, count)), run.position()
@@ -76,7 +81,7 @@ def only_first_of_lane_1(row):
 
 @pytest.mark.parametrize("after", [lambda pipe: pipe, lambda pipe: pipe.map(dict)])
 def test_the_batches_go_on_until_every_lane_has_ended(items, after):
-    pipe = Pipeline({"x": np.arange(10)}, lanes=2).filter(only_first_of_lane_1)
+    pipe = in_turn({"x": np.arange(10)}).filter(only_first_of_lane_1)
     assert [batch["x"].tolist() for batch in items(after(pipe.batch(4)))] == [[0, 2, 1], [4, 6], [8]]
     padded = items(after(pipe.batch(4, last="pad")))
     assert [np.where(batch["valid"], batch["x"], -1).tolist() for batch in padded] == [
@@ -87,14 +92,14 @@ def test_the_batches_go_on_until_every_lane_has_ended(items, after):
 
 
 def test_padding_whose_mask_is_gone_comes_last(items):
-    pipe = Pipeline({"x": np.arange(6)}, lanes=2).filter(lambda row: row["x"] not in (2, 4))
+    pipe = in_turn({"x": np.arange(6)}).filter(lambda row: row["x"] not in (2, 4))
     batches = items(pipe.batch(4, last="pad").map(lambda batch: {"x": batch["x"]}))
     assert [batch["x"].tolist() for batch in batches] == [[0, 1, 3, 3], [5, 5, 5, 5]]
 
 
 @pytest.mark.parametrize("after", [lambda pipe: pipe, lambda pipe: pipe.map(np.copy)])
 def test_drop_ends_at_the_first_lane_that_runs_out_and_counts_the_rest(after):
-    pipe = Pipeline(range(40), lanes=2).filter(lambda x: x % 2 == 0 or x < 7)
+    pipe = in_turn(range(40)).filter(lambda x: x % 2 == 0 or x < 7)
     with (
         pytest.warns(PipelineWarning, match="one lane ran out"),
         after(pipe.batch(4, last="drop")).open() as run,
@@ -255,7 +260,7 @@ def test_a_lane_that_drops_far_more_makes_the_others_hold_nothing_more(workers):
         furthest[x % 2] = max(furthest[x % 2], x)
         return x % 2 or x % 2000 == 0
 
-    with Pipeline(range(10**9), lanes=2).filter(rare_in_lane_0, workers=workers).batch(2).open() as run:
+    with in_turn(range(10**9)).filter(rare_in_lane_0, workers=workers).batch(2).open() as run:
         assert lists(itertools.islice(run, 400))[-1] == [399 * 2000, 799]
     assert furthest[1] < 100_000 < furthest[0]
 
@@ -310,12 +315,12 @@ def test_large_rows_reach_their_places(items, runner):
         assert all((batch["image"] == batch["id"][:, None, None, None]).all() for batch in batches)
 
 
-def test_each_lane_has_its_own_disk_cache(items, tmp_path):
+def test_one_disk_cache_serves_every_lane_and_shard(items, tmp_path):
     pipe = Pipeline(range(20), lanes=4, shuffle=True).map(str).cache(tmp_path, version=1).map(int).batch(4)
     first = lists(items(pipe))
     halves = [lists(items(shard(pipe, index, 2))) for index in range(2)]
     assert [left + right for left, right in zip(*halves, strict=True)] == first
-    assert len(list(tmp_path.glob("*.cache"))) == 4
+    assert len(list(tmp_path.glob("*.cache"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -328,6 +333,7 @@ def test_each_lane_has_its_own_disk_cache(items, tmp_path):
         (lambda: Pipeline(iter(range(9)), lanes=2), "give a function that makes the iterable"),
         (lambda: Pipeline(sources.mix([Pipeline(range(9), lanes=2)])), "outermost pipeline"),
         (lambda: Pipeline(sources.mix([Pipeline(range(9)).batch(2)]), lanes=2), "put batch after it"),
+        (lambda: Pipeline(range(9), lanes=2).batch(2).cache(), "put batch after it"),
         (lambda: Pipeline([[1], [2]], lanes=2).bucket([1, 2], size=2), "use pack and batch"),
     ],
 )
@@ -356,7 +362,6 @@ def test_positions_that_do_not_fit_are_refused():
         (dataclasses.replace(pipe, lanes=2), [left, right], "lanes was 4 and is now 2"),
         (dataclasses.replace(pipe, lanes=None), [left, right], "lanes was 4 and is now not set"),
         (Pipeline(range(99), lanes=4).take(49).batch(4), [left, right], "take.n was 50 and is now 49"),
-        (Pipeline(range(99), lanes=4).take(50).batch(8), [left, right], "batch.size was 4 and is now 8"),
         (dataclasses.replace(plain, lanes=2), position_after(plain, 1)[1], "lanes was not set and is now 2"),
         (shard(plain, 0, 3), [position_after(shard(plain, i, 2), 1)[1] for i in range(2)], "1 or 2 hosts"),
     ]:
@@ -375,19 +380,3 @@ def test_a_folder_keeps_all_of_its_lanes(tmp_path):
 def test_lanes_write_large_rows_straight_into_the_joined_batch(items, workers):
     batches = items(Pipeline(range(640), lanes=4).map(large, workers=workers).batch(16))
     assert all(buffers.lease_of(batch["image"]).rows for batch in batches[-10:])
-
-
-@pytest.mark.parametrize("mixed", [False, True])
-@pytest.mark.parametrize("workers", [1, 2])
-def test_an_endless_lane_that_keeps_nothing_fails_and_does_not_hang(mixed, workers):
-    def evens(**options):
-        return Pipeline(range(1000), epochs=None, **options).filter(lambda n: n % 2 == 0, workers=workers)
-
-    pipe = (
-        Pipeline(sources.mix([evens(), Pipeline(range(9), epochs=None)]), lanes=4)
-        if mixed
-        else evens(lanes=4)
-    )
-    with pytest.raises(StageError, match=r"no record of lane [13] of 4 was kept"):
-        pipe.batch(8).run_sync()
-    assert evens(lanes=4, shuffle=True).batch(8).take(500).run_sync().items == 500
