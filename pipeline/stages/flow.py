@@ -13,11 +13,59 @@ from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Lane, Stage
 from pipeline.definition.options import Count, Role, Size
+from pipeline.errors import DataError
 from pipeline.registry import register
 
 
+class _Counting(Stage):
+    """A stage that counts `n` items. In a lane, `n` may be that lane's share of the number."""
+
+    keeps_fields = True
+    counts_items = True
+    n: Count
+    is_share: bool = dataclasses.field(default=False, kw_only=True, metadata={"option": False})
+
+    def in_lane(self, lane: Lane) -> Stage:
+        return dataclasses.replace(self, n=lane.share(self.n), is_share=not lane.makes_parts)
+
+    def _report(self, count: int, context: Context) -> None:
+        """Say how many items this lane had for its share. More than `n` means that it had some to spare."""
+        if self.is_share:
+            context.shared("shares", _LaneShares).add(self, count, context)
+
+
+class _LaneShares:
+    """Fails the run if a lane falls short of its share while another has enough."""
+
+    def __init__(self) -> None:
+        self._short: dict[int, tuple[int, int]] = {}
+        self._most = -1
+
+    def add(self, stage: _Counting, count: int, context: Context) -> None:
+        if count < stage.n:
+            self._short[context.shard[0]] = count, stage.n
+        else:
+            self._most = max(self._most, count)
+        if not self._short:
+            return
+        lane = min(self._short, key=self._short.__getitem__)
+        had, share = self._short[lane]
+        fault = (
+            f"lane {lane} of {context.lanes} had only {had} of the {share} items that it was to {stage.kind}"
+        )
+        advice = f"lower the number, or put cache before the {stage.kind}, which evens the lanes out"
+        # Lanes that nothing has filtered differ by one item, and one falls short only if all run out.
+        leeway = all(each.length(1) is not None for each in context.upstream.stages)
+        if self._most > had + leeway:
+            raise DataError(f"{fault}, and the lanes that have more cannot make up for it; {advice}")
+        if len(self._short) == context.local_lanes < context.lanes:
+            context.warn(
+                f"{fault}, and the lanes of other hosts cannot make up for it; if they have more, {advice}"
+            )
+
+
 @register
-class Take(Stage, kind="take"):
+class Take(_Counting, kind="take"):
     """End after the first `n` items, and stop the stages before this one.
 
     Args:
@@ -27,19 +75,13 @@ class Take(Stage, kind="take"):
         Pipeline(range(10), epochs=None).take(25)
     """
 
-    keeps_fields = True
-    counts_items = True
-    n: Count
-
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         taken = state or 0
         while taken < self.n and (chunk := next(chunks, None)) is not None:
             chunk = chunk.slice(0, self.n - taken)
             yield chunk.with_state(context.name, functools.partial(operator.add, taken))
             taken += len(chunk)
-
-    def in_lane(self, lane: Lane) -> Stage:
-        return dataclasses.replace(self, n=lane.share(self.n))
+        self._report(taken, context)
 
     def length(self, upstream: int) -> int:
         return min(upstream, self.n)
@@ -52,7 +94,7 @@ class Take(Stage, kind="take"):
 
 
 @register
-class Skip(Stage, kind="skip"):
+class Skip(_Counting, kind="skip"):
     """Leave out the first `n` items.
 
     Args:
@@ -62,19 +104,18 @@ class Skip(Stage, kind="skip"):
         Pipeline(range(10)).skip(3)
     """
 
-    keeps_fields = True
-    counts_items = True
-    n: Count
-
     def run(self, chunks: Iterator[Chunk], state: Any, context: Context) -> Generator[Chunk]:
         skipped = state or 0
+        has_passed = False
         for chunk in chunks:
             count = min(self.n - skipped, len(chunk))
             skipped += count
+            if count < len(chunk) and not has_passed:
+                has_passed = True
+                self._report(self.n + 1, context)
             yield chunk.slice(count, len(chunk)).with_state(context.name, lambda _, skipped=skipped: skipped)  # type: ignore[misc]
-
-    def in_lane(self, lane: Lane) -> Stage:
-        return dataclasses.replace(self, n=lane.share(self.n))
+        if skipped < self.n:
+            self._report(skipped, context)
 
     def length(self, upstream: int) -> int:
         return max(0, upstream - self.n)

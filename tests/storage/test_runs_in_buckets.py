@@ -19,7 +19,7 @@ from pipeline import (
 )
 from pipeline.cli import main
 from pipeline.engine import execution
-from pipeline.engine.stats import monitor
+from pipeline.engine.stats import reporting
 from pipeline.events import EventLog, EventLogError, EventReader, files, read_events
 from tests.buckets import SEAWEEDFS
 
@@ -101,7 +101,7 @@ def test_a_finished_output_is_left_alone_refused_or_replaced(bucket):
 
 
 def test_a_run_that_saves_nothing_still_learns_that_it_was_replaced(bucket, monkeypatch):
-    monkeypatch.setattr(monitor, "BUCKET_SECONDS", 0.05)
+    monkeypatch.setattr(reporting, "BUCKET_SECONDS", 0.05)
     pipe, folder = Pipeline(range(1000)), f"{bucket.url}/run"
     with pytest.raises(CheckpointError, match="taken over"), pipe.open(run_dir=folder) as older:
         pipe.run_sync(run_dir=folder)

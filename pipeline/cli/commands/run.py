@@ -172,9 +172,9 @@ def _summarize(
     if stats.metrics:
         say(wording.metrics(stats))
     if stats.rejected:
-        say(f"{wording.counted(stats.rejected, 'record')} set aside, listed in {folder / 'rejected.jsonl'}")
+        say(f"{wording.counted(stats.rejected, 'record')} set aside, listed in {_lists(folder, 'rejected')}")
     if stats.dropped:
-        say(f"{wording.counted(stats.dropped, 'record')} dropped, listed in {folder / 'dropped.jsonl'}")
+        say(f"{wording.counted(stats.dropped, 'record')} dropped, listed in {_lists(folder, 'dropped')}")
     if already_finished:
         return
     if verbose:
@@ -185,6 +185,19 @@ def _summarize(
         say("\n".join(wording.columns([("stage", "in", "out", "set aside", "busy"), *rows])))
     if stats.verdict and stats.status != "failed":
         say(str(stats.verdict))
+
+
+def _lists(folder: Location, fate: str) -> str:
+    """Name the files that list the records with this `fate`. Each host, also an earlier one, has its own."""
+    name = f"{fate}.jsonl"
+    own, others = folder / name, []
+    with contextlib.suppress(OSError):
+        paths = (folder / "hosts" / host / name for host in (folder / "hosts").names())
+        others = list(itertools.islice((path for path in paths if path.exists()), 2))
+    if not others:
+        return str(own)
+    named = others[0] if len(others) == 1 else folder / "hosts" / "*" / name
+    return f"{own} and {named}" if own.exists() else str(named)
 
 
 def _new_folder(pipe: Pipeline, file: str) -> LocalPath:

@@ -20,7 +20,14 @@ from pipeline.data.columns import Columns, Unfetched
 from pipeline.data.keys import BatchKeys, Keys, join_keys
 from pipeline.data.position import having_dropped
 from pipeline.engine.context import NodeContext
-from pipeline.engine.lanes.cursor import LaneCursor, LanePart, host_marks, rounds_to_join, standing_at
+from pipeline.engine.lanes.cursor import (
+    LaneCursor,
+    LanePart,
+    as_ended,
+    host_marks,
+    rounds_to_join,
+    standing_at,
+)
 from pipeline.engine.lanes.items import interleave
 from pipeline.errors import DataError, StageError
 from pipeline.sources.indexed import BLOCK_BYTES, BLOCK_ITEMS
@@ -75,9 +82,10 @@ class BatchJoiner:
                 f'last="drop" drops {rows} rows, because one lane ran out long before the others; '
                 'last="pad" would keep them'
             )
-        return standing_at(
-            {each.number: functools.partial(_held, each.place, each.furthest()) for each in self._cursors}
-        )
+        places = {
+            each.number: functools.partial(_held, each.place, each.furthest()) for each in self._cursors
+        }
+        return standing_at({lane: as_ended(place) for lane, place in places.items()})
 
     def _rows_in(self, keys: Keys) -> int:
         return sum(len(key.members or (key,)) for key in keys)

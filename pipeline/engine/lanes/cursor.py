@@ -16,6 +16,9 @@ from pipeline.engine.stream import Stream
 _CHUNKS_AHEAD = 4
 _JOINED_BYTES = 3 << 20
 
+ENDED = "#ended"
+"""The entry in the position of a lane that had no rows for a batch, and so is at no particular step."""
+
 Annotate = Callable[[Position, int], Position]
 """Adds to a lane's position the stages that the join runs for it, once they have made that many batches."""
 
@@ -61,6 +64,7 @@ class LaneCursor:
         self._used = 0
         """How many items of the first chunk have been taken."""
         self._furthest = self.place
+        self._is_spent = False
         self._usual = 0.0
         self._item_bytes = 0.0
 
@@ -89,6 +93,9 @@ class LaneCursor:
             self.pull()
         if self.ready < self.share and self.failure is not None:
             raise self.failure
+        if not self.ready and not self._is_spent:
+            self._is_spent = True
+            self.place, self._furthest = as_ended(self.place), as_ended(self._furthest)
 
     def read_ahead(self, rounds: int) -> None:
         """Read until it holds `rounds` shares or half a chunk. The lane that holds least limits a join."""
@@ -139,6 +146,10 @@ class LaneCursor:
     def close(self) -> None:
         self._chunks.clear()
         self._stream.close()
+
+
+def as_ended(place: Callable[[], Position]) -> Callable[[], Position]:
+    return lambda: {**place(), ENDED: True}
 
 
 def rounds_to_join(cursors: Sequence[LaneCursor], reads_ahead: bool) -> int:

@@ -19,12 +19,13 @@ from pipeline.definition.effects import Output
 from pipeline.definition.nodes import Bottleneck, Definition, Lane, Operator, Stage
 from pipeline.engine.context import NodeContext
 from pipeline.engine.lanes.batches import BatchJoiner, RowJoiner
-from pipeline.engine.lanes.cursor import LaneCursor
+from pipeline.engine.lanes.cursor import ENDED, LaneCursor
 from pipeline.engine.lanes.items import LaneOutputs, in_turn
 from pipeline.engine.lanes.local import HostLanes, LocalLane
 from pipeline.engine.plan import Plan, length_after
 from pipeline.engine.run_state import RunState
 from pipeline.engine.stream import Stream
+from pipeline.errors import CheckpointError
 from pipeline.sources.combining.branches import cached_stages
 from pipeline.stages.batching import Batch
 from pipeline.stages.flow import Prefetch, Take
@@ -162,6 +163,20 @@ class LanesPlan(Plan):
             assert isinstance(output, Output)
             outputs[number] = output
         return LaneOutputs(stage, context, outputs)
+
+    def require_one_step(self, records: Sequence[dict[str, Any]]) -> None:
+        if not (self.lanes.declared and self._joins_batches):
+            return  # Each lane's items are then independent of the others'.
+        last = self._first.contexts[-1].name
+        lanes = [(i, lane) for i, each in enumerate(records) for lane in each["position"][LANES].values()]
+        step, furthest = max((count_in(lane, last), i) for i, lane in lanes)
+        for i, lane in lanes:
+            if i != furthest and count_in(lane, last) < step and ENDED not in lane:
+                raise CheckpointError(
+                    f"the positions are of different steps: position {i} of the list was taken after batch "
+                    f"{count_in(lane, last)}, and position {furthest} after batch {step}; take them all "
+                    "after the same batch"
+                )
 
     def adopt(self, record: dict[str, Any]) -> dict[str, Any]:
         """`record` with a position for these lanes. Its counts may be those of a host with other lanes."""

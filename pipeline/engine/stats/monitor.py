@@ -13,13 +13,12 @@ from pipeline.definition.declaration import PACKAGE_FOLDER
 from pipeline.engine.plan import Plan
 from pipeline.engine.stats.activity import Activity
 from pipeline.engine.stats.devices import follow_devices, noting_compiles
-from pipeline.engine.stats.meters import Meter, RunStats, redacted
+from pipeline.engine.stats.meters import Meter, RunStats
+from pipeline.engine.stats.reporting import reporter_for
 from pipeline.engine.stats.sampler import GilSampler
-from pipeline.engine.stats.status import BUCKET_SECONDS, write_status
+from pipeline.engine.stats.status import figures_between
 from pipeline.events import EventLogError
 from pipeline.events.graphs import GraphNode
-from pipeline.storage.commit_log import TakenOver
-from runners import ThreadRunner
 
 _TICK, _IDLE_TICK = 0.047, 0.47
 _FIRST_INTERVAL, _INTERVAL = 0.25, 1.0
@@ -40,12 +39,9 @@ class Monitor:
         run_state = self._run_state = plan.run_state
         self._stats, self._step, self._stall = stats, step, stall
         self._logged, self._logged_step = stats(), step()
-        self._shown = self._logged
         self._reported: dict[tuple[int, float], float] = {}
         self._graph = _graph(list(run_state.meters.values()))
-        self._unwritable = False
-        self._live = plan.live
-        self._remote = run_state.run_dir is not None and run_state.run_dir.remote
+        self._reporter = reporter_for(plan, stats, self._graph)
         self._sampler = GilSampler(run_state.meters, run_state.consumer)
         self._devices = [(run_state.meters[op.context.name], op.worker) for op in plan.operators if op.worker]
         if plan.live and not any(node.inputs for node in self._graph if node.name == plan.contexts[0].name):
@@ -59,9 +55,7 @@ class Monitor:
         run_state = self._run_state
         if run_state.log is not None:
             run_state.log.graph(self._graph)
-        self._write_status(self._shown)
-        if self._remote and run_state.log is not None:
-            run_state.coordinator.start(ThreadRunner(self._report_to_bucket, name="pipectl status"))
+        self._reporter.start()
         if run_state.timeline is not None:
             for meter, worker in self._devices:
                 follow_devices(run_state.timeline, run_state.coordinator, worker, meter)
@@ -82,44 +76,15 @@ class Monitor:
                 if self._run_state.log is not None:
                     stats = self._stats()
                     self._log_stages(stats)
-                    if not self._remote:
-                        self._report(stats)
+                    self._reporter.update(stats)
             if self._stall is not None and (self._stall < 4 * _INTERVAL or now >= due - tick):
                 self._report_stalls(self._stall)
             asleep = time.perf_counter()
 
-    def _report_to_bucket(self) -> None:
-        """A second runner for a folder in a bucket, whose slow answers would spoil the samples of `watch`.
-
-        It fails the run soon after a newer attempt has taken the folder, even if no checkpoint is due.
-        """
-        coordinator = self._run_state.coordinator
-        try:
-            while coordinator.sleep_blocking(BUCKET_SECONDS):
-                self._report(self._stats())
-        except TakenOver as error:
-            coordinator.request_stop(error)
-            coordinator.cancel()
-
-    def _report(self, stats: RunStats) -> None:
-        self._write_status(stats)
-        with contextlib.suppress(OSError):  # The next checkpoint tries again, and reports it.
-            # A live source's records are not read again, so their list must not wait for a checkpoint.
-            self._run_state.rejected.write(durable=self._remote and self._live)
-
     def finish(self, summary: RunStats) -> None:
         """Leave the last figures and the timeline in the run's folder."""
-        run_state = self._run_state
         self._log_stages(self._stats())
-        try:
-            self._write_status(summary)
-        except TakenOver:
-            return
-        if run_state.timeline is not None and run_state.run_dir is not None and run_state.log is not None:
-            try:
-                run_state.timeline.write(run_state.run_dir / "timeline.json", run_state.redact_name)
-            except OSError as error:
-                logger.warning("the timeline could not be written: %s", error)
+        self._reporter.finish(summary)
 
     def _is_idle(self) -> bool:
         """Whether the work is all in other processes, so that samples show nothing and only cost time."""
@@ -151,27 +116,9 @@ class Monitor:
             return
         before, self._logged, self._logged_step = self._logged, now, step
         with contextlib.suppress(EventLogError):  # The user may have closed `run.log`.
-            for name, figures in _figures(before, now).items():
+            for name, figures in figures_between(before, now).items():
                 for figure, value in figures.items():
                     log.scalar(f"pipeline/{name}/{figure}", value, step=step)
-
-    def _write_status(self, now: RunStats) -> None:
-        run_state = self._run_state
-        # A run that had already finished has no log, and leaves its folder as it was.
-        if run_state.folder is None or run_state.run_dir is None or run_state.log is None:
-            return
-        before, self._shown = self._shown, now
-        try:
-            listed_in = None
-            if self._remote:
-                run_state.folder.check_owner()
-                listed_in = run_state.rejected.for_checkpoint().get("listed_in")
-            stats, figures = redacted(now, run_state.redact), _figures(before, now)
-            write_status(run_state.run_dir, run_state.folder.attempt, stats, figures, self._graph, listed_in)
-        except OSError as error:
-            if not self._unwritable:
-                logger.warning("the run's status could not be written: %s", error)
-            self._unwritable = True
 
     def _report_stalls(self, stall: float) -> None:
         now = time.perf_counter()
@@ -197,22 +144,6 @@ def _graph(meters: Sequence[Meter]) -> list[GraphNode]:
             reader = next((each for each in later if meter.name.startswith(f"{each.name}/")), later[0])
             inputs[reader.name].append(meter.name)
     return [GraphNode(meter.name, meter.node.kind, inputs[meter.name]) for meter in meters]
-
-
-def _figures(before: RunStats, now: RunStats) -> dict[str, dict[str, float]]:
-    """Each stage's rates and shares of time between two snapshots."""
-    seconds = max(now.seconds - before.seconds, 1e-9)
-    return {
-        name: {
-            "items_per_second": max(0, stage.items_out - old.items_out) / seconds,
-            "queue_depth": stage.queued,
-            "busy": (stage.busy_seconds - old.busy_seconds) / seconds / stage.workers,
-            "input_wait": (stage.input_wait_seconds - old.input_wait_seconds) / seconds,
-            "output_wait": (stage.output_wait_seconds - old.output_wait_seconds) / seconds,
-        }
-        for name, stage in now.stages.items()
-        if (old := before.stages.get(name)) is not None
-    }
 
 
 def _describe(activity: Activity, age: float) -> str:

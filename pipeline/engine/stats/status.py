@@ -62,6 +62,22 @@ class StatusFile(NamedTuple):
         return "running" if age < _SILENT_SECONDS else "silent"
 
 
+def figures_between(before: RunStats, now: RunStats) -> dict[str, dict[str, float]]:
+    """Each stage's rates and shares of time between two snapshots."""
+    seconds = max(now.seconds - before.seconds, 1e-9)
+    return {
+        name: {
+            "items_per_second": max(0, stage.items_out - old.items_out) / seconds,
+            "queue_depth": stage.queued,
+            "busy": (stage.busy_seconds - old.busy_seconds) / seconds / stage.workers,
+            "input_wait": (stage.input_wait_seconds - old.input_wait_seconds) / seconds,
+            "output_wait": (stage.output_wait_seconds - old.output_wait_seconds) / seconds,
+        }
+        for name, stage in now.stages.items()
+        if (old := before.stages.get(name)) is not None
+    }
+
+
 def write_status(
     folder: Location,
     attempt: int | None,

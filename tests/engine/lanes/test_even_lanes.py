@@ -8,7 +8,7 @@ import json
 import numpy as np
 import pytest
 
-from pipeline import Pipeline, StageError, sources
+from pipeline import CheckpointError, Pipeline, PipelineWarning, StageError, sources
 from pipeline.sources import file_source
 
 RECORDS = 400
@@ -139,3 +139,41 @@ def test_an_endless_lane_that_keeps_nothing_fails_and_does_not_hang(make, worker
 def test_a_long_stretch_without_a_kept_record_is_no_failure(items):
     mixed = sources.mix([endless(100_000), endless(4000)], weights=[3, 1])
     assert len(items(Pipeline(mixed, lanes=2).filter(lambda n: n > 99_000).take(4))) == 4
+
+
+@pytest.mark.parametrize("stage", ["take", "skip"])
+def test_a_lane_that_falls_short_of_its_share_is_loud(items, stage):
+    def counted(pipe):
+        return getattr(pipe, stage)(20)
+
+    uneven = Pipeline(range(100), lanes=2).skip(0).filter(lambda n: n % 2 or n < 6)
+    message = f"lane 0 of 2 had only 3 of the 10 items that it was to {stage}"
+    with pytest.raises(StageError, match=message):
+        items(counted(uneven))
+    with pytest.warns(PipelineWarning, match=message):
+        items(counted(dataclasses.replace(uneven, shard=(0, 2))))
+    assert len(items(counted(uneven.cache()))) == {"take": 20, "skip": 33}[stage]
+
+
+@pytest.mark.parametrize("n", [8, 9, 10, 11, 50])
+def test_take_and_skip_may_outrun_even_lanes(items, n):
+    pipe = Pipeline(range(9), lanes=4)
+    assert (items(pipe.take(n)), items(pipe.skip(n))) == (list(range(9))[:n], list(range(9))[n:])
+
+
+@pytest.mark.parametrize("after", [lambda pipe: pipe, lambda pipe: pipe.map(dict)])
+def test_positions_of_different_steps_are_refused_unless_a_shard_has_ended(items, after):
+    pipe = Pipeline({"id": np.arange(40)}, lanes=2).skip(0).filter(lambda row: row["id"] % 2 or row["id"] < 8)
+    pipe = after(pipe.batch(4))
+
+    def position(index, steps):
+        with dataclasses.replace(pipe, shard=(index, 2)).open() as run:
+            list(itertools.islice(run, steps))
+            return run.position()
+
+    with pytest.raises(
+        CheckpointError, match="position 0 of the list was taken after batch 1, and position 1"
+    ):
+        items(pipe, position=[position(0, 1), position(1, 2)])
+    rest = items(pipe, position=[position(0, 8), position(1, 8)])
+    assert [batch["id"].tolist() for batch in rest] == [[33, 35], [37, 39]]
