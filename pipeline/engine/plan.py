@@ -245,6 +245,9 @@ class Plan:
             **({"lanes": self.lanes.total} if self.lanes else {}),
         }
 
+    def require_one_step(self, records: Sequence[dict[str, Any]]) -> None:
+        """Refuse the positions of earlier shards if their batches belong together, but not their steps."""
+
     def adopt(self, record: dict[str, Any]) -> dict[str, Any]:
         """A stored `record` in the form that this plan resumes from."""
         return record

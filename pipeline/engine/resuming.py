@@ -52,7 +52,9 @@ def share_of_positions(plan: Plan, records: Sequence[Record]) -> Record:
     """The record to resume from, given the positions of one earlier shard or of all."""
     if plan.lanes is not None:
         what = "the position" if len(records) == 1 else "the list of positions"
-        return plan.adopt(StoredLanes(records, plan.lanes.total, what).for_shard(plan.lanes.numbers))
+        record = StoredLanes(records, plan.lanes.total, what).for_shard(plan.lanes.numbers)
+        plan.require_one_step(records)
+        return plan.adopt(record)
     shard = plan.definition.shard or (0, 1)
     own = [each for each in records if digest(each["identity"].get("shard")) == digest(list(shard))]
     if len(records) == 1 or len(own) == 1:

@@ -32,6 +32,8 @@ _NO_ROW = -1
 # With fewer items than this, cutting them all at once costs more than placing each.
 _MANY_ITEMS = 24
 _MOST_ROWS = 1 << 17
+# Each cell has a segment and a position.
+_ADDED_BYTES = 8
 
 
 @register
@@ -237,7 +239,8 @@ class _Rows(Gatherer[_OpenRow]):
         self.hold(numbers, items)
         at = lengths.index(max(lengths))
         token_bytes = sum([arrays[at][:1].nbytes for arrays in items.arrays.values()])
-        self._row_bytes = max(self._row_bytes, self._stage.row_length * (token_bytes + 8))
+        added_bytes = 0 if self._defers else _ADDED_BYTES
+        self._row_bytes = max(self._row_bytes, self._stage.row_length * (token_bytes + added_bytes))
         return lengths
 
     def _discard(self, number: int) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from pipeline.data import buffers, columns
 from pipeline.data.columns import Columns, Data, Unfetched
-from pipeline.data.exact import objects
 from pipeline.stages.sequences import Array
 
 ADDED_FIELDS = ("segment_ids", "positions")
@@ -85,8 +85,10 @@ class RowLayout:
     def defer(self, pieces: Mapping[str, list[Array]], blanks: Mapping[str, Array]) -> Unfetched:
         """As `fill`, but the rows are built when they are fetched. It takes single pieces, not stretches."""
         nbytes = sum([blank.nbytes for blank in blanks.values()])
-        spans = itertools.starmap(slice, itertools.pairwise(self.bounds.tolist()))
-        return Unfetched(objects([_DeferredRow(pieces, span, blanks) for span in spans]), _fetch, nbytes)
+        spans = list(itertools.starmap(slice, itertools.pairwise(self.bounds.tolist())))
+        fields = (map(pieces[name].__getitem__, spans) for name in blanks)
+        rows = np.fromiter(zip(itertools.repeat(blanks), *fields), object, len(spans))
+        return Unfetched(rows, _fetch, nbytes)
 
     def join(self, pieces: list[Array], blank: Array) -> Array:
         """The rows of one field, from its `stretches` and a `blank` row of padding, all of one dtype."""
@@ -128,25 +130,17 @@ class RowLayout:
         return self.row_length - np.add.reduceat(self.sizes, self.bounds[:-1])
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class _DeferredRow:
-    """A row that is to hold the `span` of each field's `pieces`. Rows that are alike share their `blanks`."""
-
-    pieces: Mapping[str, list[Array]]
-    span: slice
-    blanks: Mapping[str, Array]
-
-
-def _fetch(rows: Iterable[_DeferredRow]) -> Data:
-    groups = itertools.groupby(rows, lambda row: id(row.blanks))
+def _fetch(rows: Array) -> Data:
+    """Build deferred rows. Each is `(blanks, each field's pieces...)`, and those alike share `blanks`."""
+    groups = itertools.groupby(rows.tolist(), lambda row: id(row[0]))
     return columns.join([_fill_alike(list(alike)) for _, alike in groups])
 
 
-def _fill_alike(rows: list[_DeferredRow]) -> Columns:
-    blanks = rows[0].blanks
-    pieces = {name: [piece for row in rows for piece in row.pieces[name][row.span]] for name in blanks}
+def _fill_alike(rows: list[tuple[Any, ...]]) -> Columns:
+    (blanks, *_), *fields = zip(*rows, strict=True)
+    pieces = dict(zip(blanks, map(list, map(itertools.chain.from_iterable, fields)), strict=True))
     first = next(iter(blanks))
     sizes = np.fromiter(map(len, pieces[first]), np.int64)
-    bounds = np.cumsum([0, *[row.span.stop - row.span.start for row in rows]])
+    bounds = np.fromiter(itertools.accumulate(map(len, fields[0]), initial=0), np.int64)
     layout = RowLayout(np.arange(len(sizes)), np.zeros_like(sizes), sizes, bounds, len(blanks[first]))
     return layout.fill(pieces, blanks)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.data import columns, exact, randomness, trees
-from pipeline.data.chunk import Chunk
+from pipeline.data.chunk import Chunk, Marks, join_chunks
 from pipeline.data.columns import Columns, Data, rows_of
 from pipeline.data.exact import objects
 from pipeline.data.keys import NO_KEYS
@@ -26,6 +26,9 @@ _OLDEST_IN_BUFFERS = 4
 _CHUNK_ITEMS = 8192
 _CHUNK_BYTES = 4 << 20
 _GOLDEN = 0x9E3779B97F4A7C15
+# NumPy converts a scalar for each operation, which would cost more than a small buffer's arithmetic.
+_MULTIPLIERS = [np.array(each, np.uint64) for each in (_GOLDEN, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
+_SHIFTS = [np.array(each, np.uint64) for each in (30, 27, 31, 1)]
 Array = np.ndarray[Any, Any]
 _SCALAR_BYTES = 8
 _SCALARS = frozenset({int, float, bool, type(None)})
@@ -69,7 +72,7 @@ class _Reservoir:
 
     In each round, the full buffer picks a quarter of its items, and emits one of them for each new input.
     Picking them together lets NumPy do the work, and emitting them one for one keeps the output as steady as
-    the input.
+    the input. A lane's rounds are small, so what it emits for one chunk of input leaves as one chunk.
     """
 
     def __init__(self, stage: ShuffleBuffer, window: Window, context: Context) -> None:
@@ -82,10 +85,13 @@ class _Reservoir:
         # The items that are not leaving, in pieces of three rows: number, slot and weight.
         self._staying: list[Numbers] = []
         self._count = self._bytes = 0
-        self._keys = NO_KEYS
-        self._leaving_slots: Numbers = np.arange(0)
+        self._leaving: Numbers = np.empty((3, 0), np.int64)
+        self._oldest = 0
         self._gone = 0
         self._piece = 1
+        # The items of the next chunk, without keys, and their numbers.
+        self._released: list[Chunk] = []
+        self._released_numbers: list[Numbers] = []
 
     def run(self) -> Iterator[Chunk]:
         window = self._window
@@ -97,11 +103,12 @@ class _Reservoir:
                 self._pick(owed)
         while True:
             yield from self._fill()
-            yield from self._release(len(self._leaving_slots))
+            yield from self._release(self._leaving.shape[1])
             if not self._count:
                 break
             self._round += 1
             self._pick(None)
+        yield from self._flush()
         yield from window.finish(Holding(window.read, (), [self._salt, self._round, 0]))
 
     def _fill(self) -> Iterator[Chunk]:
@@ -113,6 +120,8 @@ class _Reservoir:
                     "it mixes less; raise max_bytes, or shuffle before the items grow"
                 )
                 return
+            if window.would_wait:
+                yield from self._flush()
             data = window.peek()
             if data is None:
                 return
@@ -136,17 +145,16 @@ class _Reservoir:
         window, context = self._window, self._context
         held = np.concatenate(self._staying, axis=1)
         numbers, read = held[0], window.read
-        window.forget(int(numbers[0]))
+        self._oldest = int(numbers[0])
         if self._salt is None:
             # A sub-pipeline starts afresh in each outer epoch, but must not repeat its order.
-            epoch = window.key(int(numbers[0])).epoch
+            epoch = window.key(self._oldest).epoch
             draws = randomness.stable(context.seed, context.name, context.shard[0], epoch)
             self._salt = int.from_bytes(draws.bytes(8), "little")
         ranks = _ranks(numbers, self._salt, self._round)
         overdue = int(numbers.searchsorted(read - _OLDEST_IN_BUFFERS * self._stage.size))
         count = count or max(1, overdue, len(numbers) // _ROUNDS_PER_BUFFER)
-        urgency = ranks.copy()
-        urgency[:overdue] = -1
+        urgency = np.concatenate([np.full(overdue, -1), ranks[overdue:]]) if overdue else ranks
         chosen = urgency.argpartition(count - 1)[:count]
         stays = np.ones(len(numbers), bool)
         stays[chosen] = False
@@ -162,27 +170,47 @@ class _Reservoir:
         self._marks = window.marks(
             lambda i: Holding(read, np.concatenate([staying[0], leaving[0, i:]]), [*notes, count - i])
         )
-        self._keys = window.keys(leaving[0])
-        self._leaving_slots, self._gone = leaving[1], 0
+        self._leaving, self._gone = leaving, 0
 
     def _release(self, most: int) -> Iterator[Chunk]:
-        stop = min(len(self._leaving_slots), self._gone + most)
-        while self._gone < stop:
-            yield self._next_chunk(range(self._gone, min(stop, self._gone + self._piece)))
+        stop = min(self._leaving.shape[1], self._gone + most)
+        while (start := self._gone) < stop:
+            self._gone = min(stop, start + self._piece)
+            numbers, slots, _ = self._leaving[:, start : self._gone]
+            if sum(map(len, self._released_numbers)) + len(numbers) > self._piece:
+                yield from self._flush()
+            self._released.append(Chunk(self._slots.pop(slots), NO_KEYS, _from(self._marks, start)))
+            self._released_numbers.append(numbers)
+            if self._context.local_lanes == 1:
+                yield from self._flush()
 
-    def _next_chunk(self, index: range) -> Chunk:
-        marks = self._marks
-        self._gone = index.stop
-        data = self._slots.pop(self._leaving_slots[index.start : index.stop])
-        return Chunk(data, self._keys.take(index), lambda i: marks(index.start + i))
+    def _flush(self) -> Iterator[Chunk]:
+        if self._released:
+            yield self._released_chunk()
+
+    def _released_chunk(self) -> Chunk:
+        chunk = join_chunks(self._released)
+        chunk.keys = self._window.keys(np.concatenate(self._released_numbers))
+        self._released, self._released_numbers = [], []
+        self._window.forget(self._oldest)
+        return chunk
+
+
+def _from(marks: Marks, start: int) -> Marks:
+    return lambda i: marks(start + i)
 
 
 def _ranks(numbers: Numbers, salt: int, round: int) -> Numbers:
     """A random, non-negative rank for each number, from a stretch of SplitMix64 that the round selects."""
-    mixed = (numbers.astype(np.uint64) + (round << 32) % 2**64) * np.uint64(_GOLDEN) + np.uint64(salt)
-    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray((mixed ^ (mixed >> 31)) >> 1).view(np.int64)
+    mixed = numbers.view(np.uint64) * _MULTIPLIERS[0]
+    mixed += np.uint64(((round << 32) * _GOLDEN + salt) % 2**64)
+    mixed ^= mixed >> _SHIFTS[0]
+    mixed *= _MULTIPLIERS[1]
+    mixed ^= mixed >> _SHIFTS[1]
+    mixed *= _MULTIPLIERS[2]
+    mixed ^= mixed >> _SHIFTS[2]
+    mixed >>= _SHIFTS[3]
+    return mixed.view(np.int64)
 
 
 class Slots:

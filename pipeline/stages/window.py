@@ -20,7 +20,7 @@ import numpy as np
 from pipeline.data import columns
 from pipeline.data.chunk import Chunk, Marks, Position
 from pipeline.data.columns import Data
-from pipeline.data.keys import NO_KEYS, Key, Keys, hash_with, join_keys
+from pipeline.data.keys import NO_KEYS, Index, Key, Keys, hash_with, join_keys, pick
 from pipeline.data.position import having_read
 from pipeline.data.tallies import with_tallies_ahead
 from pipeline.definition.context import Context
@@ -55,6 +55,35 @@ class _WindowSpan:
         if self._hashes is None:
             self._hashes = self.keys.hashes()
         return self._hashes
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class _InputKeys(Keys):
+    """The keys at `index` among a window's `parts`, which are joined only if a key is asked for."""
+
+    parts: Sequence[Keys]
+    index: Index
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, i: int) -> Key:
+        return join_keys(self.parts)[int(self.index[i])]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._joined())
+
+    def take(self, index: Index) -> Keys:
+        return _InputKeys(self.parts, pick(self.index, index))
+
+    def compact(self) -> Keys:
+        return self._joined().compact()
+
+    def hashes(self) -> Numbers:
+        return self._joined().hashes()
+
+    def _joined(self) -> Keys:
+        return join_keys(self.parts).take(self.index)
 
 
 class Window:
@@ -109,9 +138,16 @@ class Window:
             self._end = chunk.place(len(chunk))
             if len(chunk):
                 start, self._pulled = self._pulled, self._pulled + len(chunk)
-                self._spans.append(_WindowSpan(start, self._pulled, chunk.keys.compact(), chunk.marks))
+                # The marks of another window's output keep all that its keys refer to anyway.
+                keys = chunk.keys if type(chunk.keys) is _InputKeys else chunk.keys.compact()
+                self._spans.append(_WindowSpan(start, self._pulled, keys, chunk.marks))
                 self._unread = chunk.data
         return self._unread
+
+    @property
+    def would_wait(self) -> bool:
+        """Whether `peek` has to ask the stage before for more."""
+        return not (len(self._unread) or self._has_ended)
 
     def advance(self, count: int) -> None:
         """Count the first `count` items of `peek` as read."""
@@ -130,7 +166,7 @@ class Window:
     def keys(self, numbers: Numbers) -> Keys:
         if not len(numbers):
             return NO_KEYS
-        return join_keys([span.keys for span in self._spans]).take(numbers - self._spans[0].start)
+        return _InputKeys([span.keys for span in self._spans], numbers - self._spans[0].start)
 
     def marks(self, holding: Callable[[int], Holding]) -> Marks:
         """The marks of an output chunk. `holding(i)` is the stage's state after its first `i` items."""

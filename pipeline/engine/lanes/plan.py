@@ -168,8 +168,9 @@ class LanesPlan(Plan):
         if not (self.lanes.declared and self._joins_batches):
             return  # Each lane's items are then independent of the others'.
         last = self._first.contexts[-1].name
-        lanes = [(i, lane) for i, each in enumerate(records) for lane in each["position"][LANES].values()]
-        step, furthest = max((count_in(lane, last), i) for i, lane in lanes)
+        positions = [each["position"] for each in records]
+        lanes = [(i, lane) for i, each in enumerate(positions) for lane in each.get(LANES, {}).values()]
+        step, furthest = max(((count_in(lane, last), i) for i, lane in lanes), default=(0, 0))
         for i, lane in lanes:
             if i != furthest and count_in(lane, last) < step and ENDED not in lane:
                 raise CheckpointError(
