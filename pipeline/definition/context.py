@@ -11,6 +11,7 @@ from pipeline.data.chunk import Chunk, Position
 from pipeline.data.dealing import Deal
 from pipeline.data.keys import Key, Keys
 from pipeline.data.schema import Schema
+from pipeline.data.tallies import Resumed
 from pipeline.errors import StageError
 from pipeline.storage.paths import Location
 from runners import Coordinator
@@ -78,6 +79,12 @@ class Branch(Protocol):
 
     def length(self) -> int | None:
         """The number of items in one reading, if it is known beforehand."""
+
+    def resume(self, resumed: Resumed) -> None:
+        """Pass `Reader.resume` on to its source."""
+
+    def epoch_counter(self) -> Callable[[Position, int], float]:
+        """A function from a position and its reading's first epoch to the epochs that have been read."""
 
 
 class Eager(Protocol):

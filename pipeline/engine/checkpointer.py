@@ -26,6 +26,7 @@ from pipeline.engine.best_step import BestStep
 from pipeline.engine.plan import Plan
 from pipeline.engine.resuming import share_of_checkpoint
 from pipeline.engine.stats.meters import Status
+from pipeline.engine.stats.mixtures import log_mixtures, mixture_stats
 from pipeline.errors import CheckpointError
 from pipeline.events import EventLogError
 from pipeline.storage.commit_log import TakenOver
@@ -108,6 +109,7 @@ class Checkpointer(CheckpointSchedule):
             )
         elif record is not None:
             self._identity.allowed_changes(record, *self._terms_of_check(record))
+            self._plan.restore_mixes(record["position"])
         self._hosts.all_gather()
 
     def _terms_of_check(self, record: _Record) -> tuple[str, str | None, str]:
@@ -123,6 +125,7 @@ class Checkpointer(CheckpointSchedule):
     def _restore(self, checkpoint: Checkpoint) -> tuple[_Record, bool]:
         record, training = checkpoint.record, self._plan.training
         grew = self._identity.check(record, *self._terms_of_check(record))
+        self._plan.restore_mixes(record["position"])  # A refusal need not wait for the weights to load.
         if training is not None:
             training.restore(checkpoint)
         self._run_state.metrics.update(record["metrics"])
@@ -476,6 +479,8 @@ class Checkpointer(CheckpointSchedule):
                 self._logs.sweep(record)
         if (log := self._run_state.log) is not None:
             log.mark("checkpoint", step=count)
+            if others:  # Only here does one host know what all of them have drawn.
+                log_mixtures(log, mixture_stats([each["position"] for each in records]), count)
         logger.debug("saved a checkpoint at %d", count)
 
 

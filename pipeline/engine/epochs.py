@@ -30,7 +30,7 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
                     empty = empty and not len(data)
                     context.progress.records += len(data)
                     end = functools.partial(state_at, len(data))
-                    yield Chunk(data, keys, functools.partial(_position, context.name, epoch, state_at))
+                    yield Chunk(data, keys, _marks(reader, context.name, epoch, state_at))
                     context.check()
                     if context.stopping and not reader.drains:
                         break
@@ -46,7 +46,7 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
                 context.adopt_losses(end)
             epoch, within = epoch + 1, None
             context.progress.epochs += 1
-            yield Chunk.empty(functools.partial(_position, context.name, epoch, reader.next_epoch()))
+            yield Chunk.empty(_marks(reader, context.name, epoch, reader.next_epoch()))
         # `Stopped` leaves part-filled batches for the resumed run to read again. If no later run can read
         # those items, end the data normally instead, so that the stages flush them.
         if context.stopping and not reader.live and not (reader.drains and context.run_dir is None):
@@ -55,5 +55,8 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
         reader.end_reading()
 
 
-def _position(name: str, epoch: int, state: Callable[..., Any] | None, *consumed: int) -> Position:
-    return {name: [epoch, state and state(*consumed)]}
+def _marks(
+    reader: Reader, name: str, epoch: int, state: Callable[..., Any] | None
+) -> Callable[..., Position]:
+    tallies = {} if reader.tallies is None else reader.tallies.entries
+    return lambda *consumed: {name: [epoch, state and state(*consumed)], **tallies}

@@ -13,6 +13,7 @@ from pipeline.data.batches import Batching
 from pipeline.data.chunk import Chunk, Position
 from pipeline.data.position import COUNTS, count_in, lasting_states, losses_in, totals
 from pipeline.data.schema import Schema
+from pipeline.data.tallies import TALLIES, Resumed
 from pipeline.definition.effects import Output, Training
 from pipeline.definition.growth import GrowingSource
 from pipeline.definition.item_stage import Delegated, ItemStage
@@ -228,7 +229,7 @@ class Plan:
         if not self.live:
             return position
         name = self.contexts[0].name
-        lasting = [COUNTS, self.training.context.name] if self.training else [COUNTS]
+        lasting = [COUNTS, TALLIES, *([self.training.context.name] if self.training else [])]
         kept = {each: position[each] for each in lasting if each in position} | lasting_states(position)
         epoch, state = position.get(name) or (0, None)
         state = state and self.reader.restart(state)
@@ -256,7 +257,23 @@ class Plan:
         """The steps taken at `position`, or for a pipeline that does not train, the items put out."""
         return count_in(position, (self.training.context if self.training else self.contexts[-1]).name)
 
+    def resume(self, resumed: Resumed) -> None:
+        if self.reader.tallies is not None:
+            self.reader.resume(resumed)
+
+    def restore_mixes(self, position: Position) -> None:
+        """Give the mixes their tallies. Raises `ChangedError` if they cannot go on from `position`."""
+        if self._prefix is None and self.reader.tallies is not None:
+            self.resume(Resumed.at(position))
+
+    def epoch_counter(self) -> Callable[[Position, int], float]:
+        name, length = self.contexts[0].name, self.reader.length()
+        if length:
+            return lambda position, _: totals(position).get(name, 0) / length
+        return lambda position, first: position.get(name, [first])[0] - first
+
     def restore_counts(self, position: Position) -> None:
+        self.restore_mixes(position)
         furthest = totals(position)
         for context in self.contexts:
             count = count_in(position, context.name)
@@ -269,6 +286,8 @@ class Plan:
         for context in self.contexts:
             context.first_epoch = first_epoch
         source = self.contexts[0]
+        if self.reader.tallies is not None:
+            self.reader.tallies.start_at(position)
         read = functools.partial(read_epochs, self.reader, source, first_epoch, position.get(source.name))
         if (kept := self.run_state.rejected.kept.get(source.name)) is not None:
             read = functools.partial(kept.keeping, read)

@@ -205,6 +205,10 @@ class LanesPlan(Plan):
     def beginning(self) -> Position:
         return of_lanes({number: {} for number in self._plans})
 
+    def restore_mixes(self, position: Position) -> None:
+        for number, plan in self._plans.items():
+            plan.restore_mixes(position[LANES][number])
+
     def restore_counts(self, position: Position) -> None:
         for number, plan in self._plans.items():
             plan.restore_counts(position[LANES][number])

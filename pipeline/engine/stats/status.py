@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.engine.stats.meters import RunStats, StageStats, Verdict
+from pipeline.engine.stats.mixtures import SourceStats
 from pipeline.errors import DataError
 from pipeline.events.graphs import GraphNode
 from pipeline.storage.paths import Location
@@ -122,4 +123,8 @@ def _stats(stored: dict[str, Any]) -> RunStats:
     stored["metrics"] = {tag: float(value) for tag, value in stored["metrics"].items()}
     stored["stages"] = {name: StageStats(**stage) for name, stage in stored["stages"].items()}
     stored["verdict"] = stored["verdict"] and Verdict(**stored["verdict"])
+    stored["mixtures"] = {
+        name: {label: SourceStats(**source) for label, source in sources.items()}
+        for name, sources in stored.get("mixtures", {}).items()
+    }
     return RunStats(**stored)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pipeline.data import columns, randomness
 from pipeline.data.batches import Batching
@@ -14,6 +15,7 @@ from pipeline.data.dealing import Deal
 from pipeline.data.journal import Journal
 from pipeline.data.keys import NO_KEYS
 from pipeline.data.schema import Schema
+from pipeline.data.tallies import TALLIES, KeptTallies, Resumed, Tallies, furthest_tallies
 from pipeline.definition.context import Branch, Context
 from pipeline.definition.declaration import caller
 from pipeline.definition.nodes import Definition, Lane, NoItems, Reader, Source, Stage
@@ -36,6 +38,9 @@ class Combination(Source):
             pipeline without stages. They must all give single items, or all give batches that are padded
             alike.
     """
+
+    keeps_tally: ClassVar[bool] = False
+    """Whether its states count what it has drawn, as those of a `mix` do."""
 
     pipelines: Sequence[Definition]
 
@@ -123,11 +128,17 @@ class Combination(Source):
             if at is None:
                 changes["shard"] = context.shard
             else:
-                stages.insert(whole, _Share(*context.shard, _epoch_step(pipeline), where=self.where))
+                stages.insert(whole, _Share(*context.shard, epoch_step(pipeline), where=self.where))
             changes["stages"] = stages
         if self.max_errors and not pipeline.source.max_errors:
             changes["source"] = dataclasses.replace(pipeline.source, max_errors=self.max_errors)
         return dataclasses.replace(pipeline, **changes)
+
+
+def _has_mix(source: Source) -> bool:
+    if not isinstance(source, Combination):
+        return False
+    return source.keeps_tally or any(_has_mix(each.absorbed().source) for each in source.pipelines)
 
 
 def leaves_rest_unread(pipeline: Definition) -> bool:
@@ -141,7 +152,7 @@ def cached_stages(stages: Sequence[Stage]) -> int:
     return max((i + 1 for i, stage in enumerate(stages) if stage.becomes_source), default=0)
 
 
-def _epoch_step(pipeline: Definition) -> int:
+def epoch_step(pipeline: Definition) -> int:
     """How many epoch numbers of a branch each outer epoch takes up."""
     return pipeline.epochs or _ENDLESS_EPOCHS
 
@@ -194,9 +205,14 @@ class BranchReader(Reader):
         self.context = context
         self._combination = source
         self._unsharded: dict[int, Branch] = {}
+        self.tallies = KeptTallies() if _has_mix(source) else None
+        self._resumed = Resumed.at({})
+        self._ended_tallies: list[Tallies] = []
+        """Those of the branches that have ended, until they are kept."""
         self.labels = source.labels()
         self.branches = source.branches(context)
         self.pipelines = source.pipelines
+        self._has_inner_mix = [_has_mix(branch.definition.source) for branch in self.branches]
         self.live = self.drains = any(branch.live for branch in self.branches)
         self.batching = self.branches[0].batching
         for label, branch in zip(self.labels, self.branches, strict=True):
@@ -219,13 +235,33 @@ class BranchReader(Reader):
     def schema(self) -> Schema:
         return Schema.union([branch.schema() for branch in self.branches])
 
+    def resume(self, resumed: Resumed) -> None:
+        self._resumed = resumed
+        for branch in self.branches:
+            branch.resume(resumed)
+
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         try:
-            yield from self.blocks(epoch, state)
+            blocks = self.blocks(epoch, state)
+            yield from self._keeping_tallies(blocks, state) if any(self._has_inner_mix) else blocks
         except Stopped:
             self.context.check()
             if not (self.drains and self.context.stopping):
                 raise
+
+    def _keeping_tallies(self, blocks: Generator[Block], state: Any) -> Generator[Block]:
+        """Yield `blocks`, then keep the tallies of the inner mixes, whose states end with the epoch."""
+        end: Callable[[], Any] = lambda: state  # noqa: E731
+        with contextlib.closing(blocks):
+            for block in blocks:
+                end = functools.partial(block.state, len(block.data))
+                yield block
+        self._ended_tallies.append(furthest_tallies(end()))
+        self._keep_ended_tallies()
+
+    def _keep_ended_tallies(self) -> None:
+        while self.tallies is not None and self._ended_tallies:
+            self.tallies.keep(self._ended_tallies.pop())
 
     def blocks(self, epoch: int, state: Any) -> Generator[Block]:
         """As `read`, but it may raise `Stopped` when the run is asked to stop."""
@@ -233,17 +269,34 @@ class BranchReader(Reader):
 
     def restart(self, state: Any) -> Any:
         """Return the branches' positions to restart from. Only those of live branches are reset."""
-        return [
-            at if not branch.live else branch.restart(at) if isinstance(at, dict) else None
-            for branch, at in zip(self.branches, state, strict=True)
-        ]
+        places = list(state)
+        for index, branch in enumerate(self.branches):
+            if branch.live:
+                places[index] = branch.restart(state[index]) if isinstance(state[index], dict) else None
+        return places
 
     def total_length(self) -> int | None:
         lengths = [branch.length() for branch in self.branches]
         return None if None in lengths else sum(filter(None, lengths))
 
     def open_branch(self, index: int, epoch: int, position: Position | None) -> Generator[Chunk]:
-        first_epoch = epoch * _epoch_step(self.pipelines[index])
+        """The chunks of one reading of a branch. A mix in it counts on from its earlier readings."""
+        if self.tallies is None or not self._has_inner_mix[index]:
+            yield from self._read_branch(index, epoch, position)
+            return
+        position = position or {TALLIES: self.tallies.within(f"{self.context.name}/{self.labels[index]}/")}
+        end: Callable[[], Position] = dict
+        with contextlib.closing(self._read_branch(index, epoch, position)) as chunks:
+            for chunk in chunks:
+                end = chunk.place(len(chunk))
+                yield chunk
+        self._ended_tallies.append(furthest_tallies([position, end()]))
+        # The branches of a `merge` work ahead, and a position must not include what they have not handed on.
+        if not self._combination.follows_timing():
+            self._keep_ended_tallies()
+
+    def _read_branch(self, index: int, epoch: int, position: Position | None) -> Generator[Chunk]:
+        first_epoch = epoch * epoch_step(self.pipelines[index])
         whole = position is not None and _WHOLE in position
         if not whole:
             try:
@@ -257,6 +310,7 @@ class BranchReader(Reader):
             # ever, so this shard may read all of it.
             if index not in self._unsharded:
                 self._unsharded[index] = self._combination.branch(index, self.context, sharded=False)
+                self._unsharded[index].resume(self._resumed)
             with contextlib.closing(self._unsharded[index].open(position, first_epoch)) as chunks:
                 yield from (chunk.with_state(_WHOLE, lambda _: True) for chunk in chunks)
         # A source that is asked to stop may end early, and that must not pass for the end of its data.
