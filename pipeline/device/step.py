@@ -35,14 +35,14 @@ class TrainStep:
         self.compiler_options = {"xla_gpu_deterministic_ops": True} if stage.deterministic else None
         self.jitted = self.jit()
 
-    def jit(self, wrap: Callable[[Any], Any] | None = None, *, donate: bool = True) -> Any:
+    def jit(self, wrap: Callable[[Any], Any] | None = None) -> Any:
         """Jit the step. `wrap` turns `traced` into a function with one more output, which all hosts get."""
         # Fixing the state's placement keeps the compiler from choosing another, and then compiling again.
         replicated = self._model.placement.replicated
         metrics = replicated if self._model.placement.spans_hosts else None
         return jax.jit(
             wrap(self.traced) if wrap else self.traced,
-            donate_argnums=0 if donate else (),
+            donate_argnums=0,
             out_shardings=(self._model.shardings, metrics, replicated, *[replicated] * bool(wrap)),
             compiler_options=self.compiler_options,
         )
@@ -98,13 +98,3 @@ class TrainStep:
         return self._stage.refuse(
             f"{name} must return (state, metrics), with the state as it came, but {what}", "step"
         )
-
-
-def tag_of(path: str) -> str:
-    """The tag that a step's metric is logged under."""
-    return f"train/{path.replace('.', '/')}"
-
-
-def as_plain(value: Any) -> Any:
-    """A fetched metric as a Python number, unless it is an array."""
-    return value.item() if value.ndim == 0 else value

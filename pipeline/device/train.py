@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from pipeline.checkpoint.store import Checkpoint
-from pipeline.data import trees
 from pipeline.data.chunk import Chunk, Position, Stopped
-from pipeline.data.keys import Key, Keys, join_keys
+from pipeline.data.keys import Key
 from pipeline.data.position import count_in, with_counts
 from pipeline.definition.context import ChunkQueue, Context
 from pipeline.definition.effects import SkippedSteps, StateSnapshot, Training
@@ -25,13 +23,14 @@ from pipeline.device.failures import call_model, describe_arrays
 from pipeline.device.feeding.global_batches import GlobalBatches
 from pipeline.device.finite import FiniteChecker
 from pipeline.device.inspection import Inspector
+from pipeline.device.metrics import FETCH_SECONDS, PendingMetrics, TakenStep, as_chunk
 from pipeline.device.non_finite_report import NonFiniteReport
 from pipeline.device.options import Restore, TrainOptions
 from pipeline.device.padding.training import PaddingGuard
 from pipeline.device.state import Model
 from pipeline.device.steering.callbacks import Callbacks
 from pipeline.device.steering.skipping import Skipper, skipped_in
-from pipeline.device.step import TrainStep, as_plain, tag_of
+from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor
 from pipeline.device.weights.writing import HostSnapshot
 from pipeline.distributed.lockstep import Lockstep
@@ -39,19 +38,6 @@ from pipeline.distributed.step_queue import AgreedStep, StepQueue
 from pipeline.errors import CheckpointError, DefinitionError, PipelineError, StageError
 from pipeline.storage.paths import Location
 from pipeline.tracing.arrays import copied
-
-_FETCH_SECONDS = 0.1
-_FETCH_STEPS = 256
-
-
-class _PendingStep(NamedTuple):
-    """A step whose metrics are still on the device."""
-
-    number: int
-    metrics: Any
-    keys: Keys
-    before: Callable[[], Position]
-    after: Callable[[], Position]
 
 
 class Trainer(Training):
@@ -78,15 +64,16 @@ class Trainer(Training):
         self._inspector = Inspector(model, self._step, context)
         self._finite = FiniteChecker(stage, model, self._step, self._inspector, context)
         self._skipper = Skipper(stage, model.structure.paths, self._finite, context)
+        self._undoing = self._step.jit(self._skipper.undoing)
         self._callbacks = Callbacks(stage, self.state, context)
         self._last_step = stage.steps
         self._lock = threading.Lock()
         self._reached: Callable[[], Position] = lambda: self._start
-        self._pending: list[_PendingStep] = []
-        self._fetched_at = 0.0
+        self._pending = PendingMetrics(context)
         self._learnt_padding = False
         self._wait_for_demand: Callable[[], None] | None = None
         self._is_demanded = False
+        """Whether the consumer has asked for an item that it has not got, as while batches are skipped."""
         self._spare: dict[Any, Any] | None = {}
         """The memory that one snapshot leaves to the next, while steps are taken."""
         restores_all = stage.restore is not None and not Restore.of(stage.restore).is_partial
@@ -233,9 +220,6 @@ class Trainer(Training):
         if self._evaluate():
             yield from self._call_back(save=True)
         self._number = self._step.number(self.step + 1)
-        donate = not self._callbacks.overlap
-        self._plain = self._step.jitted if donate else self._step.jit(donate=False)
-        self._undoing = self._step.jit(self._skipper.undoing, donate=donate)
         with self._placer.prefetch(chunks, self.context) as batches:
             if self.context.hosts.count == 1:
                 yield from self._train_alone(batches)
@@ -253,7 +237,7 @@ class Trainer(Training):
     def _train_alone(self, batches: ChunkQueue) -> Generator[Chunk]:
         while self._goes_on:
             try:
-                chunk = batches.get(_FETCH_SECONDS if self._pending or self._callbacks.waiting else None)
+                chunk = batches.get(FETCH_SECONDS if self._pending or self._callbacks.waiting else None)
             except TimeoutError:  # The batch is slow to come, so hand the metrics on meanwhile.
                 yield from self._fetch(0)
                 yield from self._call_back()
@@ -336,26 +320,27 @@ class Trainer(Training):
             if broken:
                 self._skipper.watch(self.step, broken[0], (agreed.chunk if agreed else chunk).keys)
             self._reached = self._place(chunk.place(1))
-        self._pending.append(taken := _PendingStep(self.step, metrics, chunk.keys, before, self._reached))
-        self._callbacks.add_step(metrics)
+        self._pending.add(taken := TakenStep(self.step, metrics, chunk.keys, before, self._reached))
+        self._callbacks.add_step(taken)
         if self._finite.record_step(self.step, batch, metrics):
             self._check_state()
         yield from self._do_what_is_due(agreed)
-        if agreed.fetch if agreed else self._is_fetch_due():
+        if agreed.fetch if agreed else self._pending.due:
             yield from self._fetch(1)
         if self._wait_for_demand is not None:
             self._is_demanded = False
-            yield _as_chunk([taken], [metrics])
+            yield as_chunk([taken])
         call_model(self._model.placement.worker.throttle, None)
 
     def _launch(self, batch: DeviceBatch) -> Any:
-        """Launch the next step, and return its outputs."""
+        """Launch the next step, and return its outputs. It uses the state up, unless callbacks overlap it."""
         model, number = self._model, self.step + 1
         self.context.working_on(lambda: batch.key)
         self._recompiles.check(batch.shapes if self.context.hosts.count == 1 else batch.global_shapes)
         call_model(lambda: self._inspector.before_step(number, batch.arrays), batch.key, batch.host)
-        jitted = self._undoing if self._finite.undoes(number) else self._plain
-        arguments = jitted, model.arrays, batch.arrays, self._number
+        jitted = self._undoing if self._finite.undoes(number) else self._step.jitted
+        arrays = call_model(lambda: copied(model.arrays), None) if self._callbacks.overlap else model.arrays
+        arguments = jitted, arrays, batch.arrays, self._number
         launch = functools.partial(model.placement.worker.launch, *arguments, token=operator.itemgetter(2))
         return call_model(launch, batch.key, batch.host)
 
@@ -364,7 +349,7 @@ class Trainer(Training):
         saves = agreed.save if agreed else self._schedule.wants_checkpoint(self.step)
         if saves or self._evaluation.due(self.step):
             self._check_state()
-            saves = self._evaluate() or saves
+            saves = self._evaluate(final=not self._goes_on) or saves
         # The callbacks come first, since a resume does not call them for the steps before its checkpoint.
         return self._call_back(save=True) if saves else ()
 
@@ -393,33 +378,18 @@ class Trainer(Training):
             self._lockstep.all_gather()
             self._callbacks.call(self.step)
 
-    def _is_fetch_due(self) -> bool:
-        return len(self._pending) >= _FETCH_STEPS or time.monotonic() > self._fetched_at + _FETCH_SECONDS
-
     def _fetch(self, leave: int, *, ending: bool = False) -> list[Chunk]:
-        """Fetch and log the metrics of all pending steps but the last `leave`.
+        """Log and check the metrics of all pending steps but the last `leave`.
 
         Returns the chunks to yield, which are none if each step was already yielded on demand.
         """
-        count = len(self._pending) - leave
-        if count <= 0:
+        steps, values = self._pending.fetch(leave)
+        if not steps:
             return []
-        taken, self._pending = self._pending[:count], self._pending[count:]
-        fetched = call_model(lambda: jax.device_get([step.metrics for step in taken]), None)
-        metrics = [trees.map_leaves(as_plain, each) for each in fetched]
-        pairs = zip(taken, metrics, strict=True)
-        values = [(step.number, path, value) for step, each in pairs for path, value in trees.leaves(each)]
-        for number, path, value in values:
-            self.context.record(tag_of(path), value, number)
-        undone = self._skipper.undone_in(taken[0].number, taken[-1].number)
+        undone = self._skipper.undone_in(steps[0].number, steps[-1].number)
         if not ending:
-            self._skipper.check(taken[-1].number)
-            kept = [each for each in values if each[0] not in undone] if undone else values
-            call_model(lambda: self._finite.check_metrics(kept), None)
-        self._fetched_at = time.monotonic()
-        return [] if self._wait_for_demand is not None else [_as_chunk(taken, metrics)]
-
-
-def _as_chunk(taken: list[_PendingStep], metrics: list[Any]) -> Chunk:
-    places = [taken[0].before, *(step.after for step in taken)]
-    return Chunk(metrics, join_keys([step.keys for step in taken]), lambda i: places[i]())
+            self._skipper.check(steps[-1].number)
+            call_model(
+                lambda: self._finite.check_metrics(each for each in values if each[0] not in undone), None
+            )
+        return [] if self._wait_for_demand is not None else [as_chunk(steps)]

@@ -88,7 +88,7 @@ def test_callbacks_change_no_bit_and_may_be_added_on_a_resume(linear, tmp_path):
 @pytest.mark.parametrize("iterated", [False, True])
 def test_save_and_stop_act_at_the_events_step(any_size, iterated, tmp_path):
     def steer(event):
-        seen.append((event.step, sorted(event.metrics)[0]))
+        seen.append((event.step, event.metrics["train/first"], event.metrics.get("eval/count")))
         if event.step in (2, 3, 6):
             event.save()
         if event.step == 6:
@@ -110,7 +110,7 @@ def test_save_and_stop_act_at_the_events_step(any_size, iterated, tmp_path):
             5,
         )
     assert saved(tmp_path) == [2, 3, 5]
-    assert seen == [*((number, "train/first") for number in (1, 2, 3, 5, 6)), (6, "eval/count")]
+    assert seen == [*((number, 4 * number - 4, None) for number in (1, 2, 3, 5, 6)), (6, 20, 5)]
 
 
 def test_an_exception_fails_the_run_after_a_checkpoint_of_its_step(any_size, tmp_path):
@@ -141,6 +141,13 @@ def test_the_step_at_which_a_run_is_left_has_its_event(any_size, tmp_path):
         with pipe.open(run_dir=tmp_path) as run:
             assert len(list(zip(range(count), run, strict=False))) == count
     assert seen == [(number, number) for number in range(1, 11)]
+
+
+def test_the_last_of_steps_has_one_event_even_if_it_is_saved(tmp_path):
+    seen = []
+    pipe = training(lambda event: seen.append(event.metrics.get("eval/count")), steps=4, evaluate=EVALUATE)
+    pipe.checkpoint(every=2).run_sync(run_dir=tmp_path)
+    assert seen == [None, None, None, 4]
 
 
 def test_a_slow_source_does_not_hold_an_event_back():

@@ -2,6 +2,9 @@
 
 import json
 import re
+import signal
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,7 @@ from pipeline import CheckpointError, DefinitionError, Pipeline, load_state, sin
 from pipeline.device.state import seeded_key
 from pipeline.events import read_events
 from pipeline.tracing import NumericsError
+from runners import Queue
 
 pytestmark = pytest.mark.device
 ROWS, BATCHES = 4, 20
@@ -103,6 +107,40 @@ def test_both_kinds_are_the_same_however_often_the_run_is_left(tmp_path, lanes):
     assert ranges(summary) == [(3, 4, "non_finite"), (5, 7, "skip_batches"), (12, 12, "non_finite")]
     assert (yielded, summary.items, summary.dropped) == (8, 17, 24)
     assert sorted(listed(tmp_path)) == rows_of([3, 4, 5, 6, 7, 12])
+
+
+KILLED = """
+import os, runpy, signal, sys
+from pipeline import sinks
+
+def kill(event):
+    if event.step == int(sys.argv[3]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+options = {"skip_batches": ["5-7"], "on_non_finite": "skip", "max_skipped": 3, "callbacks": [kill]}
+pipe = runpy.run_path(sys.argv[1])["training"]([3, 8, 12], **options)
+pipe.checkpoint(every=2).write(sinks.jsonl("metrics.jsonl")).run_sync(run_dir=sys.argv[2])
+"""
+
+
+def test_kills_leave_each_skipped_record_listed_once(tmp_path):
+    for fatal in (9, 14, 0):
+        done = subprocess.run([sys.executable, "-c", KILLED, __file__, tmp_path, str(fatal)], cwd=tmp_path)
+        assert done.returncode == (-signal.SIGKILL if fatal else 0)
+    assert bits(load_state(tmp_path)) == bits(plain_loop([3, 5, 6, 7, 8, 12])[0])
+    assert listed(tmp_path) == rows_of([3, 5, 6, 7, 8, 12])
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 17
+
+
+def test_a_live_source_keeps_its_skipped_steps_across_a_resume(tmp_path):
+    for part in np.split(data([2]), 2):
+        queue = Queue(100)
+        for row in part:
+            queue.put_nowait(row)
+        queue.close()
+        pipe = Pipeline(queue).batch(ROWS).train(step, init=init, skip_batches=[4, 14], on_non_finite="skip")
+        summary = pipe.run_sync(run_dir=tmp_path)
+    assert [first for first, _, _ in ranges(summary)] == [2, 4, 14]
 
 
 def test_checkpoints_and_evaluations_fall_on_skipped_steps_too(tmp_path):

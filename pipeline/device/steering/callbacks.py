@@ -6,14 +6,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
-
 from pipeline.data import trees
 from pipeline.definition.context import Context
 from pipeline.definition.functions import function_name
-from pipeline.device.failures import call_model
+from pipeline.device.metrics import TakenStep, fetched, tag_of
 from pipeline.device.options import TrainOptions
-from pipeline.device.step import as_plain, tag_of
 from pipeline.distributed.lockstep import Lockstep
 from pipeline.errors import PipelineError, StageError, describe_exception
 
@@ -87,7 +84,7 @@ class Requests(NamedTuple):
 class Callbacks:
     """Holds the latest step's metrics until `call`, which must come before the state moves on.
 
-    If `overlap` is true, the next step is to be launched first, without donating the state. The devices then
+    If `overlap` is true, the next step is to be launched first, on a copy of the state. The devices then
     work while the callbacks run, and the callbacks still see the state of their own step.
     """
 
@@ -97,7 +94,9 @@ class Callbacks:
         self._context = context
         self._lockstep = Lockstep(context)
         self._enabled = self.overlap = False
-        self._trained: Any = None
+        self.waiting = False
+        """Whether there is something to tell the callbacks."""
+        self._latest: TakenStep | None = None
         self._evaluated: dict[str, float] = {}
 
     def turn_off(self) -> None:
@@ -109,27 +108,30 @@ class Callbacks:
         size = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
         self.overlap = self._enabled and size <= _STATE_BYTES
 
-    @property
-    def waiting(self) -> bool:
-        """Whether there is something to tell the callbacks."""
-        return self._trained is not None or bool(self._evaluated)
-
-    def add_step(self, metrics: Any) -> None:
-        if self._enabled:
-            self._trained = metrics
+    def add_step(self, step: TakenStep) -> None:
+        self._latest = step
+        self.waiting = self._enabled
 
     def add_evaluation(self, means: Mapping[str, float]) -> None:
-        if self._enabled:
+        if self._enabled and means:
             self._evaluated.update(means)
+            self.waiting = True
+
+    def _take_metrics(self, step: int) -> dict[str, Any]:
+        """The metrics of `step`, if this run has taken it, and those of evaluations not yet told of."""
+        metrics = {}
+        if self._latest is not None and self._latest.number == step and self._latest.metrics:
+            (trained,) = fetched([self._latest.metrics])
+            metrics = {tag_of(path): value for path, value in trees.leaves(trained)}
+        evaluated, self._evaluated = self._evaluated, {}
+        return metrics | evaluated
 
     def call(self, step: int) -> Requests:
         """Call the callbacks if they are `waiting`. All hosts do so together, and get the same answer."""
         if not self.waiting:
             return Requests()
-        trained, evaluated = self._trained or {}, self._evaluated
-        self._trained, self._evaluated = None, {}
-        fetched = trees.leaves(call_model(lambda: jax.device_get(trained), None))
-        metrics = {tag_of(path): as_plain(value) for path, value in fetched if path} | evaluated
+        self.waiting = False
+        metrics = self._take_metrics(step)
         call = _OpenCall(self._state)
         try:
             for function in self._functions:

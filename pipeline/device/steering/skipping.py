@@ -7,7 +7,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -128,7 +128,7 @@ class Skipper:
         return {**position, name: [list(each) for each in skipped]} if skipped else position
 
     def undone_in(self, first: int, last: int) -> set[int]:
-        """Those of the steps from `first` to `last` that were skipped."""
+        """Those of the launched steps from `first` to `last` that were undone. It waits for the devices."""
         return {step for each in self._until(last) for step in range(max(each.first, first), each.last + 1)}
 
     def check(self, step: int) -> None:
@@ -149,7 +149,9 @@ class Skipper:
         if self._context.hosts.index == 0:
             logger.log(logging.WARNING if self._undone <= _LOGGED else logging.INFO, "%s", reason)
 
-    def _note(self, number: int, reason: Any, keys: Keys, message: str) -> None:
+    def _note(
+        self, number: int, reason: Literal["skip_batches", "non_finite"], keys: Keys, message: str
+    ) -> None:
         last = self._skipped[-1] if self._skipped else None
         if last is not None and (last.last, last.reason) == (number - 1, reason):
             self._skipped[-1] = last._replace(last=number)
