@@ -41,7 +41,7 @@ from runners.sizes import expect_large_blocks
 
 _LONGEST_VALUE = 200
 _COUNTING_SECONDS = 0.05
-_SUMMED_OVER_HOSTS = ("read", "written", "rejected", "dropped")
+_SUMMED_OVER_HOSTS = ("read", "written", "unrouted", "rejected", "dropped")
 logger = logging.getLogger("pipeline")
 
 
@@ -357,6 +357,7 @@ class Execution:
             seconds=seconds,
             read=stages[plan.contexts[0].name].items_out,
             written=plan.output.written if plan.output else 0,
+            unrouted=plan.output.unrouted if plan.output else 0,
             items=stages[plan.contexts[-1].name].items_out,
             total=self._total,
             steps=plan.training.step if plan.training else 0,
@@ -476,7 +477,7 @@ class Execution:
         }
         own["tallies"] = only_tallies(position)
         if hosts.index and self.plan.training is not None:
-            own["written"] = 0  # Only host 0's sinks are real.
+            own["written"] = own["unrouted"] = 0  # Only host 0's sinks are real.
         try:
             every = hosts.all_gather(own)
             repeats = self._rejected_on_several_hosts()

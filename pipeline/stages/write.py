@@ -25,7 +25,7 @@ _LONGEST_IDLE_SECONDS = 1.0
 
 
 class Write(Stage, kind="write"):
-    """Write every item to each sink, and pass the items on. A batch is written as its rows, without padding.
+    """Write rows to the sinks that want them, and pass the items on. A batch is written as its real rows.
 
     Args:
         sinks: Where the rows go.
@@ -33,15 +33,19 @@ class Write(Stage, kind="write"):
 
     writes = True
     joins_lanes = True
-    when_slowest = Bottleneck(
-        "sink", "write fewer fields, use a cheaper format or a faster disk, or run shards side by side"
-    )
     own_thread = True
     sinks: Sequence[Sink]
 
     def validate(self) -> None:
         if not self.sinks:
             raise self.refuse("needs at least one sink")
+
+    @property
+    def when_slowest(self) -> Bottleneck:  # type: ignore[override]
+        advice = "write fewer fields, use a cheaper format or a faster disk, or run shards side by side"
+        if any(sink.at_least_once for sink in self.sinks):
+            advice = "a function sink takes one row at a time; do its slow work in a map with workers"
+        return Bottleneck("sink", advice)
 
     def prepare(self, context: Context) -> Output:
         return _Writing(self, context)

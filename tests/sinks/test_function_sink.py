@@ -183,6 +183,11 @@ def test_the_lanes_share_one_connection(tmp_path):
         assert [n for (n,) in connection.execute("select n from numbers order by n")] == [*range(50)]
 
 
+def test_the_verdict_knows_a_slow_function():
+    verdict = Pipeline(range(20)).write(sinks.function(lambda row: time.sleep(0.01))).run_sync().verdict
+    assert verdict.cause == "sink" and "a map with workers" in verdict.advice
+
+
 def test_work_that_nothing_would_run_is_refused():
     def generate(row):
         yield row
