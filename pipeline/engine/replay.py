@@ -35,7 +35,7 @@ def replay(definition: Definition, run_dir: Location, grace: float) -> Blame | N
     """
     folder = RunFolder.existing(run_dir)
     coordinator = Coordinator(grace=grace)
-    run_state = RunState(coordinator, run_dir, definition, timeline=False)
+    run_state = RunState(coordinator, folder.path, definition, timeline=False)
     saved = folder.newest_record()
     if in_job():
         from pipeline.distributed.job import join

@@ -212,7 +212,8 @@ class _CacheReader(IndexedReader, Delegable):
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         if epoch:
             self._warn_of_frozen_draws()
-        done, mark, checksum = [*(state or (0, None)), None][:3]
+        done, mark, *rest = state or (0, None)
+        checksum = rest[0] if rest else None
         if done and not isinstance(mark, int):
             # The position was saved while the cache was being filled. A different filling may have rejected
             # other records, so resume the upstream stages instead.
