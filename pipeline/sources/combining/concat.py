@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from pipeline.checkpoint.facts import fixed
 from pipeline.data import randomness
+from pipeline.data.chunk import Block
 from pipeline.definition.context import Context
 from pipeline.definition.nodes import Reader
 from pipeline.registry import register
@@ -50,7 +54,17 @@ class _ConcatReader(Interleaver):
     def length(self) -> int | None:
         return self.total_length()
 
-    def schedule(self, epoch: int, round: int, taken: Sequence[int], ended: Sequence[bool]) -> Picks | None:
+    def identity(self) -> Mapping[str, Any]:
+        # The draws of a shuffle depend on the pipelines' lengths, which other options could change.
+        return fixed(super().identity()) if self.context.shuffle else super().identity()
+
+    def blocks(self, epoch: int, state: Any) -> Generator[Block]:
+        schedule = functools.partial(self._schedule, epoch)
+        with self.cursors(epoch, state) as cursors:
+            for turns in self.rounds(epoch, schedule, state or self.start_state(), cursors):
+                yield self.take(epoch, turns, cursors)[0]
+
+    def _schedule(self, epoch: int, round: int, taken: Sequence[int], ended: Sequence[bool]) -> Picks | None:
         going = [index for index, over in enumerate(ended) if not over]
         if not going:
             return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,12 +17,26 @@ from pipeline.definition.context import Context
 from pipeline.sources.combining.branches import BranchCursor, BranchReader, Combination, Openings
 
 Picks = np.ndarray[Any, Any]
+Schedule = Callable[[int, Sequence[int], Sequence[bool]], Picks | None]
+"""Gives the index of the branch for each item of a round, or `None` if the epoch is over.
+
+Its arguments are the round's number, each branch's picks in earlier rounds, and which branches have run out.
+A pick of a branch that has run out is skipped.
+"""
 
 ROUND_ITEMS = 8192
 
 
+class Turns(NamedTuple):
+    """The branches of the next items, all of which are ready. Take those before asking for more picks."""
+
+    picks: Picks
+    state: Callable[[int], dict[str, Any]]
+    """Gives the entries of a state from which the picks go on after the first `i`."""
+
+
 class Interleaver(BranchReader):
-    """Reads branches in the order that a subclass's `schedule` gives, whatever the size of their chunks.
+    """Reads branches in the order that a `Schedule` gives, whatever the size of their chunks.
 
     An epoch is scheduled in rounds of `ROUND_ITEMS`, so that a resume draws only the round that it is in.
     """
@@ -32,18 +46,10 @@ class Interleaver(BranchReader):
     def __init__(self, source: Combination, context: Context) -> None:
         super().__init__(source, context)
         self.openings = Openings(self)
+        self.names = self.labels
+        """The label of each cursor."""
 
-    def schedule(self, epoch: int, round: int, taken: Sequence[int], ended: Sequence[bool]) -> Picks | None:
-        """The index of the branch for each item of a round, or `None` if the epoch is over.
-
-        `taken` counts each branch's picks in earlier rounds, and `ended` says which have run out. A pick of a
-        branch that has run out is skipped.
-        """
-        raise NotImplementedError
-
-    def cursor(
-        self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack
-    ) -> BranchCursor | CyclicCursor:
+    def cursor(self, epoch: int, index: int, state: Any, cleanup: contextlib.ExitStack) -> Cursor:
         """The cursor of branch `index` for one epoch. `cleanup` runs at the epoch's end."""
         opener = functools.partial(self.openings.open, epoch, index)
         return cleanup.enter_context(contextlib.closing(BranchCursor(opener, state)))
@@ -53,65 +59,74 @@ class Interleaver(BranchReader):
         return epoch
 
     def start_state(self) -> dict[str, Any]:
-        count = len(self.branches)
+        count = len(self.names)
         return {"round": 0, "taken": [0] * count, "ended": [False] * count, "done": 0, "at": [None] * count}
 
     def restart(self, state: Any) -> Any:
         return {**self.start_state(), "at": super().restart(state["at"]), "opened": []}
 
-    def blocks(self, epoch: int, state: Any) -> Generator[Block]:
-        count = len(self.branches)
+    @contextlib.contextmanager
+    def cursors(self, epoch: int, state: Any) -> Iterator[list[Cursor]]:
+        """The branches' cursors for an epoch that starts from `state`."""
         if state:
             self.openings.restore(state["opened"])
-        state = state or self.start_state()
-        round, taken, ended, done = (state[name] for name in ("round", "taken", "ended", "done"))
+        places = (state or self.start_state())["at"]
         with contextlib.ExitStack() as cleanup:
-            cursors = [self.cursor(epoch, index, at, cleanup) for index, at in enumerate(state["at"])]
-            while (picks := self.schedule(epoch, round, taken, ended)) is not None:
-                start = {"round": round, "taken": taken, "ended": ended}
-                if not (yield from self._play(epoch, picks, done, cursors, start)):
-                    return
-                round, done = round + 1, 0
-                taken = (np.bincount(picks, minlength=count) + taken).tolist()
-                ended = [cursor.ended for cursor in cursors]
+            yield [self.cursor(epoch, index, at, cleanup) for index, at in enumerate(places)]
+
+    def pull(self, epoch: int, cursors: Sequence[Cursor], index: int) -> bool:
+        """Make sure that a branch has an item ready, and return `False` if it has ended instead."""
+        cursor = cursors[index]
+        fresh = cursor.fresh
+        if (pulled := cursor.pull()) and fresh:
+            self.openings.note(epoch, index, cursor.ready.marks)
+        return pulled
+
+    def rounds(
+        self, epoch: int, schedule: Schedule, state: Mapping[str, Any], cursors: Sequence[Cursor]
+    ) -> Generator[Turns]:
+        """Yield the picks of `schedule`, from `state` to the end of the epoch."""
+        round, taken, ended, done = (state[name] for name in ("round", "taken", "ended", "done"))
+        while (picks := schedule(round, taken, ended)) is not None:
+            start = {"round": round, "taken": taken, "ended": ended}
+            if not (yield from self._play(epoch, picks, done, cursors, start)):
+                return
+            round, done = round + 1, 0
+            taken = (np.bincount(picks, minlength=len(cursors)) + taken).tolist()
+            ended = [cursor.ended for cursor in cursors]
 
     def _play(
-        self,
-        epoch: int,
-        picks: Picks,
-        done: int,
-        cursors: Sequence[BranchCursor | CyclicCursor],
-        start: dict[str, Any],
-    ) -> Generator[Block, None, bool]:
-        """Yield the round's items from pick number `done`, and return whether the epoch goes on."""
+        self, epoch: int, picks: Picks, done: int, cursors: Sequence[Cursor], start: dict[str, Any]
+    ) -> Generator[Turns, None, bool]:
+        """Yield the round's picks from number `done`, and return whether the epoch goes on."""
         turns = [np.flatnonzero(picks == index) for index in range(len(cursors))]
         while done < len(picks):
-            index = int(picks[done])
-            fresh = cursors[index].fresh
-            if not cursors[index].pull():
-                if self.stops_at_first_end:
-                    return False
-            elif fresh:
-                self.openings.note(epoch, index, cursors[index].ready.marks)
+            if not self.pull(epoch, cursors, int(picks[done])) and self.stops_at_first_end:
+                return False
             stop = len(picks)
             for mine, cursor in zip(turns, cursors, strict=True):
                 if self.stops_at_first_end or not cursor.ended:
                     unready = int(mine.searchsorted(done)) + len(cursor.ready)
                     stop = min(stop, int(mine[unready])) if unready < len(mine) else stop
-            places = np.arange(done, stop)
+            places = np.arange(done, stop + 1)
             if any(cursor.ended for cursor in cursors):
-                places = places[np.array([not cursor.ended for cursor in cursors])[picks[done:stop]]]
-            marks = [cursor.ready.marks for cursor in cursors]
-            opened = self.openings.from_now(self.first_open_epoch(epoch))
-            state = functools.partial(_state, start, picks[places], np.append(places, stop), marks, opened)
-            yield Block(*_gather(picks[places], cursors), state)
+                going = np.array([not cursor.ended for cursor in cursors])
+                places = places[np.append(going[picks[done:stop]], True)]
+            yield Turns(picks[places[:-1]], functools.partial(_place_in_round, start, places))
             done = stop
         return True
 
+    def take(self, epoch: int, turns: Turns, cursors: Sequence[Cursor]) -> tuple[Block, dict[int, Chunk]]:
+        """Take the picked items. Returns their block, and the items of each branch that has some in it."""
+        marks = [cursor.ready.marks for cursor in cursors]
+        opened = self.openings.from_now(self.first_open_epoch(epoch))
+        counts = np.bincount(turns.picks, minlength=len(cursors)).tolist()
+        parts = {index: cursors[index].take(count) for index, count in enumerate(counts) if count}
+        state = functools.partial(_state, turns, marks, opened)
+        return Block(*_interleaved(turns.picks, list(parts.values())), state), parts
 
-def _gather(picks: Picks, cursors: Sequence[BranchCursor | CyclicCursor]) -> tuple[Data, Keys]:
-    counts = np.bincount(picks, minlength=len(cursors)).tolist()
-    parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=True) if count]
+
+def _interleaved(picks: Picks, parts: Sequence[Chunk]) -> tuple[Data, Keys]:
     data, keys = columns.join([part.data for part in parts]), join_keys([part.keys for part in parts])
     if isinstance(data, Columns):
         # Which branches share a block depends on timing, so text always becomes Python objects, as it is in
@@ -120,7 +135,8 @@ def _gather(picks: Picks, cursors: Sequence[BranchCursor | CyclicCursor]) -> tup
     if len(parts) < 2:
         return data, keys
     order = np.empty(len(picks), np.int64)
-    order[picks.argsort(kind="stable")] = np.arange(len(picks))
+    # Small integers are sorted by radix, which takes a fraction of the time.
+    order[picks.astype(np.min_scalar_type(picks.max())).argsort(kind="stable")] = np.arange(len(picks))
     return columns.take(data, order), keys.take(order)
 
 
@@ -128,12 +144,14 @@ def _text_as_objects(leaf: Any) -> Any:
     return leaf.astype(object) if leaf.dtype.kind in "UST" else leaf
 
 
-def _state(
-    start: dict[str, Any], picks: Picks, places: Picks, marks: list[Marks], opened: Callable[[], Any], i: int
-) -> dict[str, Any]:
-    counts = np.bincount(picks[:i], minlength=len(marks)).tolist()
+def _place_in_round(start: dict[str, Any], places: Picks, i: int) -> dict[str, Any]:
+    return {**start, "done": int(places[i])}
+
+
+def _state(turns: Turns, marks: list[Marks], opened: Callable[[], Any], i: int) -> dict[str, Any]:
+    counts = np.bincount(turns.picks[:i], minlength=len(marks)).tolist()
     at = [mark(count) for mark, count in zip(marks, counts, strict=True)]
-    return {**start, "done": int(places[i]), "at": at, "opened": opened()}
+    return {**turns.state(i), "at": at, "opened": opened()}
 
 
 class CyclicCursor:
@@ -194,3 +212,6 @@ class CyclicCursor:
 
     def close(self) -> None:
         self._cursor.close()
+
+
+Cursor: TypeAlias = BranchCursor | CyclicCursor
