@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 import re
@@ -14,6 +15,7 @@ from pipeline.engine.plan import Plan
 from pipeline.engine.stats.activity import Activity
 from pipeline.engine.stats.devices import follow_devices, noting_compiles
 from pipeline.engine.stats.meters import Meter, RunStats
+from pipeline.engine.stats.mixtures import log_mixtures
 from pipeline.engine.stats.reporting import reporter_for
 from pipeline.engine.stats.sampler import GilSampler
 from pipeline.engine.stats.status import figures_between
@@ -83,7 +85,7 @@ class Monitor:
 
     def finish(self, summary: RunStats) -> None:
         """Leave the last figures and the timeline in the run's folder."""
-        self._log_stages(self._stats())
+        self._log_stages(dataclasses.replace(self._stats(), mixtures=summary.mixtures))
         self._reporter.finish(summary)
 
     def _is_idle(self) -> bool:
@@ -119,6 +121,8 @@ class Monitor:
             for name, figures in figures_between(before, now).items():
                 for figure, value in figures.items():
                     log.scalar(f"pipeline/{name}/{figure}", value, step=step)
+        if self._run_state.hosts.count == 1:  # Several hosts log theirs together, with each checkpoint.
+            log_mixtures(log, now.mixtures, step)
 
     def _report_stalls(self, stall: float) -> None:
         now = time.perf_counter()
