@@ -43,6 +43,7 @@ reference: $(VENV)/.has-test
 soak: $(VENV)/.has-test
 	PIPECTL_KILLS=200 $(BIN)/pytest -s tests/resume/test_kills.py tests/resume/test_bucket_kills.py tests/sources/incremental/test_killed_days.py $(ARGS)
 	PIPECTL_KILLS=40 $(BIN)/pytest tests/resume/test_routing_kills.py
+	PIPECTL_MIX_SEEDS=500 $(BIN)/pytest tests/sources/combining/test_mix_changes.py
 	PIPECTL_LANE_SEEDS=1000 $(BIN)/pytest tests/engine/lanes/test_resharding.py
 
 $(BIN)/python:

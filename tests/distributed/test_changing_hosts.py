@@ -62,6 +62,7 @@ def test_training_goes_from_4_hosts_to_2_to_1_to_4_and_sees_the_batches_of_one(i
     assert load_state(f"{bucket.url}/run") == load_state(tmp_path / "run")
     assert [summary[name] for name in ("status", "steps", "read")] == ["finished", unbroken.steps, 800]
     assert summary["rejected"] == unbroken.rejected == 5
+    assert summary["mixtures"] == unbroken.as_dict()["mixtures"]
     pipe = job.pipeline(bucket.url, "train", 4)
     for step in (3, 13, 23, unbroken.steps):
         assert pipe.records(f"{bucket.url}/run", step) == pipe.records(tmp_path / "run", step) != []
@@ -76,6 +77,10 @@ def test_a_job_without_lanes_writes_the_files_of_4_hosts_on_fewer(in_turn, bucke
     lists = [data for name, data in bucket.contents("run").items() if name.endswith("rejected.jsonl")]
     listed = {json.loads(line)["key"]["row"] for data in lists for line in data.splitlines()}
     assert len(listed) == summary["rejected"] == 5
+    assert [(each["items"], each["epochs"]) for each in summary["mixtures"]["mix"].values()] == [
+        (600, 2),
+        (200, 2),
+    ]
 
 
 def test_a_version_1_folder_of_two_hosts_goes_on_with_one_in_its_own_order(tmp_path):
