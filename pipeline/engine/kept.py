@@ -1,6 +1,7 @@
 """Keeps copies of the records of a source that cannot be read again, in case a stage sets one aside.
 
-A block's copies are held by its keys and its marks, so they go once no stage has any of its items.
+A block's copies are held by its keys and its marks, so they go once no stage has any of its items. A shuffle
+buffer holds keys for much longer than it holds items, so the oldest copies also go once there are too many.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Generator
@@ -20,10 +22,13 @@ from pipeline.data.copies import copy_item
 from pipeline.data.keys import Index, Key, Keys
 from pipeline.formats.msgpack_records import record_packer
 
+KEPT_BYTES = 1 << 30
+
 
 class _Copies:
     def __init__(self, chunk: Chunk) -> None:
         self.items = [copy_item(item) for item in chunk.rows()]
+        self.nbytes = chunk.nbytes
         self._keys = chunk.keys
 
     @functools.cached_property
@@ -67,7 +72,9 @@ class KeptRecords:
 
     def __init__(self, live: bool) -> None:
         self.live = live
-        self._blocks: weakref.WeakSet[_Copies] = weakref.WeakSet()
+        self._blocks = weakref.WeakValueDictionary[int, _Copies]()
+        self._numbers = itertools.count()
+        self._added_bytes = 0
         self._lock = threading.Lock()
 
     def keeping(self, read: Callable[[], Generator[Chunk]]) -> Generator[Chunk]:
@@ -76,20 +83,31 @@ class KeptRecords:
             for chunk in chunks:
                 copies = _Copies(chunk)
                 with self._lock:
-                    self._blocks.add(copies)
+                    self._add(copies)
                 marks = functools.partial(_position, chunk.marks, copies)
                 yield Chunk(chunk.data, _HoldingKeys(chunk.keys, copies), marks)
+
+    def _add(self, copies: _Copies) -> None:
+        self._blocks[next(self._numbers)] = copies
+        self._added_bytes += copies.nbytes
+        if self._added_bytes > KEPT_BYTES // 16:
+            self._added_bytes = newer = 0
+            for number, block in reversed(list(self._blocks.items())):
+                if newer > KEPT_BYTES:
+                    del self._blocks[number]
+                    block.items = []
+                newer += block.nbytes
 
     def encoded(self, key: Key) -> str | None:
         """The source's record behind `key` as msgpack in base64, or `None` if that cannot be had."""
         from pipeline.sinks.rows import REFUSALS, simpler
 
         with self._lock:
-            blocks = list(self._blocks)
-        for copies in blocks:
+            blocks = [(copies, copies.items) for copies in self._blocks.values()]
+        for copies, items in blocks:
             if (place := copies.places.get((key.source, key.part, key.row))) is not None:
                 with contextlib.suppress(*REFUSALS):
-                    return base64.b64encode(record_packer(simpler)(copies.items[place])).decode()
+                    return base64.b64encode(record_packer(simpler)(items[place])).decode()
         return None
 
 

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -218,6 +219,22 @@ def test_the_records_of_a_generator_are_kept(runner):
     pipe = Pipeline(rows_of_a_table, shuffle=True).shuffle_buffer(9).prefetch()
     pipe.map(spoil, max_errors=4, workers=2, runner=runner).run_sync(run_dir="run")
     assert sorted((row["id"], *row["vector"]) for row in again()) == [(n, n, n) for n in BAD]
+
+
+def test_copies_take_bounded_memory_behind_a_shuffle_buffer(monkeypatch):
+    def rows():
+        return ({"id": number, "vector": np.zeros(10_000)} for number in range(2000))
+
+    def peak(run_dir):
+        tracemalloc.start()
+        Pipeline(rows).map(spoil, max_errors="unlimited").shuffle_buffer(300).run_sync(run_dir=run_dir)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    monkeypatch.setattr("pipeline.engine.kept.KEPT_BYTES", 40 << 20)
+    assert peak("run") < peak(None) + (64 << 20)
+    assert ids() == list(range(3, 2000, 10))
 
 
 def test_the_records_of_a_live_source_are_kept_in_every_run(bucket):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import CheckpointError, DefinitionError, Pipeline, StageError, sinks, sources
+from pipeline import CheckpointError, DefinitionError, Pipeline, StageError, load_state, sinks, sources
 
 
 @pytest.fixture(autouse=True)
@@ -259,6 +259,38 @@ def test_max_errors_is_for_each_day_and_lasts_over_a_stop():
     assert stop_after(1, pipe) + stop_after(1, pipe) == [0, 1]
     with pytest.raises(StageError, match="max_errors=2"):
         day(pipe)
+
+
+def test_unique_holds_across_days():
+    pipe = new_rows().unique("id")
+    for name, numbers, new in [("c", [1, 2, 1], [1, 2]), ("b", [2], []), ("a", [3, 1], [3])]:
+        put(f"data/{name}.jsonl", numbers)
+        assert ids(pipe) == new and ids(pipe) == []
+
+
+def test_a_fork_knows_the_files_that_its_parent_read():
+    put("data/b.jsonl", [1])
+    day(new_rows())
+    for number in (2, 3):
+        put(f"data/a{number}.jsonl", [number])
+        with new_rows().open(run_dir="fork", start_from="run") as run:
+            assert list(run) == [{"id": number}]
+    assert ids() == [2, 3]
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_model_trains_on_each_record_once(shuffle):
+    def step(state, batch, key):
+        return state + batch["id"].sum(), {"loss": 0.0}
+
+    pipe = new_rows(shuffle=shuffle).batch(4).train(step, state=np.int32(0))
+    for today in range(3):
+        put(f"data/{today}.jsonl", range(8 * today, 8 * today + 8))
+        assert pipe.run_sync(run_dir="run").steps == 2 * today + 2
+        os.remove(f"data/{today}.jsonl")
+    assert pipe.run_sync(run_dir="run").steps == 6
+    assert load_state("run") == sum(range(24))
 
 
 def test_random_numbers_do_not_depend_on_the_day_on_which_a_file_came():
