@@ -300,3 +300,15 @@ def test_a_restarted_service_does_not_read_its_backlog_again(combine, tmp_path, 
         queue.close()
         found += items(Pipeline(combine([range(5), queue])).map(abs), run_dir=tmp_path)
     assert sorted(found) == [0, 1, 2, 3, 4, 100, 200]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("count", [2, 292, 300])
+def test_the_last_records_of_a_stage_with_workers_are_counted_and_listed(ordered, count, tmp_path):
+    pipe = Pipeline([{"id": number} for number in range(400)]).take(count)
+    pipe = pipe.map(failing, args={"n": 10}, max_errors="unlimited", workers=2, ordered=ordered)
+    bad = list(range(1, count, 10))
+    summary = pipe.run_sync(run_dir=tmp_path)
+    assert (summary.rejected, summary.items) == (len(bad), count - len(bad))
+    with Pipeline(sources.rejected(tmp_path, source=[{"id": n} for n in range(400)])).open() as run:
+        assert [row["id"] for row in run] == bad

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from pipeline.data.chunk import Chunk, Marks, Position, Stopped, join_chunks
 from pipeline.data.journal import Journal
 from pipeline.data.keys import Keys, join_keys
-from pipeline.data.position import having_read, with_counts
+from pipeline.data.position import having_read
 from pipeline.engine.stream import Stream
 from pipeline.engine.workers.autotune import Tuner
 from pipeline.engine.workers.batch_rows import RESERVED_BYTES
@@ -128,8 +128,8 @@ class Dispatcher:
         """For an unordered stage, an empty chunk that moves the position past the end of the input."""
         if self._unordered is None or (end := self._unordered.end()) is None:
             return []
-        counts = {self._stages.calls[0].name: self._stages.counts[0]}
-        return [Chunk.empty(lambda: with_counts(end, counts))]
+        position = self._stages.at_end(end)
+        return [Chunk.empty(lambda: position)]
 
     def _joined(self, collected: Generator[tuple[Chunk, bool]]) -> Generator[Chunk]:
         """Join the chunks that are already waiting into one, or each stage would make chunks smaller."""

@@ -271,7 +271,7 @@ class FusedStages(WorkerLink):
                 count = bases[stage] + step.before + len(step.parents)
                 self.contexts[stage].meter.add_items(count - self.counts[stage])
                 self.counts[stage] = count
-            losses = tuple([loss for context in self.rejecting for loss in context.losses])
+            losses = self._losses()
             before = upstream
             if self._unreadable:
                 before = functools.partial(_fewer, upstream, self._context(SOURCE).name, self._unreadable)
@@ -288,6 +288,14 @@ class FusedStages(WorkerLink):
                 self._reject(failure)
         if rest is not None:
             yield rest
+
+    def at_end(self, upstream: Position) -> Position:
+        """The position once all the output is out, given the position after the last input."""
+        counts = {call.name: count for call, count in zip(self.calls, self.counts, strict=True)}
+        return with_losses(with_counts(upstream, counts | self._failed), self._losses())
+
+    def _losses(self) -> tuple[LostRecords, ...]:
+        return tuple([loss for context in self.rejecting for loss in context.losses])
 
     def _reject(self, failure: Failure) -> None:
         assert isinstance(failure.error, StageError)

@@ -81,8 +81,8 @@ class IncrementPlanner:
         rest = names[done:]
         for name in filter(self._differs, rest) if reads_again or progress is None else ():
             raise ChangedError(
-                f"{self._describe(name)}, but the last run stopped among its records, and a shuffle or a "
-                "stage that holds items must read them again; put the old file back until a run has finished"
+                f"{self._describe(name)}, but the last run ended among its records, and a shuffle or a "
+                "stage that holds items must read them again; put the old file back"
             )
         if progress is not None and start is not None and self._differs(rest[0]):
             self.changes.append(f"{self._describe(rest.pop(0))} since part of it was read")

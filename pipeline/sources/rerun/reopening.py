@@ -58,7 +58,9 @@ class SourceReopener:
             elif not each.kept:
                 by_source.setdefault(each.source, []).append(each)
             elif each.kept["record"] is None and each.stage != each.source:
-                doubts.append((each, "the run could not keep it, since msgpack cannot hold it or it waited too long"))
+                doubts.append(
+                    (each, "the run could not keep it, since msgpack cannot hold it or it waited too long")
+                )
             else:
                 kept.append(each)
         readers = [rereading.unavailable(doubts, self._context), rereading.from_copies(kept, self._context)]

@@ -233,7 +233,7 @@ def test_a_stopped_shuffle_needs_all_its_files():
     put("data/b.jsonl", range(3, 6))
     first = stop_after(1, new_rows(shuffle=True))
     os.rename("data/a.jsonl", "away")
-    with pytest.raises(CheckpointError, match=r'"a.jsonl" is gone, but the last run stopped among'):
+    with pytest.raises(CheckpointError, match=r'"a.jsonl" is gone, but the last run ended among'):
         day(new_rows(shuffle=True), accept_changes=True)
     os.rename("away", "data/a.jsonl")
     assert sorted(first + ids(new_rows(shuffle=True))) == list(range(6))
