@@ -6,7 +6,7 @@ an earlier run meant to keep.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -25,14 +25,15 @@ class Score(NamedTuple):
 class Standing(NamedTuple):
     """What decides whether a checkpoint is kept once it is no longer among the newest."""
 
-    step: int = 0
+    step: int | None = None
+    """It is `None` if the record is of the first release, or cannot be read."""
     is_milestone: bool = False
     score: Score | None = None
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Standing:
         score = record.get("score")
-        return cls(record.get("step", 0), record.get("milestone", False), Score(*score) if score else None)
+        return cls(record.get("step"), record.get("milestone", False), Score(*score) if score else None)
 
 
 def best_by_goal(standings: Mapping[str, Standing]) -> dict[str, str]:
@@ -49,12 +50,13 @@ def best_by_goal(standings: Mapping[str, Standing]) -> dict[str, str]:
     return best
 
 
-def outdated(names: Sequence[str], keep: int, standing: Callable[[str], Standing]) -> list[str]:
-    """Those of `names`, which are oldest first, that are not among the newest `keep` nor kept otherwise."""
-    old = names[:-keep]
-    if not any(each.is_milestone or each.score for each in map(standing, old)):
-        return list(old)
-    standings = {name: standing(name) for name in names}
+def outdated(standings: Mapping[str, Standing], keep: int) -> list[str]:
+    """The checkpoints that are not among the newest `keep`, nor kept otherwise. Give them oldest first.
+
+    An earlier checkpoint of a step that was saved again is the first to go.
+    """
+    latest = {name if each.step is None else each.step: name for name, each in standings.items()}
+    by_worth = sorted(standings, key=set(latest.values()).__contains__)
     milestones = {each.step: name for name, each in standings.items() if each.is_milestone}
-    kept = {*milestones.values(), *best_by_goal(standings).values()}
-    return [name for name in old if name not in kept]
+    kept = {*by_worth[-keep:], *milestones.values(), *best_by_goal(standings).values()}
+    return [name for name in standings if name not in kept]

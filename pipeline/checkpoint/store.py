@@ -206,9 +206,9 @@ class RunFolder:
         raise CheckpointError(f"{self.path} has no checkpoint at step {step}; {_steps_of(checkpoints, step)}")
 
     def _best_step(self, checkpoints: list[Checkpoint]) -> int:
-        standings = {each.folder.name: Standing.of(each.record) for each in checkpoints}
-        if best := best_by_goal(standings):
-            return standings[best.popitem()[1]].step
+        named = {each.folder.name: each for each in checkpoints}
+        if best := best_by_goal({name: Standing.of(each.record) for name, each in named.items()}):
+            return named[best.popitem()[1]].step
         raise CheckpointError(
             f"{self.path} has no best checkpoint, which a run keeps if checkpoint has an option such as "
             f'best: "min eval/loss"; {_steps_of(checkpoints, math.inf)}'
@@ -310,24 +310,28 @@ class RunFolder:
                 if found.get(name) != size:
                     raise CheckpointError(f"{name} is not there as it was written")
             (self.draft(draft) / _RECORD).put(pack({"model": None, **record, **sums}), durable=True)
-            self._standings[draft.lstrip(".")] = Standing.of(record)
-            names = [*self._catalog.names(), draft.lstrip(".")]
-            self._catalog.commit(draft, dropped=outdated(names, keep, self._standing))
-            self._standings = {name: self._standings[name] for name in names if name in self._standings}
+            standings = self._current_standings() | {draft.lstrip("."): Standing.of(record)}
+            self._catalog.commit(draft, dropped=outdated(standings, keep))
+            self._standings = standings
 
-    def _standing(self, name: str) -> Standing:
-        if name not in self._standings:
+    def _current_standings(self) -> dict[str, Standing]:
+        """Each checkpoint's `Standing` by its name, oldest first. A record is read only once."""
+
+        def read(name: str) -> Standing:
             try:
-                self._standings[name] = Standing.of(_read_record(self._checkpoints / name))
+                return Standing.of(_read_record(self._checkpoints / name))
             except (Damaged, FileNotFoundError, NotADirectoryError):
                 return Standing()
-        return self._standings[name]
+
+        names = self._catalog.names()
+        unknown = [name for name in names if name not in self._standings]
+        self._standings |= zip(unknown, in_parallel(read, unknown), strict=True)
+        return {name: self._standings[name] for name in names}
 
     def best_score(self, goal: str) -> Score | None:
         """The score of the best checkpoint for `goal`, if there is one."""
         with self._using():
-            names = self._catalog.names()
-            standings = dict(zip(names, in_parallel(self._standing, names), strict=True))
+            standings = self._current_standings()
         best = best_by_goal(standings).get(goal)
         return standings[best].score if best else None
 

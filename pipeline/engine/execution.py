@@ -100,8 +100,10 @@ class Execution:
         expect_large_blocks()
         self._cleanup.enter_context(buffers.reusing())
         self._cleanup.enter_context(run_state.readers)
-        saved = self._folder.newest_record() if self._folder else None
-        fork = self._folder and find_fork(self._start_from, self._folder, saved, run_state.redact_name)
+        saved = fork = None
+        if self._folder is not None:
+            saved = self._folder.newest_record()
+            fork = find_fork(self._start_from, self._folder, saved, run_state.redact_name)
         if fork is not None:
             saved, run_state.parent = fork.record, fork.parent
         earlier = host_records(saved) if saved else unpack_positions(position)
@@ -169,7 +171,7 @@ class Execution:
                 fork.refuse_taken_output(self.definition, self._output_shards())
             # Locking a bucket stops the attempt that has it, and a fork that is refused must leave nothing.
             if run_state.hosts.broadcast(self._folder.path.remote or fork is not None):
-                self.checkpoints.refuse_changes(saved, fork and fork.name)
+                self.checkpoints.refuse_changes(saved, fork.name if fork else None)
             self._lock(self._folder)
             if fork is not None and run_state.hosts.index == 0:
                 fork.copy_to(self._folder)

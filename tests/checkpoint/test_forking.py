@@ -238,3 +238,9 @@ def test_skipping_trained_batches_is_refused_with_the_checkpoint_to_start_from(p
     assert load_state(tmp_path / "b") == load_state(tmp_path / "unbroken") != load_state(parent)
     assert steps_in(tmp_path / "b") == [5, 10, 15, 20]
     assert curve(tmp_path / "b") == curve(tmp_path / "unbroken")
+
+
+@pytest.mark.device
+def test_a_step_that_is_saved_twice_does_not_push_another_out(tmp_path):
+    training().checkpoint(every=10, keep=2).run_sync(run_dir=tmp_path)
+    assert steps_in(tmp_path) == [10, 20]

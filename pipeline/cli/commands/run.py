@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pipeline.builder import GRACE, STALL, Pipeline, new_run
 from pipeline.checkpoint.store import RunFolder
-from pipeline.cli import wording
+from pipeline.cli import next_command, wording
 from pipeline.cli.arguments import add_pipeline, load_pipeline
 from pipeline.cli.failures import CLOSED_PIPE, FAILED, USAGE, UsageError, report
 from pipeline.cli.hosts import JobMember, add_hosts, on_hosts
@@ -42,7 +42,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the folder or URL for the log, checkpoints and summary (default: a new runs/NAME/TIME)",
     )
-    add("--accept-changes", action="store_true", help="resume although the code or args have changed")
+    add(
+        "--accept-changes",
+        action="store_true",
+        help="go on although the code, args, batch size, mixture or skip_batches have changed",
+    )
+    add(
+        "--from",
+        dest="start_from",
+        metavar="RUN",
+        help="start a new run from another's checkpoint: RUN for its newest, RUN@STEP or RUN@best",
+    )
     add("--shard", metavar="INDEX/COUNT", type=_shard, help="read only part INDEX of COUNT, counted from 0")
     add(
         "--grace",
@@ -80,6 +90,8 @@ def _run(arguments: argparse.Namespace, job: JobMember) -> int:
         pipe = load_pipeline(arguments, shard)
     if arguments.run_dir == "":
         raise UsageError("--run-dir is empty")
+    if arguments.start_from == "":
+        raise UsageError("--from is empty")
     folder = given or _new_folder(pipe, arguments.file)
     run = new_run(
         pipe,
@@ -90,13 +102,17 @@ def _run(arguments: argparse.Namespace, job: JobMember) -> int:
         arguments.eager,
         arguments.cluster,
         arguments.accept_changes,
+        arguments.start_from,
     )
     trains = any(stage.trains for stage in pipe.stages)
     sinks = [sink for stage in pipe.stages for sink in getattr(stage, "sinks", ())]
     prints = any(getattr(sink, "path", None) == "-" for sink in sinks)
     signals = arguments.signals
     status = 0
-    started = already_finished = replayable = taken_over = False
+    started = already_finished = taken_over = refused = False
+    non_finite = None
+    # A new folder is kept only once the run has started, and then the next command must name it.
+    in_folder = [*arguments.words, *([] if arguments.run_dir else ["--run-dir", str(folder)])]
     try:
         with signals.calling(functools.partial(_stop, run, arguments.grace)), run:
             started = True
@@ -115,17 +131,20 @@ def _run(arguments: argparse.Namespace, job: JobMember) -> int:
         else:
             status = report(error)
             status = USAGE if isinstance(error, CheckpointError) and not started else status
-            if isinstance(error, ChangedError) and error.acceptable:
-                command = shlex.join(["pipectl", *arguments.words, "--accept-changes"])
-                say(f"to go on with the changes: {command}")
+            if isinstance(error, ChangedError):
+                refused = True
+                if line := next_command.after_refusal(
+                    error, in_folder if started else arguments.words, folder
+                ):
+                    say(line)
             faults = [error, *getattr(error, "others", ())]
             taken_over = any(isinstance(fault, TakenOver) for fault in faults)
-            replayable = any(isinstance(fault, NumericsError) and not fault.blame for fault in faults)
+            non_finite = next((fault for fault in faults if isinstance(fault, NumericsError)), None)
     if not started:
         if not arguments.run_dir and isinstance(folder, LocalPath):
             _remove(folder)
         return status or 128 + int(signals.received)
-    if status == CLOSED_PIPE or taken_over:
+    if status == CLOSED_PIPE or taken_over or refused:
         return status
     stats = run.stats()
     _summarize(stats, folder, trains, bool(sinks), arguments.verbose, already_finished)
@@ -133,13 +152,15 @@ def _run(arguments: argparse.Namespace, job: JobMember) -> int:
         return status
     if stats.status == "incomplete":
         return status or FAILED
-    if replayable and not run.live:
-        where = ", run on every host" if job.size > 1 else ""
-        command = shlex.join(["pipectl", "replay", str(folder), *job.flags])
-        say(f"to find the line and the record{where}: {command}")
+    if non_finite is not None and not run.live:
+        if not non_finite.blame:
+            where = ", run on every host" if job.size > 1 else ""
+            command = shlex.join(["pipectl", "replay", str(folder), *job.flags])
+            say(f"to find the line and the record{where}: {command}")
+        if non_finite.skip_batches:
+            say(next_command.skipping(non_finite, in_folder, pipe))
     elif RunFolder(folder).checkpoint_folders():
-        words = [*arguments.words, *([] if arguments.run_dir else ["--run-dir", str(folder)])]
-        say(f"to go on from the last checkpoint: {shlex.join(['pipectl', *words])}")
+        say(next_command.resuming(in_folder))
     return status or (128 + int(signals.received) if signals.received else FAILED)
 
 
