@@ -5,11 +5,13 @@ from __future__ import annotations
 import types
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import function_name, is_async, keywords, signature_of, unbound
 from pipeline.errors import did_you_mean
+
+if TYPE_CHECKING:  # Worker processes import this module, and need no declarations.
+    from pipeline.definition.declaration import Declaration
 
 
 def call_method(function: Callable[..., Any]) -> Callable[..., Any] | None:

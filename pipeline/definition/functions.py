@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.definition.declaration import Declaration
 from pipeline.errors import did_you_mean
+
+if TYPE_CHECKING:  # Worker processes import this module, and need no declarations.
+    from pipeline.definition.declaration import Declaration
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 

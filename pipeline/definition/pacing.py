@@ -7,11 +7,13 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pipeline.definition.declaration import Declaration
 from pipeline.definition.functions import check_calls, function_name, is_async
 from pipeline.definition.options import seconds
+
+if TYPE_CHECKING:  # Worker processes import this module, and need no declarations.
+    from pipeline.definition.declaration import Declaration
 
 _RATE = re.compile(r"\s*([\d.]+)\s*/\s*([\d.]*)\s*([a-z]+)\s*")
 _UNITS = {"second": "s", "minute": "m", "hour": "h", "day": "d"}
