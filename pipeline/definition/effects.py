@@ -143,7 +143,7 @@ class Training(Stepping):
 class Output(Operator):
     """A `write` stage. Each method calls the `Writer` method of the same name on all its sinks.
 
-    `open` calls `Sink.open`.
+    `open` calls `Sink.open`, `end` calls `end_writing`, and `due` is whether any part is due.
     """
 
     sound = True

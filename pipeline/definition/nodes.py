@@ -403,13 +403,13 @@ class Writer:
     """
 
     part_every: float | None = None
-    """If it publishes by time: how often, in seconds. The run then asks `due`, even while no rows come."""
+    """If it publishes by time: how often, in seconds. The run then asks `part_is_due`, even when idle."""
 
     sound = True
     """For a sink that is `at_least_once`: false if a failed `write` may have lost earlier rows too."""
 
     @property
-    def due(self) -> bool:
+    def part_is_due(self) -> bool:
         """Whether it wants a checkpoint now, to publish. Another thread asks, between two calls."""
         return False
 
@@ -422,7 +422,7 @@ class Writer:
         """
         raise NotImplementedError
 
-    def end(self) -> None:
+    def end_writing(self) -> None:
         """No more rows will come in this run. It is the last call for which the run's event loop is there."""
 
     def prepare(self, final: bool) -> Any:

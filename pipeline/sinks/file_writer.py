@@ -142,7 +142,7 @@ class FileWriter(Writer):
                     self._end_part()
 
     @property
-    def due(self) -> bool:
+    def part_is_due(self) -> bool:
         has_news = self._extent.rows > 0 or self._published < len(self._sizes)
         return has_news and self._last is None and self._period_has_passed()
 

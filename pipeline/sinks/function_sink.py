@@ -130,7 +130,7 @@ class _PlainWriter(_FunctionWriter):
             with self._flushing():
                 _refuse_lazy(self._flush())
 
-    def end(self) -> None:
+    def end_writing(self) -> None:
         if self._started:
             self._started = False
             try:
@@ -140,7 +140,7 @@ class _PlainWriter(_FunctionWriter):
                     self._exits.close()
 
     def close(self, resumable: bool) -> None:
-        self.end()
+        self.end_writing()
 
 
 class _AsyncWriter(_FunctionWriter):
@@ -171,7 +171,7 @@ class _AsyncWriter(_FunctionWriter):
         if self._unflushed and self.sound:
             self._on_loop(self._flush_rows)
 
-    def end(self) -> None:
+    def end_writing(self) -> None:
         if self._started:
             self._started = False
             with contextlib.closing(self._requests):

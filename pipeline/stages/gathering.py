@@ -182,7 +182,10 @@ class Gatherer(Generic[Output]):
                 message = f'pad_value {fill} does not fit field "{name}", which is {dtype}'
                 raise DataError(message, key=self.window.key(first_number))
             self._checked_fills.add((name, dtype))
-        padding = buffers.empty((*shape[:-1], *self._as_given(name, (shape[-1], *first.shape[1:]))), dtype)
+        whole_shape = (*shape, *first.shape[1:])
+        if self._axis_of(name):
+            whole_shape = (*shape[:-1], *self._as_given(name, whole_shape[len(shape) - 1 :]))
+        padding = buffers.empty(whole_shape, dtype)
         np.copyto(padding, np.full((), fill, dtype))
         if not alike and dtype == np.float64 and any(type(array) is exact.NanFilled for array in arrays):
             whole = exact.joined_dtype(

@@ -185,11 +185,11 @@ class _Writing(Output):
         with contextlib.ExitStack() as ending:
             for sink, writer in self._writers:
                 ending.enter_context(self._blaming(sink))
-                ending.callback(writer.end)
+                ending.callback(writer.end_writing)
 
     @property
     def due(self) -> bool:
-        return self.part_every is not None and any(writer.due for _, writer in self._writers)
+        return self.part_every is not None and any(writer.part_is_due for _, writer in self._writers)
 
     def prepare(self, final: bool) -> Any:
         self.sound = False

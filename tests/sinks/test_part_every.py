@@ -33,19 +33,19 @@ def test_a_part_ends_once_in_each_period_and_is_never_empty(clock, session, tmp_
     with session(sinks.jsonl(tmp_path / "out", part_every="1m"), run_dir=tmp_path / "run") as run:
         run.write([1, 2])
         clock.now = 59
-        assert not run.writer.due
+        assert not run.writer.part_is_due
         run.checkpoint()
         assert parts(tmp_path / "out") == []
         clock.now = 60
-        assert run.writer.due
+        assert run.writer.part_is_due
         run.checkpoint()
         run.write([3])
         clock.now = 119
-        assert not run.writer.due
+        assert not run.writer.part_is_due
         clock.now = 120
         run.checkpoint()
         clock.now = 1000
-        assert not run.writer.due
+        assert not run.writer.part_is_due
         run.checkpoint(final=True)
     assert parts(tmp_path / "out") == [[1, 2], [3]]
 

@@ -194,6 +194,8 @@ def _summarize(
         say(wording.metrics(stats))
     if stats.rejected:
         say(f"{wording.counted(stats.rejected, 'record')} set aside, listed in {_lists(folder, 'rejected')}")
+    if stats.unrouted:
+        say(f"{wording.counted(stats.unrouted, 'row')} not written, since no sink's where was true")
     if stats.dropped:
         say(f"{wording.counted(stats.dropped, 'record')} dropped, listed in {_lists(folder, 'dropped')}")
     if already_finished:

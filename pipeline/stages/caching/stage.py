@@ -35,7 +35,7 @@ from pipeline.stages.caching.reading import load
 
 _INNER_EPOCH_STEP = 1_000_000
 _SAMPLED_KEYS = 16
-_WITHOUT_DRAWS = ("select", "batch", "unbatch", "take", "skip", "prefetch", "bucket", "pack")
+_WITHOUT_DRAWS = ("select", "batch", "unbatch", "take", "skip", "prefetch", "bucket", "pack", "unique")
 
 
 @register
