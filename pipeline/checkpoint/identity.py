@@ -350,7 +350,7 @@ def _in_words(name: str, old: Any, new: Any) -> str:
     binary = isinstance(new, list) and any(isinstance(item, bytes) for item in new)
     if binary or is_digest(old) or is_digest(new):
         return f"{name} has changed"
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, dict) and isinstance(new, dict) and len(repr([old, new])) > 160:
         old, new = list(old.items()), list(new.items())
     if isinstance(old, list) and isinstance(new, list) and len(repr([old, new])) > 160:
         return _list_change(name, old, new)
