@@ -88,6 +88,6 @@ def test_commands_take_a_step_after_the_folder(pipectl):
     assert "it has checkpoints at 1, 2" in pipectl("export", "r@5", "five.safetensors").err
     assert pipectl("records", "r@2").out == pipectl("records", "r", "--step", "2").out != ""
     assert pipectl("trace", "r@1").out == pipectl("trace", "r", "--step", "1").out != ""
-    assert "reads a whole run, not one checkpoint; give r" in pipectl("report", "r@1").err
+    assert "reads a whole run, not one checkpoint; give r" in pipectl("replay", "r@1").err
     missing = pipectl("run", "p.yaml", "--from", "r@5")
     assert missing.status == 2 and not Path("runs").exists()
