@@ -21,6 +21,7 @@ from pipeline.engine.run_state import RunState
 from pipeline.errors import ChangedError, CheckpointError, DefinitionError
 
 D = TypeVar("D", bound=Declaration)
+_CANNOT_BE_FOUND = "so the records of a step cannot be found afterwards; iterate the run and call run.keys()"
 
 
 class _InPlaceOfModel(Stage, kind="batches"):
@@ -55,10 +56,9 @@ class DataStages:
         """Whether a record that fails may be left out."""
         for node in self.definition.nodes():
             if node.follows_timing():
-                raise node.refuse(
-                    "its order depends on timing, so the records of a step cannot be found afterwards; to "
-                    "know them, iterate the run and call run.keys()"
-                )
+                raise node.refuse(f"its order depends on timing, {_CANNOT_BE_FOUND}")
+            if getattr(node, "incremental", False):
+                raise node.refuse(f"what it reads depends on when its files came, {_CANNOT_BE_FOUND}")
         _refuse_lost_keys(self.definition)
 
     def has(self, name: str) -> bool:
@@ -92,7 +92,7 @@ class DataStages:
     def _open(self, run_state: RunState, record: Record, shard: tuple[int, int]) -> tuple[Plan, Facts]:
         plan = new_plan(run_state, dataclasses.replace(self.definition, shard=shard), [record])
         if plan.live:
-            raise CheckpointError("a live source cannot be read again; iterate the run and call run.keys()")
+            raise CheckpointError(f"a live source cannot be read again, {_CANNOT_BE_FOUND}")
         facts = {name: value for name, value in plan.identity().items() if self.has(name)}
         later = [f"{run_state.redact_name(stage.name or '')} ({stage.kind})" for stage in self._left_out]
         return plan, {**facts, "stages": [*facts["stages"][:-1], *later]}

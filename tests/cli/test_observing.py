@@ -153,3 +153,31 @@ def test_a_long_curve_is_thinned_but_keeps_its_spike():
     for step in range(20_000):
         curve.add(step, {777: 99.0, 778: float("nan")}.get(step, 1 / (step + 1)))
     assert len(curve.points()) <= 1200 and (777, 99.0) in curve.points() and curve.not_finite == 1
+
+
+@pytest.mark.device
+def test_top_and_the_report_show_changes_skips_and_shares_as_text(write, pipectl):
+    write("model.py", "def step(total, batch, key):\n    return total + 1, {'loss': total}\n")
+    write(
+        "p.yaml",
+        """
+        source:
+          mix:
+            - {name: "<script>", source: {python: "fn:rows"}, epochs: null}
+            - {name: code, source: {python: "fn:rows"}, epochs: null}
+          weights: [1, 0]
+        stages:
+          - batch: 4
+          - {train: "model:step", state: 0.0, steps: 6, skip_batches: [2-3]}
+        """,
+    )
+    assert pipectl("run", "p.yaml", "--run-dir", "r").status == 0
+    changed = "stages.train.steps=9", "source.weights={<script>: 2, code: 0}", "--accept-changes"
+    assert pipectl("run", "p.yaml", *changed, "--run-dir", "r").status == 0
+    lines = [" ".join(line.split()) for line in pipectl("top", "r").out.splitlines()]
+    assert {"<script> 100.0% 3.60 36 100.0%", "code 0.0% 0.00 0 0.0%"} <= set(lines)
+    change = lines[lines.index("steps 2 to 3 skipped, by skip_batches") + 1]
+    assert change == "after step 6 mix.weights was [1.0, 0.0] and is now {'<script>': 2.0, 'code': 0.0}"
+    page = Path(pipectl("report", "r").out.strip()).read_text()
+    assert "<td>steps 2 to 3</td>" in page and "<td>&lt;script&gt;</td>" in page
+    assert 'class="change"' in page and "<script" not in page

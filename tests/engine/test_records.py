@@ -179,6 +179,7 @@ def test_edited_data_is_refused(tmp_path):
     [
         (Pipeline(range(40)).map(abs, workers=2, ordered=False).batch(4), "depends on timing"),
         (Pipeline(sources.merge([Pipeline(range(20))] * 2)).batch(4), "depends on timing"),
+        (Pipeline(sources.jsonl("new/", incremental=True)).batch(4), "when its files came"),
         (Pipeline(range(40)).batch(8).flat_map(lambda batch: [batch[:4], batch[4:]]), "no telling"),
     ],
 )
@@ -262,3 +263,25 @@ def test_a_skipped_step_has_its_records(tmp_path):
     with pipe.open(run_dir=tmp_path) as run:
         assert [run.keys()[0].row for _ in run] == [0, *range(12, 40, 4)]
     assert [rows(pipe, tmp_path, number)[0] for number in (3, 4)] == [8, 12]
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_steps_on_each_side_of_new_weights_and_a_new_source(tmp_path, lanes):
+    def data(steps, names=("web", "code"), **options):
+        parts = [documents(name, 0 if name == "web" else 100) for name in names]
+        pipe = Pipeline(sources.mix(parts, by="tokens", **options), lanes=lanes).shuffle_buffer(16)
+        pipe = pipe.pack(16, too_long="split").batch(4)
+        return trained(pipe.map(lambda batch: batch["segment_ids"]), steps)
+
+    def keys_of(pipe):
+        with pipe.open(run_dir=tmp_path, accept_changes=True) as run:
+            return [run.keys() for _ in run]
+
+    first = data(8, schedule={0: {"web": 3, "code": 1}, 20: {"web": 1, "code": 1}})
+    second = data(16, weights={"web": 1, "code": 5})
+    third = data(24, ("web", "code", "more code"), weights=[1, 1, 4])
+    seen = keys_of(first) + keys_of(second) + keys_of(third)
+    assert [second.records(tmp_path, number) for number in (7, 8, 9, 16)] == [*seen[6:9], seen[15]]
+    assert [third.records(tmp_path, number) for number in (17, 24)] == [seen[16], seen[23]]
+    with pytest.raises(ChangedError, match="now has 'more code'"):
+        third.records(tmp_path, 16)
