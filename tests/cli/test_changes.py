@@ -82,7 +82,13 @@ def test_skipping_a_trained_batch_prints_the_command_that_rolls_back(pipectl):
 
 def test_commands_take_a_step_after_the_folder(pipectl):
     pipectl(
-        "run", "p.yaml", "stages.train.steps=2", "checkpoint.keep_every=1", "trace.mode=norm", "--run-dir", "r"
+        "run",
+        "p.yaml",
+        "stages.train.steps=2",
+        "checkpoint.keep_every=1",
+        "trace.mode=norm",
+        "--run-dir",
+        "r",
     )
     assert pipectl("export", "r@1", "one.safetensors").status == 0
     assert "it has checkpoints at 1, 2" in pipectl("export", "r@5", "five.safetensors").err
