@@ -145,6 +145,39 @@ def test_random_changes_give_every_record_of_each_consumed_prefix_once(seed, lan
     assert sum(each.tokens for each in drawn.values()) == sum(len(document(n)["tokens"]) for n in records)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_changes_across_epochs_read_on_in_each_pipeline(seed):
+    draw = random.Random(seed)
+    sizes = {name: draw.choice([1, 3, 8, 30]) for name in NAMES}
+    nested = draw.random() < 0.3
+
+    def pipe(weights, by):
+        parts = [numbers(name, sizes[name]).map(document) for name in weights]
+        inner = Pipeline(sources.mix(parts, weights=weights, by=by), epochs=25, name="inner")
+        outer = Pipeline(sources.mix([inner.prefetch(3)])) if nested else inner
+        return outer.map(lambda item: int(item["tokens"][0]) // 16 - 1, name="number").shuffle_buffer(6)
+
+    seen, position = [], None
+    for count in [*draw.choices([0, 1, 4, 15, 40], k=6), None]:
+        weights = {name: draw.choice([1, 5]) for name in draw.sample(NAMES, draw.randint(1, 4))}
+        by = draw.choice([None, "tokens"])
+        try:
+            read(pipe(weights, by), position, 0)
+        except CheckpointError as error:
+            assert "Keep it with a weight of 0" in str(error)
+            weights = dict.fromkeys(NAMES, 0) | weights
+        whole, _ = read(pipe(weights, by), position, count)
+        first, position = read(pipe(weights, by), position, len(whole) // 2)
+        rest, position = read(pipe(weights, by), position, count and count - len(first))
+        assert first + rest == whole
+        seen += whole
+    with pipe(weights, by).open(position=position) as run:
+        drawn = run.stats().mixtures["mix/inner/mix" if nested else "mix"]
+    for name, rows in rows_by_source(seen).items():
+        assert sorted(rows) == sorted(row % sizes[name] for row in range(drawn[name].items))
+        assert drawn[name].epochs == pytest.approx(len(rows) / sizes[name], abs=1e-5)
+
+
 def test_a_change_begins_right_after_the_last_record_that_was_read():
     first, position = read(mixed({"web": 1, "code": 0}).shuffle_buffer(20).prefetch(500), count=30)
     rest, _ = read(mixed({"web": 0, "code": 1}).shuffle_buffer(20).prefetch(500), position, 300)
