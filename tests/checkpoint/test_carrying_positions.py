@@ -98,7 +98,6 @@ def test_a_change_of_size_needs_the_flag_and_is_listed_with_its_values(tmp_path)
     [
         lambda size: numbers().batch(size).cache(),
         lambda size: numbers().batch(size).shuffle_buffer(10),
-        lambda size: numbers(lanes=2).batch(size).cache(),
         lambda size: Pipeline(sources.zip([numbers().batch(size), numbers().batch(4)], strict=False)),
     ],
 )

@@ -1,6 +1,5 @@
 """One host of a job that trains, and then forks its run twice: `forking_job.py COUNT INDEX PORT`."""
 
-import os
 import sys
 
 import jax
@@ -43,15 +42,9 @@ def pipeline(size=8):
 
 
 if __name__ == "__main__":
-    count, index, port = sys.argv[1:]
-    address = os.environ["JAX_COORDINATOR_ADDRESS"] = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        int(count),
-        int(index),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-    )
+    from lanes_job import join
+
+    join(*sys.argv[1:])
     pipeline().run_sync(run_dir="parent")
     pipeline().run_sync(run_dir="same", start_from="parent@best")
     pipeline(20).run_sync(run_dir="larger", start_from="parent@4", accept_changes=True)

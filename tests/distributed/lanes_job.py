@@ -62,18 +62,21 @@ def die_after(url, checkpoints):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def join(count, index, port):
+    address = os.environ["JAX_COORDINATOR_ADDRESS"] = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        int(count),
+        int(index),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+
+
 if __name__ == "__main__":
     count, index, port, url, job, lanes, *kill_after = sys.argv[1:]
     if int(count) > 1:
-        address = f"127.0.0.1:{port}"
-        os.environ["JAX_COORDINATOR_ADDRESS"] = address
-        jax.distributed.initialize(
-            address,
-            int(count),
-            int(index),
-            coordinator_bind_address=address,
-            cluster_detection_method="deactivate",
-        )
+        join(count, index, port)
     # Nothing that a host keeps on its own disk is there for the next.
     os.mkdir(folder := f"host-{port}-{index}")
     os.chdir(folder)
