@@ -14,6 +14,9 @@ import numpy as np
 
 Index: TypeAlias = range | np.ndarray[Any, Any]
 
+READING_EPOCHS = 1_000_000
+"""An endless sub-pipeline can be started many times, and each such reading takes this many epoch numbers."""
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Key:
@@ -22,7 +25,8 @@ class Key:
     Attributes:
         source: The name of the source.
         row: The record's number, from 0, in its file, or in the source if that has no files.
-        epoch: The epoch in which it was read, from 0.
+        epoch: The epoch in which it was read, from 0. Each new reading of an endless sub-pipeline starts at
+            the next multiple of 1,000,000.
         file: The file's path, if it came from one.
         part: The file's place in the source's sorted list, from 0.
         child: Its index among the outputs of each `flat_map` that it came through.
@@ -52,7 +56,9 @@ class Key:
         notes = [] if self.line is None else [f"line {self.line}"]
         if self.child:
             notes.append("child " + ".".join(map(str, self.child)))
-        if self.epoch:
+        if self.epoch >= READING_EPOCHS and "/" in self.source:
+            notes.append(f"epoch {self.epoch % READING_EPOCHS} of reading {self.epoch // READING_EPOCHS}")
+        elif self.epoch:
             notes.append(f"epoch {self.epoch}")
         if notes:
             text += f" ({', '.join(notes)})"

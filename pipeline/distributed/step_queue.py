@@ -176,7 +176,10 @@ class StepQueue:
             return self._ready[0][1].place(0) if self._ready else self._read_to
 
     def take_unused(self, timeout: float | None) -> Chunk | None:
-        """After the end: the next batch that is in no step, or `None`. Raises `TimeoutError` if not known."""
+        """After the end: the next batch that is in no step, or `None`. Raises `TimeoutError` if not known.
+
+        If the data fails before that batch, this raises the failure, as a run on one host would.
+        """
         while self._context.eager is not None and not self._ready and not self._exhausted:
             self._read()
         with self._changed:
@@ -184,6 +187,8 @@ class StepQueue:
             if self._ready:
                 self._changed.notify_all()
                 return self._ready.popleft()[1]
+        if isinstance(self._data_error, Exception):
+            raise self._data_error
         if not self._exhausted or self._data_error is not None:
             raise TimeoutError
         return None

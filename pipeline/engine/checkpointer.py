@@ -226,13 +226,23 @@ class Checkpointer(CheckpointSchedule):
         if self._plan.training is not None:
             if (snapshot := self._snapshot) and self._plan.progress(position := place()) == snapshot.step:
                 self._snapshot = None
-                self._save_periodic(position, snapshot)
+                if snapshot.step != self._final_step:  # `save_last` follows, and says that it has finished.
+                    self._save_periodic(position, snapshot)
         elif self._in_lockstep and self._is_timed:
             if self._requested_steps and count >= self._requested_steps[0]:
                 self._requested_steps.popleft()
                 self._save_periodic(place(), None)
         elif self._period_has_passed(count) or self._is_time_to_publish():
             self._save_periodic(place(), None)
+
+    @functools.cached_property
+    def _final_step(self) -> int | None:
+        """The step at which training will end, if that is known beforehand and on every host."""
+        plan, training = self._plan, self._plan.training
+        assert training is not None
+        if self._hosts.count == 1 and plan.lanes is None and plan.definition.stages[-1] is training.stage:
+            return plan.length(at_most=True)
+        return training.stage.bound()
 
     def _is_time_to_publish(self) -> bool:
         """Whether a sink's `part_every` calls for a checkpoint."""
@@ -351,6 +361,8 @@ class Checkpointer(CheckpointSchedule):
         has_read = training is None and count_in(position, source) != count_in(start, source)
         if ended or advanced or has_read:
             self._wait_for_save()
+            if snapshot and not ended and (self._saved_record or {}).get("step") == snapshot.step:
+                return  # The run was stopped at a step that it has just saved.
             record = self._record(position, output and output.prepare(ended), status == "finished")
             saved = False
             while not saved and not self._all_ended:

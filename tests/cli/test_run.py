@@ -204,3 +204,13 @@ def test_data_that_ends_before_steps_exits_with_1(pipectl, write):
     assert status == 1 and "the data ended after step 2 of 4" in err and "incomplete after" in err
     assert pipectl("top", "r").status == 1
     assert pipectl("run", "p.yaml", "--run-dir", "r", "epochs=2").status == 0
+
+
+@pytest.mark.parametrize(("hosts", "others"), [([1], "1"), ([1, 2, 3], "*")])
+def test_the_closing_line_names_the_lists_of_the_other_hosts(pipectl, write, hosts, others):
+    write("p.yaml", PICKY)
+    for host in hosts:
+        Path(f"run/hosts/{host}").mkdir(parents=True)
+        Path(f"run/hosts/{host}/rejected.jsonl").write_text("{}\n")
+    _, _, err = pipectl("run", "p.yaml", "stages.picky.max_errors=1", "--run-dir", "run")
+    assert f"listed in run/rejected.jsonl and run/hosts/{others}/rejected.jsonl" in err

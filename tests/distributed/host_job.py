@@ -75,6 +75,17 @@ def dropping_lanes():
     return drop_counts("dropping")
 
 
+def bad_remainder():
+    """Host 1 ends after one batch, and host 0 has a bad record among the rows that are then dropped."""
+
+    def checked(row):
+        if row["id"] == 900:
+            raise ValueError("a bad record")
+        return row["id"] % 2 == 0 or row["id"] < 8
+
+    return counted(Pipeline(data(1000), lanes=2).skip(0).filter(checked).batch(8, last="drop"))
+
+
 def copied_mask():
     def weighted(state, batch, key):
         return count_rows(state, {"id": batch["id"], "valid": batch["weight"] > 0}, key)

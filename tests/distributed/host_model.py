@@ -58,6 +58,7 @@ def drop_counts(folder):
 
     def batches(count, lanes, epochs=1):
         pipe = Pipeline(data(count), lanes=lanes, epochs=epochs).map(checked, max_errors=99)
+        pipe = pipe.skip(0)  # The lanes then take the first epoch's records in turn.
         return pipe.filter(lambda row: row["id"] % lanes or row["id"] < 16).batch(8, last="drop")
 
     def counts(pipe, name):

@@ -30,7 +30,7 @@ REFUSALS = {
 CASES = (
     "trains split_state uneven timed data_failure after_failure non_finite one_breaks own_loop predicts alone"
     " stop_in_evaluation padded_tokens long_tail copied_mask resumed_tail own_tail buckets traced explained"
-    " replayed signalled eager version_1 dropping_lanes looked_up"
+    " replayed signalled eager version_1 dropping_lanes bad_remainder looked_up"
 )
 TAIL = [[0, 2, 4, 6, 1, 3, 5], [8, 10, 12, 14], [16, 18, 20, 22], [24, 26]]
 YAML = """
@@ -156,8 +156,14 @@ def test_lanes_count_every_dropped_record_as_one_host_does(pair, tmp_path):
         "2 lanes": [2, 63, 1, 22],
         "long": [2, 2403, 24, 1766],
         "again": [2, 63, 1, 22],
-        "longer": [4, 126, 1, 44],
+        "longer": [5, 126, 1, 36],
     }
+
+
+def test_a_bad_record_among_the_dropped_ones_fails_every_host(pair):
+    assert all(
+        "row 900" in host["error"] and "a bad record" in host["error"] for host in pair["bad_remainder"]
+    )
 
 
 def test_to_device_yields_every_row_and_each_hosts_own_text(pair):

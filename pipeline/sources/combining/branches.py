@@ -13,7 +13,7 @@ from pipeline.data.batches import Batching
 from pipeline.data.chunk import Block, Chunk, Marks, Position, Stopped
 from pipeline.data.dealing import Deal
 from pipeline.data.journal import Journal
-from pipeline.data.keys import NO_KEYS
+from pipeline.data.keys import NO_KEYS, READING_EPOCHS
 from pipeline.data.schema import Schema
 from pipeline.data.tallies import TALLIES, KeptTallies, Resumed, Tallies, furthest_tallies
 from pipeline.definition.context import Branch, Context
@@ -22,9 +22,6 @@ from pipeline.definition.nodes import Definition, Lane, NoItems, Reader, Source,
 from pipeline.definition.options import Count, Size
 from pipeline.sources.objects.source import as_source
 
-# Each outer epoch reserves this many epoch numbers for a branch with `epochs=None`. Such a branch may still
-# end, at a `take`, and its next reading must not repeat the same epochs.
-_ENDLESS_EPOCHS = 1_000_000
 _WHOLE = "#unsharded"
 
 ENDED = "ended"
@@ -153,8 +150,11 @@ def cached_stages(stages: Sequence[Stage]) -> int:
 
 
 def epoch_step(pipeline: Definition) -> int:
-    """How many epoch numbers of a branch each outer epoch takes up."""
-    return pipeline.epochs or _ENDLESS_EPOCHS
+    """How many epoch numbers of a branch each outer epoch takes up.
+
+    An endless branch may still end, at a `take`, and its next reading must not repeat the same epochs.
+    """
+    return pipeline.epochs or READING_EPOCHS
 
 
 class _Share(Stage, kind="shard"):
