@@ -16,7 +16,7 @@ from pipeline.checkpoint.facts import fixed
 from pipeline.data.chunk import Block, Marks, Position, Stopped
 from pipeline.data.columns import Data
 from pipeline.data.dealing import Deal
-from pipeline.data.keys import Index, Key, Keys
+from pipeline.data.keys import READING_EPOCHS, Index, Key, Keys
 from pipeline.data.schema import Schema
 from pipeline.data.unread import ClusterWorkers, Delegable, Loader
 from pipeline.definition.context import Context
@@ -33,7 +33,6 @@ from pipeline.stages.caching.bucket import cache_in
 from pipeline.stages.caching.memory import MemoryCache
 from pipeline.stages.caching.reading import load
 
-_INNER_EPOCH_STEP = 1_000_000
 _SAMPLED_KEYS = 16
 _WITHOUT_DRAWS = ("select", "batch", "unbatch", "take", "skip", "prefetch", "bucket", "pack", "unique")
 
@@ -314,7 +313,7 @@ class _LaterKeys(Keys):
     def __getitem__(self, i: int) -> Key:
         key = self.first[i]
         members = key.members and _LaterKeys(key.members, self.epoch)
-        return dataclasses.replace(key, epoch=self.epoch + key.epoch * _INNER_EPOCH_STEP, members=members)
+        return dataclasses.replace(key, epoch=self.epoch + key.epoch * READING_EPOCHS, members=members)
 
     def take(self, index: Index) -> Keys:
         return _LaterKeys(self.first.take(index), self.epoch)
