@@ -11,6 +11,7 @@ import dataclasses
 import math
 import operator
 import os
+import sys
 import threading
 import time
 import weakref
@@ -53,10 +54,11 @@ class HostBuffer:
     def reused(self) -> bool:
         return self.idle_since > 0
 
-    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
-        # A fork must not free what its parent still uses.
-        for callback in reversed(self.on_free.values()) if getpid() == self.process else ():
-            callback()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, modules may be empty already. A fork must not free what its parent still uses.
+        if not is_exiting() and os.getpid() == self.process:
+            for callback in reversed(self.on_free.values()):
+                callback()
 
 
 class Lease:
@@ -71,7 +73,9 @@ class Lease:
         self._pool, self._forks = pool, pool.forks
         self.__array_interface__ = {"data": (buffer.address, False), "shape": (size,), "typestr": "|u1"}
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_exiting():
+            return
         if self.buffer.arena is not None and self._forks != self._pool.forks:
             # A fork of this process may still be reading the batch, so its memory is left as it is.
             del self.buffer.on_free[self.buffer.arena]

@@ -8,6 +8,7 @@ import gc
 import mmap
 import os
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -360,3 +361,21 @@ def test_the_driver_reads_no_file_for_workers(folder, items, monkeypatch):
     assert not readers
     assert len(items(Pipeline(sources.files(folder)).map(decode, **WORKERS["thread"]))) == 300
     assert readers and all("worker" in name for name in readers)
+
+
+KEPT_UNTIL_EXIT = """
+import jax, numpy as np
+from pipeline import Pipeline
+
+rows = Pipeline(range(2000)).map(lambda n: np.full((100, 100), n), workers=2, runner="process")
+with rows.batch(64).take(5).open() as run:
+    kept = list(run)
+jax.jit(lambda x: x)(1)  # JAX now holds these globals until after the modules have been emptied.
+"""
+
+
+def test_batches_that_are_kept_until_exit_print_nothing():
+    ended = subprocess.run(
+        [sys.executable, "-c", KEPT_UNTIL_EXIT], capture_output=True, text=True, check=True
+    )
+    assert "Exception ignored" not in ended.stderr
