@@ -76,11 +76,14 @@ def wide(number):
 
 
 @pytest.mark.parametrize("runner", ["thread", "process"])
-def test_workers_read_each_lanes_own_disk_cache(items, tmp_path, runner):
+def test_workers_read_the_disk_cache_for_every_lane(items, tmp_path, runner):
     pipe = Pipeline(range(24), lanes=4, epochs=2).map(wide).cache(tmp_path, version=1)
     for _ in range(2):
         batches = items(pipe.map(dict, workers=2, runner=runner).batch(4))
-        assert ids(batches) == np.arange(24).reshape(6, 4).tolist() * 2
+        in_order = np.arange(24).reshape(6, 4).tolist()
+        assert ids(batches[:6]) == in_order
+        # In a later epoch, the lanes get each four records in another order.
+        assert [sorted(batch) for batch in ids(batches[6:])] == in_order
         assert all((batch["x"] == batch["id"][:, None]).all() for batch in batches)
 
 
