@@ -2,6 +2,7 @@ import types
 
 import pytest
 
+from pipeline import Pipeline
 from pipeline.data.keys import RowKeys
 from pipeline.data.schema import Schema
 from pipeline.storage.paths import locate
@@ -21,6 +22,7 @@ class Session:
             coordinator=self,
             warn=self.warnings.append,
             schema=Schema,
+            upstream=Pipeline([]),
         )
         self.writer = sink.open(state, context)
         self.resumable = run_dir is not None
