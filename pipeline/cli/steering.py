@@ -29,7 +29,8 @@ def source_shares(stats: RunStats) -> list[Row]:
             tokens = (
                 ("", "") if source.tokens is None else (f"{source.tokens:,}", f"{source.token_share:.1%}")
             )
-            rows.append((label, f"{source.weight:.1%}", f"{source.epochs:.2f}", *items, *tokens))
+            epochs = "" if source.epochs is None else f"{source.epochs:.2f}"
+            rows.append((label, f"{source.weight:.1%}", epochs, *items, *tokens))
     header = "source", "weight", "epochs", "items", "of all", "tokens", "of all"
     width = len(header) if any(row[-1] for row in rows) else -2
     return [row[:width] for row in [header, *rows]] if rows else []

@@ -27,7 +27,7 @@ class SourceStats:
             is `None` if the mix's items have no such field.
         token_share: Its share of that length, or `None`.
         epochs: How many times its source has been read. If the source does not know its length, only whole
-            epochs count.
+            epochs count, and during the first it is `None`.
 
     Example:
         web = Pipeline(range(90), name="web")
@@ -41,7 +41,7 @@ class SourceStats:
     share: float
     tokens: int | None
     token_share: float | None
-    epochs: float
+    epochs: float | None
 
 
 Mixtures = Mapping[str, Mapping[str, SourceStats]]
@@ -81,7 +81,7 @@ def _of_one_mix(tallies: Sequence[Tally]) -> dict[str, SourceStats]:
             share=items / (all_items or 1),
             tokens=tokens if all_tokens else None,
             token_share=tokens / all_tokens if all_tokens else None,
-            epochs=round(epochs / len(tallies), 6),
+            epochs=round(epochs / len(tallies), 6) if epochs or not items else None,
         )
         for label, (items, tokens, epochs) in sums.items()
     }

@@ -19,7 +19,7 @@ from pipeline.data.chunk import Chunk
 from pipeline.data.columns import Columns, Data
 from pipeline.data.keys import hash_with
 from pipeline.errors import DataError, did_you_mean
-from pipeline.sources.combining.interleaving import Cursor, Picks, Turns
+from pipeline.sources.combining.interleaving import Cursor, Picks, ReadyPicks
 
 TOKENS = "tokens"
 _MEASURED_ITEMS = 8192
@@ -107,7 +107,7 @@ class LengthPicker:
         self._pull = pull
         self._weights = {labels.index(label): weight for label, weight in weights.items()}
 
-    def turns(self, stored: Clocks, salt: Sequence[Any], until_first: bool) -> Generator[Turns]:
+    def turns(self, stored: Clocks, salt: Sequence[Any], until_first: bool) -> Generator[ReadyPicks]:
         """Yield picks until the epoch is over, starting from the `stored` clocks."""
         clocks, salts = {}, {}
         for index in self._weights:
@@ -123,7 +123,7 @@ class LengthPicker:
                     continue
                 clocks[index] = clocks[index].with_items(self._measure(index), salts[index])
             picks = self._ready_picks({index: clocks[index] for index in going})
-            yield Turns(picks, functools.partial(_state, stored, self._labels, clocks, picks))
+            yield ReadyPicks(picks, functools.partial(_state, stored, self._labels, clocks, picks))
             counts = np.bincount(picks, minlength=len(self._labels)).tolist()
             clocks = {index: clock.after(counts[index]) for index, clock in clocks.items()}
 

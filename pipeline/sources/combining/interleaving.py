@@ -27,7 +27,7 @@ A pick of a branch that has run out is skipped.
 ROUND_ITEMS = 8192
 
 
-class Turns(NamedTuple):
+class ReadyPicks(NamedTuple):
     """The branches of the next items, all of which are ready. Take those before asking for more picks."""
 
     picks: Picks
@@ -84,7 +84,7 @@ class Interleaver(BranchReader):
 
     def rounds(
         self, epoch: int, schedule: Schedule, state: Mapping[str, Any], cursors: Sequence[Cursor]
-    ) -> Generator[Turns]:
+    ) -> Generator[ReadyPicks]:
         """Yield the picks of `schedule`, from `state` to the end of the epoch."""
         round, taken, ended, done = (state[name] for name in ("round", "taken", "ended", "done"))
         while (picks := schedule(round, taken, ended)) is not None:
@@ -97,7 +97,7 @@ class Interleaver(BranchReader):
 
     def _play(
         self, epoch: int, picks: Picks, done: int, cursors: Sequence[Cursor], start: dict[str, Any]
-    ) -> Generator[Turns, None, bool]:
+    ) -> Generator[ReadyPicks, None, bool]:
         """Yield the round's picks from number `done`, and return whether the epoch goes on."""
         turns = [np.flatnonzero(picks == index) for index in range(len(cursors))]
         while done < len(picks):
@@ -112,11 +112,13 @@ class Interleaver(BranchReader):
             if any(cursor.ended for cursor in cursors):
                 going = np.array([not cursor.ended for cursor in cursors])
                 places = places[np.append(going[picks[done:stop]], True)]
-            yield Turns(picks[places[:-1]], functools.partial(_place_in_round, start, places))
+            yield ReadyPicks(picks[places[:-1]], functools.partial(_place_in_round, start, places))
             done = stop
         return True
 
-    def take(self, epoch: int, turns: Turns, cursors: Sequence[Cursor]) -> tuple[Block, dict[int, Chunk]]:
+    def take(
+        self, epoch: int, turns: ReadyPicks, cursors: Sequence[Cursor]
+    ) -> tuple[Block, dict[int, Chunk]]:
         """Take the picked items. Returns their block, and the items of each branch that has some in it."""
         marks = [cursor.ready.marks for cursor in cursors]
         opened = self.openings.from_now(self.first_open_epoch(epoch))
@@ -148,7 +150,7 @@ def _place_in_round(start: dict[str, Any], places: Picks, i: int) -> dict[str, A
     return {**start, "done": int(places[i])}
 
 
-def _state(turns: Turns, marks: list[Marks], opened: Callable[[], Any], i: int) -> dict[str, Any]:
+def _state(turns: ReadyPicks, marks: list[Marks], opened: Callable[[], Any], i: int) -> dict[str, Any]:
     counts = np.bincount(turns.picks[:i], minlength=len(marks)).tolist()
     at = [mark(count) for mark, count in zip(marks, counts, strict=True)]
     return {**turns.state(i), "at": at, "opened": opened()}

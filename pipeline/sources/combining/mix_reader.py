@@ -27,7 +27,7 @@ from pipeline.sources.combining.interleaving import (
     CyclicCursor,
     Interleaver,
     Picks,
-    Turns,
+    ReadyPicks,
 )
 from pipeline.sources.objects.sequences import is_sequence
 from pipeline.sources.objects.source import Items, Python
@@ -168,7 +168,7 @@ class MixReader(Interleaver):
             return state
         with contextlib.closing(self._turns(epoch, counter.periods[-1], state, cursors)) as every:
             for picks, state_at in every:
-                turns = Turns(picks[: stop - counter.draws], state_at)
+                turns = ReadyPicks(picks[: stop - counter.draws], state_at)
                 yield counter.count(turns.picks, *self.take(epoch, turns, cursors))
                 if counter.draws == stop:
                     return state_at(len(turns.picks))
@@ -187,7 +187,7 @@ class MixReader(Interleaver):
 
     def _turns(
         self, epoch: int, period: Period, state: dict[str, Any], cursors: Sequence[Cursor]
-    ) -> Generator[Turns]:
+    ) -> Generator[ReadyPicks]:
         context = self.context
         # With the same draws, the shards' batches at one step would all come from the same pipelines.
         shard = context.shard if context.shard[1] > 1 and context.order_version > 1 else ()

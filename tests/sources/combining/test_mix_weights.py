@@ -188,3 +188,11 @@ def test_a_declared_mixture_reaches_the_summary_the_status_and_the_log(tmp_path)
     assert read_status(locate(tmp_path / "run", "a run")).stats.mixtures == stats.mixtures
     logged = {event.tag: event.value for event in read_events(tmp_path / "run" / "events", kinds="scalar")}
     assert logged["mixture/mix/code/token_share"] == pytest.approx(code.token_share)
+
+
+def test_a_part_of_an_epoch_of_unknown_length_is_not_given_as_0():
+    def generate():
+        yield from range(100)
+
+    stats = Pipeline(sources.mix([generate, range(5)], weights=[1, 0])).take(10).run_sync()
+    assert [each.epochs for each in stats.mixtures["mix"].values()] == [None, 0]
