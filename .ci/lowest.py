@@ -7,7 +7,7 @@ from pathlib import Path
 
 FOR_DEVELOPERS = {"examples", "lint", "test"}
 # pandas would hide a call that needs it. The others want newer versions than pipectl does.
-LEFT_OUT = {"equinox", "flax", "opencv-python-headless", "pandas", "pipectl-jax"}
+LEFT_OUT = {"equinox", "opencv-python-headless", "pandas", "pipectl-jax"}
 
 
 def name(requirement: str) -> str:
