@@ -61,8 +61,9 @@ def test_the_tutorial_can_be_followed(tmp_path):
     assert np.mean(np.equal(guesses["guess"], guesses["ring"])) > 0.9
 
 
-def test_the_first_yaml_example_runs_in_a_new_project(tmp_path):
-    example = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/yaml.md").read_text())[1]
+@pytest.mark.parametrize("page", ["README.md", "docs/yaml.md"])
+def test_the_first_yaml_example_runs_in_a_new_project(page, tmp_path):
+    example = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / page).read_text())[1]
     pipectl = [sys.executable, "-m", "pipeline"]
     subprocess.run([*pipectl, "init"], cwd=tmp_path, check=True)
     (tmp_path / "pipeline.yaml").write_text(example)
