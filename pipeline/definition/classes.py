@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
 from typing import TYPE_CHECKING, Any
 
 from pipeline.definition.functions import function_name, is_async, keywords, signature_of, unbound
-from pipeline.errors import did_you_mean
+from pipeline.errors import did_you_mean, unwrapped
 
 if TYPE_CHECKING:  # Worker processes import this module, and need no declarations.
     from pipeline.definition.declaration import Declaration
@@ -48,6 +50,9 @@ def check_class(owner: Declaration, option: str, given: Callable[..., Any], args
     for pair in (("__enter__", "__exit__"), ("__aenter__", "__aexit__")):
         if hasattr(kind, pair[0]) != hasattr(kind, pair[1]):
             raise owner.refuse(f"{name} must define both {pair[0]} and {pair[1]}, or neither", option)
+    for plain in ("__enter__", "__exit__"):
+        if inspect.iscoroutinefunction(getattr(kind, plain, None)):
+            raise owner.refuse(f"{name}.{plain} is an async def, so name it __a{plain[2:]}", option)
     method = call_method(given)
     if hasattr(kind, "__aenter__") and not (hasattr(kind, "__enter__") or (method and is_async(method))):
         raise owner.refuse(f"{name} has __aenter__, so its __call__ must be an async def", option)
@@ -69,3 +74,30 @@ async def start_async_instance(factory: Callable[[], Any], exits: AsyncExitStack
     elif isinstance(instance, AbstractContextManager):
         exits.enter_context(instance)
     return instance
+
+
+def leave_instance(exits: ExitStack, failure: BaseException | None) -> None:
+    """Close `exits` as a `with` block that raised `failure` would. The instance cannot suppress that."""
+    with _telling(failure) as details:
+        exits.__exit__(*details)
+
+
+async def leave_async_instance(exits: AsyncExitStack, failure: BaseException | None) -> None:
+    with _telling(failure) as details:
+        await exits.__aexit__(*details)
+
+
+@contextlib.contextmanager
+def _telling(failure: BaseException | None) -> Iterator[tuple[Any, Any, Any]]:
+    """Give the arguments of `__exit__`, which may raise `failure` again, as a task group does."""
+    if failure is None:
+        yield None, None, None
+        return
+    traceback = failure.__traceback__
+    try:
+        yield type(failure), failure, traceback
+    except Exception as error:
+        if unwrapped(error) is not unwrapped(failure):
+            raise
+    finally:
+        failure.with_traceback(traceback)

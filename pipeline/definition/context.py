@@ -187,6 +187,10 @@ class Context(Protocol):
         """Whether the source has several epochs: its own, or those of a combination that it is in."""
 
     @property
+    def live(self) -> bool:
+        """Whether the run's source cannot be read again. It is known once the sinks open."""
+
+    @property
     def first_epoch(self) -> int:
         """The number of the epoch at which this reading of the node's pipeline began."""
 

@@ -170,7 +170,7 @@ class Output(Operator):
         """Write a chunk, and yield each slice of it as soon as the sinks have that."""
         raise NotImplementedError
 
-    def end(self) -> None:
+    def end(self, failure: Exception | None) -> None:
         raise NotImplementedError
 
     def prepare(self, final: bool) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_origin
 
 from pipeline.errors import did_you_mean
 
@@ -16,7 +16,10 @@ _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_O
 
 
 def unbound(function: Callable[..., Any]) -> Callable[..., Any]:
-    return unbound(function.func) if isinstance(function, functools.partial) else function
+    """The function in a `functools.partial`, or the class in an alias such as `Model[int]`."""
+    if isinstance(function, functools.partial):
+        return unbound(function.func)
+    return get_origin(function) or function
 
 
 def function_name(function: Callable[..., Any]) -> str:
@@ -85,6 +88,8 @@ def check_calls(
         valid = [keyword for _, function, given in calls for keyword in keywords(function, len(given))]
         functions = " or ".join(function_name(function) for _, function, _ in calls)
         message = f'args has "{name}", which is not a parameter of {functions}; {did_you_mean(name, valid)}'
+        if isinstance(kind := unbound(calls[0][1]), type):
+            message += f". To be built once with args, {kind.__name__} needs a method __call__"
         raise owner.refuse(message, "args")
     for option, function, given in calls:
         # A decorator may supply some of the wrapped function's parameters, so only a bare one is checked.

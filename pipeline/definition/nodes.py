@@ -406,7 +406,7 @@ class Writer:
     """If it publishes by time: how often, in seconds. The run then asks `part_is_due`, even when idle."""
 
     sound = True
-    """For a sink that is `at_least_once`: false if a failed `write` may have lost earlier rows too."""
+    """For a sink that is `at_least_once`: false if a failure may have lost rows that it had taken."""
 
     @property
     def part_is_due(self) -> bool:
@@ -422,8 +422,12 @@ class Writer:
         """
         raise NotImplementedError
 
-    def end_writing(self) -> None:
-        """No more rows will come in this run. It is the last call for which the run's event loop is there."""
+    def end_writing(self, failure: Exception | None) -> None:
+        """No more rows will come in this run. It is the last call for which the run's event loop is there.
+
+        Args:
+            failure: The error of a sink or of an earlier stage, if that is why.
+        """
 
     def prepare(self, final: bool) -> Any:
         """Make all rows so far durable, and return the state, in msgpack values, that resumes after them.

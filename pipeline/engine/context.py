@@ -111,6 +111,10 @@ class NodeContext:
         return self.epochs != 1 or (owner is not None and hasattr(owner.node, "pipelines") and owner.repeats)
 
     @property
+    def live(self) -> bool:
+        return self.run_state.live
+
+    @property
     def stopping(self) -> bool:
         return self.coordinator.stop_requested and not self._whole
 

@@ -48,7 +48,7 @@ class EagerRun(Run):
         self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            self.cancel()
+            self._cancel_after(raised)
             self._close_output()
         finally:
             super().__exit__(kind, raised, traceback)

@@ -162,6 +162,7 @@ class Execution:
         )
         self._cleanup.callback(self._identity.close)
         source.check()
+        run_state.live = plan.live
         if plan.live:
             run_state.rejected.never_repeats()
         record = None
@@ -277,6 +278,7 @@ class Execution:
         with (
             lifetimes.inline,
             contextlib.closing(self.plan.stream(self.start)) as stream,
+            lifetimes.noting_failure(),
             contextlib.suppress(Stopped),
         ):
             for chunk in stream:

@@ -177,8 +177,7 @@ class Run:
         """Wrap the coordinator's exit: cancel the run first, and record the error that it ends with."""
         if (missed := self._missed_failure()) is not None:
             self._coordinator.request_stop(missed)
-        self.cancel()
-        self._error = self._failure or (raised if isinstance(raised, Exception) else None)
+        self._cancel_after(raised)
         try:
             yield
         except Exception as unseen:
@@ -188,6 +187,12 @@ class Run:
             self._left = True
             self._rows = []
             self._attach_others()
+
+    def _cancel_after(self, raised: BaseException | None) -> None:
+        """Cancel the run as its block ends. The stages' classes are told of the error, if there is one."""
+        self._error = self._failure or (raised if isinstance(raised, Exception) else None)
+        self._execution.run_state.lifetimes.failure = self._error or self._coordinator.error
+        self.cancel()
 
     def _missed_failure(self) -> BaseException | None:
         """The queued error that the consumer never read, if the pipeline trains or writes.

@@ -59,6 +59,7 @@ class RunState:
         self.readers = contextlib.ExitStack()
         """Closes the readers of the sources."""
         self.lifetimes = Lifetimes(coordinator)
+        self.live = False
         self.resumed: StartingPoint | None = None
         """What the run goes on from. It is set before the sources are opened."""
         self.may_set_aside = any(

@@ -10,19 +10,31 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import KW_ONLY
 from typing import Any
 
+import numpy as np
+
+from pipeline.data import trees
 from pipeline.data.chunk import Stopped
 from pipeline.data.columns import Data, rows_of
 from pipeline.data.copies import copy_item
 from pipeline.data.keys import Key, Keys
-from pipeline.definition.classes import call_method, check_class, start_async_instance, start_instance
+from pipeline.definition.classes import (
+    call_method,
+    check_class,
+    leave_async_instance,
+    leave_instance,
+    start_async_instance,
+    start_instance,
+)
 from pipeline.definition.context import Context
-from pipeline.definition.functions import bind, check_calls, function_name, is_async
+from pipeline.definition.functions import bind, check_calls, function_name, is_async, unbound
 from pipeline.definition.nodes import Sink, Writer
 from pipeline.definition.options import Args, Function
 from pipeline.errors import StageError, describe_exception, unwrapped
 from pipeline.registry import register
 from runners import Queue, QueueClosed, TaskRunner
 
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+_EXITS = ("__exit__", "__aexit__")
 logger = logging.getLogger("pipeline")
 
 
@@ -31,7 +43,8 @@ class FunctionSink(Sink, kind="function"):
     """Call `fn(row)` on each row, in order and at least once.
 
     No checkpoint passes a row until its call has returned. A resumed run repeats the rows since the last
-    checkpoint, so let `fn` replace a row that it has stored before.
+    checkpoint, so let `fn` replace a row that it has stored before. A single number in a row is Python's own,
+    and not NumPy's.
 
     Args:
         fn: A function, plain or async, or a class that defines `__call__`. A class is built once, and entered
@@ -54,6 +67,9 @@ class FunctionSink(Sink, kind="function"):
             check_class(self, "fn", self.fn, self.args or {})
         elif isinstance(self.fn, type):
             raise self.refuse(f"the class {self.fn.__name__} needs a method __call__(self, row)", "fn")
+        flush = getattr(unbound(self.fn), "flush", None)
+        if inspect.iscoroutinefunction(flush) and not is_async(method or self.fn):
+            raise self.refuse("flush is an async def, so __call__ must be one too", "fn")
         check_calls(self, [("fn", method or self.fn, ["row"])], None if method else self.args)
 
     def open(self, state: Any, context: Context) -> Writer:
@@ -73,10 +89,19 @@ class _FunctionWriter(Writer):
         self._flush: Callable[[], Any] | None = getattr(sink.fn, "flush", None)
         # After a cancel, training still hands on its last steps, and the last checkpoint needs them taken.
         self._may_stop = not any(stage.trains for stage in context.upstream.stages)
-        self._started = self._unflushed = self._failed = False
+        self._started = self._unflushed = self._failed = self._may_roll_back = False
 
     def _use(self, instance: Any) -> None:
         self._call, self._flush = instance, getattr(instance, "flush", None)
+        self._may_roll_back = not self._flush and any(hasattr(instance, name) for name in _EXITS)
+
+    def _allow_for_roll_back(self, failure: Exception | None) -> None:
+        """Have the rows since the last checkpoint repeated, if the clean-up after `failure` may undo them.
+
+        A live source cannot repeat them, and the other sinks would only lose theirs too.
+        """
+        if failure is not None and self._may_roll_back and not self._context.live:
+            self.sound = False
 
     def _each_row(self, data: Data) -> Iterator[Any]:
         """Yield the rows, as copies that the function may keep or change. `_done` counts those taken."""
@@ -88,7 +113,7 @@ class _FunctionWriter(Writer):
             # A call that fails may lose the earlier rows that it was holding back.
             self._unflushed = self._flush is not None
             self.sound = not self._unflushed
-            yield copy_item(row)
+            yield _with_python_numbers(copy_item(row))
             self.sound = True
             self._done += 1
 
@@ -130,17 +155,21 @@ class _PlainWriter(_FunctionWriter):
             with self._flushing():
                 _refuse_lazy(self._flush())
 
-    def end_writing(self) -> None:
+    def end_writing(self, failure: Exception | None) -> None:
         if self._started:
             self._started = False
+            self._allow_for_roll_back(failure)
             try:
                 self.prepare(False)
+            except StageError as error:
+                failure = error
+                raise
             finally:
                 with self._blaming("could not be cleaned up"):
-                    self._exits.close()
+                    leave_instance(self._exits, failure)
 
     def close(self, resumable: bool) -> None:
-        self.end_writing()
+        self.end_writing(None)
 
 
 class _AsyncWriter(_FunctionWriter):
@@ -171,11 +200,12 @@ class _AsyncWriter(_FunctionWriter):
         if self._unflushed and self.sound:
             self._on_loop(self._flush_rows)
 
-    def end_writing(self) -> None:
+    def end_writing(self, failure: Exception | None) -> None:
         if self._started:
             self._started = False
+            self._allow_for_roll_back(failure)
             with contextlib.closing(self._requests):
-                self._on_loop(self._end)
+                self._on_loop(functools.partial(self._end, failure))
 
     def _on_loop(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -214,13 +244,30 @@ class _AsyncWriter(_FunctionWriter):
             if self._flush and inspect.isawaitable(result := self._flush()):
                 await result
 
-    async def _end(self) -> None:
+    async def _end(self, failure: Exception | None) -> None:
         try:
             if self._unflushed and self.sound:
                 await self._flush_rows()
+        except StageError as error:
+            failure = error
+            raise
         finally:
             with self._blaming("could not be cleaned up"):
-                await self._exits.aclose()
+                await leave_async_instance(self._exits, failure)
+
+
+def _with_python_numbers(value: Any) -> Any:
+    """Replace the NumPy scalars in a row, which a database such as SQLite would store as their bytes."""
+    if isinstance(value, np.generic | np.ndarray):
+        is_number = not value.ndim and value.dtype.kind not in "mMOSUT" and value.dtype.names is None
+        return value.item() if is_number and not np.ma.is_masked(value) else value
+    if type(value) is list:
+        return [each if type(each) in _PLAIN else _with_python_numbers(each) for each in value]
+    if (fields := trees.children(value)) is None or _PLAIN.issuperset(map(type, fields.values())):
+        return value
+    values = [_with_python_numbers(each) for each in fields.values()]
+    changed = any(new is not old for new, old in zip(values, fields.values(), strict=True))
+    return trees.rebuild(value, list(fields), values) if changed else value
 
 
 def _refuse_lazy(result: Any) -> None:

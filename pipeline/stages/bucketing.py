@@ -261,7 +261,7 @@ class _Buckets(Gatherer[_PaddedBatch]):
         )
 
     def _shorten(self, number: int, names: list[str]) -> int:
-        """Cut an item that is beyond the last length and return that length's index, or raise `DataError`."""
+        """Cut an item that is beyond the last length and return its bucket's index, or raise `DataError`."""
         if self._stage.too_long == "error":
             raise DataError(
                 f'{self._fault(number, names)}; add a length, set too_long to "truncate" or "drop", '
@@ -269,7 +269,7 @@ class _Buckets(Gatherer[_PaddedBatch]):
             )
         for name in names:
             self.held[name][number] = self.held[name][number][: self._lengths_of(name)[-1]]
-        return len(self._sizes) - 1
+        return max(bisect.bisect_left(self._lengths_of(name), len(self.held[name][number])) for name in names)
 
     def _bucket(self, index: int, fields: Sequence[str], names: list[str]) -> _Waiting:
         """Find or begin the bucket at `index`, for an item with these fields and these sequences."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from pipeline.data.chunk import Chunk
 from pipeline.data.columns import Data
 from pipeline.data.copies import copy_item
 from pipeline.data.keys import Keys
+from pipeline.data.truth import truth
 from pipeline.definition.context import Context
 from pipeline.definition.functions import function_name
 from pipeline.definition.nodes import Sink
@@ -72,7 +72,7 @@ def _ask(
     try:
         for row in columns.rows_of(data):
             for where in tests:
-                answers.append(where is None or _truth(where(copy_item(row))))
+                answers.append(where is None or truth(where(copy_item(row)), "it"))
     except Exception as error:
         done, number = divmod(len(answers), len(tests))
         del answers[done * len(tests) :]
@@ -80,14 +80,6 @@ def _ask(
         failure = StageError(message, stage=context.name, key=keys[done], where=sinks[number].declared_at)
         failure.__cause__ = error
     return np.frombuffer(answers, bool).reshape(-1, len(tests)), failure
-
-
-def _truth(answer: Any) -> bool:
-    if type(answer) is not bool and (
-        isinstance(answer, Iterator) or callable(answer) or inspect.isawaitable(answer)
-    ):
-        raise TypeError(f"it must return a truth value, not a {type(answer).__name__}, which is always true")
-    return bool(answer)
 
 
 def _rows(chunk: Chunk, batching: Batching | None) -> Iterator[tuple[Data, Keys, int | None]]:

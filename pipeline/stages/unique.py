@@ -92,12 +92,24 @@ class Unique(Stage, kind="unique"):
         run_dir = None if context.run_folder is None else context.run_folder.path
         seen = SeenDigests(AppendLog.load(state[LOG], run_dir) if state else AppendLog())
         epoch = state["epoch"] if state else 0
+        unseen = {*self._names()} if self.missing == "keep" and not state else set()
+        had_items = False
         for whole in chunks:
+            had_items = had_items or len(whole) > 0
+            for item in rows_of(whole.data) if unseen else ():
+                unseen.difference_update(trees.children(item) or ())
+                if not unseen:
+                    break
             parts = _by_epoch(whole) if context.epochs != 1 and len(whole) else [(epoch, whole)]
             for its_epoch, chunk in parts:
                 if its_epoch != epoch:
                     seen, epoch = SeenDigests(AppendLog()), its_epoch
                 yield from self._without_repeats(chunk, seen, epoch, context.name)
+        if unseen and had_items:
+            context.warn(f'no item had a field "{min(unseen)}", so none was dropped as a repeat')
+
+    def _names(self) -> Sequence[str]:
+        return [self.field] if isinstance(self.field, str) else self.field or ()
 
     def _without_repeats(self, chunk: Chunk, seen: SeenDigests, epoch: int, name: str) -> Iterator[Chunk]:
         limit, before = min(self.max_bytes // VALUE_BYTES, MOST_VALUES), len(seen)
@@ -119,7 +131,7 @@ class Unique(Stage, kind="unique"):
 
     def _digests(self, chunk: Chunk) -> tuple[list[bytes | None], StageError | None]:
         """Each item's digest, or `None` if it has no value, up to the first that fails, and that failure."""
-        names = [self.field] if isinstance(self.field, str) else self.field or ()
+        names = self._names()
         digest = Digester()
         digests: list[bytes | None] = []
         try:

@@ -58,7 +58,7 @@ class Write(Stage, kind="write"):
 def writing(output: Output, chunks: Iterator[Chunk]) -> Iterator[Iterator[Chunk]]:
     """Give the chunks for `output` to write in the block, and end its writers after the block."""
     with contextlib.ExitStack() as closing:
-        closing.callback(output.end)
+        closing.push(lambda _, error, __: output.end(error if isinstance(error, Exception) else None))
         # After `train`, only a step can bring a checkpoint.
         if output.part_every and not any(stage.trains for stage in output.context.upstream.stages):
             idle = min(output.part_every / 10, _LONGEST_IDLE_SECONDS)
@@ -176,16 +176,16 @@ class _Writing(Output):
                     with self._blaming(sink):
                         writer.write(data, keys)
 
-    def end(self) -> None:
+    def end(self, failure: Exception | None) -> None:
         sound, self.sound = self.sound, False
-        self._in_thread(self._end)
-        self.sound = sound
+        self._in_thread(self._end, failure)
+        self.sound = sound and all(writer.sound for _, writer in self._writers)
 
-    def _end(self) -> None:
+    def _end(self, failure: Exception | None) -> None:
         with contextlib.ExitStack() as ending:
             for sink, writer in self._writers:
                 ending.enter_context(self._blaming(sink))
-                ending.callback(writer.end_writing)
+                ending.callback(writer.end_writing, failure)
 
     @property
     def due(self) -> bool:

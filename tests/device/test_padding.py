@@ -386,3 +386,26 @@ def test_evaluate_refuses_tokens_whose_padding_it_cannot_find():
 def test_predict_gives_no_padded_row(edit, items):
     pipe = TOKENS.bucket([4, 8], size=[8, 4]).map(edit).predict(lambda _, b: {"sum": b["tokens"].sum(axis=1)})
     assert np.concatenate([batch["sum"] for batch in items(pipe)]).tolist() == list(map(sum, DOCUMENTS))
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_gradient_does_not_hide_that_padded_frames_are_scored(axis):
+    clips = [np.ones((n, 3), np.float32) for n in (2, 4, 3)]
+    pipe = Pipeline([{"mel": clip.T if axis else clip} for clip in clips]).bucket({"mel": 4}, 2, axis=axis)
+
+    def steps(masked):
+        def loss(weights, batch):
+            mel = batch["mel"].swapaxes(1, 2) if axis else batch["mel"]
+            errors = ((jnp.tanh(mel @ weights + 1) - mel) ** 2).sum(2)
+            if masked:
+                errors *= floats(jnp.arange(4)[None] < batch["mel_length"][:, None])
+            return errors.sum(1) @ floats(batch["valid"])
+
+        def step(weights, batch, key):
+            return weights - jax.grad(loss)(weights, batch), {}
+
+        return pipe.train(step, state=np.eye(3, dtype=np.float32), **ONE).run_sync().steps
+
+    assert steps(masked=True) == 2
+    with pytest.raises(DefinitionError, match='does not use "mel_length"'):
+        steps(masked=False)

@@ -7,9 +7,12 @@ import threading
 import time
 
 import anyio
+import ml_dtypes
+import numpy as np
 import pytest
 
 from pipeline import DefinitionError, Pipeline, StageError, sinks
+from runners import Queue
 
 EVENTS = []
 FAULTS = {}
@@ -203,3 +206,74 @@ def test_work_that_nothing_would_run_is_refused():
 def test_what_cannot_be_called_is_refused_at_once(fn, args):
     with pytest.raises(DefinitionError, match=r"test_function_sink.py:\d+: function: "):
         sinks.function(fn, args=args)
+
+
+class Transaction:
+    """Stores its rows unless it is told of a failure."""
+
+    def __enter__(self):
+        self.rows = []
+
+    def __call__(self, row):
+        self.rows.append(row)
+
+    def __exit__(self, kind, error, traceback):
+        EVENTS.extend(self.rows if error is None else [kind])
+
+
+class AsyncTransaction(Transaction):
+    async def __call__(self, row):
+        super().__call__(row)
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+@pytest.mark.parametrize("kind", [Transaction, AsyncTransaction])
+def test_exit_is_told_of_a_failure_and_the_rows_that_it_rolls_back_come_again(kind, lanes, tmp_path):
+    def check(row):
+        if row == 30 and FAULTS.pop(row, None):
+            raise ValueError
+        return row
+
+    FAULTS[30] = True
+    pipe = Pipeline(range(40), lanes=lanes).map(check).write(sinks.function(kind))
+    with pytest.raises(StageError, match="row 30"):
+        resume(pipe, tmp_path)
+    assert [StageError] == EVENTS
+    resume(pipe, tmp_path)
+    assert sorted(EVENTS[1:]) == [*range(40)]
+
+
+def test_a_failure_loses_no_live_rows_of_the_other_sinks(tmp_path):
+    for rows in [1, 2, 0], [4]:
+        queue = Queue()
+        for row in rows:
+            queue.put_nowait(row)
+        queue.close()
+        pipe = Pipeline(queue).map(lambda n: 4 // n)
+        with contextlib.suppress(StageError):
+            resume(
+                pipe.write(sinks.function(Transaction), sinks.jsonl(tmp_path / "out.jsonl")), tmp_path / "run"
+            )
+    assert (tmp_path / "out.jsonl").read_text().split() == ["4", "2", "1"]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "float32", "float16", "bfloat16"])
+def test_a_database_stores_a_batchs_numbers_as_numbers(dtype):
+    column = np.array([1, 2], ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    with contextlib.closing(sqlite3.connect(":memory:", check_same_thread=False)) as database:
+
+        def store(row):
+            EVENTS.append(database.execute("select ?, ?", [row["n"], row["in"]["n"]]).fetchone())
+            assert row["vector"].dtype == column.dtype
+
+        batch = {"n": column, "in": {"n": column}, "vector": np.stack([column, column])}
+        Pipeline(range(2)).batch(2).map(lambda _: batch).write(sinks.function(store)).run_sync()
+    assert EVENTS == [(1, 1), (2, 2)]
+
+
+def test_an_async_flush_needs_an_async_call():
+    class Mixed(PlainHolder):
+        async def flush(self): ...
+
+    with pytest.raises(DefinitionError, match="flush is an async def"):
+        sinks.function(Mixed)

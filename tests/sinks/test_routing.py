@@ -88,7 +88,7 @@ def test_where_must_be_a_plain_function_of_a_row(where):
         sinks.jsonl("out", where=where)
 
 
-@pytest.mark.parametrize("where", [lambda row: (n for n in row), lambda row: np.ones(2)])
+@pytest.mark.parametrize("where", [lambda row: (n for n in row), lambda row: np.ones(2), lambda row: [False]])
 def test_where_must_give_one_truth_value(where, tmp_path):
     with pytest.raises(StageError, match=r"row 0.*truth value"):
         Pipeline(ROWS).write(sinks.jsonl(tmp_path / "out", where=where)).run_sync()

@@ -214,3 +214,8 @@ def test_an_axis_that_does_not_fit_names_the_record(axis, second, message):
 def test_lengths_by_field_must_make_rising_buckets(lengths):
     with pytest.raises(DefinitionError, match="lengths must"):
         Pipeline([]).bucket(lengths, 2)
+
+
+def test_a_truncated_item_takes_the_first_bucket_that_then_holds_it():
+    pipe = Pipeline(clips((50, 6))).bucket({"wave": [100, 400], "text": 4}, 1, too_long="truncate")
+    assert [batch["wave"].shape for batch in read(pipe)] == [(1, 100)]

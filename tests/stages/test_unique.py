@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from pipeline import DataError, DefinitionError, Pipeline, StageError, sinks, sources
+from pipeline import DataError, DefinitionError, Pipeline, PipelineWarning, StageError, sinks, sources
 from pipeline.errors import CheckpointError
 from pipeline.testing import check_resume
 from runners import Queue
@@ -224,3 +224,8 @@ def test_a_trained_runs_forks_and_the_records_of_its_steps_know_the_values(tmp_p
     assert ids(items(pipe, run_dir=tmp_path / "run")) == FIRST * 2
     assert ids(items(pipe, run_dir=tmp_path / "fork", start_from=f"{tmp_path}/run@4")) == (FIRST * 2)[4:]
     assert [key.row for key in pipe.records(tmp_path / "run", 7)] == [IDS.tolist().index(FIRST[6])]
+
+
+def test_a_field_that_no_item_has_is_reported_though_such_items_are_kept():
+    with pytest.warns(PipelineWarning, match='no item had a field "ulr"'):
+        Pipeline([{"url": "a"}] * 2).unique("ulr", missing="keep").run_sync()

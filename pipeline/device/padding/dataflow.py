@@ -201,11 +201,15 @@ def _operation(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
 def _scored(eqn: Any, inputs: list[Flow], flow: Flow) -> Flow:
     """Add to `flow` the fields that weight a value, or that index or are compared with a prediction."""
     name = eqn.primitive.name
+    # The backward pass multiplies each layer's input by a gradient, which does not make that input a weight.
+    if name not in ("mul", "dot_general", "gather", "sub", "eq") or "transpose(" in str(
+        eqn.source_info.name_stack
+    ):
+        return flow
     for one, other in (inputs, inputs[::-1]) if name in ("mul", "dot_general") else ():
         if not one.learned and other.reads - one.reads:
             flow = flow._replace(weights=flow.weights | one.plain)
-    scores = name in ("gather", "sub", "mul", "eq") and any(f.learned and f.reads for f in inputs)
-    if not scores or "transpose(" in str(eqn.source_info.name_stack):
+    if name == "dot_general" or not any(f.learned and f.reads for f in inputs):
         return flow
     pairs = zip(inputs, eqn.invars, strict=True)
     targets = joined([each for each, var in pairs if not each.learned and var.aval.ndim > 1]).placed

@@ -122,11 +122,11 @@ class LaneOutputs(Output):
                     self.sound = True
                 yield chunk
 
-    def end(self) -> None:
+    def end(self, failure: Exception | None) -> None:
         sound, self.sound = self.sound, False
         for output in self._outputs.values():
-            output.end()
-        self.sound = sound
+            output.end(failure)
+        self.sound = sound and all(output.sound for output in self._outputs.values())
 
     @property
     def due(self) -> bool:

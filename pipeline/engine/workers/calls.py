@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -21,6 +20,7 @@ from pipeline.data.columns import Data
 from pipeline.data.copies import IMMUTABLE, copy_item, detach
 from pipeline.data.keys import Key, Keys, as_array
 from pipeline.data.randomness import item_generator
+from pipeline.data.truth import truth
 from pipeline.data.unread import Loader, Unread, Unreadable
 from pipeline.engine.workers.batch_calls import BatchCall, fields_of, row_origins, run_plainly
 from pipeline.engine.workers.batch_rows import ReservedRows
@@ -471,30 +471,7 @@ def _verdicts(results: list[Any], of_batches: bool) -> tuple[bytes, Exception | 
         verdicts = bytearray()
         try:
             for result in results:
-                verdicts.append(_truth(result, of_batches))
+                verdicts.append(truth(result, "a filter", of_batches))
         except Exception as error:
             return bytes(verdicts), error
         return bytes(verdicts), None
-
-
-def _truth(result: Any, of_batch: bool) -> bool:
-    """`bool(result)`, but refusing a list of values or a lazy object, which would always be true."""
-    if type(result) in IMMUTABLE:
-        return bool(result)
-    if isinstance(result, Mapping):
-        several = of_batch
-    elif isinstance(result, list | tuple):
-        several = of_batch or any(getattr(value, "dtype", type(value)) == bool for value in result[:1])  # noqa: E721
-    else:
-        shape = tuple(getattr(result, "shape", ()))
-        several = bool(shape) and (of_batch or math.prod(shape) != 1)
-    if several:
-        advice = "to keep some of a batch's rows, filter before batch" if of_batch else "use any() or all()"
-        raise TypeError(
-            f"a filter must return one truth value, not a {type(result).__name__} of them; {advice}"
-        )
-    if isinstance(result, Iterator) or callable(result):
-        raise TypeError(
-            f"a filter must return one truth value, not a {type(result).__name__}, which is always true"
-        )
-    return bool(result)

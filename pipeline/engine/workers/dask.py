@@ -26,6 +26,7 @@ from runners import ThreadRunner, WorkerDied
 from runners.dask.cluster import Broadcast, ClusterError, DaskCluster, WorkerLost
 from runners.dask.rate import ClusterSchedule
 from runners.process.pickling import NotSendable
+from runners.process.remote_errors import portable_error
 from runners.process.server import WorkerScope
 
 _STALLED_SECONDS = 30.0
@@ -115,7 +116,8 @@ class ClusterJob:
         with lifetimes.cleaning_up():
             try:
                 patience = context.coordinator.grace / 2
-                for failures in self.cluster.everywhere(state, close_instances, patience, check=check):
+                cause = lifetimes.failure and portable_error(lifetimes.failure)
+                for failures in self.cluster.everywhere(state, close_instances, cause, patience, check=check):
                     lifetimes.report(failures)
             except (ClusterError, NotSendable) as error:
                 logger.warning(

@@ -56,7 +56,7 @@ class InlineExecutor(Executor):
 
             return functools.cache(lambda: [eager_instance(calls[0], eager, lifetimes)])
         instances = Instances(calls)
-        lifetimes.inline.callback(lambda: lifetimes.report(instances.close()))
+        lifetimes.inline.callback(lambda: lifetimes.report(instances.close(lifetimes.failure)))
         return instances.start
 
     def work_size(self, seconds_per_item: float) -> int:

@@ -154,9 +154,11 @@ def install(scope: WorkerScope, calls: Sequence[StageCall], loader: Loader | Non
     return ()
 
 
-def close_instances(scope: WorkerScope, patience: float) -> Iterator[list[Any]]:
-    """Clean up the worker's instances, and yield a list of the failures."""
-    yield [portable_error(failure) for failure in scope.state[0].close(patience)]
+def close_instances(
+    scope: WorkerScope, failure: BaseException | None, patience: float
+) -> Iterator[list[Any]]:
+    """Clean up the worker's instances after the run's `failure`, if any, and yield a list of their errors."""
+    yield [portable_error(error) for error in scope.state[0].close(failure, patience)]
 
 
 def run_request(scope: WorkerScope, request: WorkRequest) -> Iterator[ResultMessage]:

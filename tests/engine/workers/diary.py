@@ -80,5 +80,7 @@ class Async(Diary):
 
     async def __aexit__(self, *error):
         await anyio.sleep(0.01)
-        await self.tasks.__aexit__(*error)
-        self.note("exit" if not self.calls else "exit-during-a-call")
+        try:
+            await self.tasks.__aexit__(*error)
+        finally:
+            self.note("exit" if not self.calls else "exit-during-a-call")

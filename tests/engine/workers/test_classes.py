@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import typing
 
 import anyio
 import psutil
@@ -243,3 +244,76 @@ def test_in_yaml_and_an_edit_is_noticed_on_a_resume(tmp_path):
         assert next(run) == 4
     with pytest.raises(CheckpointError, match="Scale"), declared("edited", 3).open(position=position):
         pass
+
+
+@pytest.mark.parametrize("name", WAYS)
+@pytest.mark.parametrize(
+    ("ending", "told"),
+    [
+        ("end", None),
+        ("stop", None),
+        ("break", None),
+        ("own", StageError),
+        ("later", StageError),
+        ("block", KeyError),
+    ],
+)
+def test_exit_is_told_of_a_failure_and_cannot_suppress_it(name, ending, told, diary):
+    kind, options, opening, _ = WAYS[name]
+
+    class Told(kind):
+        def note(self, step):
+            if step == self.fail_in:
+                raise OSError
+
+        def __exit__(self, kind, error, traceback):
+            with open(self.path, "a") as file:
+                file.write(f"{type(error).__name__}\n")
+            return True
+
+        def __enter__(self): ...
+
+        async def __aexit__(self, *error):
+            self.__exit__(*error)
+            await self.tasks.__aexit__(*error)  # It raises the error again, in a group.
+
+        async def __aenter__(self):
+            await Async.__aenter__(self)
+
+    args = {"path": str(diary), "fail_in": "call" if ending == "own" else None}
+    pipe = Pipeline(range(9 if ending == "end" else 10**9)).map(Told, args=args, **options)
+    pipe = pipe.prefetch(2).map(lambda n: 1 // (n - 5)) if ending == "later" else pipe
+    with pytest.raises(told) if told else contextlib.nullcontext() as caught, pipe.open(**opening) as run:
+        for _ in run:
+            if ending == "block":
+                raise KeyError
+            if ending == "break":
+                break
+            if ending == "stop":
+                run.request_stop()
+    assert set(diary.read_text().split()) == {told.__name__ if told else "NoneType"}
+    assert not told or "cleaned up" not in str(getattr(caught.value, "others", None))
+
+
+def test_an_async_enter_under_the_plain_name_is_refused():
+    class Misnamed(Plain):
+        async def __enter__(self): ...
+
+    with pytest.raises(DefinitionError, match="is an async def, so name it __aenter__"):
+        Pipeline([1]).map(Misnamed, args={"path": ""})
+
+
+def test_args_for_a_class_without_call_say_what_it_lacks():
+    class Model:
+        def __init__(self, path): ...
+
+    with pytest.raises(DefinitionError, match="Model needs a method __call__"):
+        Pipeline([1]).map(Model, args={"path": ""})
+
+
+def test_a_generic_class_is_built_once_too(items):
+    class Add(typing.Generic[typing.AnyStr]):
+        def __call__(self, item):
+            return item + "!"
+
+    assert items(Pipeline(["a"]).map(Add[str])) == ["a!"]

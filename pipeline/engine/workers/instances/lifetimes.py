@@ -37,6 +37,8 @@ class Lifetimes:
         """Stays empty. Threads and tasks iterate it to wait for the end."""
         self.inline = contextlib.ExitStack()
         """Cleans up the instances that have no worker. Only the thread of the last stage uses it."""
+        self.failure: BaseException | None = None
+        """The error that is ending the run, which the instances are told of. Set it before they end."""
         self._coordinator = coordinator
         self._kept: dict[Hashable, Any] = {}
         self._executors: weakref.WeakSet[Closable] = weakref.WeakSet()
@@ -75,6 +77,14 @@ class Lifetimes:
                 self._alive -= 1
                 self._changed.notify_all()
 
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failure = self.failure or error
+            raise
+
     def report(self, failures: Iterable[PipelineError]) -> None:
         for failure in failures:
             self._failures.append(failure)
@@ -92,6 +102,7 @@ class Lifetimes:
         """
         if not (self._kept or self._alive):
             return
+        self.failure = self.failure or self._coordinator.error
         self._end()
         self.inline.close()
         deadline = time.monotonic() + self._coordinator.grace

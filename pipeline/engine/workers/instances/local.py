@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipeline.definition.classes import start_instance
+from pipeline.definition.classes import leave_instance, start_instance
 from pipeline.definition.functions import function_name
 from pipeline.engine.workers.messages import StageCall
 from pipeline.errors import StageError, describe_exception, unwrapped
@@ -84,10 +84,11 @@ class Instances:
                 self._users -= 1
                 self._changed.notify_all()
 
-    def close(self, patience: float = 0.0) -> list[StageError]:
+    def close(self, failure: BaseException | None, patience: float = 0.0) -> list[StageError]:
         """Leave the instances, the last one first, and return the errors of those that fail.
 
-        It waits up to `patience` seconds for the calls that are under way in other threads.
+        They are told of the run's `failure`. It waits up to `patience` seconds for the calls that are under
+        way in other threads.
         """
         failures = []
         with self._changed:
@@ -97,12 +98,12 @@ class Instances:
             while self._exits:
                 call, exits = self._exits.pop()
                 try:
-                    exits.close()
+                    leave_instance(exits, failure)
                 except (Exception, SystemExit) as error:
                     failures.append(clean_up_failure(call, error))
         return failures
 
     def __del__(self) -> None:
         # A Dask worker outlives a driver that is killed, and then only drops what that had sent.
-        for failure in self.close() if self._exits else ():
+        for failure in self.close(StageError("the main program is gone")) if self._exits else ():
             logger.error("%s", failure, exc_info=failure)

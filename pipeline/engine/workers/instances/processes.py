@@ -17,6 +17,7 @@ from pipeline.engine.workers.worker_loop import CurrentCall, close_instances
 from pipeline.errors import PipelineError, StageError
 from runners import WorkerDied
 from runners.process.pickling import NotSendable
+from runners.process.remote_errors import portable_error
 from runners.process.worker import ProcessWorker
 
 _WATCH_SECONDS = 0.1
@@ -39,12 +40,14 @@ class _OwnProcess:
             )
             raise Stopped
 
-    def close(self) -> list[PipelineError]:
+    def close(self, cause: BaseException | None) -> list[PipelineError]:
         worker, self.worker = self.worker, None
         if worker is None:
             return []
         try:
-            [failures] = worker.stream(close_instances, 0.0, waiting=self.check)
+            [failures] = worker.stream(
+                close_instances, cause and portable_error(cause), 0.0, waiting=self.check
+            )
             return list(failures)
         except WorkerDied as death:
             failure = StageError(
@@ -101,9 +104,9 @@ class InstanceProcessExecutor(ProcessExecutor):
         try:
             self.check()
             yield worker
-        except NotSendable:
+        except NotSendable as error:
             if worker is own.worker and worker.idle:
-                self.stages.run_state.lifetimes.report(own.close())
+                self.stages.run_state.lifetimes.report(own.close(error))
             raise
         finally:
             if worker is not own.worker or not worker.idle:

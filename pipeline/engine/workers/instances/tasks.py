@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol
 
 from pipeline.data.chunk import Stopped
-from pipeline.definition.classes import start_async_instance
+from pipeline.definition.classes import leave_async_instance, start_async_instance
 from pipeline.definition.context import Eager
 from pipeline.engine.run_state import RunState
 from pipeline.engine.workers.instances.lifetimes import Lifetimes
@@ -34,7 +34,7 @@ async def _start(call: StageCall, exits: contextlib.AsyncExitStack) -> Callable[
 
 async def _leave(call: StageCall, exits: contextlib.AsyncExitStack, lifetimes: Lifetimes) -> None:
     try:
-        await exits.aclose()
+        await leave_async_instance(exits, lifetimes.failure)
     except (Exception, SystemExit) as error:
         lifetimes.report([clean_up_failure(call, error)])
 

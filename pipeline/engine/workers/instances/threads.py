@@ -14,8 +14,8 @@ from runners import Queue, ThreadRunner
 
 
 class Held(Protocol):
-    def close(self) -> Iterable[PipelineError]:
-        """Clean up, and return the failures."""
+    def close(self, failure: BaseException | None, /) -> Iterable[PipelineError]:
+        """Clean up after the run's `failure`, if it has one, and return the errors of doing so."""
 
 
 class Borrower(Protocol):
@@ -69,5 +69,5 @@ class KeptThreads:
             with lifetimes.cleaning_up():
                 if hasattr(self._local, "held"):
                     activity.work(self._stage)
-                    lifetimes.report(self._local.held.close())
+                    lifetimes.report(self._local.held.close(lifetimes.failure))
                     activity.work(None)
