@@ -218,7 +218,8 @@ class Identity:
                 continue
             if is_optional and (name not in stored or name not in current):
                 continue
-            if name.endswith(LIMIT) and old is not None and (new is None or new > old):
+            is_raised = name.endswith(LIMIT) and old is not None and (new is None or new > old)
+            if is_raised or self._is_steps(name):
                 kind = ChangeKind.GROWTH
             else:
                 is_setting = name in self._options or name.startswith(arguments) or name.endswith(".version")
@@ -232,6 +233,11 @@ class Identity:
             detail = self._redact(f" to {_shown(value)}") if is_hidden else ""
             found.append(Difference(kind, text, name, detail, self._option_change(name, old, new)))
         return [*found, *self._contents_differences(stored, found, unshared)]
+
+    def _is_steps(self, name: str) -> bool:
+        """Whether a fact is `steps` of `train`, which may also shrink. That stage refuses a past step."""
+        owner, found, _ = name.rpartition(f".steps{LIMIT}")
+        return bool(found) and owner + _RESTORE in self._plain
 
     def _option_change(self, name: str, old: Any, new: Any) -> dict[str, Any] | None:
         if (fact := self._options.get(name)) is None:

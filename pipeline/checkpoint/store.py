@@ -132,7 +132,7 @@ class RunFolder:
         folder = cls(*(path if isinstance(path, Address) else Address.of(path)))
         with folder._using():
             if not folder.path.is_dir():
-                raise CheckpointError(f"the run folder {folder.path} does not exist")
+                raise CheckpointError(f"the run folder {folder.path} does not exist{_address_hint(folder)}")
         return folder
 
     @contextlib.contextmanager
@@ -400,6 +400,12 @@ def reading(folder: Location) -> Iterator[None]:
 def is_run_folder(files: Collection[str], folders: Collection[str]) -> bool:
     """Whether a folder with these entries is a run's."""
     return LOCK in files and CHECKPOINTS in folders
+
+
+def _address_hint(folder: RunFolder) -> str:
+    if "@" not in folder.path.name:
+        return ""
+    return "; a checkpoint is named as RUN@20000 or RUN@best, and the newest as RUN alone"
 
 
 def _steps_of(checkpoints: list[Checkpoint], near: float) -> str:

@@ -195,6 +195,14 @@ class Context(Protocol):
         """The number of the epoch at which this reading of the node's pipeline began."""
 
     @property
+    def resumes(self) -> bool:
+        """Whether the run goes on from a checkpoint or a position."""
+
+    @property
+    def follows_change(self) -> bool:
+        """Whether the run has accepted a change that may alter the node's output. Ask once it has started."""
+
+    @property
     def upstream(self) -> AnyDefinition:
         """For a stage: the pipeline that makes its input."""
 

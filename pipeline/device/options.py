@@ -90,7 +90,7 @@ class ModelOptions(PlacementOptions):
 
     Args:
         init: A function `init(key) -> state`. Its key is made from the seed. It is jitted, so that each
-            device makes only its part, and on a resume it is only traced.
+            device makes only its part, and a resume makes none of its arrays.
         state: The state itself, in place of `init`. It is copied, so yours stays valid.
         restore: A training run's folder, one checkpoint in it, or a safetensors file, whose values fill the
             state. Alone, it rebuilds dicts, lists and tuples; give `init` too if the state holds other
@@ -179,7 +179,8 @@ class TrainOptions(DeviceStage, ModelOptions):
     Args:
         step: A function `step(state, batch, key) -> (state, metrics)`. Its key is made from the seed and
             the step's number. `metrics` is a dict, whose entries are logged as `train/NAME`.
-        steps: The number of steps to take, counted across resumes. By default, until the data ends.
+        steps: The number of steps to take, counted across resumes. By default, until the data ends. A resume
+            may also lower it, as far as the step that the run is at.
         evaluate: A mapping with `fn`, `source`, `stages`, `every` and `weight`, to evaluate on held-out
             data; or several such mappings by name.
         check_finite: Whether a state that gets a NaN or an infinity fails the run with `NumericsError`.

@@ -29,13 +29,14 @@ from pipeline.device.options import Restore, TrainOptions
 from pipeline.device.padding.training import PaddingGuard
 from pipeline.device.state import Model
 from pipeline.device.steering.callbacks import Callbacks
+from pipeline.device.steering.hyperparameters import Hyperparameters
 from pipeline.device.steering.skipping import Skipper, skipped_in
 from pipeline.device.step import TrainStep
 from pipeline.device.transfer import DeviceBatch, Placer, RecompileMonitor
 from pipeline.device.weights.writing import HostSnapshot
 from pipeline.distributed.lockstep import Lockstep
 from pipeline.distributed.step_queue import AgreedStep, StepQueue
-from pipeline.errors import CheckpointError, DefinitionError, PipelineError, StageError
+from pipeline.errors import ChangedError, CheckpointError, DefinitionError, PipelineError, StageError
 from pipeline.storage.paths import Location
 from pipeline.tracing.arrays import copied
 
@@ -52,7 +53,8 @@ class Trainer(Training):
 
     def __init__(self, stage: TrainOptions, context: Context) -> None:
         super().__init__(stage, context)
-        model = self._model = Model(stage, context.seed, context.hosts, empty=True)
+        model = self._model = Model(stage, context.seed, context.hosts, empty=True, resumes=context.resumes)
+        self._hyperparameters = Hyperparameters(stage, model)
         self._lockstep = Lockstep(context)
         self.worker = model.placement.worker
         context.note("device", str(self.worker))
@@ -98,6 +100,14 @@ class Trainer(Training):
 
     def check_resume(self, position: Position, checkpoint_before: Callable[[int], str | None]) -> None:
         self._skipper.check_resume(position, checkpoint_before)
+        steps, taken = self.stage.steps, count_in(position, self.context.name)
+        if steps is not None and steps < taken:
+            earlier = checkpoint_before(steps + 1)
+            advice = f", or roll back with a new run folder and start_from={earlier!r}" if earlier else ""
+            raise ChangedError(
+                f"steps is {steps}, but the run is at step {taken}. Give at least that many{advice}.",
+                start_from=earlier,
+            )
 
     def evaluates(self, tag: str) -> bool:
         return any(tag.startswith(f"{start}/") for start in self.stage.evaluations)
@@ -110,6 +120,8 @@ class Trainer(Training):
         self.step = count_in(position, self.context.name)
         self._skipper.resume(position)
         self._fill()
+        with self._model.context():
+            self._hyperparameters.start(self.context.follows_change)
 
     def _fill(self) -> None:
         """Make the first state, unless a checkpoint has been loaded."""
@@ -174,13 +186,18 @@ class Trainer(Training):
             self._finite.resume(description.get("infinities"))
             self._model.resume(checkpoint)
         self._restored = True
+        self._hyperparameters.resume(description.get("scalars"))
         self._evaluation.resume(description["evaluated"])
 
     def _snapshot(self) -> StateSnapshot:
         """Copy this host's part of the state to its memory, once the last snapshot has been written."""
         self._schedule.wait_for_memory()
         model = self._model
-        notes = {"evaluated": self._evaluation.last, "infinities": self._finite.allowed_infinities}
+        notes = {
+            "evaluated": self._evaluation.last,
+            "infinities": self._finite.allowed_infinities,
+            "scalars": self._hyperparameters.noted,
+        }
         arrays = dict(zip(model.structure.paths, model.arrays, strict=True))
         return call_model(lambda: HostSnapshot(self.step, model.like(), arrays, notes, self._spare), None)  # type: ignore[no-any-return]
 

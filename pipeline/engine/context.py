@@ -227,8 +227,11 @@ class NodeContext:
                 self.run_state.losses[self._losses_key] = (LostRecords(entries, (*self.losses, *earlier)),)
 
     @property
+    def resumes(self) -> bool:
+        return self.run_state.resumed is not None
+
+    @property
     def follows_change(self) -> bool:
-        """Whether this run has accepted a change that may alter the node's output."""
         return self.owner.follows_change if self.owner else self.name in self.run_state.changed_nodes
 
     def input_changed(self, evidence: str) -> None:

@@ -97,6 +97,7 @@ def _train_to_fault(plan: Plan, folder: RunFolder) -> None:
         record = share_of_checkpoint(plan, checkpoint.record, what)
         assert record is not None
         identity.check(record, what, None, "Undo the change.")
+        plan.run_state.changed_nodes = identity.from_first_change([each.name for each in plan.contexts])
         training.restore(checkpoint)
         plan.run_state.rejected.restore(record)
         position = record["position"]

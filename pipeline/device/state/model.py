@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,8 @@ from pipeline.errors import CheckpointError, PipelineWarning, describe_exception
 from pipeline.tracing.arrays import copied
 from runners.jax_settings import JaxSettings
 
+logger = logging.getLogger("pipeline")
+
 
 class Model:
     """The state that a declaration asks for, on its devices.
@@ -44,11 +47,18 @@ class Model:
         arrays: The state's arrays. They are copies of what the user gave, so they can be donated.
         shardings: The sharding of each array.
         stateless: Whether no state was given.
+        initial: What `init` or `state` gives, until the state is filled.
         origin: Checksums of the path that the state is restored from, and of the files of its weights.
     """
 
     def __init__(
-        self, declared: ModelOptions, seed: int, hosts: Hosts | None = None, *, empty: bool = False
+        self,
+        declared: ModelOptions,
+        seed: int,
+        hosts: Hosts | None = None,
+        *,
+        empty: bool = False,
+        resumes: bool = False,
     ) -> None:
         self._declared = declared
         self._hosts = hosts if hosts is not None and hosts.count > 1 else None
@@ -61,8 +71,9 @@ class Model:
         """For each array that `restore` fills, its number, and its path among the weights."""
         self._untraceable: str | None = None
         with self.placement.context():
+            self._missing_weights = self._find_missing_weights() if resumes else None
             initial = self._describe(seed)
-        self._initial: InitialState | None = initial
+        self.initial: InitialState | None = initial
         self.stateless = initial.is_none
         self.structure = initial.structure
         self._shapes = [np.shape(leaf) for leaf in initial.leaves]
@@ -81,9 +92,25 @@ class Model:
         if not empty:
             self.fill()
 
+    def _find_missing_weights(self) -> str | None:
+        """Why the weights of `restore` cannot be opened, if a resume can do without them."""
+        declared, reason = self._declared, None
+        if declared.restore is None or (declared.init is None and declared.state is None):
+            return None
+        try:
+            WeightsOrigin(Restore.of(declared.restore))
+        except CheckpointError as error:
+            reason = str(error)
+        return self._on_any_host(reason)
+
+    def _on_any_host(self, fault: str | None) -> str | None:
+        if self._hosts is not None:
+            fault = self._hosts.broadcast(self._hosts.reduce(fault, lambda one, other: one or other))
+        return fault
+
     def _describe(self, seed: int) -> InitialState:
         declared = self._declared
-        if declared.restore is not None:
+        if declared.restore is not None and self._missing_weights is None:
             with self._refusing_restore():
                 self._weights = WeightsOrigin(Restore.of(declared.restore), self._hosts)
             self.origin = self._weights.checksums
@@ -140,17 +167,19 @@ class Model:
 
     @property
     def is_filled(self) -> bool:
-        return self._initial is None
+        return self.initial is None
 
     def fill(self) -> None:
         """Give the state its first values, from `restore`, `init` or `state`."""
         self.arrays = self.first_arrays()
-        self._initial = self._weights = None
+        self.initial = self._weights = None
 
     def first_arrays(self) -> list[Any]:
         """Make the arrays that the state starts with."""
-        initial = self._initial
+        initial = self.initial
         assert initial is not None
+        if self._missing_weights is not None:
+            raise self._declared.refuse(self._missing_weights, "restore")
         with self.placement.context():
             arrays = self._made(initial, [i for i in range(len(self._shapes)) if i not in self._restored])
             if self._weights is not None:
@@ -164,7 +193,7 @@ class Model:
         shardings = {i: self.shardings[i] for i in numbers if i in computable}
         computed = dict(zip(shardings, initial.compute(shardings), strict=True))
         leaves = {i: computed.get(i, initial.leaves[i]) for i in numbers}
-        arrays = {i: leaf if i in computed else self._placed(i, leaf) for i, leaf in leaves.items()}
+        arrays = {i: leaf if i in computed else self.placed(i, leaf) for i, leaf in leaves.items()}
         self._require_equal(leaves)
         return arrays
 
@@ -202,9 +231,10 @@ class Model:
 
     def place(self, state: Any) -> list[Any]:
         """A copy of the arrays of `state`, each on its devices."""
-        return list(itertools.starmap(self._placed, enumerate(self.structure.arrays(state))))
+        return list(itertools.starmap(self.placed, enumerate(self.structure.arrays(state))))
 
-    def _placed(self, number: int, leaf: Any) -> Any:
+    def placed(self, number: int, leaf: Any) -> Any:
+        """A copy of `leaf` on the devices of the array with that `number`."""
         what = f'the state\'s "{self.structure.paths[number]}"'
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise self._declared.refuse(
@@ -224,8 +254,8 @@ class Model:
         If a part of it is damaged, every host raises `Damaged`, whichever of them reads that part.
         """
         wanted = {path: Wanted(self._shapes[i], dtypes[i], self.shardings[i]) for i, path in paths.items()}
-        if self._initial is not None:
-            self._initial.release()
+        if self.initial is not None:
+            self.initial.release()
         with self._sharing_damage():
             if self._hosts is None or self._hosts.index == 0:
                 saved.check_files()
@@ -239,9 +269,7 @@ class Model:
             yield
         except Damaged as fault:
             damage = str(fault)
-        if self._hosts is not None:
-            damage = self._hosts.broadcast(self._hosts.reduce(damage, lambda one, other: one or other))
-        if damage:
+        if damage := self._on_any_host(damage):
             raise Damaged(damage)
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -254,7 +282,9 @@ class Model:
                     "now has 32 bits; set JAX_ENABLE_X64=1, as that run did"
                 )
         self.arrays = list(self.read(saved, [None] * len(paths), paths).values())
-        self._initial = self._weights = None
+        if self._missing_weights is not None:
+            logger.info("a resume does not need the weights of restore: %s", self._missing_weights)
+        self.initial = self._weights = None
 
     def like(self) -> Any:
         """The state with a `jax.ShapeDtypeStruct` for each array."""

@@ -69,7 +69,7 @@ class StoredWeights:
         if self.outline is None:
             raise CheckpointError(
                 f"the state in {self.name} holds objects of your own classes, so it needs a state of the "
-                "same structure to fill: give init as well"
+                "same structure to fill: give init as well, or like to load_state"
             )
         kept = set(paths)
         shapes = (self.leaf(path).abstract for path in self.leaves if path in kept)
