@@ -18,8 +18,8 @@ class Deal(NamedTuple):
     """Gives shard `shard` one record of each group of `shards` consecutive records.
 
     Without a `salt`, the shards take them in turn. With one, each group begins at a shard that a hash picks,
-    so that no pattern in the records favours a shard. The first group always begins at shard 0, so a shard
-    that has a record with one salt has one with every salt.
+    so that no pattern in the records favours a shard. With salt 0, the first group begins at shard 0.
+    If there are fewer records than shards, a shard has none with some salts.
     """
 
     shard: int
@@ -33,7 +33,7 @@ class Deal(NamedTuple):
             return range(groups.start * self.shards + self.shard, last + 1, self.shards)
         each = as_array(groups)
         hashes = hash_with(hash_with(np.uint64(0), range(self.salt, self.salt + 1)), each)
-        turns = np.where(each > 0, (hashes % np.uint64(self.shards)).astype(np.int64), 0)
+        turns = np.where(each + self.salt > 0, (hashes % np.uint64(self.shards)).astype(np.int64), 0)
         return np.asarray(each * self.shards + (turns + self.shard) % self.shards)
 
     def length(self, total: int) -> int:

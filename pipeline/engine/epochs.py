@@ -11,6 +11,7 @@ from pipeline.data.chunk import Chunk, Position, Stopped
 from pipeline.definition.growth import grows
 from pipeline.definition.nodes import NoItems, Reader
 from pipeline.engine.context import NodeContext
+from pipeline.engine.starving import EmptyEpochs
 
 
 def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) -> Generator[Chunk]:
@@ -20,6 +21,7 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
     """
     epochs = context.epochs
     epoch, within = state or (first, None)
+    empty_epochs = EmptyEpochs(context.progress, context.lanes)
     try:
         while (epochs is None or epoch < first + epochs) and not context.stopping:
             context.check()
@@ -37,7 +39,7 @@ def read_epochs(reader: Reader, context: NodeContext, first: int, state: Any) ->
             context.check()
             if reader.live or context.stopping or grows(context.node):
                 break
-            if empty and epochs is None:
+            if epochs is None and empty_epochs.show_no_items(empty):
                 index, count = context.shard
                 unit = "lane" if context.lanes > 1 else "shard"
                 share = f" in {unit} {index} of {count}" if count > 1 else ""

@@ -29,6 +29,29 @@ class SourceProgress:
             yield from each.innermost()
 
 
+class EmptyEpochs:
+    """Tells an endless source that has no items from one whose lane got none of them in some epochs."""
+
+    def __init__(self, source: SourceProgress, lanes: int) -> None:
+        self._source = source
+        self._lanes = lanes
+        self._count = 0
+        self._records_before = 0
+
+    def show_no_items(self, empty: bool) -> bool:
+        """Count an epoch that has ended, and return whether the latest ones show that no item will come."""
+        if not empty:
+            self._count = 0
+            return False
+        records = sum(each.records for each in self._source.innermost())
+        if not self._count:
+            self._records_before = records
+        self._count += 1
+        # In each round of `lanes` epochs, a lane misses a given record with a chance of at most 1/e.
+        rounds = 30 if records - self._records_before < _LEAST_RECORDS else 2
+        return self._lanes == 1 or self._count > rounds * self._lanes
+
+
 def is_endless(pipeline: Definition) -> bool:
     """Whether `pipeline` repeats some of its records without a limit."""
     if any(stage.bound() is not None for stage in pipeline.stages):

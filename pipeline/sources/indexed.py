@@ -103,8 +103,10 @@ class IndexedReader(Reader):
         return self._deal(0).length(self.total)
 
     def _deal(self, epoch: int) -> Deal:
-        # A shuffle gives a lane other records in each epoch already.
-        return Deal(*self.context.shard) if self.context.shuffle else self.context.deal(epoch)
+        # A shuffle gives a lane other records in each epoch already, if there are enough for every lane.
+        index, count = self.context.shard
+        in_turn = self.context.shuffle and self.total >= count
+        return Deal(index, count) if in_turn else self.context.deal(epoch)
 
     def _order(self, epoch: int) -> tuple[range, Callable[[range], Index]]:
         """The places in this shard's epoch, and a function that gives the numbers of the records at some."""

@@ -97,6 +97,35 @@ def test_records_that_do_not_divide_among_the_lanes_come_equally_often():
     assert_even_on_any_shards(Pipeline({"id": np.arange(5)}, lanes=4, epochs=None), list(range(5)), epochs=80)
 
 
+@pytest.mark.parametrize("inner", [False, True])
+def test_the_first_records_of_a_small_source_come_as_often_as_the_rest(inner):
+    def kept(**options):
+        return Pipeline({"id": np.arange(13)}, **options).filter(lambda row: row["id"] % 4 == 0)
+
+    # Behind a concat, a lane often gets no item in a whole epoch.
+    pipe = Pipeline(sources.concat([kept()]), lanes=4, epochs=None) if inner else kept(lanes=4, epochs=None)
+    counts = collections.Counter(read(pipe.batch(8), 75)[0].ravel().tolist())
+    assert sorted(counts) == [0, 4, 8, 12] and all(135 <= count <= 165 for count in counts.values())
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("cache", [False, True])
+def test_fewer_records_than_lanes_come_equally_often(shuffle, cache):
+    small = Pipeline({"id": np.arange(3)}, epochs=None)
+    small = (small.cache() if cache else small).filter(lambda row: row["id"] > 0)
+    pipe = Pipeline(sources.mix([small]), lanes=4, shuffle=shuffle).batch(8)
+    ids, _ = read(pipe, 25)
+    assert 85 <= (ids == 1).sum() == 200 - (ids == 2).sum() <= 115
+    assert read(pipe, 5, 4, read(pipe, 3, 2)[1])[0].tolist() == ids[3:8].tolist()
+
+
+@pytest.mark.parametrize("count", [0, 5, 20_000])
+def test_endless_lanes_of_a_source_without_items_fail(count):
+    nothing = sources.concat([Pipeline(range(count)).filter(lambda n: n < 0)])
+    with pytest.raises(StageError, match="has no items in lane 0 of 2"):
+        Pipeline(nothing, lanes=2, epochs=None).batch(2).run_sync()
+
+
 def test_the_first_epoch_of_a_filter_after_a_mix_hardly_repeats():
     mixed = sources.mix([Pipeline({"id": np.arange(8000)}, epochs=None)])
     ids, _ = read(Pipeline(mixed, lanes=4).filter(lambda row: row["id"] % 4 == 0).batch(8), 225)
