@@ -51,6 +51,8 @@ class Resumed(NamedTuple):
     position: Position
     start: Tallies
     furthest: Tallies
+    readings: float = 1
+    """How often the pipelines around this one read it in the whole run. It is infinite if they never end."""
 
     @classmethod
     def at(cls, position: Position) -> Resumed:

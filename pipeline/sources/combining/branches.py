@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -236,9 +237,13 @@ class BranchReader(Reader):
         return Schema.union([branch.schema() for branch in self.branches])
 
     def resume(self, resumed: Resumed) -> None:
-        self._resumed = resumed
+        self._resumed = resumed._replace(readings=self.total_epochs(resumed))
         for branch in self.branches:
-            branch.resume(resumed)
+            branch.resume(self._resumed)
+
+    def total_epochs(self, resumed: Resumed) -> float:
+        """How many epochs this source has in the whole run."""
+        return resumed.readings * (math.inf if self.context.epochs is None else self.context.epochs)
 
     def read(self, epoch: int, state: Any) -> Generator[Block]:
         try:

@@ -274,6 +274,27 @@ def test_pipelines_without_names_keep_their_places(now):
         read(pipe(now), position)
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_added_pipeline_is_read_whole_or_refused_when_lanes_end_apart(nested):
+    def pipe(*added, epochs=1):
+        mixture = sources.mix([numbers("web", 60), *added], until="all")
+        mixed = Pipeline(sources.concat([Pipeline(mixture)]) if nested else mixture, lanes=2, epochs=epochs)
+        # Before a skip, the lanes take records in turn, so lane 0 gets the even numbers and ends early.
+        return mixed.skip(0).filter(lambda n: n % 2 or n % SPAN < 20).shuffle_buffer(8).batch(2)
+
+    def code_after(position, epochs=1):
+        batches, _ = read(pipe(numbers("code", 10), epochs=epochs), position)
+        return sorted(rows_by_source(np.concatenate(batches))["code"])
+
+    for count in (1, 4):
+        assert code_after(read(pipe(), count=count)[1]) == list(range(10))
+    for count in (8, 12):
+        _, position = read(pipe(), count=count)
+        with pytest.raises(CheckpointError, match=r'"code" cannot get a weight .* ended in lane 0 of 2'):
+            code_after(position)
+        assert set(code_after(position, epochs=2)) == set(range(10))
+
+
 def test_a_mix_that_had_ended_under_a_buffer_ends_there_again():
     def pipe(weights):
         return mixed(weights, 10, until="all").map(document).pack(16).shuffle_buffer(50)
