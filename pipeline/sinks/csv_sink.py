@@ -33,6 +33,7 @@ class CsvSink(RecordSink, kind="csv"):
 
     Args:
         fields: The columns, by default the first row's fields. A row may lack some, but may have no others.
+            Without it, an incremental source's new field begins a new part of a folder, with a longer header.
         delimiter: One character. By default a comma, or a tab if `path` ends in `.tsv`.
         escape_formulas: Put an apostrophe before text that a spreadsheet would run as a formula. The `csv`
             source removes it again.
@@ -73,6 +74,7 @@ class _CsvEncoder(RecordEncoder):
         self._delimiter = delimiter
         self._escape = sink.escape_formulas
         self._names = dict.fromkeys(sink.fields or ())
+        self._is_fixed = sink.fields is not None
         self._number: Callable[[Any], str] = _unlike_thousands if delimiter == ";" else str
         self._json = json_writer(allow_nan=True)
 
@@ -81,6 +83,15 @@ class _CsvEncoder(RecordEncoder):
 
     def restore(self, state: list[str]) -> None:
         self._names = dict.fromkeys(state)
+
+    def new_fields(self, data: Data) -> list[str]:
+        if self._is_fixed or not self._names:
+            return []
+        return [name for name in _first_names(data) if name not in self._names]
+
+    def add_fields(self, names: list[str]) -> None:
+        self._names |= dict.fromkeys(names)
+        vars(self).pop("_looks", None)
 
     def header(self) -> bytes:
         names = list(self._names)
@@ -98,7 +109,7 @@ class _CsvEncoder(RecordEncoder):
 
     def records(self, data: Data, keys: Keys) -> list[bytes]:
         if not self._names:
-            self._names = dict.fromkeys(map(str, fields_of(rows_of(take(data, range(1)))[0])))
+            self._names = dict.fromkeys(_first_names(data))
             if not self._names:
                 raise DataError("the first row has no fields to make a header of; set fields", key=keys[0])
         return super().records(data, keys)
@@ -112,7 +123,10 @@ class _CsvEncoder(RecordEncoder):
             fields = renamed
             for name in fields:
                 if name not in self._names:
-                    raise ValueError(f'its field "{name}" is not in the header; list every column in fields=')
+                    raise ValueError(
+                        f'its field "{name}" is not in the header; list every column in fields= and start '
+                        "again, or leave the field out"
+                    )
         line = self._line(map(self._cell, map(fields.get, self._names)))
         for name, look in self._looks.items():
             if isinstance(cell := fields.get(name), str) and csv_text.look_of(cell) == look:
@@ -179,6 +193,10 @@ class _CsvEncoder(RecordEncoder):
         if kind is decimal.Decimal and value.is_finite():
             return str(value)
         return self._cell(self._json(value) if kind in (list, dict) else json_value(value))
+
+
+def _first_names(data: Data) -> list[str]:
+    return list(map(str, fields_of(rows_of(take(data, range(1)))[0])))
 
 
 def _unlike_thousands(number: float) -> str:

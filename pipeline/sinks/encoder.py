@@ -66,6 +66,13 @@ class Encoder:
     def restore(self, state: Any) -> None:
         """Restore the encoder from a value that `state` returned."""
 
+    def new_fields(self, data: Data) -> list[str]:
+        """The fields of the first row of `data` that only a new file could hold, after `add_fields`."""
+        return []
+
+    def add_fields(self, names: list[str]) -> None:
+        raise NotImplementedError
+
     def append(self, spool: Spool, data: Data, keys: Keys, room: float) -> int:
         """Append the first rows of `data` to `spool`, and return how many.
 

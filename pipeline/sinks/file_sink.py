@@ -19,6 +19,7 @@ from pipeline.sinks.staging import DiskStaging
 from pipeline.sinks.standard_output import PrintedFile, StreamWriter
 from pipeline.storage.local import LocalPath
 from pipeline.storage.locks import Busy
+from pipeline.storage.paths import Location
 
 PART_BYTES = 128 << 20
 _SHARDS = "shards need a folder, or a file each"
@@ -86,6 +87,13 @@ class FileSink(Sink):
             location = OutputLocation(str(self.path), self.suffix(), shard, self.storage_options)
             is_taken = location.existing() or location.rivals() or location.staging.exists()
         return location.shown if is_taken else None
+
+    def published(self) -> list[Location]:
+        """The files that an unsharded run's output has now."""
+        if self.path == "-":
+            return []
+        with naming_disk_errors(shown(str(self.path))):
+            return OutputLocation(str(self.path), self.suffix(), (0, 1), self.storage_options).existing()
 
     def _refuse_lanes(self, context: Context) -> None:
         if context.lanes > 1 or context.local_lanes > 1:

@@ -75,6 +75,7 @@ class FileWriter(Writer):
         self._period_began = time.monotonic()
         # Whether the last part is final too. Otherwise a run that goes on with more rows adds them to it.
         self._closes_parts = part_every is not None
+        self._adds_parts = grows(context.upstream.source) and not location.single
         self._sizes: list[int] = []
         self._earlier = 0
         """How many parts are from finished runs of an incremental source. They may have been taken away."""
@@ -103,7 +104,7 @@ class FileWriter(Writer):
         self._last = state["last"]
         self._encoder.restore(state["format"])
         self._earlier = self._published = state.get("earlier", 0)
-        if self._last is not None and grows(self._context.upstream.source) and not self._location.single:
+        if self._last is not None and self._adds_parts:
             self._add_parts()
         elif self._last is not None and not self._staging.exists():
             # The run has finished. A change to its output since then matters only if it writes more.
@@ -134,12 +135,25 @@ class FileWriter(Writer):
                 self._rewind()
             done = 0
             while done < len(data):
+                if self._adds_parts:
+                    self._make_room_for(take(data, range(done, done + 1)))
                 extent = self._extent
                 rest = range(done, int(min(len(data), done + self._most_rows - extent.rows)))
                 room = self._most_bytes - extent.size
                 done += self._encoder.append(self._open(), take(data, rest), keys.take(rest), room)
                 if extent.rows >= self._most_rows or extent.size >= self._most_bytes:
                     self._end_part()
+
+    def _make_room_for(self, row: Data) -> None:
+        """Begin a new part if `row` has a field that the open one cannot hold."""
+        if names := self._encoder.new_fields(row):
+            if self._extent.rows:
+                self._end_part()
+            self._encoder.add_fields(names)
+            self._context.warn(
+                f'field "{names[0]}" is absent in earlier parts; all values are written, but a reader that '
+                "uses one part's header for all may miss some"
+            )
 
     @property
     def part_is_due(self) -> bool:
@@ -272,6 +286,8 @@ class FileWriter(Writer):
         """Rebuild the spool at `path` from the first rows of a longer spool, or of the finished part."""
         finished = not path.exists()
         source = self._staging.finished(len(self._sizes)) if finished else path
+        if not source.exists() and self._last is not None:
+            raise self._cannot_resume(f"{self._location.file(len(self._sizes))} is missing")
         if not source.exists():
             raise self._cannot_resume(f"the unfinished rows in {self._staging.work} are missing")
         draft = self._staging.spool_draft()

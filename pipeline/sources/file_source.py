@@ -115,6 +115,13 @@ class PathSource(GrowingSource):
         """
         return None
 
+    def count_from_start(self, state: Any) -> tuple[int, Any] | None:
+        """How many rows of its first file `state` has passed, and a state that finds its place by that count.
+
+        That state stays valid when the file's bytes move. Returns `None` if there is no telling.
+        """
+        return None
+
     def find_parts(self, context: Context, may_be_empty: bool = False) -> list[list[DataFile]]:
         """As `find`, but each file that has records comes in a list, with its index if it has one."""
         return self._grouped(self.find(context, may_be_empty))
@@ -187,6 +194,12 @@ class FileSource(PathSource):
     def split_state(self, state: Any) -> tuple[int, Any] | None:
         done, cursor, before, passed = state
         return done, [0, cursor, before, passed] if any(cursor) or passed else None
+
+    def count_from_start(self, state: Any) -> tuple[int, Any] | None:
+        _, cursor, _, passed = state
+        rows = Cursor(*cursor).row + passed
+        # `passed` leaves out the bad records, which may have been mended since.
+        return None if self.max_errors else (rows, [0, list(Cursor()), 0, rows])
 
     def format(self, files: Sequence[DataFile], context: Context) -> Format:
         """The `Format` that reads `files`. It may look into them, and refuse options that do not fit."""

@@ -6,8 +6,8 @@ import dataclasses
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from pipeline.definition.context import Context
 from pipeline.errors import ChangedError
@@ -17,7 +17,13 @@ from pipeline.sources.incremental.history import FileHistory, Increment, KnownFi
 
 logger = logging.getLogger("pipeline")
 
-SplitState = Callable[[Any], tuple[int, Any] | None]
+
+class StatefulSource(Protocol):
+    """The methods of a `PathSource` that take its reader's state apart."""
+
+    def split_state(self, state: Any) -> tuple[int, Any] | None: ...
+
+    def count_from_start(self, state: Any) -> tuple[int, Any] | None: ...
 
 
 class IncrementPlanner:
@@ -27,13 +33,20 @@ class IncrementPlanner:
     """
 
     def __init__(
-        self, history: FileHistory, found: Mapping[str, Sequence[DataFile]], context: Context
+        self,
+        source: StatefulSource,
+        history: FileHistory,
+        found: Mapping[str, Sequence[DataFile]],
+        context: Context,
     ) -> None:
+        self._source = source
         self._history = history
         self._found = found
         self._context = context
         self.changes: list[str] = []
         """What has happened to files that were read. The run may go on only if the user accepts these."""
+        self.mended: str | None = None
+        """The same for a file that was partly read, if the rest of it can still be read."""
         self.replanned = False
         """Whether the increments have been renumbered, so that they fit only the state given to `go_on`."""
         self._changed: dict[str, str] = {}
@@ -45,11 +58,11 @@ class IncrementPlanner:
                 if change is not None:
                     self._changed[name] = f'the file "{file.name}" {change}'
 
-    def go_on(self, state: Sequence[Any], split: SplitState, reads_again: bool) -> None:
+    def go_on(self, state: Sequence[Any], reads_again: bool, has_faults: bool) -> None:
         """Keep the increments that the source's `state` has not passed, without the files that are gone.
 
-        `split` is the source's `split_state`. `reads_again` says that a later stage needs the records after
-        the state to be what they were.
+        `reads_again` says that a later stage needs the records after the state to be what they were.
+        `has_faults` says that the source has set records aside, which a state does not count.
         """
         history = self._history
         number, within = state
@@ -64,7 +77,7 @@ class IncrementPlanner:
             self.replanned = True
             history.increments = []
             for each in current:
-                self._add_rest(each, [names[part] for part in each.parts], split, reads_again)
+                self._add_rest(each, [names[part] for part in each.parts], reads_again, has_faults)
         self.changes += [f"{change} since it was read" for change in self._changed.values()]
 
     def _differs(self, name: str) -> bool:
@@ -73,9 +86,10 @@ class IncrementPlanner:
     def _describe(self, name: str) -> str:
         return self._changed.pop(name, None) or f'the file "{name}" is gone'
 
-    def _add_rest(self, increment: Increment, names: list[str], split: SplitState, reads_again: bool) -> None:
+    def _add_rest(self, increment: Increment, names: list[str], reads_again: bool, has_faults: bool) -> None:
         """Add an increment with what is left to read of `increment`, whose files have these `names`."""
         history, start = self._history, increment.start
+        split = self._source.split_state
         progress = (0, None) if start is None else None if self._context.shuffle else split(start)
         done, start = progress or (0, start)
         rest = names[done:]
@@ -85,7 +99,15 @@ class IncrementPlanner:
                 "stage that holds items must read them again; put the old file back"
             )
         if progress is not None and start is not None and self._differs(rest[0]):
-            self.changes.append(f"{self._describe(rest.pop(0))} since part of it was read")
+            name = rest.pop(0)
+            change = f"{self._describe(name)} since part of it was read"
+            if name in self._found and not has_faults and (counted := self._source.count_from_start(start)):
+                rows, start = counted
+                self.mended = f"{change} (it is read on from row {rows:,}, so the rows before that must stay)"
+                # Alone, since a count that passes the end of a file goes on into the next.
+                history.add([history.files[name].part], increment.findings, start)
+            else:
+                self.changes.append(change)
             start = None
         for name in rest:
             if name not in self._found:

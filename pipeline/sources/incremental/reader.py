@@ -26,7 +26,8 @@ from pipeline.sources.incremental.history import (
     remove_unused_lists,
 )
 from pipeline.sources.incremental.naming import name_files
-from pipeline.sources.incremental.planning import IncrementPlanner
+from pipeline.sources.incremental.own_files import find_own_file
+from pipeline.sources.incremental.planning import IncrementPlanner, StatefulSource
 
 # A run reads this much of its new local files an extra time, to tell later if one was only touched or copied.
 _DIGESTED_BYTES = 4 << 30
@@ -34,7 +35,7 @@ _SHOWN = 3
 _OVERTAKEN = "the run folder's newest checkpoint changed while this run was starting; start it again"
 
 
-class ListedSource(Protocol):
+class ListedSource(StatefulSource, Protocol):
     """What is needed here of a `PathSource`."""
 
     @property
@@ -50,8 +51,6 @@ class ListedSource(Protocol):
     def find_parts(self, context: Context, may_be_empty: bool = False) -> list[list[DataFile]]: ...
 
     def open_files(self, files: Sequence[DataFile], findings: Any, context: Context) -> Reader: ...
-
-    def split_state(self, state: Any) -> tuple[int, Any] | None: ...
 
 
 class IncrementalReader(Reader, Delegable):
@@ -76,10 +75,20 @@ class IncrementalReader(Reader, Delegable):
             raise source.refuse(
                 f"{parts[0][0].name} is read only once anyway, so leave out incremental", "incremental"
             )
+        if own := find_own_file([files[0] for files in parts], source.locations(), context):
+            raise source.refuse(
+                f'path covers "{own.name}", which belongs to this run\'s output or its run folder, and would '
+                "be read as new data; give a narrower path, or move that folder",
+                "path",
+            )
         names = name_files([files[0] for files in parts], source.locations(), history)
         found = dict(zip(names, parts, strict=True))
-        planner = IncrementPlanner(history, found, context)
-        planner.go_on(self._start, source.split_state, reads_again=context.name in position.get(AHEAD, ()))
+        planner = IncrementPlanner(source, history, found, context)
+        planner.go_on(
+            self._start,
+            reads_again=context.name in position.get(AHEAD, ()),
+            has_faults=bool(record.get("rejected", {}).get(context.name)),
+        )
         planner.add_new(source.unpacks)
         self._replanned = planner.replanned
 
@@ -95,7 +104,7 @@ class IncrementalReader(Reader, Delegable):
         is_saved = before == (history.root, history.files, history.next_number)
         self._facts = {
             FACT: _StoredList(history, fresh if source.opens_files else {}, stored, is_saved, context),
-            "#files": _OldFiles(planner.changes, context),
+            "#files": _OldFiles(planner.changes, planner.mended, context),
         }
         context.note("the number of files to read", f"{len(fresh):,} of {len(found):,}")
 
@@ -202,9 +211,10 @@ class _StoredList(Contents):
 
 
 class _OldFiles(Contents):
-    """The fact that reports the `changes` in files that have been read."""
+    """The fact that reports the `changes` in files that have been read, and a `mended` one's."""
 
-    def __init__(self, changes: Sequence[str], context: Context) -> None:
+    def __init__(self, changes: Sequence[str], mended: str | None, context: Context) -> None:
+        self._mended = mended
         self._changes = changes
         self._context = context
 
@@ -212,9 +222,11 @@ class _OldFiles(Contents):
         return None
 
     def change_since(self, stored: Any) -> DataChange | None:
-        if not self._changes:
-            return None
-        more = len(self._changes) - _SHOWN
-        listed = "; ".join(self._changes[:_SHOWN]) + f"; and so have {more:,} more" * (more > 0)
-        message = f"{listed} (what such a file holds now is not read, unless it is copied to a new name)"
-        return DataChange(self._context.redact(message), certain=False)
+        messages = [self._mended] if self._mended else []
+        if self._changes:
+            more = len(self._changes) - _SHOWN
+            listed = "; ".join(self._changes[:_SHOWN]) + f"; and so have {more:,} more" * (more > 0)
+            messages.append(
+                f"{listed} (what such a file holds now is not read, unless it is copied to a new name)"
+            )
+        return DataChange(self._context.redact("; ".join(messages)), certain=False) if messages else None

@@ -218,14 +218,118 @@ def test_files_that_a_stopped_run_had_passed_or_not_begun_may_go_or_change():
     assert ids() == [5, 90, 12, 13, 14, 99]
 
 
-def test_a_file_that_is_partly_read_must_stay():
+def test_a_file_that_is_partly_read_may_change_only_if_that_is_accepted():
     put("data/a.jsonl", range(3))
     put("data/b.jsonl", [3])
     stop_after(1)
     put("data/a.jsonl", range(4))
     with pytest.raises(CheckpointError, match="since part of it was read"):
         day(new_rows())
-    assert ids(accept_changes=True) == [3]
+    assert ids(accept_changes=True) == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("good", [1, 70_000])
+@pytest.mark.parametrize(
+    ("kind", "head", "line"), [("jsonl", "", '{"id": %s}\n'), ("csv", "id,x\n", "%s,a\n")]
+)
+def test_a_bad_line_can_be_mended_after_it_has_stopped_the_run(kind, head, line, good):
+    pipe = Pipeline(getattr(sources, kind)("data", incremental=True)).write(sinks.jsonl("out/"))
+    lines = [line % n for n in range(10**9, 10**9 + good + 3)]
+    put(f"data/0.{kind}", head + lines[0])
+    pipe.run_sync(run_dir="run")
+    put(f"data/a.{kind}", "".join([head, *lines[1:-2], "1,2,3\n"]))
+    put(f"data/b.{kind}", head + lines[-1])
+    with pytest.raises(StageError, match=f"row {good} "):
+        pipe.run_sync(run_dir="run")
+    put(f"data/a.{kind}", "".join([head, *lines[1:-1]]).replace("\n", "\r\n"))
+    with pytest.raises(CheckpointError, match=f"read on from row {good:,}"):
+        pipe.run_sync(run_dir="run")
+    pipe.run_sync(run_dir="run", accept_changes=True)
+    written = b"".join(content for _, content in parts().values()).splitlines()
+    assert [json.loads(each)["id"] - 10**9 for each in written] == list(range(good + 3))
+
+
+@pytest.mark.parametrize(("now", "rest"), [(range(4), [2, 3, 9]), ([0], [9]), (None, [9])])
+def test_a_partly_read_file_that_grows_shrinks_or_goes_costs_no_other_file_a_row(now, rest):
+    put("data/a.jsonl", range(3))
+    put("data/b.jsonl", [9])
+    stop_after(2)
+    os.remove("data/a.jsonl") if now is None else put("data/a.jsonl", now)
+    assert ids(accept_changes=True) == rest
+
+
+def test_a_mended_file_is_not_read_on_by_a_count_that_lacks_bad_records():
+    put("data/a.jsonl", '{\n{"id": 1}\n{"id": 2}\n')
+    assert stop_after(1, Pipeline(sources.jsonl("data", incremental=True, max_errors=1))) == [1]
+    put("data/a.jsonl", range(3))
+    with pytest.raises(CheckpointError, match="holds now is not read"):
+        day(new_rows())
+
+
+def test_rotated_files_are_read_once():
+    for number in range(5):
+        for older, newer in [("2", "1"), ("1", "0")]:
+            if os.path.exists(f"data/{newer}.jsonl"):
+                os.replace(f"data/{newer}.jsonl", f"data/{older}.jsonl")
+        put("data/0.jsonl", [number])
+        assert ids() == [number]
+
+
+def test_another_folder_with_the_same_names_is_not_taken_for_the_old_one():
+    put("data/1/rows.jsonl", [1])
+    day(new_rows("data/1"))
+    put("data/2/rows.jsonl", [2])
+    with pytest.raises(CheckpointError, match="give a path that covers both folders"):
+        day(new_rows("data/2"), accept_changes=True)
+    assert ids() == [2]
+
+
+@pytest.mark.parametrize(
+    ("output", "run_dir"), [("data/out/", "run"), ("link/all.jsonl", "run"), ("out/", "data/run")]
+)
+def test_a_run_does_not_read_its_own_files(output, run_dir):
+    put("data/a.jsonl", [1, 0])
+    os.symlink("data", "link")
+    pipe = new_rows().map(lambda row: {"id": 1 // row["id"]}, max_errors=9).write(sinks.jsonl(output))
+    pipe.run_sync(run_dir=run_dir)
+    with pytest.raises(DefinitionError, match="belongs to this run's output or its run folder"):
+        pipe.run_sync(run_dir=run_dir)
+
+
+def test_a_run_does_not_read_its_own_output_in_a_bucket(bucket):
+    Pipeline([{"id": 1}]).write(sinks.jsonl(f"{bucket.url}/data/a.jsonl")).run_sync()
+    pipe = new_rows(f"{bucket.url}/data").write(sinks.jsonl(f"{bucket.url}/data/out/"))
+    pipe.run_sync(run_dir="run")
+    with pytest.raises(DefinitionError, match=r'part-00000\.jsonl", which belongs to this run'):
+        pipe.run_sync(run_dir="run")
+
+
+def test_the_output_may_lie_beside_the_input_and_both_in_the_run_folder():
+    pipe = new_rows("run/data/in-*.jsonl").write(sinks.jsonl("run/data/"))
+    for number in (1, 2):
+        put(f"run/data/in-{number}.jsonl", [number])
+        assert pipe.run_sync(run_dir="run").written == number
+
+
+def test_a_new_column_begins_a_new_csv_part():
+    pipe = Pipeline(sources.jsonl("data", incremental=True)).write(sinks.csv("out/"))
+    put("data/1.jsonl", '{"a": 1}\n')
+    pipe.run_sync(run_dir="run")
+    put("data/2.jsonl", '{"a": 2}\n{"b": 7, "a": 3}\n{"a": 4}\n')
+    with pytest.warns(UserWarning, match='"b" is absent in earlier parts'), pipe.open(run_dir="run") as run:
+        next(run), next(run)
+    pipe.run_sync(run_dir="run")
+    assert [content for _, content in parts().values()] == [b"a\n1\n", b"a\n2\n", b"a,b\n3,7\n4,\n"]
+
+
+def test_a_missing_file_of_output_is_named():
+    pipe = new_rows().write(sinks.jsonl("all.jsonl"))
+    put("data/a.jsonl", [1])
+    pipe.run_sync(run_dir="run")
+    os.remove("all.jsonl")
+    put("data/b.jsonl", [2])
+    with pytest.warns(UserWarning), pytest.raises(CheckpointError, match=r"all\.jsonl is missing"):
+        pipe.run_sync(run_dir="run")
 
 
 def test_a_stopped_shuffle_needs_all_its_files():
