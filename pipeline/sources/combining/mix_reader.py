@@ -71,21 +71,20 @@ class MixReader(Interleaver):
         self._refuse_held(removed, resumed.start.get(name), furthest)
         self.names = [*self.labels, *removed]
         self._periods = _going_on(furthest, self._declared)
-        if furthest.epoch >= self.total_epochs(resumed):
-            self._refuse_partly_ended(furthest)
+        if not self.stops_at_first_end and furthest.epoch >= self.total_epochs(resumed):
+            self._refuse_added(furthest)
 
-    def _refuse_partly_ended(self, furthest: Tally) -> None:
-        """Refuse a new pipeline in a shard that has ended, since the others would read only their part."""
-        index, count = self.context.shard
-        if count == 1 or self.stops_at_first_end:
-            return
-        *_, now = (each for each in self._periods if each.draw <= furthest.draws)
-        if added := sorted(_positive(now).keys() - _positive(furthest.periods[-1]).keys()):
+    def _refuse_added(self, last: Tally) -> None:
+        """Refuse a weight for a pipeline that had none in the `last` tally of a mix that has ended."""
+        *_, now = (each for each in self._periods if each.draw <= last.draws)
+        if added := sorted(_positive(now).keys() - _positive(last.periods[-1]).keys()):
+            index, count = self.context.shard
             unit = "lane" if self.context.lanes > 1 else "shard"
+            place = f" in {unit} {index} of {count}" if count > 1 else ""
             raise ChangedError(
                 f'pipeline "{added[0]}" cannot get a weight in "{self.context.name}" any more, because the '
-                f"mix has ended in {unit} {index} of {count}, whose part of that pipeline would never be "
-                "read. Make the change from an earlier checkpoint, or raise epochs too."
+                f"mix has ended{place}, so its records would not all be read. Make the change from an "
+                "earlier checkpoint, or raise epochs too."
             )
 
     def _refuse_held(self, removed: Sequence[str], start: Tally | None, furthest: Tally) -> None:

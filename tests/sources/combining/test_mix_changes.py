@@ -295,13 +295,21 @@ def test_an_added_pipeline_is_read_whole_or_refused_when_lanes_end_apart(nested)
         assert set(code_after(position, epochs=2)) == set(range(10))
 
 
+def test_a_pipeline_cannot_be_added_to_a_mix_that_has_ended_unless_only_a_prefetch_saw_it():
+    before, after = (mixed(weights, 20, until="all") for weights in ({"web": 1}, {"web": 1, "code": 1}))
+    with pytest.raises(CheckpointError, match="the mix has ended, so"):
+        read(after.shuffle_buffer(8), read(before.shuffle_buffer(8), count=15)[1])
+    rest, _ = read(after.prefetch(50), read(before.prefetch(50), count=15)[1])
+    assert rows_by_source(rest) == {"web": list(range(15, 20)), "code": list(range(20))}
+
+
 def test_a_mix_that_had_ended_under_a_buffer_ends_there_again():
     def pipe(weights):
         return mixed(weights, 10, until="all").map(document).pack(16).shuffle_buffer(50)
 
     whole, _ = read(pipe({"web": 1, "code": 1}))
     first, position = read(pipe({"web": 1, "code": 1}), count=2)
-    rest, _ = read(pipe({"web": 1, "code": 1, "books": 1}), position)
+    rest, _ = read(pipe({"web": 1, "code": 3, "books": 0}), position)
     assert [row["tokens"].tolist() for row in first + rest] == [row["tokens"].tolist() for row in whole]
 
 
