@@ -134,8 +134,10 @@ class FileSink(Sink):
             self._refuse_parts()
             if location.existing() and not location.file(0).is_file():
                 raise self.refuse(f'{location.shown} is not a regular file; standard output is "-"', "path")
-        if not location.folder.is_dir() and location.folder.exists():
-            raise self.refuse(f"{location.folder} is not a folder; a file's name needs a suffix", "path")
+        # Another host may make the folder between two looks, and in a bucket may empty it again.
+        folder = location.folder
+        if folder.is_file() if folder.remote else folder.exists() and not folder.is_dir():
+            raise self.refuse(f"{folder} is not a folder; a file's name needs a suffix", "path")
 
     def _replaces(self, location: OutputLocation, overwrite: bool, context: Context) -> bool:
         """Return True if there is existing output to replace. Raises if there is and `overwrite` is false."""

@@ -330,3 +330,15 @@ def test_events_whose_upload_failed_go_with_the_next(bucket):
         bucket.proxy.fault = lambda request: None
         log.scalar("x", 1, 1)
     assert ([event.step for event in read_events(bucket.url)], log.dropped) == ([0, 1], 0)
+
+
+@pytest.mark.parametrize("moment", range(1, 7))
+def test_another_host_may_make_a_sinks_folder_at_any_moment(bucket, moment):
+    requests = itertools.count(1)
+
+    def other_host(request):
+        if next(requests) == moment:
+            bucket.files.pipe_file(f"{bucket.url}/out/.theirs", b"")
+
+    bucket.proxy.fault = other_host
+    assert Pipeline([{"x": 1}]).write(sinks.jsonl(f"{bucket.url}/out")).run_sync().written == 1
