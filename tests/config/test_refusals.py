@@ -22,7 +22,7 @@ LAUGHS = "x-0: &a0 [1, 1]\n" + "".join(f"x-{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" 
         (f"{START}seed: 1\nepochs: 2\nseed: 3", 4, 'the key "seed" is repeated; it is also at p.yaml:2'),
         (f"{START}shard: [2, 2]", 2, "index below count"),
         (f"{START}checkpoint:\n  keep: 2\n  every: soon", 4, "must be a duration"),
-        (f"{START}checkpoint: 5m", 2, "must be a mapping (every, keep)"),
+        (f"{START}checkpoint: 5m", 2, "must be a mapping (every, keep, best, keep_every)"),
         (f"{START}sink: out.jsonl", 2, "{jsonl: out.jsonl}"),
         (f"{START}name: ${{UNSET}}", 2, "the environment variable UNSET is not set"),
         (f"{START}name: ${{a b}}", 2, "a variable is written"),

@@ -82,10 +82,13 @@ async def test_the_failure_of_a_task_that_a_source_started_is_raised():
 
 
 async def test_a_hundred_runs_leave_nothing_behind(tmp_path):
+    await anyio.to_thread.run_sync(int)  # Trio keeps an idle thread of its own.
+    earlier = set(threading.enumerate())  # Those of other tests may end meanwhile.
+
     def counts():
         process = psutil.Process()
         return (
-            threading.active_count(),
+            set(threading.enumerate()) - earlier,
             len(anyio.get_running_tasks()),
             process.num_fds(),
             len(process.children()),
