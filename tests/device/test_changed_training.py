@@ -53,6 +53,22 @@ def test_a_learning_rate_in_the_state_follows_an_accepted_change(first, tmp_path
     assert train(3.0, 4, "b", start_from=f"{tmp_path}/a@2") == pytest.approx(6.2)
 
 
+def test_a_checkpoint_without_first_values_gains_them_at_its_next_resume(tmp_path, monkeypatch):
+    def train(lr, steps):
+        pipe = BATCHES.train(step, init=init, args={"lr": lr}, steps=steps)
+        pipe.run_sync(run_dir=tmp_path, accept_changes=True)
+
+    with monkeypatch.context() as as_in_version_1:
+        as_in_version_1.setattr(
+            "pipeline.device.steering.hyperparameters.Hyperparameters.start", lambda *_: None
+        )
+        train(0.1, 2)
+    train(0.1, 3)
+    train(10.0, 4)
+    assert RunFolder(tmp_path).newest().step == 4
+    assert load_state(tmp_path, like=init(None, 0.1))["w"] == pytest.approx(10.3)
+
+
 def test_a_scalar_that_training_has_changed_stays_with_a_warning(tmp_path, caplog):
     def start(key, first):
         return {"total": jnp.float32(first), "frozen": 0.1}

@@ -44,7 +44,7 @@ class Hyperparameters:
 
     def start(self, changed: bool) -> None:
         """Call it once the model is filled. `changed` says that the run goes on with an accepted change."""
-        if self.noted is None or changed:
+        if not self.noted or changed:
             before = (self.noted or {}).get(self._option, {})
             paths, values = self._model.structure.paths, self._first_values()
             for number, value in values.items():
