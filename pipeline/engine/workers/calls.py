@@ -6,6 +6,7 @@ not keep a reference to a result that it does not need.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -465,13 +466,14 @@ def _verdicts(results: list[Any], of_batches: bool) -> tuple[bytes, Exception | 
 
     They end early, with that error, at the first result that is not a single truth value.
     """
+    # `bytearray` has a fast loop for lists. It takes an older NumPy's booleans too, with a warning.
+    if results and type(results[0]) is not np.bool_:
+        with contextlib.suppress(TypeError, ValueError, DeprecationWarning):
+            return bytes(bytearray(results)), None
+    verdicts = bytearray()
     try:
-        return bytes(bytearray(results)), None  # `bytearray` has a faster loop for lists.
-    except (TypeError, ValueError):
-        verdicts = bytearray()
-        try:
-            for result in results:
-                verdicts.append(truth(result, "a filter", of_batches))
-        except Exception as error:
-            return bytes(verdicts), error
-        return bytes(verdicts), None
+        for result in results:
+            verdicts.append(truth(result, "a filter", of_batches))
+    except Exception as error:
+        return bytes(verdicts), error
+    return bytes(verdicts), None
