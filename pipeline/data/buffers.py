@@ -223,6 +223,9 @@ def split_rows(array: Array) -> list[Array]:
 def stack(rows: Sequence[Any]) -> Array | None:
     """`numpy.stack`, or `None` unless the rows are all like the first, which `is_large_row`."""
     first = rows[0]
+    # A missing value would match the dead reference of a row that nobody wrote.
+    if set(map(type, rows)) != {np.ndarray}:
+        return None
     if (lease := lease_of(first)) is not None:
         at = (_address(first) - lease.buffer.address) // first.nbytes
         made = lease.rows[at : at + len(rows)]
@@ -230,9 +233,7 @@ def stack(rows: Sequence[Any]) -> Array | None:
             # If these rows are in a second field too, that one must get a copy.
             lease.rows[at] = lambda: None
             return np.ndarray((len(rows), *first.shape), first.dtype, np.asarray(lease), at * first.nbytes)
-    if not all(
-        type(row) is np.ndarray and row.shape == first.shape and row.dtype == first.dtype for row in rows
-    ):
+    if not all(row.shape == first.shape and row.dtype == first.dtype for row in rows):
         return None
     batch = empty((len(rows), *first.shape), first.dtype)
     np.concatenate(rows, out=batch.reshape(-1, *first.shape[1:]))

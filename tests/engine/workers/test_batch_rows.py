@@ -379,3 +379,11 @@ def test_batches_that_are_kept_until_exit_print_nothing():
         [sys.executable, "-c", KEPT_UNTIL_EXIT], capture_output=True, text=True, check=True
     )
     assert "Exception ignored" not in ended.stderr
+
+
+@pytest.mark.parametrize("missing", [1, 7])
+def test_a_missing_value_is_not_taken_for_a_row_that_was_let_go(missing):
+    with buffers.reusing():
+        rows = buffers.split_rows(buffers.empty((8, WIDTH), np.int32))
+        rows[missing] = None
+        assert buffers.stack(rows) is None
