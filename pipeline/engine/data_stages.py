@@ -12,6 +12,7 @@ from pipeline.checkpoint.resharding import Record
 from pipeline.data.chunk import Chunk
 from pipeline.definition.context import Context
 from pipeline.definition.declaration import Declaration
+from pipeline.definition.growth import grows
 from pipeline.definition.item_stage import ItemStage, off_cluster
 from pipeline.definition.nodes import Definition, Stage
 from pipeline.definition.rewriting import rewritten
@@ -57,7 +58,7 @@ class DataStages:
         for node in self.definition.nodes():
             if node.follows_timing():
                 raise node.refuse(f"its order depends on timing, {_CANNOT_BE_FOUND}")
-            if getattr(node, "incremental", False):
+            if grows(node):
                 raise node.refuse(f"what it reads depends on when its files came, {_CANNOT_BE_FOUND}")
         _refuse_lost_keys(self.definition)
 
